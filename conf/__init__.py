@@ -1,0 +1,1 @@
+"""Hydra reads an installed config folder only if it is a package."""

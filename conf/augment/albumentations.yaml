@@ -1,0 +1,21 @@
+# albumentations' own transforms, listed here. They run on threads.
+# Each list must end at one fixed size, in uint8: normalising follows on the device.
+_target_: stoker.images.augment.Augment
+train:
+  _target_: stoker.images.libraries.Albumentations
+  transforms:
+    - _target_: albumentations.RandomResizedCrop
+      size: ["${data.image_size}", "${data.image_size}"]
+      scale: [0.35, 1.0]
+    - _target_: albumentations.HorizontalFlip
+    - _target_: albumentations.RandomBrightnessContrast
+val:
+  _target_: stoker.images.libraries.Albumentations
+  transforms:
+    - _target_: albumentations.SmallestMaxSize
+      max_size: ${data.image_size}
+      interpolation: 3 # cv2.INTER_AREA, which does not alias.
+    - _target_: albumentations.CenterCrop
+      height: ${data.image_size}
+      width: ${data.image_size}
+color_jitter: 0

@@ -1,0 +1,14 @@
+# Random resized crop, flip and colour jitter: for photos.
+_target_: stoker.images.augment.Augment
+train:
+  _target_: stoker.images.crops.RandomResizedCrop
+  size: ${data.image_size}
+  scale: [0.08, 1.0]
+  ratio: [0.75, 1.3333333]
+  flip: 0.5
+val:
+  _target_: stoker.images.crops.CenterCrop
+  size: ${data.image_size}
+  share: 0.875 # At 224, a resize to 256 and then a centre crop.
+color_jitter: 0.4 # Brightness, contrast and saturation. 0 turns it off.
+on_device: false

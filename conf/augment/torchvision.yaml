@@ -1,0 +1,19 @@
+# torchvision's own transforms, listed here. They run in worker processes.
+# Each list must end at one fixed size, in uint8: normalising follows on the device.
+_target_: stoker.images.augment.Augment
+train:
+  _target_: stoker.images.libraries.Torchvision
+  transforms:
+    - _target_: torchvision.transforms.v2.RandomResizedCrop
+      size: ${data.image_size}
+      scale: [0.35, 1.0]
+    - _target_: torchvision.transforms.v2.RandomHorizontalFlip
+    - _target_: torchvision.transforms.v2.TrivialAugmentWide
+val:
+  _target_: stoker.images.libraries.Torchvision
+  transforms:
+    - _target_: torchvision.transforms.v2.Resize
+      size: ${data.image_size}
+    - _target_: torchvision.transforms.v2.CenterCrop
+      size: ${data.image_size}
+color_jitter: 0

@@ -1,0 +1,17 @@
+# @package _global_
+# CIFAR-10 or CIFAR-100: downloaded, or from data.root (class folders or the official files).
+defaults:
+  - _images
+  - override /model: cifar_resnet
+  - override /augment: cifar
+
+data:
+  _target_: stoker.datamodules.cifar.cifar
+  name: cifar10 # Or cifar100: which one to download.
+  url: null # A mirror of the official archive.
+  md5: null # The checksum of the file at url, if it is not the official archive.
+  allow_sample: true # false makes an unreachable download an error.
+  image_size: 32
+
+trainer:
+  max_epochs: 6

@@ -1,0 +1,7 @@
+# @package _global_
+# A few batches of each split: checks in seconds that a command works.
+trainer:
+  max_epochs: 1
+  limit_train_batches: 4
+  limit_val_batches: 2
+  limit_test_batches: 2

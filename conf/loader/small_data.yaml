@@ -1,0 +1,4 @@
+# Data that fits in RAM: 4 workers, 2 batches ahead each, the cache held in memory.
+defaults: [auto]
+prefer:
+  cache: memory

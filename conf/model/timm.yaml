@@ -1,0 +1,11 @@
+# @package _global_
+# Any timm network, pretrained: the default for photos.
+model:
+  _target_: stoker.models.pretrained.timm_network
+  name: resnet18.a1_in1k
+  pretrained: true
+  image_size: ${data.image_size}
+
+inputs:
+  _target_: stoker.models.pretrained.timm_inputs
+  name: ${model.name}

@@ -1,0 +1,2 @@
+# Fit a model, then test its best checkpoint once.
+_target_: stoker.tasks.train.train

@@ -1,0 +1,15 @@
+# Arguments of lightning.Trainer. Add any other with a plus, as in +trainer.deterministic=true.
+max_epochs: 10
+max_steps: -1
+limit_train_batches: null
+limit_val_batches: null
+limit_test_batches: null
+accelerator: auto
+devices: 1
+num_nodes: 1
+strategy: auto
+sync_batchnorm: false
+precision: auto # Mixed on a CUDA GPU, and 32-true elsewhere.
+accumulate_grad_batches: 1
+gradient_clip_val: null
+profiler: null

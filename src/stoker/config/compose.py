@@ -1,0 +1,91 @@
+"""Compose the config, and explain the mistakes that Hydra finds in it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from stoker.config.overrides import quote_override
+from stoker.errors import UserError, did_you_mean
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the folder inside the package, and a checkout has it beside `src`.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+
+
+def options(conf: Path) -> dict[str, list[Path]]:
+    """The files of each config group."""
+    groups = {group.name: sorted(group.glob("[!_]*.yaml")) for group in sorted(conf.iterdir())}
+    return {group: files for group, files in groups.items() if files}
+
+
+def compose(overrides: Sequence[str], conf: Path = CONF) -> DictConfig:
+    quoted = [quote_override(override, sweeping=False) for override in overrides]
+    with explained(quoted, conf):
+        cfg = _compose(quoted, conf)
+    HydraConfig.instance().set_config(cfg)  # This makes ${hydra:...} resolve.
+    cfg = OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"])
+    OmegaConf.set_struct(cfg, True)
+    return cfg
+
+
+@contextmanager
+def explained(overrides: Sequence[str], conf: Path) -> Iterator[None]:
+    """Turn Hydra's errors into a `UserError`, with a suggestion where there is one."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise UserError(_explain(error, overrides, conf)) from error
+
+
+def _explain(error: Exception, overrides: Sequence[str], conf: Path) -> str:
+    message = str(error).strip()
+    if isinstance(error, MissingConfigException):
+        group, _, typed = (error.missing_cfg_file or "").rpartition("/")
+        if known := [path.stem for path in options(conf).get(group, ())]:
+            hint = did_you_mean(typed, known, f"{group}=")
+            return f"There is no {group}={typed}.{hint} The options are {', '.join(known)}."
+    if isinstance(error, OverrideParseException):
+        return f"{error.override} cannot be read. Write key=value, in quotes if it has spaces."
+    if unknown := re.match(r"Could not override '(.+?)'", message):
+        key = unknown[1]
+        hint = _suggest_key(key, overrides, conf) or " See --help, or --cfg job for every key."
+        return f"There is no setting {key}.{hint} To add a new key, write +{key}=..."
+    if message.startswith("Ambiguous value for argument"):
+        return f"{message.splitlines()[0]}. To sweep over several values, add -m."
+    return message.partition("\n\nConfig search path")[0]
+
+
+def _suggest_key(key: str, overrides: Sequence[str], conf: Path) -> str:
+    groups = options(conf)
+    choices = [item.partition(",")[0] for item in overrides if item.partition("=")[0] in groups]
+    try:
+        cfg = _compose(choices, conf)
+    except HydraException:
+        cfg = _compose([], conf)
+    with open_dict(cfg):
+        del cfg["hydra"]
+    known = [*groups, *_keys(OmegaConf.to_container(cfg))]
+    # A right name in the wrong group, such as data.batch_size, is the likeliest mistake.
+    namesakes = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
+    if namesakes:
+        return f" Did you mean {min(namesakes, key=len)}?"
+    return did_you_mean(key, known)
+
+
+def _keys(node: Any, prefix: str = "") -> Iterator[str]:
+    for name, value in node.items():
+        yield from _keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [prefix + name]
+
+
+def _compose(overrides: Sequence[str], conf: Path) -> DictConfig:
+    with hydra.initialize_config_dir(str(conf), version_base="1.3"):
+        return hydra.compose("config", list(overrides), return_hydra_config=True)

@@ -1,0 +1,34 @@
+"""The `--help` page, made from the first comment of each config file."""
+
+from pathlib import Path
+
+from stoker.config.compose import options
+
+_USAGE = """\
+usage: {command} [group=option ...] [key=value ...]
+       {command} -m key=a,b,c ...     run every combination
+       {command} --cfg job ...        print the config with every key, and stop
+
+examples:
+  {command} data=cifar loader=windows_safe
+  {command} data=image_folder data.root=photos trainer.max_epochs=5
+  {command} data=image_list data.root=labels.csv model.name=resnet50.a1_in1k
+  {command} -m loader.num_workers=0,2,4 trainer.max_epochs=1
+
+common keys:
+  data.root  data.image_size  data.cache  data.on_error  loader.batch_size  loader.num_workers
+  model.name  optim.lr  trainer.max_epochs  trainer.accelerator  seed  run_dir
+"""
+
+
+def help_text(conf: Path, command: str) -> str:
+    lines = [_USAGE.format(command=command)]
+    for group, files in options(conf).items():
+        lines.append(f"{group}=")
+        lines += [f"  {path.stem:<15} {_first_comment(path)}" for path in files]
+    return "\n".join(lines)
+
+
+def _first_comment(path: Path) -> str:
+    lines = path.read_text(encoding="utf-8-sig").splitlines()
+    return next((s[2:] for s in lines if s.startswith("# ") and "@package" not in s), "")

@@ -1,0 +1,48 @@
+"""Quote what Hydra's grammar would reject or change, so that paths can be typed as they are."""
+
+import os
+import re
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+# The values of these keys are text, even where they look like a number, a list or a function.
+_TEXT_KEY = re.compile(
+    r"data\.(train|val|test|url|md5)|resume|checkpoint|input|(.*[._])?(root|dir|path|file)"
+)
+
+
+def quote_override(override: str, sweeping: bool) -> str:
+    key, equals, value = override.partition("=")
+    if not equals or value == "null" or key.startswith(("-", "~")):
+        return override
+    is_text = _TEXT_KEY.fullmatch(key.lstrip("+"))
+    if _parses(override) and (not is_text or value.startswith(("'", '"'))):
+        return override
+    values = value.split(",") if sweeping and not os.path.exists(value) else [value]
+    return f"{key}={','.join(map(_quoted, values))}"
+
+
+def first_job(override: str) -> str:
+    """The override as a sweep's first job gets it."""
+    parsed = OverridesParser.create().parse_override(override)
+    if not parsed.is_sweep_override():
+        return override
+    return f"{parsed.get_key_element()}={next(iter(parsed.sweep_string_iterator()))}"
+
+
+def _quoted(value: str) -> str:
+    if value == "null":
+        return value
+    if os.path.exists(value):  # A real path is no interpolation, whatever it holds.
+        value = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return QuotedString(value, Quote.single).with_quotes()
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_override(override)
+    except HydraException:
+        return False
+    return True

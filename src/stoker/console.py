@@ -1,0 +1,66 @@
+"""Where messages go: the console, the run's log file and progress bars."""
+
+import io
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger(__package__)
+
+
+def say(topic: str, text: str) -> None:
+    """Log one line of a run's account of itself, such as `data    cifar10 ...`."""
+    log.info("%-7s %s", topic, text)
+
+
+def size(count: float) -> str:
+    """A number of bytes as people write it."""
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def progress_bar(label: str, total: int | None, **options: Any) -> tqdm:
+    """A bar with the time left. It shows on terminals and in notebooks, and stays out of pipes."""
+    hidden = False if "ipykernel" in sys.modules else None
+    return tqdm(desc=label, total=total, disable=hidden, leave=False, dynamic_ncols=True, **options)
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            tqdm.write(f"{record.levelname.lower()}: {record.getMessage()}", file=sys.stderr)
+        else:
+            tqdm.write(record.getMessage(), file=sys.stdout)
+            sys.stdout.flush()
+
+
+def log_to_console() -> None:
+    """Show the package's messages, whatever the console's encoding. Safe to call again."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    if not any(isinstance(handler, _Console) for handler in log.handlers):
+        log.addHandler(_Console(logging.INFO))
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+
+
+@contextmanager
+def log_to_file(path: Path) -> Iterator[None]:
+    """Copy messages to a UTF-8 file, along with the debug ones that the console leaves out."""
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s"))
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()

@@ -1,0 +1,1 @@
+"""Data modules: each shows the whole way from files to batches."""

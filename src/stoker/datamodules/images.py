@@ -1,0 +1,219 @@
+"""Image classification data: reader -> cache -> splits -> plans and fetchers -> loaders."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from annotated_types import Ge, Gt, Lt
+
+from stoker.console import log, size
+from stoker.datamodules.base import DataModule, DataSummary
+from stoker.errors import SampleError, UserError, some_of
+from stoker.images.augment import Augment, ImageFetcher
+from stoker.images.crops import Size
+from stoker.images.device import ModelInputs, normalize
+from stoker.images.folders import read_folders
+from stoker.images.listfile import ListFormat
+from stoker.images.lists import read_lists
+from stoker.images.pixels import Pixels
+from stoker.images.sources import Found, Locations
+from stoker.images.splits import Split, find_classes, number_labels
+from stoker.loading.cache import CacheMode, CacheUnavailable, cache_folder
+from stoker.loading.host import Host
+from stoker.loading.plan import Plan, Sampler, Sequential, hold_out
+from stoker.loading.settings import LoaderRequest
+from stoker.paths import data_path, refuse_inside_data
+
+
+class ImageDataModule(DataModule):
+    """`reader` finds the images. To add a kind of image data, write a reader."""
+
+    def __init__(
+        self,
+        *,
+        augment: Augment,
+        sampler: Sampler,
+        loader: LoaderRequest,
+        inputs: ModelInputs,
+        reader: Callable[[Locations], Found] = read_folders,
+        root: str | None = None,
+        train: str | None = None,
+        val: str | None = None,
+        test: str | None = None,
+        val_share: Annotated[float, Ge(0), Lt(1)] = 0.1,
+        image_size: Size = 224,
+        store_size: Size | Literal["auto"] | None = "auto",
+        max_megapixels: Annotated[float, Gt(0)] = 120,
+        cache: CacheMode = "auto",
+        cache_dir: str | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        seed: int = 0,
+        host: Host | None = None,
+    ) -> None:
+        super().__init__(loader, host)
+        named = {"train": train, "val": val, "test": test}
+        self.locations = Locations(
+            root=None if root is None else data_path("data.root", root),
+            named={k: data_path(f"data.{k}", v) for k, v in named.items() if v is not None},
+            cache_dir=cache_folder(cache_dir),
+        )
+        if cache != "none":
+            refuse_inside_data("data.cache_dir", self.locations.cache_dir, [root, *named.values()])
+        self.reader, self.augment, self.sampler, self.inputs = reader, augment, sampler, inputs
+        self.val_share, self.seed, self.on_error = val_share, seed, on_error
+        self.image_size, self.max_megapixels = image_size, max_megapixels
+        self.store_size = round(image_size * 8 / 7) if store_size == "auto" else store_size
+        self.cache = loader.prefer.cache if cache == "auto" else cache
+        self.may_skip_cache = cache == "auto"
+
+    def setup(self, stage: str | None = None) -> None:
+        if self.loaders:
+            return
+        self.found = found = self.reader(self.locations)
+        if self.on_error == "raise":
+            _refuse([line for listing in found.splits.values() for line in listing.bad_lines])
+        classes = find_classes(found)
+        self.splits: dict[str, Split] = {}
+        for name, listing in found.splits.items():
+            labels = number_labels(listing, classes, name)
+            pixels = Pixels(listing.source, self.store_size, self.max_megapixels)
+            self.splits[name] = Split(pixels, np.arange(len(labels)), labels)
+            # The label arrays replace these lists, which forked workers would copy.
+            listing.labels = None if listing.labels is None else ()
+
+        cache_bytes = self._fill_cache()
+        skipped = self._drop_unreadable(classes)
+        if "val" not in self.splits:
+            train = self.splits["train"]
+            kept, held = hold_out(train.labels, self.val_share, self.seed)
+            self.splits |= {"train": train.only(kept), "val": train.only(held)}
+        self.splits = {name: split for name, split in self.splits.items() if len(split)}
+
+        self.summary = DataSummary(
+            name=found.name,
+            classes=classes,
+            counts={name: len(self.splits.get(name, ())) for name in ("train", "val", "test")},
+            cache=self.cache,
+            cache_bytes=cache_bytes,
+            is_sample=found.sample_note is not None,
+            sample_note=found.sample_note,
+            skipped=len(skipped),
+            skipped_samples=skipped,
+            unlabelled=[name for name, listing in found.splits.items() if listing.labels is None],
+        )
+        self._serve_splits()
+
+    def prepare_batch(self, batch: Any, train: bool) -> Any:
+        images = batch["image"]
+        if train:
+            images = self.augment.after_transfer(images, getattr(batch, "seed", None))
+        prepared = copy.copy(batch)
+        prepared["image"] = normalize(images, self.inputs)
+        return prepared
+
+    def preprocessing(self) -> dict[str, Any]:
+        return {"image_size": self.image_size, "store_size": self.store_size, **asdict(self.inputs)}
+
+    def on_sample_error(self, error: SampleError) -> None:
+        """With no cache, a bad file shows up in mid-run. Find all the others before stopping."""
+        log.warning(f"{error} Checking every image now.")
+        _refuse([text for faults in self._unreadable().values() for text in faults.values()])
+
+    def _serve_splits(self) -> None:
+        plans, fetchers, request = {}, {}, self.request
+        for name, split in self.splits.items():
+            train = name == "train"
+            sampler = self.sampler if train else Sequential()
+            plans[name] = Plan(
+                split.labels, sampler, request.batch_size, self.seed, train, request.drop_last
+            )
+            fetchers[name] = ImageFetcher(split, self.augment.in_loader(train))
+        self.serve(plans, fetchers, batch_bytes=request.batch_size * 3 * self.image_size**2)
+
+    def _fill_cache(self) -> int:
+        """Cache every split, settle which mode that came to, and return the cache's size."""
+        if self.cache == "none":
+            return 0
+        try:
+            for name, split in self.splits.items():
+                if len(split):
+                    where = self.found.splits[name].where
+                    split.pixels.fill_cache(self.locations.cache_dir, self.host.cores, where)
+        except CacheUnavailable as error:
+            if not self.may_skip_cache:
+                raise
+            log.warning(f"{error.cause} Decoding in every epoch instead; see data.cache_dir.")
+            self.cache = "none"
+        entries = [split.pixels.entry for split in self.splits.values() if split.pixels.entry]
+        total = sum(entry.nbytes for entry in entries)
+        if self.cache == "memory" and total > self.host.spare_ram:
+            room = size(self.host.spare_ram)
+            log.warning(f"The cache ({size(total)}) is mapped from disk: RAM has room for {room}.")
+            self.cache = "disk"
+        if self.cache == "memory":
+            for entry in entries:
+                entry.load_into_memory()
+            self.host = replace(self.host, available_ram=self.host.available_ram - total)
+        self.cache = "disk" if self.cache == "auto" else self.cache
+        return total
+
+    def _drop_unreadable(self, classes: list[str]) -> list[str]:
+        if self.cache == "none" and self.on_error == "raise":
+            return []  # Checking would cost a whole extra epoch of decoding in every run.
+        skipped = [line for listing in self.found.splits.values() for line in listing.bad_lines]
+        before = set(self.splits["train"].labels.tolist())
+        for name, faults in self._unreadable().items():
+            skipped += faults.values()
+            split = self.splits[name]
+            self.splits[name] = split.only(~np.isin(split.rows, list(faults)))
+        if self.on_error == "raise":
+            _refuse(skipped)
+        if skipped:
+            log.warning(f"Skipping {_listed(skipped)}")
+        if lost := before - set(self.splits["train"].labels.tolist()):
+            names = some_of(classes[label] for label in sorted(lost))
+            raise UserError(
+                f"No readable training image is left for {names}. "
+                "Replace the images, or remove the class."
+            )
+        return skipped
+
+    def _unreadable(self) -> dict[str, dict[int, str]]:
+        """For each split that the reader found, a line about each row that gives no image."""
+        found = {
+            name: self.splits[name].pixels for name in self.found.splits if name in self.splits
+        }
+        return {
+            name: {
+                row: f"{pixels.source.name(row)}: {cause}"
+                for row, cause in pixels.unreadable(self.host.cores).items()
+            }
+            for name, pixels in found.items()
+        }
+
+
+def image_list(
+    image_dir: str | None = None,
+    label_column: int | str | None = None,
+    encoding: str | None = None,
+    **shared: Any,
+) -> ImageDataModule:
+    folder: Path | None = None if image_dir is None else data_path("data.image_dir", image_dir)
+    given = ListFormat(encoding, label_column)
+    return ImageDataModule(reader=lambda locations: read_lists(locations, given, folder), **shared)
+
+
+def _listed(faults: list[str]) -> str:
+    count = f"{len(faults):,} sample{'s' * (len(faults) > 1)}"
+    return "\n  ".join([f"{count} that cannot be read:", *faults])
+
+
+def _refuse(faults: list[str]) -> None:
+    if faults:
+        raise UserError(
+            f"The data has {_listed(faults)}\n"
+            "Mend or replace them, or pass data.on_error=skip to train without them."
+        )

@@ -1,0 +1,25 @@
+"""The errors that a user can fix without reading a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """A mistake in the config or data. The message names the thing, the cause and the fix."""
+
+
+class SampleError(UserError):
+    """One sample cannot be read."""
+
+
+def did_you_mean(typed: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that suggests the nearest known word, or nothing if none is near."""
+    nearest = get_close_matches(typed, list(known), n=1)
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+def some_of(names: Iterable[object], limit: int = 20) -> str:
+    """The first few names, for a message."""
+    listed = [str(name) for name in names]
+    more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + more

@@ -1,0 +1,1 @@
+"""Images: finding them, decoding them and augmenting them. Workers import this package."""

@@ -1,0 +1,127 @@
+"""The built-in crops. Each takes a whole batch, and gives every sample parameters of its own."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import cv2
+import numpy as np
+from annotated_types import Ge, Gt, Le, Len
+from numpy.lib.stride_tricks import sliding_window_view
+
+from stoker.images.pixels import Pixels
+
+Size = Annotated[int, Ge(1)]
+Chance = Annotated[float, Ge(0), Le(1)]
+Range = Annotated[Sequence[Annotated[float, Gt(0)]], Len(2, 2)]
+Images = np.ndarray | list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Crop:
+    """Cuts a box from each image, resizes it to `size`, and mirrors it with the chance `flip`."""
+
+    size: Size
+    flip: Chance = 0.0
+    suits_threads: ClassVar[bool] = True
+
+    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A (top, left, height, width) for each (height, width)."""
+        raise NotImplementedError
+
+    def draw(self, shapes: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Each sample's box, and whether it is mirrored."""
+        boxes, count = self.boxes(shapes, rng), len(shapes)
+        # With no flip nothing is drawn, so CenterCrop's shortcut leaves `rng` as its long way does.
+        return boxes, rng.random(count) < self.flip if self.flip else np.zeros(count, bool)
+
+    def __call__(self, pixels: Pixels, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.apply(pixels.take(rows), rng)
+
+    def apply(self, images: Images, rng: np.random.Generator) -> np.ndarray:
+        """HWC images in, NHWC out."""
+        boxes, flips = self.draw(np.array([image.shape[:2] for image in images]), rng)
+        batch = np.empty((len(images), self.size, self.size, 3), np.uint8)
+        for image, box, flip, out in zip(images, boxes.tolist(), flips, batch, strict=True):
+            top, left, height, width = box
+            # Bilinear reads 2 x 2 pixels, and aliases once it shrinks by much more than that.
+            shrinks_far = max(height, width) > 1.5 * self.size
+            method = cv2.INTER_AREA if shrinks_far else cv2.INTER_LINEAR
+            cut = image[top : top + height, left : left + width]
+            cv2.resize(cut, (self.size, self.size), dst=out, interpolation=method)
+            if flip:
+                cv2.flip(out, 1, dst=out)
+        return batch
+
+
+@dataclass(frozen=True)
+class CenterCrop(Crop):
+    """The central square that spans `share` of the shorter side: a resize and a centre crop."""
+
+    share: Annotated[float, Gt(0), Le(1)] = 1.0
+
+    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        sides = np.rint(shapes.min(axis=1, keepdims=True) * self.share).clip(1)
+        return np.hstack([np.rint((shapes - sides) / 2), sides, sides]).astype(int)
+
+    def apply(self, images: Images, rng: np.random.Generator) -> np.ndarray:
+        fits = isinstance(images, np.ndarray) and images.shape[1:3] == (self.size, self.size)
+        if fits and self.share == 1 and not self.flip:
+            return np.asarray(images)
+        return super().apply(images, rng)
+
+
+@dataclass(frozen=True)
+class PadCrop(Crop):
+    """Shifts the central square by up to `padding` pixels each way, and fills with black."""
+
+    padding: Annotated[int, Ge(0)] = 4
+
+    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        boxes = np.full((len(shapes), 4), self.size)
+        boxes[:, :2] = rng.integers(-self.padding, self.padding + 1, (len(shapes), 2))
+        return boxes
+
+    def apply(self, images: Images, rng: np.random.Generator) -> np.ndarray:
+        size, pad, count = self.size, self.padding, len(images)
+        squares = CenterCrop(size).apply(images, rng)
+        boxes, flips = self.draw(np.empty((count, 2)), rng)
+        padded = np.zeros((count, size + 2 * pad, size + 2 * pad, 3), np.uint8)
+        padded[:, pad : pad + size, pad : pad + size] = squares
+        # One gather cuts every sample's window. Whole pixel rows are copied at a time.
+        windows = sliding_window_view(
+            padded.reshape(count, size + 2 * pad, -1), (size, size * 3), (1, 2)
+        )
+        batch = windows[np.arange(count), boxes[:, 0] + pad, (boxes[:, 1] + pad) * 3]
+        batch = batch.reshape(count, size, size, 3)
+        if flips.any():  # Stacked into one tall image, they are mirrored by one call.
+            batch[flips] = cv2.flip(batch[flips].reshape(-1, size, 3), 1).reshape(-1, size, size, 3)
+        return batch
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(Crop):
+    """A box of random area and aspect ratio, distributed as torchvision's is."""
+
+    scale: Range = (0.08, 1.0)
+    ratio: Range = (3 / 4, 4 / 3)
+
+    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        count, (low, high) = len(shapes), sorted(self.ratio)
+        areas = shapes.prod(axis=1, keepdims=True) * rng.uniform(*sorted(self.scale), (count, 10))
+        ratios = np.exp(rng.uniform(math.log(low), math.log(high), (count, 10)))
+        tries = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2))).astype(int)
+        fits = ((tries > 0) & (tries <= shapes[:, None])).all(axis=2)
+
+        # Where none of the ten tries fits, take the largest central box of an allowed ratio.
+        largest = np.minimum(shapes, np.rint(shapes[:, ::-1] * [1 / low, high]).clip(1)).astype(int)
+        found = fits.any(axis=1, keepdims=True)
+        sizes = np.where(found, tries[np.arange(count), fits.argmax(axis=1)], largest)
+        corners = np.where(found, rng.integers(shapes - sizes + 1), (shapes - sizes) // 2)
+        return np.hstack([corners, sizes])
+
+
+def crop_for_size(size: Size, flip: Chance = 0.5) -> Crop:
+    """The usual training crop: a pad-crop up to 64 pixels, and a random resized crop above."""
+    return PadCrop(size, flip) if size <= 64 else RandomResizedCrop(size, flip)

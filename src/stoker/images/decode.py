@@ -1,0 +1,144 @@
+"""One way from an image file to upright 8-bit RGB, as a viewer would show it."""
+
+import io
+import os
+import struct
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+# `decode` applies data.max_megapixels instead, with a message that says how to raise it.
+Image.MAX_IMAGE_PIXELS = None
+
+# Pillow knows more, among them EPS, which it would hand to Ghostscript to run.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO", "TGA")
+_HEIC = {".heic", ".heif", ".hif"}
+# These count as samples so that they are reported, not passed over.
+_UNSUPPORTED = {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".eps", ".exr", ".hdr", ".jxl", ".nef"}
+_UNSUPPORTED |= {".orf", ".psd", ".raf", ".rw2", ".svg"}
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".bmp", ".gif"}
+SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".ico", ".tga"}
+SUFFIXES |= _HEIC | _UNSUPPORTED
+
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Unreadable(Exception):
+    """A file gives no image. The message is the cause alone, without the path."""
+
+
+def suffix_of(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def is_image(path: str) -> bool:
+    """Go by the suffix, and for a suffix that says nothing, by the contents."""
+    if suffix_of(path) in SUFFIXES:
+        return True
+    try:
+        with Image.open(path, formats=_FORMATS[:-2]):  # ICO and TGA headers are too easy to match.
+            return True
+    except (OSError, ValueError):
+        return False
+
+
+def decode(path: str, store_size: int | None, max_megapixels: float) -> np.ndarray:
+    """The file's pixels as HWC, with the shorter side reduced to `store_size` if it is longer."""
+    suffix = suffix_of(path)
+    if suffix in _UNSUPPORTED:
+        raise Unreadable(f"{suffix} files are not supported; convert it to PNG or JPEG")
+    try:
+        with open(path, "rb") as file:
+            if not file.peek(1):
+                raise Unreadable("the file is empty")
+            formats = _FORMATS
+            if file.peek(12)[4:11] in (b"ftyphei", b"ftyphev", b"ftypmif"):
+                formats += _heic_format(required=suffix != ".avif")
+            with Image.open(file, formats=formats) as image:
+                return _pixels(image, store_size, max_megapixels)
+    except UnidentifiedImageError as error:
+        raise Unreadable("it is not an image, or its header is damaged") from error
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:
+        if "truncated" in str(error).lower():
+            raise Unreadable("the file ends early") from error
+        cause = getattr(error, "strerror", None) or f"the file is damaged ({str(error).strip()})"
+        raise Unreadable(cause) from error
+
+
+def reduced(image: Image.Image, store_size: int | None) -> Image.Image:
+    target = _reduced_size(image, store_size)
+    return image if target == image.size else image.resize(target, Image.Resampling.BILINEAR)
+
+
+def _pixels(image: Image.Image, store_size: int | None, max_megapixels: float) -> np.ndarray:
+    megapixels = image.width * image.height / 1e6
+    if megapixels > max_megapixels:
+        raise Unreadable(
+            f"{image.width:,} x {image.height:,} is {megapixels:,.1f} megapixels, "
+            f"above data.max_megapixels={max_megapixels:g}"
+        )
+    image.draft(None, _reduced_size(image, store_size))  # JPEG can decode at 1/2 to 1/8 scale.
+    image.load()
+    orientation = 1
+    with suppress(SyntaxError, ValueError, OSError, struct.error):  # Viewers ignore bad EXIF too.
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    image = reduced(_to_rgb(image), store_size)
+    if orientation in _TO_UPRIGHT:
+        image = image.transpose(_TO_UPRIGHT[orientation])
+    return np.asarray(image)
+
+
+def _reduced_size(image: Image.Image, store_size: int | None) -> tuple[int, int]:
+    scale = min(1.0, store_size / min(image.size)) if store_size else 1.0
+    return round(image.width * scale), round(image.height * scale)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.mode == "CMYK" and image.info.get("icc_profile"):
+        from PIL import ImageCms
+
+        with suppress(ImageCms.PyCMSError):
+            profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB") or image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey down. Pillow's `convert` would clip it to white."""
+    values = np.asarray(image, np.float32)
+    white = 1 if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise Unreadable(
+            f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}, "
+            "so its black and white are unknown; rescale it"
+        )
+    grey = np.rint(values * (255 / white)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+@cache
+def _heic_format(required: bool) -> tuple[str, ...]:
+    try:
+        import pillow_heif
+    except ImportError:
+        if required:
+            raise Unreadable('HEIC needs an extra: pip install -e ".[heic]"') from None
+        return ()
+    pillow_heif.register_heif_opener()
+    return ("HEIF",)

@@ -1,0 +1,96 @@
+"""The part of augmentation that runs where the model does, on whole batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated
+
+import numpy as np
+import torch
+from annotated_types import Gt, Len
+from torch.nn import functional
+
+_GREY = (0.2989, 0.587, 0.114)
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    """What a network expects of its images."""
+
+    mean: Annotated[Sequence[float], Len(3, 3)] = (0.485, 0.456, 0.406)
+    std: Annotated[Sequence[Annotated[float, Gt(0)]], Len(3, 3)] = (0.229, 0.224, 0.225)
+    channels_last: bool = False  # Faster for most convolutions, but `x.view(n, -1)` fails on it.
+
+
+def normalize(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
+    """NCHW values from 0 to 255 become normalised floats."""
+    count, _, height, width = images.shape
+    layout = torch.channels_last if inputs.channels_last else torch.contiguous_format
+    out = _floats_like(images, layout)
+    scale, shift = _scale_and_shift(tuple(inputs.mean), tuple(inputs.std), width, images.device)
+    if inputs.channels_last:  # As whole pixel rows, which vectorise; runs of three would not.
+        rows = out.permute(0, 2, 3, 1).view(count * height, width * 3)
+        torch.addcmul(shift, rows, scale, out=rows)
+        return out
+    return out.mul_(scale[:3].view(3, 1, 1)).add_(shift[:3].view(3, 1, 1))
+
+
+def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
+    """Scale each sample's brightness, contrast and saturation by its row of `factors`.
+
+    All three are linear and commute, so they fuse into one blend, which is clipped once.
+    """
+    brightness, contrast, saturation = _upload(factors.T, images.device).view(3, -1, 1, 1, 1)
+    out = _floats_like(images, torch.contiguous_format)
+    red, green, blue = out.split(1, dim=1)
+    grey = (red * _GREY[0]).add_(green, alpha=_GREY[1]).add_(blue, alpha=_GREY[2])
+    offset = grey.mean(dim=(2, 3), keepdim=True) * brightness * (1 - contrast)
+    grey.mul_(brightness * contrast * (1 - saturation)).add_(offset)
+    return torch.addcmul(grey, out, brightness * contrast * saturation, out=out).clamp_(0, 255)
+
+
+def crop(
+    images: torch.Tensor, boxes: np.ndarray, flips: np.ndarray, size: int, fill_black: bool
+) -> torch.Tensor:
+    """Sample each image's box at `size`, mirrored where `flips` says."""
+    count, _, height, width = images.shape
+    top, left, box_height, box_width = boxes.T
+    maps = np.zeros((count, 2, 3))  # From output to input, both spanning -1 to 1.
+    maps[:, 0, 0] = np.where(flips, -1, 1) * box_width / width
+    maps[:, 1, 1] = box_height / height
+    maps[:, 0, 2] = (2 * left + box_width) / width - 1
+    maps[:, 1, 2] = (2 * top + box_height) / height - 1
+    with torch.autocast(images.device.type, enabled=False):
+        grid = functional.affine_grid(_upload(maps, images.device), [count, 3, size, size], False)
+        beyond = "zeros" if fill_black else "reflection"
+        return functional.grid_sample(images.float(), grid, "bilinear", beyond, False)
+
+
+def _floats_like(images: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:
+    if images.device.type != "cpu":
+        return images.to(torch.float32, memory_format=layout, copy=True)
+    # NumPy asks Linux for huge pages. Faulting in torch's small ones can cost more than the work.
+    count, _, height, width = images.shape
+    if layout == torch.channels_last:
+        out = torch.from_numpy(np.empty((count, height, width, 3), np.float32)).permute(0, 3, 1, 2)
+    else:
+        out = torch.from_numpy(np.empty(images.shape, np.float32))
+    return out.copy_(images)
+
+
+def _upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(np.ascontiguousarray(values, np.float32))
+    # A copy from pageable memory would make Python wait for the GPU.
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda"
+        else tensor.to(device)
+    )
+
+
+@lru_cache(maxsize=16)
+def _scale_and_shift(
+    mean: tuple[float, ...], std: tuple[float, ...], width: int, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scale, shift = 1 / (255 * np.array(std)), -np.array(mean) / np.array(std)
+    return _upload(np.tile(scale, width), device), _upload(np.tile(shift, width), device)

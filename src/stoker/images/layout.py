@@ -1,0 +1,58 @@
+"""The names that people give to splits, and the litter that systems leave among data."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from stoker.errors import UserError
+
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+_LITTER = re.compile(
+    r"\..*|__macosx|__pycache__|@eadir|\$recycle\.bin|#recycle|lost\+found|icon\r"
+    r"|system volume information|e?h?thumbs\.db|desktop\.ini|~\$.*|.*~|.*zone\.identifier"
+    r"|.*\.(bak|tmp|swp)",
+    re.IGNORECASE,
+)
+
+
+def split_named(name: str, *, exactly: bool = False) -> str | None:
+    """The split that a name stands for. Unless `exactly`, `seg_train` and `val2017` count too."""
+    if exactly:
+        return _SPLITS.get(name.lower())
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    stems = (re.sub(r"(set|list|data)$", "", word) for word in words)
+    splits = {_SPLITS[stem] for stem in stems if stem in _SPLITS}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def by_split(paths: Iterable[Path], named: Iterable[str] = ()) -> dict[str, Path]:
+    """The files or folders that are named after a split, other than those the user has `named`."""
+    candidates: dict[str, list[Path]] = {}
+    for path in paths:
+        if (split := split_named(path.stem)) and split not in named:
+            candidates.setdefault(split, []).append(path)
+    splits = {}
+    for split, found in candidates.items():
+        best = [path for path in found if split_named(path.stem, exactly=True)] or found
+        if len(best) > 1:
+            raise UserError(
+                f"{best[0].parent} holds more than one {split} split: "
+                f"{', '.join(path.name for path in best)}. Choose one with data.{split}=PATH."
+            )
+        splits[split] = best[0]
+    return splits
+
+
+def contents(folder: Path | str) -> tuple[list[str], list[str]]:
+    """The paths of a folder's (folders, files), sorted, with no litter."""
+    try:
+        with os.scandir(folder) as scan:
+            entries = [entry for entry in scan if not _LITTER.fullmatch(entry.name)]
+        folders = {entry.path for entry in entries if entry.is_dir()}
+    except OSError as error:
+        raise UserError(
+            f"The folder {folder} cannot be listed: {error.strerror}. Check its permissions."
+        ) from error
+    return sorted(folders), sorted(entry.path for entry in entries if entry.path not in folders)

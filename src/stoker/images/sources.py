@@ -1,0 +1,115 @@
+"""What a reader finds: the images of each split, and the name of each one's class."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from PIL import Image
+
+from stoker.errors import UserError
+from stoker.images.decode import decode, reduced
+from stoker.loading.cache import fingerprint
+
+
+class Source(Protocol):
+    """Images by row."""
+
+    def __len__(self) -> int: ...
+
+    def name(self, row: int) -> str:
+        """What to call this image in a message."""
+
+    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
+        """HWC, 8-bit RGB. Raises `Unreadable`."""
+
+    def fingerprint(self) -> str:
+        """Changes whenever the images do."""
+
+
+class Files:
+    """Image files. The paths are one block of bytes: forked workers would copy a list of them."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        encoded = [os.fsencode(path) for path in paths]
+        self._paths = b"".join(encoded)
+        self._offsets = np.cumsum([0, *map(len, encoded)])
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def name(self, row: int) -> str:
+        return os.fsdecode(self._paths[self._offsets[row] : self._offsets[row + 1]])
+
+    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
+        return decode(self.name(row), store_size, max_megapixels)
+
+    def fingerprint(self) -> str:
+        stamps = np.zeros((len(self), 2), np.int64)
+        for row in range(len(self)):
+            try:
+                stat = os.stat(self.name(row))
+            except OSError:
+                continue  # Reading it will give the reason.
+            stamps[row] = stat.st_size, stat.st_mtime_ns
+        return fingerprint(self._paths, self._offsets.tobytes(), stamps.tobytes())
+
+
+@dataclass
+class Arrays:
+    """Images that are already decoded, as NHWC."""
+
+    pixels: np.ndarray
+    title: str
+    identity: str
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def name(self, row: int) -> str:
+        return f"{self.title}, image {row}"
+
+    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
+        image = self.pixels[row]
+        if store_size and store_size < min(image.shape[:2]):
+            return np.asarray(reduced(Image.fromarray(image), store_size))
+        return image
+
+    def fingerprint(self) -> str:
+        return self.identity
+
+
+@dataclass
+class Listing:
+    """One split, as it was found."""
+
+    where: str
+    source: Source
+    labels: Sequence[str] | None  # None if the split has no labels.
+    bad_lines: list[str] = field(default_factory=list)  # Samples that never became a row.
+
+
+@dataclass
+class Found:
+    name: str
+    splits: dict[str, Listing]
+    classes: list[str] | None = None  # Only where the data fixes their order.
+    sample_note: str | None = None  # Why a generated sample stands in, and how to get real data.
+
+
+@dataclass(frozen=True)
+class Locations:
+    """The paths that a reader is given. Those of the user's data exist, and are absolute."""
+
+    root: Path | None
+    named: dict[str, Path]  # From data.train, data.val and data.test.
+    cache_dir: Path
+
+    def dataset_name(self) -> str:
+        """What to call the data. Refuses if there is no training data to name."""
+        if self.root is None and "train" not in self.named:
+            raise UserError("Say where the images are, with data.root=PATH or data.train=PATH.")
+        path = self.root or self.named["train"].parent
+        return path.name if path.is_dir() else path.stem

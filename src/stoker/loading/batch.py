@@ -1,0 +1,55 @@
+"""Batches, and their way to the device."""
+
+import copy
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+
+class Batch(dict[str, torch.Tensor]):
+    """A dict of tensors that carries the seed for whatever augmentation the device has to do."""
+
+    seed: int | None = None
+
+
+def map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A copy of any nest of dicts, lists and tuples, with each tensor changed."""
+    if isinstance(batch, torch.Tensor):
+        return change(batch)
+    if isinstance(batch, dict):
+        changed = copy.copy(batch)
+        changed.update({key: map_tensors(value, change) for key, value in batch.items()})
+        return changed
+    if isinstance(batch, list | tuple):
+        items = [map_tensors(item, change) for item in batch]
+        return getattr(batch, "_make", type(batch))(items)  # Named tuples have _make.
+    return batch
+
+
+def pin(batch: Any) -> Any:
+    # torch's allocator reuses a pinned buffer only after the copies from it have ended.
+    return map_tensors(batch, torch.Tensor.pin_memory)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Move a batch. On CUDA the copy has its own stream, so it overlaps the previous step."""
+    if device.type != "cuda":
+        return map_tensors(batch, lambda tensor: tensor.to(device))
+    compute, copies = torch.cuda.current_stream(device), _copy_stream(device)
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        moved = tensor.to(device, non_blocking=True)
+        moved.record_stream(compute)  # Or its memory could be reused while the step reads it.
+        return moved
+
+    with torch.cuda.stream(copies):
+        batch = map_tensors(batch, move)
+    compute.wait_stream(copies)
+    return batch
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

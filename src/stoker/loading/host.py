@@ -1,0 +1,99 @@
+"""What this machine offers a loader."""
+
+import math
+import multiprocessing
+import os
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+RAM_KEPT_FREE = 0.2
+
+
+@dataclass(frozen=True)
+class Host:
+    os: str  # "Linux", "Darwin" or "Windows"
+    start_methods: tuple[str, ...]  # The platform's default comes first.
+    cores: int  # Usable by this process.
+    available_ram: int
+    shared_memory: int | None  # None where it is limited only by RAM.
+    accelerator: str  # "cpu", "cuda" or "mps"
+    notebook: bool
+
+    @property
+    def spare_ram(self) -> int:
+        """What caches and prefetched batches may take."""
+        return int(self.available_ram * (1 - RAM_KEPT_FREE))
+
+
+def detect_host(accelerator: str = "cpu") -> Host:
+    cgroups = list(_cgroup_folders())
+    has_shm = sys.platform == "linux" and os.path.isdir("/dev/shm")
+    return Host(
+        os=platform.system(),
+        start_methods=tuple(multiprocessing.get_all_start_methods()),
+        cores=usable_cores(),
+        available_ram=min([psutil.virtual_memory().available, *cgroup_free_ram(cgroups)]),
+        shared_memory=shutil.disk_usage("/dev/shm").free if has_shm else None,
+        accelerator=accelerator,
+        notebook="ipykernel" in sys.modules,
+    )
+
+
+def usable_cores() -> int:
+    total = os.cpu_count() or 1
+    process = psutil.Process()
+    allowed = len(process.cpu_affinity() or ()) if hasattr(process, "cpu_affinity") else total
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return share_of_cores(total, allowed or total, cgroup_quotas(list(_cgroup_folders())), ranks)
+
+
+def share_of_cores(total: int, allowed: int, quotas: list[float], ranks: int) -> int:
+    """One rank's cores. An affinity mask that is already a rank's share is not divided again."""
+    return max(1, math.floor(min([allowed, total / ranks, *(quota / ranks for quota in quotas)])))
+
+
+def cgroup_quotas(folders: list[Path]) -> list[float]:
+    """The CPU limits, in cores, that cgroups of version 2 or 1 set in these folders."""
+    quotas = []
+    for folder in folders:
+        limit = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(limit) == 2 and limit[0].isdigit():
+            quotas.append(int(limit[0]) / int(limit[1]))
+    return quotas
+
+
+def cgroup_free_ram(folders: list[Path]) -> list[int]:
+    """What is left under each memory limit. File pages count as free: the kernel drops them."""
+    free = []
+    for folder in folders:
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            words = _words(folder / "memory.stat")
+            stats = dict(zip(words[::2], words[1::2], strict=False))
+            used = int(stats.get("anon") or stats.get("total_rss") or 0)
+            free.append(max(0, int(limit[0]) - used))
+    return free
+
+
+def _cgroup_folders() -> Iterator[Path]:
+    """This process's cgroups and all their parents, any of which may hold a limit."""
+    for line in _words(Path("/proc/self/cgroup")):
+        if line.count(":") >= 2:
+            _, controller, path = line.split(":", 2)
+            own = Path(path.lstrip("/"))
+            yield from (Path("/sys/fs/cgroup", controller, part) for part in (own, *own.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text(encoding="ascii", errors="replace").split()
+    except OSError:
+        return []

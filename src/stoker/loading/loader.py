@@ -1,0 +1,71 @@
+"""The one loader type: a plan, run by an engine."""
+
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from stoker.errors import SampleError
+from stoker.loading.plan import Plan, Step
+from stoker.loading.processes import ProcessEngine
+from stoker.loading.settings import Settings
+from stoker.loading.threads import InlineEngine, ThreadEngine
+from stoker.loading.worker import Fetcher
+
+
+class Engine(Protocol):
+    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
+        """The batches of these steps, in order. Workers start when the first is asked for."""
+
+    def explain(self, error: BaseException) -> None:
+        """Add to an error what is known about the workers."""
+
+    def close(self) -> None:
+        """Stop the workers. A later `run` starts new ones."""
+
+
+def make_engine(fetchers: Mapping[str, Fetcher], settings: Settings) -> Engine:
+    if not settings.num_workers:
+        return InlineEngine(fetchers, settings)
+    return {"threads": ThreadEngine, "processes": ProcessEngine}[settings.engine](
+        fetchers, settings
+    )
+
+
+@dataclass
+class Loader:
+    """Each iteration gives the next epoch. Nothing happens until a batch is asked for."""
+
+    split: str
+    plan: Plan
+    engine: Engine
+    trainer_epoch: Callable[[], int | None] = lambda: None  # Overrules `epoch` while it answers.
+    on_sample_error: Callable[[SampleError], None] = lambda error: None
+    epoch: int = 0
+    waited_s: float = 0.0
+    first_batch_s: float | None = None
+    samples: int = 0
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def __iter__(self) -> Iterator[Any]:
+        asked_at = time.perf_counter()
+        epoch = self.trainer_epoch()
+        epoch = self.epoch if epoch is None else epoch
+        self.epoch = epoch + 1
+        try:
+            with closing(self.engine.run(self.split, self.plan.steps(epoch))) as batches:
+                for count, batch in zip(self.plan.batch_sizes(), batches, strict=True):
+                    self.waited_s += time.perf_counter() - asked_at
+                    self.samples += count
+                    if self.first_batch_s is None:
+                        self.first_batch_s = self.waited_s
+                    yield batch
+                    asked_at = time.perf_counter()
+        except Exception as error:
+            self.engine.close()
+            if isinstance(error, SampleError):
+                self.on_sample_error(error)
+            raise

@@ -1,0 +1,44 @@
+"""Pickle what spawned workers need, and name whatever cannot be sent to them."""
+
+import io
+import pickle
+import sys
+from types import FunctionType
+from typing import Any
+
+from stoker.errors import UserError
+
+_REMEDY = (
+    "Define it at the top level of a .py file that can be imported, "
+    "or pass loader=notebook, which starts no process."
+)
+
+
+def pickle_for_workers(value: object) -> bytes:
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer)
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise UserError(
+            f"A {pickler.last_type} cannot be sent to worker processes: {error}. Create it when "
+            "it is first used, or pass loader=notebook, which starts no process."
+        ) from error
+    return buffer.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    last_type = "value"
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, type | FunctionType):
+            self.last_type = type(value).__qualname__
+            return NotImplemented
+        name = f"{value.__module__}.{value.__qualname__}"
+        if "<" in name:
+            cause = "it is a lambda, or was defined inside a function"
+        elif value.__module__ == "__main__" and not hasattr(sys.modules["__main__"], "__file__"):
+            cause = "it was defined in a notebook or at a prompt"
+        else:
+            return NotImplemented
+        raise UserError(f"{name} cannot be sent to worker processes: {cause}. {_REMEDY}")

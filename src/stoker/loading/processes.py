@@ -1,0 +1,169 @@
+"""The process engine: one `DataLoader`, whose workers serve every split."""
+
+import ctypes
+import multiprocessing
+import pickle
+import warnings
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from stoker.errors import UserError
+from stoker.loading import worker
+from stoker.loading.main_guard import UNGUARDED_STATUS, exit_if_unguarded, unguarded_error
+from stoker.loading.pickling import pickle_for_workers
+from stoker.loading.plan import Step
+from stoker.loading.settings import Settings
+
+
+class ProcessEngine:
+    def __init__(self, fetchers: Mapping[str, worker.Fetcher], settings: Settings) -> None:
+        self.fetchers, self.settings = fetchers, settings
+        self._jobs = _Jobs()
+        self._loader: DataLoader | None = None
+        self._batches: Any = None  # The DataLoader's iterator.
+        self._notepads: list[Any] = []
+
+    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
+        handed_out: deque[Step] = deque()
+
+        def jobs(again: list[Step]) -> Iterator[tuple[str, Step]]:
+            for step in chain(again, steps):
+                handed_out.append(step)
+                yield split, step
+
+        # A DataLoader runs one pass at a time. If another pass takes the workers, as validation
+        # in mid-epoch does, this one later asks again for the steps that it had not received.
+        mine: Iterator[tuple[str, Step]] = iter(())
+        try:
+            while True:
+                if self._jobs.current is not mine:
+                    mine = jobs(list(handed_out))
+                    handed_out.clear()
+                    self._begin(mine)
+                batch = next(self._batches, _END)
+                if batch is _END:
+                    return
+                if isinstance(batch, UserError):
+                    raise batch
+                handed_out.popleft()
+                yield batch
+        except RuntimeError as error:
+            if any(process.exitcode == UNGUARDED_STATUS for process in self._workers()):
+                raise unguarded_error() from None
+            if str(error).startswith("DataLoader timed out"):
+                raise worker.timed_out(self.settings.timeout, self._notepads) from None
+            self.explain(error)
+            raise
+        finally:
+            if not self.settings.persistent_workers and self._jobs.current is mine:
+                self._stop_workers()
+
+    def explain(self, error: BaseException) -> None:
+        """Name the sample that a dead worker held. torch reports a death from a signal handler,
+        so the error can surface anywhere in the main thread."""
+        for process, notepad in zip(self._workers(), self._notepads, strict=False):
+            if process.exitcode and notepad.value:
+                error.add_note(f"The worker died while loading {worker.read_note(notepad)}")
+                notepad.value = b""
+
+    def close(self) -> None:
+        self._stop_workers()
+        self._loader = None
+
+    def _begin(self, jobs: Iterator[tuple[str, Step]]) -> None:
+        if not self.settings.persistent_workers:
+            self._stop_workers()
+        self._jobs.current = jobs
+        with warnings.catch_warnings():  # The settings have their own warning about this.
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            if self._loader is None:
+                self._loader = self._make_loader()
+            self._batches = iter(self._loader)
+
+    def _make_loader(self) -> DataLoader:
+        exit_if_unguarded()
+        settings = self.settings
+        worker.find_init_fn(settings.worker_init_fn)  # A wrong name fails before workers start.
+        worker.limit_opencv_threads()
+        context = multiprocessing.get_context(settings.start_method)
+        self._notepads = [
+            context.RawArray(ctypes.c_char, worker.NOTEPAD_BYTES)
+            for _ in range(settings.num_workers)
+        ]
+        dataset = _Batches(self.fetchers, self._notepads, settings)
+        return DataLoader(
+            dataset,
+            sampler=self._jobs,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=settings.num_workers,
+            prefetch_factor=settings.prefetch_factor,
+            pin_memory=settings.pin_memory,
+            persistent_workers=settings.persistent_workers,
+            timeout=settings.timeout,
+            worker_init_fn=dataset.start,
+            multiprocessing_context=context,
+            generator=torch.Generator(),  # Or each pass would draw from dropout's generator.
+        )
+
+    def _workers(self) -> list[multiprocessing.Process]:
+        return getattr(self._batches, "_workers", [])
+
+    def _stop_workers(self) -> None:
+        processes = self._workers()
+        if self._batches is not None:
+            # Dropping the iterator would do this too, but a traceback may keep it alive.
+            self._batches._shutdown_workers()
+        for process in processes:
+            process.join(5)
+        self._batches = self._jobs.current = None
+
+
+_END = object()
+
+
+class _Jobs:
+    """The DataLoader's sampler: the jobs of whichever pass has the workers."""
+
+    current: Iterator[tuple[str, Step]] | None = None
+
+    def __iter__(self) -> Iterator[tuple[str, Step]]:
+        return self.current or iter(())
+
+
+class _Batches(Dataset):
+    """The DataLoader's dataset, whose every item is a whole batch."""
+
+    def __init__(
+        self, fetchers: Mapping[str, worker.Fetcher], notepads: list[Any], settings: Settings
+    ) -> None:
+        self.notepads, self.init_fn = notepads, settings.worker_init_fn
+        self.fetchers, self.parcel = fetchers, None
+        if settings.start_method != "fork":
+            # Sent through the start-up pipe, over 64 KB would make workers start one by one.
+            pickled = pickle_for_workers(fetchers)
+            self.fetchers, self.parcel = {}, multiprocessing.RawArray(ctypes.c_char, len(pickled))
+            self.parcel.raw = pickled
+
+    def start(self, number: int) -> None:
+        if self.parcel is not None:
+            self.fetchers = pickle.loads(self.parcel.raw)
+            worker.limit_opencv_threads()
+        self.notepad = self.notepads[number]
+        worker.find_init_fn(self.init_fn)(number)
+
+    def __getitem__(self, job: tuple[str, Step]) -> Any:
+        split, step = job
+        try:
+            return worker.fetch(self.fetchers[split], step, self.notepad)
+        except UserError as error:
+            return error  # If raised, torch would paste a traceback into its message.
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

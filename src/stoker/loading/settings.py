@@ -1,0 +1,209 @@
+"""Loader settings: one pure function from (request, host, workload) to values with reasons."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from annotated_types import Ge
+
+from stoker.console import size
+from stoker.errors import UserError
+from stoker.loading.cache import CacheMode
+from stoker.loading.host import Host
+
+Auto = Literal["auto"]
+StartMethod = Literal["spawn", "fork", "forkserver"]
+Count = Annotated[int, Ge(0)]
+Positive = Annotated[int, Ge(1)]
+
+# A worker that is not forked imports torch for itself. Windows also commits memory for all of
+# torch's DLLs in each one, and fails with error 1455 when that runs out.
+PROCESS_RAM = {"Windows": 2_000_000_000, "other": 500_000_000}
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """What a preset would like. Unlike a typed setting, each gives way to the host's limits."""
+
+    num_workers: Count = 4
+    max_processes: Count | None = None
+    prefetch_factor: Positive = 2
+    start_method: StartMethod | None = None
+    cache: CacheMode = "auto"
+
+
+@dataclass(frozen=True)
+class LoaderRequest:
+    """The `loader.*` keys. Whatever is not `auto` is obeyed."""
+
+    batch_size: Positive = 128
+    drop_last: bool = False
+    engine: Literal["auto", "threads", "processes"] = "auto"
+    num_workers: Count | Auto = "auto"
+    prefetch_factor: Positive | Auto | None = "auto"
+    pin_memory: bool | Auto = "auto"
+    persistent_workers: bool | Auto = "auto"
+    start_method: StartMethod | Auto | None = "auto"
+    timeout: Annotated[float, Ge(0)] = 0
+    worker_init_fn: str | None = None
+    prefer: Preferences = field(default_factory=Preferences)
+
+
+@dataclass(frozen=True)
+class Workload:
+    suits_threads: bool
+    batch_bytes: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    engine: Literal["threads", "processes"]
+    num_workers: int  # 0 loads in the calling thread, whatever the engine.
+    prefetch_factor: int | None
+    pin_memory: bool
+    persistent_workers: bool
+    start_method: str | None
+    timeout: float
+    worker_init_fn: str | None
+    reasons: dict[str, str]
+    warnings: list[str]
+
+    def describe(self) -> str:
+        why = self.reasons
+        pinned = f"{'pinned' if self.pin_memory else 'not pinned'} ({why['pin_memory']})"
+        if not self.num_workers:
+            return f"no workers ({why['num_workers']}), {pinned}"
+        kind = "threads"
+        if self.engine == "processes":
+            life = "persistent" if self.persistent_workers else "restarted each pass"
+            kind = f"processes, by {self.start_method}, {life}"
+        return (
+            f"{kind} ({why['engine']}), {self.num_workers} of them ({why['num_workers']}), "
+            f"each {self.prefetch_factor} ahead ({why['prefetch_factor']}), {pinned}"
+        )
+
+
+def resolve(request: LoaderRequest, host: Host, workload: Workload) -> Settings:
+    engine, why_engine = _engine(request, workload)
+    start_method = _start_method(request, host) if engine == "processes" else None
+    room = _Room(host, workload.batch_bytes, start_method)
+    workers, why_workers = _workers(request, host, workload, room)
+    prefetch, why_prefetch = _prefetch(request, workers, room)
+    pinned, why_pinned = _pinning(request, host)
+
+    warnings = []
+    if workers > 2 * host.cores:
+        warnings.append(
+            f"loader.num_workers={workers} is far above the {host.cores} usable cores. "
+            "That helps only when workers wait for slow storage."
+        )
+    if workers and (short_of := room.short_of(workers, prefetch)):
+        warnings.append(
+            f"{workers} workers, each {prefetch} batches ahead, need more than the {short_of}. "
+            "Lower loader.num_workers or loader.prefetch_factor."
+        )
+    if workers and engine == "threads" and not workload.suits_threads:
+        warnings.append(
+            "These transforms draw from global random generators, so on threads the run is not "
+            "repeatable. Pass loader.engine=processes or loader.num_workers=0."
+        )
+    return Settings(
+        engine=engine,
+        num_workers=workers,
+        prefetch_factor=prefetch if workers else None,
+        pin_memory=pinned,
+        persistent_workers=workers > 0
+        and (engine == "threads" or bool(request.persistent_workers)),
+        start_method=start_method if workers else None,
+        timeout=request.timeout if workers else 0,
+        worker_init_fn=request.worker_init_fn,
+        reasons={
+            "engine": why_engine,
+            "num_workers": why_workers,
+            "prefetch_factor": why_prefetch,
+            "pin_memory": why_pinned,
+        },
+        warnings=warnings,
+    )
+
+
+@dataclass(frozen=True)
+class _Room:
+    """How many workers and prefetched batches the host's memory holds."""
+
+    host: Host
+    batch_bytes: int
+    start_method: str | None  # None for threads.
+
+    def short_of(self, workers: int, prefetch: int) -> str | None:
+        batches = (workers * prefetch + 1) * self.batch_bytes  # One more is being consumed.
+        shared = self.host.shared_memory
+        if self.start_method and shared is not None and batches > shared * 0.8:
+            return f"{size(shared)} of shared memory"
+        each = PROCESS_RAM.get(self.host.os, PROCESS_RAM["other"])
+        processes = workers * each if self.start_method not in (None, "fork") else 0
+        if batches + processes > self.host.spare_ram:
+            return f"{size(self.host.available_ram)} of available RAM"
+        return None
+
+
+def _engine(
+    request: LoaderRequest, workload: Workload
+) -> tuple[Literal["threads", "processes"], str]:
+    if request.engine != "auto":
+        return request.engine, "as asked"
+    if request.prefer.max_processes == 0:
+        return "threads", "this preset starts no process"
+    if request.start_method not in ("auto", None) or request.persistent_workers != "auto":
+        return "processes", "a setting that only processes have was given"
+    if workload.suits_threads:
+        return "threads", "this pipeline releases the GIL"
+    return "processes", "these transforms use global random generators"
+
+
+def _start_method(request: LoaderRequest, host: Host) -> str:
+    method = request.start_method if request.start_method != "auto" else None
+    chosen = method or request.prefer.start_method or host.start_methods[0]
+    if chosen not in host.start_methods:
+        raise UserError(
+            f"loader.start_method={chosen} does not exist on {host.os}. "
+            f"Use {' or '.join(host.start_methods)}."
+        )
+    return chosen
+
+
+def _workers(
+    request: LoaderRequest, host: Host, workload: Workload, room: _Room
+) -> tuple[int, str]:
+    if request.num_workers != "auto":
+        return request.num_workers, "as asked"
+    limits = [
+        (request.prefer.num_workers, "the preset's choice"),
+        (host.cores, f"{host.cores} usable core{'s' * (host.cores > 1)}"),
+    ]
+    if room.start_method and request.prefer.max_processes:
+        limits.append((request.prefer.max_processes, "the preset's limit on processes"))
+    if request.engine == "auto" and not room.start_method and not workload.suits_threads:
+        limits.append((0, "threads would make these transforms unrepeatable"))
+    workers, why = min(limits, key=lambda limit: limit[0])
+
+    least_prefetch = request.prefetch_factor if isinstance(request.prefetch_factor, int) else 1
+    while workers and (short_of := room.short_of(workers, least_prefetch)):
+        workers, why = workers - 1, f"limited by {short_of}"
+    return workers, why
+
+
+def _prefetch(request: LoaderRequest, workers: int, room: _Room) -> tuple[int, str]:
+    if isinstance(request.prefetch_factor, int):
+        return request.prefetch_factor, "as asked"
+    prefetch, why = request.prefer.prefetch_factor, "the preset's choice"
+    while prefetch > 1 and (short_of := room.short_of(workers, prefetch)):
+        prefetch, why = prefetch - 1, f"limited by {short_of}"
+    return prefetch, why
+
+
+def _pinning(request: LoaderRequest, host: Host) -> tuple[bool, str]:
+    if host.accelerator != "cuda":
+        return False, "no CUDA GPU"
+    if request.pin_memory != "auto":
+        return request.pin_memory, "as asked"
+    return True, "copies to the GPU then overlap compute"

@@ -1,0 +1,141 @@
+"""The engines that start no process: the calling thread alone, and a pool of threads."""
+
+import ctypes
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import Future, wait
+from itertools import islice
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from stoker.loading import worker
+from stoker.loading.batch import pin
+from stoker.loading.plan import Step
+from stoker.loading.settings import Settings
+
+_Task = tuple[worker.Fetcher, Step, Future]
+
+
+class InlineEngine:
+    def __init__(self, fetchers: Mapping[str, worker.Fetcher], settings: Settings) -> None:
+        self.fetchers, self.settings = fetchers, settings
+
+    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
+        worker.limit_opencv_threads()
+        notepad = ctypes.create_string_buffer(worker.NOTEPAD_BYTES)
+        for step in steps:
+            batch = worker.fetch(self.fetchers[split], step, notepad)
+            yield pin(batch) if self.settings.pin_memory else batch
+
+    def explain(self, error: BaseException) -> None:
+        """Errors that are raised inline need no more words."""
+
+    def close(self) -> None:
+        """There is nothing to stop."""
+
+
+class ThreadEngine(InlineEngine):
+    """Threads that start at the first batch and serve every split.
+
+    They are daemons, unlike a ThreadPoolExecutor's, so a hung read cannot keep the run alive.
+    """
+
+    def __init__(self, fetchers: Mapping[str, worker.Fetcher], settings: Settings) -> None:
+        super().__init__(fetchers, settings)
+        self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
+        self._notepads: list[Any] = []
+        self._stop: weakref.finalize | None = None
+
+    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
+        ahead = self.settings.num_workers * (self.settings.prefetch_factor or 1)
+        pending: deque[Future] = deque()
+        try:
+            pending.extend(self._submit(split, step) for step in islice(steps, ahead))
+            while pending:
+                timeout = self.settings.timeout
+                if timeout and not wait([pending[0]], timeout).done:
+                    raise worker.timed_out(timeout, self._notepads)
+                batch = pending.popleft().result()
+                pending.extend(self._submit(split, step) for step in islice(steps, 1))
+                yield batch
+        finally:
+            for future in pending:
+                future.cancel()
+
+    def close(self) -> None:
+        if self._stop:
+            self._stop()
+        self._stop = None
+
+    def _submit(self, split: str, step: Step) -> Future:
+        if self._stop is None:
+            self._start()
+        future: Future = Future()
+        self._tasks.put((self.fetchers[split], step, future))
+        return future
+
+    def _start(self) -> None:
+        worker.limit_opencv_threads()
+        init = worker.find_init_fn(self.settings.worker_init_fn)
+        gpu = torch.cuda.current_device() if self.settings.pin_memory else None
+        count, torch_threads = self.settings.num_workers, torch.get_num_threads()
+        self._tasks = SimpleQueue()
+        self._notepads = [ctypes.create_string_buffer(worker.NOTEPAD_BYTES) for _ in range(count)]
+        threads: list[threading.Thread] = []
+        self._stop = weakref.finalize(self, _stop, self._tasks, threads)
+        try:
+            for number, notepad in enumerate(self._notepads):
+                ready: Future = Future()
+                arguments = (number, init, ready, self._tasks, notepad, gpu)
+                name = f"loader-{number}"
+                threads.append(threading.Thread(None, _work, name, arguments, daemon=True))
+                threads[-1].start()
+                ready.result()
+        finally:
+            torch.set_num_threads(torch_threads)  # The workers also changed new threads' default.
+
+
+def _work(
+    number: int,
+    init: Callable[[int], object],
+    ready: Future,
+    tasks: SimpleQueue[_Task | None],
+    notepad: Any,
+    gpu: int | None,
+) -> None:
+    def start() -> None:
+        torch.get_num_threads()  # torch sets up a thread on first use, which would undo the limit.
+        torch.set_num_threads(1)
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+        init(number)
+
+    def make(fetcher: worker.Fetcher, step: Step) -> Any:
+        batch = worker.fetch(fetcher, step, notepad, owns_globals=False)
+        return batch if gpu is None else pin(batch)
+
+    _settle(ready, start)
+    for fetcher, step, future in iter(tasks.get, None):
+        _settle(future, make, fetcher, step)
+
+
+def _settle(future: Future, function: Callable[..., Any], *arguments: Any) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def _stop(tasks: SimpleQueue[_Task | None], threads: list[threading.Thread]) -> None:
+    for _ in threads:
+        tasks.put(None)
+    deadline = time.monotonic() + 2
+    for thread in threads:
+        if thread is not threading.current_thread():  # The garbage collector runs on any thread.
+            thread.join(max(0, deadline - time.monotonic()))

@@ -1,0 +1,1 @@
+"""LightningModules, plain networks and optimisers."""

@@ -1,0 +1,130 @@
+"""Image networks from timm, torchvision and transformers, and the inputs that each expects."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker.errors import UserError, did_you_mean
+from stoker.images.device import ModelInputs
+
+
+def timm_network(
+    num_classes: int, name: str, pretrained: bool, image_size: int, **options: Any
+) -> nn.Module:
+    import timm
+
+    if _timm_config(name).get("fixed_input_size"):  # Such as a ViT, which timm then adapts.
+        options["img_size"] = image_size
+    with _downloading(name, pretrained):
+        return timm.create_model(name, pretrained=pretrained, num_classes=num_classes, **options)
+
+
+def timm_inputs(name: str) -> ModelInputs:
+    config = _timm_config(name)
+    return ModelInputs(tuple(config["mean"]), tuple(config["std"]), channels_last=True)
+
+
+def torchvision_network(
+    num_classes: int, name: str, pretrained: bool, image_size: int
+) -> nn.Module:
+    from torchvision import models
+
+    weights = _torchvision_weights(name)
+    if name in ("googlenet", "inception_v3"):
+        raise UserError(f"model.name={name} has extra outputs for training. Use model=timm for it.")
+    if name.startswith(("vit_", "maxvit_")) and image_size != 224:
+        raise UserError(f"model.name={name} needs data.image_size=224. model=timm takes any size.")
+    with _downloading(name, pretrained):
+        network = models.get_model(name, weights=weights if pretrained else None)
+
+    # The head is the last layer that has weights: a convolution in SqueezeNet, else linear.
+    layers = [
+        item for item in network.named_modules() if isinstance(item[1], nn.Linear | nn.Conv2d)
+    ]
+    path, head = layers[-1]
+    inputs = head.weight.shape[1]
+    is_linear = isinstance(head, nn.Linear)
+    fresh = nn.Linear(inputs, num_classes) if is_linear else nn.Conv2d(inputs, num_classes, 1)
+    network.set_submodule(path, fresh)
+    return network
+
+
+def torchvision_inputs(name: str) -> ModelInputs:
+    transforms = _torchvision_weights(name).transforms()
+    return ModelInputs(tuple(transforms.mean), tuple(transforms.std), channels_last=True)
+
+
+class HuggingFaceNetwork(nn.Module):
+    def __init__(self, num_classes: int, name: str) -> None:
+        from transformers import AutoModelForImageClassification
+
+        super().__init__()
+        with _from_hub(name):
+            self.model = AutoModelForImageClassification.from_pretrained(
+                name, num_labels=num_classes, ignore_mismatched_sizes=True, dtype=torch.float32
+            )
+        self.train()  # from_pretrained returns it in eval mode.
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.model(pixel_values=images).logits
+
+
+def huggingface_inputs(name: str) -> ModelInputs:
+    from transformers import AutoImageProcessor
+
+    with _from_hub(name):
+        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    if not getattr(processor, "do_normalize", False):
+        return ModelInputs((0, 0, 0), (1, 1, 1))
+    return ModelInputs(tuple(processor.image_mean), tuple(processor.image_std))
+
+
+def _timm_config(name: str) -> dict[str, Any]:
+    import timm
+
+    known = timm.list_pretrained()
+    if name not in known and name not in timm.list_models():
+        hint = did_you_mean(name, [*timm.list_models(), *known]) or " See timm.list_pretrained()."
+        raise UserError(f"model.name={name} is not a timm network.{hint}")
+    return timm.get_pretrained_cfg(name).to_dict()
+
+
+def _torchvision_weights(name: str) -> Any:
+    from torchvision import models
+
+    known = models.list_models(models)
+    if name not in known:
+        hint = did_you_mean(name, known) or " See torchvision.models.list_models()."
+        raise UserError(f"model.name={name} is not a torchvision classifier.{hint}")
+    return models.get_model_weights(name)["DEFAULT"]
+
+
+@contextmanager
+def _downloading(name: str, pretrained: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each HTTP client has errors of its own.
+        if not pretrained or isinstance(error, TypeError):
+            raise
+        raise UserError(
+            f"The pretrained weights of {name} cannot be fetched: {_first_line(error)}\n"
+            "Check the network, or train from scratch with model.pretrained=false."
+        ) from error
+
+
+@contextmanager
+def _from_hub(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"model.name={name} cannot be loaded as an image classifier: {_first_line(error)}\n"
+            "Check the name and the network, or give a folder that save_pretrained wrote."
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

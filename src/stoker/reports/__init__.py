@@ -1,0 +1,1 @@
+"""What a run shows: console summaries and plots."""

@@ -1,0 +1,32 @@
+"""The plot of a run's metrics by epoch."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+
+def plot_curves(epochs: list[dict[str, float]], best_epoch: int | None, path: Path) -> None:
+    """One panel a quantity: `train_loss` and `val_loss` share the panel `loss`."""
+    panels: dict[str, list[str]] = {}
+    for name in sorted({name for metrics in epochs for name in metrics}):
+        panels.setdefault(name.removeprefix("train_").removeprefix("val_"), []).append(name)
+    if not panels:
+        return
+    figure = Figure(figsize=(4.5 * len(panels), 3.5), layout="constrained")  # No pyplot, no window.
+    for column, (quantity, names) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), column)
+        for name in names:
+            points = {n: metrics[name] for n, metrics in enumerate(epochs, 1) if name in metrics}
+            axes.plot([*points], [*points.values()], ".-", label=_literal(name))
+        if best_epoch:
+            axes.axvline(best_epoch, color="grey", linestyle=":", label="best checkpoint")
+        axes.set(title=_literal(quantity), xlabel="epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+        axes.legend()
+    figure.savefig(path, dpi=120)
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")  # Or matplotlib would read it as a formula.

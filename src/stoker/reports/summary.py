@@ -1,0 +1,40 @@
+"""The lines that open and close a run."""
+
+from typing import Any
+
+from tqdm import tqdm
+
+from stoker.console import log, say, size
+
+
+def say_data(data: dict[str, Any]) -> None:
+    counts = " / ".join(f"{count:,} {split}" for split, count in data["counts"].items() if count)
+    cache = {
+        "none": "not cached",
+        "disk": f"cached on disk ({size(data['cache_bytes'])})",
+        "memory": f"cached in memory ({size(data['cache_bytes'])})",
+    }[data["cache"]]
+    say("data", f"{data['name']}: {counts}, {len(data['classes']):,} classes, {cache}")
+
+
+def say_result(result: dict[str, Any]) -> None:
+    data, speed = result["data"], result["speed"]
+    metrics = result["metrics"].items()
+    scores = ", ".join(f"{k} {v:.4f}" for k, v in metrics if not k.startswith("train"))
+    best = result["best_epoch"]
+    chosen = f"best epoch, {best}" if best else "final weights, as nothing was validated"
+    log.info("")
+    say("result", f"{scores or 'no scores'} ({chosen})")
+    if "test" in data["unlabelled"]:
+        say("", "The test split has no labels, so it has no score.")
+    if data["skipped"]:
+        say("skipped", f"{data['skipped']:,} unreadable, listed in the log and in result.json")
+    say(
+        "speed",
+        f"{speed['samples_per_s']:,.0f} samples/s, waited for data {speed['wait_share']:.2%} of "
+        f"the time, first batch in {speed['first_batch_s']:.3f} s, "
+        f"{tqdm.format_interval(speed['total_s'])} in all",
+    )
+    say("saved", result["run_dir"])
+    if data["is_sample"]:
+        say("SAMPLE", data["sample_note"])

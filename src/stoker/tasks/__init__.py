@@ -1,0 +1,1 @@
+"""One file a task. This is the last layer that sees the config."""

@@ -1,0 +1,78 @@
+"""`task=train`: fit, then test the best checkpoint once."""
+
+import shutil
+import time
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.utils import instantiate
+from lightning.pytorch import seed_everything
+from omegaconf import DictConfig, OmegaConf
+
+from stoker.console import say
+from stoker.loading.host import usable_cores
+from stoker.reports.curves import plot_curves
+from stoker.reports.summary import say_data, say_result
+from stoker.tasks.parts import make_datamodule, make_module
+from stoker.training.checkpoints import BestCheckpoint, Provenance, last_checkpoint
+from stoker.training.progress import EpochLog
+from stoker.training.speed import SpeedMonitor
+from stoker.training.trainer import lightning_tamed, make_trainer
+
+
+@lightning_tamed()
+def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    started = time.monotonic()
+    # torch counts the machine's cores, which in a container can be far more than its quota.
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    seed_everything(cfg.seed, verbose=False)
+
+    # The Trainer comes first, so that a mistake in its settings shows before the data is cached.
+    checkpoints = run_dir / "checkpoints"
+    best = BestCheckpoint(checkpoints, cfg.monitor.metric, cfg.monitor.mode)
+    history, speed, provenance = EpochLog(), SpeedMonitor(), Provenance()
+    callbacks = [speed, history, provenance, best, last_checkpoint(checkpoints)]
+    trainer = make_trainer(instantiate(cfg.trainer, _convert_="all"), run_dir, callbacks)
+
+    with closing(make_datamodule(cfg)) as datamodule:
+        data = asdict(datamodule.summary)
+        say_data(data)
+        say("loader", datamodule.settings.describe())
+        module = make_module(cfg, datamodule)
+        weights = sum(parameter.numel() for parameter in module.parameters())
+        name = cfg.model.get("name", cfg.model._target_)
+        device = trainer.strategy.root_device
+        say("model", f"{name}: {weights:,} parameters, on {device}, precision {trainer.precision}")
+        provenance.facts = {
+            "config": OmegaConf.to_container(cfg, resolve=True),
+            "classes": datamodule.classes,
+            "preprocessing": datamodule.preprocessing(),
+        }
+
+        trainer.fit(module, datamodule=datamodule)
+        if not best.best_model_path:
+            trainer.save_checkpoint(checkpoints / "last.ckpt")
+            shutil.copyfile(checkpoints / "last.ckpt", checkpoints / "best.ckpt")
+        metrics = history.epochs[(best.epoch or 0) - 1] | best.metrics
+        if data["counts"]["test"] and "test" not in data["unlabelled"]:
+            state = torch.load(checkpoints / "best.ckpt", "cpu", weights_only=True)["state_dict"]
+            module.load_state_dict(state)
+            for scores in trainer.test(module, datamodule=datamodule, verbose=False):
+                metrics |= scores
+
+    plot_curves(history.epochs, best.epoch, run_dir / "curves.png")
+    request, settings = datamodule.request, asdict(datamodule.settings)
+    result = {
+        "run_dir": str(run_dir),
+        "data": data,
+        "loader": {"batch_size": request.batch_size, "drop_last": request.drop_last, **settings},
+        "best_epoch": best.epoch,
+        "metrics": metrics,
+        "speed": speed.figures(datamodule.train_dataloader())
+        | {"total_s": time.monotonic() - started},
+    }
+    say_result(result)
+    return result

@@ -1,0 +1,1 @@
+"""Callbacks, and the Trainer that carries them."""

@@ -1,0 +1,78 @@
+"""One bar for the whole run, and one line for each epoch."""
+
+import time
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+from stoker.console import progress_bar, say
+
+
+def _total_batches(trainer: Trainer) -> int:
+    totals = []
+    if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+        totals.append(trainer.max_epochs * trainer.num_training_batches)
+    if trainer.max_steps >= 0:
+        totals.append(trainer.max_steps * trainer.accumulate_grad_batches)
+    return int(min(totals))
+
+
+class RunBar(ProgressBar):
+    _bar: tqdm | None = None
+    _loss_shown_at = 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar = progress_bar("training", _total_batches(trainer), unit="batch", smoothing=0.02)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *arguments: Any
+    ) -> None:
+        if self._bar is None or self._bar.disable:
+            return
+        # Reading the loss waits for the GPU, so it is done rarely.
+        if outputs and time.monotonic() - self._loss_shown_at > 5:
+            loss = float(outputs["loss"]) * trainer.accumulate_grad_batches
+            self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+            self._loss_shown_at = time.monotonic()
+        self._bar.update()
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._bar = progress_bar("testing", int(sum(trainer.num_test_batches)), unit="batch")
+
+    def on_test_batch_end(self, *arguments: Any) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def _close(self, *arguments: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    on_train_end = on_test_end = on_exception = _close
+
+    def disable(self) -> None:
+        """Lightning calls this on every rank but the first."""
+
+
+class EpochLog(Callback):
+    """Keeps each epoch's metrics and logs them, with the time left for those who see no bar."""
+
+    def __init__(self) -> None:
+        self.epochs: list[dict[str, float]] = []
+        self._batches = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started = time.monotonic()
+
+    def on_train_batch_end(self, *arguments: Any) -> None:
+        self._batches += 1
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics = {name: float(value) for name, value in sorted(trainer.callback_metrics.items())}
+        self.epochs.append(metrics)
+        pace = (time.monotonic() - self._started) / max(1, self._batches)
+        left = pace * (_total_batches(trainer) - self._batches)
+        line = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        line += f"  ({tqdm.format_interval(left)} left)" if left >= 1 else ""
+        say(f"epoch {trainer.current_epoch + 1}", line)

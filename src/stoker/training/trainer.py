@@ -1,0 +1,93 @@
+"""Build Lightning's Trainer, and keep its console quiet."""
+
+import logging
+import signal
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+
+from stoker.errors import UserError
+from stoker.training.progress import RunBar
+
+_HARMLESS = [
+    "Experiment logs directory .* exists",
+    "The number of training batches .* is smaller than the logging interval",
+    "`isinstance\\(treespec, LeafSpec\\)` is deprecated",
+    "Total length of `list` across ranks is zero",  # There is no validation split.
+]
+
+
+def device_type(accelerator: str) -> str:
+    """The kind of device that `trainer.accelerator` comes to on this machine."""
+    if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
+        return "cuda"
+    return "mps" if accelerator != "cpu" and torch.backends.mps.is_available() else "cpu"
+
+
+def auto_precision(device: str) -> str:
+    """Mixed precision pays on a GPU's tensor cores. On most CPUs it is slower."""
+    if device != "cuda":
+        return "32-true"
+    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+
+
+def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callback]) -> Trainer:
+    options = {
+        "default_root_dir": run_dir,
+        "logger": CSVLogger(run_dir, name="", version="", flush_logs_every_n_steps=1),
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+        "use_distributed_sampler": False,
+        **options,
+    }
+    options["callbacks"] = [*callbacks, *options.get("callbacks", ())]
+    if options.get("enable_progress_bar", True):
+        options["callbacks"].append(RunBar())
+    if options["precision"] == "auto":
+        options["precision"] = auto_precision(device_type(options["accelerator"]))
+    if options["max_epochs"] is None:
+        options["max_epochs"] = -1
+    if options["max_epochs"] < 0 and options["max_steps"] < 0:
+        raise UserError("The schedule needs an end. Set trainer.max_epochs or trainer.max_steps.")
+    for limit in ("max_epochs", "max_steps", "limit_train_batches"):
+        if options[limit] == 0:
+            raise UserError(f"trainer.{limit}=0 would train nothing. Make it 1 or more.")
+    try:
+        trainer = Trainer(**options)
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise UserError(f"The trainer.* settings are not valid: {error}") from error
+    if trainer.world_size > 1:
+        raise UserError(
+            f"These settings ask for {trainer.world_size} devices, and Stoker trains on one. "
+            "Pass trainer.devices=1 trainer.num_nodes=1."
+        )
+    return trainer
+
+
+@contextmanager
+def lightning_tamed() -> Iterator[None]:
+    """Hide Lightning's banners, and turn its exits into the exceptions that caused them."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    with warnings.catch_warnings():
+        for message in _HARMLESS:
+            warnings.filterwarnings("ignore", message)
+        try:
+            yield
+        except MisconfigurationException as error:
+            raise UserError(f"Lightning refused the settings: {error}") from error
+        except SIGTERMException:  # This would exit with 0.
+            raise SystemExit(143) from None
+        except SystemExit as exit:
+            if not isinstance(exit.__context__, KeyboardInterrupt):
+                raise
+            signal.signal(signal.SIGINT, on_interrupt)  # Lightning leaves it ignored.
+            raise KeyboardInterrupt from None
