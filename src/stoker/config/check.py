@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Annotated, Any, Literal, get_type_hints
 
-from annotated_types import Ge, Lt
+from annotated_types import Ge, Gt, Lt
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -21,6 +21,9 @@ _WITHOUT_TARGET: dict[str, Any] = {
     "trainer.max_epochs": Annotated[int, Ge(-1)] | None,
     "trainer.max_steps": Annotated[int, Ge(-1)],
     "trainer.accumulate_grad_batches": Annotated[int, Ge(1)],
+    "trainer.limit_train_batches": Annotated[float, Gt(0)] | None,
+    "trainer.limit_val_batches": Annotated[float, Ge(0)] | None,
+    "trainer.limit_test_batches": Annotated[float, Ge(0)] | None,
 }
 
 
@@ -42,8 +45,9 @@ def check_config(cfg: DictConfig) -> None:
 def _check_node(key: str, node: Any) -> None:
     if not isinstance(node, dict):
         return
-    if str(node.get("_target_")).startswith(_OWN):
-        hints, open_ended = _parameters(_locate(key, node["_target_"]))
+    target = _locate(key, str(node["_target_"])) if "_target_" in node else None
+    if target and node["_target_"].startswith(_OWN):
+        hints, open_ended = _parameters(target)
         for name, value in node.items():
             if name in hints and not isinstance(value, dict):
                 _check_value(f"{key}.{name}", value, hints[name])
@@ -57,8 +61,8 @@ def _check_node(key: str, node: Any) -> None:
 def _locate(key: str, target: str) -> Callable[..., Any]:
     try:
         return pkgutil.resolve_name(target)
-    except AttributeError as error:
-        raise UserError(f"{key}._target_={target} does not exist: {error}.") from error
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"{key}._target_={target} cannot be imported: {error}.") from error
 
 
 @cache
@@ -83,7 +87,7 @@ def _check_value(key: str, value: Any, hint: Any) -> None:
         return  # These are objects that have yet to be built.
     try:
         config = ConfigDict(strict=True, arbitrary_types_allowed=True, allow_inf_nan=False)
-        TypeAdapter(tuple[hint], config=config).validate_python((value,))  # type: ignore[valid-type]
+        TypeAdapter(tuple[hint], config=config).validate_python((value,))
     except ValidationError as error:
         wanted = (problem["msg"].removeprefix("Input should be ") for problem in error.errors())
         shown = "null" if value is None else value

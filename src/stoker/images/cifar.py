@@ -30,6 +30,8 @@ _FILES = {*_EDITIONS} | {
     for name in names
 }
 _MAX_FILE_BYTES = 400_000_000  # The largest official file has 155 MB.
+_BROKEN_FILE = (OSError, EOFError, pickle.UnpicklingError, tarfile.TarError, zlib.error)
+_WRONG_CONTENTS = (ValueError, LookupError, TypeError, AttributeError)
 
 
 def find_official(root: Path, preferred: str) -> Path | None:
@@ -39,7 +41,7 @@ def find_official(root: Path, preferred: str) -> Path | None:
     folders, files = contents(root)
     found = [
         Path(folder)
-        for folder in (root, *folders)
+        for folder in (str(root), *folders)
         if any(Path(folder, name).is_file() for name in _EDITIONS)
     ]
     if not folders:
@@ -65,19 +67,16 @@ def read_official(path: Path) -> Found:
             if len(planes) != len(labels) or not 0 <= labels.min() <= labels.max() < len(classes):
                 raise ValueError(f"the labels of its {split} split do not fit")
             where = f"{path} ({split})"
-            identity = fingerprint(str(path), split, len(planes), zlib.crc32(planes.data))
+            identity = fingerprint(str(path), split, len(planes), zlib.crc32(planes.tobytes()))
             source = Arrays(planes.transpose(0, 2, 3, 1), where, identity)
             splits[split] = Listing(where, source, [classes[label] for label in labels])
-    except _DAMAGE as error:
+    except _BROKEN_FILE + _WRONG_CONTENTS as error:
+        cause = str(error).partition("\n")[0] or "it ends early"
         raise UserError(
-            f"{path} is not a whole copy of the official CIFAR data: {str(error).splitlines()[0]}. "
+            f"{path} is not a whole copy of the official CIFAR data: {cause}. "
             "Get it again, or if it is an archive of class folders, unpack it."
         ) from error
     return Found(name, splits, classes)
-
-
-_DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError)
-_DAMAGE += (pickle.UnpicklingError, tarfile.TarError, zlib.error)  # type: ignore[assignment]
 
 
 def _read_files(path: Path) -> dict[str, bytes]:
@@ -96,7 +95,7 @@ def _read_files(path: Path) -> dict[str, bytes]:
 
 def _class_names(data: bytes, binary: bool) -> list[str]:
     if binary:
-        return data.decode().split()
+        return [line.strip() for line in data.decode().strip().splitlines()]
     meta = _unpickle(data)
     return [_text(name) for name in meta.get("fine_label_names") or meta["label_names"]]
 
@@ -109,7 +108,7 @@ def _batch(data: bytes, name: str, binary: bool) -> tuple[np.ndarray, np.ndarray
         pixels, labels = records[:, label_bytes:], records[:, label_bytes - 1]
     else:
         batch = _unpickle(data)
-        pixels = np.frombuffer(batch["data"].buffer(), np.uint8)
+        pixels = batch["data"].pixel_rows()
         labels = np.array(batch.get("fine_labels") or batch["labels"], np.int64)
     return pixels.reshape(-1, 3, 32, 32), labels
 
@@ -126,14 +125,19 @@ def _text(value: bytes | str) -> str:
 class _Inert:
     """Stands in for NumPy's array and dtype, and only keeps what the pickle hands to it."""
 
-    def __init__(self, *arguments: object) -> None:
+    def __init__(self, *arguments: Any) -> None:
         self.parts = arguments
 
-    def __setstate__(self, state: tuple[object, ...]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.parts = state
 
-    def buffer(self) -> bytes | bytearray:
-        return max((p for p in self.parts if isinstance(p, bytes | bytearray)), key=len)
+    def pixel_rows(self) -> np.ndarray:
+        if len(self.parts) == 5 and isinstance(self.parts[0], int):  # The state of an ndarray.
+            _, shape, _, by_column, data = self.parts
+            order: Any = "F" if by_column else "C"
+        else:  # The arguments of _frombuffer, from pickle protocol 5.
+            data, _, shape, order = self.parts
+        return np.frombuffer(data, np.uint8).reshape(shape, order=order)
 
 
 class _InertUnpickler(pickle.Unpickler):

@@ -109,7 +109,9 @@ class RandomResizedCrop(Crop):
 
     def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         count, (low, high) = len(shapes), sorted(self.ratio)
-        areas = shapes.prod(axis=1, keepdims=True) * rng.uniform(*sorted(self.scale), (count, 10))
+        areas = shapes.prod(axis=1, keepdims=True) * rng.uniform(
+            min(self.scale), max(self.scale), (count, 10)
+        )
         ratios = np.exp(rng.uniform(math.log(low), math.log(high), (count, 10)))
         tries = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2))).astype(int)
         fits = ((tries > 0) & (tries <= shapes[:, None])).all(axis=2)

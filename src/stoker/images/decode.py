@@ -61,7 +61,7 @@ def decode(path: str, store_size: int | None, max_megapixels: float) -> np.ndarr
         with open(path, "rb") as file:
             if not file.peek(1):
                 raise Unreadable("the file is empty")
-            formats = _FORMATS
+            formats: tuple[str, ...] = _FORMATS
             if file.peek(12)[4:11] in (b"ftyphei", b"ftyphev", b"ftypmif"):
                 formats += _heic_format(required=suffix != ".avif")
             with Image.open(file, formats=formats) as image:

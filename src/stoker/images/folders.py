@@ -40,8 +40,10 @@ def _split_folders(root: Path, named: dict[str, Path]) -> dict[str, Path]:
     if "train" in named:
         return by_split(folders, named)
     trains = [folder for folder in folders if split_named(folder.name) == "train"]
-    # A `train` of loose images, beside `car` and `plane`, is a class.
     all_splits = all(split_named(folder.name, exactly=True) for folder in folders)
+    if folders and all_splits and not trains:
+        raise UserError(f"{root} has no training split. Name one with data.train=PATH.")
+    # A `train` of loose images, beside `car` and `plane`, is a class.
     if not trains or (not all_splits and not any(map(_subfolders, trains))):
         return {"train": root}
     splits = by_split(folders, named)
@@ -98,7 +100,8 @@ def _read_split(folder: Path, split: str, known: Collection[str]) -> Listing:
 
 def _listing(where: Path, class_folders: list[tuple[str, Path]], split: str) -> Listing:
     paths: list[str] = []
-    labels, others, empty = [], [], []
+    others: list[str] = []
+    labels, empty = [], []
     for name, folder in class_folders:
         before = len(paths)
         for path in _files_under(str(folder)):

@@ -1,13 +1,13 @@
 """Parse a list of images: lines of `path label`, or a table such as a CSV."""
 
 import csv
-import io
 import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from stoker.console import say
 from stoker.errors import UserError
 from stoker.images.decode import SUFFIXES, suffix_of
 from stoker.images.layout import split_named
@@ -16,8 +16,7 @@ from stoker.textfile import read_text
 _SUFFIX = rf"(?i:{'|'.join(map(re.escape, sorted(SUFFIXES)))})"
 _LABEL_NAMES = {"label", "labels", "class", "classname", "labelname", "category", "target"}
 _SPLIT_NAMES = {"split", "set", "subset", "dataset", "phase", "partition"}
-
-_Record = tuple[int, list[str]]  # The line number and the cells.
+_INDEX_NAMES = {"", "id", "index", "idx", "no", "unnamed0"}
 
 
 class Line(NamedTuple):
@@ -36,6 +35,28 @@ class ListFormat:
     label_column: int | str | None = None
 
 
+class _Record(NamedTuple):
+    number: int
+    cells: list[str]
+    open_quote: bool
+
+
+@dataclass
+class _Column:
+    at: int
+    name: str
+    cells: list[str]
+
+    def __str__(self) -> str:
+        return repr(self.name) if self.name else f"column {self.at}"
+
+    def numbers_rows(self) -> bool:
+        return all(map(str.isdecimal, self.cells)) and len(set(self.cells)) == len(self.cells)
+
+    def names_splits(self) -> bool:
+        return _plain_name(self.name) in _SPLIT_NAMES and any(map(split_named, set(self.cells)))
+
+
 def parse_list(path: Path, given: ListFormat) -> list[Line]:
     text = read_text(path, given.encoding)
     if not re.search(_SUFFIX, text):
@@ -45,11 +66,16 @@ def parse_list(path: Path, given: ListFormat) -> list[Line]:
         )
     delimiter = _delimiter(text)
     if delimiter:
-        return _table_lines(path, _records(path, text, delimiter), given.label_column)
+        try:
+            return _table_lines(path, _records(text, delimiter), given.label_column)
+        except csv.Error as error:
+            raise UserError(f"{path} is not a list of images: {error}.") from error
     lines = [_plain_line(n, line.strip()) for n, line in enumerate(text.split("\n"), 1)]
     lines = [line for line in lines if line.path and not _is_comment(line.path, line.label)]
-    has_header = bool(lines) and _plain_name(lines[0].label) in _LABEL_NAMES
-    return lines[1:] if has_header and not _is_image(lines[0].path) else lines
+    if len(lines) < 2 or _is_image(lines[0].path):
+        return lines
+    unlabelled = not any(line.label for line in lines)
+    return lines[1:] if unlabelled or _plain_name(lines[0].label) in _LABEL_NAMES else lines
 
 
 def _delimiter(text: str) -> str | None:
@@ -73,92 +99,85 @@ def _plain_line(number: int, text: str) -> Line:
     return Line(number, _unquoted(fields[0]), _unquoted(fields[1]))
 
 
-def _records(path: Path, text: str, delimiter: str) -> list[_Record]:
+def _records(text: str, delimiter: str) -> list[_Record]:
     """The rows that hold anything. A row is one line: no path or label has a line break."""
     records = []
-    for number, line in enumerate(io.StringIO(text), 1):
-        try:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        except csv.Error as error:
-            raise UserError(f"{path}, line {number}: {error}. Mend or remove it.") from error
-        cells = [cell.strip() for cell in cells]
-        if any(cells) and not _is_comment(*cells):
-            records.append((number, cells))
+    for number, line in enumerate(text.split("\n"), 1):
+        cells = next(csv.reader([line + "\n"], delimiter=delimiter, skipinitialspace=True), [""])
+        record = _Record(number, [cell.strip() for cell in cells], "\n" in "".join(cells))
+        if any(record.cells) and not _is_comment(*record.cells):
+            records.append(record)
     return records
 
 
 def _table_lines(path: Path, records: list[_Record], label_column: int | str | None) -> list[Line]:
-    # Above the first image there may be a title, and then a header.
-    first = next((i for i, (_, cells) in enumerate(records) if any(map(_is_image, cells))), None)
-    if first is None:
-        raise UserError(f"No column of {path} holds paths of images, such as cats/1.jpg.")
-    width = len(records[first][1])
-    above = [i for i in range(first) if sum(map(bool, records[i][1])) >= min(2, width - 1)]
-    top = next((i for i in above if len(records[i][1]) >= width - 1), None)
-    header, rows = ([], records[first:]) if top is None else (records[top][1], records[top + 1 :])
-    width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
-    columns = [[_cell(cells, column) for _, cells in rows] for column in range(width)]
-    names = [_cell(header, column) for column in range(width)]
-
-    path_at = max(range(width), key=lambda column: sum(map(_is_image, columns[column][:100])))
-    split_at = next(
-        (
-            column
-            for column in range(width)
-            if _plain_name(names[column]) in _SPLIT_NAMES
-            and any(map(split_named, set(columns[column])))
-        ),
-        None,
-    )
-    others = [column for column in range(width) if column not in (path_at, split_at)]
-    label_at = _label_column(path, names, columns, others, label_column)
+    header, rows = _header_and_rows(path, records)
+    width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    columns = [
+        _Column(at, _cell(header, at), [_cell(row.cells, at) for row in rows])
+        for at in range(width)
+    ]
+    paths = max(columns, key=lambda column: sum(map(_is_image, column.cells[:100])))
+    splits = next((column for column in columns if column.names_splits()), None)
+    others = [column for column in columns if column is not paths and column is not splits]
+    labels = _label_column(path, others, label_column, has_header=bool(header))
+    found = f"paths in {paths}, labels in {labels or 'no column'}"
+    say("list", f"{path.name}: from line {rows[0].number}, {found}")
 
     lines = []
-    for number, cells in rows:
-        split = split_named(_cell(cells, split_at))
+    for at, row in enumerate(rows):
+        split = splits and split_named(splits.cells[at])
         problem = None
-        if any(cells[width:]):
-            problem = f"{len(cells)} cells where the other lines have {width}"
-        elif split_at is not None and not split:
-            problem = f"the split {_cell(cells, split_at)!r} is not train, val or test"
-        lines.append(Line(number, _cell(cells, path_at), _cell(cells, label_at), split, problem))
+        if row.open_quote:
+            problem = "a quote is never closed"
+        elif any(row.cells[width:]):
+            problem = f"{len(row.cells)} cells where the other lines have {width}"
+        elif splits and not split:
+            problem = f"the split {splits.cells[at]!r} is not train, val or test"
+        label = labels.cells[at] if labels else ""
+        lines.append(Line(row.number, paths.cells[at], label, split, problem))
     return lines
 
 
+def _header_and_rows(path: Path, records: list[_Record]) -> tuple[list[str], list[_Record]]:
+    """Above the first image there may be a title, and then a header."""
+    first = next((at for at, row in enumerate(records) if any(map(_is_image, row.cells))), None)
+    if first is None:
+        raise UserError(f"No column of {path} holds paths of images, such as cats/1.jpg.")
+    filled = sum(map(bool, records[first].cells))
+    values = {cell for row in records[first:] for cell in row.cells} - {""}
+    for at, row in enumerate(records[:first]):
+        names = [cell for cell in row.cells if cell]
+        if len(names) >= max(filled - 1, min(filled, 2)):  # pandas leaves its index unnamed.
+            # A line that shares a value with the data is a bad sample. pandas's 0,1 is a header.
+            is_sample = not values.isdisjoint(names) and not all(map(str.isdecimal, names))
+            return ([], records[at:]) if is_sample else (row.cells, records[at + 1 :])
+    return [], records[first:]
+
+
 def _label_column(
-    path: Path,
-    names: list[str],
-    columns: list[list[str]],
-    others: list[int],
-    given: int | str | None,
-) -> int | None:
-    if given is None:
-        others = [column for column in others if any(columns[column])]
-        named = [column for column in others if _plain_name(names[column]) in _LABEL_NAMES]
-        choices = named or [column for column in others if not _is_row_number(columns[column])]
-        if not choices and not any(names):  # Such as two lines, labelled 0 and 1.
-            choices = others
-        if len(choices) <= 1:
-            return choices[0] if choices else None
-        fault = "more than one column could hold the labels"
-    else:
-        if given in names:
-            return names.index(str(given))
-        if given in others:
-            return int(given)
+    path: Path, columns: list[_Column], given: int | str | None, has_header: bool
+) -> _Column | None:
+    if given is not None:
+        choices = [column for column in columns if given in (column.name, column.at)]
         fault = f"data.label_column={given} is not a column of labels"
-    seen = "\n".join(
-        f"  {c}  {names[c] or '(no name)'}: {columns[c][0]}" for c in range(len(names))
-    )
+    else:
+        filled = [column for column in columns if any(column.cells)]
+        choices = (
+            [column for column in filled if _plain_name(column.name) in _LABEL_NAMES]
+            or [column for column in filled if not column.numbers_rows()]
+            or [c for c in filled if not has_header or _plain_name(c.name) not in _INDEX_NAMES]
+        )
+        if not choices:
+            return None
+        fault = "more than one column could hold the labels"
+    if len(choices) == 1:
+        return choices[0]
+    seen = "".join(f"\n  {c.at}  {c.name or '(no name)'}: {c.cells[0]}" for c in columns)
     raise UserError(
-        f"In {path}, {fault}. The columns, with their first values, are:\n{seen}\n"
+        f"In {path}, {fault}. Beside the paths, the columns and their first values are:{seen}\n"
         "Choose one by name or number with data.label_column."
     )
-
-
-def _is_row_number(column: list[str]) -> bool:
-    """True for an index such as pandas writes, where every row has a number of its own."""
-    return all(map(str.isdecimal, column)) and len(set(column)) == len(column)
 
 
 def _is_comment(first: str, *rest: str) -> bool:
@@ -172,8 +191,8 @@ def _is_image(cell: str) -> bool:
     return suffix_of(cell) in SUFFIXES
 
 
-def _cell(cells: list[str], column: int | None) -> str:
-    return cells[column] if column is not None and column < len(cells) else ""
+def _cell(cells: list[str], at: int) -> str:
+    return cells[at] if at < len(cells) else ""
 
 
 def _plain_name(name: str) -> str:

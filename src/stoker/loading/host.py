@@ -23,7 +23,6 @@ class Host:
     available_ram: int
     shared_memory: int | None  # None where it is limited only by RAM.
     accelerator: str  # "cpu", "cuda" or "mps"
-    notebook: bool
 
     @property
     def spare_ram(self) -> int:
@@ -41,7 +40,6 @@ def detect_host(accelerator: str = "cpu") -> Host:
         available_ram=min([psutil.virtual_memory().available, *cgroup_free_ram(cgroups)]),
         shared_memory=shutil.disk_usage("/dev/shm").free if has_shm else None,
         accelerator=accelerator,
-        notebook="ipykernel" in sys.modules,
     )
 
 

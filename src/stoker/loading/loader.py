@@ -28,9 +28,9 @@ class Engine(Protocol):
 def make_engine(fetchers: Mapping[str, Fetcher], settings: Settings) -> Engine:
     if not settings.num_workers:
         return InlineEngine(fetchers, settings)
-    return {"threads": ThreadEngine, "processes": ProcessEngine}[settings.engine](
-        fetchers, settings
-    )
+    if settings.engine == "threads":
+        return ThreadEngine(fetchers, settings)
+    return ProcessEngine(fetchers, settings)
 
 
 @dataclass

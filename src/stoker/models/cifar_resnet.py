@@ -8,21 +8,21 @@ from torch import nn
 
 
 class CifarResNet(nn.Module):
-    """`resnet9` has a residual block in its first and last stage; `resnet11` in all three."""
+    """Three stages that each halve the image. `resnet12` adds a block to the last two."""
 
     def __init__(
         self,
         num_classes: int,
-        name: Literal["resnet9", "resnet11"] = "resnet9",
-        width: Annotated[int, Ge(1)] = 16,
+        name: Literal["resnet8", "resnet12"] = "resnet8",
+        width: Annotated[int, Ge(1)] = 32,
         dropout: Annotated[float, Ge(0), Lt(1)] = 0.0,
     ) -> None:
         super().__init__()
-        layers: list[nn.Module] = [_conv(3, width)]
-        for stage in range(3):
+        layers: list[nn.Module] = [_conv(3, width, pool=True)]
+        for _ in range(2):
             layers.append(_conv(width, 2 * width, pool=True))
             width *= 2
-            if stage != 1 or name == "resnet11":
+            for _ in range({"resnet8": 1, "resnet12": 2}[name]):
                 layers.append(_Residual(_conv(width, width), _conv(width, width)))
         self.features = nn.Sequential(*layers)
         self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(width, num_classes))

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 
 
@@ -47,7 +48,7 @@ class Classifier(LightningModule):
         self,
         split: str,
         batch: dict[str, torch.Tensor],
-        accuracy: MulticlassAccuracy,
+        accuracy: Metric,
         label_smoothing: float = 0.0,
     ) -> torch.Tensor:
         logits, labels = self(batch), batch["label"]

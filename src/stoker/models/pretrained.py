@@ -1,5 +1,6 @@
 """Image networks from timm, torchvision and transformers, and the inputs that each expects."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -66,10 +67,13 @@ class HuggingFaceNetwork(nn.Module):
             self.model = AutoModelForImageClassification.from_pretrained(
                 name, num_labels=num_classes, ignore_mismatched_sizes=True, dtype=torch.float32
             )
+        # A ViT takes images of another size than it was trained on only if it is asked to.
+        resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
+        self.options = {"interpolate_pos_encoding": True} if resizes else {}
         self.train()  # from_pretrained returns it in eval mode.
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return self.model(pixel_values=images).logits
+        return self.model(pixel_values=images, **self.options).logits
 
 
 def huggingface_inputs(name: str) -> ModelInputs:

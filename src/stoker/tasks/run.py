@@ -41,7 +41,7 @@ def claim_folder(chosen: str | None, cfg: DictConfig) -> Path:
     folder = absolute(chosen or f"runs/{time.strftime('%Y-%m-%d_%H-%M-%S')}")
     data = [cfg.data.get(key) for key in ("root", "train", "val", "test", "image_dir")]
     refuse_inside_data("run_dir", folder, data)
-    if any(folder.glob("checkpoints/*.ckpt")) or any(folder.glob("0/checkpoints/*.ckpt")):
+    if chosen and [*folder.glob("checkpoints/*.ckpt"), *folder.glob("[0-9]*/checkpoints/*.ckpt")]:
         raise UserError(f"{folder} already holds a run. Choose another run_dir, or remove it.")
     for attempt in count(1):
         numbered = folder if attempt == 1 else folder.with_name(f"{folder.name}_{attempt}")

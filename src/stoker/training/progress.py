@@ -45,11 +45,11 @@ class RunBar(ProgressBar):
         if self._bar is not None:
             self._bar.update()
 
-    def _close(self, *arguments: Any) -> None:
+    def on_train_end(self, *arguments: Any, **keywords: Any) -> None:
         if self._bar is not None:
             self._bar.close()
 
-    on_train_end = on_test_end = on_exception = _close
+    on_test_end = on_exception = on_train_end
 
     def disable(self) -> None:
         """Lightning calls this on every rank but the first."""

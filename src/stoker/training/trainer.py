@@ -56,7 +56,7 @@ def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callbac
         options["max_epochs"] = -1
     if options["max_epochs"] < 0 and options["max_steps"] < 0:
         raise UserError("The schedule needs an end. Set trainer.max_epochs or trainer.max_steps.")
-    for limit in ("max_epochs", "max_steps", "limit_train_batches"):
+    for limit in ("max_epochs", "max_steps"):
         if options[limit] == 0:
             raise UserError(f"trainer.{limit}=0 would train nothing. Make it 1 or more.")
     try:

@@ -1,0 +1,77 @@
+"""Files that tests generate, and ways to look at what was loaded from them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+PROJECT = Path(__file__).resolve().parents[1]
+COLOURS = {"bird": (200, 40, 40), "cat": (40, 200, 40), "dog": (40, 40, 200)}
+TINY_RUN = ("data.image_size=16", "model=cifar_resnet", "model.width=4", "loader.batch_size=8")
+
+
+def noise(height, width, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def smooth(height, width, seed=0):
+    """Like a photo, in that neighbouring pixels are alike."""
+    return np.array(Image.fromarray(noise(6, 6, seed)).resize((width, height), Image.BICUBIC))
+
+
+def write_image(path, pixels=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(smooth(20, 24) if pixels is None else pixels).save(path, **options)
+    return path
+
+
+def write_tree(root, *paths):
+    for path in paths:
+        write_image(root / path)
+    return root
+
+
+def write_dataset(root, counts=(("train", 12), ("test", 3))):
+    rng = np.random.default_rng(0)
+    for split, count in counts:
+        for name, colour in COLOURS.items():
+            for number in range(count):
+                shape = (*rng.integers(16, 48, 2), 3)
+                pixels = (rng.normal(colour, 30, shape)).clip(0, 255).astype(np.uint8)
+                write_image(root / split / name / f"{number}.{('jpg', 'png')[number % 2]}", pixels)
+    return root
+
+
+def labels_by_file(datamodule, split="train"):
+    """{file name: class name}, taken from the batches themselves."""
+    found = {}
+    for batch in datamodule.loaders[split]:
+        for index, label in zip(batch["index"].tolist(), batch["label"].tolist(), strict=True):
+            name = os.path.basename(datamodule.splits[split].name(index))
+            assert name not in found
+            found[name] = datamodule.classes[label] if label >= 0 else None
+    return found
+
+
+def same_batches(left, right):
+    return len(left) == len(right) and all(
+        a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+        for a, b in zip(left, right, strict=True)
+    )
+
+
+def python(*arguments, **environment):
+    """Run a new interpreter, with its output piped."""
+    paths = os.pathsep.join([str(PROJECT / "src"), os.environ["PYTHONPATH"]])
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": paths} | environment,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        timeout=900,
+    )

@@ -1,0 +1,62 @@
+"""Fetchers and transforms that tests send to workers. Spawned workers import this file."""
+
+import os
+import random
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+
+from stoker.loading.worker import working_on
+
+
+@dataclass
+class Probe:
+    """Reports on the worker that runs it, and can fail at one row."""
+
+    suits_threads: bool = True
+    fault: str | None = None
+    extra: object = None
+
+    def __call__(self, rows, seed):
+        for row in rows:
+            working_on(f"sample-{row}.jpg")
+            if row == 5 and self.fault == "raise":
+                raise ZeroDivisionError("planted")
+            if row == 5 and self.fault == "die":
+                os._exit(9)
+            if row == 5 and self.fault == "hang":
+                self.extra.wait() if self.extra else time.sleep(600)
+        return {
+            "rows": rows.tolist(),
+            "worker": (os.getpid(), threading.get_ident()),
+            "threads": (torch.get_num_threads(), cv2.getNumThreads()),
+            "draws": (random.random(), np.random.rand(), torch.rand(()).item()),
+        }
+
+
+class ListModules:
+    """A transform that writes down which packages its process has imported."""
+
+    suits_threads = True
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __call__(self, *arguments):
+        names = {name.partition(".")[0] for name in sys.modules}
+        Path(f"modules-{os.getpid()}").write_text(" ".join(names), encoding="utf-8")
+        return self.inner(*arguments)
+
+
+def note_worker(number):
+    Path(f"worker-{number}").touch()
+
+
+def broken_init(number):
+    raise ZeroDivisionError("planted in init")

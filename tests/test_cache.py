@@ -1,0 +1,160 @@
+import os
+import pickle
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fixtures import noise, same_batches, write_dataset, write_image
+from stoker import UserError
+from stoker.loading.cache import CacheUnavailable, in_parallel, open_or_build
+from stoker.loading.host import detect_host
+from stoker.tasks import parts
+
+ARRAYS = [noise(40, 50, seed) for seed in range(20)]
+
+
+def build(folder, arrays=ARRAYS, expected_bytes=0):
+    return open_or_build(folder, lambda: iter(arrays), lambda: expected_bytes)
+
+
+@given(shapes=st.lists(st.tuples(st.integers(0, 3), st.integers(2, 3)), min_size=1, max_size=8))
+def test_arrays_of_any_shape_come_back_as_they_went_in(tmp_path_factory, shapes):
+    arrays = [np.arange(h * w, dtype=np.int32).reshape(h, w) + n for n, (h, w) in enumerate(shapes)]
+    entry = build(tmp_path_factory.mktemp("cache") / "entry", arrays)
+    rows = np.flatnonzero([array.size for array in arrays])[::-1]
+    assert [array.tolist() for array in entry.take(rows)] == [arrays[row].tolist() for row in rows]
+    assert entry.empty_rows() == [n for n, array in enumerate(arrays) if not array.size]
+
+
+def test_an_entry_pickles_as_its_path_and_is_read_only(tmp_path):
+    entry = build(tmp_path / "entry")
+    entry.load_into_memory()
+    assert len(pickle.dumps(entry)) < 1000
+    for one in (entry, pickle.loads(pickle.dumps(entry))):
+        assert np.array_equal(one[3], ARRAYS[3])
+        assert not one[3].flags.writeable
+
+
+@pytest.mark.parametrize("name", ["values.bin", "shapes.npy", "manifest.json"])
+@pytest.mark.parametrize("damage", ["cut", "overwritten", "removed"])
+def test_a_damaged_entry_is_rebuilt(tmp_path, name, damage):
+    path = build(tmp_path / "entry").folder / name
+    later = path.stat().st_mtime_ns + 10**9
+    if damage == "removed":
+        path.unlink()
+    else:
+        path.write_bytes(path.read_bytes()[:20] if damage == "cut" else bytes(path.stat().st_size))
+        os.utime(path, ns=(later, later))
+    assert np.array_equal(build(tmp_path / "entry").take(np.arange(20)), ARRAYS)
+
+
+def test_a_failed_build_publishes_nothing(tmp_path):
+    def fills_the_disk():
+        yield ARRAYS[0]
+        raise OSError(28, "No space left on device")
+
+    with pytest.raises(CacheUnavailable, match=r"No space left.*data\.cache_dir"):
+        build(tmp_path / "entries" / "entry", fills_the_disk())
+    assert not [path for path in (tmp_path / "entries").iterdir() if path.suffix != ".lock"]
+
+
+def test_what_a_killed_build_left_is_cleared(tmp_path):
+    write_image(tmp_path / "entry.draft" / "left.png")
+    assert not (build(tmp_path / "entry").folder / "left.png").exists()
+
+
+def test_disk_space_is_checked_before_anything_is_decoded(tmp_path):
+    with pytest.raises(CacheUnavailable, match="about 900 TB is needed"):
+        build(tmp_path / "entry", None, expected_bytes=9 * 10**14)
+
+
+def test_builders_that_race_build_once(tmp_path):
+    builds, start = [], threading.Barrier(4)
+
+    def arrays():
+        builds.append(1)
+        yield from ARRAYS
+
+    def racer(_):
+        start.wait()
+        return build(tmp_path / "entry", arrays()).nbytes
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(racer, range(4))) == [120_000] * 4
+    assert len(builds) == 1
+
+
+@given(st.integers(0, 50), st.integers(1, 4), st.integers(1, 9))
+def test_parallel_work_keeps_its_order(count, threads, chunk):
+    made = in_parallel(str, count, threads=threads, chunk=chunk, label="")
+    assert list(made) == [str(n) for n in range(count)]
+
+
+def test_a_warm_run_decodes_nothing(load, pets, capsys):
+    load(pets)
+    assert "decoding 36 images" in capsys.readouterr().out
+    load(pets, "seed=1", "data.cache=memory")
+    assert "decoding" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("change", ["edited", "added", "removed", "moved", "store_size"])
+def test_the_next_run_sees_a_change(load, tmp_path, change):
+    root = write_dataset(tmp_path / "pets")
+    before = list(load(root).test_dataloader())
+    cat, more = root / "test" / "cat", []
+    if change == "edited":
+        write_image(cat / "1.png")
+    elif change == "added":
+        write_image(cat / "new.png")
+    elif change == "removed":
+        (cat / "1.png").unlink()
+    elif change == "moved":
+        shutil.move(cat / "1.png", root / "test" / "dog" / "moved.png")
+    else:
+        more = ["data.store_size=8"]
+    after = list(load(root, *more).test_dataloader())
+    assert not same_batches(before, after)
+    assert same_batches(after, list(load(root, *more, "data.cache=none").test_dataloader()))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "mode"),
+    [
+        ((), "disk"),
+        (("loader=small_data",), "memory"),
+        (("loader=low_memory",), "disk"),
+        (("loader=small_data", "data.cache=none"), "none"),
+    ],
+)
+def test_cache_modes(load, pets, tmp_path, overrides, mode):
+    datamodule = load(pets, *overrides)
+    entry = datamodule.splits["train"].pixels.entry
+    assert datamodule.summary.cache == mode
+    assert (tmp_path / "cache").exists() == (mode != "none")
+    assert (entry and entry.values.flags.owndata) == {"memory": True, "disk": False}.get(mode)
+
+
+def test_a_cache_too_large_for_ram_is_mapped(load, pets, monkeypatch, capsys):
+    monkeypatch.setattr(parts, "detect_host", lambda _: replace(detect_host(), available_ram=9000))
+    assert load(pets, "data.cache=memory").summary.cache == "disk"
+    assert "mapped from disk" in capsys.readouterr().err
+
+
+def test_an_unusable_cache_folder_is_an_error_unless_the_mode_is_auto(load, pets, tmp_path, capsys):
+    blocked = f"data.cache_dir={write_image(tmp_path / 'a-file.png') / 'cache'}"
+    assert load(pets, blocked).summary.cache == "none"
+    assert "Decoding in every epoch instead" in capsys.readouterr().err
+    with pytest.raises(UserError, match="cannot be used"):
+        load(pets, blocked, "data.cache=disk")
+
+
+def test_the_cache_is_never_put_in_the_data_folder(load, pets):
+    with pytest.raises(UserError, match=r"inside the data folder.*data\.cache_dir"):
+        load(pets, f"data.cache_dir={pets / 'cache'}")
+    assert not (pets / "cache").exists()
