@@ -24,15 +24,24 @@ class ModelInputs:
 
 def normalize(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
     """NCHW values from 0 to 255 become normalised floats."""
-    count, _, height, width = images.shape
     layout = torch.channels_last if inputs.channels_last else torch.contiguous_format
-    out = _floats_like(images, layout)
-    scale, shift = _scale_and_shift(tuple(inputs.mean), tuple(inputs.std), width, images.device)
-    if inputs.channels_last:  # As whole pixel rows, which vectorise; runs of three would not.
-        rows = out.permute(0, 2, 3, 1).view(count * height, width * 3)
-        torch.addcmul(shift, rows, scale, out=rows)
-        return out
-    return out.mul_(scale[:3].view(3, 1, 1)).add_(shift[:3].view(3, 1, 1))
+    scale, shift = _scale_and_shift(
+        tuple(inputs.mean), tuple(inputs.std), images.shape[2:], layout, images.device
+    )
+    if images.device.type != "cpu":
+        return images.to(torch.float32, memory_format=layout, copy=True).mul_(scale).add_(shift)
+
+    # On a CPU, torch's threads would go on spinning on the cores that the loader needs. NumPy
+    # uses one thread, and a few images at a time stay in its cache through all three passes.
+    source, scales, shifts = images.detach().numpy(), scale.numpy(), shift.numpy()
+    out = np.empty_like(scales, shape=source.shape)
+    step = max(1, 100_000 // scales.size)
+    for start in range(0, len(out), step):
+        part = out[start : start + step]
+        part[:] = source[start : start + step]
+        part *= scales
+        part += shifts
+    return torch.from_numpy(out)
 
 
 def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
@@ -41,7 +50,7 @@ def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
     All three are linear and commute, so they fuse into one blend, which is clipped once.
     """
     brightness, contrast, saturation = _upload(factors.T, images.device).view(3, -1, 1, 1, 1)
-    out = _floats_like(images, torch.contiguous_format)
+    out = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     red, green, blue = out.split(1, dim=1)
     grey = (red * _GREY[0]).add_(green, alpha=_GREY[1]).add_(blue, alpha=_GREY[2])
     offset = grey.mean(dim=(2, 3), keepdim=True) * brightness * (1 - contrast)
@@ -66,18 +75,6 @@ def crop(
         return functional.grid_sample(images.float(), grid, "bilinear", beyond, False)
 
 
-def _floats_like(images: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:
-    if images.device.type != "cpu":
-        return images.to(torch.float32, memory_format=layout, copy=True)
-    # NumPy asks Linux for huge pages. Faulting in torch's small ones can cost more than the work.
-    count, _, height, width = images.shape
-    if layout == torch.channels_last:
-        out = torch.from_numpy(np.empty((count, height, width, 3), np.float32)).permute(0, 3, 1, 2)
-    else:
-        out = torch.from_numpy(np.empty(images.shape, np.float32))
-    return out.copy_(images)
-
-
 def _upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(np.ascontiguousarray(values, np.float32))
     # A copy from pageable memory would make Python wait for the GPU.
@@ -90,7 +87,13 @@ def _upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
 
 @lru_cache(maxsize=16)
 def _scale_and_shift(
-    mean: tuple[float, ...], std: tuple[float, ...], width: int, device: torch.device
+    mean: tuple[float, ...],
+    std: tuple[float, ...],
+    size: tuple[int, ...],
+    layout: torch.memory_format,
+    device: torch.device,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    scale, shift = 1 / (255 * np.array(std)), -np.array(mean) / np.array(std)
-    return _upload(np.tile(scale, width), device), _upload(np.tile(shift, width), device)
+    """Each as a whole image: broadcasting over runs of three channels would not vectorise."""
+    values = _upload(np.array([1 / (255 * np.array(std)), -np.array(mean) / std]), device)
+    both = values.view(2, 3, 1, 1).expand(2, 3, *size).contiguous(memory_format=layout)
+    return both[:1], both[1:]

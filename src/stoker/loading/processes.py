@@ -73,7 +73,7 @@ class ProcessEngine:
 
     def close(self) -> None:
         self._stop_workers()
-        self._loader = None
+        self._loader, self._notepads = None, []
 
     def _begin(self, jobs: Iterator[tuple[str, Step]]) -> None:
         if not self.settings.persistent_workers:
