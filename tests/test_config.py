@@ -64,11 +64,11 @@ def test_data_chooses_the_model_and_the_model_its_optimiser_unless_told():
         cfg = compose(overrides)
         return cfg.model.name, cfg.optim._target_.split(".")[-1], cfg.augment.color_jitter
 
-    assert chosen() == ("resnet8", "sgd", 0)
+    assert chosen() == ("resnet9", "sgd", 0)
     assert chosen("data=image_folder") == ("resnet18.a1_in1k", "adamw", 0.4)
     assert chosen("model=timm") == ("resnet18.a1_in1k", "adamw", 0)
-    assert chosen("data=image_list", "model=cifar_resnet", "augment=none") == ("resnet8", "sgd", 0)
-    assert chosen("optim=adamw") == ("resnet8", "adamw", 0)
+    assert chosen("data=image_list", "model=cifar_resnet", "augment=none") == ("resnet9", "sgd", 0)
+    assert chosen("optim=adamw") == ("resnet9", "adamw", 0)
 
 
 @pytest.mark.parametrize(

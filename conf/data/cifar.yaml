@@ -14,4 +14,4 @@ data:
   image_size: 32
 
 trainer:
-  max_epochs: 6
+  max_epochs: 5

@@ -5,8 +5,8 @@ defaults:
 
 model:
   _target_: stoker.models.cifar_resnet.CifarResNet
-  name: resnet8 # Or resnet12.
-  width: 32 # The first stage's channels: minutes on a laptop. On a GPU, try 128.
+  name: resnet9 # Or resnet11.
+  width: 16 # Minutes on a laptop. On a GPU, try 64.
   dropout: 0.0
 
 inputs:

@@ -1,8 +1,8 @@
 # One cycle of Nesterov SGD: for training convolutional networks from scratch.
 _target_: stoker.models.optim.sgd
 _partial_: true
-lr: 0.3
+lr: 0.25
 momentum: 0.9
-weight_decay: 0.0005
+weight_decay: 0.0003
 warmup_share: 0.2
 decay: linear
