@@ -138,6 +138,7 @@ def test_a_test_split_may_have_no_labels(load, tmp_path, where):
         (["train/cat/", "train/dog/", "val/cat/", "dev/cat/"], r"more than one val.*data\.val="),
         (["train/steam/", "car/red/"], r"splits or of classes.*data\.train="),
         (["val/cat/", "val/dog/", "test/cat/"], "no training split"),
+        (["cat/", "dog/", "pets/cat/", "pets/dog/"], "pets is not a class"),
         (["cat/"], "two classes or more.*only 'cat'"),
         ([""], "images but no class folders"),
     ],

@@ -69,6 +69,11 @@ def test_labels_are_ordinary_strings(read):
     assert read(f"file,breed\n{A},0\n{B},1\n").classes == ["0", "1"]
 
 
+def test_labels_that_look_alike_stay_apart_with_a_warning(read, capsys):
+    assert read(f"{A},cat\n{B},Cat.\n{C},dog\n").classes == ["Cat.", "cat", "dog"]
+    assert "separate classes: 'Cat.' and 'cat'." in capsys.readouterr().err
+
+
 def test_an_unclear_label_column_is_shown_and_can_be_chosen(read):
     text = f"file,colour,species\n{A},red,cat\n{B},blue,dog\n"
     with pytest.raises(UserError, match=r"(?s)1  colour: red.*2  species: cat.*data\.label_column"):

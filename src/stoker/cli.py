@@ -75,7 +75,7 @@ def _with_sweep_folder(arguments: list[str], conf: Path) -> list[str]:
     """Tell Hydra the folder that is to hold one folder a job."""
     overrides = [item for item in arguments if "=" in item and not item.startswith("-")]
     with explained(overrides, conf):
-        cfg = compose([first_job(override) for override in overrides], conf)
+        cfg = compose(list(first_job(overrides)), conf)
         folder = claim_folder(cfg.run_dir, cfg)
     at = arguments.index(overrides[0]) if overrides else len(arguments)
     return [*arguments[:at], quote_override(f"hydra.sweep.dir={folder}", False), *arguments[at:]]

@@ -2,9 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterator
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
 # The values of these keys are text, even where they look like a number, a list or a function.
@@ -24,12 +25,13 @@ def quote_override(override: str, sweeping: bool) -> str:
     return f"{key}={','.join(map(_quoted, values))}"
 
 
-def first_job(override: str) -> str:
-    """The override as a sweep's first job gets it."""
-    parsed = OverridesParser.create().parse_override(override)
-    if not parsed.is_sweep_override():
-        return override
-    return f"{parsed.get_key_element()}={next(iter(parsed.sweep_string_iterator()))}"
+def first_job(overrides: list[str]) -> Iterator[str]:
+    """The overrides of a sweep's first job. A `glob(...)` is left at the config's default."""
+    for parsed in OverridesParser.create().parse_overrides(overrides):
+        if not parsed.is_sweep_override():
+            yield str(parsed.input_line)
+        elif parsed.value_type != ValueType.GLOB_CHOICE_SWEEP:
+            yield f"{parsed.get_key_element()}={next(iter(parsed.sweep_string_iterator()))}"
 
 
 def _quoted(value: str) -> str:

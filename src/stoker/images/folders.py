@@ -93,8 +93,14 @@ def _read_split(folder: Path, split: str, known: Collection[str]) -> Listing:
             "its class, as in cat/1.jpg, or list the labels in a file and pass data=image_list."
         )
     if loose:
-        names = some_of(map(os.path.basename, loose), 5)
-        log.warning(f"Not used, as they are in no class folder of {folder}: {names}.")
+        listed = some_of(map(os.path.basename, loose), 5)
+        log.warning(f"Not used, as they are in no class folder of {folder}: {listed}.")
+    for path in classes:  # Some archives hold a second copy of the dataset inside the first.
+        if len(classes) > 2 and all((path / c.name).is_dir() for c in classes if c != path):
+            raise UserError(
+                f"{path} is not a class: it holds the class folders again. Move it out of "
+                f"{folder}, or give it as data.{split}=PATH."
+            )
     return _listing(folder, [(path.name, path) for path in classes], split)
 
 
@@ -112,7 +118,8 @@ def _listing(where: Path, class_folders: list[tuple[str, Path]], split: str) -> 
     if empty and (split == "train" or not paths):
         raise UserError(
             f"These class folders of the {split} split hold no images: {some_of(empty)}. "
-            "Add images to them, or remove them."
+            "Add images to them or remove them. If they are not classes, give the folder that "
+            "holds the classes as data.root."
         )
     if others:
         names = some_of((os.path.relpath(path, where) for path in others), 3)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stoker.console import log
 from stoker.errors import UserError, some_of
 from stoker.images.pixels import Pixels
 from stoker.images.sources import Found, Listing
@@ -42,6 +43,7 @@ def find_classes(found: Found) -> list[str]:
             f"{f'only {names.pop()!r}' if names else 'none'}. If that is one class's folder, "
             "give the folder above it."
         )
+    _warn_of_lookalikes(names)
     if found.classes:
         return found.classes
     numeric = all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names)
@@ -60,6 +62,16 @@ def number_labels(listing: Listing, classes: list[str], split: str) -> np.ndarra
             "Correct the labels, or add training images for them."
         )
     return np.array([numbers[name] for name in listing.labels], np.int64)
+
+
+def _warn_of_lookalikes(names: set[str]) -> None:
+    """They stay apart, since `A` and `a` can be two classes, but a slip is more likely."""
+    alike: dict[str, list[str]] = {}
+    for name in sorted(names):
+        plain = unicodedata.normalize("NFKC", name).casefold().strip(". ")
+        alike.setdefault(re.sub(r"^0+(?=\d)", "", plain), []).append(name)
+    if groups := [" and ".join(map(repr, group)) for group in alike.values() if len(group) > 1]:
+        log.warning(f"These count as separate classes: {some_of(groups)}. Rename any that are one.")
 
 
 def _one_spelling(name: str) -> str:

@@ -82,7 +82,7 @@ def find_init_fn(name: str | None) -> Callable[[int], object]:
         return lambda worker: None
     try:
         return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise UserError(
             f"loader.worker_init_fn={name} cannot be imported: {error}. "
             "Name a top-level function, as in my_module.my_function."

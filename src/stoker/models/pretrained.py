@@ -65,7 +65,11 @@ class HuggingFaceNetwork(nn.Module):
         super().__init__()
         with _from_hub(name):
             self.model = AutoModelForImageClassification.from_pretrained(
-                name, num_labels=num_classes, ignore_mismatched_sizes=True, dtype=torch.float32
+                name,
+                num_labels=num_classes,
+                ignore_mismatched_sizes=True,
+                dtype=torch.float32,
+                trust_remote_code=False,
             )
         # A ViT takes images of another size than it was trained on only if it is asked to.
         resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters

@@ -76,6 +76,7 @@ def lightning_tamed() -> Iterator[None]:
     """Hide Lightning's banners, and turn its exits into the exceptions that caused them."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)  # Their reports.
     on_interrupt = signal.getsignal(signal.SIGINT)
     with warnings.catch_warnings():
         for message in _HARMLESS:
