@@ -107,13 +107,16 @@ def jittered_by_torchvision(images, factors):
     return torch.stack(out)
 
 
-def test_colour_jitter_equals_torchvisions_until_values_clip():
+@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, 0.05), (torch.uint8, 1)])
+def test_colour_jitter_equals_torchvisions_until_values_clip(dtype, rounding):
     factors = rng().uniform(0.6, 1.4, (32, 3))
     vivid = chw(np.stack([smooth(16, 16, seed) for seed in range(32)]))
     dull = vivid // 4 + 80
     expected = jittered_by_torchvision(dull, factors)
-    assert torch.allclose(device.color_jitter(dull, factors), expected, atol=0.05)
-    got = device.color_jitter(vivid, factors)
+    assert torch.allclose(
+        device.color_jitter(dull.to(dtype), factors).float(), expected, atol=rounding
+    )
+    got = device.color_jitter(vivid.to(dtype), factors)
     assert (got - jittered_by_torchvision(vivid, factors)).abs().mean() < 3
     assert (got.min(), got.max()) == (0, 255)
 
@@ -121,7 +124,7 @@ def test_colour_jitter_equals_torchvisions_until_values_clip():
 def test_every_sample_has_its_own_jitter():
     augment = Augment(CenterCrop(4), CenterCrop(4), color_jitter=0.4)
     greys = augment.after_transfer(torch.full((500, 3, 4, 4), 100, dtype=torch.uint8), seed=0)
-    assert len(greys[:, 0, 0, 0].unique()) > 490
+    assert len(greys[:, 0, 0, 0].unique()) > 75  # Of the 81 levels from 60 to 140.
     assert (greys.min().item(), greys.max().item()) == pytest.approx((60, 140), abs=1)
 
 

@@ -11,7 +11,8 @@ from stoker.tasks.parts import build
 @pytest.mark.parametrize(
     "overrides",
     [
-        ("model=cifar_resnet",),
+        ("model=cifar_resnet", "model.name=resnet8"),
+        ("model=cifar_resnet", "model.name=resnet9"),
         ("model=timm", "model.pretrained=false"),
         ("model=timm", "model.pretrained=false", "model.name=vit_tiny_patch16_224"),
         ("model=torchvision", "model.pretrained=false"),

@@ -5,7 +5,7 @@ defaults:
 
 model:
   _target_: stoker.models.cifar_resnet.CifarResNet
-  name: resnet9 # Or resnet11.
+  name: resnet9 # Or resnet8.
   width: 16 # Minutes on a laptop. On a GPU, try 64.
   dropout: 0.0
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated
 
+import cv2
 import numpy as np
 import torch
 from annotated_types import Gt, Len
@@ -49,6 +50,8 @@ def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
 
     All three are linear and commute, so they fuse into one blend, which is clipped once.
     """
+    if images.device.type == "cpu" and images.dtype == torch.uint8:
+        return _color_jitter_bytes(images, factors)
     brightness, contrast, saturation = _upload(factors.T, images.device).view(3, -1, 1, 1, 1)
     out = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     red, green, blue = out.split(1, dim=1)
@@ -56,6 +59,17 @@ def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
     offset = grey.mean(dim=(2, 3), keepdim=True) * brightness * (1 - contrast)
     grey.mul_(brightness * contrast * (1 - saturation)).add_(offset)
     return torch.addcmul(grey, out, brightness * contrast * saturation, out=out).clamp_(0, 255)
+
+
+def _color_jitter_bytes(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
+    """The same blend as one colour matrix an image, which spares a CPU several passes of floats."""
+    source = np.ascontiguousarray(images.permute(0, 2, 3, 1).numpy())
+    out = np.empty_like(source)
+    for image, (brightness, contrast, saturation), result in zip(source, factors, out, strict=True):
+        mix = contrast * (saturation * np.eye(3) + (1 - saturation) * np.array(_GREY))
+        offset = (1 - contrast) * np.dot(cv2.mean(image)[:3], _GREY)
+        cv2.transform(image, brightness * np.column_stack([mix, [offset] * 3]), dst=result)
+    return torch.from_numpy(out).permute(0, 3, 1, 2)
 
 
 def crop(
