@@ -1,4 +1,5 @@
 import csv
+import gc
 import json
 import multiprocessing
 import threading
@@ -156,6 +157,10 @@ def test_a_run_never_overwrites_another_or_writes_into_the_data(pets):
 
 def test_runs_leave_no_thread_process_or_open_file_behind(pets):
     def held():
+        for thread in threading.enumerate():  # A closed queue's thread shuts its pipe as it ends.
+            if thread.name == "QueueFeederThread":
+                thread.join(10)
+        gc.collect()
         process = psutil.Process()
         files = process.num_fds() if hasattr(process, "num_fds") else 0
         return threading.active_count(), len(multiprocessing.active_children()), files
@@ -169,5 +174,5 @@ def test_runs_leave_no_thread_process_or_open_file_behind(pets):
     folders = both_engines()
     level = held()
     folders |= both_engines() | both_engines()
-    assert all(now <= before for now, before in zip(held(), level, strict=True))
+    assert all(now <= before for now, before in zip(held(), level, strict=True)), (level, held())
     assert len(folders) == 6

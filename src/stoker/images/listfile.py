@@ -126,7 +126,7 @@ def _table_lines(path: Path, records: list[_Record], label_column: int | str | N
 
     lines = []
     for at, row in enumerate(rows):
-        split = splits and split_named(splits.cells[at])
+        split = split_named(splits.cells[at]) if splits else None
         problem = None
         if row.open_quote:
             problem = "a quote is never closed"

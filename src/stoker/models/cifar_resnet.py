@@ -28,7 +28,7 @@ class CifarResNet(nn.Module):
             _Residual(8 * width),
         )
         self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(8 * width, num_classes))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         # Small logits keep training stable at the high rates that short schedules need.
