@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -69,3 +71,27 @@ def test_the_hold_out_follows_the_seed():
     labels = np.arange(100) % 2
     first, again, other = (hold_out(labels, 0.2, seed)[1].tolist() for seed in (0, 0, 1))
     assert first == again != other
+
+
+@given(counts, sizes, st.integers(1, 5), st.booleans(), st.booleans())
+def test_ranks_share_out_one_plan(count, batch_size, ranks, train, bucket):
+    lengths = np.arange(count) % 7 if bucket else None
+    whole = replace(plan(count, batch_size, train=train), ranks=ranks, lengths=lengths)
+    shares = [replace(whole, rank=rank) for rank in range(ranks)]
+    steps = [step for share in shares for step in share.steps(1)]
+    assert sorted(np.concatenate([step.rows for step in steps])) == list(range(count))
+    assert [len(step.rows) for step in steps] == [n for s in shares for n in s.batch_sizes()]
+    assert len({step.seed for step in steps}) == len(steps)
+    if train and count >= ranks:
+        assert len({len(share) for share in shares}) == 1
+    if train and count >= 2 * ranks and batch_size > 1:
+        assert min(len(step.rows) for step in steps) > 1
+
+
+def test_buckets_differ_each_epoch_and_drop_no_length_by_preference():
+    made = replace(plan(1003, 8, drop_last=True), lengths=np.arange(1003))
+    first, second = ([step.rows for step in made.steps(epoch)] for epoch in (0, 1))
+    assert np.mean([np.ptp(rows) for rows in first]) < 100
+    assert not {frozenset(rows) for rows in first} & {frozenset(rows) for rows in second}
+    assert np.diff([rows[0] for rows in first[:20]]).min() < 0  # Not from short to long.
+    assert min(set(range(1003)) - set(np.concatenate(first))) < 900

@@ -12,7 +12,17 @@ import stoker
 from fixtures import PROJECT, TINY_RUN
 from stoker.config.compose import CONF, compose, options
 
-LAYERS = ["tasks", "config", "datamodules", "models", "training", "reports", "images", "loading"]
+LAYERS = [
+    "tasks",
+    "config",
+    "datamodules",
+    "models",
+    "training",
+    "reports",
+    "images",
+    "text",
+    "loading",
+]
 
 
 def test_the_notebook_runs(pets):

@@ -18,7 +18,7 @@ worker_init_fn: null # Such as my_module.my_function.
 # What auto aims for, as far as the host's cores and memory allow. Presets change these.
 prefer:
   _target_: stoker.loading.settings.Preferences
-  num_workers: 4
+  num_workers: auto # 4, or at most 1 where batches are nearly free, as cached text is.
   max_processes: null
   prefetch_factor: 2
   start_method: null # The platform's own.

@@ -9,7 +9,7 @@ devices: 1
 num_nodes: 1
 strategy: auto
 sync_batchnorm: false
-precision: auto # Mixed on a CUDA GPU, and 32-true elsewhere.
+precision: auto # Mixed on a CUDA GPU or a CPU with bfloat16 instructions, else 32-true.
 accumulate_grad_batches: 1
 gradient_clip_val: null
 profiler: null

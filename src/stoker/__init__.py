@@ -15,6 +15,8 @@ __all__ = ["UserError", "datamodule", "run"]
 
 # Without this, albumentations calls the network whenever it is imported.
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
+# The loader's workers are the parallelism, and the tokenizers' own pool does not survive a fork.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
 def run(*overrides: str) -> dict[str, Any]:

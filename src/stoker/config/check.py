@@ -34,7 +34,8 @@ def check_config(cfg: DictConfig) -> None:
         raise UserError(f"{error.full_key} has no value. Pass {error.full_key}=...") from error
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
-        raise UserError(f"{error.full_key} cannot be resolved: {cause}.") from error
+        hint = " Choose a model and augmentation that suit this data." * ("'data." in cause)
+        raise UserError(f"{error.full_key} cannot be resolved: {cause}.{hint}") from error
     for key, hint in _WITHOUT_TARGET.items():
         _check_value(key, OmegaConf.select(cfg, key), hint)
     # `data` comes first, as other groups quote its keys, and a fault is best named at its source.
@@ -69,7 +70,7 @@ def _locate(key: str, target: str) -> Callable[..., Any]:
 def _parameters(target: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
     """The annotation of each parameter, and whether any other keyword is taken too.
 
-    A function that passes `**shared` on to the class that it returns has that class's as well.
+    `**shared` is passed on to the class that a function returns, or to a class's base.
     """
     function = target.__init__ if isinstance(target, type) else target  # type: ignore[misc]
     hints = get_type_hints(function, include_extras=True)
@@ -77,7 +78,9 @@ def _parameters(target: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
     named = {p.name: hints.get(p.name, Any) for p in parameters if p.kind != p.VAR_KEYWORD}
     rest = next((p.name for p in parameters if p.kind == p.VAR_KEYWORD), None)
     if rest == "shared":
-        inherited, open_ended = _parameters(hints["return"])
+        inherited, open_ended = _parameters(
+            target.__base__ if isinstance(target, type) else hints["return"]
+        )
         return inherited | named, open_ended
     return named, rest is not None
 

@@ -10,7 +10,7 @@ from hydra.errors import HydraException
 
 # The values of these keys are text, even where they look like a number, a list or a function.
 _TEXT_KEY = re.compile(
-    r"data\.(train|val|test|url|md5)|resume|checkpoint|input|(.*[._])?(root|dir|path|file)"
+    r"data\.(train|val|test|url|md5|delimiter|encoding)|resume|checkpoint|input|(.*[._])?(root|dir|path|file)"
 )
 
 

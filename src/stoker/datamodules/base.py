@@ -1,18 +1,20 @@
 """What every data module shares: resolved loader settings, one engine, and the Trainer's hooks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 
-from stoker.errors import SampleError
+from stoker.console import log, size
+from stoker.errors import SampleError, UserError
 from stoker.loading.batch import to_device
+from stoker.loading.cache import CacheMode, CacheUnavailable, Entry
 from stoker.loading.host import Host, detect_host
 from stoker.loading.loader import Engine, Loader, make_engine
-from stoker.loading.plan import Plan
+from stoker.loading.plan import Schedule
 from stoker.loading.settings import LoaderRequest, Settings, Workload, resolve
 from stoker.loading.worker import Fetcher
 
@@ -39,8 +41,10 @@ class DataModule(LightningDataModule):
     summary: DataSummary
     settings: Settings
 
-    def __init__(self, loader: LoaderRequest, host: Host | None) -> None:
+    def __init__(self, loader: LoaderRequest, host: Host | None, cache: CacheMode = "none") -> None:
         super().__init__()
+        self.cache = loader.prefer.cache if cache == "auto" else cache
+        self._may_skip_cache = cache == "auto"
         self.request, self.host = loader, host or detect_host()
         self.loaders: dict[str, Loader] = {}
         self._engine: Engine | None = None
@@ -57,14 +61,48 @@ class DataModule(LightningDataModule):
         """How a raw sample becomes a model input, as plain values for the checkpoint."""
         return {}
 
+    def model_facts(self) -> dict[str, Any]:
+        """What a network or LightningModule is given, if it has a parameter of that name."""
+        return {"num_classes": len(self.classes)} if self.classes else {}
+
+    def report(self) -> dict[str, Any]:
+        """Further parts of `result.json`, once training has ended."""
+        return {}
+
     def on_sample_error(self, error: SampleError) -> None:
         """A chance to raise a fuller error when a sample turns out to be unreadable."""
 
+    def cache_failed(self, error: CacheUnavailable, instead: str) -> None:
+        """Go on with no cache, unless the user asked for one."""
+        if not self._may_skip_cache:
+            raise error
+        log.warning(f"{error.cause} {instead} instead; see data.cache_dir.")
+        self.cache = "none"
+
+    def settle_cache(self, entries: list[Entry]) -> int:
+        """Decide between RAM and disk for these entries, and return their size."""
+        total = sum(entry.nbytes for entry in entries)
+        if self.cache == "memory" and total > self.host.spare_ram:
+            room = size(self.host.spare_ram)
+            log.warning(f"The cache ({size(total)}) is mapped from disk: RAM has room for {room}.")
+            self.cache = "disk"
+        if self.cache == "memory":
+            for entry in entries:
+                entry.load_into_memory()
+            self.host = replace(self.host, available_ram=self.host.available_ram - total)
+        self.cache = "disk" if self.cache == "auto" else self.cache
+        return total
+
     def serve(
-        self, plans: Mapping[str, Plan], fetchers: Mapping[str, Fetcher], batch_bytes: int
+        self,
+        plans: Mapping[str, Schedule],
+        fetchers: Mapping[str, Fetcher],
+        batch_bytes: int,
+        nearly_free: bool = False,
     ) -> None:
         suits_threads = all(fetcher.suits_threads for fetcher in fetchers.values())
-        self.settings = resolve(self.request, self.host, Workload(suits_threads, batch_bytes))
+        self.workload = Workload(suits_threads, batch_bytes, nearly_free)
+        self.settings = resolve(self.request, self.host, self.workload)
         self._engine = make_engine(fetchers, self.settings)
         self.loaders = {
             split: Loader(split, plan, self._engine, self._trainer_epoch, self.on_sample_error)
@@ -80,7 +118,10 @@ class DataModule(LightningDataModule):
     def test_dataloader(self) -> Loader | list[Loader]:
         return self.loaders.get("test", [])
 
-    predict_dataloader = test_dataloader
+    def predict_dataloader(self) -> Loader | list[Loader]:
+        """The test split in its own order, so that predictions line up with the file."""
+        test = self.loaders.get("test")
+        return replace(test, plan=test.plan.in_order()) if test else []
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -104,3 +145,19 @@ class DataModule(LightningDataModule):
         trainer = self.trainer
         fitting = trainer and trainer.state.fn == TrainerFn.FITTING and not trainer.state.stopped
         return trainer.current_epoch if trainer and fitting else None
+
+
+def list_faults(faults: list[str], count: int | None = None) -> str:
+    """`count` is for a list that was cut short."""
+    count = count or len(faults)
+    more = [f"and {count - len(faults):,} more"] if count > len(faults) else []
+    title = f"{count:,} sample{'s' * (count > 1)} that cannot be read:"
+    return "\n  ".join([title, *faults, *more])
+
+
+def refuse_faults(faults: list[str], count: int | None = None) -> None:
+    if faults:
+        raise UserError(
+            f"The data has {list_faults(faults, count)}\n"
+            "Mend or replace them, or pass data.on_error=skip to train without them."
+        )

@@ -10,7 +10,8 @@ from stoker.errors import UserError
 from stoker.images.cifar import find_official, read_official
 from stoker.images.folders import read_folders
 from stoker.images.sample import generate_sample
-from stoker.images.sources import Found, Locations
+from stoker.images.sources import Found
+from stoker.layout import Locations
 from stoker.loading.download import Unreachable, download
 
 _HOME = "https://www.cs.toronto.edu/~kriz"

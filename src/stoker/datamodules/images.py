@@ -2,15 +2,15 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from annotated_types import Ge, Gt, Lt
 
-from stoker.console import log, size
-from stoker.datamodules.base import DataModule, DataSummary
+from stoker.console import log
+from stoker.datamodules.base import DataModule, DataSummary, list_faults, refuse_faults
 from stoker.errors import SampleError, UserError, some_of
 from stoker.images.augment import Augment, ImageFetcher
 from stoker.images.crops import Size
@@ -19,8 +19,9 @@ from stoker.images.folders import read_folders
 from stoker.images.listfile import ListFormat
 from stoker.images.lists import read_lists
 from stoker.images.pixels import Pixels
-from stoker.images.sources import Found, Locations
+from stoker.images.sources import Found
 from stoker.images.splits import Split, find_classes, number_labels
+from stoker.layout import Locations
 from stoker.loading.cache import CacheMode, CacheUnavailable, cache_folder
 from stoker.loading.host import Host
 from stoker.loading.plan import Plan, Sampler, Sequential, hold_out
@@ -53,7 +54,11 @@ class ImageDataModule(DataModule):
         seed: int = 0,
         host: Host | None = None,
     ) -> None:
-        super().__init__(loader, host)
+        super().__init__(loader, host, cache)
+        if not isinstance(inputs, ModelInputs):
+            raise UserError(
+                "This model does not take images. Try model=timm or model=cifar_resnet."
+            )
         named = {"train": train, "val": val, "test": test}
         self.locations = Locations(
             root=None if root is None else data_path("data.root", root),
@@ -66,15 +71,13 @@ class ImageDataModule(DataModule):
         self.val_share, self.seed, self.on_error = val_share, seed, on_error
         self.image_size, self.max_megapixels = image_size, max_megapixels
         self.store_size = round(image_size * 8 / 7) if store_size == "auto" else store_size
-        self.cache = loader.prefer.cache if cache == "auto" else cache
-        self.may_skip_cache = cache == "auto"
 
     def setup(self, stage: str | None = None) -> None:
         if self.loaders:
             return
         self.found = found = self.reader(self.locations)
         if self.on_error == "raise":
-            _refuse([line for listing in found.splits.values() for line in listing.bad_lines])
+            refuse_faults([line for listing in found.splits.values() for line in listing.bad_lines])
         classes = find_classes(found)
         self.splits: dict[str, Split] = {}
         for name, listing in found.splits.items():
@@ -120,7 +123,7 @@ class ImageDataModule(DataModule):
     def on_sample_error(self, error: SampleError) -> None:
         """With no cache, a bad file shows up in mid-run. Find all the others before stopping."""
         log.warning(f"{error} Checking every image now.")
-        _refuse([text for faults in self._unreadable().values() for text in faults.values()])
+        refuse_faults([text for faults in self._unreadable().values() for text in faults.values()])
 
     def _serve_splits(self) -> None:
         plans, fetchers, request = {}, {}, self.request
@@ -143,22 +146,8 @@ class ImageDataModule(DataModule):
                     where = self.found.splits[name].where
                     split.pixels.fill_cache(self.locations.cache_dir, self.host.cores, where)
         except CacheUnavailable as error:
-            if not self.may_skip_cache:
-                raise
-            log.warning(f"{error.cause} Decoding in every epoch instead; see data.cache_dir.")
-            self.cache = "none"
-        entries = [split.pixels.entry for split in self.splits.values() if split.pixels.entry]
-        total = sum(entry.nbytes for entry in entries)
-        if self.cache == "memory" and total > self.host.spare_ram:
-            room = size(self.host.spare_ram)
-            log.warning(f"The cache ({size(total)}) is mapped from disk: RAM has room for {room}.")
-            self.cache = "disk"
-        if self.cache == "memory":
-            for entry in entries:
-                entry.load_into_memory()
-            self.host = replace(self.host, available_ram=self.host.available_ram - total)
-        self.cache = "disk" if self.cache == "auto" else self.cache
-        return total
+            self.cache_failed(error, "Decoding in every epoch")
+        return self.settle_cache([s.pixels.entry for s in self.splits.values() if s.pixels.entry])
 
     def _drop_unreadable(self, classes: list[str]) -> list[str]:
         if self.cache == "none" and self.on_error == "raise":
@@ -170,9 +159,9 @@ class ImageDataModule(DataModule):
             split = self.splits[name]
             self.splits[name] = split.only(~np.isin(split.rows, list(faults)))
         if self.on_error == "raise":
-            _refuse(skipped)
+            refuse_faults(skipped)
         if skipped:
-            log.warning(f"Skipping {_listed(skipped)}")
+            log.warning(f"Skipping {list_faults(skipped)}")
         if lost := before - set(self.splits["train"].labels.tolist()):
             names = some_of(classes[label] for label in sorted(lost))
             raise UserError(
@@ -204,16 +193,3 @@ def image_list(
     folder: Path | None = None if image_dir is None else data_path("data.image_dir", image_dir)
     given = ListFormat(encoding, label_column)
     return ImageDataModule(reader=lambda locations: read_lists(locations, given, folder), **shared)
-
-
-def _listed(faults: list[str]) -> str:
-    count = f"{len(faults):,} sample{'s' * (len(faults) > 1)}"
-    return "\n  ".join([f"{count} that cannot be read:", *faults])
-
-
-def _refuse(faults: list[str]) -> None:
-    if faults:
-        raise UserError(
-            f"The data has {_listed(faults)}\n"
-            "Mend or replace them, or pass data.on_error=skip to train without them."
-        )

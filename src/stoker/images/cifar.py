@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import UserError
-from stoker.images.layout import contents
 from stoker.images.sources import Arrays, Found, Listing
+from stoker.layout import contents
 from stoker.loading.cache import fingerprint
 
 _BATCHES = {"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]}

@@ -7,8 +7,8 @@ from pathlib import Path
 from stoker.console import log, say
 from stoker.errors import UserError, some_of
 from stoker.images.decode import is_image
-from stoker.images.layout import by_split, contents, split_named
-from stoker.images.sources import Files, Found, Listing, Locations
+from stoker.images.sources import Files, Found, Listing
+from stoker.layout import Locations, by_split, contents, split_named
 
 # What a folder of unlabelled images is called when it sits where a class folder would.
 _NO_CLASS = {"all", "data", "images", "imgs", "unknown", "unlabeled", "unlabelled"}

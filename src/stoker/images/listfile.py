@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stoker.console import say
 from stoker.errors import UserError
 from stoker.images.decode import SUFFIXES, suffix_of
-from stoker.images.layout import split_named
+from stoker.layout import split_named
 from stoker.textfile import read_text
 
 _SUFFIX = rf"(?i:{'|'.join(map(re.escape, sorted(SUFFIXES)))})"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from stoker.console import say
 from stoker.errors import UserError, some_of
-from stoker.images.layout import by_split, contents
 from stoker.images.listfile import Line, ListFormat, parse_list
-from stoker.images.sources import Files, Found, Listing, Locations
+from stoker.images.sources import Files, Found, Listing
+from stoker.layout import Locations, by_split, contents
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 

@@ -3,13 +3,11 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from PIL import Image
 
-from stoker.errors import UserError
 from stoker.images.decode import decode, reduced
 from stoker.loading.cache import fingerprint
 
@@ -97,19 +95,3 @@ class Found:
     splits: dict[str, Listing]
     classes: list[str] | None = None  # Only where the data fixes their order.
     sample_note: str | None = None  # Why a generated sample stands in, and how to get real data.
-
-
-@dataclass(frozen=True)
-class Locations:
-    """The paths that a reader is given. Those of the user's data exist, and are absolute."""
-
-    root: Path | None
-    named: dict[str, Path]  # From data.train, data.val and data.test.
-    cache_dir: Path
-
-    def dataset_name(self) -> str:
-        """What to call the data. Refuses if there is no training data to name."""
-        if self.root is None and "train" not in self.named:
-            raise UserError("Say where the images are, with data.root=PATH or data.train=PATH.")
-        path = self.root or self.named["train"].parent
-        return path.name if path.is_dir() else path.stem

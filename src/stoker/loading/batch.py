@@ -12,6 +12,7 @@ class Batch(dict[str, torch.Tensor]):
     """A dict of tensors that carries the seed for whatever augmentation the device has to do."""
 
     seed: int | None = None
+    truncated = 0  # How many of a streamed batch's texts were cut.
 
 
 def map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

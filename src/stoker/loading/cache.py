@@ -4,19 +4,21 @@ An entry is a folder that is named by a fingerprint, never changes, and appears 
 
     values.bin      every array's values, end to end
     shapes.npy      one shape a row; offsets follow from these
-    manifest.json   the format version, the dtype, and each file's size and time
+    manifest.json   the format version, the dtype, each file's size and time, and the maker's notes
 """
 
 import hashlib
+import io
 import json
 import os
 import shutil
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 import platformdirs
@@ -52,24 +54,15 @@ def fingerprint(*parts: object) -> str:
 
 
 class Entry:
-    """A published entry. It pickles as its path, and each process maps the file for itself."""
+    """Arrays by row, stored end to end."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        manifest = json.loads((folder / "manifest.json").read_bytes())
-        if manifest["files"] != _stamps(folder):
-            raise ValueError("a file changed after it was written")
-        self.dtype = np.dtype(manifest["dtype"])
-        self.shapes: np.ndarray = np.load(folder / "shapes.npy")
-        self.offsets = np.concatenate([[0], np.cumsum(self.shapes.prod(axis=1, dtype=np.int64))])
+    values: np.ndarray
+
+    def __init__(self, dtype: str, shapes: np.ndarray, notes: dict[str, Any]) -> None:
+        self.dtype, self.shapes, self.notes = np.dtype(dtype), shapes, notes
+        self.offsets = np.zeros(len(shapes) + 1, np.int64)
+        np.cumsum(shapes.prod(axis=1, dtype=np.int64), out=self.offsets[1:])
         self.nbytes = int(self.offsets[-1]) * self.dtype.itemsize
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Entry, (self.folder,)
-
-    @cached_property
-    def values(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.folder / "values.bin", self.dtype, "r"))
 
     @cached_property
     def common_shape(self) -> tuple[int, ...] | None:
@@ -78,8 +71,7 @@ class Entry:
         return tuple(shapes[0].tolist()) if len(shapes) and (shapes == shapes[0]).all() else None
 
     def load_into_memory(self) -> None:
-        self.values = np.fromfile(self.folder / "values.bin", self.dtype)
-        self.values.flags.writeable = False
+        """Hold the values in RAM, if they are not there yet."""
 
     def empty_rows(self) -> list[int]:
         return np.flatnonzero(np.diff(self.offsets) == 0).tolist()
@@ -95,13 +87,50 @@ class Entry:
         return stacked.take(self.offsets[rows] // stacked[0].size, axis=0)
 
 
+class _Published(Entry):
+    """An entry on disk. It pickles as its path, and each process maps the file for itself."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        if manifest["files"] != _stamps(folder):
+            raise ValueError("a file changed after it was written")
+        shapes = np.load(folder / "shapes.npy")
+        super().__init__(manifest["dtype"], shapes, manifest.get("notes", {}))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Published, (self.folder,)
+
+    @cached_property
+    def values(self) -> np.ndarray:  # type: ignore[override]
+        if not self.nbytes:
+            return np.empty(0, self.dtype)  # An empty file cannot be mapped.
+        return np.asarray(np.memmap(self.folder / "values.bin", self.dtype, "r"))
+
+    def load_into_memory(self) -> None:
+        self.values = np.fromfile(self.folder / "values.bin", self.dtype)
+        self.values.flags.writeable = False
+
+
+def build_in_memory(arrays: Iterator[np.ndarray], notes: dict[str, Any]) -> Entry:
+    """An entry that is never written down."""
+    buffer = io.BytesIO()
+    entry = Entry(*_pack(arrays, buffer), notes)
+    entry.values = np.frombuffer(buffer.getbuffer(), entry.dtype)
+    return entry
+
+
 def open_or_build(
     folder: Path,
     arrays: Callable[[], Iterator[np.ndarray]],
     expected_bytes: Callable[[], int],
     still_valid: Callable[[Entry], bool] = lambda entry: True,
+    notes: dict[str, Any] | None = None,
 ) -> Entry:
-    """Open the entry in `folder`, first building it from `arrays` if it is missing or damaged."""
+    """Open the entry in `folder`, first building it from `arrays` if it is missing or damaged.
+
+    `notes` is stored as it stands when the last array has been made.
+    """
     if entry := _open(folder, still_valid):
         return entry
     draft = folder.with_suffix(".draft")
@@ -118,11 +147,11 @@ def open_or_build(
                 cause = f"about {size(needed)} is needed and {size(free)} is free"
                 raise CacheUnavailable(folder.parent, cause)
             try:
-                _write(draft, arrays())
+                _write(draft, arrays(), {} if notes is None else notes)
                 draft.rename(folder)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
-            return Entry(folder)
+            return _Published(folder)
     except OSError as error:
         raise CacheUnavailable(folder.parent, error.strerror or str(error)) from error
 
@@ -158,25 +187,30 @@ def in_parallel(
 
 def _open(folder: Path, still_valid: Callable[[Entry], bool]) -> Entry | None:
     try:
-        entry = Entry(folder)
+        entry = _Published(folder)
     except (OSError, ValueError, KeyError, TypeError, EOFError):
         return None
     return entry if still_valid(entry) else None
 
 
-def _write(folder: Path, arrays: Iterator[np.ndarray]) -> None:
+def _write(folder: Path, arrays: Iterator[np.ndarray], notes: dict[str, Any]) -> None:
     folder.mkdir()
-    shapes, dtype = [], ""
     with open(folder / "values.bin", "wb", buffering=1 << 20) as file:
-        for array in arrays:
-            file.write(array.tobytes())
-            shapes.append(array.shape)
-            dtype = array.dtype.name
+        dtype, shapes = _pack(arrays, file)
         file.flush()
         os.fsync(file.fileno())
-    np.save(folder / "shapes.npy", np.array(shapes, np.int32))
+    np.save(folder / "shapes.npy", shapes)
     manifest = {"format_version": FORMAT_VERSION, "dtype": dtype, "files": _stamps(folder)}
-    (folder / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"notes": notes}), encoding="utf-8")
+
+
+def _pack(arrays: Iterator[np.ndarray], file: BinaryIO) -> tuple[str, np.ndarray]:
+    """Write the values, and return their dtype and the shapes."""
+    shapes, last = array("i"), np.empty(0, np.uint8)
+    for last in arrays:
+        file.write(last.tobytes())
+        shapes.extend(last.shape)
+    return last.dtype.name, np.frombuffer(shapes, np.int32).reshape(-1, last.ndim)
 
 
 def _stamps(folder: Path) -> dict[str, list[int]]:

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from stoker.errors import SampleError
-from stoker.loading.plan import Plan, Step
+from stoker.loading.plan import Schedule, Step
 from stoker.loading.processes import ProcessEngine
 from stoker.loading.settings import Settings
 from stoker.loading.threads import InlineEngine, ThreadEngine
@@ -38,7 +39,7 @@ class Loader:
     """Each iteration gives the next epoch. Nothing happens until a batch is asked for."""
 
     split: str
-    plan: Plan
+    plan: Schedule
     engine: Engine
     trainer_epoch: Callable[[], int | None] = lambda: None  # Overrules `epoch` while it answers.
     on_sample_error: Callable[[SampleError], None] = lambda error: None
@@ -56,8 +57,8 @@ class Loader:
         epoch = self.epoch if epoch is None else epoch
         self.epoch = epoch + 1
         try:
-            with closing(self.engine.run(self.split, self.plan.steps(epoch))) as batches:
-                for count, batch in zip(self.plan.batch_sizes(), batches, strict=True):
+            with closing(self.plan.batches(partial(self.engine.run, self.split), epoch)) as batches:
+                for count, batch in batches:
                     self.waited_s += time.perf_counter() - asked_at
                     self.samples += count
                     if self.first_batch_s is None:

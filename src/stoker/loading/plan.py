@@ -1,11 +1,14 @@
 """Which rows make up each step. A plan is a pure function of its fields and the epoch."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+
+POOL_STEPS = 64  # Rows are sorted by length within this many steps, at most.
 
 
 class Purpose(IntEnum):
@@ -25,7 +28,7 @@ class Sampler(Protocol):
         """How many rows every epoch has."""
 
     def order(self, labels: np.ndarray, epoch: int, rng: np.random.Generator) -> np.ndarray:
-        """One epoch's rows."""
+        """One epoch's rows, as a new array."""
 
 
 class Sequential:
@@ -50,6 +53,21 @@ class Step(NamedTuple):
     seed: int
 
 
+Run = Callable[[Iterator[Step]], Generator[Any, None, None]]  # An engine, at work on one split.
+
+
+class Schedule(Protocol):
+    """What a loader follows: a `Plan`, unless the data has no rows to plan."""
+
+    def __len__(self) -> int: ...
+
+    def batches(self, run: Run, epoch: int) -> Generator[tuple[int, Any], None, None]:
+        """Each batch of an epoch, after its number of samples."""
+
+    def in_order(self) -> "Schedule":
+        """This evaluation schedule, with no sorting by length."""
+
+
 @dataclass(frozen=True)
 class Plan:
     labels: np.ndarray
@@ -58,37 +76,74 @@ class Plan:
     seed: int
     train: bool  # An evaluation plan is the same in every epoch and drops nothing.
     drop_last: bool = False
+    lengths: np.ndarray | None = None  # If given, rows of like length share a batch.
+    rank: int = 0  # The epoch is drawn once, and the ranks share out the rows of each step.
+    ranks: int = 1
 
     def __len__(self) -> int:
-        return len(self._edges()) - 1
+        return len(self.batch_sizes())
 
     def batch_sizes(self) -> list[int]:
-        return np.diff(self._edges()).tolist()
+        whole, tail = self._step_sizes()
+        return [self.batch_size] * whole + shares_of(tail, self.rank, self.ranks)
 
     def steps(self, epoch: int, start: int = 0) -> Iterator[Step]:
         epoch = epoch if self.train else 0
         rng = np.random.default_rng(seed_for(Purpose.ORDER, self.seed, epoch))
         order = self.sampler.order(self.labels, epoch, rng)
-        edges = self._edges()
-        seeds = seed_for(Purpose.BATCH, self.seed, epoch).generate_state(len(edges), np.uint64)
-        for step in range(start, len(edges) - 1):
-            yield Step(order[edges[step] : edges[step + 1]], int(seeds[step]))
+        (whole, tail), width = self._step_sizes(), self.batch_size * self.ranks
+        if self.lengths is not None:
+            pool = pool_steps(whole) * width
+            for at in range(0, whole * width, pool):
+                rows = order[at : min(at + pool, whole * width)]
+                rows[:] = rows[bucketed(self.lengths[rows], width, rng)]
+        edges = np.cumsum([0, *[width] * whole, *tail]).tolist()
+        seeds = seed_for(Purpose.BATCH, self.seed, epoch)
+        mine = seeds.generate_state(len(edges) * self.ranks, np.uint64)[self.rank :: self.ranks]
+        for step in range(start, len(self)):
+            rows = order[edges[step] + self.rank : edges[step + 1] : self.ranks]
+            yield Step(rows, int(mine[step]))
 
-    def _edges(self) -> list[int]:
-        """Where each batch starts in the epoch's order, then where the last one ends."""
+    def batches(self, run: Run, epoch: int) -> Generator[tuple[int, Any], None, None]:
+        with closing(run(self.steps(epoch))) as batches:
+            yield from zip(self.batch_sizes(), batches, strict=True)
+
+    def in_order(self) -> "Plan":
+        return replace(self, lengths=None)
+
+    def _step_sizes(self) -> tuple[int, list[int]]:
         count = self.sampler.count(self.labels)
-        edges = [*range(0, count, self.batch_size), count]
-        left_over = count % self.batch_size
-        if not self.train or count < self.batch_size or not left_over:
-            return edges
-        if self.drop_last:
-            return edges[:-1]
-        # Batch norm cannot train on one sample, so the last two batches share their rows.
-        if left_over == 1 and self.batch_size > 2:
-            edges[-2] = (edges[-3] + count + 1) // 2
-        elif left_over == 1:
-            del edges[-2]
-        return edges
+        return step_sizes(count, self.batch_size, self.ranks, self.train, self.drop_last)
+
+
+def step_sizes(
+    count: int, batch_size: int, ranks: int, train: bool, drop_last: bool
+) -> tuple[int, list[int]]:
+    """The number of whole steps, and the rows of each later one, over all ranks together."""
+    width = batch_size * ranks
+    whole, left_over = divmod(count, width)
+    if not left_over or (train and drop_last and whole):
+        return whole, []
+    if not train or not whole or left_over >= 2 * ranks:
+        return whole, [left_over]
+    # Batch norm cannot train on one sample, so the last two steps share their rows.
+    both = width + left_over
+    return whole - 1, [both - both // 2, both // 2] if both >= 4 * ranks else [both]
+
+
+def shares_of(steps: list[int], rank: int, ranks: int) -> list[int]:
+    """One rank's batch sizes in these steps. In evaluation it may have no part in the last."""
+    return [len(range(rank, rows, ranks)) for rows in steps if rows > rank]
+
+
+def pool_steps(steps: int) -> int:
+    """Even a short epoch has several pools, or sorting would give it the same batches each time."""
+    return min(max(steps // 4, 1), POOL_STEPS)
+
+
+def bucketed(lengths: np.ndarray, batch_size: int, rng: np.random.Generator) -> np.ndarray:
+    """An order for whole batches of rows: each batch of like length, and the batches shuffled."""
+    return rng.permutation(np.argsort(lengths, kind="stable").reshape(-1, batch_size)).ravel()
 
 
 def hold_out(labels: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -18,13 +18,14 @@ Positive = Annotated[int, Ge(1)]
 # A worker that is not forked imports torch for itself. Windows also commits memory for all of
 # torch's DLLs in each one, and fails with error 1455 when that runs out.
 PROCESS_RAM = {"Windows": 2_000_000_000, "other": 500_000_000}
+WORKERS_A_DEVICE = 4
 
 
 @dataclass(frozen=True)
 class Preferences:
     """What a preset would like. Unlike a typed setting, each gives way to the host's limits."""
 
-    num_workers: Count = 4
+    num_workers: Count | Auto = "auto"
     max_processes: Count | None = None
     prefetch_factor: Positive = 2
     start_method: StartMethod | None = None
@@ -52,6 +53,7 @@ class LoaderRequest:
 class Workload:
     suits_threads: bool
     batch_bytes: int
+    nearly_free: bool = False  # Making a batch costs less than handing it between threads.
 
 
 @dataclass(frozen=True)
@@ -177,7 +179,7 @@ def _workers(
     if request.num_workers != "auto":
         return request.num_workers, "as asked"
     limits = [
-        (request.prefer.num_workers, "the preset's choice"),
+        _wanted_workers(request, host, workload, room),
         (host.cores, f"{host.cores} usable core{'s' * (host.cores > 1)}"),
     ]
     if room.start_method and request.prefer.max_processes:
@@ -190,6 +192,18 @@ def _workers(
     while workers and (short_of := room.short_of(workers, least_prefetch)):
         workers, why = workers - 1, f"limited by {short_of}"
     return workers, why
+
+
+def _wanted_workers(
+    request: LoaderRequest, host: Host, workload: Workload, room: _Room
+) -> tuple[int, str]:
+    if request.prefer.num_workers != "auto":
+        return request.prefer.num_workers, "the preset's choice"
+    if not workload.nearly_free:
+        return WORKERS_A_DEVICE, "the preset's choice"
+    # One worker takes pinning off the training thread, and gives a chosen engine something to do.
+    needs_one = host.accelerator == "cuda" or request.engine != "auto" or bool(room.start_method)
+    return int(needs_one), "these batches are nearly free"
 
 
 def _prefetch(request: LoaderRequest, workers: int, room: _Room) -> tuple[int, str]:

@@ -30,7 +30,9 @@ class Classifier(LightningModule):
         self.test_accuracy = accuracy.clone()
 
     def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        return self.network(batch["image"])
+        """A network gets an image as its one argument, and a text's tensors by name."""
+        inputs = {name: value for name, value in batch.items() if name not in ("label", "index")}
+        return self.network(batch["image"]) if "image" in batch else self.network(**inputs)
 
     def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         return self._step("train", batch, self.train_accuracy, self.label_smoothing)
@@ -40,6 +42,9 @@ class Classifier(LightningModule):
 
     def test_step(self, batch: dict[str, torch.Tensor]) -> None:
         self._step("test", batch, self.test_accuracy)
+
+    def predict_step(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {"index": batch["index"], "scores": self(batch).float().softmax(dim=1)}
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         return self.optim(self.network, int(self.trainer.estimated_stepping_batches))

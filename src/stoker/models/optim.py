@@ -35,7 +35,11 @@ def adamw(
     warmup_share: Share,
     decay: Decay,
 ) -> OptimizerLRSchedulerConfig:
-    optimizer = optim.AdamW(_groups(network, weight_decay), lr)
+    # Fused, the update is one pass over the weights, which counts when batches are short.
+    fused = all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in network.parameters())
+    optimizer = optim.AdamW(_groups(network, weight_decay), lr, fused=fused or None)
+    # Lightning refuses to clip gradients for an optimiser that would unscale them itself.
+    vars(optimizer)["_step_supports_amp_scaling"] = False
     return _scheduled(optimizer, total_steps, warmup_share, decay)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from stoker.errors import UserError, did_you_mean
 from stoker.images.device import ModelInputs
+from stoker.models.hub import first_line, from_hub
 
 
 def timm_network(
@@ -63,7 +64,7 @@ class HuggingFaceNetwork(nn.Module):
         from transformers import AutoModelForImageClassification
 
         super().__init__()
-        with _from_hub(name):
+        with from_hub(name, "an image classifier"):
             self.model = AutoModelForImageClassification.from_pretrained(
                 name,
                 num_labels=num_classes,
@@ -83,7 +84,7 @@ class HuggingFaceNetwork(nn.Module):
 def huggingface_inputs(name: str) -> ModelInputs:
     from transformers import AutoImageProcessor
 
-    with _from_hub(name):
+    with from_hub(name, "an image classifier"):
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     if not getattr(processor, "do_normalize", False):
         return ModelInputs((0, 0, 0), (1, 1, 1))
@@ -118,21 +119,6 @@ def _downloading(name: str, pretrained: bool) -> Iterator[None]:
         if not pretrained or isinstance(error, TypeError):
             raise
         raise UserError(
-            f"The pretrained weights of {name} cannot be fetched: {_first_line(error)}\n"
+            f"The pretrained weights of {name} cannot be fetched: {first_line(error)}\n"
             "Check the network, or train from scratch with model.pretrained=false."
         ) from error
-
-
-@contextmanager
-def _from_hub(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"model.name={name} cannot be loaded as an image classifier: {_first_line(error)}\n"
-            "Check the name and the network, or give a folder that save_pretrained wrote."
-        ) from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

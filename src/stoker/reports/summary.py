@@ -11,6 +11,7 @@ def say_data(data: dict[str, Any]) -> None:
     counts = " / ".join(f"{count:,} {split}" for split, count in data["counts"].items() if count)
     cache = {
         "none": "not cached",
+        "stream": "streamed",
         "disk": f"cached on disk ({size(data['cache_bytes'])})",
         "memory": f"cached in memory ({size(data['cache_bytes'])})",
     }[data["cache"]]
@@ -29,6 +30,12 @@ def say_result(result: dict[str, Any]) -> None:
         say("", "The test split has no labels, so it has no score.")
     if data["skipped"]:
         say("skipped", f"{data['skipped']:,} unreadable, listed in the log and in result.json")
+    if text := result.get("text"):
+        say(
+            "tokens",
+            f"{text['real_token_share']:.1%} of those trained on were real, not padding; "
+            f"{text['truncated_share']:.1%} of texts were cut to {text['max_length']} tokens",
+        )
     say(
         "speed",
         f"{speed['samples_per_s']:,.0f} samples/s, waited for data {speed['wait_share']:.2%} of "

@@ -1,5 +1,6 @@
 """Build the objects that the config describes. Below here, everything takes typed arguments."""
 
+import inspect
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -14,8 +15,11 @@ from stoker.loading.host import detect_host
 from stoker.training.trainer import device_type
 
 
-def build(cfg: DictConfig, key: str, **given: Any) -> Any:
-    """Call the `_target_` under `key` with its settings and with the objects that are `given`."""
+def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **given: Any) -> Any:
+    """Call the `_target_` under `key` with its settings and with the objects that are `given`.
+
+    Of those that are `offered`, it gets the ones that it names and that have no setting.
+    """
     try:
         # Hydra would turn a dataclass among its own arguments back into a dict.
         make = instantiate(cfg[key], _partial_=True, _convert_="all")
@@ -23,7 +27,21 @@ def build(cfg: DictConfig, key: str, **given: Any) -> Any:
         if isinstance(error.__cause__, UserError):
             raise error.__cause__ from None
         raise UserError(f"The settings under `{key}` do not work. {error}") from error
-    return make if cfg[key].get("_partial_") else make(**given)
+    if cfg[key].get("_partial_"):
+        return make
+    parameters = inspect.signature(make).parameters
+    named = {name for name in parameters if name not in make.keywords}
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+        named |= {"num_classes"} - make.keywords.keys()
+    given |= {name: value for name, value in (offered or {}).items() if name in named}
+    try:
+        inspect.signature(make).bind(**given)
+    except TypeError as error:
+        raise UserError(
+            f"{cfg[key]._target_} cannot be built: {error}. "
+            f"Set that under `{key}`, or choose a {key} that suits this data."
+        ) from error
+    return make(**given)
 
 
 def make_datamodule(cfg: DictConfig) -> DataModule:
@@ -41,6 +59,6 @@ def make_datamodule(cfg: DictConfig) -> DataModule:
 
 
 def make_module(cfg: DictConfig, datamodule: DataModule) -> LightningModule:
-    num_classes = len(datamodule.classes)
-    network = build(cfg, "model", num_classes=num_classes)
-    return build(cfg, "module", network=network, optim=build(cfg, "optim"), num_classes=num_classes)
+    facts = datamodule.model_facts()
+    network = build(cfg, "model", facts)
+    return build(cfg, "module", facts, network=network, optim=build(cfg, "optim"))

@@ -43,7 +43,7 @@ def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         say("loader", datamodule.settings.describe())
         module = make_module(cfg, datamodule)
         weights = sum(parameter.numel() for parameter in module.parameters())
-        name = cfg.model.get("name", cfg.model._target_)
+        name = datamodule.preprocessing().get("model") or cfg.model.get("name", cfg.model._target_)
         device = trainer.strategy.root_device
         say("model", f"{name}: {weights:,} parameters, on {device}, precision {trainer.precision}")
         provenance.facts = {
@@ -69,6 +69,7 @@ def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         "run_dir": str(run_dir),
         "data": data,
         "loader": {"batch_size": request.batch_size, "drop_last": request.drop_last, **settings},
+        **datamodule.report(),
         "best_epoch": best.epoch,
         "metrics": metrics,
         "speed": speed.figures(datamodule.train_dataloader())

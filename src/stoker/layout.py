@@ -1,8 +1,9 @@
-"""The names that people give to splits, and the litter that systems leave among data."""
+"""Where data lies: the names that people give to splits, and the litter left among them."""
 
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.errors import UserError
@@ -15,6 +16,22 @@ _LITTER = re.compile(
     r"|.*\.(bak|tmp|swp)",
     re.IGNORECASE,
 )
+
+
+@dataclass(frozen=True)
+class Locations:
+    """The paths that a reader is given. Those of the user's data exist, and are absolute."""
+
+    root: Path | None
+    named: dict[str, Path]  # From data.train, data.val and data.test.
+    cache_dir: Path
+
+    def dataset_name(self) -> str:
+        """What to call the data. Refuses if there is no training data to name."""
+        if self.root is None and "train" not in self.named:
+            raise UserError("Say where the images are, with data.root=PATH or data.train=PATH.")
+        path = self.root or self.named["train"].parent
+        return path.name if path.is_dir() else path.stem
 
 
 def split_named(name: str, *, exactly: bool = False) -> str | None:

@@ -1,0 +1,10 @@
+# @package _global_
+# A small text network with its own tokenizer, trained from scratch: any language, no download.
+model:
+  _target_: stoker.models.text_scratch.TextScratch
+  width: 128
+  dropout: 0.3
+
+inputs:
+  _target_: stoker.models.text_scratch.scratch_inputs
+  vocab_size: 16000

@@ -1,0 +1,228 @@
+"""Text classification data: files -> scan -> tokenizer -> cached tokens -> plans -> loaders."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from annotated_types import Ge, Lt
+
+from stoker.console import log
+from stoker.datamodules.base import DataModule, DataSummary, list_faults, refuse_faults
+from stoker.errors import UserError
+from stoker.loading import cache as caching
+from stoker.loading.host import Host
+from stoker.loading.plan import Plan, Sampler, Sequential, hold_out
+from stoker.loading.settings import LoaderRequest, Positive
+from stoker.paths import absolute, data_path, refuse_inside_data
+from stoker.text import sample
+from stoker.text.collate import PadCollate
+from stoker.text.columns import Choice
+from stoker.text.corpus import Corpus, read_corpus
+from stoker.text.files import CLASS_FILES, find_files
+from stoker.text.sniff import Sniffer
+from stoker.text.table import Record
+from stoker.text.tokenizer import TextInputs
+from stoker.text.tokens import TextFetcher, tokenise
+
+
+class TextDataModule(DataModule):
+    def __init__(
+        self,
+        *,
+        sampler: Sampler,
+        loader: LoaderRequest,
+        inputs: TextInputs,
+        root: str | None = None,
+        train: str | None = None,
+        val: str | None = None,
+        test: str | None = None,
+        val_share: Annotated[float, Ge(0), Lt(1)] = 0.1,
+        text_column: Choice = None,
+        pair_column: Choice = None,
+        label_column: Choice = None,
+        header: bool | None = None,
+        delimiter: str | None = None,
+        encoding: str | None = None,
+        class_file: str | None = "auto",
+        max_length: Annotated[int, Ge(8)] | None = None,
+        padding: Literal["longest", "max_length"] = "longest",
+        pad_multiple: Positive = 1,
+        bucket: bool = True,
+        cache: caching.CacheMode = "auto",
+        cache_dir: str | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        seed: int = 0,
+        host: Host | None = None,
+    ) -> None:
+        super().__init__(loader, host, cache)
+        if not isinstance(inputs, TextInputs):
+            raise UserError(
+                "This model has no tokenizer. Pass model=transformer or model=text_scratch, or "
+                "give your own model the `inputs` that conf/model/text_scratch.yaml has."
+            )
+        named = {"train": train, "val": val, "test": test}
+        self.root, self.named = root, {k: v for k, v in named.items() if v is not None}
+        self.cache_dir = caching.cache_folder(cache_dir)
+        if cache != "none":
+            refuse_inside_data("data.cache_dir", self.cache_dir, [root, *named.values()])
+        self.sniffer = Sniffer(text_column, pair_column, label_column, header, delimiter, encoding)
+        self.sampler, self.inputs, self.class_file = sampler, inputs, class_file
+        self.max_length, self.padding, self.pad_multiple = max_length, padding, pad_multiple
+        self.val_share, self.seed, self.on_error, self.bucket = val_share, seed, on_error, bucket
+        self.seen = {"texts": 0, "truncated": 0, "real_tokens": 0, "tokens": 0}  # In training.
+
+    def setup(self, stage: str | None = None) -> None:
+        if self.loaders:
+            return
+        corpus, numbers = self.read()
+        labels = {
+            split: np.array([numbers[name] for name in scan.names], np.int64)[scan.entry.values]
+            for split, scan in corpus.scans.items()
+            if len(scan)
+        }
+        # For each split: the scan that its texts are in, and which of that scan's rows they are.
+        parts = {split: (split, np.arange(len(labels[split]))) for split in labels}
+        in_training = np.ones(len(labels["train"]), bool)
+        if "val" not in parts:
+            kept, held = hold_out(labels["train"], self.val_share, self.seed)
+            parts |= {"train": ("train", kept), "val": ("train", held)}
+            in_training[held] = False
+
+        self.choose_tokenizer(corpus, lambda row: in_training[row])
+        tokens = {
+            split: tokenise(corpus.scans[split], self.tokenizer, self.store, self.host.cores)
+            for split in labels
+        }
+        self.summary.cache_bytes = self.settle_cache(list(tokens.values()))
+        self.summary.cache = self.cache
+        self._truncated_share = tokens["train"].notes["truncated"] / len(labels["train"])
+
+        plans, fetchers, request = {}, {}, self.request
+        for split, (source, rows) in parts.items():
+            if len(rows):
+                train, entry = split == "train", tokens[source]
+                own, lengths = labels[source][rows], entry.shapes[rows, 0]
+                plans[split] = Plan(
+                    own,
+                    self.sampler if train else Sequential(),
+                    request.batch_size,
+                    self.seed,
+                    train,
+                    request.drop_last,
+                    lengths if self.bucket else None,
+                )
+                has_types = self.tokenizer.has_types
+                fetchers[split] = TextFetcher(entry, rows, own, lengths, self.collate, has_types)
+                self.summary.counts[split] = len(rows)
+        self.serve(plans, fetchers, self.batch_bytes(), nearly_free=True)
+
+    def read(self) -> tuple[Corpus, dict[str, int]]:
+        """Scan the files and start the summary. Also returns the class number of each label."""
+        is_sample = self.root is None and not self.named
+        if is_sample:
+            log.warning(sample.NOTE)
+        files = find_files(self._sample_folder() if is_sample else self.root, self.named)
+        corpus = read_corpus(files, self.sniffer, self.store)
+        faults = [fault for scan in corpus.scans.values() for fault in scan.faults]
+        fault_count = sum(scan.fault_count for scan in corpus.scans.values())
+        if self.on_error == "raise":
+            refuse_faults(faults, fault_count)
+        elif faults:
+            log.warning(f"Skipping {list_faults(faults, fault_count)}")
+        first = files["train"][0]
+        classes, numbers = corpus.number_labels(self._class_file(first), self.sniffer.encoding)
+        is_one_file = self.root is not None and os.path.isfile(absolute(self.root))
+        name = first.name.partition(".")[0] if is_one_file else self._folder(first).name
+        self.summary = DataSummary(
+            name="generated_requests" if is_sample else name,
+            classes=classes,
+            counts={"train": 0, "val": 0, "test": 0},
+            cache=self.cache,
+            cache_bytes=0,
+            is_sample=is_sample,
+            sample_note=sample.NOTE if is_sample else None,
+            skipped=fault_count,
+            skipped_samples=faults,
+            unlabelled=corpus.unlabelled,
+        )
+        return corpus, numbers
+
+    def choose_tokenizer(self, corpus: Corpus, in_training: Callable[[int], Any]) -> None:
+        def training_records(count: int) -> list[Record]:
+            spread = corpus.scans["train"].pieces.spread(count)
+            return [record for row, record in spread if in_training(row)]
+
+        self.tokenizer = tokenizer = self.inputs.tokenizer(training_records, self.max_length)
+        self.collate = PadCollate(
+            tokenizer.pad_id,
+            tokenizer.pad_side,
+            self.pad_multiple,
+            min_length=tokenizer.max_length if self.padding == "max_length" else 0,
+            max_length=tokenizer.max_length,
+        )
+
+    def store(
+        self,
+        name: str,
+        arrays: Callable[[], Iterator[np.ndarray]],
+        size: int,
+        notes: dict[str, Any],
+    ) -> caching.Entry:
+        if self.cache != "none":
+            empty = copy.deepcopy(notes)
+            try:
+                folder = self.cache_dir / name
+                return caching.open_or_build(folder, arrays, lambda: size, notes=notes)
+            except caching.CacheUnavailable as error:
+                self.cache_failed(error, "Holding the tokens in memory")
+                notes.update(empty)
+        return caching.build_in_memory(arrays(), notes)
+
+    def batch_bytes(self) -> int:
+        return self.request.batch_size * self.tokenizer.max_length * 24
+
+    def model_facts(self) -> dict[str, Any]:
+        return super().model_facts() | {"tokenizer": self.tokenizer}
+
+    def preprocessing(self) -> dict[str, Any]:
+        return {"model": self.tokenizer.name, "tokenizer": self.tokenizer.as_plain_values()}
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if self.trainer and self.trainer.training:
+            mask = batch["attention_mask"].numpy()
+            self.seen["texts"] += len(mask)
+            self.seen["truncated"] += batch.truncated
+            self.seen["real_tokens"] += int(mask.sum())
+            self.seen["tokens"] += mask.size
+        return batch
+
+    def truncated_share(self) -> float:
+        return self._truncated_share
+
+    def report(self) -> dict[str, Any]:
+        text = {
+            "model": self.tokenizer.name,
+            "max_length": self.tokenizer.max_length,
+            "real_token_share": self.seen["real_tokens"] / max(1, self.seen["tokens"]),
+            "truncated_share": self.truncated_share(),
+        }
+        return {"text": text}
+
+    def _sample_folder(self) -> str:
+        with suppress(OSError):
+            return str(sample.write_sample(self.cache_dir))
+        return str(sample.write_sample(None))
+
+    def _class_file(self, train: Path) -> Path | None:
+        if self.class_file != "auto":
+            return data_path("data.class_file", self.class_file) if self.class_file else None
+        beside = (self._folder(train) / name for name in CLASS_FILES)
+        return next(filter(Path.is_file, beside), None)
+
+    def _folder(self, train: Path) -> Path:
+        root = absolute(self.root or train.parent)
+        return root if os.path.isdir(root) else train.parent

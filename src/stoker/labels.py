@@ -1,0 +1,56 @@
+"""From the labels that people wrote to numbered classes."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from stoker.console import log
+from stoker.errors import UserError, some_of
+
+NO_LABEL = -1
+
+
+def is_integer(label: str) -> bool:
+    return re.fullmatch(r"-?[0-9]{1,18}", label) is not None
+
+
+def order_classes(labels: Iterable[str], where: str, advice: str) -> list[str]:
+    """The training split's classes, in order of number if all are numbers, and else of name."""
+    names = {one_spelling(name) for name in set(labels)}
+    if len(names) < 2:
+        raise UserError(
+            f"Classifying needs two classes or more, and {where} has "
+            f"{f'only {names.pop()!r}' if names else 'none'}. {advice}"
+        )
+    _warn_of_lookalikes(names)
+    numeric = all(map(is_integer, names))
+    return sorted(names, key=lambda name: (int(name) if numeric else 0, name))
+
+
+def label_numbers(
+    labels: Iterable[str], classes: Sequence[str], split: str, where: str
+) -> dict[str, int]:
+    """The class number of each of a split's labels."""
+    known = {name: number for number, name in enumerate(classes)}
+    numbers = {name: known.get(one_spelling(name), NO_LABEL) for name in set(labels)}
+    if unknown := sorted(name for name, number in numbers.items() if number == NO_LABEL):
+        raise UserError(
+            f"The {split} split, {where}, has labels that training lacks: "
+            f"{some_of(unknown)}. The known classes are {some_of(classes, 100)}. "
+            "Correct the labels, or add training samples for them."
+        )
+    return numbers
+
+
+def one_spelling(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS stores é as two characters.
+
+
+def _warn_of_lookalikes(names: set[str]) -> None:
+    """They stay apart, since `A` and `a` can be two classes, but a slip is more likely."""
+    alike: dict[str, list[str]] = {}
+    for name in sorted(names):
+        plain = unicodedata.normalize("NFKC", name).casefold().strip(". ")
+        alike.setdefault(re.sub(r"^0+(?=\d)", "", plain), []).append(name)
+    if groups := [" and ".join(map(repr, group)) for group in alike.values() if len(group) > 1]:
+        log.warning(f"These count as separate classes: {some_of(groups)}. Rename any that are one.")

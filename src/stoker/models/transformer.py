@@ -1,0 +1,167 @@
+"""Any Hugging Face sequence classifier, and the choice and loading of its tokenizer."""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from stoker.console import log, say
+from stoker.errors import UserError
+from stoker.models.hub import from_hub
+from stoker.paths import absolute
+from stoker.text.table import Record
+from stoker.text.tokenizer import TYPE_SHIFT, TextInputs, Tokenizer
+
+ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+DEFAULT_LENGTH = 512
+MAX_UNKNOWN_SHARE = 0.05
+MAX_FRAGMENT_SHARE = 0.3  # Of tokens that only continue a word. English text has about 0.1.
+
+
+class TransformerNetwork(nn.Module):
+    def __init__(
+        self, num_classes: int, tokenizer: Tokenizer, name: str, train_embeddings: bool = False
+    ) -> None:
+        from transformers import AutoModelForSequenceClassification
+
+        super().__init__()
+        with _loading(tokenizer.name):  # This is what a `name` of auto came to.
+            self.model = AutoModelForSequenceClassification.from_pretrained(
+                tokenizer.name,
+                num_labels=num_classes,
+                ignore_mismatched_sizes=True,
+                dtype=torch.float32,
+                trust_remote_code=False,
+            )
+        self.model.config.pad_token_id = tokenizer.pad_id  # A decoder finds a text's end by it.
+        if not train_embeddings:
+            with suppress(NotImplementedError):  # A model of characters has no such table.
+                self.model.get_input_embeddings().requires_grad_(False)
+        self.takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
+        self.train()  # from_pretrained returns it in eval mode.
+
+    def forward(self, token_type_ids: torch.Tensor | None = None, **inputs: Any) -> torch.Tensor:
+        if self.takes_types:
+            inputs["token_type_ids"] = token_type_ids
+        return self.model(**inputs).logits
+
+
+def transformer_inputs(name: str) -> TextInputs:
+    return TextInputs(partial(_choose_tokenizer, name))
+
+
+def _choose_tokenizer(
+    name: str, sample: Callable[[int], list[Record]], max_length: int | None
+) -> Tokenizer:
+    records = sample(500)
+    texts = [record.text[:1000] for record in records]
+    chosen = ENGLISH if name == "auto" else name
+    loaded, config = _load(chosen)
+    unknown, fragments = _strangeness(loaded, texts)
+    if name == "auto" and (unknown > MAX_UNKNOWN_SHARE or fragments > MAX_FRAGMENT_SHARE):
+        say(
+            "model",
+            f"the English default does not know this text ({unknown:.0%} unknown tokens, "
+            f"{fragments:.0%} word fragments), so a multilingual one is used",
+        )
+        chosen = MULTILINGUAL
+        loaded, config = _load(chosen)
+        unknown, _ = _strangeness(loaded, texts)
+    if unknown > MAX_UNKNOWN_SHARE:
+        log.warning(
+            f"{chosen} does not know {unknown:.0%} of the tokens in this text. "
+            "Choose a model.name for its language, or pass model=text_scratch."
+        )
+
+    probe = loaded(texts[0], records[0].pair and records[0].pair[:1000])
+    facts = {
+        "name": _folder_or_name(chosen),
+        "vocab_size": len(loaded),
+        "max_length": _max_length(chosen, loaded, config, max_length),
+        "pad_id": _pad_id(chosen, loaded),
+        "pad_side": loaded.padding_side,
+        "has_types": any(probe.get("token_type_ids", ())),
+    }
+    if backend := getattr(loaded, "backend_tokenizer", None):
+        backend.no_truncation()
+        return Tokenizer(definition=backend.to_str(), **facts)
+    vocabulary = sorted(loaded.get_vocab().items())
+    definition = ascii([type(loaded).__name__, loaded.init_kwargs, vocabulary])
+    return PythonTokenizer(definition=definition, loaded=loaded, **facts)
+
+
+@dataclass(frozen=True)
+class PythonTokenizer(Tokenizer):
+    """One of the few that exist only in transformers' own Python, such as CANINE's."""
+
+    loaded: Any = None
+
+    def encode(self, records: Sequence[Record]) -> tuple[list[np.ndarray], list[bool]]:
+        rows, cut = [], []
+        for _, text, pair, *_ in records:
+            tokens = self.loaded(text, pair, verbose=False)
+            cut.append(len(tokens["input_ids"]) > self.max_length)
+            if cut[-1]:
+                tokens = self.loaded(text, pair, truncation=True, max_length=self.max_length)
+            types = np.array(tokens["token_type_ids"] if self.has_types else 0, np.int32)
+            rows.append(np.array(tokens["input_ids"], np.int32) | types << TYPE_SHIFT)
+        return rows, cut
+
+
+def _load(name: str) -> tuple[Any, Any]:
+    from transformers import AutoConfig, AutoTokenizer
+
+    source = _folder_or_name(name)
+    with _loading(name):
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        loaded = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
+        if len(loaded) <= len(loaded.all_special_ids):  # transformers makes up an empty one.
+            raise ValueError("its tokenizer's files are missing")
+    return loaded, config
+
+
+def _folder_or_name(name: str) -> str:
+    return str(absolute(name)) if os.path.isdir(absolute(name)) else name
+
+
+def _loading(name: str) -> Any:
+    return from_hub(name, "a text classifier", " model=text_scratch needs no download.")
+
+
+def _strangeness(loaded: Any, texts: list[str]) -> tuple[float, float]:
+    """The share of unknown tokens, and that of WordPiece tokens that continue a word."""
+    rows = loaded(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    ids = [token for row in rows for token in row]
+    fragments = sum(token.startswith("##") for token in loaded.convert_ids_to_tokens(ids))
+    return ids.count(loaded.unk_token_id) / max(1, len(ids)), fragments / max(1, len(ids))
+
+
+def _max_length(name: str, loaded: Any, config: Any, asked: int | None) -> int:
+    positions = getattr(config, "max_position_embeddings", None) or -1
+    if "roberta" in config.model_type or config.model_type in ("camembert", "longformer", "mpnet"):
+        positions -= (config.pad_token_id or 0) + 1  # Their positions start after the pad id.
+    limit = positions if positions > 0 else None
+    if asked and limit and asked > limit:
+        raise UserError(
+            f"data.max_length={asked} is more than the {limit} tokens that {name} takes."
+        )
+    length = asked or min(DEFAULT_LENGTH, loaded.model_max_length, limit or DEFAULT_LENGTH)
+    if not asked and loaded.model_max_length > 10**6:
+        say("tokens", f"{name} states no maximum length, so texts are cut at {length} tokens")
+    return length
+
+
+def _pad_id(name: str, loaded: Any) -> int:
+    if loaded.pad_token_id is not None:
+        return loaded.pad_token_id
+    stand_in = next((n for n in (loaded.eos_token_id, loaded.unk_token_id) if n is not None), 0)
+    say("tokens", f"{name} has no pad token, so {loaded.convert_ids_to_tokens(stand_in)} pads")
+    return stand_in

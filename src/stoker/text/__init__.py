@@ -1,0 +1,1 @@
+"""Labelled texts: finding and reading tables, tokenising, padding and streaming."""

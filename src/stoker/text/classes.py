@@ -1,0 +1,41 @@
+"""The classes of a text dataset: its labels, or the names that a file gives to them."""
+
+import re
+from pathlib import Path
+
+from stoker.console import log, say
+from stoker.errors import UserError, some_of
+from stoker.labels import is_integer, one_spelling
+from stoker.textfile import read_text
+
+
+def named_classes(labels: list[str], path: Path, encoding: str | None) -> dict[str, str]:
+    """Each label and its class name, in the order of the file. `labels` are training's."""
+    lines = [one_spelling(line.strip()) for line in read_text(path, encoding).split("\n")]
+    names = [line for line in lines if line]
+    numbered = [re.fullmatch(r"(-?[0-9]+)[\s,:.]+(.+)", name) for name in names]
+    trailing = [re.fullmatch(r"(.+?)[\t,:]\s*(-?[0-9]+)", name) for name in names]
+    if set(labels) <= set(names):
+        classes = {name: name for name in names}
+    elif all(numbered):
+        classes = {match[1]: match[2] for match in numbered if match}
+    elif all(trailing):
+        classes = {match[2]: match[1] for match in trailing if match}
+    else:
+        spelt = {int(label) if is_integer(label) else -1: label for label in labels}  # 1 or 01.
+        starts = [n for n in (0, 1) if spelt.keys() <= set(range(n, n + len(names)))]
+        if len(starts) > 1:
+            raise UserError(
+                f"The labels, {some_of(labels)}, could count the {len(names)} names in {path} from "
+                "0 or from 1. Start each line with its number, or pass data.class_file=null."
+            )
+        classes = {spelt.get(n, str(n)): name for at in starts for n, name in enumerate(names, at)}
+    if not classes.keys() >= set(labels) or len(set(classes.values())) != len(names):
+        raise UserError(
+            f"{path} does not give one name to each of the labels {some_of(labels)}. It holds "
+            f"{some_of(names)}. Write one name a line, or pass data.class_file=null."
+        )
+    say("classes", f"named by {path}")
+    if unused := sorted(classes[label] for label in classes.keys() - set(labels)):
+        log.warning(f"These classes have no training sample: {some_of(unused)}.")
+    return classes

@@ -1,0 +1,63 @@
+"""Pad texts into a batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from stoker.loading.batch import Batch
+from stoker.text.tokenizer import TYPE_SHIFT
+
+
+@dataclass(frozen=True)
+class PadCollate:
+    """Pads each batch to its own longest text. It is also a `collate_fn` for any `DataLoader`."""
+
+    pad_id: int
+    side: Literal["left", "right"] = "right"
+    multiple: int = 1  # 8 suits tensor cores.
+    min_length: int = 0
+    max_length: int | None = None  # Rounding up to the multiple never goes beyond this.
+
+    def __call__(self, samples: Sequence[Mapping[str, Any]]) -> Batch:
+        """Each sample has `input_ids`, and may have `token_type_ids`, a `label` and so on."""
+        rows = [np.asarray(sample["input_ids"], np.int64) for sample in samples]
+        if has_types := "token_type_ids" in samples[0]:
+            types = (np.asarray(sample["token_type_ids"], np.int64) for sample in samples)
+            rows = [row | kinds << TYPE_SHIFT for row, kinds in zip(rows, types, strict=True)]
+        batch = self.stack(rows, has_types)
+        for key in samples[0]:
+            if key not in batch:
+                batch[key] = default_collate([sample[key] for sample in samples])
+        return batch
+
+    def stack(self, rows: Sequence[np.ndarray], has_types: bool) -> Batch:
+        lengths = np.array([len(row) for row in rows])
+        return self.gather(np.concatenate(rows), lengths.cumsum() - lengths, lengths, has_types)
+
+    def gather(
+        self, tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, has_types: bool
+    ) -> Batch:
+        """A batch of the runs of `tokens` that have these starts and lengths."""
+        longest = max(lengths.tolist())
+        rounded = -(-max(longest, self.min_length) // self.multiple) * self.multiple
+        width = max(longest, min(rounded, self.max_length or rounded))
+        if self.side == "right":
+            places = np.arange(width)
+            real = places < lengths[:, None]
+        else:
+            places, starts = np.arange(-width, 0), starts + lengths
+            real = places >= -lengths[:, None]
+        ids = np.where(
+            real, tokens.take(starts[:, None] + places, mode="clip"), np.int64(self.pad_id)
+        )
+        batch = Batch(
+            input_ids=torch.from_numpy(ids & (1 << TYPE_SHIFT) - 1 if has_types else ids),
+            attention_mask=torch.from_numpy(real.astype(np.int64)),
+        )
+        if has_types:
+            batch["token_type_ids"] = torch.from_numpy(ids >> TYPE_SHIFT)
+        return batch

@@ -1,0 +1,198 @@
+"""Batches from files that are too large to index.
+
+An epoch's pieces (byte ranges of the files) are put in a seeded order, and each rank takes a
+stretch of it. Workers read and tokenise pieces, and a shuffle buffer mixes their records.
+"""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import chain, count, groupby, islice, repeat
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from stoker.loading.batch import Batch
+from stoker.loading.plan import (
+    Purpose,
+    Run,
+    Step,
+    bucketed,
+    pool_steps,
+    seed_for,
+    shares_of,
+    step_sizes,
+)
+from stoker.text.collate import PadCollate
+from stoker.text.scan import Pieces, changed
+from stoker.text.tokenizer import Tokenizer
+
+
+class Sample(NamedTuple):
+    tokens: np.ndarray
+    label: int
+    row: int
+    cut: bool
+
+
+@dataclass(frozen=True)
+class PieceFetcher:
+    """One split's records in a piece. A validation split may be a share of training's pieces."""
+
+    suits_threads: ClassVar[bool] = True
+
+    pieces: Pieces
+    tokenizer: Tokenizer
+    numbers: dict[str, int]  # The class of each label.
+    held_share: float = 0.0
+    held: bool = False  # Whether this split is the share that is held out, or the rest.
+    seed: int = 0
+
+    def counts(self) -> np.ndarray:
+        """The split's records in each piece."""
+        sizes = np.array([piece.rows for piece in self.pieces.pieces])
+        held = np.diff(np.floor(np.cumsum([0, *sizes]) * self.held_share)).astype(np.int64)
+        return held if self.held else sizes - held
+
+    def __call__(self, rows: np.ndarray, seed: int) -> list[Sample]:
+        number, start, stop = rows.tolist()
+        piece, records = self.pieces.pieces[number], self.pieces.read(number)
+        places = np.flatnonzero(
+            held_out(self.pieces, number, self.held_share, self.seed) == self.held
+        )
+        places = places[start:stop].tolist()
+        records = [records[place] for place in places]
+        if any(record.label not in self.numbers for record in records):
+            raise changed(self.pieces.tables[piece.table])
+        return [
+            Sample(tokens, self.numbers[record.label], piece.first_row + place, cut)
+            for place, record, tokens, cut in zip(
+                places, records, *self.tokenizer.encode(records), strict=True
+            )
+        ]
+
+
+def held_out(pieces: Pieces, number: int, share: float, seed: int) -> np.ndarray:
+    """Which of a piece's records are held out for validation."""
+    piece = pieces.pieces[number]
+    held = int((piece.first_row + piece.rows) * share) - int(piece.first_row * share)
+    rng = np.random.default_rng(seed_for(Purpose.HOLD_OUT, seed, number))
+    return rng.permutation(piece.rows) < held
+
+
+@dataclass
+class TextStream(IterableDataset):
+    """A loader's schedule. In a plain `DataLoader`, with `batch_size=None`, it yields one pass."""
+
+    fetcher: PieceFetcher
+    collate: PadCollate
+    batch_size: int
+    seed: int
+    train: bool
+    drop_last: bool = False
+    buffer: int = 0  # Records in the shuffle buffer. With none, the order is that of the files.
+    bucket: bool = False
+    steps_per_epoch: int | None = None  # None makes an epoch one pass.
+    rank: int = 0
+    ranks: int = 1
+    _rest: tuple[int, Iterator[Any]] | None = field(default=None, init=False, repr=False)
+
+    def __len__(self) -> int:
+        whole, tail = self._batch_sizes(self.rank)
+        return self.steps_per_epoch or whole + len(tail)
+
+    def __iter__(self) -> Iterator[Batch]:
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        mine = replace(self, rank=self.rank * workers + worker, ranks=self.ranks * workers)
+        batches = mine._one_pass(lambda steps: (self.fetcher(*step) for step in steps), 0)
+        return (batch for _, batch in batches)
+
+    def batches(self, run: Run, epoch: int) -> Generator[tuple[int, Batch], None, None]:
+        if not self.steps_per_epoch:
+            yield from self._one_pass(run, epoch if self.train else 0)
+            return
+        # Each epoch takes up the stream where the last one left it.
+        start = epoch * self.steps_per_epoch
+        if self._rest is None or self._rest[0] > start:
+            steps = len(replace(self, steps_per_epoch=None))
+            passes = (self._one_pass(run, number) for number in count(start // steps))
+            self._rest = start - start % steps, chain.from_iterable(passes)
+        at, rest = self._rest
+        for step, item in enumerate(islice(rest, start - at, start - at + len(self)), start + 1):
+            self._rest = step, rest
+            yield item
+
+    def in_order(self) -> "TextStream":
+        return replace(self, bucket=False)
+
+    def close(self) -> None:
+        """Let go of the pass in hand, whose workers are about to stop."""
+        self._rest = None
+        self.fetcher.pieces.close()
+
+    def _one_pass(self, run: Run, number: int) -> Generator[tuple[int, Batch], None, None]:
+        rng = np.random.default_rng(seed_for(Purpose.BATCH, self.seed, number, self.rank))
+        whole, tail = self._batch_sizes(self.rank)
+        pool = pool_steps(whole) if self.bucket else 1
+        with closing(run(self._steps(number))) as pieces:
+            samples = _shuffled(chain.from_iterable(pieces), self.buffer, rng)
+            for done in range(0, whole, pool):
+                pooled = list(islice(samples, min(pool, whole - done) * self.batch_size))
+                order: Any = range(len(pooled))
+                if self.bucket:
+                    lengths = np.array([len(sample.tokens) for sample in pooled])
+                    order = bucketed(lengths, self.batch_size, rng).tolist()
+                for at in range(0, len(pooled), self.batch_size):
+                    yield self._batch([pooled[n] for n in order[at : at + self.batch_size]])
+            for size in tail:
+                yield self._batch(list(islice(samples, size)))
+
+    def _batch(self, samples: list[Sample]) -> tuple[int, Batch]:
+        tokens, labels, rows, cut = zip(*samples, strict=True)
+        batch = self.collate.stack(tokens, self.fetcher.tokenizer.has_types)
+        batch["label"], batch["index"] = torch.tensor(labels), torch.tensor(rows)
+        batch.truncated = sum(cut)
+        return len(samples), batch
+
+    def _steps(self, number: int) -> Iterator[Step]:
+        """(piece, start, stop) for each piece that has records in this rank's stretch."""
+        shares = [
+            w * self.batch_size + sum(t) for w, t in map(self._batch_sizes, range(self.ranks))
+        ]
+        start, stop = sum(shares[: self.rank]), sum(shares[: self.rank + 1])
+        counts = self.fetcher.counts().tolist()
+        for piece in self._piece_order(number):
+            if max(start, 0) < min(stop, counts[piece]):
+                yield Step(np.array([piece, max(start, 0), stop]), 0)
+            start, stop = start - counts[piece], stop - counts[piece]
+
+    def _piece_order(self, number: int) -> list[int]:
+        pieces = self.fetcher.pieces.pieces
+        # The pieces of a file that cannot be entered in the middle stay together.
+        keys = [-1 - p.table if p.position is None else at for at, p in enumerate(pieces)]
+        runs = [list(run) for _, run in groupby(range(len(pieces)), keys.__getitem__)]
+        if self.buffer:
+            np.random.default_rng(seed_for(Purpose.ORDER, self.seed, number)).shuffle(runs)
+        return [piece for run in runs for piece in run]
+
+    def _batch_sizes(self, rank: int) -> tuple[int, list[int]]:
+        """A rank's number of whole batches in a pass, and the sizes of those after."""
+        total = int(self.fetcher.counts().sum())
+        whole, tail = step_sizes(total, self.batch_size, self.ranks, self.train, self.drop_last)
+        return whole, shares_of(tail, rank, self.ranks)
+
+
+def _shuffled(samples: Iterable[Sample], size: int, rng: np.random.Generator) -> Iterator[Sample]:
+    samples = iter(samples)
+    if not size:
+        yield from samples
+        return
+    buffer = list(islice(samples, size))
+    places = chain.from_iterable(rng.integers(size, size=4096).tolist() for _ in repeat(None))
+    for sample, place in zip(samples, places, strict=False):
+        buffer[place], sample = sample, buffer[place]
+        yield sample
+    yield from (buffer[place] for place in rng.permutation(len(buffer)))

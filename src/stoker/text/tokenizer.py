@@ -1,0 +1,69 @@
+"""Texts to token numbers. This needs only the `tokenizers` library, which imports at once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import tokenizers
+
+from stoker.text.table import Record
+
+TYPE_SHIFT = 24  # A token's type, which tells the texts of a pair apart, is stored above its id.
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str  # Of the model that it belongs to.
+    definition: str  # The JSON of a `tokenizers.Tokenizer`.
+    vocab_size: int
+    max_length: int
+    pad_id: int
+    pad_side: Literal["left", "right"] = "right"
+    has_types: bool = False
+
+    def encode(self, records: Sequence[Record]) -> tuple[list[np.ndarray], list[bool]]:
+        """The tokens of each record, and whether it was cut to `max_length`."""
+        inputs = [r.text if r.pair is None else (r.text, r.pair) for r in records]
+        rows, cut = [], []
+        for encoding in self.backend.encode_batch_fast(inputs):
+            row = np.array(encoding.ids, np.int32)
+            if self.has_types:
+                row |= np.array(encoding.type_ids, np.int32) << TYPE_SHIFT
+            cut.append(len(row) > self.max_length)
+            rows.append(row[_kept(encoding.sequence_ids, self.max_length)] if cut[-1] else row)
+        return rows, cut
+
+    @cached_property
+    def backend(self) -> Any:
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.no_padding()
+        backend.no_truncation()  # Its own takes time and memory quadratic in a pair's length.
+        return backend
+
+    def as_plain_values(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(Tokenizer)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "backend"}
+
+
+@dataclass(frozen=True)
+class TextInputs:
+    """What a network expects of its texts: how to get its tokenizer."""
+
+    # From (a function that samples so many training records, data.max_length).
+    tokenizer: Callable[[Callable[[int], list[Record]], int | None], Tokenizer]
+
+
+def _kept(owners: list[int | None], limit: int) -> np.ndarray:
+    """Which tokens stay: the special ones and the start of each text. The longer is cut first."""
+    owner = np.array([-1 if text is None else text for text in owners])
+    first, second = np.flatnonzero(owner == 0), np.flatnonzero(owner == 1)
+    room = limit - (len(owner) - len(first) - len(second))
+    short, long = (first, second) if len(first) <= len(second) else (second, first)
+    share = min(len(short), room // 2)
+    kept = np.ones(len(owner), bool)
+    kept[short[share:]] = kept[long[room - share :]] = False
+    return kept

@@ -1,0 +1,65 @@
+"""Tokenise a split once, and make batches from the cached tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import tokenizers
+import torch
+
+from stoker.console import say
+from stoker.loading.batch import Batch
+from stoker.loading.cache import Entry, fingerprint, in_parallel
+from stoker.text.collate import PadCollate
+from stoker.text.scan import Scan, Store
+from stoker.text.tokenizer import Tokenizer
+
+
+def tokenise(scan: Scan, tokenizer: Tokenizer, store: Store, threads: int) -> Entry:
+    """Each row's tokens. The entry's note `truncated` counts the texts that were cut."""
+    notes: dict[str, Any] = {"truncated": 0}
+
+    def arrays() -> Iterator[np.ndarray]:
+        say("cache", f"tokenising {len(scan):,} texts of {scan.where}")
+        pieces = in_parallel(
+            lambda piece: tokenizer.encode(scan.pieces.read(piece)),
+            len(scan.pieces),
+            threads=threads,
+            chunk=1,
+            label="tokenising",
+        )
+        for rows, cut in pieces:
+            notes["truncated"] += sum(cut)
+            yield from rows
+        scan.pieces.close()
+
+    contents = tokenizer.definition.encode(), tokenizer.max_length, tokenizer.has_types
+    key = fingerprint(scan.key, *contents, tokenizers.__version__)
+    expected = min(2 * scan.file_bytes, 4 * tokenizer.max_length * len(scan))
+    return store(f"tokens-{key}", arrays, expected, notes)
+
+
+@dataclass(frozen=True)
+class TextFetcher:
+    """Row `i` of a split is text `rows[i]` of `tokens`, and has the label `labels[i]`."""
+
+    suits_threads: ClassVar[bool] = True
+
+    tokens: Entry
+    rows: np.ndarray
+    labels: np.ndarray
+    lengths: np.ndarray
+    collate: PadCollate
+    has_types: bool
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __call__(self, rows: np.ndarray, seed: int) -> Batch:
+        starts = self.tokens.offsets.take(self.rows.take(rows))
+        lengths = self.lengths.take(rows)
+        batch = self.collate.gather(self.tokens.values, starts, lengths, self.has_types)
+        batch["label"] = torch.from_numpy(self.labels.take(rows))
+        batch["index"] = torch.from_numpy(rows.astype(np.int64))
+        return batch
