@@ -121,7 +121,8 @@ def memory(folder: Path, rounds: int) -> None:
     """Set up on a cold cache and load one whole epoch, in a process that is watched from here."""
     script = (
         "import sys, stoker; data = stoker.datamodule(*sys.argv[1:]); "
-        "assert sum(len(b['label']) for b in data.train_dataloader()) == data.summary.counts['train']"
+        "texts = sum(len(batch['label']) for batch in data.train_dataloader()); "
+        "assert texts == data.summary.counts['train']"
     )
     for count in (500_000, 5_000_000):
         with tempfile.TemporaryDirectory() as scratch:

@@ -4,26 +4,20 @@ defaults:
   - _self_
   - task: train
   - trainer: default
+  - module: classifier
   - optim: adamw
   - model: cifar_resnet
   - augment: cifar
   - sampler: shuffle
   - loader: auto
   - data: cifar
+  - correction: null
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 seed: 0
 run_dir: null # runs/<date>_<time>
-
-module: # The LightningModule around the network.
-  _target_: stoker.models.classifier.Classifier
-  label_smoothing: 0.1
-
-monitor: # What selects best.ckpt.
-  metric: val_accuracy
-  mode: max
 
 inputs: # What the network expects of its images. A pretrained model's file replaces this.
   _target_: stoker.images.device.ModelInputs

@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 from hypothesis import settings
@@ -56,3 +57,11 @@ def load_text():
     yield make
     for datamodule in made:
         datamodule.close()
+
+
+@pytest.fixture
+def closed_port():
+    """A port of this machine that is held, and on which nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]

@@ -54,7 +54,7 @@ def test_commas_sweep_unless_the_whole_is_a_path(tmp_path):
     "choice", [f"{group}={path.stem}" for group, files in options(CONF).items() for path in files]
 )
 def test_every_option_composes_and_passes_the_check(choice):
-    cfg = compose([choice])
+    cfg = compose([choice, *["data.train._target_=builtins.list"] * (choice == "data=custom")])
     check_config(cfg)
     assert cfg.data._target_.startswith("stoker.datamodules.")
 

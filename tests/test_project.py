@@ -15,10 +15,12 @@ from stoker.config.compose import CONF, compose, options
 LAYERS = [
     "tasks",
     "config",
+    "examples",
     "datamodules",
     "models",
     "training",
     "reports",
+    "arrays",
     "images",
     "text",
     "loading",
@@ -74,7 +76,7 @@ def test_imports_point_down_the_layers():
     for depth, layer in enumerate(LAYERS):
         forbidden = [f"stoker.{above}" for above in ["cli", *LAYERS[:depth]]]
         forbidden += ["hydra", "omegaconf"] * (depth > LAYERS.index("config"))
-        forbidden += ["lightning", "transformers"] * (depth >= LAYERS.index("images"))
+        forbidden += ["lightning", "transformers"] * (depth >= LAYERS.index("arrays"))
         for path in (PROJECT / "src/stoker" / layer).glob("*.py"):
             for node in ast.walk(ast.parse(path.read_bytes())):
                 if isinstance(node, ast.Import | ast.ImportFrom):

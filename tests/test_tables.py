@@ -164,6 +164,16 @@ def test_an_ambiguous_file_shows_its_columns_and_names_the_key(read):
     assert len(read(text, "data.txt", delimiter="_!_")) == 30
 
 
+def test_a_first_sample_with_an_odd_label_is_not_taken_for_a_header(read):
+    rows = [
+        ("今天的新闻标题很长很长", "n/a"),
+        *((f"新闻标题第{at}条很长很长", str(at % 3)) for at in range(30)),
+    ]
+    with pytest.raises(UserError, match=r"data\.header"):
+        read(as_csv(rows, None))
+    assert read(as_csv(rows[1:], ("题目", "编码"))) == rows[1:]
+
+
 def test_a_class_may_have_the_name_of_a_column(read):
     rows = [("a short one", "review"), ("hello there", "review"), *PLAIN]
     assert read(as_csv(rows, None)) == rows

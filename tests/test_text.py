@@ -120,6 +120,11 @@ def test_bad_rows_follow_on_error(load_text, tmp_path):
     assert (rows_of(data), data.summary.skipped) == (ROWS, 2)
 
 
+def test_a_label_that_occurs_once_is_pointed_out(load_text, tmp_path, capsys):
+    load_text(write(tmp_path / "a.csv", as_csv([*ROWS, ("Total", "60")])))
+    assert "occur only once, and may be slips: '60'" in capsys.readouterr().err
+
+
 def test_a_wrong_column_of_endless_labels_is_refused(load_text, table, monkeypatch):
     monkeypatch.setattr("stoker.text.scan.MAX_CLASSES", 50)
     with pytest.raises(UserError, match="more than 50 different labels"):

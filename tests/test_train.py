@@ -116,7 +116,8 @@ def test_a_last_batch_of_one_and_a_dataset_smaller_than_a_batch_both_train(pets,
 def test_without_validation_the_final_weights_are_tested(pets, override):
     result = train(pets, override)
     assert result["best_epoch"] is None
-    assert set(result["metrics"]) == {"train_loss", "train_accuracy", "test_loss", "test_accuracy"}
+    assert set(result["metrics"]) >= {"train_loss", "train_accuracy", "test_loss", "test_accuracy"}
+    assert not [name for name in result["metrics"] if name.startswith("val")]
     assert checkpoint("best")["global_step"] == checkpoint("last")["global_step"] == 10
 
 

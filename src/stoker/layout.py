@@ -39,7 +39,7 @@ def split_named(name: str, *, exactly: bool = False) -> str | None:
     if exactly:
         return _SPLITS.get(name.lower())
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    stems = (re.sub(r"(set|list|data)$", "", word) for word in words)
+    stems = (re.sub(r"^[xy]|(set|list|data)$", "", word) for word in words)
     splits = {_SPLITS[stem] for stem in stems if stem in _SPLITS}
     return splits.pop() if len(splits) == 1 else None
 

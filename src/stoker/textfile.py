@@ -66,7 +66,7 @@ class Lines:
             for codec, name in _LEGACY.items():
                 with suppress(UnicodeDecodeError):
                     readings += f"\n  as {name:<7}{data[start:].decode(codec).strip()[:50]!r}"
-        seen = f"\nThe line reads{readings}" if readings else ""
+        seen = f"\nThe line reads{readings}" if readings else " It holds a NUL." * ("\0" in line)
         where = f"{self.path}, line {self.number},"
         return UserError(f"{where} is not {self.encoding} text. {_ADVICE}{seen}")
 

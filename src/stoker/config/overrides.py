@@ -19,7 +19,7 @@ def quote_override(override: str, sweeping: bool) -> str:
     if not equals or value == "null" or key.startswith(("-", "~")):
         return override
     is_text = _TEXT_KEY.fullmatch(key.lstrip("+"))
-    if _parses(override) and (not is_text or value.startswith(("'", '"'))):
+    if _parses(override) and (not is_text or value.startswith(("'", '"', "{_target_"))):
         return override
     values = value.split(",") if sweeping and not os.path.exists(value) else [value]
     return f"{key}={','.join(map(_quoted, values))}"

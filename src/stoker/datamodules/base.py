@@ -1,20 +1,22 @@
 """What every data module shares: resolved loader settings, one engine, and the Trainer's hooks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 
 from stoker.console import log, size
 from stoker.errors import SampleError, UserError
+from stoker.labels import NO_LABEL
 from stoker.loading.batch import to_device
-from stoker.loading.cache import CacheMode, CacheUnavailable, Entry
+from stoker.loading.cache import CacheMode, CacheUnavailable, Mappable
 from stoker.loading.host import Host, detect_host
 from stoker.loading.loader import Engine, Loader, make_engine
-from stoker.loading.plan import Schedule
+from stoker.loading.plan import Plan, Sampler, Schedule, Sequential
 from stoker.loading.settings import LoaderRequest, Settings, Workload, resolve
 from stoker.loading.worker import Fetcher
 
@@ -25,13 +27,14 @@ class DataSummary:
 
     name: str
     classes: list[str]
-    counts: dict[str, int]
-    cache: str
-    cache_bytes: int
+    counts: dict[str, int] = field(default_factory=lambda: {"train": 0, "val": 0, "test": 0})
+    cache: str = "none"
+    cache_bytes: int = 0
     is_sample: bool = False
     sample_note: str | None = None
     skipped: int = 0
     skipped_samples: list[str] = field(default_factory=list)
+    class_counts: list[int] = field(default_factory=list)  # In training; empty if unknown.
     unlabelled: list[str] = field(default_factory=list)  # Splits that cannot be scored.
 
 
@@ -41,8 +44,16 @@ class DataModule(LightningDataModule):
     summary: DataSummary
     settings: Settings
 
-    def __init__(self, loader: LoaderRequest, host: Host | None, cache: CacheMode = "none") -> None:
+    def __init__(
+        self,
+        loader: LoaderRequest,
+        sampler: Sampler,
+        seed: int,
+        host: Host | None,
+        cache: CacheMode = "none",
+    ) -> None:
         super().__init__()
+        self.sampler, self.seed = sampler, seed
         self.cache = loader.prefer.cache if cache == "auto" else cache
         self._may_skip_cache = cache == "auto"
         self.request, self.host = loader, host or detect_host()
@@ -63,7 +74,8 @@ class DataModule(LightningDataModule):
 
     def model_facts(self) -> dict[str, Any]:
         """What a network or LightningModule is given, if it has a parameter of that name."""
-        return {"num_classes": len(self.classes)} if self.classes else {}
+        facts = {"num_classes": len(self.classes), "class_counts": self.summary.class_counts}
+        return {name: value for name, value in facts.items() if value}
 
     def report(self) -> dict[str, Any]:
         """Further parts of `result.json`, once training has ended."""
@@ -79,7 +91,7 @@ class DataModule(LightningDataModule):
         log.warning(f"{error.cause} {instead} instead; see data.cache_dir.")
         self.cache = "none"
 
-    def settle_cache(self, entries: list[Entry]) -> int:
+    def settle_cache(self, entries: Sequence[Mappable]) -> int:
         """Decide between RAM and disk for these entries, and return their size."""
         total = sum(entry.nbytes for entry in entries)
         if self.cache == "memory" and total > self.host.spare_ram:
@@ -92,6 +104,17 @@ class DataModule(LightningDataModule):
             self.host = replace(self.host, available_ram=self.host.available_ram - total)
         self.cache = "disk" if self.cache == "auto" else self.cache
         return total
+
+    def plan(self, split: str, labels: np.ndarray, lengths: np.ndarray | None = None) -> Plan:
+        """A split's plan, which also enters its size in the summary."""
+        train, request = split == "train", self.request
+        self.summary.counts[split] = len(labels)
+        if train and self.classes and labels.min() != NO_LABEL:
+            self.summary.class_counts = np.bincount(labels, minlength=len(self.classes)).tolist()
+        sampler = self.sampler if train else Sequential()
+        return Plan(
+            labels, sampler, request.batch_size, self.seed, train, request.drop_last, lengths
+        )
 
     def serve(
         self,

@@ -22,9 +22,10 @@ from stoker.images.pixels import Pixels
 from stoker.images.sources import Found
 from stoker.images.splits import Split, find_classes, number_labels
 from stoker.layout import Locations
+from stoker.loading.balance import long_tail
 from stoker.loading.cache import CacheMode, CacheUnavailable, cache_folder
 from stoker.loading.host import Host
-from stoker.loading.plan import Plan, Sampler, Sequential, hold_out
+from stoker.loading.plan import Sampler, hold_out
 from stoker.loading.settings import LoaderRequest
 from stoker.paths import data_path, refuse_inside_data
 
@@ -45,6 +46,7 @@ class ImageDataModule(DataModule):
         val: str | None = None,
         test: str | None = None,
         val_share: Annotated[float, Ge(0), Lt(1)] = 0.1,
+        imbalance: Annotated[float, Ge(1)] | None = None,
         image_size: Size = 224,
         store_size: Size | Literal["auto"] | None = "auto",
         max_megapixels: Annotated[float, Gt(0)] = 120,
@@ -54,7 +56,7 @@ class ImageDataModule(DataModule):
         seed: int = 0,
         host: Host | None = None,
     ) -> None:
-        super().__init__(loader, host, cache)
+        super().__init__(loader, sampler, seed, host, cache)
         if not isinstance(inputs, ModelInputs):
             raise UserError(
                 "This model does not take images. Try model=timm or model=cifar_resnet."
@@ -67,8 +69,8 @@ class ImageDataModule(DataModule):
         )
         if cache != "none":
             refuse_inside_data("data.cache_dir", self.locations.cache_dir, [root, *named.values()])
-        self.reader, self.augment, self.sampler, self.inputs = reader, augment, sampler, inputs
-        self.val_share, self.seed, self.on_error = val_share, seed, on_error
+        self.reader, self.augment, self.inputs = reader, augment, inputs
+        self.val_share, self.imbalance, self.on_error = val_share, imbalance, on_error
         self.image_size, self.max_megapixels = image_size, max_megapixels
         self.store_size = round(image_size * 8 / 7) if store_size == "auto" else store_size
 
@@ -93,12 +95,14 @@ class ImageDataModule(DataModule):
             train = self.splits["train"]
             kept, held = hold_out(train.labels, self.val_share, self.seed)
             self.splits |= {"train": train.only(kept), "val": train.only(held)}
+        if self.imbalance:
+            train = self.splits["train"]
+            self.splits["train"] = train.only(long_tail(train.labels, self.imbalance, self.seed))
         self.splits = {name: split for name, split in self.splits.items() if len(split)}
 
         self.summary = DataSummary(
             name=found.name,
             classes=classes,
-            counts={name: len(self.splits.get(name, ())) for name in ("train", "val", "test")},
             cache=self.cache,
             cache_bytes=cache_bytes,
             is_sample=found.sample_note is not None,
@@ -126,15 +130,11 @@ class ImageDataModule(DataModule):
         refuse_faults([text for faults in self._unreadable().values() for text in faults.values()])
 
     def _serve_splits(self) -> None:
-        plans, fetchers, request = {}, {}, self.request
+        plans, fetchers = {}, {}
         for name, split in self.splits.items():
-            train = name == "train"
-            sampler = self.sampler if train else Sequential()
-            plans[name] = Plan(
-                split.labels, sampler, request.batch_size, self.seed, train, request.drop_last
-            )
-            fetchers[name] = ImageFetcher(split, self.augment.in_loader(train))
-        self.serve(plans, fetchers, batch_bytes=request.batch_size * 3 * self.image_size**2)
+            plans[name] = self.plan(name, split.labels)
+            fetchers[name] = ImageFetcher(split, self.augment.in_loader(name == "train"))
+        self.serve(plans, fetchers, batch_bytes=self.request.batch_size * 3 * self.image_size**2)
 
     def _fill_cache(self) -> int:
         """Cache every split, settle which mode that came to, and return the cache's size."""

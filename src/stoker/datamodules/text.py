@@ -15,7 +15,7 @@ from stoker.datamodules.base import DataModule, DataSummary, list_faults, refuse
 from stoker.errors import UserError
 from stoker.loading import cache as caching
 from stoker.loading.host import Host
-from stoker.loading.plan import Plan, Sampler, Sequential, hold_out
+from stoker.loading.plan import Sampler, hold_out
 from stoker.loading.settings import LoaderRequest, Positive
 from stoker.paths import absolute, data_path, refuse_inside_data
 from stoker.text import sample
@@ -58,7 +58,7 @@ class TextDataModule(DataModule):
         seed: int = 0,
         host: Host | None = None,
     ) -> None:
-        super().__init__(loader, host, cache)
+        super().__init__(loader, sampler, seed, host, cache)
         if not isinstance(inputs, TextInputs):
             raise UserError(
                 "This model has no tokenizer. Pass model=transformer or model=text_scratch, or "
@@ -70,9 +70,9 @@ class TextDataModule(DataModule):
         if cache != "none":
             refuse_inside_data("data.cache_dir", self.cache_dir, [root, *named.values()])
         self.sniffer = Sniffer(text_column, pair_column, label_column, header, delimiter, encoding)
-        self.sampler, self.inputs, self.class_file = sampler, inputs, class_file
+        self.inputs, self.class_file = inputs, class_file
         self.max_length, self.padding, self.pad_multiple = max_length, padding, pad_multiple
-        self.val_share, self.seed, self.on_error, self.bucket = val_share, seed, on_error, bucket
+        self.val_share, self.on_error, self.bucket = val_share, on_error, bucket
         self.seen = {"texts": 0, "truncated": 0, "real_tokens": 0, "tokens": 0}  # In training.
 
     def setup(self, stage: str | None = None) -> None:
@@ -101,23 +101,13 @@ class TextDataModule(DataModule):
         self.summary.cache = self.cache
         self._truncated_share = tokens["train"].notes["truncated"] / len(labels["train"])
 
-        plans, fetchers, request = {}, {}, self.request
+        plans, fetchers, has_types = {}, {}, self.tokenizer.has_types
         for split, (source, rows) in parts.items():
             if len(rows):
-                train, entry = split == "train", tokens[source]
+                entry = tokens[source]
                 own, lengths = labels[source][rows], entry.shapes[rows, 0]
-                plans[split] = Plan(
-                    own,
-                    self.sampler if train else Sequential(),
-                    request.batch_size,
-                    self.seed,
-                    train,
-                    request.drop_last,
-                    lengths if self.bucket else None,
-                )
-                has_types = self.tokenizer.has_types
+                plans[split] = self.plan(split, own, lengths if self.bucket else None)
                 fetchers[split] = TextFetcher(entry, rows, own, lengths, self.collate, has_types)
-                self.summary.counts[split] = len(rows)
         self.serve(plans, fetchers, self.batch_bytes(), nearly_free=True)
 
     def read(self) -> tuple[Corpus, dict[str, int]]:
@@ -140,9 +130,6 @@ class TextDataModule(DataModule):
         self.summary = DataSummary(
             name="generated_requests" if is_sample else name,
             classes=classes,
-            counts={"train": 0, "val": 0, "test": 0},
-            cache=self.cache,
-            cache_bytes=0,
             is_sample=is_sample,
             sample_note=sample.NOTE if is_sample else None,
             skipped=fault_count,

@@ -70,7 +70,9 @@ class TextStreamDataModule(TextDataModule):
                     bucket=self.bucket,
                     steps_per_epoch=self.steps_per_epoch if train else None,
                 )
-        self.summary.cache = "stream"
+        self.summary.cache, self.summary.class_counts = "stream", [0] * len(self.classes)
+        for label, count in corpus.scans["train"].counts.items():
+            self.summary.class_counts[numbers[label]] += round(count * (1 - share))
         self.serve(self.streams, fetchers, self.batch_bytes())
 
     def truncated_share(self) -> float:

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, Protocol
 
 import numpy as np
 import platformdirs
@@ -51,6 +51,15 @@ def fingerprint(*parts: object) -> str:
         data = part if isinstance(part, bytes) else ascii(part).encode()
         digest.update(len(data).to_bytes(8, "little") + data)
     return digest.hexdigest()
+
+
+class Mappable(Protocol):
+    """Data that is mapped from disk until it is asked into memory."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def load_into_memory(self) -> None: ...
 
 
 class Entry:

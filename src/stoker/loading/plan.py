@@ -17,6 +17,7 @@ class Purpose(IntEnum):
     HOLD_OUT = 0
     ORDER = 1
     BATCH = 2
+    LONG_TAIL = 3
 
 
 def seed_for(purpose: Purpose, seed: int, *position: int) -> np.random.SeedSequence:
@@ -150,9 +151,12 @@ def hold_out(labels: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, n
     """Split rows into (kept, held out), class by class. Every class keeps at least one row."""
     rng = np.random.default_rng(seed_for(Purpose.HOLD_OUT, seed))
     held = np.zeros(len(labels), bool)
-    by_class = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
-    for rows in by_class:
+    for rows in rows_by_class(labels):
         if share > 0 and len(rows) > 1:
             count = min(max(round(len(rows) * share), 1), len(rows) - 1)
             held[rng.choice(rows, count, replace=False)] = True
     return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def rows_by_class(labels: np.ndarray) -> list[np.ndarray]:
+    return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from stoker.errors import UserError
 from stoker.loading import worker
@@ -155,7 +155,11 @@ class _Batches(Dataset):
             self.fetchers = pickle.loads(self.parcel.raw)
             worker.limit_opencv_threads()
         self.notepad = self.notepads[number]
-        worker.find_init_fn(self.init_fn)(number)
+        # A worker_init_fn expects get_worker_info().dataset to be the user's own Dataset.
+        own = [getattr(fetcher, "dataset", self) for fetcher in self.fetchers.values()]
+        for dataset in {id(dataset): dataset for dataset in own}.values():
+            object.__setattr__(get_worker_info(), "dataset", dataset)
+            worker.find_init_fn(self.init_fn)(number)
 
     def __getitem__(self, job: tuple[str, Step]) -> Any:
         split, step = job

@@ -159,7 +159,7 @@ def _engine(
         return "processes", "a setting that only processes have was given"
     if workload.suits_threads:
         return "threads", "this pipeline releases the GIL"
-    return "processes", "these transforms use global random generators"
+    return "processes", "this pipeline may use global random generators"
 
 
 def _start_method(request: LoaderRequest, host: Host) -> str:

@@ -1,5 +1,6 @@
 """What every worker does, be it the calling thread, another thread or a process."""
 
+import ctypes
 import pkgutil
 import random
 import sys
@@ -44,7 +45,7 @@ def fetch(fetcher: Fetcher, step: Step, notepad: Any, *, owns_globals: bool = Tr
     _thread.notepad = notepad
     seeded = owns_globals and not fetcher.suits_threads
     try:
-        with _seeded_globals(step.seed) if seeded else nullcontext():
+        with seeded_globals(step.seed) if seeded else nullcontext():
             return fetcher(step.rows, step.seed)
     except Exception as error:
         if notepad.value and not isinstance(error, UserError):
@@ -55,8 +56,13 @@ def fetch(fetcher: Fetcher, step: Step, notepad: Any, *, owns_globals: bool = Tr
         _thread.notepad = None
 
 
+def fetch_here(fetcher: Fetcher, rows: np.ndarray, seed: int = 0) -> Any:
+    """Make one batch in the calling thread, outside any loader."""
+    return fetch(fetcher, Step(rows, seed), ctypes.create_string_buffer(NOTEPAD_BYTES))
+
+
 @contextmanager
-def _seeded_globals(seed: int) -> Iterator[None]:
+def seeded_globals(seed: int) -> Iterator[None]:
     """Seed the global generators for one batch, then put them back, so dropout is not shifted."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(seed)

@@ -9,39 +9,79 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
+
+from stoker.errors import UserError
+from stoker.models.batches import outputs_of, targets_of
+from stoker.models.class_scores import ClassScores, summarise
 
 
 class Classifier(LightningModule):
+    drawn: torch.Tensor  # How often each class has been trained on.
+    loss_weights: torch.Tensor | None
+    logit_shift: torch.Tensor
+
     def __init__(
         self,
         network: nn.Module,
         optim: Callable[[nn.Module, int], OptimizerLRSchedulerConfig],
         num_classes: int,
+        class_counts: list[int] | None = None,
         label_smoothing: Annotated[float, Ge(0), Lt(1)] = 0.0,
+        class_weighting: Annotated[float, Ge(0)] = 0.0,
+        logit_adjustment: Annotated[float, Ge(0)] = 0.0,
     ) -> None:
         super().__init__()
-        self.network, self.optim, self.label_smoothing = network, optim, label_smoothing
+        self.network, self.optim, self.class_counts = network, optim, class_counts or []
+        asked = {"class_weighting": class_weighting, "logit_adjustment": logit_adjustment}
+        self.corrections = [f"module.{name}" for name, strength in asked.items() if strength]
+        if self.corrections and not class_counts:
+            raise UserError(
+                f"{self.corrections[0]} needs the size of each class. "
+                "Give the Dataset a `targets` attribute that lists every sample's class."
+            )
+        # Smoothing hands rare classes a share of every sample, which a correction would magnify.
+        self.label_smoothing = 0.0 if self.corrections else label_smoothing
+        sizes = torch.tensor(class_counts or [1] * num_classes).clamp(min=1).float()
+        weights = sizes**-class_weighting if class_weighting else None
+        self.register_buffer("loss_weights", weights, persistent=False)
+        self.register_buffer("logit_shift", logit_adjustment * sizes.log(), persistent=False)
+        self.register_buffer("drawn", torch.zeros(num_classes, dtype=torch.int64), persistent=False)
+
         # Checking the arguments would make every step wait for the GPU.
-        accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
-        self.train_accuracy = accuracy
-        self.val_accuracy = accuracy.clone()
-        self.test_accuracy = accuracy.clone()
+        self.train_accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
+        self.class_scores = ClassScores(num_classes)
+        self.latest_counts: dict[str, torch.Tensor] = {}  # From the latest validation or test.
 
-    def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        """A network gets an image as its one argument, and a text's tensors by name."""
-        inputs = {name: value for name, value in batch.items() if name not in ("label", "index")}
-        return self.network(batch["image"]) if "image" in batch else self.network(**inputs)
+    def forward(self, batch: Any) -> torch.Tensor:
+        return outputs_of(self.network, batch)
 
-    def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        return self._step("train", batch, self.train_accuracy, self.label_smoothing)
+    def training_step(self, batch: Any) -> torch.Tensor:
+        logits, labels = self(batch), targets_of(batch).long()
+        # The shift explains how common each class is, so the network learns only what is left.
+        loss = cross_entropy(
+            logits + self.logit_shift,
+            labels,
+            self.loss_weights,
+            label_smoothing=self.label_smoothing,
+        )
+        self.train_accuracy.update(logits.detach(), labels)
+        self.drawn.index_add_(0, labels, torch.ones_like(labels))
+        values: dict[str, Any] = {"train_loss": loss, "train_accuracy": self.train_accuracy}
+        self.log_dict(values, prog_bar=True, on_step=False, on_epoch=True, batch_size=len(labels))
+        return loss
 
-    def validation_step(self, batch: dict[str, torch.Tensor]) -> None:
-        self._step("val", batch, self.val_accuracy)
+    def validation_step(self, batch: Any) -> None:
+        self._score("val", batch)
 
-    def test_step(self, batch: dict[str, torch.Tensor]) -> None:
-        self._step("test", batch, self.test_accuracy)
+    def test_step(self, batch: Any) -> None:
+        self._score("test", batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test")
 
     def predict_step(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {"index": batch["index"], "scores": self(batch).float().softmax(dim=1)}
@@ -49,16 +89,17 @@ class Classifier(LightningModule):
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         return self.optim(self.network, int(self.trainer.estimated_stepping_batches))
 
-    def _step(
-        self,
-        split: str,
-        batch: dict[str, torch.Tensor],
-        accuracy: Metric,
-        label_smoothing: float = 0.0,
-    ) -> torch.Tensor:
-        logits, labels = self(batch), batch["label"]
-        loss = cross_entropy(logits, labels, label_smoothing=label_smoothing)
-        accuracy.update(logits.detach(), labels)
-        values: dict[str, Any] = {f"{split}_loss": loss, f"{split}_accuracy": accuracy}
-        self.log_dict(values, on_step=False, on_epoch=True, batch_size=len(labels))
-        return loss
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["class_scores"] = self.latest_counts
+
+    def _score(self, split: str, batch: Any) -> None:
+        logits, labels = self(batch), targets_of(batch).long()
+        self.class_scores.update(logits, labels)
+        loss = cross_entropy(logits, labels)
+        self.log(f"{split}_loss", loss, prog_bar=True, batch_size=len(labels))
+
+    def _log_scores(self, split: str) -> None:
+        self.latest_counts = self.class_scores.compute()
+        self.class_scores.reset()
+        for name, score in summarise(self.latest_counts, self.class_counts).items():
+            self.log(f"{split}_{name}", score, prog_bar=name == "accuracy")

@@ -5,6 +5,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from stoker.reports.lettering import literal
+
 
 def plot_curves(epochs: list[dict[str, float]], best_epoch: int | None, path: Path) -> None:
     """One panel a quantity: `train_loss` and `val_loss` share the panel `loss`."""
@@ -18,15 +20,11 @@ def plot_curves(epochs: list[dict[str, float]], best_epoch: int | None, path: Pa
         axes = figure.add_subplot(1, len(panels), column)
         for name in names:
             points = {n: metrics[name] for n, metrics in enumerate(epochs, 1) if name in metrics}
-            axes.plot([*points], [*points.values()], ".-", label=_literal(name))
+            axes.plot([*points], [*points.values()], ".-", label=literal(name))
         if best_epoch:
             axes.axvline(best_epoch, color="grey", linestyle=":", label="best checkpoint")
-        axes.set(title=_literal(quantity), xlabel="epoch")
+        axes.set(title=literal(quantity), xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         axes.legend()
     figure.savefig(path, dpi=120)
-
-
-def _literal(text: str) -> str:
-    return text.replace("$", r"\$")  # Or matplotlib would read it as a formula.

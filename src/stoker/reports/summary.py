@@ -15,17 +15,28 @@ def say_data(data: dict[str, Any]) -> None:
         "disk": f"cached on disk ({size(data['cache_bytes'])})",
         "memory": f"cached in memory ({size(data['cache_bytes'])})",
     }[data["cache"]]
-    say("data", f"{data['name']}: {counts}, {len(data['classes']):,} classes, {cache}")
+    classes = f"{len(data['classes']):,} classes" if data["classes"] else "no classes"
+    say("data", f"{data['name']}: {counts}, {classes}, {cache}")
 
 
-def say_result(result: dict[str, Any]) -> None:
+def say_result(result: dict[str, Any], main_metrics: dict[str, float]) -> None:
     data, speed = result["data"], result["speed"]
-    metrics = result["metrics"].items()
-    scores = ", ".join(f"{k} {v:.4f}" for k, v in metrics if not k.startswith("train"))
+    scores = ", ".join(f"{k} {v:.4f}" for k, v in main_metrics.items() if not k.startswith("train"))
     best = result["best_epoch"]
     chosen = f"best epoch, {best}" if best else "final weights, as nothing was validated"
     log.info("")
     say("result", f"{scores or 'no scores'} ({chosen})")
+    sizes, split = data["class_counts"], result.get("per_class", {}).get("split")
+    if split and sizes and max(sizes) >= 2 * min(sizes):
+        names = [
+            "balanced_accuracy",
+            "macro_f1",
+            "head_accuracy",
+            "middle_accuracy",
+            "tail_accuracy",
+        ]
+        found = ((name, result["metrics"].get(f"{split}_{name}")) for name in names)
+        say("classes", f"{split}: " + ", ".join(f"{k} {v:.4f}" for k, v in found if v is not None))
     if "test" in data["unlabelled"]:
         say("", "The test split has no labels, so it has no score.")
     if data["skipped"]:

@@ -12,6 +12,7 @@ from stoker.console import log
 from stoker.datamodules.base import DataModule
 from stoker.errors import UserError
 from stoker.loading.host import detect_host
+from stoker.loading.worker import seeded_globals
 from stoker.training.trainer import device_type
 
 
@@ -37,21 +38,20 @@ def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **gi
     try:
         inspect.signature(make).bind(**given)
     except TypeError as error:
-        raise UserError(
-            f"{cfg[key]._target_} cannot be built: {error}. "
-            f"Set that under `{key}`, or choose a {key} that suits this data."
-        ) from error
+        advice = f"Set that under `{key}`, or choose a {key} that suits this data."
+        if "num_classes" in str(error):
+            advice = (
+                "This data has no classes. For numbers, pass module=regressor. "
+                "If it is your own Dataset, and has classes, set data.classes."
+            )
+        raise UserError(f"{cfg[key]._target_} cannot be built: {error}. {advice}") from error
     return make(**given)
 
 
 def make_datamodule(cfg: DictConfig) -> DataModule:
-    datamodule = build(
-        cfg,
-        "data",
-        loader=build(cfg, "loader"),
-        seed=cfg.seed,
-        host=detect_host(device_type(cfg.trainer.accelerator)),
-    )
+    loader, host = build(cfg, "loader"), detect_host(device_type(cfg.trainer.accelerator))
+    with seeded_globals(cfg.seed):  # A user's Dataset may draw random numbers as it is built.
+        datamodule = build(cfg, "data", loader=loader, seed=cfg.seed, host=host)
     datamodule.setup()
     for warning in datamodule.settings.warnings:
         log.warning(warning)

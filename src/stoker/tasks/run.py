@@ -40,7 +40,7 @@ def claim_folder(chosen: str | None, cfg: DictConfig) -> Path:
     """Make the folder that the user chose, or else a new one under `runs`."""
     folder = absolute(chosen or f"runs/{time.strftime('%Y-%m-%d_%H-%M-%S')}")
     data = [cfg.data.get(key) for key in ("root", "train", "val", "test", "image_dir")]
-    refuse_inside_data("run_dir", folder, data)
+    refuse_inside_data("run_dir", folder, (path for path in data if isinstance(path, str)))
     if chosen and [*folder.glob("checkpoints/*.ckpt"), *folder.glob("[0-9]*/checkpoints/*.ckpt")]:
         raise UserError(f"{folder} already holds a run. Choose another run_dir, or remove it.")
     for attempt in count(1):

@@ -13,14 +13,17 @@ from lightning.pytorch import seed_everything
 from omegaconf import DictConfig, OmegaConf
 
 from stoker.console import say
+from stoker.loading.balance import Deferred
 from stoker.loading.host import usable_cores
+from stoker.models.classifier import Classifier
 from stoker.reports.curves import plot_curves
 from stoker.reports.summary import say_data, say_result
+from stoker.tasks.classes import report_classes, say_balance
 from stoker.tasks.parts import make_datamodule, make_module
 from stoker.training.checkpoints import BestCheckpoint, Provenance, last_checkpoint
 from stoker.training.progress import EpochLog
 from stoker.training.speed import SpeedMonitor
-from stoker.training.trainer import lightning_tamed, make_trainer
+from stoker.training.trainer import lightning_tamed, make_trainer, planned_epochs
 
 
 @lightning_tamed()
@@ -33,7 +36,7 @@ def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     # The Trainer comes first, so that a mistake in its settings shows before the data is cached.
     checkpoints = run_dir / "checkpoints"
     best = BestCheckpoint(checkpoints, cfg.monitor.metric, cfg.monitor.mode)
-    history, speed, provenance = EpochLog(), SpeedMonitor(), Provenance()
+    history, speed, provenance = EpochLog(cfg.monitor.metric), SpeedMonitor(), Provenance()
     callbacks = [speed, history, provenance, best, last_checkpoint(checkpoints)]
     trainer = make_trainer(instantiate(cfg.trainer, _convert_="all"), run_dir, callbacks)
 
@@ -51,19 +54,29 @@ def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
             "classes": datamodule.classes,
             "preprocessing": datamodule.preprocessing(),
         }
+        say_balance(datamodule, module)
+        if isinstance(datamodule.sampler, Deferred):
+            datamodule.sampler.epochs = planned_epochs(trainer, len(datamodule.train_dataloader()))
 
         trainer.fit(module, datamodule=datamodule)
         if not best.best_model_path:
             trainer.save_checkpoint(checkpoints / "last.ckpt")
             shutil.copyfile(checkpoints / "last.ckpt", checkpoints / "best.ckpt")
         metrics = history.epochs[(best.epoch or 0) - 1] | best.metrics
+        stored = torch.load(checkpoints / "best.ckpt", "cpu", weights_only=True)
+        scored, counts = "val", stored.get("class_scores", {})
         if data["counts"]["test"] and "test" not in data["unlabelled"]:
-            state = torch.load(checkpoints / "best.ckpt", "cpu", weights_only=True)["state_dict"]
-            module.load_state_dict(state)
+            module.load_state_dict(stored["state_dict"])
             for scores in trainer.test(module, datamodule=datamodule, verbose=False):
                 metrics |= scores
+                scored, counts = "test", getattr(module, "latest_counts", {})
 
-    plot_curves(history.epochs, best.epoch, run_dir / "curves.png")
+    per_class = {}
+    if isinstance(module, Classifier):
+        per_class = report_classes(module, datamodule.classes, scored, counts, run_dir)
+    plot_curves(
+        [history.main(epoch) for epoch in history.epochs], best.epoch, run_dir / "curves.png"
+    )
     request, settings = datamodule.request, asdict(datamodule.settings)
     result = {
         "run_dir": str(run_dir),
@@ -72,8 +85,9 @@ def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         **datamodule.report(),
         "best_epoch": best.epoch,
         "metrics": metrics,
+        **per_class,
         "speed": speed.figures(datamodule.train_dataloader())
         | {"total_s": time.monotonic() - started},
     }
-    say_result(result)
+    say_result(result, history.main(metrics))
     return result

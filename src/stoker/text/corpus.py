@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 
-from stoker.console import say
-from stoker.errors import UserError
+from stoker.console import log, say
+from stoker.errors import UserError, some_of
 from stoker.labels import NO_LABEL, label_numbers, order_classes
 from stoker.text.classes import named_classes
 from stoker.text.scan import Scan, Store
@@ -17,10 +18,6 @@ class Corpus:
     scans: dict[str, Scan]
 
     @property
-    def has_pairs(self) -> bool:
-        return self.scans["train"].tables[0].columns.pair is not None
-
-    @property
     def unlabelled(self) -> list[str]:
         return [split for split, scan in self.scans.items() if scan.names == [""]]
 
@@ -30,6 +27,9 @@ class Corpus:
         """The class names, and the class number of every label in every split."""
         train = self.scans["train"]
         labels = order_classes(train.names, train.where, "Check data.label_column.")
+        lone = [repr(label) for label, count in train.counts.items() if count == 1]
+        if lone and median(train.counts.values()) >= 5:
+            log.warning(f"These labels occur only once, and may be slips: {some_of(lone)}.")
         names = named_classes(labels, class_file, encoding) if class_file else {}
         numbers = {"": NO_LABEL}
         for split, scan in self.scans.items():

@@ -41,12 +41,14 @@ def starts_with_header(path: Path, rows: list[Row]) -> bool:
         for at, cell in enumerate(cells)
         if (values := [value for row in rest if (value := as_label(row.cells[at]))])
     ]
-    if any(column.name and column.is_numeric() for column in columns):
-        return True
+    over_numbers = any(column.name and column.is_numeric() for column in columns)
     texts = max(columns, key=Column.mean_length)
     words, usual = len(texts.name.split()), [len(text.split()) for text in texts.values]
-    if not words or words > 2 or len(texts.name.encode()) > max(0.7 * texts.mean_length(), 12):
+    length, usual_length = len(texts.name.encode()), texts.mean_length()
+    if not over_numbers and (not words or words > 2 or length > max(0.7 * usual_length, 12)):
         return False
+    if over_numbers and words <= 2 and length <= max(0.3 * usual_length, 12):
+        return True
     if words == 1 and usual.count(1) < 0.05 * len(usual):
         return True
     raise UserError(

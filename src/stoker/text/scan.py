@@ -5,6 +5,7 @@ A piece is a few hundred records in a row. Workers read pieces independently of 
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from stoker.loading.cache import Entry, fingerprint
 from stoker.loading.worker import working_on
 from stoker.text.table import NO_LABEL_PROBLEM, Reader, Record, Table
 
-READER_VERSION = 1  # Raise this when a change to reading alters any record.
+READER_VERSION = 2  # Raise this when a change to reading alters any record.
 PIECE_RECORDS, PIECE_CHARACTERS = 512, 250_000
 MAX_CLASSES = 100_000
 MAX_LISTED_FAULTS = 1000
@@ -47,7 +48,8 @@ class Scan:
             f"labels-{self.key}", lambda: _scan(tables, notes), self.file_bytes // 10, notes
         )
         self.entry, self.tables = entry, tables  # Each row's label, as a place in `names`.
-        self.names: list[str] = entry.notes["names"]
+        self.counts: dict[str, int] = entry.notes["counts"]  # Of each label.
+        self.names = list(self.counts)
         self.faults: list[str] = entry.notes["faults"]
         self.fault_count: int = entry.notes["fault_count"]
         self.unlabelled: int = entry.notes["unlabelled"]  # The faults that are a missing label.
@@ -117,7 +119,7 @@ def _good(reader: Reader) -> Iterator[Record]:
 
 def _scan(tables: list[Table], notes: dict[str, Any]) -> Iterator[np.ndarray]:
     codes: dict[str, int] = {}
-    row = 0
+    notes["counts"], row = Counter(), 0
     with progress_bar("reading", None, unit=" rows", unit_scale=True) as bar:
         for number, table in enumerate(tables):
             skip = 0
@@ -125,13 +127,13 @@ def _scan(tables: list[Table], notes: dict[str, Any]) -> Iterator[np.ndarray]:
                 notes["pieces"].append(Piece(number, position, skip, row, len(labels)))
                 yield np.array([codes.setdefault(label, len(codes)) for label in labels], np.int32)
                 skip, row = skip + len(labels), row + len(labels)
+                notes["counts"].update(labels)
                 bar.update(len(labels))
                 if len(codes) > MAX_CLASSES:
                     raise UserError(
                         f"{table.path} has more than {MAX_CLASSES:,} different labels, such as "
                         f"{labels[-1][:60]!r}. Choose the right column with data.label_column."
                     )
-    notes["names"] = list(codes)
 
 
 def _labels_by_piece(table: Table, notes: dict[str, Any]) -> Iterator[tuple[int | None, list[str]]]:

@@ -41,7 +41,8 @@ class Sniffer:
                     f"{path} is one JSON value, not JSON Lines. Write one object a line, as "
                     'pandas does with to_json(path, orient="records", lines=True).'
                 )
-            if re.match(r'\{\s*"', start) and self.delimiter is None:
+            is_json = re.match(r'\{\s*"', start) or (start and ".jsonl" in path.suffixes)
+            if is_json and self.delimiter is None:
                 table = self._keyed(path, "jsonl", first_rows(json_rows(lines, None)))
             else:
                 table = self._delimited(path)

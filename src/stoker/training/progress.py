@@ -1,5 +1,6 @@
 """One bar for the whole run, and one line for each epoch."""
 
+import re
 import time
 from typing import Any
 
@@ -58,9 +59,15 @@ class RunBar(ProgressBar):
 class EpochLog(Callback):
     """Keeps each epoch's metrics and logs them, with the time left for those who see no bar."""
 
-    def __init__(self) -> None:
+    def __init__(self, monitored: str) -> None:
         self.epochs: list[dict[str, float]] = []
+        self._monitored, self._marked = monitored, set[str]()
         self._batches = 0
+
+    def main(self, metrics: dict[str, float]) -> dict[str, float]:
+        """The monitored metric and those logged with `prog_bar=True`, or all if none is."""
+        shown = {_quantity(name) for name in (*self._marked, self._monitored)}
+        return {k: v for k, v in metrics.items() if not self._marked or _quantity(k) in shown}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = time.monotonic()
@@ -71,8 +78,13 @@ class EpochLog(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics = {name: float(value) for name, value in sorted(trainer.callback_metrics.items())}
         self.epochs.append(metrics)
+        self._marked |= trainer.progress_bar_metrics.keys()
         pace = (time.monotonic() - self._started) / max(1, self._batches)
         left = pace * (_total_batches(trainer) - self._batches)
-        line = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        line = "  ".join(f"{name} {value:.4f}" for name, value in self.main(metrics).items())
         line += f"  ({tqdm.format_interval(left)} left)" if left >= 1 else ""
         say(f"epoch {trainer.current_epoch + 1}", line)
+
+
+def _quantity(metric: str) -> str:
+    return re.sub(r"^(train|val|test)[_/]", "", metric)

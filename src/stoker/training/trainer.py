@@ -1,6 +1,7 @@
 """Build Lightning's Trainer, and keep its console quiet."""
 
 import logging
+import math
 import signal
 import warnings
 from collections.abc import Iterator
@@ -71,6 +72,15 @@ def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callbac
             "Pass trainer.devices=1 trainer.num_nodes=1."
         )
     return trainer
+
+
+def planned_epochs(trainer: Trainer, batches: int) -> int:
+    """How many epochs the run will start, if the loader has this many batches in each."""
+    limit = trainer.limit_train_batches
+    batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    steps = max(1, math.ceil(batches / trainer.accumulate_grad_batches))
+    limits = [trainer.max_epochs or -1, math.ceil(trainer.max_steps / steps)]
+    return min(epochs for epochs in limits if epochs > 0)
 
 
 @contextmanager

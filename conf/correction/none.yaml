@@ -1,0 +1,4 @@
+# @package _global_
+# Plain training: the baseline.
+defaults:
+  - override /sampler: shuffle

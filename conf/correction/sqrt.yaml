@@ -1,0 +1,4 @@
+# @package _global_
+# Draw by the square root of class size.
+defaults:
+  - override /sampler: sqrt

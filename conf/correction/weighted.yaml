@@ -1,0 +1,4 @@
+# @package _global_
+# Draw every class equally often.
+defaults:
+  - override /sampler: weighted

@@ -1,0 +1,13 @@
+# @package data
+# The keys that any Dataset of your own has.
+_target_: stoker.datamodules.custom.CustomDataModule
+root: null # For your Dataset's settings, as ${data.root}.
+train:
+  _target_: ??? # Such as my_module.MyDataset. Its settings go beside this.
+val: null
+test: null
+val_share: 0.1 # Of train, held out if there is no data.val.
+classes: null # Their names or their number, if the Dataset has no `classes`.
+collate_fn: null # Such as my_module.my_function.
+sampler: ${sampler} # Or a PyTorch sampler's class, which is given the Dataset.
+batch_sampler: null # Likewise.

@@ -1,0 +1,11 @@
+# @package _global_
+# The LightningModule for classification, with its loss and scores.
+module:
+  _target_: stoker.models.classifier.Classifier
+  label_smoothing: 0.1 # Not applied along with either of the next two.
+  class_weighting: 0.0 # 1 makes every class count equally in the loss; 0.5 is softer.
+  logit_adjustment: 0.0 # 1 trains with each class's log frequency added to its logit.
+
+monitor: # What selects best.ckpt.
+  metric: val_accuracy
+  mode: max

@@ -1,0 +1,10 @@
+# @package _global_
+# A LightningModule that predicts numbers: a worked example of your own.
+module:
+  _target_: stoker.examples.regressor.Regressor
+  loss:
+    _target_: torch.nn.HuberLoss
+
+monitor:
+  metric: val_mae
+  mode: min

@@ -1,0 +1,53 @@
+"""A batch of arrays, by one indexing call."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from stoker.arrays.files import StoredArray
+from stoker.errors import UserError
+from stoker.loading.batch import Batch
+
+
+@dataclass(frozen=True)
+class ArrayFetcher:
+    """Row `i` of a split is `samples[rows[i]]`, and has the target `targets[i]`."""
+
+    suits_threads: ClassVar[bool] = True
+
+    samples: StoredArray
+    rows: np.ndarray
+    targets: np.ndarray
+
+    def __call__(self, rows: np.ndarray, seed: int) -> Batch:
+        values = self.samples.values[self.rows[rows]]
+        batch = Batch(
+            label=torch.from_numpy(self.targets[rows]),
+            index=torch.from_numpy(rows.astype(np.int64)),
+        )
+        if (images := _as_images(values)) is not None:
+            batch["image"] = images
+            return batch
+        is_float = values.dtype.kind == "f"
+        values = values.astype(np.float32 if is_float else np.int64, copy=False)
+        if is_float and not np.isfinite(values).all():
+            row = self.rows[rows[np.argwhere(~np.isfinite(values))[0, 0]]]
+            raise UserError(
+                f"{self.samples} has NaN or infinity in row {row}. Fill in such values."
+            )
+        batch["input"] = torch.from_numpy(values)
+        return batch
+
+
+def _as_images(values: np.ndarray) -> torch.Tensor | None:
+    """Bytes that are NHW, NHWC or NCHW, as three-channel NCHW."""
+    if values.dtype != np.uint8 or values.ndim not in (3, 4):
+        return None
+    images = torch.from_numpy(values[..., None] if values.ndim == 3 else values)
+    if images.shape[3] in (1, 3):
+        images = images.permute(0, 3, 1, 2)
+    if images.shape[1] == 1:
+        images = images.repeat(1, 3, 1, 1)
+    return images if images.shape[1] == 3 else None

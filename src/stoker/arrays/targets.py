@@ -1,0 +1,67 @@
+"""Tell classes from values, and number the classes."""
+
+from typing import Literal
+
+import numpy as np
+
+from stoker.arrays.files import StoredArray
+from stoker.console import say
+from stoker.errors import UserError
+from stoker.labels import label_numbers, order_classes
+
+Kind = Literal["auto", "classes", "values"]
+
+
+def read_targets(
+    stored: dict[str, StoredArray], kind: Kind
+) -> tuple[list[str], dict[str, np.ndarray]]:
+    """The class names, which are none for values, and each split's targets."""
+    targets = {split: _plain(array) for split, array in stored.items()}
+    train = targets["train"]
+    if kind == "auto":
+        kind = "classes" if _is_one_hot(train) or _looks_like_classes(train) else "values"
+        if train.dtype.kind == "f" or kind == "values":
+            say("targets", f"taken as {kind}; data.targets changes that")
+    if kind == "values":
+        if train.dtype.kind not in "biuf":
+            raise UserError(f"{stored['train']} holds text, not values. Pass data.targets=classes.")
+        return [], {split: values.astype(np.float32) for split, values in targets.items()}
+
+    classes, labels = [], {}
+    for split, values in targets.items():
+        values = values.argmax(axis=1) if _is_one_hot(values) else values
+        if values.ndim != 1:
+            raise UserError(
+                f"{stored[split]} has the shape {values.shape}, so it is not one class a sample. "
+                "For several numbers a sample, pass data.targets=values module=regressor."
+            )
+        unique, places = np.unique(values, return_inverse=True)
+        names = [_name(value) for value in unique.tolist()]
+        classes = classes or order_classes(names, str(stored[split]), "Check data.targets_key.")
+        numbers = label_numbers(names, classes, split, str(stored[split]))
+        labels[split] = np.array([numbers[name] for name in names], np.int64)[places]
+    return classes, labels
+
+
+def _plain(array: StoredArray) -> np.ndarray:
+    values = array.values
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        row = np.argwhere(~np.isfinite(values))[0, 0]
+        raise UserError(f"{array} has NaN or infinity in row {row}. Remove or fill such rows.")
+    return values[:, 0] if values.shape[1:] == (1,) else values
+
+
+def _is_one_hot(values: np.ndarray) -> bool:
+    return values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()  # type: ignore[return-value]
+
+
+def _looks_like_classes(values: np.ndarray) -> bool:
+    if values.ndim != 1 or values.dtype.kind != "f":
+        return values.ndim == 1
+    return bool((values % 1 == 0).all()) and len(np.unique(values)) <= min(100, len(values) / 2)
+
+
+def _name(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

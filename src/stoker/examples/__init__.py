@@ -1,0 +1,1 @@
+"""Worked examples to copy. Nothing else imports them."""

@@ -1,0 +1,25 @@
+"""A Dataset of one's own. Workers import this file, so it stays clear of Lightning."""
+
+import math
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+
+class Projectiles(Dataset):
+    """From a throw's speed, angle and height to how many metres it flies."""
+
+    sample_note = "This run uses generated throws, as an example. See docs/custom.md for your data."
+
+    def __init__(self, count: int, seed: int) -> None:
+        self.throws = np.random.default_rng(seed).uniform((2, 0, 0), (12, 1.5, 2), (count, 3))
+
+    def __len__(self) -> int:
+        return len(self.throws)
+
+    def __getitem__(self, row: int) -> tuple[torch.Tensor, torch.Tensor]:
+        speed, angle, height = self.throws[row].tolist()
+        forward, up = speed * math.cos(angle), speed * math.sin(angle)
+        seconds = (up + math.sqrt(up**2 + 2 * 9.81 * height)) / 9.81
+        return torch.tensor([speed, angle, height]), torch.tensor([forward * seconds])

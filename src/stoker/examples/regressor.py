@@ -1,0 +1,49 @@
+"""A LightningModule of one's own, with its loss and metric."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
+from torch import nn
+from torchmetrics import MeanAbsoluteError
+
+from stoker.models.batches import outputs_of, targets_of
+
+
+class Regressor(LightningModule):
+    def __init__(
+        self,
+        network: nn.Module,
+        optim: Callable[[nn.Module, int], OptimizerLRSchedulerConfig],
+        loss: nn.Module,
+    ) -> None:
+        super().__init__()
+        self.network, self.optim, self.loss = network, optim, loss
+        self.val_mae, self.test_mae = MeanAbsoluteError(), MeanAbsoluteError()
+
+    def forward(self, batch: Any) -> torch.Tensor:
+        with torch.autocast(self.device.type, enabled=False):  # bfloat16 has only three digits.
+            return outputs_of(self.network, batch)
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        outputs, targets = self._outputs_and_targets(batch)
+        loss = self.loss(outputs, targets)
+        self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=len(targets))
+        return loss
+
+    def validation_step(self, batch: Any) -> None:
+        self.val_mae.update(*self._outputs_and_targets(batch))
+        self.log("val_mae", self.val_mae, batch_size=1)
+
+    def test_step(self, batch: Any) -> None:
+        self.test_mae.update(*self._outputs_and_targets(batch))
+        self.log("test_mae", self.test_mae, batch_size=1)
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        return self.optim(self.network, int(self.trainer.estimated_stepping_batches))
+
+    def _outputs_and_targets(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        outputs = self(batch)
+        return outputs, targets_of(batch).float().reshape(outputs.shape)

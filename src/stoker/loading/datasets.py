@@ -1,0 +1,107 @@
+"""PyTorch's own Datasets, samplers and collate functions, as fetchers and plans."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.console import log
+from stoker.errors import UserError
+from stoker.loading.plan import Purpose, Run, Step, seed_for
+from stoker.loading.worker import seeded_globals, working_on
+
+
+@dataclass(frozen=True)
+class DatasetFetcher:
+    """Row `i` of a split is item `items[i]` of the Dataset."""
+
+    dataset: Any
+    items: np.ndarray
+    collate: Callable[[list[Any]], Any]
+
+    @property
+    def suits_threads(self) -> bool:
+        return getattr(self.dataset, "suits_threads", False)
+
+    def __call__(self, rows: np.ndarray, seed: int) -> Any:
+        items, name = self.items[rows].tolist(), type(self.dataset).__name__
+        if getattr(self.dataset, "__getitems__", None):
+            working_on(f"items {items} of {name}")
+            return self.collate(self.dataset.__getitems__(items))
+        samples = []
+        for item in items:
+            working_on(f"item {item} of {name}")
+            samples.append(self.dataset[item])
+        working_on(f"the batch of items {items} of {name}")
+        return self.collate(samples)
+
+
+@dataclass(frozen=True)
+class TorchSampler:
+    """A PyTorch sampler as a plan's sampler."""
+
+    sampler: Any
+
+    def count(self, labels: np.ndarray) -> int:
+        return len(self.sampler)
+
+    def order(self, labels: np.ndarray, epoch: int, rng: np.random.Generator) -> np.ndarray:
+        rows = _as_rows(_draw(self.sampler, epoch, rng), len(labels), "sampler")
+        if len(rows) != len(self.sampler):
+            raise UserError(
+                f"data.sampler gave {len(rows):,} indices, but its len() is {len(self.sampler):,}. "
+                "Make the two agree."
+            )
+        return rows
+
+
+@dataclass(frozen=True)
+class BatchSamplerPlan:
+    """A PyTorch batch sampler in place of a plan. Ranks take its batches in turn."""
+
+    sampler: Any
+    rows: int
+    seed: int
+    rank: int = 0
+    ranks: int = 1
+
+    def __len__(self) -> int:
+        return len(self.sampler) // self.ranks
+
+    def batches(self, run: Run, epoch: int) -> Generator[tuple[int, Any], None, None]:
+        rng = np.random.default_rng(seed_for(Purpose.ORDER, self.seed, epoch))
+        drawn = _draw(self.sampler, epoch, rng)
+        if len(drawn) != len(self.sampler):
+            log.warning(
+                f"data.batch_sampler gave {len(drawn):,} batches, but its len() is "
+                f"{len(self.sampler):,}. An epoch ends at the smaller number."
+            )
+        seeds = seed_for(Purpose.BATCH, self.seed, epoch).generate_state(len(drawn), np.uint64)
+        mine = range(self.rank, len(drawn) - len(drawn) % self.ranks, self.ranks)
+        steps = [Step(_as_rows(drawn[n], self.rows, "batch_sampler"), int(seeds[n])) for n in mine]
+        with closing(run(iter(steps))) as batches:
+            yield from zip((len(step.rows) for step in steps), batches, strict=True)
+
+    def in_order(self) -> "BatchSamplerPlan":
+        return self
+
+
+def _draw(sampler: Any, epoch: int, rng: np.random.Generator) -> list[Any]:
+    """A sampler that uses only `set_epoch` and the global generators is made repeatable here."""
+    for part in (sampler, getattr(sampler, "sampler", None)):
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)  # type: ignore[union-attr]
+    with seeded_globals(int(rng.integers(2**63))):
+        return list(sampler)
+
+
+def _as_rows(indices: Any, count: int, key: str) -> np.ndarray:
+    rows = np.asarray(indices)
+    if rows.ndim != 1 or rows.dtype.kind not in "iu" or not 0 <= rows.min() <= rows.max() < count:
+        raise UserError(
+            f"data.{key} gave {str(indices[:5])[:200]} and so on. It must give whole numbers from "
+            f"0 to {count - 1}, which are places in the training split."
+        )
+    return rows.astype(np.int64)

@@ -1,0 +1,106 @@
+"""How each class fared: a table, a confusion matrix, and class sizes against what was drawn."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from stoker.reports.lettering import legible
+from stoker.reports.tables import write_csv
+
+MAX_NAMED = 120  # With more classes than this, a plot's axes carry no names.
+
+
+@dataclass(frozen=True)
+class ClassReport:
+    names: list[str]
+    sizes: list[int]  # In training; empty if unknown.
+    drawn: list[int]  # Empty if nothing was trained.
+    groups: dict[str, list[int]]
+    split: str
+    counts: dict[str, np.ndarray]  # From scoring the split; empty if none was scored.
+
+    def recalls(self) -> dict[str, float]:
+        """By class name, for the classes that the split has."""
+        scored = zip(self.names, self.counts["correct"], self.counts["support"], strict=True)
+        return {name: float(correct / support) for name, correct, support in scored if support}
+
+    def write(self, folder: Path) -> None:
+        self._write_table(folder / "classes.csv")
+        if self.sizes and self.drawn:
+            self._plot_sizes(folder / "class_counts.png")
+        if self.counts and len(self.counts["confusion"]) > 1:
+            rows = zip(self.names, self.counts["confusion"].tolist(), strict=True)
+            header = ["true class, then predicted", *self.names]
+            write_csv(folder / "confusion.csv", header, ([name, *row] for name, row in rows))
+            self._plot_confusion(folder / "confusion.png")
+
+    def _write_table(self, path: Path) -> None:
+        numbers = list(range(len(self.names)))
+        group = {label: name for name, labels in self.groups.items() for label in labels}
+        columns: dict[str, list] = {
+            "number": numbers,
+            "class": self.names,
+            "group": [group.get(number, "") for number in numbers] if group else [],
+            "train_count": self.sizes,
+            "drawn": self.drawn,
+        }
+        if self.counts:
+            support, predicted, correct = map(self.counts.get, ("support", "predicted", "correct"))
+            with np.errstate(invalid="ignore"):
+                scores = {
+                    f"{self.split}_count": support,
+                    "recall": correct / support,
+                    "precision": correct / predicted,
+                    "f1": 2 * correct / (support + predicted),
+                }
+            columns |= {name: values.tolist() for name, values in scores.items()}
+        columns = {name: values for name, values in columns.items() if values}
+        write_csv(path, list(columns), zip(*columns.values(), strict=True))
+
+    def _plot_sizes(self, path: Path) -> None:
+        order, edges = self._order(), np.arange(len(self.names) + 1) - 0.5
+        figure = Figure(figsize=(self._inches(), 4.5), layout="constrained")
+        axes = figure.add_subplot()
+        sizes, drawn = (100 * np.array(n)[order] / max(1, sum(n)) for n in (self.sizes, self.drawn))
+        axes.stairs(sizes, edges, fill=True, color="lightsteelblue", label="in the training split")
+        axes.plot(drawn, ".", color="darkred", label="drawn in training")
+        axes.set(ylabel="% of samples", xlim=edges[[0, -1]], ylim=(0, None))
+        axes.legend()
+        self._name_ticks(axes, "x", "class, largest first")
+        figure.savefig(path, dpi=110)
+
+    def _plot_confusion(self, path: Path) -> None:
+        order = self._order()
+        counts = self.counts["confusion"][np.ix_(order, order)]
+        shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
+        figure = Figure(figsize=(self._inches() + 1, self._inches()), layout="constrained")
+        axes = figure.add_subplot(title=f"{self.split} split")
+        image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+        figure.colorbar(image, shrink=0.6, label="share of the true class")
+        for (row, column), share in np.ndenumerate(shares) if len(order) <= 20 else ():
+            if count := counts[row, column]:
+                colour = "white" if share > 0.5 else "black"
+                axes.text(column, row, count, ha="center", va="center", color=colour, size=7)
+        self._name_ticks(axes, "x", "predicted")
+        self._name_ticks(axes, "y", "true class")
+        figure.savefig(path, dpi=110)
+
+    def _order(self) -> np.ndarray:
+        return np.argsort(-np.array(self.sizes or [0] * len(self.names)), kind="stable")
+
+    def _inches(self) -> float:
+        return max(6, 2 + 0.14 * min(len(self.names), MAX_NAMED))
+
+    def _name_ticks(self, axes: Axes, side: str, title: str) -> None:
+        axis = axes.xaxis if side == "x" else axes.yaxis
+        if len(self.names) <= MAX_NAMED:
+            labels, fonts = legible(self.names)
+            shown = [labels[number] for number in self._order()]
+            style = {"family": fonts, "size": 9 if len(shown) <= 30 else 7}
+            axis.set_ticks(range(len(shown)), shown, rotation=90 * (side == "x"), **style)
+            if any(label == f"#{number}" for number, label in enumerate(labels)):
+                title += " (no font has these names: see classes.csv)"
+        axis.set_label_text(title)

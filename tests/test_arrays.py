@@ -1,0 +1,141 @@
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import stoker
+from stoker import UserError
+
+X = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
+Y = (X[:, 0] > 0).astype(np.int64)
+
+
+def rows(root, *overrides, split="train"):
+    data = stoker.datamodule(
+        "data=arrays", f"data.root={root}", "data.val_share=0", "sampler=sequential", *overrides
+    )
+    batches = list(data.loaders[split])
+    data.close()
+    return data, *(
+        torch.cat([b.get(key, b.get("image")) for b in batches]) for key in ("input", "label")
+    )
+
+
+def save(path, **arrays):
+    if path.suffix == ".npz":
+        np.savez_compressed(path, **arrays)
+    elif path.suffix == ".pt":
+        torch.save({name: torch.from_numpy(array) for name, array in arrays.items()}, path)
+    for name, array in arrays.items() if not path.suffix else ():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(path / name, array)
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.pt", "folder"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "x_train y_train x_test y_test",
+        "train_images train_labels test_images test_labels",
+        "Xtrain Ytrain Xtest Ytest",
+        "train/data train/targets test/data test/targets",
+    ],
+)
+def test_the_usual_names_are_found(tmp_path, name, keys):
+    root = save(tmp_path / name, **dict(zip(keys.split(), (X, Y, X[:9], Y[:9]), strict=True)))
+    for split, count in (("train", 200), ("test", 9)):
+        _, inputs, labels = rows(root, split=split)
+        assert np.array_equal(inputs, X[:count]) and np.array_equal(labels, Y[:count])
+
+
+def test_unnamed_and_oddly_named_arrays(tmp_path):
+    np.savez(tmp_path / "a.npz", X.astype(">f8"), Y)
+    torch.save((torch.from_numpy(X), torch.from_numpy(Y)), tmp_path / "a.pt")
+    assert np.array_equal(rows(tmp_path / "a.npz")[1], rows(tmp_path / "a.pt")[1])
+    root = save(tmp_path / "b.npz", spectra=X, kind=Y, weight=Y)
+    with pytest.raises(UserError, match=r"b\.npz\[spectra\].*data\.targets_key"):
+        rows(root)
+    assert np.array_equal(rows(root, "data.samples_key=spectra", "data.targets_key=kind")[2], Y)
+
+
+@pytest.mark.parametrize(
+    ("targets", "classes"),
+    [
+        (Y * 5 + 1, ["1", "6"]),
+        (Y[:, None] * 1.0, ["0", "1"]),
+        (np.eye(2)[Y], ["0", "1"]),
+        (np.array(["no", "yes"])[Y], ["no", "yes"]),
+    ],
+)
+def test_classes_come_in_many_forms(tmp_path, targets, classes):
+    data, _, labels = rows(save(tmp_path / "a.npz", x=X, y=targets))
+    assert data.classes == classes and np.array_equal(labels, Y)
+
+
+@pytest.mark.parametrize("override", ["loader.start_method=spawn", "loader=small_data"])
+def test_arrays_are_mapped_or_held_and_never_sent_by_value(tmp_path, override):
+    wide = np.tile(X, 100)
+    data, inputs, _ = rows(save(tmp_path / "d", x=wide, y=Y), override)
+    stored = data.loaders["train"].engine.fetchers["train"].samples
+    assert np.array_equal(inputs, wide) and len(pickle.dumps(stored)) < 1000
+    assert stored.values.flags.owndata == (override == "loader=small_data")
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def test_no_pickled_code_runs(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.array([Trap()]), y=Y)
+    torch.save({"x": Trap()}, tmp_path / "a.pt")
+    for name in ("a.npz", "a.pt"):
+        with pytest.raises(UserError, match="pickled objects"):
+            rows(tmp_path / name)
+    assert not os.path.exists("sprung")
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"x": X, "y": Y[:5]}, "must both count the samples"),
+        (
+            {"x": np.where(np.arange(200)[:, None] == 7, np.nan, X), "y": Y},
+            "NaN or infinity in row 7",
+        ),
+        ({"x": X, "y": np.where(np.arange(200) == 3, np.nan, Y)}, "NaN or infinity in row 3"),
+        ({"x_train": X, "y_train": Y, "x_val": X[:, :2], "y_val": Y}, "in one form"),
+        ({"x_train": X, "y_train": Y, "x_val": X, "y_val": Y + 1}, "training lacks: 2"),
+    ],
+)
+def test_faults_are_named(tmp_path, arrays, message):
+    with pytest.raises(UserError, match=message):
+        rows(save(tmp_path / "a.npz", **arrays))
+
+
+def test_classes_values_and_images_all_train(tmp_path):
+    def score(metric, *overrides, **arrays):
+        root = save(tmp_path / "a.npz", **arrays)
+        return stoker.run("data=arrays", f"data.root={root}", "loader.batch_size=16", *overrides)[
+            "metrics"
+        ][metric]
+
+    assert score("val_accuracy", x=X, y=Y) >= 0.9
+    assert score("val_mae", "module=regressor", x=X, y=2 * X[:, :2]) < 0.6
+    with pytest.raises(UserError, match="module=regressor"):
+        score("val_mae", x=X, y=X[:, 0])
+    grey = np.broadcast_to(Y[:, None, None] * 200, (200, 8, 8)).astype(np.uint8)
+    assert (
+        score(
+            "val_accuracy",
+            "model=cifar_resnet",
+            "model.width=4",
+            "trainer.max_epochs=3",
+            x=grey,
+            y=Y,
+        )
+        == 1
+    )
