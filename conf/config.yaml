@@ -13,6 +13,7 @@ defaults:
   - data: cifar
   - correction: null
   - experiment: null
+  - sweep: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

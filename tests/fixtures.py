@@ -1,5 +1,6 @@
 """Files that tests generate, and ways to look at what was loaded from them."""
 
+import csv
 import os
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from PIL import Image
 PROJECT = Path(__file__).resolve().parents[1]
 COLOURS = {"bird": (200, 40, 40), "cat": (40, 200, 40), "dog": (40, 40, 200)}
 TINY_RUN = ("data.image_size=16", "model=cifar_resnet", "model.width=4", "loader.batch_size=8")
+PLANTED = ("data=custom", "data.train._target_=own_data.Planted", "loader.batch_size=8")
+TRAIN_PY = PROJECT / "train.py"
 
 
 def noise(height, width, seed=0):
@@ -75,3 +78,8 @@ def python(*arguments, **environment):
         errors="replace",
         timeout=900,
     )
+
+
+def table(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))

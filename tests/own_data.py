@@ -1,6 +1,9 @@
 """What a user might write for `data=custom`. Spawned workers import this file."""
 
+import os
 import random
+import signal
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,3 +55,42 @@ class ByClass:
 
     def __iter__(self):
         return (np.flatnonzero(self.targets == (n + self.epoch) % 2).tolist() for n in range(2))
+
+
+class Planted(torch.utils.data.Dataset):
+    """Healthy, unless it is given a fault or a delay."""
+
+    classes = ("low", "high")
+
+    def __init__(self, start=0, fault=None, delay=0.0, suits_threads=False):
+        self.start, self.fault, self.delay, self.suits_threads = start, fault, delay, suits_threads
+        self.targets = [n % 2 * (fault != "empty class") for n in range(40)]
+        self.hook = (lambda: None) if fault == "lambda" else None
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, item):
+        time.sleep(self.delay)
+        if self.fault == "killed":
+            os._exit(9) if os.name == "nt" else os.kill(os.getpid(), signal.SIGKILL)
+        if self.fault == "unreadable" and item == 33:
+            raise OSError("planted")
+        if self.fault == "dies in workers" and torch.utils.data.get_worker_info():
+            os._exit(9)
+        values = torch.randn(1, 2, 2, generator=torch.Generator().manual_seed(self.start + item))
+        if self.fault == "random":
+            values += torch.rand(())
+        if self.fault == "state":
+            values += os.getpid() % 1000 / 1000
+        return values * (255 if self.fault == "raw" else 1), self.targets[item]
+
+
+class SlowNet(torch.nn.Linear):
+    def __init__(self, num_classes, delay=0.0):
+        super().__init__(4, num_classes)
+        self.delay = delay
+
+    def forward(self, inputs):
+        time.sleep(self.delay)
+        return super().forward(inputs.flatten(1))

@@ -1,6 +1,5 @@
 """Long-tailed data, the samplers and losses that correct for it, and the class reports."""
 
-import csv
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from PIL import Image
 from torchmetrics.functional import classification as reference
 
 import stoker
-from fixtures import TINY_RUN, write_dataset
+from fixtures import TINY_RUN, table, write_dataset
 from stoker import UserError
 from stoker.loading.balance import Deferred, Weighted, long_tail
 from stoker.loading.plan import Plan
@@ -155,11 +154,6 @@ def run(root, *overrides):
     return stoker.run(
         "data=longtail", f"data.root={root}", "data.imbalance=11", *TINY_RUN, *overrides
     )
-
-
-def table(path):
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def test_a_run_reports_each_class_and_what_was_drawn(tmp_path, capsys):

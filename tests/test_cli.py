@@ -9,10 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from fixtures import PROJECT, TINY_RUN, python, write_dataset
+from fixtures import TINY_RUN, TRAIN_PY, python, write_dataset
 from stoker.config.compose import CONF, options
-
-TRAIN_PY = PROJECT / "train.py"
 
 
 def test_help_lists_every_option_without_importing_torch():
@@ -58,16 +56,6 @@ def test_spawned_workers_stay_light_in_a_chinese_folder_on_a_cp1252_console(tmp_
     assert 1 <= len(workers) <= 3
     heavy = {"lightning", "hydra", "omegaconf", "transformers", "torchvision", "albumentations"}
     assert all("torch" in modules and not modules & heavy for modules in workers)
-
-
-def test_a_sweep_runs_every_job_and_exits_1_if_one_fails(pets, tmp_path):
-    write_dataset(tmp_path / "cwd" / "2024_01")
-    roots = f"data.root={pets},没有,2024_01"
-    ran = python(TRAIN_PY, roots, "-m", "run_dir=扫 1", "trainer.max_epochs=1", *TINY_RUN)
-    assert ran.returncode == 1
-    results = [json.loads(Path(f"扫 1/{job}/result.json").read_bytes()) for job in range(3)]
-    assert [result["status"] for result in results] == ["finished", "failed", "finished"]
-    assert results[2]["data"]["name"] == "2024_01"
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals to one process")

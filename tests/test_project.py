@@ -15,6 +15,7 @@ from stoker.config.compose import CONF, compose, options
 LAYERS = [
     "tasks",
     "config",
+    "diagnosis",
     "examples",
     "datamodules",
     "models",

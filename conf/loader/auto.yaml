@@ -14,6 +14,7 @@ persistent_workers: auto
 start_method: auto # Or spawn, fork or forkserver.
 timeout: 0 # Seconds to wait for a batch. 0 waits for ever.
 worker_init_fn: null # Such as my_module.my_function.
+tuned_for: null # task=tune writes this.
 
 # What auto aims for, as far as the host's cores and memory allow. Presets change these.
 prefer:

@@ -12,4 +12,4 @@ sync_batchnorm: false
 precision: auto # Mixed on a CUDA GPU or a CPU with bfloat16 instructions, else 32-true.
 accumulate_grad_batches: 1
 gradient_clip_val: null
-profiler: null
+profiler: null # pytorch writes a trace into the run folder.

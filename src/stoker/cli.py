@@ -2,21 +2,21 @@
 
 import os
 import sys
-import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from stoker.config.compose import CONF, compose, explained
+from stoker.config.compose import CONF, compose, explained, own_conf
 from stoker.config.help import help_text
 from stoker.config.overrides import first_job, quote_override
 from stoker.console import log, log_to_console
 from stoker.errors import UserError
 from stoker.loading.main_guard import exit_if_unguarded
-from stoker.tasks.run import claim_folder, run_task
+from stoker.tasks.folder import claim_folder, holds_run
+from stoker.tasks.run import exit_status, run_task
 
 _SWEEP_FLAGS = {"-m", "--multirun"}
 
@@ -31,51 +31,62 @@ def main(conf: Path = CONF) -> int:
         print(help_text(conf, f"python {name}" if name.endswith(".py") else Path(name).stem))
         return 0
 
-    sweeping = bool(_SWEEP_FLAGS & set(arguments))
-    arguments = [quote_override(argument, sweeping) for argument in arguments]
-    statuses: list[int] = []
-
-    @hydra.main(str(conf), "config", version_base="1.3")
-    def job(cfg: DictConfig) -> None:
-        statuses.append(_run_job(cfg))
-
-    # argparse wants the overrides in one run, so a -m that stands among them goes first.
-    arguments.sort(key=lambda argument: argument not in _SWEEP_FLAGS)
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise its errors, not print them and exit.
+    sys.path.append(os.getcwd())  # For the user's own modules, when Stoker is installed.
+    sweeping = any(item in _SWEEP_FLAGS or item.startswith("sweep=") for item in arguments)
+    arguments = [quote_override(item, sweeping) for item in arguments if item not in _SWEEP_FLAGS]
     try:
-        sys.argv[1:] = _with_sweep_folder(arguments, conf) if sweeping else arguments
-        with explained(arguments, conf):
-            job()
+        return _sweep(arguments, conf) if sweeping else _single(arguments, conf)
     except UserError as error:
         log.error(error)
         return 2
     except KeyboardInterrupt:
         log.warning("Stopped by Ctrl-C.")
         return 130
-    return int(any(statuses)) if sweeping else max(statuses, default=0)
 
 
-def _run_job(cfg: DictConfig) -> int:
-    state = HydraConfig.get()
-    in_sweep = state.mode == RunMode.MULTIRUN
-    if in_sweep:
-        log.info(f"\njob {state.job.num}: {' '.join(state.overrides.task)}")
-    try:
-        run_task(cfg, state.runtime.output_dir if in_sweep else None)
-    except UserError as error:
-        log.error(error)
-        return 2
-    except Exception:
-        traceback.print_exc()
-        return 1
-    return 0
+def _single(arguments: list[str], conf: Path) -> int:
+    statuses: list[int] = []  # None, if Hydra only prints the config.
+    _hydra(lambda cfg: statuses.append(exit_status(lambda: run_task(cfg))), arguments, conf)
+    return max(statuses, default=0)
 
 
-def _with_sweep_folder(arguments: list[str], conf: Path) -> list[str]:
-    """Tell Hydra the folder that is to hold one folder a job."""
+def _sweep(arguments: list[str], conf: Path) -> int:
+    from stoker.reports.sweep import report_sweep
+    from stoker.tasks.sweep import Sweep
+
     overrides = [item for item in arguments if "=" in item and not item.startswith("-")]
     with explained(overrides, conf):
-        cfg = compose(list(first_job(overrides)), conf)
-        folder = claim_folder(cfg.run_dir, cfg)
-    at = arguments.index(overrides[0]) if overrides else len(arguments)
-    return [*arguments[:at], quote_override(f"hydra.sweep.dir={folder}", False), *arguments[at:]]
+        first = compose(list(first_job(overrides)), conf)
+    sweep = Sweep(claim_folder(first.run_dir, first, reuse=True))
+    if holds_run(sweep.folder):
+        raise UserError(
+            f"{sweep.folder} already holds a run. Choose another run_dir for the sweep."
+        )
+
+    def add(cfg: DictConfig) -> None:
+        state = HydraConfig.get()
+        is_local = state.runtime.choices["hydra/launcher"] == "basic"
+        sweep.add(cfg, state.job.num, list(state.overrides.task), run_now=not is_local)
+
+    place = [quote_override(f"hydra.sweep.dir={sweep.folder}", False), "hydra.sweep.subdir=."]
+    try:
+        _hydra(add, ["-m", *_among_overrides(place, arguments)], conf)
+        sweep.run_waiting()
+    finally:
+        if jobs := sweep.jobs():
+            report_sweep(jobs, sweep.folder)
+    return int(not all(job.finished for job in jobs))
+
+
+def _hydra(job: Callable[[DictConfig], None], arguments: list[str], conf: Path) -> None:
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise its errors, not print them and exit.
+    sys.argv[1:] = _among_overrides(own_conf(arguments, conf), arguments)
+    with explained(arguments, conf):
+        hydra.main(str(conf), "config", version_base="1.3")(job)()
+
+
+def _among_overrides(added: list[str], arguments: list[str]) -> list[str]:
+    """argparse wants all the overrides in one run."""
+    is_override = ["=" in item and not item.startswith("-") for item in arguments]
+    at = is_override.index(True) if any(is_override) else len(arguments)
+    return [*arguments[:at], *added, *arguments[at:]]

@@ -2,8 +2,11 @@
 
 import io
 import logging
+import os
+import re
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,6 +28,13 @@ def size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
+
+
+def as_command(words: Iterable[str]) -> str:
+    """Words as this OS's shell wants them, so that each stays one word and none is run."""
+    if os.name != "nt":
+        return shlex.join(words)
+    return " ".join(w if re.fullmatch(r"[\w=.:/\\+-]+", w) else f'"{w}"' for w in words)
 
 
 def progress_bar(label: str, total: int | None, **options: Any) -> tqdm:

@@ -9,6 +9,7 @@ import torch
 from stoker.arrays.files import StoredArray
 from stoker.errors import UserError
 from stoker.loading.batch import Batch
+from stoker.loading.stages import stage
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class ArrayFetcher:
     targets: np.ndarray
 
     def __call__(self, rows: np.ndarray, seed: int) -> Batch:
-        values = self.samples.values[self.rows[rows]]
+        with stage("read"):
+            values = self.samples.values[self.rows[rows]]
         batch = Batch(
             label=torch.from_numpy(self.targets[rows]),
             index=torch.from_numpy(rows.astype(np.int64)),

@@ -9,13 +9,15 @@ from typing import Annotated, Any, Literal, get_type_hints
 from annotated_types import Ge, Gt, Lt
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from stoker.errors import UserError, did_you_mean
 
 _OWN = f"{__name__.partition('.')[0]}."  # Other people's annotations may not be meant strictly.
 _WITHOUT_TARGET: dict[str, Any] = {
     "seed": Annotated[int, Ge(0), Lt(2**32)],
+    "task.seconds": Annotated[float, Gt(0)] | None,
+    "task.name": Annotated[str, Field(pattern=r"^\w[\w-]*$")] | None,
     "monitor.metric": str,
     "monitor.mode": Literal["min", "max"],
     "trainer.max_epochs": Annotated[int, Ge(-1)] | None,
@@ -47,7 +49,7 @@ def _check_node(key: str, node: Any) -> None:
     if not isinstance(node, dict):
         return
     target = _locate(key, str(node["_target_"])) if "_target_" in node else None
-    if target and node["_target_"].startswith(_OWN):
+    if target and node["_target_"].startswith(_OWN) and key != "task":  # A task gets the config.
         hints, open_ended = _parameters(target)
         for name, value in node.items():
             if name in hints and not isinstance(value, dict):

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from stoker.config.overrides import quote_override
+from stoker.config.overrides import quote_override, quoted
 from stoker.errors import UserError, did_you_mean
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -28,13 +28,22 @@ def options(conf: Path) -> dict[str, list[Path]]:
 
 
 def compose(overrides: Sequence[str], conf: Path = CONF) -> DictConfig:
-    quoted = [quote_override(override, sweeping=False) for override in overrides]
-    with explained(quoted, conf):
-        cfg = _compose(quoted, conf)
+    typed = [quote_override(override, sweeping=False) for override in overrides]
+    with explained(typed, conf):
+        cfg = _compose(typed, conf)
     HydraConfig.instance().set_config(cfg)  # This makes ${hydra:...} resolve.
     cfg = OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"])
     OmegaConf.set_struct(cfg, True)
     return cfg
+
+
+def own_conf(overrides: Sequence[str], conf: Path) -> list[str]:
+    """The override that lets Hydra find the options in the current folder's `conf` too."""
+    folder = Path("conf").resolve()
+    is_set = any(override.startswith("hydra.searchpath=") for override in overrides)
+    if is_set or not folder.is_dir() or folder == conf.resolve():
+        return []
+    return [f"hydra.searchpath=[{quoted(f'file://{folder.as_posix()}')}]"]
 
 
 @contextmanager
@@ -52,6 +61,7 @@ def _explain(error: Exception, overrides: Sequence[str], conf: Path) -> str:
         group, _, typed = (error.missing_cfg_file or "").rpartition("/")
         if known := [path.stem for path in options(conf).get(group, ())]:
             hint = did_you_mean(typed, known, f"{group}=")
+            hint = " task=tune writes it, into the current folder." if typed == "tuned" else hint
             return f"There is no {group}={typed}.{hint} The options are {', '.join(known)}."
     if isinstance(error, OverrideParseException):
         return f"{error.override} cannot be read. Write key=value, in quotes if it has spaces."
@@ -88,4 +98,6 @@ def _keys(node: Any, prefix: str = "") -> Iterator[str]:
 
 def _compose(overrides: Sequence[str], conf: Path) -> DictConfig:
     with hydra.initialize_config_dir(str(conf), version_base="1.3"):
-        return hydra.compose("config", list(overrides), return_hydra_config=True)
+        return hydra.compose(
+            "config", [*own_conf(overrides, conf), *overrides], return_hydra_config=True
+        )

@@ -13,7 +13,9 @@ examples:
   {command} data=cifar loader=windows_safe
   {command} data=image_folder data.root=photos trainer.max_epochs=5
   {command} data=image_list data.root=labels.csv model.name=resnet50.a1_in1k
-  {command} -m loader.num_workers=0,2,4 trainer.max_epochs=1
+  {command} data=text data.root=reviews.csv
+  {command} task=doctor data=image_folder data.root=photos
+  {command} -m task=bench loader.num_workers=0,2,4
 
 common keys:
   data.root  data.image_size  data.cache  data.on_error  loader.batch_size  loader.num_workers

@@ -8,6 +8,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
+from stoker.config.plain import escaped
+
 # The values of these keys are text, even where they look like a number, a list or a function.
 _TEXT_KEY = re.compile(
     r"data\.(train|val|test|url|md5|delimiter|encoding)|resume|checkpoint|input|(.*[._])?(root|dir|path|file)"
@@ -22,7 +24,7 @@ def quote_override(override: str, sweeping: bool) -> str:
     if _parses(override) and (not is_text or value.startswith(("'", '"', "{_target_"))):
         return override
     values = value.split(",") if sweeping and not os.path.exists(value) else [value]
-    return f"{key}={','.join(map(_quoted, values))}"
+    return f"{key}={','.join(map(quoted, values))}"
 
 
 def first_job(overrides: list[str]) -> Iterator[str]:
@@ -34,11 +36,11 @@ def first_job(overrides: list[str]) -> Iterator[str]:
             yield f"{parsed.get_key_element()}={next(iter(parsed.sweep_string_iterator()))}"
 
 
-def _quoted(value: str) -> str:
+def quoted(value: str) -> str:
     if value == "null":
         return value
     if os.path.exists(value):  # A real path is no interpolation, whatever it holds.
-        value = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+        value = escaped(value)
     return QuotedString(value, Quote.single).with_quotes()
 
 

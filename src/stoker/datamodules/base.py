@@ -17,7 +17,8 @@ from stoker.loading.cache import CacheMode, CacheUnavailable, Mappable
 from stoker.loading.host import Host, detect_host
 from stoker.loading.loader import Engine, Loader, make_engine
 from stoker.loading.plan import Plan, Sampler, Schedule, Sequential
-from stoker.loading.settings import LoaderRequest, Settings, Workload, resolve
+from stoker.loading.settings import LoaderRequest, Preferences, Settings, Workload, resolve
+from stoker.loading.stages import stage
 from stoker.loading.worker import Fetcher
 
 
@@ -81,6 +82,16 @@ class DataModule(LightningDataModule):
         """Further parts of `result.json`, once training has ended."""
         return {}
 
+    def plain_loader(self, split: str) -> Loader:
+        """Every sample of a split once, with no augmentation that can be left out."""
+        labels = np.zeros(self.summary.counts[split], np.int8)
+        plan = Plan(labels, Sequential(), self.request.batch_size, self.seed, train=False)
+        return self._loader_without_processes(plan, self.fetchers[split])
+
+    def sample_name(self, split: str, row: int) -> str:
+        """What to call a sample in a report."""
+        return f"{split} sample {row}"
+
     def on_sample_error(self, error: SampleError) -> None:
         """A chance to raise a fuller error when a sample turns out to be unreadable."""
 
@@ -125,11 +136,17 @@ class DataModule(LightningDataModule):
     ) -> None:
         suits_threads = all(fetcher.suits_threads for fetcher in fetchers.values())
         self.workload = Workload(suits_threads, batch_bytes, nearly_free)
-        self.settings = resolve(self.request, self.host, self.workload)
-        self._engine = make_engine(fetchers, self.settings)
+        self.plans, self.fetchers = dict(plans), dict(fetchers)
+        self.use(self.request)
+
+    def use(self, request: LoaderRequest) -> None:
+        """Serve the same batches with other loader settings."""
+        self.close()
+        self.request, self.settings = request, resolve(request, self.host, self.workload)
+        self._engine = make_engine(self.fetchers, self.settings)
         self.loaders = {
             split: Loader(split, plan, self._engine, self._trainer_epoch, self.on_sample_error)
-            for split, plan in plans.items()
+            for split, plan in self.plans.items()
         }
 
     def train_dataloader(self) -> Loader:
@@ -149,10 +166,12 @@ class DataModule(LightningDataModule):
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        return to_device(batch, device)
+        with stage("transfer"):
+            return to_device(batch, device)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        return self.prepare_batch(batch, train=bool(self.trainer and self.trainer.training))
+        with stage("prepare"):
+            return self.prepare_batch(batch, train=bool(self.trainer and self.trainer.training))
 
     def on_exception(self, exception: BaseException) -> None:
         if self._engine:
@@ -163,6 +182,14 @@ class DataModule(LightningDataModule):
         """Stop the workers. They outlive a stage, so that training's also serve the test."""
         if self._engine:
             self._engine.close()
+
+    def _loader_without_processes(self, plan: Schedule, fetcher: Fetcher) -> Loader:
+        settings = resolve(
+            LoaderRequest(prefer=Preferences(max_processes=0)), self.host, self.workload
+        )
+        return Loader(
+            "", plan, make_engine({"": fetcher}, settings), on_sample_error=self.on_sample_error
+        )
 
     def _trainer_epoch(self) -> int | None:
         trainer = self.trainer

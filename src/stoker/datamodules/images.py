@@ -25,7 +25,8 @@ from stoker.layout import Locations
 from stoker.loading.balance import long_tail
 from stoker.loading.cache import CacheMode, CacheUnavailable, cache_folder
 from stoker.loading.host import Host
-from stoker.loading.plan import Sampler, hold_out
+from stoker.loading.loader import Loader
+from stoker.loading.plan import Plan, Sampler, Sequential, hold_out
 from stoker.loading.settings import LoaderRequest
 from stoker.paths import data_path, refuse_inside_data
 
@@ -123,6 +124,14 @@ class ImageDataModule(DataModule):
 
     def preprocessing(self) -> dict[str, Any]:
         return {"image_size": self.image_size, "store_size": self.store_size, **asdict(self.inputs)}
+
+    def plain_loader(self, split: str) -> Loader:
+        rows = self.splits[split]
+        plan = Plan(rows.labels, Sequential(), self.request.batch_size, self.seed, train=False)
+        return self._loader_without_processes(plan, ImageFetcher(rows, self.augment.val))
+
+    def sample_name(self, split: str, row: int) -> str:
+        return self.splits[split].name(row)
 
     def on_sample_error(self, error: SampleError) -> None:
         """With no cache, a bad file shows up in mid-run. Find all the others before stopping."""

@@ -23,6 +23,7 @@ from stoker.text.collate import PadCollate
 from stoker.text.columns import Choice
 from stoker.text.corpus import Corpus, read_corpus
 from stoker.text.files import CLASS_FILES, find_files
+from stoker.text.scan import Scan
 from stoker.text.sniff import Sniffer
 from stoker.text.table import Record
 from stoker.text.tokenizer import TextInputs
@@ -73,6 +74,7 @@ class TextDataModule(DataModule):
         self.inputs, self.class_file = inputs, class_file
         self.max_length, self.padding, self.pad_multiple = max_length, padding, pad_multiple
         self.val_share, self.on_error, self.bucket = val_share, on_error, bucket
+        self.origins: dict[str, tuple[Scan, np.ndarray | None]] = {}  # A scan, and its rows.
         self.seen = {"texts": 0, "truncated": 0, "real_tokens": 0, "tokens": 0}  # In training.
 
     def setup(self, stage: str | None = None) -> None:
@@ -106,6 +108,7 @@ class TextDataModule(DataModule):
             if len(rows):
                 entry = tokens[source]
                 own, lengths = labels[source][rows], entry.shapes[rows, 0]
+                self.origins[split] = corpus.scans[source], rows
                 plans[split] = self.plan(split, own, lengths if self.bucket else None)
                 fetchers[split] = TextFetcher(entry, rows, own, lengths, self.collate, has_types)
         self.serve(plans, fetchers, self.batch_bytes(), nearly_free=True)
@@ -177,6 +180,10 @@ class TextDataModule(DataModule):
 
     def preprocessing(self) -> dict[str, Any]:
         return {"model": self.tokenizer.name, "tokenizer": self.tokenizer.as_plain_values()}
+
+    def sample_name(self, split: str, row: int) -> str:
+        scan, rows = self.origins[split]
+        return scan.pieces.record(row if rows is None else rows[row]).shown()
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if self.trainer and self.trainer.training:

@@ -9,6 +9,7 @@ import numpy as np
 from stoker.console import log
 from stoker.datamodules.text import TextDataModule
 from stoker.errors import UserError
+from stoker.loading.loader import Loader
 from stoker.loading.plan import Sequential, Shuffle
 from stoker.loading.settings import Positive
 from stoker.text.scan import Scan
@@ -57,6 +58,7 @@ class TextStreamDataModule(TextDataModule):
         request = self.request
         for split, fetcher in fetchers.items():
             train = split == "train"
+            self.origins[split] = corpus.scans.get(split, corpus.scans["train"]), None
             self.summary.counts[split] = int(fetcher.counts().sum())
             if self.summary.counts[split]:
                 self.streams[split] = TextStream(
@@ -74,6 +76,10 @@ class TextStreamDataModule(TextDataModule):
         for label, count in corpus.scans["train"].counts.items():
             self.summary.class_counts[numbers[label]] += round(count * (1 - share))
         self.serve(self.streams, fetchers, self.batch_bytes())
+
+    def plain_loader(self, split: str) -> Loader:
+        stream = replace(self.streams[split], train=False, buffer=0, steps_per_epoch=None)
+        return self._loader_without_processes(stream.in_order(), stream.fetcher)
 
     def truncated_share(self) -> float:
         return self.seen["truncated"] / max(1, self.seen["texts"])

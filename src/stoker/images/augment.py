@@ -13,6 +13,7 @@ from stoker.images.crops import CenterCrop, Crop, PadCrop
 from stoker.images.pixels import Pixels
 from stoker.images.splits import Split
 from stoker.loading.batch import Batch
+from stoker.loading.stages import stage
 
 
 class Transform(Protocol):
@@ -74,7 +75,8 @@ class ImageFetcher:
 
     def __call__(self, rows: np.ndarray, seed: int) -> Batch:
         rng = np.random.default_rng(seed)
-        images = self.transform(self.split.pixels, self.split.rows[rows], rng)
+        with stage("augment"):
+            images = self.transform(self.split.pixels, self.split.rows[rows], rng)
         batch = Batch(
             image=torch.from_numpy(images).permute(0, 3, 1, 2),
             label=torch.from_numpy(self.split.labels[rows]),

@@ -9,6 +9,8 @@ from functools import cache
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from stoker.loading.stages import stage
+
 # `decode` applies data.max_megapixels instead, with a message that says how to raise it.
 Image.MAX_IMAGE_PIXELS = None
 
@@ -22,6 +24,7 @@ SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", 
 SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".ico", ".tga"}
 SUFFIXES |= _HEIC | _UNSUPPORTED
 
+_READ_AT_ONCE = 1 << 24  # A larger file may be refused from its header alone.
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -58,13 +61,16 @@ def decode(path: str, store_size: int | None, max_megapixels: float) -> np.ndarr
     if suffix in _UNSUPPORTED:
         raise Unreadable(f"{suffix} files are not supported; convert it to PNG or JPEG")
     try:
-        with open(path, "rb") as file:
-            if not file.peek(1):
+        with stage("read"), open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            start = file.read(size if size < _READ_AT_ONCE else 12)
+            if not start:
                 raise Unreadable("the file is empty")
             formats: tuple[str, ...] = _FORMATS
-            if file.peek(12)[4:11] in (b"ftyphei", b"ftyphev", b"ftypmif"):
+            if start[4:11] in (b"ftyphei", b"ftyphev", b"ftypmif"):
                 formats += _heic_format(required=suffix != ".avif")
-            with Image.open(file, formats=formats) as image:
+            source = io.BytesIO(start) if size < _READ_AT_ONCE else file
+            with stage("decode"), Image.open(source, formats=formats) as image:
                 return _pixels(image, store_size, max_megapixels)
     except UnidentifiedImageError as error:
         raise Unreadable("it is not an image, or its header is damaged") from error

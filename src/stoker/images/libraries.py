@@ -12,6 +12,7 @@ from PIL import Image
 
 from stoker.errors import UserError
 from stoker.images.pixels import Pixels
+from stoker.loading.stages import stage
 
 
 class Albumentations:
@@ -77,4 +78,5 @@ def _stacked(
                 "Add a crop or a resize to a fixed size."
             )
         images.append(np.broadcast_to(image, (*image.shape[:2], 3)))  # Grey becomes RGB.
-    return np.stack(images)
+    with stage("collate"):
+        return np.stack(images)

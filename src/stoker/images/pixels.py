@@ -13,6 +13,7 @@ from stoker.errors import SampleError
 from stoker.images.decode import Unreadable
 from stoker.images.sources import Source
 from stoker.loading import cache
+from stoker.loading.stages import stage
 from stoker.loading.worker import working_on
 
 DECODER_VERSION = 1  # Raise this when a change to decoding alters any pixel.
@@ -28,7 +29,8 @@ class Pixels:
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """NHWC if the cache knows that all images have one size, and otherwise a list of HWC."""
-        return self.entry.take(rows) if self.entry else [self[row] for row in rows]
+        with stage("read"):
+            return self.entry.take(rows) if self.entry else [self[row] for row in rows]
 
     def __getitem__(self, row: int) -> np.ndarray:
         name = self.source.name(row)

@@ -40,6 +40,15 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
     return found
 
 
+def same_tensors(left: Any, right: Any) -> bool:
+    """Whether two batches hold equal tensors. A NaN equals itself here."""
+    ours, theirs = tensors_in(left), tensors_in(right)
+    return len(ours) == len(theirs) and all(
+        a.shape == b.shape and ((a == b) | ((a != a) & (b != b))).all()
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
 def tensor_bytes(batch: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
 

@@ -1,6 +1,6 @@
 """PyTorch's own Datasets, samplers and collate functions, as fetchers and plans."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from stoker.console import log
 from stoker.errors import UserError
 from stoker.loading.plan import Purpose, Run, Step, seed_for
+from stoker.loading.stages import stage
 from stoker.loading.worker import seeded_globals, working_on
 
 
@@ -27,15 +28,18 @@ class DatasetFetcher:
 
     def __call__(self, rows: np.ndarray, seed: int) -> Any:
         items, name = self.items[rows].tolist(), type(self.dataset).__name__
-        if getattr(self.dataset, "__getitems__", None):
-            working_on(f"items {items} of {name}")
-            return self.collate(self.dataset.__getitems__(items))
-        samples = []
-        for item in items:
-            working_on(f"item {item} of {name}")
-            samples.append(self.dataset[item])
-        working_on(f"the batch of items {items} of {name}")
-        return self.collate(samples)
+        with stage("read"):
+            if getattr(self.dataset, "__getitems__", None):
+                working_on(f"items {items} of {name}")
+                samples = self.dataset.__getitems__(items)
+            else:
+                samples = []
+                for item in items:
+                    working_on(f"item {item} of {name}")
+                    samples.append(self.dataset[item])
+        with stage("collate"):
+            working_on(f"the batch of items {items} of {name}")
+            return self.collate(samples)
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class BatchSamplerPlan:
     def __len__(self) -> int:
         return len(self.sampler) // self.ranks
 
-    def batches(self, run: Run, epoch: int) -> Generator[tuple[int, Any], None, None]:
+    def steps(self, epoch: int) -> Iterator[Step]:
         rng = np.random.default_rng(seed_for(Purpose.ORDER, self.seed, epoch))
         drawn = _draw(self.sampler, epoch, rng)
         if len(drawn) != len(self.sampler):
@@ -79,8 +83,11 @@ class BatchSamplerPlan:
                 f"{len(self.sampler):,}. An epoch ends at the smaller number."
             )
         seeds = seed_for(Purpose.BATCH, self.seed, epoch).generate_state(len(drawn), np.uint64)
-        mine = range(self.rank, len(drawn) - len(drawn) % self.ranks, self.ranks)
-        steps = [Step(_as_rows(drawn[n], self.rows, "batch_sampler"), int(seeds[n])) for n in mine]
+        for at in range(self.rank, len(drawn) - len(drawn) % self.ranks, self.ranks):
+            yield Step(_as_rows(drawn[at], self.rows, "batch_sampler"), int(seeds[at]))
+
+    def batches(self, run: Run, epoch: int) -> Generator[tuple[int, Any], None, None]:
+        steps = list(self.steps(epoch))
         with closing(run(iter(steps))) as batches:
             yield from zip((len(step.rows) for step in steps), batches, strict=True)
 

@@ -25,6 +25,11 @@ class Host:
     accelerator: str  # "cpu", "cuda" or "mps"
 
     @property
+    def kind(self) -> str:
+        """Hosts of one kind have the same best loader settings."""
+        return f"{self.os} with {self.cores} cores, training on {self.accelerator}"
+
+    @property
     def spare_ram(self) -> int:
         """What caches and prefetched batches may take."""
         return int(self.available_ram * (1 - RAM_KEPT_FREE))

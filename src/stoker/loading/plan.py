@@ -62,6 +62,9 @@ class Schedule(Protocol):
 
     def __len__(self) -> int: ...
 
+    def steps(self, epoch: int) -> Iterator[Step]:
+        """What the fetcher is asked for."""
+
     def batches(self, run: Run, epoch: int) -> Generator[tuple[int, Any], None, None]:
         """Each batch of an epoch, after its number of samples."""
 

@@ -1,7 +1,9 @@
 """The process engine: one `DataLoader`, whose workers serve every split."""
 
+import atexit
 import ctypes
 import multiprocessing
+import os
 import pickle
 import warnings
 from collections import deque
@@ -154,6 +156,8 @@ class _Batches(Dataset):
         if self.parcel is not None:
             self.fetchers = pickle.loads(self.parcel.raw)
             worker.limit_opencv_threads()
+            # End as a forked worker does. Finalising Python aborts if a batch is being sent.
+            atexit.register(os._exit, 0)
         self.notepad = self.notepads[number]
         # A worker_init_fn expects get_worker_info().dataset to be the user's own Dataset.
         own = [getattr(fetcher, "dataset", self) for fetcher in self.fetchers.values()]

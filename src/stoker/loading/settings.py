@@ -47,6 +47,7 @@ class LoaderRequest:
     timeout: Annotated[float, Ge(0)] = 0
     worker_init_fn: str | None = None
     prefer: Preferences = field(default_factory=Preferences)
+    tuned_for: dict[str, object] | None = None  # What `task=tune` noted of its host.
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,18 @@ class Settings:
 def resolve(request: LoaderRequest, host: Host, workload: Workload) -> Settings:
     engine, why_engine = _engine(request, workload)
     start_method = _start_method(request, host) if engine == "processes" else None
-    room = _Room(host, workload.batch_bytes, start_method)
+    room = Room(host, workload.batch_bytes, start_method)
     workers, why_workers = _workers(request, host, workload, room)
     prefetch, why_prefetch = _prefetch(request, workers, room)
     pinned, why_pinned = _pinning(request, host)
 
     warnings = []
-    if workers > 2 * host.cores:
+    if request.tuned_for and request.tuned_for.get("host") != host.kind:
+        warnings.append(
+            f"This loader preset was tuned on {request.tuned_for.get('host')}, and this host is "
+            f"{host.kind}. Run task=tune here, or pass loader=auto."
+        )
+    if workers > 2 * host.cores and not request.tuned_for:
         warnings.append(
             f"loader.num_workers={workers} is far above the {host.cores} usable cores. "
             "That helps only when workers wait for slow storage."
@@ -129,7 +135,7 @@ def resolve(request: LoaderRequest, host: Host, workload: Workload) -> Settings:
 
 
 @dataclass(frozen=True)
-class _Room:
+class Room:
     """How many workers and prefetched batches the host's memory holds."""
 
     host: Host
@@ -173,9 +179,7 @@ def _start_method(request: LoaderRequest, host: Host) -> str:
     return chosen
 
 
-def _workers(
-    request: LoaderRequest, host: Host, workload: Workload, room: _Room
-) -> tuple[int, str]:
+def _workers(request: LoaderRequest, host: Host, workload: Workload, room: Room) -> tuple[int, str]:
     if request.num_workers != "auto":
         return request.num_workers, "as asked"
     limits = [
@@ -195,7 +199,7 @@ def _workers(
 
 
 def _wanted_workers(
-    request: LoaderRequest, host: Host, workload: Workload, room: _Room
+    request: LoaderRequest, host: Host, workload: Workload, room: Room
 ) -> tuple[int, str]:
     if request.prefer.num_workers != "auto":
         return request.prefer.num_workers, "the preset's choice"
@@ -206,7 +210,7 @@ def _wanted_workers(
     return int(needs_one), "these batches are nearly free"
 
 
-def _prefetch(request: LoaderRequest, workers: int, room: _Room) -> tuple[int, str]:
+def _prefetch(request: LoaderRequest, workers: int, room: Room) -> tuple[int, str]:
     if isinstance(request.prefetch_factor, int):
         return request.prefetch_factor, "as asked"
     prefetch, why = request.prefer.prefetch_factor, "the preset's choice"

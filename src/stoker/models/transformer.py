@@ -115,6 +115,9 @@ class PythonTokenizer(Tokenizer):
             rows.append(np.array(tokens["input_ids"], np.int32) | types << TYPE_SHIFT)
         return rows, cut
 
+    def decode(self, ids: list[int]) -> str:
+        return self.loaded.decode(ids)
+
 
 def _load(name: str) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoTokenizer

@@ -53,6 +53,10 @@ def say_result(result: dict[str, Any], main_metrics: dict[str, float]) -> None:
         f"the time, first batch in {speed['first_batch_s']:.3f} s, "
         f"{tqdm.format_interval(speed['total_s'])} in all",
     )
+    busy = speed["gpu_utilization"]
+    gpu = "" if busy is None else f", GPU {busy:.0%} busy"
+    say("usage", f"{size(speed['peak_memory_bytes'])} of memory at most, with workers{gpu}")
+    say("verdict", result["verdict"])
     say("saved", result["run_dir"])
     if data["is_sample"]:
         say("SAMPLE", data["sample_note"])

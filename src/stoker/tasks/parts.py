@@ -1,17 +1,21 @@
 """Build the objects that the config describes. Below here, everything takes typed arguments."""
 
 import inspect
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, seed_everything
 from omegaconf import DictConfig
 
 from stoker.console import log
 from stoker.datamodules.base import DataModule
+from stoker.diagnosis.rig import Rig
 from stoker.errors import UserError
-from stoker.loading.host import detect_host
+from stoker.loading.host import detect_host, usable_cores
 from stoker.loading.worker import seeded_globals
 from stoker.training.trainer import device_type
 
@@ -49,6 +53,8 @@ def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **gi
 
 
 def make_datamodule(cfg: DictConfig) -> DataModule:
+    # torch counts the machine's cores, which in a container can be far more than its quota.
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     loader, host = build(cfg, "loader"), detect_host(device_type(cfg.trainer.accelerator))
     with seeded_globals(cfg.seed):  # A user's Dataset may draw random numbers as it is built.
         datamodule = build(cfg, "data", loader=loader, seed=cfg.seed, host=host)
@@ -62,3 +68,19 @@ def make_module(cfg: DictConfig, datamodule: DataModule) -> LightningModule:
     facts = datamodule.model_facts()
     network = build(cfg, "model", facts)
     return build(cfg, "module", facts, network=network, optim=build(cfg, "optim"))
+
+
+def describe(datamodule: DataModule, run_dir: Path) -> dict[str, Any]:
+    """The parts of `result.json` that every task with data has."""
+    request, settings = datamodule.request, asdict(datamodule.settings)
+    return {
+        "run_dir": str(run_dir),
+        "data": asdict(datamodule.summary),
+        "loader": {"batch_size": request.batch_size, "drop_last": request.drop_last, **settings},
+    }
+
+
+def make_rig(cfg: DictConfig, datamodule: DataModule) -> Rig:
+    seed_everything(cfg.seed, verbose=False)
+    options = instantiate(cfg.trainer, _convert_="all")
+    return Rig(make_module(cfg, datamodule), datamodule, options)

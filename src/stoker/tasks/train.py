@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,16 @@ from omegaconf import DictConfig, OmegaConf
 
 from stoker.console import say
 from stoker.loading.balance import Deferred
-from stoker.loading.host import usable_cores
+from stoker.loading.stages import traced
 from stoker.models.classifier import Classifier
+from stoker.reports.advice import verdict
 from stoker.reports.curves import plot_curves
 from stoker.reports.summary import say_data, say_result
 from stoker.tasks.classes import report_classes, say_balance
-from stoker.tasks.parts import make_datamodule, make_module
+from stoker.tasks.parts import describe, make_datamodule, make_module
 from stoker.training.checkpoints import BestCheckpoint, Provenance, last_checkpoint
 from stoker.training.progress import EpochLog
+from stoker.training.resources import ResourceMonitor
 from stoker.training.speed import SpeedMonitor
 from stoker.training.trainer import lightning_tamed, make_trainer, planned_epochs
 
@@ -29,15 +31,14 @@ from stoker.training.trainer import lightning_tamed, make_trainer, planned_epoch
 @lightning_tamed()
 def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     started = time.monotonic()
-    # torch counts the machine's cores, which in a container can be far more than its quota.
-    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     seed_everything(cfg.seed, verbose=False)
 
     # The Trainer comes first, so that a mistake in its settings shows before the data is cached.
     checkpoints = run_dir / "checkpoints"
     best = BestCheckpoint(checkpoints, cfg.monitor.metric, cfg.monitor.mode)
     history, speed, provenance = EpochLog(cfg.monitor.metric), SpeedMonitor(), Provenance()
-    callbacks = [speed, history, provenance, best, last_checkpoint(checkpoints)]
+    resources = ResourceMonitor()
+    callbacks = [speed, resources, history, provenance, best, last_checkpoint(checkpoints)]
     trainer = make_trainer(instantiate(cfg.trainer, _convert_="all"), run_dir, callbacks)
 
     with closing(make_datamodule(cfg)) as datamodule:
@@ -58,7 +59,8 @@ def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         if isinstance(datamodule.sampler, Deferred):
             datamodule.sampler.epochs = planned_epochs(trainer, len(datamodule.train_dataloader()))
 
-        trainer.fit(module, datamodule=datamodule)
+        with traced() if cfg.trainer.profiler else nullcontext():
+            trainer.fit(module, datamodule=datamodule)
         if not best.best_model_path:
             trainer.save_checkpoint(checkpoints / "last.ckpt")
             shutil.copyfile(checkpoints / "last.ckpt", checkpoints / "best.ckpt")
@@ -77,17 +79,17 @@ def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     plot_curves(
         [history.main(epoch) for epoch in history.epochs], best.epoch, run_dir / "curves.png"
     )
-    request, settings = datamodule.request, asdict(datamodule.settings)
     result = {
-        "run_dir": str(run_dir),
-        "data": data,
-        "loader": {"batch_size": request.batch_size, "drop_last": request.drop_last, **settings},
+        **describe(datamodule, run_dir),
         **datamodule.report(),
         "best_epoch": best.epoch,
         "metrics": metrics,
+        "monitor": {**cfg.monitor, "value": metrics.get(cfg.monitor.metric)},
         **per_class,
         "speed": speed.figures(datamodule.train_dataloader())
+        | resources.figures()
         | {"total_s": time.monotonic() - started},
     }
+    result["verdict"] = verdict(result, cache_is_off=cfg.data.get("cache") == "none")
     say_result(result, history.main(metrics))
     return result

@@ -5,6 +5,7 @@ A piece is a few hundred records in a row. Workers read pieces independently of 
 
 import os
 import threading
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -94,6 +95,10 @@ class Pieces:
         if len(records) != piece.rows:
             raise changed(table)
         return records
+
+    def record(self, row: int) -> Record:
+        number = bisect_right(self.pieces, row, key=lambda piece: piece.first_row) - 1
+        return self.read(number)[row - self.pieces[number].first_row]
 
     def spread(self, wanted: int) -> Iterator[tuple[int, Record]]:
         """About this many (row, record), from all over the split."""

@@ -25,6 +25,7 @@ from stoker.loading.plan import (
     shares_of,
     step_sizes,
 )
+from stoker.loading.stages import stage
 from stoker.text.collate import PadCollate
 from stoker.text.scan import Pieces, changed
 from stoker.text.tokenizer import Tokenizer
@@ -58,7 +59,8 @@ class PieceFetcher:
 
     def __call__(self, rows: np.ndarray, seed: int) -> list[Sample]:
         number, start, stop = rows.tolist()
-        piece, records = self.pieces.pieces[number], self.pieces.read(number)
+        with stage("read"):
+            piece, records = self.pieces.pieces[number], self.pieces.read(number)
         places = np.flatnonzero(
             held_out(self.pieces, number, self.held_share, self.seed) == self.held
         )
@@ -66,11 +68,11 @@ class PieceFetcher:
         records = [records[place] for place in places]
         if any(record.label not in self.numbers for record in records):
             raise changed(self.pieces.tables[piece.table])
+        with stage("tokenise"):
+            encoded = self.tokenizer.encode(records)
         return [
             Sample(tokens, self.numbers[record.label], piece.first_row + place, cut)
-            for place, record, tokens, cut in zip(
-                places, records, *self.tokenizer.encode(records), strict=True
-            )
+            for place, record, tokens, cut in zip(places, records, *encoded, strict=True)
         ]
 
 
@@ -137,7 +139,7 @@ class TextStream(IterableDataset):
         rng = np.random.default_rng(seed_for(Purpose.BATCH, self.seed, number, self.rank))
         whole, tail = self._batch_sizes(self.rank)
         pool = pool_steps(whole) if self.bucket else 1
-        with closing(run(self._steps(number))) as pieces:
+        with closing(run(self.steps(number))) as pieces:
             samples = _shuffled(chain.from_iterable(pieces), self.buffer, rng)
             for done in range(0, whole, pool):
                 pooled = list(islice(samples, min(pool, whole - done) * self.batch_size))
@@ -152,19 +154,20 @@ class TextStream(IterableDataset):
 
     def _batch(self, samples: list[Sample]) -> tuple[int, Batch]:
         tokens, labels, rows, cut = zip(*samples, strict=True)
-        batch = self.collate.stack(tokens, self.fetcher.tokenizer.has_types)
+        with stage("collate"):
+            batch = self.collate.stack(tokens, self.fetcher.tokenizer.has_types)
         batch["label"], batch["index"] = torch.tensor(labels), torch.tensor(rows)
         batch.truncated = sum(cut)
         return len(samples), batch
 
-    def _steps(self, number: int) -> Iterator[Step]:
+    def steps(self, epoch: int) -> Iterator[Step]:
         """(piece, start, stop) for each piece that has records in this rank's stretch."""
         shares = [
             w * self.batch_size + sum(t) for w, t in map(self._batch_sizes, range(self.ranks))
         ]
         start, stop = sum(shares[: self.rank]), sum(shares[: self.rank + 1])
         counts = self.fetcher.counts().tolist()
-        for piece in self._piece_order(number):
+        for piece in self._piece_order(epoch):
             if max(start, 0) < min(stop, counts[piece]):
                 yield Step(np.array([piece, max(start, 0), stop]), 0)
             start, stop = start - counts[piece], stop - counts[piece]

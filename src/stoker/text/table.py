@@ -24,6 +24,9 @@ class Record(NamedTuple):
     label: str  # Empty if the table has no labels.
     problem: str | None = None
 
+    def shown(self) -> str:
+        return self.text if self.pair is None else f"{self.text} | {self.pair}"
+
 
 class Columns(NamedTuple):
     text: int

@@ -35,6 +35,10 @@ class Tokenizer:
             rows.append(row[_kept(encoding.sequence_ids, self.max_length)] if cut[-1] else row)
         return rows, cut
 
+    def decode(self, ids: list[int]) -> str:
+        """The text as the model sees it, special and unknown tokens included."""
+        return self.backend.decode(ids, skip_special_tokens=False)
+
     @cached_property
     def backend(self) -> Any:
         backend = tokenizers.Tokenizer.from_str(self.definition)

@@ -11,6 +11,7 @@ import torch
 from stoker.console import say
 from stoker.loading.batch import Batch
 from stoker.loading.cache import Entry, fingerprint, in_parallel
+from stoker.loading.stages import stage
 from stoker.text.collate import PadCollate
 from stoker.text.scan import Scan, Store
 from stoker.text.tokenizer import Tokenizer
@@ -59,7 +60,8 @@ class TextFetcher:
     def __call__(self, rows: np.ndarray, seed: int) -> Batch:
         starts = self.tokens.offsets.take(self.rows.take(rows))
         lengths = self.lengths.take(rows)
-        batch = self.collate.gather(self.tokens.values, starts, lengths, self.has_types)
+        with stage("collate"):
+            batch = self.collate.gather(self.tokens.values, starts, lengths, self.has_types)
         batch["label"] = torch.from_numpy(self.labels.take(rows))
         batch["index"] = torch.from_numpy(rows.astype(np.int64))
         return batch

@@ -5,13 +5,14 @@ import math
 import signal
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.profilers import PyTorchProfiler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from stoker.errors import UserError
@@ -21,6 +22,7 @@ _HARMLESS = [
     "Experiment logs directory .* exists",
     "The number of training batches .* is smaller than the logging interval",
     "`isinstance\\(treespec, LeafSpec\\)` is deprecated",
+    "You defined a `validation_step` but have no",
     "Total length of `list` across ranks is zero",  # There is no validation split.
 ]
 
@@ -55,6 +57,8 @@ def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callbac
         options["callbacks"].append(RunBar())
     if options["precision"] == "auto":
         options["precision"] = auto_precision(device_type(options["accelerator"]))
+    if options["profiler"] in (True, "pytorch"):
+        options["profiler"] = _tracer(run_dir)
     if options["max_epochs"] is None:
         options["max_epochs"] = -1
     if options["max_epochs"] < 0 and options["max_steps"] < 0:
@@ -72,6 +76,16 @@ def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callbac
             "Pass trainer.devices=1 trainer.num_nodes=1."
         )
     return trainer
+
+
+def _tracer(run_dir: Path) -> PyTorchProfiler:
+    """It writes a trace of a few steps, with the loader's threads in it where torch can."""
+    options = {}
+    with suppress(TypeError):
+        options["experimental_config"] = torch.profiler._ExperimentalConfig(
+            profile_all_threads=True
+        )
+    return PyTorchProfiler(run_dir, "profile", **options)  # type: ignore[arg-type]
 
 
 def planned_epochs(trainer: Trainer, batches: int) -> int:

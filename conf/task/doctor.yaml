@@ -1,0 +1,2 @@
+# Check the host, data, workers and model before a long run.
+_target_: stoker.tasks.doctor.doctor

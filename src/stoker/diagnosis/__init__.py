@@ -1,0 +1,1 @@
+"""Measuring, tuning and checking a pipeline, for `task=bench`, `tune` and `doctor`."""

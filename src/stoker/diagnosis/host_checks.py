@@ -1,0 +1,129 @@
+"""The doctor's checks of the machine. Each is a pure function of facts."""
+
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from stoker.console import size
+from stoker.diagnosis.findings import Finding
+from stoker.loading.host import Host
+from stoker.loading.settings import Room, Settings
+
+FILES_A_BATCH, FILES_OTHERWISE = 4, 64
+
+
+def cores(host: Host, settings: Settings) -> Finding:
+    found = f"{host.cores} usable, for {settings.num_workers} workers"
+    if settings.num_workers > 8 * host.cores and settings.engine == "processes":
+        return Finding("fail", f"{found}. They would crowd out training: lower loader.num_workers.")
+    if settings.num_workers > 2 * host.cores:
+        return Finding("warn", f"{found}. Unless storage is slow, lower loader.num_workers.")
+    if host.cores < 2:
+        return Finding("warn", f"{found}. Loading cannot overlap training: ask for more cores.")
+    return Finding("pass", found)
+
+
+def memory(host: Host, settings: Settings, batch_bytes: int) -> Finding:
+    found = f"{size(host.available_ram)} available"
+    room = Room(replace(host, shared_memory=None), batch_bytes, settings.start_method)
+    if room.short_of(settings.num_workers, settings.prefetch_factor or 0):
+        fix = "Lower loader.num_workers, loader.prefetch_factor or loader.batch_size."
+        return Finding("fail", f"{found}, which is too little for the workers' batches. {fix}")
+    if host.available_ram < 2_000_000_000:
+        return Finding("warn", f"{found}. Close other programs, or pass loader=low_memory.")
+    return Finding("pass", found)
+
+
+def shared_memory(host: Host, settings: Settings, batch_bytes: int) -> Finding:
+    if host.shared_memory is None:
+        return Finding("pass", "limited only by RAM")
+    found, fix = f"{size(host.shared_memory)} free", "Start the container with --shm-size=2g"
+    room = Room(replace(host, available_ram=2**62), batch_bytes, settings.start_method)
+    if room.short_of(settings.num_workers, settings.prefetch_factor or 0):
+        return Finding("fail", f"{found}: workers would die of a bus error. {fix}, or use fewer.")
+    if host.shared_memory < 256_000_000:
+        return Finding("warn", f"{found}, which limits worker processes. {fix}.")
+    return Finding("pass", found)
+
+
+def open_files(limit: int | None, settings: Settings) -> Finding:
+    processes = settings.num_workers if settings.start_method else 0
+    needed = FILES_OTHERWISE + processes * (8 + FILES_A_BATCH * (settings.prefetch_factor or 0))
+    if limit is not None and limit < needed:
+        return Finding(
+            "fail", f"{limit} allowed, about {needed} needed. Run `ulimit -n 4096` first."
+        )
+    return Finding("pass", "no limit that matters" if limit is None else f"{limit:,} allowed")
+
+
+def cache_disk(folder: Path, free: int | None) -> Finding:
+    fix = "Free some, or set data.cache_dir or STOKER_CACHE to another folder."
+    if free is None:
+        return Finding("fail", f"{folder} cannot be written. Set data.cache_dir to another folder.")
+    status = "fail" if free < 100_000_000 else "warn" if free < 2_000_000_000 else "pass"
+    return Finding(status, f"{size(free)} free for {folder}" + f". {fix}" * (status != "pass"))  # type: ignore[arg-type]
+
+
+def cache_entries(folder: Path) -> Finding:
+    sizes = {}
+    for entry in filter(Path.is_dir, folder.glob("*")):
+        with suppress(OSError):  # Another run may be building or removing it.
+            sizes[entry.name] = sum(file.stat().st_size for file in entry.iterdir())
+    if not sizes:
+        return Finding("pass", "empty")
+    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:10]
+    listed = "".join(f"\n{size(sizes[name]):>10}  {name}" for name in largest)
+    return Finding(
+        "pass",
+        f"{len(sizes):,} entries, {size(sum(sizes.values()))}. To clear it, delete {folder} while "
+        f"no run is using it. The largest:{listed}",
+    )
+
+
+def gpu(present: list[str], fault: str | None) -> Finding:
+    if not present:
+        return Finding("pass", "no NVIDIA GPU")
+    if fault:
+        fix = "Install the build that pytorch.org gives for this GPU and driver."
+        return Finding(
+            "fail", f"torch {torch.__version__} cannot use the {present[0]}: {fault}. {fix}"
+        )
+    return Finding("pass", ", ".join(present))
+
+
+def open_file_limit() -> int | None:
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return limit if limit > 0 else None
+
+
+def free_space(folder: Path) -> int | None:
+    """None if the folder could not be written."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    return shutil.disk_usage(nearest).free if writable else None
+
+
+def nvidia_gpus() -> list[str]:
+    """The driver knows of them even when torch does not."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
+    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError):
+        listed = subprocess.run(command, capture_output=True, check=True, timeout=20).stdout
+        return listed.decode(errors="replace").strip().splitlines()
+    return []
+
+
+def cuda_fault() -> str | None:
+    if not torch.version.cuda:
+        return "it was built without CUDA"
+    try:
+        torch.ones(1, device="cuda").add(1).item()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0].rstrip(".")
+    return None

@@ -1,0 +1,51 @@
+"""The doctor's checks that the data would load in spawned workers, as on Windows and macOS."""
+
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from stoker.console import size
+from stoker.datamodules.base import DataModule
+from stoker.diagnosis.findings import Finding
+from stoker.loading.batch import same_tensors, tensors_in
+from stoker.loading.pickling import pickle_for_workers
+
+START_TIMEOUT = 300
+
+
+def pickles(data: DataModule) -> Finding:
+    return Finding("pass", f"each worker is sent {size(len(pickle_for_workers(data.fetchers)))}")
+
+
+def first_batches(data: DataModule, **settings: Any) -> list[Any]:
+    request = data.request
+    data.use(replace(request, pin_memory=False, **settings))
+    try:
+        with closing(iter(data.loaders["train"])) as batches:  # type: ignore[type-var]
+            return list(islice(batches, 3))
+    finally:
+        data.use(request)
+
+
+def spawned_batches(data: DataModule) -> list[Any]:
+    settings = {"num_workers": 1, "start_method": "spawn", "timeout": START_TIMEOUT}
+    return first_batches(data, engine="processes", **settings)
+
+
+def on_cpu(batches: list[Any]) -> Finding:
+    if devices := {str(t.device) for t in tensors_in(batches) if t.device.type != "cpu"}:
+        fix = "Let the Dataset return CPU tensors: each batch is moved after it leaves the loader."
+        return Finding("fail", f"the batches are on {devices.pop()}. {fix}")
+    return Finding("pass", "the batches are on the CPU")
+
+
+def same_as_inline(spawned: list[Any], inline: list[Any]) -> Finding:
+    if same_tensors(spawned, inline):
+        return Finding("pass", "a spawned worker gives the same samples as inline loading")
+    return Finding(
+        "fail",
+        "a spawned worker gives other samples than inline loading. The Dataset keeps state, such "
+        "as its own random generator or a global that was set after import. Use the global "
+        "generators, which are seeded for each batch, and pass other state to its constructor.",
+    )

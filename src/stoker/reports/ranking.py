@@ -1,0 +1,130 @@
+"""Rank a sweep's jobs: average over seeds, and call a difference within noise a tie."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+SPEED_NOISE = 0.01  # At least, as a share: a run cannot see how the host drifts between runs.
+_RESOLVED = ["engine", "num_workers", "prefetch_factor", "pin_memory", "persistent_workers"]
+_RESOLVED += ["start_method", "batch_size", "drop_last", "timeout", "worker_init_fn"]
+
+
+@dataclass
+class Job:
+    name: str
+    overrides: list[str]
+    result: dict[str, Any]
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {key: value for key, _, value in (item.partition("=") for item in self.overrides)}
+
+    @property
+    def finished(self) -> bool:
+        return self.result["status"] == "finished"
+
+    def figure(self, name: str) -> float | None:
+        if name == "metric":
+            return self.result.get("monitor", {}).get("value")
+        return self.result.get("speed", {}).get(name)
+
+    def resolved(self) -> dict[str, Any]:
+        loader = {name: self.result.get("loader", {}).get(name) for name in _RESOLVED}
+        loader["cache"] = self.result.get("data", {}).get("cache")
+        return loader if loader["num_workers"] else loader | {"engine": None}
+
+
+@dataclass
+class Entry:
+    """The jobs that differ only in their seed."""
+
+    settings: dict[str, str]
+    jobs: list[Job]
+    rank: int | None = None
+    error: float = 0.0  # The standard error of the figure that it is ranked by.
+    same_as: "Entry | None" = None
+
+    @property
+    def finished(self) -> list[Job]:
+        return [job for job in self.jobs if job.finished]
+
+    def values(self, name: str) -> list[float]:
+        return [value for job in self.finished if (value := job.figure(name)) is not None]
+
+    def mean(self, name: str) -> float | None:
+        return statistics.fmean(values) if (values := self.values(name)) else None
+
+
+class Ranking:
+    def __init__(self, jobs: list[Job]) -> None:
+        keys = dict.fromkeys(key for job in jobs for key in job.settings)
+        self.swept = [key for key in keys if len({job.settings.get(key) for job in jobs}) > 1]
+        self.keys = [key for key in self.swept if key != "seed"]
+        groups: dict[tuple[str, ...], list[Job]] = {}
+        for job in jobs:
+            groups.setdefault(tuple(job.settings.get(k, "") for k in self.keys), []).append(job)
+        entries = [Entry(dict(zip(self.keys, v, strict=True)), own) for v, own in groups.items()]
+
+        monitor = next((job.result["monitor"] for job in jobs if "monitor" in job.result), {})
+        self.metric: str = monitor.get("metric", "metric")
+        self.only_loader = bool(self.keys) and all(map(_is_loader_key, self.keys))
+        alike = all(j.result.get("monitor", monitor).get("metric") == self.metric for j in jobs)
+        scored = alike and any(entry.values("metric") for entry in entries)
+        self.by = "metric" if scored and not self.only_loader else "samples_per_s"
+        self.sign = -1 if self.by == "metric" and monitor["mode"] == "min" else 1
+
+        ranked = [entry for entry in entries if entry.values(self.by)]
+        if self.only_loader:
+            first: dict[str, Entry] = {}
+            for entry in ranked:
+                original = first.setdefault(repr(entry.finished[0].resolved()), entry)
+                entry.same_as = None if original is entry else original
+        self._estimate_errors(ranked)
+        ranked.sort(
+            key=lambda entry: (-self._score(entry), -self.sign * (entry.mean(self.by) or 0))
+        )
+        leader = None
+        for place, entry in enumerate(ranked, 1):
+            if leader is None or not self._ties(leader, entry):
+                leader, entry.rank = entry, place
+            entry.rank = leader.rank
+        self.entries = ranked + [entry for entry in entries if entry.rank is None]
+
+    def winners(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.rank == 1]
+
+    def _score(self, entry: Entry) -> float:
+        """Jobs that came to the same settings are repeats of one measurement."""
+        return self.sign * statistics.fmean(self._repeats[id(entry.same_as or entry)])
+
+    def _ties(self, leader: Entry, entry: Entry) -> bool:
+        return self._score(leader) - self._score(entry) <= 2 * math.hypot(leader.error, entry.error)
+
+    def _estimate_errors(self, entries: list[Entry]) -> None:
+        self._repeats: dict[int, list[float]] = {}
+        for entry in entries:
+            self._repeats.setdefault(id(entry.same_as or entry), []).extend(entry.values(self.by))
+        # Two or three repeats say little by themselves, so their spread is pooled.
+        by_speed = self.by != "metric"
+        spreads = [
+            statistics.variance(values) / (statistics.fmean(values) ** 2 if by_speed else 1)
+            for values in self._repeats.values()
+            if len(values) > 1
+        ]
+        pooled = math.sqrt(statistics.fmean(spreads)) if spreads else 0.0
+        for entry in entries:
+            values = self._repeats[id(entry.same_as or entry)]
+            mean = statistics.fmean(values)
+            if by_speed:
+                spread = mean * max(pooled, entry.mean("noise") or 0, SPEED_NOISE)
+            elif spreads or not self.metric.endswith(("accuracy", "f1")) or not 0 <= mean <= 1:
+                spread = pooled
+            else:  # With one seed, all that is known is the chance in scoring so many samples.
+                scored = entry.finished[0].result["data"]["counts"]["val"]
+                spread = math.sqrt(mean * (1 - mean) / max(1, scored))
+            entry.error = spread / math.sqrt(len(values))
+
+
+def _is_loader_key(key: str) -> bool:
+    return key.lstrip("+").partition(".")[0] == "loader" or key == "data.cache"

@@ -1,0 +1,93 @@
+"""`task=bench`: the loader alone, the model alone, and both together."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from stoker.console import log, say
+from stoker.diagnosis.rig import Rig
+from stoker.loading.stages import stage, timed
+from stoker.reports.summary import say_data
+from stoker.tasks.parts import describe, make_datamodule, make_rig
+from stoker.training.resources import ResourceMonitor
+from stoker.training.speed import relative_error
+from stoker.training.trainer import lightning_tamed
+
+ROUNDS = 3
+STAGES = ("read", "decode", "augment", "collate", "transfer")
+
+
+@lightning_tamed()
+def bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    seconds, resources = cfg.task.seconds / (3 * ROUNDS + 1), ResourceMonitor()
+    with closing(make_datamodule(cfg)) as datamodule:
+        result = describe(datamodule, run_dir)
+        say_data(result["data"])
+        say("loader", datamodule.settings.describe())
+        rig = make_rig(cfg, datamodule)
+        loader, model, both = [rig.loader_alone(seconds)], [], []
+        batch = rig.typical_batch()
+        for turn in range(ROUNDS):  # They take turns, so that a host's drift hits all alike.
+            loader += [rig.loader_alone(seconds)] if turn else []
+            model.append(rig.model_alone(batch, seconds))
+            both.append(rig.together(seconds, resources))
+        stages = _stage_times(rig, seconds)
+
+    trials = {"loader": loader, "model": model, "together": both}
+    rates = {name: mean(trial.rate for trial in done) for name, done in trials.items()}
+    gain = max(0.0, rates["model"] / rates["together"] - 1)
+    bottleneck = "loader" if rates["loader"] < rates["model"] else "model"
+    slowest = max(stages, key=stages.__getitem__)
+    titles = {"loader": "alone", "model": "alone, on one replayed batch", "together": ""}
+    log.info("")
+    for name, rate in rates.items():
+        say("both" if name == "together" else name, f"{rate:>11,.0f} samples/s {titles[name]}")
+    listed = ", ".join(f"{name} {1000 * spent:.2f}" for name, spent in stages.items())
+    say("stages", f"{listed} (ms a batch, on one thread)")
+    cause = f", most of all in its {slowest} stage. Try task=tune" if bottleneck == "loader" else ""
+    say("verdict", f"the {bottleneck} is the bottleneck{cause}")
+    say("", f"A perfect loader would gain {gain:.0%} at most.")
+    return result | {
+        "bench": {
+            **{f"{name}_samples_per_s": rate for name, rate in rates.items()},
+            "stage_s": stages,
+            "bottleneck": bottleneck,
+            "perfect_loader_gain": gain,
+        },
+        "speed": {
+            "samples_per_s": rates["together"],
+            "wait_share": sum(t.waited_s for t in both) / sum(t.seconds for t in both),
+            "first_batch_s": loader[0].first_batch_s,
+            "noise": relative_error([trial.rate for trial in both]),
+            **resources.figures(),
+        },
+    }
+
+
+def _stage_times(rig: Rig, seconds: float) -> dict[str, float]:
+    """The seconds a batch of each stage, with no workers, so that none overlaps another."""
+    data = rig.data
+    data.use(replace(data.request, num_workers=0))
+    device = torch.device(data.host.accelerator)
+
+    def finish() -> None:
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    count, deadline = 0, time.monotonic() + seconds
+    with timed() as totals, closing(rig.batches()) as batches:
+        while not count or time.monotonic() < deadline:
+            batch, count = next(batches)[1], count + 1
+            with stage("transfer"):
+                batch = data.transfer_batch_to_device(batch, device, 0)
+                finish()
+            with stage("prepare"):
+                data.prepare_batch(batch, train=True)
+                finish()
+    return {name: totals[name] / count for name in dict.fromkeys([*STAGES, *totals])}

@@ -1,0 +1,133 @@
+"""`task=doctor`: check the host, the data, the workers and the model before a long run."""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from stoker.console import log, say
+from stoker.datamodules.base import DataModule
+from stoker.diagnosis import data_checks, host_checks, worker_checks
+from stoker.diagnosis.findings import Finding
+from stoker.diagnosis.learning_check import overfits
+from stoker.errors import UserError
+from stoker.loading.balance import Weighted
+from stoker.loading.batch import tensors_in
+from stoker.loading.cache import cache_folder
+from stoker.loading.host import detect_host
+from stoker.loading.settings import Workload, resolve
+from stoker.models.batches import targets_of
+from stoker.reports.batches import plot_batches
+from stoker.tasks.parts import build, describe, make_datamodule, make_rig
+from stoker.training.trainer import device_type, lightning_tamed
+
+
+class _Report:
+    def __init__(self) -> None:
+        self.checks: dict[str, dict[str, str]] = {}
+
+    def check(self, name: str, run: Callable[..., Any], *arguments: Any) -> Any:
+        """Note a finding, or an error as a failure. Any other result is passed on."""
+        try:
+            found = run(*arguments)
+        except Exception as error:
+            log.debug(f"The check of {name} raised an error.", exc_info=error)
+            said = "\n".join([str(error).strip(), *getattr(error, "__notes__", ())])
+            crash = f"{type(error).__name__}: {said}\nThe traceback is in run.log."
+            found = Finding("fail", said if isinstance(error, UserError) else crash)
+        if not isinstance(found, Finding):
+            return found
+        self.checks[name] = found._asdict()
+        text = found.text.replace("\n", "\n" + " " * 21)
+        log.info(f"{found.status.upper():<5} {name:<14} {text}")
+        return None
+
+
+@lightning_tamed()
+def doctor(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    report = _Report()
+    data = report.check("readable", make_datamodule, cfg)
+    _check_host(report, cfg, data)
+    if data:
+        with closing(data):
+            if identities := report.check("readable", data_checks.read_everything, data):
+                report.check("readable", data_checks.readable, data)
+                report.check("overlap", data_checks.overlap, data, identities)
+                _check_pipeline(report, cfg, data, run_dir)
+    statuses = [check["status"] for check in report.checks.values()]
+    log.info("")
+    say("doctor", ", ".join(f"{statuses.count(s)} {s}" for s in ("pass", "warn", "fail")))
+    result = {"run_dir": str(run_dir), "checks": report.checks}
+    result |= describe(data, run_dir) if data else {}
+    if failed := [name for name, check in report.checks.items() if check["status"] == "fail"]:
+        result |= {"status": "failed", "error": f"These checks failed: {', '.join(failed)}."}
+    return result
+
+
+def _check_host(report: _Report, cfg: DictConfig, data: DataModule | None) -> None:
+    host = data.host if data else detect_host(device_type(cfg.trainer.accelerator))
+    workload = data.workload if data else Workload(suits_threads=True, batch_bytes=0)
+    settings = resolve(build(cfg, "loader"), host, workload)
+    report.check("cores", host_checks.cores, host, settings)
+    report.check("memory", host_checks.memory, host, settings, workload.batch_bytes)
+    report.check("shared memory", host_checks.shared_memory, host, settings, workload.batch_bytes)
+    report.check("open files", host_checks.open_files, host_checks.open_file_limit(), settings)
+    gpus = host_checks.nvidia_gpus()
+    report.check("gpu", host_checks.gpu, gpus, host_checks.cuda_fault() if gpus else None)
+    folder = cache_folder(cfg.data.get("cache_dir"))
+    if "cache_dir" in cfg.data and cfg.data.cache != "none":
+        report.check("disk", host_checks.cache_disk, folder, host_checks.free_space(folder))
+    report.check("cache", host_checks.cache_entries, folder)
+
+
+def _check_pipeline(report: _Report, cfg: DictConfig, data: DataModule, run_dir: Path) -> None:
+    inline = report.check("inline", lambda: worker_checks.first_batches(data, num_workers=0))
+    rig = report.check("model", make_rig, cfg, data)
+    corrected = isinstance(data.sampler, Weighted) or getattr(rig and rig.module, "corrections", 0)
+    report.check("classes", data_checks.class_counts, data, corrected)
+    report.check("shuffling", data_checks.shuffling, data)
+    report.check("validation", data_checks.steady_validation, data)
+    if not inline:
+        return
+    report.check("values", lambda: data_checks.value_range(data.prepare_batch(inline[0], True)))
+    report.check("cpu data", worker_checks.on_cpu, inline)
+    if data.request.prefer.max_processes != 0:
+        report.check("pickling", worker_checks.pickles, data)
+        sendable = report.checks["pickling"]["status"] == "pass"
+        if sendable and (spawned := report.check("worker", worker_checks.spawned_batches, data)):
+            report.check("worker", worker_checks.same_as_inline, spawned, inline)
+    if rig:
+        report.check("last batch", data_checks.last_batch, data, rig.module)
+        report.check("learning", overfits, rig, inline[0])
+    report.check("picture", _show_batches, data, run_dir)
+
+
+def _show_batches(data: DataModule, run_dir: Path) -> Finding:
+    images, lines = {}, []
+    data.use(replace(data.request, num_workers=0))
+    for split in filter(data.loaders.__contains__, ("train", "val")):
+        batch = data.prepare_batch(next(iter(data.loaders[split])), train=split == "train")
+        labels: list[int] = []
+        with suppress(UserError, AttributeError):
+            targets = targets_of(batch)
+            labels = targets.long().tolist() if data.classes and targets.ndim == 1 else []
+        pictures = [tensor for tensor in tensors_in(batch) if tensor.ndim == 4]
+        if tokenizer := getattr(data, "tokenizer", None):
+            for ids, mask, label in zip(
+                batch["input_ids"][:4], batch["attention_mask"], labels, strict=False
+            ):
+                text = tokenizer.decode(ids[mask.bool()].tolist())[:200]
+                lines.append(f"{split}, {data.classes[label]}: {text!r}")
+        elif pictures:
+            images[split] = pictures[0][:16].to("cpu", torch.float32).numpy(), labels
+        else:
+            shapes = ", ".join(f"{tensor.dtype} {[*tensor.shape]}" for tensor in tensors_in(batch))
+            lines.append(f"{split}: {shapes}")
+    if images:
+        plot_batches(images, data.classes, run_dir / "batches.png")
+        lines.append(f"look at {run_dir / 'batches.png'}")
+    return Finding("pass", "\n".join(lines))

@@ -1,0 +1,128 @@
+"""`task=tune`: find the cheapest loader settings that are as fast as any, and write a preset."""
+
+import json
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from stoker.config.compose import CONF
+from stoker.console import log, say
+from stoker.datamodules.base import DataModule
+from stoker.diagnosis.search import TIE, Choice, Engine, Search
+from stoker.errors import UserError
+from stoker.loading.pickling import pickle_for_workers
+from stoker.loading.settings import LoaderRequest, Room, resolve
+from stoker.paths import absolute
+from stoker.reports.summary import say_data
+from stoker.tasks.folder import refuse_inside_own_data
+from stoker.tasks.parts import describe, make_datamodule, make_rig
+from stoker.training.trainer import lightning_tamed
+
+FORMAT_VERSION = 1
+TRIALS_IN_BUDGET = 60
+_MARK = "# Written by task=tune"
+
+
+@lightning_tamed()
+def tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    preset = absolute(f"conf/loader/{cfg.task.name}.yaml")
+    refuse_inside_own_data("the current folder", preset.parent, cfg)
+    shipped = CONF / "loader" / preset.name  # Hydra would find this one first.
+    hidden = shipped.exists() and shipped != preset.resolve()
+    if hidden or (preset.exists() and _MARK.encode() not in preset.read_bytes()):
+        taken = shipped if hidden else preset
+        raise UserError(f"{taken} already is loader={cfg.task.name}. Choose another task.name.")
+
+    with closing(make_datamodule(cfg)) as data:
+        say_data(describe(data, run_dir)["data"])
+        rig, request = make_rig(cfg, data), data.request
+        started, seconds = time.monotonic(), cfg.task.seconds / TRIALS_IN_BUDGET
+        ceiling = rig.model_alone(rig.typical_batch(), 2 * seconds).rate
+        say("model", f"{ceiling:,.0f} samples/s alone, which no loader can beat")
+
+        def measure(choice: Choice) -> float:
+            data.use(_with(request, choice))
+            rate = rig.together(seconds).rate
+            say("trial", f"{rate:>11,.0f} samples/s  {choice}")
+            return rate
+
+        search = Search(
+            measure, lambda c: _fits(data, request, c), ceiling, started + cfg.task.seconds
+        )
+        chosen = search.run(_engines(data, request), can_pin=data.host.accelerator == "cuda")
+        spent = time.monotonic() - started
+        data.use(_with(request, chosen))
+
+    rate = search.rate(chosen)
+    bottleneck = "model" if rate >= (1 - 3 * TIE) * ceiling else "loader"
+    text = _preset(chosen, data, f"{rate:,.0f} samples/s; the model alone does {ceiling:,.0f}")
+    (run_dir / preset.name).write_text(text, encoding="utf-8")
+    try:
+        preset.parent.mkdir(parents=True, exist_ok=True)
+        preset.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(
+            f"{preset} cannot be written: {error.strerror}. A copy is in {run_dir}."
+        ) from error
+    log.info("")
+    say("chosen", f"{chosen}: {rate:,.0f} samples/s, found in {spent:.0f} s")
+    if bottleneck == "model":
+        say("verdict", "the model is the bottleneck, so a faster loader would gain next to nothing")
+    else:
+        say("verdict", f"loading still costs {1 - rate / ceiling:.0%}; task=bench shows where")
+    say("saved", f"{preset}; use it with loader={cfg.task.name}")
+    trials = [choice._asdict() | {"samples_per_s": rates} for choice, rates in search.rates.items()]
+    return describe(data, run_dir) | {
+        "tune": {
+            "preset": str(preset),
+            "samples_per_s": rate,
+            "model_samples_per_s": ceiling,
+            "bottleneck": bottleneck,
+            "seconds": spent,
+            "trials": trials,
+        }
+    }
+
+
+def _with(request: LoaderRequest, choice: Choice) -> LoaderRequest:
+    return replace(request, **choice._asdict())  # type: ignore[arg-type]
+
+
+def _engines(data: DataModule, request: LoaderRequest) -> list[Engine]:
+    """Those that leave the results as they are, and that the given preset allows."""
+    if request.engine != "auto" and not request.tuned_for:
+        return [request.engine]
+    return ["threads", "processes"] if data.workload.suits_threads else ["processes"]
+
+
+def _fits(data: DataModule, request: LoaderRequest, choice: Choice) -> bool:
+    settings = resolve(_with(request, choice), data.host, data.workload)
+    if settings.start_method:
+        # Each process costs seconds and memory, so they stay within sight of the cores.
+        limit = request.prefer.max_processes
+        if choice.num_workers > (8 * data.host.cores if limit is None else limit):
+            return False
+        if settings.start_method != "fork":
+            try:
+                pickle_for_workers(data.fetchers)
+            except UserError:
+                return False
+    room = Room(data.host, data.workload.batch_bytes, settings.start_method)
+    return not choice.num_workers or not room.short_of(choice.num_workers, choice.prefetch_factor)
+
+
+def _preset(choice: Choice, data: DataModule, figures: str) -> str:
+    values: dict[str, Any] = choice._asdict()
+    if data.settings.start_method:
+        values["start_method"] = data.settings.start_method
+    values["tuned_for"] = {"format_version": FORMAT_VERSION, "host": data.host.kind}
+    name = " ".join(data.summary.name.split())
+    return (
+        f"{_MARK} for {name}, in batches of {data.request.batch_size}.\n"
+        f"# On {data.host.kind}: {figures}.\n"
+        "defaults: [auto]\n" + "".join(f"{k}: {json.dumps(v)}\n" for k, v in values.items())
+    )

@@ -1,0 +1,121 @@
+"""Each of the doctor's checks passes on a healthy setup, and fails on a planted fault."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import stoker
+from fixtures import PLANTED, TINY_RUN, write_dataset
+from stoker.diagnosis import host_checks, worker_checks
+from stoker.loading.host import Host
+from stoker.loading.settings import LoaderRequest, Workload, resolve
+from stoker.tasks.run import exit_status
+from text_fixtures import as_csv, reviews, write
+
+HOST = Host("Linux", ("fork", "spawn"), 8, 16 * 10**9, 10**9, "cpu")
+SETTINGS = resolve(LoaderRequest(engine="processes", num_workers=16), HOST, Workload(True, 10**7))
+HEALTHY = (*PLANTED, "+data.val={_target_: own_data.Planted, start: 100}", "optim.lr=0.01")
+
+
+def doctor(*overrides):
+    return stoker.run("task=doctor", *overrides)
+
+
+def failed(result):
+    return {name: c["text"] for name, c in result["checks"].items() if c["status"] == "fail"}
+
+
+def test_healthy_images_pass_and_are_pictured(pets):
+    result = doctor("data=image_folder", f"data.root={pets}", *TINY_RUN, "run_dir=run")
+    assert (result["status"], failed(result)) == ("finished", {})
+    assert {"worker", "learning", "overlap", "last batch"} <= result["checks"].keys()
+    assert "images-" in result["checks"]["cache"]["text"]
+    assert Image.open("run/batches.png").width > 500
+
+
+@pytest.mark.parametrize("kind", ["text", "text_stream"])
+def test_texts_are_decoded_and_one_in_two_splits_is_named(tmp_path, kind):
+    write(tmp_path / "d/train.csv", as_csv(reviews(60)))
+    write(tmp_path / "d/val.csv", as_csv([*reviews(9, seed=1, longest=60), reviews(60)[7]]))
+    result = doctor(
+        f"data={kind}", f"data.root={tmp_path / 'd'}", "model=text_scratch", "loader=notebook"
+    )
+    assert list(failed(result)) == ["overlap"] and reviews(60)[7][0] in failed(result)["overlap"]
+    assert " film" in result["checks"]["picture"]["text"]
+
+
+def test_a_copied_and_then_a_broken_image_are_named(tmp_path):
+    root = write_dataset(tmp_path / "pets")
+    command = (
+        "data=image_folder",
+        f"data.root={root}",
+        "data.val_share=0",
+        *TINY_RUN,
+        "loader=notebook",
+    )
+    shutil.copy(root / "train/cat/3.png", root / "test/cat/copy.png")
+    assert "copy.png = " in failed(doctor(*command))["overlap"]
+    (root / "test/dog/1.png").write_bytes(b"")
+    for cache in ("auto", "none"):
+        assert (
+            "1.png: the file is empty"
+            in failed(doctor(*command, f"data.cache={cache}"))["readable"]
+        )
+    assert exit_status(lambda: doctor(*command)) == 2
+
+
+@pytest.mark.parametrize(
+    ("check", "overrides"),
+    [
+        ("readable", ["+data.train.fault=unreadable"]),
+        ("classes", ["+data.train.fault=empty class"]),
+        ("overlap", ["data.val.start=30"]),
+        ("shuffling", ["sampler=sequential"]),
+        ("validation", ["+data.val.fault=random"]),
+        ("values", ["+data.train.fault=raw"]),
+        ("pickling", ["+data.train.fault=lambda", "loader=auto"]),
+        ("worker", ["+data.train.fault=state", "loader=auto"]),
+        ("worker", ["+data.train.fault=dies in workers", "loader=auto"]),
+        ("learning", ["optim.lr=0"]),
+        ("last batch", ["data.batch_sampler=[[0,1,2,3],[4,5,6,7],[8]]"]),
+    ],
+    ids=str,
+)
+def test_a_planted_fault_fails_its_check(check, overrides):
+    result = doctor(*HEALTHY, "loader=notebook", "model.width=16", *overrides)
+    assert result["status"] == "failed" and check in failed(result)
+    if check != "last batch":  # That batch sampler does not shuffle either.
+        assert list(failed(result)) == [check]
+
+
+@pytest.mark.parametrize(
+    ("check", "healthy", "faulty"),
+    [
+        (lambda n: host_checks.cores(replace(HOST, cores=n), SETTINGS), 8, 1),
+        (
+            lambda n: host_checks.memory(replace(HOST, available_ram=n), SETTINGS, 10**7),
+            10**10,
+            10**8,
+        ),
+        (
+            lambda n: host_checks.shared_memory(replace(HOST, shared_memory=n), SETTINGS, 10**7),
+            10**9,
+            64 * 10**6,
+        ),
+        (lambda limit: host_checks.open_files(limit, SETTINGS), 1024, 256),
+        (lambda free: host_checks.cache_disk(Path("cache"), free), 10**10, 10**6),
+        (
+            lambda path: host_checks.cache_disk(path, host_checks.free_space(path) and 10**10),
+            Path("new/cache"),
+            Path(__file__, "cache"),
+        ),
+        (lambda fault: host_checks.gpu(["RTX 4090"], fault), None, "it was built without CUDA"),
+        (lambda device: worker_checks.on_cpu([{"x": torch.ones(1, device=device)}]), "cpu", "meta"),
+    ],
+)
+def test_a_planted_fact_fails_its_check(check, healthy, faulty):
+    assert (check(healthy).status, check(faulty).status) == ("pass", "fail")

@@ -1,0 +1,101 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from fixtures import PLANTED, TRAIN_PY, python, table
+from stoker.reports.ranking import Job, Ranking
+from stoker.reports.sweep import report_sweep
+
+SHORT = (*PLANTED, "trainer.max_epochs=1", "loader=single", "run_dir=扫 1")
+
+
+def job(name, *overrides, rate=100.0, score=0.5, workers=0, mode="max", metric="val_accuracy"):
+    loader = {"engine": "threads", "num_workers": workers, "pin_memory": False}
+    result = {"status": "finished", "loader": loader, "speed": {"samples_per_s": rate}}
+    result["monitor"] = {"metric": metric, "mode": mode, "value": score}
+    return Job(str(name), list(overrides), result | {"data": {"counts": {"val": 2500}}})
+
+
+def ranks(*jobs):
+    return [(entry.jobs[0].name, entry.rank) for entry in Ranking(list(jobs)).entries]
+
+
+def test_loader_sweeps_rank_by_speed_and_a_difference_within_noise_is_a_tie():
+    jobs = [
+        job(n, f"loader.num_workers={n}", workers=n, rate=rate, score=1 / rate)
+        for n, rate in enumerate([100, 200, 202, 150])
+    ]
+    assert ranks(*jobs) == [("2", 1), ("1", 1), ("3", 3), ("0", 4)]
+
+
+def test_jobs_with_the_same_settings_are_marked_and_show_how_large_the_noise_is():
+    grid = [(0, 2, 100), (0, 4, 130), (2, 2, 125)]
+    jobs = [
+        job(n, f"loader.num_workers={w}", f"loader.prefetch_factor={p}", workers=w, rate=rate)
+        for n, (w, p, rate) in enumerate(grid)
+    ]
+    assert ranks(*jobs) == [("2", 1), ("1", 1), ("0", 1)]
+    report_sweep(jobs, Path())
+    assert [row["same_as"] for row in table("sweep.csv")] == ["", "0", ""]
+
+
+def test_other_sweeps_rank_by_the_metric_averaged_over_seeds():
+    losses = {"0.1": (0.30, 0.32), "0.2": (0.29, 0.35), "0.4": (0.5, 0.52)}
+    jobs = [
+        job(lr, f"optim.lr={lr}", f"seed={seed}", score=loss, mode="min", metric="val_loss")
+        for lr, pair in losses.items()
+        for seed, loss in enumerate(pair)
+    ]
+    assert ranks(*jobs) == [("0.1", 1), ("0.2", 1), ("0.4", 3)]
+    single = [job(n, f"optim.lr={n}", score=score) for n, score in enumerate([0.5, 0.51, 0.6])]
+    assert ranks(*single) == [("2", 1), ("1", 2), ("0", 2)]
+
+
+def test_swept_text_stays_text(capsys):
+    from stoker.console import log_to_console
+
+    log_to_console()
+    report_sweep([job(0, "data.root='=[red] $a$ b'", score=0.9), job(1, "data.root=猫")], Path())
+    assert "=[red] $a$ b" in capsys.readouterr().out
+    assert [row["data.root"] for row in table("sweep.csv")] == ["'=[red] $a$ b", "猫"]
+
+
+def test_a_killed_or_failed_job_is_shown_and_a_rerun_skips_what_finished():
+    ran = python(TRAIN_PY, *SHORT, "-m", "+data.train.fault=killed,null,unreadable")
+    assert ran.returncode == 1
+    rows = table("扫 1/sweep.csv")
+    assert [(r["job"], r["status"]) for r in rows] == [
+        ("1", "finished"),
+        ("0", "killed"),
+        ("2", "failed"),
+    ]
+    assert float(rows[0]["peak_memory_bytes"]) > 1e8 and Image.open("扫 1/sweep.png").width > 500
+    assert "winner  +data.train.fault=null" in ran.stdout
+    assert "Memory may have run out" in Path("扫 1/0/run.log").read_text(encoding="utf-8")
+    assert "OSError: planted" in Path("扫 1/2/run.log").read_text(encoding="utf-8")
+
+    before = Path("扫 1/1/result.json").read_bytes()
+    ran = python(TRAIN_PY, "-m", *SHORT, "+data.train.fault=null,raw")
+    assert ran.returncode == 0 and "finished earlier" in ran.stdout
+    assert Path("扫 1/1/result.json").read_bytes() == before
+    assert {row["job"] for row in table("扫 1/sweep.csv")} == {"1", "3"}
+
+
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_the_table_works_with_other_launchers(launcher):
+    if launcher != "joblib" and os.name == "nt":
+        pytest.skip("submitit needs POSIX signals")
+    Path("conf/sweep").mkdir(parents=True)
+    Path("conf/sweep/mine.yaml").write_text(
+        "# @package _global_\nhydra: {sweeper: {params: {seed: '0,1'}}}", encoding="utf-8"
+    )
+    ran = python(TRAIN_PY, "sweep=mine", *SHORT, f"hydra/launcher={launcher}")
+    assert ran.returncode == 0, ran.stderr
+    assert [(row["seed"], row["rank"]) for row in table("扫 1/sweep.csv")] == [
+        ("0", "1"),
+        ("1", "1"),
+    ]
+    assert json.loads(Path("扫 1/1/result.json").read_bytes())["status"] == "finished"
