@@ -4,6 +4,7 @@ defaults:
   - _self_
   - task: train
   - trainer: default
+  - logger: null
   - module: classifier
   - optim: adamw
   - model: cifar_resnet
@@ -19,6 +20,14 @@ defaults:
 
 seed: 0
 run_dir: null # runs/<date>_<time>
+resume: null # A run folder to continue. auto continues run_dir, or starts it.
+save_minutes: 10 # Between saves of last.ckpt, which is also saved after each epoch.
+checkpoint: null # A run folder or file: to score, to predict with, or to start training from.
+input: null # What task=predict labels, or task=eval scores.
+allow_targets: [] # Code that a checkpoint may name, beyond what these config files do.
+
+run_id: null # Filled in. A tracker knows the run by it.
+overrides: [] # Filled in from the command, for resume.
 
 inputs: # What the network expects of its images. A pretrained model's file replaces this.
   _target_: stoker.images.device.ModelInputs

@@ -83,3 +83,17 @@ def python(*arguments, **environment):
 def table(path):
     with open(path, encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def weights(run, name="last"):
+    return torch.load(Path(run, "checkpoints", f"{name}.ckpt"), weights_only=True)["state_dict"]
+
+
+def same_weights(left, right, name="last"):
+    return same_batches([weights(left, name)], [weights(right, name)])
+
+
+def stopping_at(batches, **options):
+    """The override that makes a run stop itself as Ctrl-C would."""
+    settings = "".join(f", {key}: {value}" for key, value in options.items())
+    return f"+trainer.callbacks=[{{_target_: planted.stop_at, batches: {batches}{settings}}}]"

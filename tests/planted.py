@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import sys
 import threading
 import time
@@ -60,3 +61,20 @@ def note_worker(number):
 
 def broken_init(number):
     raise ZeroDivisionError("planted in init")
+
+
+def stop_at(batches, number=signal.SIGINT, rank=0):
+    """A callback that sends its own process a signal once so many batches have been trained on."""
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    def check(trainer, *others):
+        if trainer.fit_loop.total_batch_idx + 1 == batches and trainer.global_rank == rank:
+            signal.raise_signal(number)
+
+    return LambdaCallback(on_before_backward=check)
+
+
+def fail_on_rank(rank):
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    return LambdaCallback(on_before_backward=lambda trainer, *_: 1 / (trainer.global_rank != rank))

@@ -98,8 +98,7 @@ def test_a_new_dataset_takes_one_python_file_and_one_yaml_file(monkeypatch):
         encoding="utf-8",
     )
     monkeypatch.syspath_prepend(Path.cwd())
-    search = f"hydra.searchpath=['file://{Path.cwd().as_posix()}/conf']"
-    result = stoker.run("data=signs", search, "trainer.max_epochs=4", "loader=single")
+    result = stoker.run("data=signs", "trainer.max_epochs=4", "loader=single")
     assert result["metrics"]["val_accuracy"] == 1 and result["speed"]["wait_share"] > 0
     assert result["per_class"]["recall"] == {"minus": 1, "plus": 1}
 

@@ -54,8 +54,7 @@ def test_a_new_network_takes_one_python_file_and_one_target(pets, monkeypatch):
     Path("conf/model").mkdir(parents=True)
     Path("conf/model/mine.yaml").write_text("_target_: my_networks.Net", encoding="utf-8")
     monkeypatch.syspath_prepend(Path.cwd())
-    search = f"hydra.searchpath=['file://{Path.cwd().as_posix()}/conf']"
-    result = stoker.run(f"data.root={pets}", "model=mine", search)
+    result = stoker.run(f"data.root={pets}", "model=mine")
     assert result["metrics"]["test_accuracy"] == 1
 
 

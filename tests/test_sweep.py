@@ -9,7 +9,7 @@ from fixtures import PLANTED, TRAIN_PY, python, table
 from stoker.reports.ranking import Job, Ranking
 from stoker.reports.sweep import report_sweep
 
-SHORT = (*PLANTED, "trainer.max_epochs=1", "loader=single", "run_dir=扫 1")
+SHORT = (*PLANTED, "trainer.max_epochs=1", "run_dir=扫 1")
 
 
 def job(name, *overrides, rate=100.0, score=0.5, workers=0, mode="max", metric="val_accuracy"):
@@ -90,12 +90,11 @@ def test_the_table_works_with_other_launchers(launcher):
         pytest.skip("submitit needs POSIX signals")
     Path("conf/sweep").mkdir(parents=True)
     Path("conf/sweep/mine.yaml").write_text(
-        "# @package _global_\nhydra: {sweeper: {params: {seed: '0,1'}}}", encoding="utf-8"
+        "# @package _global_\nhydra: {sweeper: {params: {loader.num_workers: '0,1'}}}",
+        encoding="utf-8",
     )
     ran = python(TRAIN_PY, "sweep=mine", *SHORT, f"hydra/launcher={launcher}")
     assert ran.returncode == 0, ran.stderr
-    assert [(row["seed"], row["rank"]) for row in table("扫 1/sweep.csv")] == [
-        ("0", "1"),
-        ("1", "1"),
-    ]
+    rows = {row["loader.num_workers"]: row for row in table("扫 1/sweep.csv")}
+    assert rows["0"]["resolved_to"] == "no workers" and "x 1, 2 ahead" in rows["1"]["resolved_to"]
     assert json.loads(Path("扫 1/1/result.json").read_bytes())["status"] == "finished"

@@ -135,7 +135,6 @@ def test_an_unlabelled_test_split_gets_no_score(tmp_path, capsys):
         ("+trainer.max_epoch=3", "max_epoch"),
         ("trainer.max_epochs=0", "would train nothing"),
         ("trainer.max_epochs=-1", "needs an end"),
-        ("trainer.devices=2", "trains on one"),
         ("trainer.limit_train_batches=0.01", "limit_train_batches"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Stoker's Python interface. Both functions take the command line's overrides.
+"""Stoker's Python interface. Its functions take the command line's overrides.
 
 Worker processes import this file, so everything heavy is imported inside the functions.
 """
@@ -10,8 +10,9 @@ from stoker.errors import UserError
 
 if TYPE_CHECKING:
     from stoker.datamodules.base import DataModule
+    from stoker.tasks.predict import Predictor
 
-__all__ = ["UserError", "datamodule", "run"]
+__all__ = ["UserError", "datamodule", "load", "run"]
 
 # Without this, albumentations calls the network whenever it is imported.
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
@@ -22,11 +23,29 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 def run(*overrides: str) -> dict[str, Any]:
     """Run a task, as `python train.py` does, and return the contents of its `result.json`."""
     from stoker.config.compose import compose
+    from stoker.config.overrides import quote_override
     from stoker.loading.main_guard import exit_if_unguarded
+    from stoker.tasks.resume import recalled, remember
     from stoker.tasks.run import run_task
 
     exit_if_unguarded()
-    return run_task(compose(overrides))
+    whole = recalled([quote_override(override, sweeping=False) for override in overrides])
+    return run_task(remember(compose(whole), whole))
+
+
+def load(checkpoint: str | os.PathLike[str], *overrides: str) -> "Predictor":
+    """A run's best model, or a file's, as a function from inputs to labels and scores."""
+    from stoker.config.check import check_config
+    from stoker.config.compose import compose
+    from stoker.console import log_to_console
+    from stoker.tasks.predict import Predictor
+    from stoker.tasks.stored import StoredRun
+
+    log_to_console()
+    stored = StoredRun(os.fspath(checkpoint))
+    cfg = compose([f"data={stored.data_option}", *overrides])
+    check_config(cfg)
+    return Predictor(stored, cfg)
 
 
 def datamodule(*overrides: str) -> "DataModule":

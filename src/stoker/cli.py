@@ -4,18 +4,20 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from stoker.config.compose import CONF, compose, explained, own_conf
 from stoker.config.help import help_text
 from stoker.config.overrides import first_job, quote_override
-from stoker.console import log, log_to_console
+from stoker.console import COMMAND, as_command, log, log_to_console
 from stoker.errors import UserError
 from stoker.loading.main_guard import exit_if_unguarded
 from stoker.tasks.folder import claim_folder, holds_run
+from stoker.tasks.resume import recalled, remember
 from stoker.tasks.run import exit_status, run_task
 
 _SWEEP_FLAGS = {"-m", "--multirun"}
@@ -26,9 +28,10 @@ def main(conf: Path = CONF) -> int:
     exit_if_unguarded()
     log_to_console()
     program, *arguments = sys.argv
+    command = f"python {as_command([program])}" if program.endswith(".py") else Path(program).stem
+    os.environ[COMMAND] = command
     if {"-h", "--help"} & set(arguments):
-        name = Path(program).name
-        print(help_text(conf, f"python {name}" if name.endswith(".py") else Path(name).stem))
+        print(help_text(conf, "python train.py" if program.endswith(".py") else command))
         return 0
 
     sys.path.append(os.getcwd())  # For the user's own modules, when Stoker is installed.
@@ -45,18 +48,24 @@ def main(conf: Path = CONF) -> int:
 
 
 def _single(arguments: list[str], conf: Path) -> int:
-    statuses: list[int] = []  # None, if Hydra only prints the config.
-    _hydra(lambda cfg: statuses.append(exit_status(lambda: run_task(cfg))), arguments, conf)
-    return max(statuses, default=0)
+    typed = _overrides(arguments)
+    overrides, configs = recalled(typed), list[DictConfig]()
+    flags = [item for item in arguments if item not in typed]
+    _hydra(configs.append, [*overrides, *flags], conf)
+    if not configs:  # Hydra has printed the config, or the like.
+        return 0
+    return exit_status(lambda: run_task(remember(configs[0], overrides)))
 
 
 def _sweep(arguments: list[str], conf: Path) -> int:
     from stoker.reports.sweep import report_sweep
     from stoker.tasks.sweep import Sweep
 
-    overrides = [item for item in arguments if "=" in item and not item.startswith("-")]
+    overrides = _overrides(arguments)
     with explained(overrides, conf):
         first = compose(list(first_job(overrides)), conf)
+    if first.resume not in (None, "auto"):
+        raise UserError("To go on with a sweep, give its command again, with its run_dir.")
     sweep = Sweep(claim_folder(first.run_dir, first, reuse=True))
     if holds_run(sweep.folder):
         raise UserError(
@@ -66,7 +75,8 @@ def _sweep(arguments: list[str], conf: Path) -> int:
     def add(cfg: DictConfig) -> None:
         state = HydraConfig.get()
         is_local = state.runtime.choices["hydra/launcher"] == "basic"
-        sweep.add(cfg, state.job.num, list(state.overrides.task), run_now=not is_local)
+        own: Any = OmegaConf.to_container(state.overrides.task)
+        sweep.add(remember(cfg, own), state.job.num, own, run_now=not is_local)
 
     place = [quote_override(f"hydra.sweep.dir={sweep.folder}", False), "hydra.sweep.subdir=."]
     try:
@@ -87,6 +97,10 @@ def _hydra(job: Callable[[DictConfig], None], arguments: list[str], conf: Path) 
 
 def _among_overrides(added: list[str], arguments: list[str]) -> list[str]:
     """argparse wants all the overrides in one run."""
-    is_override = ["=" in item and not item.startswith("-") for item in arguments]
-    at = is_override.index(True) if any(is_override) else len(arguments)
+    overrides = _overrides(arguments)
+    at = arguments.index(overrides[0]) if overrides else len(arguments)
     return [*arguments[:at], *added, *arguments[at:]]
+
+
+def _overrides(arguments: list[str]) -> list[str]:
+    return [item for item in arguments if ("=" in item or item[:1] == "~") and item[:1] != "-"]

@@ -14,6 +14,12 @@ from typing import Any
 from tqdm import tqdm
 
 log = logging.getLogger(__package__)
+COMMAND = "STOKER_COMMAND"  # Tells a child process how the user starts this program.
+
+
+def is_first_rank() -> bool:
+    """Only it speaks. The others would say the same."""
+    return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
 
 def say(topic: str, text: str) -> None:
@@ -40,11 +46,14 @@ def as_command(words: Iterable[str]) -> str:
 def progress_bar(label: str, total: int | None, **options: Any) -> tqdm:
     """A bar with the time left. It shows on terminals and in notebooks, and stays out of pipes."""
     hidden = False if "ipykernel" in sys.modules else None
+    hidden = hidden if is_first_rank() else True
     return tqdm(desc=label, total=total, disable=hidden, leave=False, dynamic_ncols=True, **options)
 
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.ERROR and not is_first_rank():
+            return
         if record.levelno >= logging.WARNING:
             tqdm.write(f"{record.levelname.lower()}: {record.getMessage()}", file=sys.stderr)
         else:
@@ -66,7 +75,7 @@ def log_to_console() -> None:
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
     """Copy messages to a UTF-8 file, along with the debug ones that the console leaves out."""
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace", delay=True)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s"))
     log.addHandler(handler)
     try:

@@ -1,6 +1,6 @@
 """The entry point of a child process: one job of a sweep, or one rank of a run.
 
-python -m stoker.job FILE [warm]
+python -m stoker.job FILE job|rank|warm
 """
 
 if __name__ == "__main__":  # Spawned workers import this file too.
@@ -13,10 +13,10 @@ if __name__ == "__main__":  # Spawned workers import this file too.
     end_with_parent()
 
     from stoker.config.plain import from_plain
-    from stoker.tasks.run import exit_status, run_task
+    from stoker.tasks.run import exit_status, run_here, run_job
     from stoker.tasks.sweep import warm_up
 
-    path = Path(sys.argv[1])
+    path, role = Path(sys.argv[1]), sys.argv[2]
     cfg = from_plain(json.loads(path.read_bytes())["config"])
-    is_warm_up = sys.argv[2:] == ["warm"]
-    sys.exit(exit_status(lambda: warm_up(cfg) if is_warm_up else run_task(cfg, str(path.parent))))
+    roles = {"job": run_job, "rank": run_here, "warm": warm_up}
+    sys.exit(exit_status(lambda: roles[role](cfg), quiet=role == "rank"))

@@ -16,11 +16,7 @@ Pair = tuple[StoredArray, StoredArray | None]
 def find_arrays(
     root: Path | None, named: dict[str, Path], samples: str | None, targets: str | None
 ) -> dict[str, Pair]:
-    by_split: dict[str, dict[str, StoredArray]] = {}
-    for name, array in _arrays_under(root).items() if root else ():
-        # The innermost name decides: `train_data.npz` may well hold `x_test`.
-        splits = filter(None, map(split_named, reversed(name.split("/"))))
-        by_split.setdefault(next(splits, ""), {})[name] = array
+    by_split = _by_split(root) if root else {}
     unnamed = by_split.pop("", {})
     if "train" not in by_split and unnamed:
         by_split["train"] = unnamed
@@ -30,15 +26,32 @@ def find_arrays(
             f"No training arrays were found{f' in {root}' if root else ''}. Give data.root a "
             ".npz or .pt file that holds x and y, or a folder with x_train.npy and y_train.npy."
         )
-    pairs = {}
-    for split in filter(by_split.__contains__, ("train", "val", "test")):
-        arrays = by_split[split]
-        y = _pick(arrays, targets, _TARGETS, "targets", optional=split == "test")
-        rest = {name: array for name, array in arrays.items() if array is not y}
-        x = _pick(rest, samples, _SAMPLES, "samples", optional=False)
-        assert x is not None
-        pairs[split] = x, y
-    return pairs
+    splits = filter(by_split.__contains__, ("train", "val", "test"))
+    return {split: _pair(by_split[split], samples, targets, split == "test") for split in splits}
+
+
+def arrays_to_score(path: Path, samples: str | None, targets: str | None) -> Pair:
+    """The test split's arrays if there is one, and otherwise the only ones."""
+    return _pair(_by_split(path).get("test") or _arrays_under(path), samples, targets, True)
+
+
+def _by_split(root: Path) -> dict[str, dict[str, StoredArray]]:
+    by_split: dict[str, dict[str, StoredArray]] = {}
+    for name, array in _arrays_under(root).items():
+        # The innermost name decides: `train_data.npz` may well hold `x_test`.
+        splits = filter(None, map(split_named, reversed(name.split("/"))))
+        by_split.setdefault(next(splits, ""), {})[name] = array
+    return by_split
+
+
+def _pair(
+    arrays: dict[str, StoredArray], samples: str | None, targets: str | None, optional: bool
+) -> Pair:
+    y = _pick(arrays, targets, _TARGETS, "targets", optional)
+    rest = {name: array for name, array in arrays.items() if array is not y}
+    x = _pick(rest, samples, _SAMPLES, "samples", optional=False)
+    assert x is not None
+    return x, y
 
 
 def _arrays_under(path: Path, above: str = "") -> dict[str, StoredArray]:

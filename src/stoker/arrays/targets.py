@@ -13,21 +13,21 @@ Kind = Literal["auto", "classes", "values"]
 
 
 def read_targets(
-    stored: dict[str, StoredArray], kind: Kind
+    stored: dict[str, StoredArray], kind: Kind, classes: list[str] | None = None
 ) -> tuple[list[str], dict[str, np.ndarray]]:
     """The class names, which are none for values, and each split's targets."""
     targets = {split: _plain(array) for split, array in stored.items()}
-    train = targets["train"]
+    first, train = next(iter(targets.items()))
     if kind == "auto":
         kind = "classes" if _is_one_hot(train) or _looks_like_classes(train) else "values"
         if train.dtype.kind == "f" or kind == "values":
             say("targets", f"taken as {kind}; data.targets changes that")
     if kind == "values":
         if train.dtype.kind not in "biuf":
-            raise UserError(f"{stored['train']} holds text, not values. Pass data.targets=classes.")
+            raise UserError(f"{stored[first]} holds text, not values. Pass data.targets=classes.")
         return [], {split: values.astype(np.float32) for split, values in targets.items()}
 
-    classes, labels = [], {}
+    classes, labels = classes or [], {}
     for split, values in targets.items():
         values = values.argmax(axis=1) if _is_one_hot(values) else values
         if values.ndim != 1:

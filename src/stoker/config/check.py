@@ -18,6 +18,9 @@ _WITHOUT_TARGET: dict[str, Any] = {
     "seed": Annotated[int, Ge(0), Lt(2**32)],
     "task.seconds": Annotated[float, Gt(0)] | None,
     "task.name": Annotated[str, Field(pattern=r"^\w[\w-]*$")] | None,
+    "save_minutes": Annotated[float, Ge(0)],
+    "allow_targets": list[str],
+    "trainer.num_nodes": Annotated[int, Ge(1)],
     "monitor.metric": str,
     "monitor.mode": Literal["min", "max"],
     "trainer.max_epochs": Annotated[int, Ge(-1)] | None,
@@ -39,7 +42,8 @@ def check_config(cfg: DictConfig) -> None:
         hint = " Choose a model and augmentation that suit this data." * ("'data." in cause)
         raise UserError(f"{error.full_key} cannot be resolved: {cause}.{hint}") from error
     for key, hint in _WITHOUT_TARGET.items():
-        _check_value(key, OmegaConf.select(cfg, key), hint)
+        value = OmegaConf.select(cfg, key)
+        _check_value(key, OmegaConf.to_object(value) if OmegaConf.is_config(value) else value, hint)
     # `data` comes first, as other groups quote its keys, and a fault is best named at its source.
     for key in sorted(plain, key=lambda key: key != "data"):
         _check_node(key, plain[key])

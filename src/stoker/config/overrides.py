@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
@@ -50,3 +51,24 @@ def _parses(override: str) -> bool:
     except HydraException:
         return False
     return True
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
+def on_top_of(earlier: list[str], later: list[str]) -> list[str]:
+    """Both lists as one. Hydra would refuse to add a key twice."""
+    merged = {key_of(override): override for override in earlier}
+    for override in later:
+        was_added = merged.get(key_of(override), "").startswith("+")
+        merged[key_of(override)] = f"+{override.lstrip('+')}" if was_added else override
+    return list(merged.values())
+
+
+def text_of(override: str) -> str | None:
+    """The value of an override that has been through `quote_override`."""
+    with suppress(HydraException):
+        value = OverridesParser.create().parse_override(override).value()
+        return value if isinstance(value, str) else None
+    return None

@@ -22,3 +22,26 @@ def escaped(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def leaves(values: dict[str, Any], prefix: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+    """Each value that is no group of others, by its path of keys."""
+    found = {}
+    for key, value in values.items():
+        is_group = isinstance(value, dict) and value
+        found |= leaves(value, (*prefix, key)) if is_group else {(*prefix, key): value}
+    return found
+
+
+def with_changes(
+    values: dict[str, Any], before: dict[str, Any], after: dict[str, Any]
+) -> dict[str, Any]:
+    """`values`, changed wherever `after` differs from `before`."""
+    changed = {key: value for key, value in values.items() if key in after or key not in before}
+    for key, new in after.items():
+        parts = (values.get(key), before.get(key), new)
+        if all(isinstance(part, dict) for part in parts):
+            changed[key] = with_changes(*parts)  # type: ignore[arg-type]
+        elif key not in before or before[key] != new:
+            changed[key] = new
+    return changed

@@ -17,7 +17,7 @@ from stoker.images.device import ModelInputs, normalize
 from stoker.labels import NO_LABEL
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import tensor_bytes
-from stoker.loading.cache import CacheMode
+from stoker.loading.cache import CacheMode, fingerprint
 from stoker.loading.host import Host
 from stoker.loading.plan import Sampler, hold_out
 from stoker.loading.settings import LoaderRequest
@@ -56,6 +56,7 @@ class ArrayDataModule(DataModule):
         pairs = find_arrays(self.root, self.named, *self.keys)
         _check_shapes(pairs)
         samples, stored = pairs["train"]
+        self._files = [array.path for array in pairs["train"] if array]
         say("arrays", f"samples {samples.values.shape} in {samples}, targets in {stored}")
         classes, targets = read_targets({s: y for s, (_, y) in pairs.items() if y}, self.kind)
         if not classes and isinstance(self.sampler, Weighted):
@@ -91,7 +92,10 @@ class ArrayDataModule(DataModule):
         return prepared
 
     def preprocessing(self) -> dict[str, Any]:
-        return asdict(self.inputs) if "image" in self._example else {}
+        return {"kind": "arrays", **asdict(self.inputs)}
+
+    def fingerprint(self) -> str:
+        return fingerprint([(path.stat().st_size, path.stat().st_mtime_ns) for path in self._files])
 
     def model_facts(self) -> dict[str, Any]:
         sample = self._example["image" if "image" in self._example else "input"]

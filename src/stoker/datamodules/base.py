@@ -58,6 +58,7 @@ class DataModule(LightningDataModule):
         self.cache = loader.prefer.cache if cache == "auto" else cache
         self._may_skip_cache = cache == "auto"
         self.request, self.host = loader, host or detect_host()
+        self.plans: dict[str, Schedule] = {}
         self.loaders: dict[str, Loader] = {}
         self._engine: Engine | None = None
 
@@ -72,6 +73,10 @@ class DataModule(LightningDataModule):
     def preprocessing(self) -> dict[str, Any]:
         """How a raw sample becomes a model input, as plain values for the checkpoint."""
         return {}
+
+    def fingerprint(self) -> str | None:
+        """Changes when the training data does, so that a resumed run can say so."""
+        return None
 
     def model_facts(self) -> dict[str, Any]:
         """What a network or LightningModule is given, if it has a parameter of that name."""
@@ -145,23 +150,29 @@ class DataModule(LightningDataModule):
         self.request, self.settings = request, resolve(request, self.host, self.workload)
         self._engine = make_engine(self.fetchers, self.settings)
         self.loaders = {
-            split: Loader(split, plan, self._engine, self._trainer_epoch, self.on_sample_error)
+            split: Loader(split, plan, self._engine, on_sample_error=self.on_sample_error)
             for split, plan in self.plans.items()
         }
+        if "train" in self.loaders:
+            self.loaders["train"].position = self._trainer_position
 
     def train_dataloader(self) -> Loader:
-        return self.loaders["train"]
+        loader = self._for_this_rank(self.loaders["train"])
+        ranks, count = loader.plan.ranks, self.summary.counts["train"]
+        if count < ranks or not len(loader.plan):
+            raise UserError(f"{count} training samples are too few for {ranks} devices. Use fewer.")
+        return loader
 
     def val_dataloader(self) -> Loader | list[Loader]:
-        return self.loaders.get("val", [])
+        return self._for_this_rank(self.loaders["val"]) if "val" in self.loaders else []
 
     def test_dataloader(self) -> Loader | list[Loader]:
-        return self.loaders.get("test", [])
+        return self._for_this_rank(self.loaders["test"]) if "test" in self.loaders else []
 
     def predict_dataloader(self) -> Loader | list[Loader]:
         """The test split in its own order, so that predictions line up with the file."""
-        test = self.loaders.get("test")
-        return replace(test, plan=test.plan.in_order()) if test else []
+        test = self.test_dataloader()
+        return test if isinstance(test, list) else replace(test, plan=test.plan.in_order())
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -191,10 +202,18 @@ class DataModule(LightningDataModule):
             "", plan, make_engine({"": fetcher}, settings), on_sample_error=self.on_sample_error
         )
 
-    def _trainer_epoch(self) -> int | None:
+    def _for_this_rank(self, loader: Loader) -> Loader:
+        if (trainer := self.trainer) and trainer.world_size != loader.plan.ranks:
+            share = {"rank": trainer.global_rank, "ranks": trainer.world_size}
+            loader.plan = self.plans[loader.split] = replace(loader.plan, **share)  # type: ignore[type-var]
+        return loader
+
+    def _trainer_position(self) -> tuple[int, int] | None:
+        """From the batches that were trained on, never from those that were prefetched."""
         trainer = self.trainer
-        fitting = trainer and trainer.state.fn == TrainerFn.FITTING and not trainer.state.stopped
-        return trainer.current_epoch if trainer and fitting else None
+        if not trainer or trainer.state.fn != TrainerFn.FITTING or trainer.state.stopped:
+            return None
+        return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.completed
 
 
 def list_faults(faults: list[str], count: int | None = None) -> str:
@@ -209,5 +228,5 @@ def refuse_faults(faults: list[str], count: int | None = None) -> None:
     if faults:
         raise UserError(
             f"The data has {list_faults(faults, count)}\n"
-            "Mend or replace them, or pass data.on_error=skip to train without them."
+            "Mend or replace them, or pass data.on_error=skip to go on without them."
         )

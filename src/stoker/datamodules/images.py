@@ -23,7 +23,7 @@ from stoker.images.sources import Found
 from stoker.images.splits import Split, find_classes, number_labels
 from stoker.layout import Locations
 from stoker.loading.balance import long_tail
-from stoker.loading.cache import CacheMode, CacheUnavailable, cache_folder
+from stoker.loading.cache import CacheMode, CacheUnavailable, cache_folder, fingerprint
 from stoker.loading.host import Host
 from stoker.loading.loader import Loader
 from stoker.loading.plan import Plan, Sampler, Sequential, hold_out
@@ -123,7 +123,12 @@ class ImageDataModule(DataModule):
         return prepared
 
     def preprocessing(self) -> dict[str, Any]:
-        return {"image_size": self.image_size, "store_size": self.store_size, **asdict(self.inputs)}
+        sizes = {"image_size": self.image_size, "store_size": self.store_size}
+        return {"kind": "images", **sizes, **asdict(self.inputs)}
+
+    def fingerprint(self) -> str:
+        train = self.splits["train"]
+        return fingerprint(train.pixels.fingerprint, train.labels.tobytes())
 
     def plain_loader(self, split: str) -> Loader:
         rows = self.splits[split]

@@ -128,6 +128,7 @@ class TextDataModule(DataModule):
             log.warning(f"Skipping {list_faults(faults, fault_count)}")
         first = files["train"][0]
         classes, numbers = corpus.number_labels(self._class_file(first), self.sniffer.encoding)
+        self.numbers = numbers
         is_one_file = self.root is not None and os.path.isfile(absolute(self.root))
         name = first.name.partition(".")[0] if is_one_file else self._folder(first).name
         self.summary = DataSummary(
@@ -179,7 +180,18 @@ class TextDataModule(DataModule):
         return super().model_facts() | {"tokenizer": self.tokenizer}
 
     def preprocessing(self) -> dict[str, Any]:
-        return {"model": self.tokenizer.name, "tokenizer": self.tokenizer.as_plain_values()}
+        table = self.origins["train"][0].tables[0]
+        return {
+            "kind": "text",
+            "model": self.tokenizer.name,
+            "tokenizer": self.tokenizer.as_plain_values(),
+            "label_numbers": self.numbers,
+            "column_names": list(table.names),
+            "columns": list(table.columns),
+        }
+
+    def fingerprint(self) -> str:
+        return self.origins["train"][0].key
 
     def sample_name(self, split: str, row: int) -> str:
         scan, rows = self.origins[split]

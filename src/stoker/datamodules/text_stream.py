@@ -85,8 +85,8 @@ class TextStreamDataModule(TextDataModule):
         return self.seen["truncated"] / max(1, self.seen["texts"])
 
     def close(self) -> None:
-        for stream in self.streams.values():
-            stream.close()
+        for stream in self.plans.values():
+            stream.close()  # type: ignore[attr-defined]
         super().close()
 
     def _warn_if_sorted(self, scan: Scan) -> None:

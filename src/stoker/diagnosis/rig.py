@@ -69,7 +69,7 @@ class Rig:
 
         def endless() -> Iterator[tuple[int, Any]]:
             while True:
-                loader: Loader = replace(own, trainer_epoch=self._epochs.__next__, samples=0)
+                loader: Loader = replace(own, position=lambda: (next(self._epochs), 0), samples=0)
                 before = 0
                 for batch in loader:
                     yield loader.samples - before, batch
@@ -87,7 +87,7 @@ class Rig:
         options = self.options | quiet | endless | alone | {"profiler": None, "callbacks": []}
         trainer = make_trainer(options | {"val_check_interval": None}, Path(), list(callbacks))
         fed = copy.copy(self.data)  # It keeps the hooks that move and prepare a batch.
-        fed.loaders = {"train": batches}  # type: ignore[dict-item]
+        vars(fed).update(loaders={}, train_dataloader=lambda: batches)
         trainer.fit(self.module, datamodule=fed)
 
     def _timed(self, batches: Any, trial: Trial, seconds: float, workers: int) -> Iterator[Any]:

@@ -30,16 +30,28 @@ class Regressor(LightningModule):
     def training_step(self, batch: Any) -> torch.Tensor:
         outputs, targets = self._outputs_and_targets(batch)
         loss = self.loss(outputs, targets)
-        self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=len(targets))
+        self.log(
+            "train_loss",
+            loss,
+            on_step=False,
+            on_epoch=True,
+            sync_dist=True,
+            batch_size=len(targets),
+        )
         return loss
 
     def validation_step(self, batch: Any) -> None:
         self.val_mae.update(*self._outputs_and_targets(batch))
-        self.log("val_mae", self.val_mae, batch_size=1)
 
     def test_step(self, batch: Any) -> None:
         self.test_mae.update(*self._outputs_and_targets(batch))
-        self.log("test_mae", self.test_mae, batch_size=1)
+
+    # Under DDP a rank may have no batch of a small split, so scores are logged at its end.
+    def on_validation_epoch_end(self) -> None:
+        self.log("val_mae", self.val_mae)
+
+    def on_test_epoch_end(self) -> None:
+        self.log("test_mae", self.test_mae)
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         return self.optim(self.network, int(self.trainer.estimated_stepping_batches))

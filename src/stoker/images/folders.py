@@ -34,6 +34,16 @@ def read_folders(locations: Locations) -> Found:
     return Found(name, splits)
 
 
+def read_alone(folder: Path, known: Collection[str]) -> Listing:
+    """Class folders to score: the folder's test split if it has one, and otherwise its own."""
+    splits = {split_named(path.name, exactly=True): path for path in _subfolders(folder)}
+    return _read_split(splits.get("test", folder) if "test" not in known else folder, "test", known)
+
+
+def images_under(folder: Path) -> list[str]:
+    return [path for path in _files_under(str(folder)) if is_image(path)]
+
+
 def _split_folders(root: Path, named: dict[str, Path]) -> dict[str, Path]:
     """The splits in `root`, or `root` as the training split if its folders are classes."""
     folders = [folder for folder in _subfolders(root) if folder not in named.values()]

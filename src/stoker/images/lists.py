@@ -40,6 +40,16 @@ def read_lists(locations: Locations, given: ListFormat, image_dir: Path | None) 
     return Found(name, splits)
 
 
+def read_list(path: Path, given: ListFormat, image_dir: Path | None, labelled: bool) -> Listing:
+    """One list, to score or to predict on. Of a table of all splits, the test rows are scored."""
+    lines = parse_list(path, given)
+    if labelled:
+        lines = [line for line in lines if line.split == "test"] or lines
+    else:
+        lines = [line._replace(label="") for line in lines]
+    return _listing(path, lines, image_dir or _image_folder(path, lines, None), "test")
+
+
 def _lists_in(root: Path, named: dict[str, Path]) -> dict[str, Path]:
     if root.is_file():
         return {"train": root}

@@ -40,13 +40,17 @@ class Pixels:
         except Unreadable as error:
             raise SampleError(
                 f"{name} cannot be read: {error}. "
-                "Replace it, or pass data.on_error=skip to train without it."
+                "Replace it, or pass data.on_error=skip to go on without it."
             ) from error
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
 
     def fill_cache(self, folder: Path, threads: int, where: str) -> None:
         """Open this source's cache entry, and first decode everything into it if need be."""
         key = cache.fingerprint(
-            self.source.fingerprint(),
+            self.fingerprint,
             (self.store_size, float(self.max_megapixels), DECODER_VERSION, PIL.__version__),
         )
 

@@ -1,6 +1,6 @@
 """PyTorch's own Datasets, samplers and collate functions, as fetchers and plans."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.console import log
 from stoker.errors import UserError
-from stoker.loading.plan import Purpose, Run, Step, seed_for
+from stoker.loading.plan import Batches, Purpose, Run, Step, seed_for
 from stoker.loading.stages import stage
 from stoker.loading.worker import seeded_globals, working_on
 
@@ -86,8 +86,8 @@ class BatchSamplerPlan:
         for at in range(self.rank, len(drawn) - len(drawn) % self.ranks, self.ranks):
             yield Step(_as_rows(drawn[at], self.rows, "batch_sampler"), int(seeds[at]))
 
-    def batches(self, run: Run, epoch: int) -> Generator[tuple[int, Any], None, None]:
-        steps = list(self.steps(epoch))
+    def batches(self, run: Run, epoch: int, start: int) -> Batches:
+        steps = list(self.steps(epoch))[start:]
         with closing(run(iter(steps))) as batches:
             yield from zip((len(step.rows) for step in steps), batches, strict=True)
 

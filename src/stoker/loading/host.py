@@ -37,13 +37,14 @@ class Host:
 
 def detect_host(accelerator: str = "cpu") -> Host:
     cgroups = list(_cgroup_folders())
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     has_shm = sys.platform == "linux" and os.path.isdir("/dev/shm")
     return Host(
         os=platform.system(),
         start_methods=tuple(multiprocessing.get_all_start_methods()),
         cores=usable_cores(),
-        available_ram=min([psutil.virtual_memory().available, *cgroup_free_ram(cgroups)]),
-        shared_memory=shutil.disk_usage("/dev/shm").free if has_shm else None,
+        available_ram=min([psutil.virtual_memory().available, *cgroup_free_ram(cgroups)]) // ranks,
+        shared_memory=shutil.disk_usage("/dev/shm").free // ranks if has_shm else None,
         accelerator=accelerator,
     )
 

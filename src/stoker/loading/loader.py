@@ -41,7 +41,8 @@ class Loader:
     split: str
     plan: Schedule
     engine: Engine
-    trainer_epoch: Callable[[], int | None] = lambda: None  # Overrules `epoch` while it answers.
+    # While it answers with an epoch and a step, a Trainer's position overrules `epoch`.
+    position: Callable[[], tuple[int, int] | None] = lambda: None
     on_sample_error: Callable[[SampleError], None] = lambda error: None
     epoch: int = 0
     waited_s: float = 0.0
@@ -49,15 +50,15 @@ class Loader:
     samples: int = 0
 
     def __len__(self) -> int:
-        return len(self.plan)
+        # Lightning refuses an empty loader, though a rank may have no share of a small split.
+        return max(1, len(self.plan))
 
     def __iter__(self) -> Iterator[Any]:
         asked_at = time.perf_counter()
-        epoch = self.trainer_epoch()
-        epoch = self.epoch if epoch is None else epoch
-        self.epoch = epoch + 1
+        epoch, step = self.position() or (self.epoch, 0)
+        self.epoch, run = epoch + 1, partial(self.engine.run, self.split)
         try:
-            with closing(self.plan.batches(partial(self.engine.run, self.split), epoch)) as batches:
+            with closing(self.plan.batches(run, epoch, step)) as batches:
                 for count, batch in batches:
                     self.waited_s += time.perf_counter() - asked_at
                     self.samples += count

@@ -18,6 +18,7 @@ class Purpose(IntEnum):
     ORDER = 1
     BATCH = 2
     LONG_TAIL = 3
+    STEP = 4
 
 
 def seed_for(purpose: Purpose, seed: int, *position: int) -> np.random.SeedSequence:
@@ -55,18 +56,25 @@ class Step(NamedTuple):
 
 
 Run = Callable[[Iterator[Step]], Generator[Any, None, None]]  # An engine, at work on one split.
+Batches = Generator[tuple[int, Any], None, None]  # Each after its number of samples.
 
 
 class Schedule(Protocol):
     """What a loader follows: a `Plan`, unless the data has no rows to plan."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def ranks(self) -> int: ...
 
     def __len__(self) -> int: ...
 
     def steps(self, epoch: int) -> Iterator[Step]:
         """What the fetcher is asked for."""
 
-    def batches(self, run: Run, epoch: int) -> Generator[tuple[int, Any], None, None]:
-        """Each batch of an epoch, after its number of samples."""
+    def batches(self, run: Run, epoch: int, start: int) -> Batches:
+        """An epoch's batches from step `start`."""
 
     def in_order(self) -> "Schedule":
         """This evaluation schedule, with no sorting by length."""
@@ -108,9 +116,9 @@ class Plan:
             rows = order[edges[step] + self.rank : edges[step + 1] : self.ranks]
             yield Step(rows, int(mine[step]))
 
-    def batches(self, run: Run, epoch: int) -> Generator[tuple[int, Any], None, None]:
-        with closing(run(self.steps(epoch))) as batches:
-            yield from zip(self.batch_sizes(), batches, strict=True)
+    def batches(self, run: Run, epoch: int, start: int) -> Batches:
+        with closing(run(self.steps(epoch, start))) as batches:
+            yield from zip(self.batch_sizes()[start:], batches, strict=True)
 
     def in_order(self) -> "Plan":
         return replace(self, lengths=None)

@@ -5,9 +5,12 @@ import ctypes
 import multiprocessing
 import os
 import pickle
+import signal
+import threading
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -29,6 +32,7 @@ class ProcessEngine:
         self._loader: DataLoader | None = None
         self._batches: Any = None  # The DataLoader's iterator.
         self._notepads: list[Any] = []
+        self._kill = partial(_kill, [])
 
     def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
         handed_out: deque[Step] = deque()
@@ -86,6 +90,11 @@ class ProcessEngine:
             if self._loader is None:
                 self._loader = self._make_loader()
             self._batches = iter(self._loader)
+        atexit.unregister(self._kill)
+        self._kill = partial(
+            _kill, self._workers()
+        )  # At exit, Python would wait for them for ever.
+        atexit.register(self._kill)
 
     def _make_loader(self) -> DataLoader:
         exit_if_unguarded()
@@ -117,16 +126,30 @@ class ProcessEngine:
         return getattr(self._batches, "_workers", [])
 
     def _stop_workers(self) -> None:
-        processes = self._workers()
         if self._batches is not None:
             # Dropping the iterator would do this too, but a traceback may keep it alive.
             self._batches._shutdown_workers()
-        for process in processes:
-            process.join(5)
+        self._kill()
+        atexit.unregister(self._kill)
         self._batches = self._jobs.current = None
 
 
 _END = object()
+
+
+def _kill(processes: list[multiprocessing.Process]) -> None:
+    if alive := [process for process in processes if process.is_alive()]:
+        # Or torch would take these deaths for a crash.
+        before = signal.signal(signal.SIGCHLD, signal.SIG_DFL) if _may_handle_children() else None
+        for process in alive:
+            process.kill()
+            process.join(5)
+        if before:
+            signal.signal(signal.SIGCHLD, before)
+
+
+def _may_handle_children() -> bool:
+    return hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread()
 
 
 class _Jobs:
@@ -153,6 +176,11 @@ class _Batches(Dataset):
             self.parcel.raw = pickled
 
     def start(self, number: int) -> None:
+        for stop in (
+            signal.SIGINT,
+            signal.SIGTERM,
+        ):  # The main process saves first, then ends this.
+            signal.signal(stop, signal.SIG_IGN)
         if self.parcel is not None:
             self.fetchers = pickle.loads(self.parcel.raw)
             worker.limit_opencv_threads()

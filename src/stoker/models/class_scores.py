@@ -1,6 +1,7 @@
 """Count hits and misses by class, and work out the scores that follow from the counts."""
 
 import torch
+from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
 MAX_CONFUSION_CLASSES = 1000  # The matrix grows with the square of this.
@@ -14,16 +15,19 @@ class ClassScores(Metric):
     predicted: torch.Tensor
     correct: torch.Tensor
     confusion: torch.Tensor
+    loss: torch.Tensor
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
         for name in ("support", "predicted", "correct"):
             self.add_state(name, torch.zeros(num_classes, dtype=torch.int64), "sum")
+        self.add_state("loss", torch.zeros(()), "sum")
         side = num_classes if num_classes <= MAX_CONFUSION_CLASSES else 1
         self.add_state("confusion", torch.zeros(side, side, dtype=torch.int64), "sum")
 
     def update(self, logits: torch.Tensor, labels: torch.Tensor) -> None:
         guesses, ones = logits.argmax(dim=1), torch.ones_like(labels)
+        self.loss += cross_entropy(logits.float(), labels, reduction="sum")
         self.support.index_add_(0, labels, ones)
         self.predicted.index_add_(0, guesses, ones)
         self.correct.index_add_(0, labels, (guesses == labels).long())
@@ -46,6 +50,7 @@ def summarise(counts: dict[str, torch.Tensor], class_counts: list[int]) -> dict[
     support, predicted, correct = (counts[n].double() for n in ("support", "predicted", "correct"))
     recall = correct / support
     scores = {
+        "loss": counts["loss"] / support.sum(),
         "accuracy": correct.sum() / support.sum(),
         "balanced_accuracy": recall.nanmean(),
         "macro_f1": (2 * correct / (support + predicted)).nanmean(),
@@ -54,4 +59,6 @@ def summarise(counts: dict[str, torch.Tensor], class_counts: list[int]) -> dict[
         scores |= {
             f"{g}_accuracy": recall[c].nanmean() for g, c in size_groups(class_counts).items()
         }
-    return {name: score.item() for name, score in scores.items() if not score.isnan()}
+    return {
+        name: score.item() for name, score in scores.items() if name == "loss" or not score.isnan()
+    }

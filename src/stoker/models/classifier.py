@@ -17,7 +17,6 @@ from stoker.models.class_scores import ClassScores, summarise
 
 
 class Classifier(LightningModule):
-    drawn: torch.Tensor  # How often each class has been trained on.
     loss_weights: torch.Tensor | None
     logit_shift: torch.Tensor
 
@@ -46,7 +45,8 @@ class Classifier(LightningModule):
         weights = sizes**-class_weighting if class_weighting else None
         self.register_buffer("loss_weights", weights, persistent=False)
         self.register_buffer("logit_shift", logit_adjustment * sizes.log(), persistent=False)
-        self.register_buffer("drawn", torch.zeros(num_classes, dtype=torch.int64), persistent=False)
+        # How often each class has been trained on. As a buffer, DDP would copy it between ranks.
+        self.drawn = torch.zeros(num_classes, dtype=torch.int64)
 
         # Checking the arguments would make every step wait for the GPU.
         self.train_accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
@@ -66,16 +66,21 @@ class Classifier(LightningModule):
             label_smoothing=self.label_smoothing,
         )
         self.train_accuracy.update(logits.detach(), labels)
-        self.drawn.index_add_(0, labels, torch.ones_like(labels))
+        self.drawn = self.drawn.to(self.device).index_add_(0, labels, torch.ones_like(labels))
         values: dict[str, Any] = {"train_loss": loss, "train_accuracy": self.train_accuracy}
-        self.log_dict(values, prog_bar=True, on_step=False, on_epoch=True, batch_size=len(labels))
+        once_an_epoch: dict[str, Any] = {"on_step": False, "on_epoch": True, "sync_dist": True}
+        self.log_dict(values, prog_bar=True, batch_size=len(labels), **once_an_epoch)
         return loss
 
-    def validation_step(self, batch: Any) -> None:
-        self._score("val", batch)
+    def validation_step(self, batch: Any) -> torch.Tensor:
+        # In full precision, a score depends neither on the batches nor on the kind of device.
+        with torch.autocast(self.device.type, enabled=False):
+            logits = self(batch)
+        self.class_scores.update(logits, targets_of(batch).long())
+        return logits
 
-    def test_step(self, batch: Any) -> None:
-        self._score("test", batch)
+    def test_step(self, batch: Any) -> torch.Tensor:
+        return self.validation_step(batch)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -90,16 +95,21 @@ class Classifier(LightningModule):
         return self.optim(self.network, int(self.trainer.estimated_stepping_batches))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["class_scores"] = self.latest_counts
+        checkpoint["class_scores"], checkpoint["drawn"] = self.latest_counts, self._drawn_by_all()
 
-    def _score(self, split: str, batch: Any) -> None:
-        logits, labels = self(batch), targets_of(batch).long()
-        self.class_scores.update(logits, labels)
-        loss = cross_entropy(logits, labels)
-        self.log(f"{split}_loss", loss, prog_bar=True, batch_size=len(labels))
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.drawn = checkpoint.get("drawn", self.drawn) * self.trainer.is_global_zero
+
+    def on_train_end(self) -> None:
+        self.drawn = self._drawn_by_all() * self.trainer.is_global_zero
+
+    def _drawn_by_all(self) -> torch.Tensor:
+        own = self.drawn.to(self.trainer.strategy.root_device, copy=True)
+        return self.trainer.strategy.reduce(own, reduce_op="sum").cpu()
 
     def _log_scores(self, split: str) -> None:
+        """The ranks have unequal shares of a split, so they meet only here, at its end."""
         self.latest_counts = self.class_scores.compute()
         self.class_scores.reset()
         for name, score in summarise(self.latest_counts, self.class_counts).items():
-            self.log(f"{split}_{name}", score, prog_bar=name == "accuracy")
+            self.log(f"{split}_{name}", score, prog_bar=name in ("loss", "accuracy"))

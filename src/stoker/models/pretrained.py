@@ -10,7 +10,7 @@ from torch import nn
 
 from stoker.errors import UserError, did_you_mean
 from stoker.images.device import ModelInputs
-from stoker.models.hub import first_line, from_hub
+from stoker.models.hub import first_line, from_hub, load_classifier
 
 
 def timm_network(
@@ -60,18 +60,15 @@ def torchvision_inputs(name: str) -> ModelInputs:
 
 
 class HuggingFaceNetwork(nn.Module):
-    def __init__(self, num_classes: int, name: str) -> None:
+    def __init__(self, num_classes: int, name: str, definition: str | None = None) -> None:
         from transformers import AutoModelForImageClassification
 
         super().__init__()
         with from_hub(name, "an image classifier"):
-            self.model = AutoModelForImageClassification.from_pretrained(
-                name,
-                num_labels=num_classes,
-                ignore_mismatched_sizes=True,
-                dtype=torch.float32,
-                trust_remote_code=False,
+            self.model = load_classifier(
+                AutoModelForImageClassification, name, num_classes, definition
             )
+        self.definition = self.model.config.to_json_string(use_diff=False)
         # A ViT takes images of another size than it was trained on only if it is asked to.
         resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self.options = {"interpolate_pos_encoding": True} if resizes else {}

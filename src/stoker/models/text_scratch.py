@@ -28,9 +28,10 @@ class TextScratch(nn.Module):
         dropout: Annotated[float, Ge(0), Lt(1)] = 0.3,
     ) -> None:
         super().__init__()
-        self.tokens, self.types = nn.Embedding(tokenizer.vocab_size, width), nn.Embedding(2, width)
-        for table in (self.tokens, self.types):
-            nn.init.normal_(table.weight, std=0.1)  # Or a rare token would stay mostly noise.
+        self.tokens = nn.Embedding(tokenizer.vocab_size, width)
+        nn.init.normal_(self.tokens.weight, std=0.1)  # Or a rare token would stay mostly noise.
+        if tokenizer.has_types:
+            self.types = nn.Embedding.from_pretrained(torch.zeros(2, width), freeze=False)
         self.context = nn.Conv1d(width, width, 3, padding=1)
         self.dropout, self.head = nn.Dropout(dropout), nn.Linear(3 * width, num_classes)
 

@@ -1,11 +1,14 @@
 """Any Hugging Face sequence classifier, and the choice and loading of its tokenizer."""
 
 import inspect
+import json
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,7 @@ from torch import nn
 
 from stoker.console import log, say
 from stoker.errors import UserError
-from stoker.models.hub import from_hub
+from stoker.models.hub import from_hub, load_classifier
 from stoker.paths import absolute
 from stoker.text.table import Record
 from stoker.text.tokenizer import TYPE_SHIFT, TextInputs, Tokenizer
@@ -28,19 +31,21 @@ MAX_FRAGMENT_SHARE = 0.3  # Of tokens that only continue a word. English text ha
 
 class TransformerNetwork(nn.Module):
     def __init__(
-        self, num_classes: int, tokenizer: Tokenizer, name: str, train_embeddings: bool = False
+        self,
+        num_classes: int,
+        tokenizer: Tokenizer,
+        name: str,
+        train_embeddings: bool = False,
+        definition: str | None = None,
     ) -> None:
         from transformers import AutoModelForSequenceClassification
 
         super().__init__()
         with _loading(tokenizer.name):  # This is what a `name` of auto came to.
-            self.model = AutoModelForSequenceClassification.from_pretrained(
-                tokenizer.name,
-                num_labels=num_classes,
-                ignore_mismatched_sizes=True,
-                dtype=torch.float32,
-                trust_remote_code=False,
+            self.model = load_classifier(
+                AutoModelForSequenceClassification, tokenizer.name, num_classes, definition
             )
+        self.definition = self.model.config.to_json_string(use_diff=False)
         self.model.config.pad_token_id = tokenizer.pad_id  # A decoder finds a text's end by it.
         if not train_embeddings:
             with suppress(NotImplementedError):  # A model of characters has no such table.
@@ -93,30 +98,42 @@ def _choose_tokenizer(
     if backend := getattr(loaded, "backend_tokenizer", None):
         backend.no_truncation()
         return Tokenizer(definition=backend.to_str(), **facts)
-    vocabulary = sorted(loaded.get_vocab().items())
-    definition = ascii([type(loaded).__name__, loaded.init_kwargs, vocabulary])
-    return PythonTokenizer(definition=definition, loaded=loaded, **facts)
+    with tempfile.TemporaryDirectory() as folder:
+        loaded.save_pretrained(folder)
+        files = {path.name: path.read_bytes().decode("latin-1") for path in Path(folder).iterdir()}
+    return PythonTokenizer(definition=json.dumps({"files": files}, sort_keys=True), **facts)
+
+
+def stored_tokenizer(values: dict[str, Any]) -> Tokenizer:
+    return (PythonTokenizer if values["definition"].startswith('{"files"') else Tokenizer)(**values)
 
 
 @dataclass(frozen=True)
 class PythonTokenizer(Tokenizer):
     """One of the few that exist only in transformers' own Python, such as CANINE's."""
 
-    loaded: Any = None
+    @cached_property
+    def backend(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with tempfile.TemporaryDirectory() as folder:
+            for name, contents in json.loads(self.definition)["files"].items():
+                Path(folder, Path(name).name).write_bytes(contents.encode("latin-1"))
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def encode(self, records: Sequence[Record]) -> tuple[list[np.ndarray], list[bool]]:
         rows, cut = [], []
         for _, text, pair, *_ in records:
-            tokens = self.loaded(text, pair, verbose=False)
+            tokens = self.backend(text, pair, verbose=False)
             cut.append(len(tokens["input_ids"]) > self.max_length)
             if cut[-1]:
-                tokens = self.loaded(text, pair, truncation=True, max_length=self.max_length)
+                tokens = self.backend(text, pair, truncation=True, max_length=self.max_length)
             types = np.array(tokens["token_type_ids"] if self.has_types else 0, np.int32)
             rows.append(np.array(tokens["input_ids"], np.int32) | types << TYPE_SHIFT)
         return rows, cut
 
     def decode(self, ids: list[int]) -> str:
-        return self.loaded.decode(ids)
+        return self.backend.decode(ids)
 
 
 def _load(name: str) -> tuple[Any, Any]:

@@ -68,7 +68,7 @@ class Ranking:
 
         monitor = next((job.result["monitor"] for job in jobs if "monitor" in job.result), {})
         self.metric: str = monitor.get("metric", "metric")
-        self.only_loader = bool(self.keys) and all(map(_is_loader_key, self.keys))
+        self.only_loader = bool(self.keys) and all(map(is_loader_key, self.keys))
         alike = all(j.result.get("monitor", monitor).get("metric") == self.metric for j in jobs)
         scored = alike and any(entry.values("metric") for entry in entries)
         self.by = "metric" if scored and not self.only_loader else "samples_per_s"
@@ -126,5 +126,5 @@ class Ranking:
             entry.error = spread / math.sqrt(len(values))
 
 
-def _is_loader_key(key: str) -> bool:
+def is_loader_key(key: str) -> bool:
     return key.lstrip("+").partition(".")[0] == "loader" or key == "data.cache"

@@ -43,4 +43,7 @@ def report_classes(
     report = ClassReport(names, sizes, drawn if any(drawn) else [], groups, split, arrays)
     report.write(folder)
     scores = {"split": split, "recall": report.recalls()} if counts else {}
-    return {"per_class": {**scores, "drawn": dict(zip(names, drawn, strict=True))}}
+    return {
+        "per_class": scores
+        | ({"drawn": dict(zip(names, drawn, strict=True))} if any(drawn) else {})
+    }

@@ -1,19 +1,28 @@
-"""The run folder: claiming one, and its `result.json`."""
+"""The run folder: claiming one, and its `config.yaml` and `result.json`."""
 
+import copy
 import json
 import math
+import os
+import re
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import yaml
+from filelock import FileLock, Timeout
 from omegaconf import DictConfig
 
+from stoker.config.plain import escaped, to_plain
+from stoker.console import log
 from stoker.errors import UserError
 from stoker.paths import absolute, refuse_inside_data, write_whole
 
 FORMAT_VERSION = 1
+_DATA_PATHS = ("root", "train", "val", "test", "image_dir")
 
 
 def claim_folder(chosen: str | None, cfg: DictConfig, *, reuse: bool = False) -> Path:
@@ -21,7 +30,9 @@ def claim_folder(chosen: str | None, cfg: DictConfig, *, reuse: bool = False) ->
     folder = absolute(chosen or f"runs/{time.strftime('%Y-%m-%d_%H-%M-%S')}")
     refuse_inside_own_data("run_dir", folder, cfg)
     if chosen and not reuse and (holds_run(folder) or any(map(holds_run, folder.glob("[0-9]*")))):
-        raise UserError(f"{folder} already holds a run. Choose another run_dir, or remove it.")
+        raise UserError(
+            f"{folder} already holds a run. Choose another run_dir, or pass resume=auto."
+        )
     for attempt in count(1):
         numbered = folder if attempt == 1 else folder.with_name(f"{folder.name}_{attempt}")
         try:
@@ -36,12 +47,43 @@ def claim_folder(chosen: str | None, cfg: DictConfig, *, reuse: bool = False) ->
     return numbered
 
 
+@contextmanager
+def in_use(folder: Path) -> Iterator[None]:
+    """Keep a second run out of the folder. A killed run's workers let go within seconds."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=15)
+    except Timeout as error:
+        raise UserError(f"Another run is using {folder}. Stop it, or choose another.") from error
+    except (OSError, NotImplementedError):
+        log.debug("This file system has no locks.")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def storable(cfg: DictConfig) -> dict[str, Any]:
+    """The config as plain values, whose paths hold from any folder."""
+    cfg = copy.deepcopy(cfg)
+    for name in (*_DATA_PATHS, "class_file", "cache_dir"):
+        text = cfg.data.get(name)
+        if isinstance(text, str) and (os.path.exists(absolute(text)) or re.search(r"[*?]", text)):
+            cfg.data[name] = escaped(str(absolute(text)))
+    return to_plain(cfg)
+
+
+def save_config(cfg: DictConfig, folder: Path) -> None:
+    with write_whole(folder / "config.yaml") as file:
+        file.write(yaml.safe_dump(storable(cfg), sort_keys=False, allow_unicode=True).encode())
+
+
 def holds_run(folder: Path) -> bool:
     return any(folder.glob("checkpoints/*.ckpt")) or read_result(folder).get("status") == "finished"
 
 
 def refuse_inside_own_data(key: str, folder: Path, cfg: DictConfig) -> None:
-    data = [cfg.data.get(name) for name in ("root", "train", "val", "test", "image_dir")]
+    data = [cfg.data.get(name) for name in _DATA_PATHS] + [cfg.get("input")]
     refuse_inside_data(key, folder, (path for path in data if isinstance(path, str)))
 
 

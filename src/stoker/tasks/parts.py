@@ -1,5 +1,6 @@
 """Build the objects that the config describes. Below here, everything takes typed arguments."""
 
+import copy
 import inspect
 from dataclasses import asdict
 from pathlib import Path
@@ -49,24 +50,32 @@ def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **gi
                 "If it is your own Dataset, and has classes, set data.classes."
             )
         raise UserError(f"{cfg[key]._target_} cannot be built: {error}. {advice}") from error
-    return make(**given)
+    try:
+        return make(**given)
+    except ModuleNotFoundError as error:  # Such as a tracker's client.
+        raise UserError(f"The chosen {key} needs a package that is missing. {error}") from error
 
 
-def make_datamodule(cfg: DictConfig) -> DataModule:
+def make_datamodule(cfg: DictConfig, inputs: Any = None) -> DataModule:
+    """`inputs` from a checkpoint take the place of the config's, which may need a download."""
+    given = {}
+    if inputs is not None and "inputs" in cfg.data:
+        cfg, given = copy.deepcopy(cfg), {"inputs": inputs}
+        cfg.data.inputs = None
     # torch counts the machine's cores, which in a container can be far more than its quota.
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     loader, host = build(cfg, "loader"), detect_host(device_type(cfg.trainer.accelerator))
     with seeded_globals(cfg.seed):  # A user's Dataset may draw random numbers as it is built.
-        datamodule = build(cfg, "data", loader=loader, seed=cfg.seed, host=host)
+        datamodule = build(cfg, "data", loader=loader, seed=cfg.seed, host=host, **given)
     datamodule.setup()
     for warning in datamodule.settings.warnings:
         log.warning(warning)
     return datamodule
 
 
-def make_module(cfg: DictConfig, datamodule: DataModule) -> LightningModule:
+def make_module(cfg: DictConfig, datamodule: DataModule, network: Any = None) -> LightningModule:
     facts = datamodule.model_facts()
-    network = build(cfg, "model", facts)
+    network = build(cfg, "model", facts) if network is None else network
     return build(cfg, "module", facts, network=network, optim=build(cfg, "optim"))
 
 

@@ -1,52 +1,102 @@
 """What every task gets: a run folder with its config, log and `result.json`."""
 
+import os
 import traceback
+import uuid
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from hydra.utils import get_method
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from stoker.config.check import check_config
-from stoker.config.plain import escaped
-from stoker.console import log, log_to_console, log_to_file
+from stoker.config.plain import escaped, from_plain, to_plain
+from stoker.console import is_first_rank, log, log_to_console, log_to_file
 from stoker.errors import UserError
-from stoker.tasks.folder import claim_folder, save_result
+from stoker.tasks import ranks, resume
+from stoker.tasks.folder import claim_folder, in_use, read_result, save_config, save_result
 
 
-def run_task(cfg: DictConfig, run_dir: str | None = None) -> dict[str, Any]:
-    """Run `cfg.task` and return its result. A sweep gives each job a `run_dir` of its own."""
+def run_task(cfg: DictConfig, job_folder: Path | None = None) -> dict[str, Any]:
+    """Run `cfg.task` and return its result. A sweep gives each job a folder of its own."""
     log_to_console()
-    if not run_dir:  # A job's mistake belongs in its folder, and another run's makes no folder.
-        check_config(cfg)
-    folder = claim_folder(run_dir or cfg.run_dir, cfg, reuse=bool(run_dir))
-    cfg.run_dir = escaped(str(folder))
-    OmegaConf.save(cfg, folder / "config.yaml", resolve=True)
-    with log_to_file(folder / "run.log"):
+    with ExitStack() as held:
+        if ranks.launched_ranks(cfg) > 1:
+            cfg = from_plain(ranks.from_first_rank(lambda: to_plain(_begin(cfg, job_folder, held))))
+            return run_here(cfg)
+        cfg = _begin(cfg, job_folder, held)
+        count = ranks.ranks_to_start(cfg)
+        return ranks.run_ranks(cfg, Path(cfg.run_dir), count) if count > 1 else run_here(cfg)
+
+
+def run_job(cfg: DictConfig) -> dict[str, Any]:
+    """Run one job of a sweep, whose every mistake belongs in its folder."""
+    folder = Path(cfg.run_dir)
+    try:
+        return run_task(cfg, folder)
+    except UserError as error:
+        with log_to_file(folder / "run.log"):
+            log.debug(error)
+        note_early_end(folder, error)
+        raise
+
+
+def run_here(cfg: DictConfig) -> dict[str, Any]:
+    """Run the task in this process, which may be one rank of several."""
+    folder, first = Path(cfg.run_dir), is_first_rank()
+    with log_to_file(folder / ("run.log" if first else f"rank{os.environ['RANK']}.log")):
         try:
-            if run_dir:
-                check_config(cfg)
-            result = get_method(cfg.task._target_)(cfg, folder)
+            result = {"status": "finished", **get_method(cfg.task._target_)(cfg, folder)}
         except BaseException as error:
             log.debug("The run ended early.", exc_info=error)
-            status = "failed" if isinstance(error, Exception) else "stopped"
-            save_result(folder, {"status": status, "error": str(error)})
+            note_early_end(folder, error)
             raise
-    return save_result(folder, {"status": "finished", **result})
+    return save_result(folder, result) if first else result
 
 
-def exit_status(work: Callable[[], dict[str, Any] | None]) -> int:
-    """Do the work, and turn each way in which it can end into a message and a status."""
+def note_early_end(folder: Path, error: BaseException) -> None:
+    """The first rank to fail names the cause. The others then only find it gone."""
+    if read_result(folder).get("status", "running") == "running":
+        status = "failed" if isinstance(error, Exception) else "stopped"
+        mistake = {"is_mistake": True} if isinstance(error, UserError) else {}
+        with suppress(OSError):  # A full disk may be the very cause.
+            save_result(folder, {"status": status, "error": str(error), **mistake})
+
+
+def exit_status(work: Callable[[], dict[str, Any] | None], quiet: bool = False) -> int:
+    """Do the work, and turn each way in which it can end into a status and a message."""
     log_to_console()
     try:
         result = work()
     except UserError as error:
-        log.error(error)
+        if not quiet:
+            log.error(error)
         return 2
     except KeyboardInterrupt:
-        log.warning("Stopped by Ctrl-C.")
+        if not quiet:
+            log.warning("Stopped by Ctrl-C.")
         return 130
     except Exception:
         traceback.print_exc()
         return 1
     return 2 if result and result["status"] == "failed" else 0
+
+
+def _begin(cfg: DictConfig, job_folder: Path | None, held: ExitStack) -> DictConfig:
+    """Settle the folder and the config, and store them."""
+    folder = resume.folder_to_continue(cfg, job_folder)
+    cfg = resume.continued(cfg, folder) if folder else resume.started(cfg)
+    check_config(cfg)
+    if "RANK" not in os.environ:
+        ranks.ranks_to_start(cfg)  # A mistake here is to leave no folder behind.
+    again = bool(job_folder) or (cfg.resume == "auto" and resume.is_unfinished(cfg.run_dir))
+    folder = folder or claim_folder(str(job_folder or "") or cfg.run_dir, cfg, reuse=again)
+    held.enter_context(in_use(folder))
+    cfg.run_dir, cfg.run_id = escaped(str(folder)), cfg.run_id or uuid.uuid4().hex[:12]
+    if not resume.last_checkpoint(folder).exists():  # A resumed run stores it once it is accepted.
+        save_config(cfg, folder)
+    held.enter_context(resume.result_kept_if_refused(folder))
+    save_result(folder, {"status": "running"})
+    return cfg

@@ -15,9 +15,10 @@ from filelock import FileLock
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from stoker.config.overrides import key_of
 from stoker.config.plain import escaped, to_plain
 from stoker.console import log, log_to_console, log_to_file
-from stoker.reports.ranking import Job
+from stoker.reports.ranking import Job, is_loader_key
 from stoker.tasks.children import run_children
 from stoker.tasks.folder import read_result, save_result
 
@@ -35,8 +36,8 @@ class Sweep:
 
     def add(self, cfg: DictConfig, number: int, overrides: list[str], run_now: bool) -> None:
         log_to_console()
-        cfg.run_dir = None  # Where its results go is no part of what a job is.
-        key = _digest(_resolved(cfg))
+        cfg.run_dir = None
+        key = _digest(_resolved(cfg) | {"overrides": None})  # What it is, however it was typed.
         with FileLock(self.folder / ".lock"):
             folder = self._folder_for(key, number)
             folder.mkdir(exist_ok=True)
@@ -73,9 +74,12 @@ class Sweep:
         if "unresolved" in config:
             return _note_failure(folder, "failed", config["unresolved"])
         (folder / "result.json").unlink(missing_ok=True)
-        status = self._warm_up(folder, config)
+        compares_speed = "seconds" in config["task"] or any(
+            is_loader_key(key_of(override)) for override in job["overrides"]
+        )
+        status = self._warm_up(folder, config) if compares_speed else 0
         if status not in (130, 143):
-            status = run_children([folder / "job.json"], [{}])
+            status = run_children([folder / "job.json", "job"], [{}])
         if status in (130, -2):
             raise KeyboardInterrupt
         if status == 143:

@@ -1,30 +1,40 @@
 """`task=train`: fit, then test the best checkpoint once."""
 
-import shutil
+import os
+import signal
 import time
 from contextlib import closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 from hydra.utils import instantiate
-from lightning.pytorch import seed_everything
-from omegaconf import DictConfig, OmegaConf
+from lightning.pytorch import LightningModule, Trainer, seed_everything
+from omegaconf import DictConfig
 
-from stoker.console import say
+from stoker.config.plain import to_plain
+from stoker.console import COMMAND, as_command, say
+from stoker.datamodules.base import DataModule
 from stoker.loading.balance import Deferred
 from stoker.loading.stages import traced
 from stoker.models.classifier import Classifier
+from stoker.models.weights import load_weights
 from stoker.reports.advice import verdict
 from stoker.reports.curves import plot_curves
 from stoker.reports.summary import say_data, say_result
 from stoker.tasks.classes import report_classes, say_balance
-from stoker.tasks.parts import describe, make_datamodule, make_module
-from stoker.training.checkpoints import BestCheckpoint, Provenance, last_checkpoint
+from stoker.tasks.folder import save_config, storable
+from stoker.tasks.parts import build, describe, make_datamodule, make_module
+from stoker.tasks.resume import check_course, last_checkpoint
+from stoker.tasks.stored import StoredRun
+from stoker.training.checkpoints import Checkpoints
+from stoker.training.lockstep import SharedBuffers, StepSeeds
+from stoker.training.metrics_file import MetricsFile
 from stoker.training.progress import EpochLog
 from stoker.training.resources import ResourceMonitor
+from stoker.training.saving import Provenance
 from stoker.training.speed import SpeedMonitor
+from stoker.training.stopping import Stopped
 from stoker.training.trainer import lightning_tamed, make_trainer, planned_epochs
 
 
@@ -32,64 +42,140 @@ from stoker.training.trainer import lightning_tamed, make_trainer, planned_epoch
 def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     started = time.monotonic()
     seed_everything(cfg.seed, verbose=False)
+    last = last_checkpoint(run_dir)
+    resumed = StoredRun(last) if last.exists() else None
+    source = resumed or (StoredRun(cfg.checkpoint) if cfg.checkpoint else None)
 
     # The Trainer comes first, so that a mistake in its settings shows before the data is cached.
-    checkpoints = run_dir / "checkpoints"
-    best = BestCheckpoint(checkpoints, cfg.monitor.metric, cfg.monitor.mode)
-    history, speed, provenance = EpochLog(cfg.monitor.metric), SpeedMonitor(), Provenance()
-    resources = ResourceMonitor()
-    callbacks = [speed, resources, history, provenance, best, last_checkpoint(checkpoints)]
-    trainer = make_trainer(instantiate(cfg.trainer, _convert_="all"), run_dir, callbacks)
+    saver = Checkpoints(last.parent, cfg.monitor.metric, cfg.monitor.mode, cfg.save_minutes)
+    history, provenance = EpochLog(cfg.monitor.metric), Provenance()
+    speed, resources = SpeedMonitor(), ResourceMonitor()
+    callbacks = [StepSeeds(cfg.seed), SharedBuffers(), speed, resources, history, provenance, saver]
+    options = instantiate(cfg.trainer, _convert_="all")
+    loggers = [MetricsFile(run_dir, resumed.checkpoint["global_step"] if resumed else 0)]
+    if cfg.get("logger"):
+        loggers.append(build(cfg, "logger", {"save_dir": str(run_dir), "version": cfg.run_id}))
+    trainer = make_trainer({"logger": loggers, **options}, run_dir, callbacks)
 
-    with closing(make_datamodule(cfg)) as datamodule:
-        data = asdict(datamodule.summary)
-        say_data(data)
-        say("loader", datamodule.settings.describe())
-        module = make_module(cfg, datamodule)
-        weights = sum(parameter.numel() for parameter in module.parameters())
-        name = datamodule.preprocessing().get("model") or cfg.model.get("name", cfg.model._target_)
-        device = trainer.strategy.root_device
-        say("model", f"{name}: {weights:,} parameters, on {device}, precision {trainer.precision}")
-        provenance.facts = {
-            "config": OmegaConf.to_container(cfg, resolve=True),
-            "classes": datamodule.classes,
-            "preprocessing": datamodule.preprocessing(),
-        }
-        say_balance(datamodule, module)
-        if isinstance(datamodule.sampler, Deferred):
-            datamodule.sampler.epochs = planned_epochs(trainer, len(datamodule.train_dataloader()))
+    with closing(make_datamodule(cfg, source and source.inputs())) as data:
+        say_data(asdict(data.summary))
+        say("loader", data.settings.describe())
+        data.trainer = trainer  # From here on, its loaders are this rank's.
+        course = _course(trainer, data)
+        if resumed:
+            check_course(
+                {"classes": resumed.classes, **resumed.run.get("course", {})}, course, run_dir
+            )
+            _recall_best(saver, resumed)
+            say("resume", f"from step {resumed.checkpoint['global_step']:,} of {last}")
+            if trainer.is_global_zero:
+                save_config(cfg, run_dir)
+        module = _module(cfg, data, source, is_resumed=bool(resumed))
+        _say_model(cfg, data, module, trainer)
+        provenance.facts = _provenance(cfg, data, module) | {"course": course}
+        if isinstance(data.sampler, Deferred):
+            data.sampler.epochs = planned_epochs(trainer, len(data.train_dataloader()))
 
-        with traced() if cfg.trainer.profiler else nullcontext():
-            trainer.fit(module, datamodule=datamodule)
-        if not best.best_model_path:
-            trainer.save_checkpoint(checkpoints / "last.ckpt")
-            shutil.copyfile(checkpoints / "last.ckpt", checkpoints / "best.ckpt")
-        metrics = history.epochs[(best.epoch or 0) - 1] | best.metrics
-        stored = torch.load(checkpoints / "best.ckpt", "cpu", weights_only=True)
-        scored, counts = "val", stored.get("class_scores", {})
-        if data["counts"]["test"] and "test" not in data["unlabelled"]:
-            module.load_state_dict(stored["state_dict"])
-            for scores in trainer.test(module, datamodule=datamodule, verbose=False):
+        source = resumed = None  # They hold a copy of the weights.
+        _fit(trainer, module, data, run_dir, is_traced=bool(cfg.trainer.profiler))
+        metrics = (history.epochs[(saver.best_epoch or 0) - 1 :] or [{}])[0] | saver.best_metrics
+        best = StoredRun(last.with_name("best.ckpt"))
+        scored, counts = "val", best.checkpoint.get("class_scores", {})
+        if data.summary.counts["test"] and "test" not in data.summary.unlabelled:
+            module.load_state_dict(best.checkpoint["state_dict"])
+            for scores in trainer.test(module, datamodule=data, verbose=False):
                 metrics |= scores
                 scored, counts = "test", getattr(module, "latest_counts", {})
+    if not trainer.is_global_zero:
+        return {}
 
-    per_class = {}
+    result = describe(data, run_dir) | data.report()
+    result |= {"best_epoch": saver.best_epoch, "metrics": metrics, "devices": trainer.world_size}
+    result["monitor"] = {**cfg.monitor, "value": metrics.get(cfg.monitor.metric)}
     if isinstance(module, Classifier):
-        per_class = report_classes(module, datamodule.classes, scored, counts, run_dir)
-    plot_curves(
-        [history.main(epoch) for epoch in history.epochs], best.epoch, run_dir / "curves.png"
-    )
-    result = {
-        **describe(datamodule, run_dir),
-        **datamodule.report(),
-        "best_epoch": best.epoch,
-        "metrics": metrics,
-        "monitor": {**cfg.monitor, "value": metrics.get(cfg.monitor.metric)},
-        **per_class,
-        "speed": speed.figures(datamodule.train_dataloader())
-        | resources.figures()
-        | {"total_s": time.monotonic() - started},
-    }
+        result |= report_classes(module, data.classes, scored, counts, run_dir)
+    plot_curves([*map(history.main, history.epochs)], saver.best_epoch, run_dir / "curves.png")
+    result["speed"] = speed.figures(data.train_dataloader()) | resources.figures()
+    result["speed"]["total_s"] = time.monotonic() - started
     result["verdict"] = verdict(result, cache_is_off=cfg.data.get("cache") == "none")
     say_result(result, history.main(metrics))
     return result
+
+
+def _fit(
+    trainer: Trainer, module: LightningModule, data: DataModule, run_dir: Path, is_traced: bool
+) -> None:
+    last = last_checkpoint(run_dir)
+    try:
+        with traced() if is_traced else nullcontext():
+            trainer.fit(
+                module,
+                datamodule=data,
+                ckpt_path=last if last.exists() else None,
+                weights_only=True,
+            )
+    except Stopped as stop:
+        command = (
+            f"{os.environ.get(COMMAND, 'python train.py')} {as_command([f'resume={run_dir}'])}"
+        )
+        say("stopped", f"saved at step {trainer.global_step:,}. To go on, run\n{command}")
+        raise KeyboardInterrupt(stop) if stop.number == signal.SIGINT else SystemExit(143) from None
+
+
+def _module(
+    cfg: DictConfig, data: DataModule, source: StoredRun | None, is_resumed: bool
+) -> LightningModule:
+    if source is None:
+        return make_module(cfg, data)
+    network = source.empty_network(to_plain(cfg.model), data.model_facts())
+    if not is_resumed:  # A resumed run's Trainer loads the weights, along with all the rest.
+        outputs = source.facts().get("num_outputs"), data.model_facts().get("num_outputs")
+        new_head = source.classes != data.classes or (not data.classes and len(set(outputs)) > 1)
+        load_weights(network, source.weights("network."), new_head)
+        say("weights", f"from {source.path}" + ", with a new head for these classes" * new_head)
+    return make_module(cfg, data, network)
+
+
+def _say_model(
+    cfg: DictConfig, data: DataModule, module: LightningModule, trainer: Trainer
+) -> None:
+    name = data.preprocessing().get("model") or cfg.model.get("name", cfg.model._target_)
+    weights = sum(parameter.numel() for parameter in module.parameters())
+    device = trainer.strategy.root_device
+    where = f"{trainer.world_size} x {device.type}" if trainer.world_size > 1 else device
+    say("model", f"{name}: {weights:,} parameters, on {where}, precision {trainer.precision}")
+    say_balance(data, module)
+
+
+def _course(trainer: Trainer, data: DataModule) -> dict[str, Any]:
+    """What fixes the rows of each step. The names are for a message."""
+    return {
+        "classes": data.classes,
+        "number of training samples": data.summary.counts["train"],
+        "batch size": data.request.batch_size,
+        "number of devices": trainer.world_size,
+        "number of batches an epoch": len(data.train_dataloader()),
+        "limit on batches": trainer.limit_train_batches,
+        "gradient accumulation": trainer.accumulate_grad_batches,
+        "data": data.fingerprint(),
+    }
+
+
+def _provenance(cfg: DictConfig, data: DataModule, module: LightningModule) -> dict[str, Any]:
+    return {
+        "config": storable(cfg),
+        "classes": data.classes,
+        "preprocessing": data.preprocessing(),
+        "model_facts": {k: v for k, v in data.model_facts().items() if k != "tokenizer"},
+        "definition": getattr(getattr(module, "network", None), "definition", None),
+    }
+
+
+def _recall_best(saver: Checkpoints, resumed: StoredRun) -> None:
+    """Runs that Lightning's ModelCheckpoint saved have their best score in its state."""
+    for state in resumed.checkpoint["callbacks"].values():
+        if state.get("monitor") == saver.metric and state.get("best_model_score") is not None:
+            saver.best_metrics = {saver.metric: float(state["best_model_score"])}
+            saver.best_epoch = (
+                StoredRun(resumed.path.with_name("best.ckpt")).checkpoint["epoch"] + 1
+            )

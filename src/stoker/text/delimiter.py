@@ -10,7 +10,7 @@ from stoker.errors import UserError
 from stoker.text.columns import Column
 from stoker.text.header import named_header
 from stoker.text.rows import Dialect, Row, delimited_rows, first_rows
-from stoker.text.table import DELIMITERS
+from stoker.text.table import DELIMITERS, as_label
 from stoker.textfile import open_lines
 
 
@@ -59,6 +59,8 @@ def find_reading(path: Path, encoding: str | None, labels: Collection[str] | Non
     best = [readings[at] for at, s in enumerate(scores) if s.tabular and s == max(scores)]
     is_csv = ".csv" in [suffix.lower() for suffix in path.suffixes]
     words = Column(0, "", [line.split()[0] for line in lines if line.split()])
+    if labels is not None and not is_csv:  # Plain lines of text may well have a comma each.
+        best = [reading for reading in best if _is_surely_table(reading, labels)]
     if len(best) == 1 and (is_csv or not _may_be_prose(best[0])):
         return best[0]
     if not best:
@@ -91,6 +93,12 @@ def _score(reading: Reading) -> _Score:
     )
     tabular = has_header or is_tab or (even > 0.7 and (has_labels or len(rows) < 20))
     return _Score(tabular, has_header, is_tab, has_labels, even)
+
+
+def _is_surely_table(reading: Reading, labels: Collection[str]) -> bool:
+    labelled = sum(any(as_label(cell) in labels for cell in row.cells) for row in reading.rows)
+    is_tab, has_header = reading.dialect.delimiter == "\t", named_header(reading.rows) is not None
+    return is_tab or has_header or labelled > 0.5 * len(reading.rows)
 
 
 def _may_be_prose(reading: Reading) -> bool:

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from stoker.errors import UserError, some_of
@@ -41,6 +42,14 @@ def find_files(root: str | None, named: dict[str, str]) -> dict[str, list[Path]]
     if "train" not in splits:
         raise UserError("Say where the training texts are, with data.root=PATH or data.train=PATH.")
     return {split: splits[split] for split in ("train", "val", "test") if split in splits}
+
+
+def files_to_score(text: str) -> list[Path]:
+    """The files of a path or glob. Of a folder of splits, they are the test split's."""
+    if os.path.isdir(absolute(text)):
+        with suppress(UserError, KeyError):
+            return find_files(text, {})["test"]
+    return _one_split("input", text)
 
 
 def _one_split(key: str, text: str) -> list[Path]:

@@ -7,7 +7,7 @@ import os
 import threading
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
@@ -71,6 +71,7 @@ class Pieces:
     pieces: list[Piece]
     # By process and thread: a reader in mid-file, its table, and the records that it has given.
     _open: dict[tuple[int, int], tuple[Iterator[Record], int, int]] = field(default_factory=dict)
+    _latest: tuple[int, Sequence[Record]] = (-1, ())
 
     def __len__(self) -> int:
         return len(self.pieces)
@@ -98,7 +99,9 @@ class Pieces:
 
     def record(self, row: int) -> Record:
         number = bisect_right(self.pieces, row, key=lambda piece: piece.first_row) - 1
-        return self.read(number)[row - self.pieces[number].first_row]
+        if self._latest[0] != number:  # Rows are mostly asked for in order.
+            self._latest = number, self.read(number)
+        return self._latest[1][row - self.pieces[number].first_row]
 
     def spread(self, wanted: int) -> Iterator[tuple[int, Record]]:
         """About this many (row, record), from all over the split."""

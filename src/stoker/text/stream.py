@@ -4,7 +4,7 @@ An epoch's pieces (byte ranges of the files) are put in a seeded order, and each
 stretch of it. Workers read and tokenise pieces, and a shuffle buffer mixes their records.
 """
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, groupby, islice, repeat
@@ -16,6 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from stoker.loading.batch import Batch
 from stoker.loading.plan import (
+    Batches,
     Purpose,
     Run,
     Step,
@@ -112,18 +113,20 @@ class TextStream(IterableDataset):
         batches = mine._one_pass(lambda steps: (self.fetcher(*step) for step in steps), 0)
         return (batch for _, batch in batches)
 
-    def batches(self, run: Run, epoch: int) -> Generator[tuple[int, Batch], None, None]:
+    def batches(self, run: Run, epoch: int, start: int) -> Batches:
+        """To start in mid-pass, earlier records are read again, as the buffer depends on them."""
         if not self.steps_per_epoch:
-            yield from self._one_pass(run, epoch if self.train else 0)
+            with closing(self._one_pass(run, epoch if self.train else 0)) as batches:
+                yield from islice(batches, start, None)
             return
         # Each epoch takes up the stream where the last one left it.
-        start = epoch * self.steps_per_epoch
+        start, stop = epoch * self.steps_per_epoch + start, (epoch + 1) * self.steps_per_epoch
         if self._rest is None or self._rest[0] > start:
             steps = len(replace(self, steps_per_epoch=None))
             passes = (self._one_pass(run, number) for number in count(start // steps))
             self._rest = start - start % steps, chain.from_iterable(passes)
         at, rest = self._rest
-        for step, item in enumerate(islice(rest, start - at, start - at + len(self)), start + 1):
+        for step, item in enumerate(islice(rest, start - at, stop - at), start + 1):
             self._rest = step, rest
             yield item
 
@@ -135,7 +138,7 @@ class TextStream(IterableDataset):
         self._rest = None
         self.fetcher.pieces.close()
 
-    def _one_pass(self, run: Run, number: int) -> Generator[tuple[int, Batch], None, None]:
+    def _one_pass(self, run: Run, number: int) -> Batches:
         rng = np.random.default_rng(seed_for(Purpose.BATCH, self.seed, number, self.rank))
         whole, tail = self._batch_sizes(self.rank)
         pool = pool_steps(whole) if self.bucket else 1

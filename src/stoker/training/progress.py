@@ -25,7 +25,8 @@ class RunBar(ProgressBar):
     _loss_shown_at = 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._bar = progress_bar("training", _total_batches(trainer), unit="batch", smoothing=0.02)
+        total, done = _total_batches(trainer), trainer.fit_loop.total_batch_idx + 1
+        self._bar = progress_bar("training", total, initial=done, unit="batch", smoothing=0.02)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *arguments: Any
@@ -64,6 +65,12 @@ class EpochLog(Callback):
         self._monitored, self._marked = monitored, set[str]()
         self._batches = 0
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"epochs": self.epochs, "marked": sorted(self._marked)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.epochs, self._marked = state_dict["epochs"], set(state_dict["marked"])
+
     def main(self, metrics: dict[str, float]) -> dict[str, float]:
         """The monitored metric and those logged with `prog_bar=True`, or all if none is."""
         shown = {_quantity(name) for name in (*self._marked, self._monitored)}
@@ -77,10 +84,10 @@ class EpochLog(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         metrics = {name: float(value) for name, value in sorted(trainer.callback_metrics.items())}
-        self.epochs.append(metrics)
+        self.epochs += [{}] * (trainer.current_epoch - len(self.epochs)) + [metrics]
         self._marked |= trainer.progress_bar_metrics.keys()
         pace = (time.monotonic() - self._started) / max(1, self._batches)
-        left = pace * (_total_batches(trainer) - self._batches)
+        left = pace * (_total_batches(trainer) - trainer.fit_loop.total_batch_idx - 1)
         line = "  ".join(f"{name} {value:.4f}" for name, value in self.main(metrics).items())
         line += f"  ({tqdm.format_interval(left)} left)" if left >= 1 else ""
         say(f"epoch {trainer.current_epoch + 1}", line)

@@ -33,7 +33,7 @@ class SpeedMonitor(Callback):
         training_s = sum(self.steps_s)
         seconds = training_s or float("inf")
         return {
-            "samples_per_s": loader.samples / seconds,
+            "samples_per_s": loader.samples * loader.plan.ranks / seconds,
             "wait_share": loader.waited_s / seconds,
             "first_batch_s": loader.first_batch_s or 0.0,
             "training_s": training_s,

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import os
+import re
 import signal
 import warnings
 from collections.abc import Iterator
@@ -11,15 +13,21 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.profilers import PyTorchProfiler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from stoker.errors import UserError
 from stoker.training.progress import RunBar
+from stoker.training.saving import WholeCheckpointIO
 
 _HARMLESS = [
-    "Experiment logs directory .* exists",
+    "You're resuming from a checkpoint that ended before",  # The loader takes the Trainer's place.
+    "Be aware that when using `ckpt_path`",
+    "It is recommended to use `self.log.*sync_dist=True",  # The scores are already shared.
+    "The ``compute`` method of metric .* was called before",  # A rank had no share of a split.
+    "Using DistributedSampler with the dataloaders",
+    "Grad strides do not match bucket view strides",
     "The number of training batches .* is smaller than the logging interval",
     "`isinstance\\(treespec, LeafSpec\\)` is deprecated",
     "You defined a `validation_step` but have no",
@@ -43,16 +51,25 @@ def auto_precision(device: str) -> str:
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
 
 
+def device_count(accelerator: str, devices: Any) -> int:
+    """How many devices of this machine `trainer.devices` asks for."""
+    if devices in ("auto", -1, "-1"):
+        return torch.cuda.device_count() if device_type(accelerator) == "cuda" else 1
+    if isinstance(devices, str):
+        return int(devices) if devices.isdecimal() else len(re.findall(r"[0-9]+", devices))
+    return devices if isinstance(devices, int) else len(devices or ())
+
+
 def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callback]) -> Trainer:
     options = {
         "default_root_dir": run_dir,
-        "logger": CSVLogger(run_dir, name="", version="", flush_logs_every_n_steps=1),
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
         "use_distributed_sampler": False,
         **options,
     }
     options["callbacks"] = [*callbacks, *options.get("callbacks", ())]
+    options |= _ranks(options)
     if options.get("enable_progress_bar", True):
         options["callbacks"].append(RunBar())
     if options["precision"] == "auto":
@@ -70,12 +87,33 @@ def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callbac
         trainer = Trainer(**options)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"The trainer.* settings are not valid: {error}") from error
-    if trainer.world_size > 1:
-        raise UserError(
-            f"These settings ask for {trainer.world_size} devices, and Stoker trains on one. "
-            "Pass trainer.devices=1 trainer.num_nodes=1."
-        )
     return trainer
+
+
+def _ranks(options: dict[str, Any]) -> dict[str, Any]:
+    """The ranks are already running, so Lightning is to start none, and to leave SLURM alone."""
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    plugins = [WholeCheckpointIO(), *(options.get("plugins") or ())]
+    if ranks == 1:
+        return {"plugins": [*plugins, LightningEnvironment()]}
+    here = int(os.environ["LOCAL_WORLD_SIZE"])
+    asked = device_count(options["accelerator"], options["devices"])
+    strategy = options["strategy"]
+    if isinstance(strategy, str):
+        strategy = re.sub(r"^auto$|^ddp_(spawn|fork|notebook)", "ddp", strategy)
+    if asked not in (1, here) and options["devices"] not in ("auto", -1):
+        raise UserError(
+            f"trainer.devices={options['devices']}, but the launcher started {here} processes on "
+            "this node. Make them agree, or leave trainer.devices out."
+        )
+    return {
+        "plugins": [*plugins, TorchElasticEnvironment()],
+        "devices": options["devices"]
+        if asked == here and isinstance(options["devices"], list)
+        else here,
+        "num_nodes": ranks // here,
+        "strategy": strategy,
+    }
 
 
 def _tracer(run_dir: Path) -> PyTorchProfiler:

@@ -1,0 +1,99 @@
+"""`task=eval`: score a checkpoint on its own test split, or on other data."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import instantiate
+from omegaconf import DictConfig
+
+from stoker.config.overrides import key_of
+from stoker.config.plain import from_plain, to_plain
+from stoker.console import log, say
+from stoker.datamodules.base import DataModule
+from stoker.errors import UserError, some_of
+from stoker.models.classifier import Classifier
+from stoker.models.mistakes import Mistakes
+from stoker.reports.tables import write_csv
+from stoker.tasks.classes import report_classes
+from stoker.tasks.inputs import read_input
+from stoker.tasks.parts import build, describe, make_datamodule
+from stoker.tasks.stored import StoredRun, named_checkpoint
+from stoker.training.trainer import lightning_tamed, make_trainer
+
+SHOWN = 5
+
+
+@lightning_tamed()
+def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    stored = named_checkpoint(cfg)
+    parts = from_plain({key: stored.node(key) for key in ("module", "optim")})
+    module = build(
+        parts, "module", stored.facts(), network=stored.network(), optim=build(parts, "optim")
+    )
+    module.load_state_dict(stored.weights())
+    mistakes = [Mistakes()] if isinstance(module, Classifier) else []
+    options = instantiate(cfg.trainer, _convert_="all") | {
+        "logger": False,
+        "enable_checkpointing": False,
+    }
+    trainer = make_trainer(options, run_dir, [*mistakes])
+
+    data, split = _data(cfg, stored)
+    with closing(data):
+        say(
+            "data",
+            f"{data.summary.name}: {data.summary.counts[split]:,} samples of its {split} split",
+        )
+        data.loaders["test"] = data.loaders[split]
+        [scores] = trainer.test(module, datamodule=data, verbose=False)
+    if not trainer.is_global_zero:
+        return {}
+    metrics = {name.replace("test", split, 1): score for name, score in scores.items()}
+    result = describe(data, run_dir) | {"checkpoint": str(stored.path), "metrics": metrics}
+    say("result", ", ".join(f"{name} {score:.4f}" for name, score in metrics.items()))
+    if mistakes:
+        result |= report_classes(module, stored.classes, split, module.latest_counts, run_dir)
+        names = stored.classes or [str(number) for number in range(len(module.drawn))]
+        rows = [
+            (data.sample_name(split, m.row), names[m.label], names[m.guess], m.score)
+            for m in mistakes[0].surest
+        ]
+        write_csv(run_dir / "mistakes.csv", ["input", "label", "predicted", "score"], rows)
+        for sample, label, guess, score in rows[:SHOWN]:
+            say("mistake", f"{label} taken for {guess} ({score:.1%}): {sample[-120:]!r}")
+    say("saved", str(run_dir))
+    if data.summary.is_sample:
+        say("SAMPLE", str(data.summary.sample_note))
+    return result
+
+
+def _data(cfg: DictConfig, stored: StoredRun) -> tuple[DataModule, str]:
+    """The data that the command names, or else the run's own."""
+    named = [cfg.input, cfg.data.get("test"), cfg.data.get("root")]
+    if place := next((text for text in named if isinstance(text, str)), None):
+        return read_input(stored, cfg, place, labelled=True), "test"
+
+    now, own = to_plain(cfg), stored.node("data")
+    # Where to download from and where to write are never for a checkpoint to say.
+    own |= {key: None for key in ("url", "md5", "cache_dir") if key in own}
+    typed = {key_of(override).removeprefix("data.") for override in cfg.overrides}
+    own |= {key: value for key, value in now["data"].items() if key in typed and key in own}
+    seed = stored.run["config"]["seed"]
+    try:
+        data = make_datamodule(from_plain(now | {"data": own, "seed": seed}), stored.inputs())
+    except UserError as error:
+        raise UserError(
+            f"{error}\nThat is the run's own data. Name other data with input=PATH."
+        ) from error
+    if data.classes != stored.classes:
+        raise UserError(
+            f"The run's data now has the classes {some_of(data.classes)}, and the model has "
+            f"{some_of(stored.classes)}. Name the split to score with input=PATH."
+        )
+    for split in ("test", "val"):
+        if data.summary.counts[split] and split not in data.summary.unlabelled:
+            if split == "val":
+                log.warning("There is no labelled test split. Validation chose this checkpoint.")
+            return data, split
+    raise UserError("The run has no labelled test or validation split. Name one with input=PATH.")
