@@ -61,9 +61,15 @@ def test_a_new_network_takes_one_python_file_and_one_target(pets, monkeypatch):
 def test_every_key_in_the_docs_exists():
     pages = [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
-    keys = set(re.findall(r"`((?:data|loader|model|optim|trainer|augment)\.[a-z_]+)[`=]", text))
+    keys = set(
+        re.findall(
+            r"`((?:data|loader|model|module|optim|trainer|augment|sampler|task)\.[a-z_]+)[`=]", text
+        )
+    )
     choices = [
-        f"{group}={path.stem}" for group in ("data", "model") for path in options(CONF)[group]
+        f"{group}={path.stem}"
+        for group in ("data", "model", "sampler", "task")
+        for path in options(CONF)[group]
     ]
     configs = [compose([choice]) for choice in choices]
     assert len(keys) > 20

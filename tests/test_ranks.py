@@ -115,7 +115,7 @@ def test_the_sbatch_example_requeues_and_its_job_then_resumes(tmp_path):
         stopping_at(2, number=15),
     ]
     statuses, output = together([(job, env)])
-    assert (statuses, Path("requeued").read_bytes()) == ([143], b"requeue 77\n"), output
+    assert statuses == [143] and Path("requeued").read_bytes() == b"requeue 77\n", output
     statuses, output = together([(job, env)])
     assert statuses == [0] and "from step 2 " in output, output
     assert only_run()["devices"] == 2 and only_run()["metrics"]["test_mae"] > 0

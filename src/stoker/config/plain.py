@@ -26,7 +26,7 @@ def escaped(value: Any) -> Any:
 
 def leaves(values: dict[str, Any], prefix: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
     """Each value that is no group of others, by its path of keys."""
-    found = {}
+    found: dict[tuple[str, ...], Any] = {}
     for key, value in values.items():
         is_group = isinstance(value, dict) and value
         found |= leaves(value, (*prefix, key)) if is_group else {(*prefix, key): value}

@@ -1,7 +1,7 @@
 """Any map-style Dataset. Its batches pass through untouched."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -85,8 +85,10 @@ class CustomDataModule(DataModule):
         )
         if isinstance(inputs, torch.Tensor):
             facts["input_shape"] = list(inputs.shape[1:])
-        if self.classes or isinstance(targets, torch.Tensor):
-            facts["num_outputs"] = len(self.classes) or targets[0].numel()
+        if self.classes:
+            facts["num_outputs"] = len(self.classes)
+        elif isinstance(targets, torch.Tensor):
+            facts["num_outputs"] = targets[0].numel()
         return facts
 
     def transfer_batch_to_device(
@@ -158,7 +160,7 @@ def _labels_of(dataset: Any, num_classes: int) -> np.ndarray:
     return labels.astype(np.int64)
 
 
-def _named(key: str, value: Any) -> Callable[..., Any]:
+def _named(key: str, value: Any) -> Any:
     try:
         return pkgutil.resolve_name(value) if isinstance(value, str) else value
     except (ImportError, AttributeError, ValueError) as error:

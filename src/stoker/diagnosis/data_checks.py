@@ -55,7 +55,7 @@ def class_counts(data: DataModule, corrected: bool) -> Finding:
         return Finding("fail", f"nothing to train on for {some_of(empty)}. Add some, or drop them.")
     found = f"{len(sizes):,} classes, from {max(sizes):,} samples to {min(sizes):,}"
     if max(sizes) >= HEAVY_IMBALANCE * min(sizes) and not corrected:
-        return Finding("warn", f"{found}. Try correction=logit_adjusted.")
+        return Finding("warn", f"{found}. Try correction=deferred.")
     return Finding("pass", found)
 
 

@@ -48,7 +48,9 @@ class ClassReport:
             "drawn": self.drawn,
         }
         if self.counts:
-            support, predicted, correct = map(self.counts.get, ("support", "predicted", "correct"))
+            support, predicted, correct = (
+                self.counts[n] for n in ("support", "predicted", "correct")
+            )
             with np.errstate(invalid="ignore"):
                 scores = {
                     f"{self.split}_count": support,
@@ -99,8 +101,10 @@ class ClassReport:
         if len(self.names) <= MAX_NAMED:
             labels, fonts = legible(self.names)
             shown = [labels[number] for number in self._order()]
-            style = {"family": fonts, "size": 9 if len(shown) <= 30 else 7}
-            axis.set_ticks(range(len(shown)), shown, rotation=90 * (side == "x"), **style)
+            axis.set_ticks(
+                range(len(shown)), shown, family=fonts, size=9 if len(shown) <= 30 else 7
+            )
+            axis.set_tick_params(labelrotation=90 * (side == "x"))
             if any(label == f"#{number}" for number, label in enumerate(labels)):
                 title += " (no font has these names: see classes.csv)"
         axis.set_label_text(title)

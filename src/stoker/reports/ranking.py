@@ -66,7 +66,9 @@ class Ranking:
             groups.setdefault(tuple(job.settings.get(k, "") for k in self.keys), []).append(job)
         entries = [Entry(dict(zip(self.keys, v, strict=True)), own) for v, own in groups.items()]
 
-        monitor = next((job.result["monitor"] for job in jobs if "monitor" in job.result), {})
+        monitor: dict[str, Any] = next(
+            (job.result["monitor"] for job in jobs if "monitor" in job.result), {}
+        )
         self.metric: str = monitor.get("metric", "metric")
         self.only_loader = bool(self.keys) and all(map(is_loader_key, self.keys))
         alike = all(j.result.get("monitor", monitor).get("metric") == self.metric for j in jobs)

@@ -29,7 +29,7 @@ def say_balance(datamodule: DataModule, module: LightningModule) -> None:
     elif corrections:
         say("balance", f"{spread}, corrected by {corrections[0]}")
     elif max(sizes) >= HEAVY_IMBALANCE * min(sizes):
-        say("balance", f"{spread}, with no correction: try correction=logit_adjusted")
+        say("balance", f"{spread}, with no correction: try correction=deferred")
 
 
 def report_classes(

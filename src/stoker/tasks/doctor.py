@@ -87,7 +87,9 @@ def _check_host(report: _Report, cfg: DictConfig, data: DataModule | None) -> No
 def _check_pipeline(report: _Report, cfg: DictConfig, data: DataModule, run_dir: Path) -> None:
     inline = report.check("inline", lambda: worker_checks.first_batches(data, num_workers=0))
     rig = report.check("model", make_rig, cfg, data)
-    corrected = isinstance(data.sampler, Weighted) or getattr(rig and rig.module, "corrections", 0)
+    corrected = isinstance(data.sampler, Weighted) or bool(
+        rig and getattr(rig.module, "corrections", ())
+    )
     report.check("classes", data_checks.class_counts, data, corrected)
     report.check("shuffling", data_checks.shuffling, data)
     report.check("validation", data_checks.steady_validation, data)

@@ -31,11 +31,10 @@ def launched_ranks(cfg: DictConfig) -> int:
         if tasks > 1:
             from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-            slurm, nodes = (
-                SLURMEnvironment(),
-                env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", 1)),
-            )
-            env.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
+            nodes = env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", 1))
+            names = env.get("SLURM_STEP_NODELIST", env.get("SLURM_NODELIST", "127.0.0.1"))
+            env.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(names))
+            env.setdefault("MASTER_PORT", str(15000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))
             env.update(
                 _rank(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), int(nodes))
             )

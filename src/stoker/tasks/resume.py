@@ -24,10 +24,11 @@ _NEW_RUN = "To start a new run from its weights instead, pass checkpoint={folder
 def recalled(overrides: list[str]) -> list[str]:
     """A command's overrides, after those that its run or checkpoint calls for."""
     typed = {key_of(override): text_of(override) for override in overrides}
-    if typed.get("task") in ("eval", "predict") and typed.get("checkpoint") and "data" not in typed:
+    checkpoint = typed.get("checkpoint")
+    if checkpoint and typed.get("task") in ("eval", "predict") and "data" not in typed:
         from stoker.tasks.stored import StoredRun
 
-        return [f"data={StoredRun(typed['checkpoint']).data_option}", *overrides]
+        return [f"data={StoredRun(checkpoint).data_option}", *overrides]
     named = typed.get("run_dir" if typed.get("resume") == "auto" else "resume")
     if named and last_checkpoint(_folder_of(absolute(named))).exists():
         return on_top_of(

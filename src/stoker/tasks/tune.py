@@ -89,7 +89,7 @@ def tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
 
 
 def _with(request: LoaderRequest, choice: Choice) -> LoaderRequest:
-    return replace(request, **choice._asdict())  # type: ignore[arg-type]
+    return replace(request, **choice._asdict())
 
 
 def _engines(data: DataModule, request: LoaderRequest) -> list[Engine]:

@@ -37,7 +37,8 @@ class Checkpoints(Checkpoint):
         self._saved_at = time.monotonic()
         if trainer.world_size > 1:  # Agreeing over the GPUs would make each step wait for them.
             self._cpu_group = dist.new_group(backend="gloo")
-        loop, epochs = trainer.fit_loop, trainer.fit_loop.epoch_progress
+        loop = trainer.fit_loop
+        epochs: Any = loop.epoch_progress
         if epochs.current.processed == epochs.current.started:
             # If max_steps is set, Lightning takes the end of an epoch for its middle.
             epochs.current.completed = epochs.total.completed = epochs.current.processed

@@ -45,7 +45,7 @@ def device_type(accelerator: str) -> str:
 def auto_precision(device: str) -> str:
     """Mixed precision pays on tensor cores and on CPUs that have bfloat16 instructions."""
     if device != "cuda":
-        abilities = getattr(torch.cpu, "get_capabilities", dict)()  # Older torch lacks it.
+        abilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # Older torch lacks it.
         native = device == "cpu" and (abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
         return "bf16-mixed" if native else "32-true"
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
