@@ -91,7 +91,8 @@ def test_auto_starts_and_then_continues_and_a_named_run_never_starts():
     stop(*command)
     first = stoker.run(*command)
     before = weights("r")
-    assert stoker.run(*command)["monitor"] == first["monitor"]  # Nothing is left to do.
+    again = stoker.run(*command)  # Nothing is left to do.
+    assert (again["monitor"], again["speed"]) == (first["monitor"], first["speed"])
     assert all(torch.equal(before[name], value) for name, value in weights("r").items())
     stoker.run("resume=r", "trainer.max_epochs=3")
     assert sum(bool(row["train_loss"]) for row in table("r/metrics.csv")) == 3

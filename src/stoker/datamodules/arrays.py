@@ -1,6 +1,5 @@
 """Arrays of samples and targets: files -> splits -> plans and fetchers -> loaders."""
 
-import copy
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -13,7 +12,7 @@ from stoker.arrays.targets import Kind, read_targets
 from stoker.console import say
 from stoker.datamodules.base import DataModule, DataSummary
 from stoker.errors import UserError
-from stoker.images.device import ModelInputs, normalize
+from stoker.images.device import ModelInputs, with_normalized_image
 from stoker.labels import NO_LABEL
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import tensor_bytes
@@ -85,11 +84,7 @@ class ArrayDataModule(DataModule):
         self.serve(plans, fetchers, batch_bytes, nearly_free=batch_bytes < 200_000)
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
-        if "image" not in batch:
-            return batch
-        prepared = copy.copy(batch)
-        prepared["image"] = normalize(batch["image"], self.inputs)
-        return prepared
+        return with_normalized_image(batch, self.inputs)
 
     def preprocessing(self) -> dict[str, Any]:
         return {"kind": "arrays", **asdict(self.inputs)}

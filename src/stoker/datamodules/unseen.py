@@ -1,6 +1,5 @@
 """Data for a trained model to score or label: one split, and no training data."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +11,6 @@ from stoker.console import log
 from stoker.datamodules.base import DataModule, DataSummary, list_faults, refuse_faults
 from stoker.errors import UserError
 from stoker.images.augment import ImageFetcher, Transform
-from stoker.images.device import normalize
 from stoker.images.pixels import Pixels
 from stoker.images.sources import Listing
 from stoker.images.splits import Split, number_labels
@@ -61,11 +59,7 @@ class UnseenData(DataModule):
         self.serve({"test": plan}, {"test": samples.fetcher}, batch_bytes, nearly_free)
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
-        if "image" not in batch:
-            return batch
-        prepared = copy.copy(batch)
-        prepared["image"] = normalize(batch["image"], self.inputs)
-        return prepared
+        return with_normalized_image(batch, self.inputs)
 
     def sample_name(self, split: str, row: int) -> str:
         return self.samples.name_of(row)

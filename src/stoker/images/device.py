@@ -1,9 +1,10 @@
 """The part of augmentation that runs where the model does, on whole batches."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated
+from typing import Annotated, Any
 
 import cv2
 import numpy as np
@@ -43,6 +44,15 @@ def normalize(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
         part *= scales
         part += shifts
     return torch.from_numpy(out)
+
+
+def with_normalized_image(batch: Any, inputs: ModelInputs) -> Any:
+    """A copy of a batch, or the batch itself if it holds no image."""
+    if "image" not in batch:
+        return batch
+    prepared = copy.copy(batch)
+    prepared["image"] = normalize(batch["image"], inputs)
+    return prepared
 
 
 def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:

@@ -38,7 +38,7 @@ def report_sweep(jobs: list[Job], folder: Path) -> None:
         ties = f", tied within noise with {len(winners) - 1} more" * (len(winners) > 1)
         say("ranked", f"by {by}{ties}")
         if ranking.keys:
-            say("winner", as_command(f"{k}={v}" for k, v in winners[0].settings.items()))
+            say("winner", as_command(f"{k}={_unquoted(v)}" for k, v in winners[0].settings.items()))
     say("saved", str(folder / "sweep.csv"))
 
 

@@ -21,7 +21,8 @@ _OWN_GROUP: dict[str, Any] = {"start_new_session": os.name == "posix"}
 def run_children(arguments: Sequence[str | Path], environments: Sequence[dict[str, str]]) -> int:
     """Start `job.py` once for each environment. If one fails, the others are ended.
 
-    Returns the first exit status that is not 0. A negative one is the signal that killed it.
+    Returns the first exit status that is not 0; a negative one is the signal that killed it.
+    If this process is told to stop, it lets them save, and then stops.
     """
     search = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     shared = os.environ | {"PYTHONPATH": search, PARENT: str(os.getpid())}
@@ -72,7 +73,10 @@ def _kill_tree(process: psutil.Process) -> None:
 
 @contextmanager
 def _passing_on_signals(children: list[psutil.Popen]) -> Iterator[None]:
+    received: list[int] = []
+
     def pass_on(number: int, frame: object) -> None:
+        received.append(number)
         for child in children if os.name == "posix" else ():  # Windows tells them all itself.
             with suppress(psutil.Error):
                 child.send_signal(number)
@@ -88,3 +92,5 @@ def _passing_on_signals(children: list[psutil.Popen]) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+    if received:
+        raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(143)

@@ -98,5 +98,6 @@ def _begin(cfg: DictConfig, job_folder: Path | None, held: ExitStack) -> DictCon
     if not resume.last_checkpoint(folder).exists():  # A resumed run stores it once it is accepted.
         save_config(cfg, folder)
     held.enter_context(resume.result_kept_if_refused(folder))
-    save_result(folder, {"status": "running"})
+    speed = read_result(folder).get("speed")  # For a resumed run that has no step left to time.
+    save_result(folder, {"status": "running", **({"speed": speed} if speed else {})})
     return cfg

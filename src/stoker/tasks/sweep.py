@@ -77,25 +77,20 @@ class Sweep:
         compares_speed = "seconds" in config["task"] or any(
             is_loader_key(key_of(override)) for override in job["overrides"]
         )
-        status = self._warm_up(folder, config) if compares_speed else 0
-        if status not in (130, 143):
-            status = run_children([folder / "job.json", "job"], [{}])
-        if status in (130, -2):
-            raise KeyboardInterrupt
-        if status == 143:
-            raise SystemExit(143)
+        if compares_speed:
+            self._warm_up(folder, config)
+        status = run_children([folder / "job.json", "job"], [{}])
         if status and read_result(folder).get("status", "running") == "running":
             cause = f"signal {-status}" if status < 0 else f"exit status {status}"
             _note_failure(folder, "killed", f"The job ended with {cause}. Memory may have run out.")
 
-    def _warm_up(self, folder: Path, config: dict[str, Any]) -> int:
+    def _warm_up(self, folder: Path, config: dict[str, Any]) -> None:
         """Or the first job would read its files from the disk, and the later ones from RAM."""
         mark = self.folder / f".warm-{_digest(config['data'])}"
         with FileLock(f"{mark}.lock"):
-            if mark.exists() and mark.read_text(encoding="ascii") == self.token:
-                return 0
-            mark.write_text(self.token, encoding="ascii")
-            return run_children([folder / "job.json", "warm"], [{}])
+            if not mark.exists() or mark.read_text(encoding="ascii") != self.token:
+                mark.write_text(self.token, encoding="ascii")
+                run_children([folder / "job.json", "warm"], [{}])
 
     def _folder_for(self, key: str, number: int) -> Path:
         """Where this job ran before, whatever its number was then, or else a free folder."""

@@ -23,7 +23,7 @@ from stoker.reports.advice import verdict
 from stoker.reports.curves import plot_curves
 from stoker.reports.summary import say_data, say_result
 from stoker.tasks.classes import report_classes, say_balance
-from stoker.tasks.folder import save_config, storable
+from stoker.tasks.folder import read_result, save_config, storable
 from stoker.tasks.parts import build, describe, make_datamodule, make_module
 from stoker.tasks.resume import check_course, last_checkpoint
 from stoker.tasks.stored import StoredRun
@@ -97,6 +97,8 @@ def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     plot_curves([*map(history.main, history.epochs)], saver.best_epoch, run_dir / "curves.png")
     result["speed"] = speed.figures(data.train_dataloader()) | resources.figures()
     result["speed"]["total_s"] = time.monotonic() - started
+    if not speed.steps_s:
+        result["speed"] |= read_result(run_dir).get("speed", {})
     result["verdict"] = verdict(result, cache_is_off=cfg.data.get("cache") == "none")
     say_result(result, history.main(metrics))
     return result
