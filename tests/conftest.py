@@ -2,10 +2,15 @@ import os
 import socket
 
 import pytest
+import torch
 from hypothesis import settings
 
 import stoker
 from fixtures import write_dataset
+
+# The tests run side by side, and so do the processes that they start.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

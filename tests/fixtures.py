@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -97,3 +98,27 @@ def stopping_at(batches, **options):
     """The override that makes a run stop itself as Ctrl-C would."""
     settings = "".join(f", {key}: {value}" for key, value in options.items())
     return f"+trainer.callbacks=[{{_target_: planted.stop_at, batches: {batches}{settings}}}]"
+
+
+def samples_in(root, split):
+    """(file, class name), in the order in which an image folder lists them."""
+    return [(path, path.parent.name) for path in sorted((root / split).glob("*/*"))]
+
+
+def assert_loads_like(store, folder):
+    assert store.classes == folder.classes
+    assert all(
+        same_batches(list(store.loaders[s]), list(folder.loaders[s])) for s in folder.loaders
+    )
+
+
+every_way = pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["data.cache=none"],
+        ["data.cache=none", "loader.engine=processes"],
+        ["data.cache=none", "loader.start_method=spawn", "loader.num_workers=1"],
+    ],
+    ids=str,
+)

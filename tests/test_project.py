@@ -21,6 +21,7 @@ LAYERS = [
     "models",
     "training",
     "reports",
+    "extras",
     "arrays",
     "images",
     "text",
@@ -82,7 +83,7 @@ def test_imports_point_down_the_layers():
     for depth, layer in enumerate(LAYERS):
         forbidden = [f"stoker.{above}" for above in ["cli", *LAYERS[:depth]]]
         forbidden += ["hydra", "omegaconf"] * (depth > LAYERS.index("config"))
-        forbidden += ["lightning", "transformers"] * (depth >= LAYERS.index("arrays"))
+        forbidden += ["lightning", "transformers"] * (depth >= LAYERS.index("extras"))
         for path in (PROJECT / "src/stoker" / layer).glob("*.py"):
             for node in ast.walk(ast.parse(path.read_bytes())):
                 if isinstance(node, ast.Import | ast.ImportFrom):

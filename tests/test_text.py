@@ -159,7 +159,7 @@ def test_the_scratch_tokenizer_learns_from_training_alone(load_text, tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        *([f"loader={path.stem}"] for path in options(CONF)["loader"]),
+        *([f"loader={path.stem}"] for path in options(CONF)["loader"] if path.stem != "dali"),
         ["loader.engine=threads", "data.cache=none"],
         ["loader.start_method=spawn", "data.cache=none"],
         ["loader.engine=processes", "data.cache=memory"],

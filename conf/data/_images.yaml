@@ -11,6 +11,8 @@ store_size: auto # The shorter side that photos are reduced to: 8/7 of image_siz
 max_megapixels: 120
 cache: auto # Or memory, disk or none.
 cache_dir: null # $STOKER_CACHE, or the user's cache folder.
+cache_disk_gb: null # A budget: what does not fit is decoded in every epoch.
+cache_ram_gb: null # Holds this much of the cache in RAM.
 on_error: raise # Or skip.
 
 augment: ${augment}

@@ -25,6 +25,7 @@ class Locations:
     root: Path | None
     named: dict[str, Path]  # From data.train, data.val and data.test.
     cache_dir: Path
+    may_write: bool = True  # Into the cache.
 
     def dataset_name(self) -> str:
         """What to call the data. Refuses if there is no training data to name."""

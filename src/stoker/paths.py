@@ -1,6 +1,7 @@
 """Checks on the paths that users give, and a safe way to write to one."""
 
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,11 @@ def data_path(key: str, text: str) -> Path:
         hint = did_you_mean(path.name, beside, f"{path.parent}{os.sep}") or " Check the path."
         raise UserError(f"{key}={text} does not exist (looked for {path}).{hint}")
     return path
+
+
+def pattern_path(key: str, text: str) -> Path:
+    """The same, but a pattern such as `*.tar` or `{00..09}.tar` is left to be matched later."""
+    return absolute(text) if re.search(r"[*?{]", text) else data_path(key, text)
 
 
 def refuse_inside_data(key: str, folder: Path, data: Iterable[object]) -> None:

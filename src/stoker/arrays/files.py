@@ -42,8 +42,11 @@ class StoredArray:
             tensor = _tensors(self.path)[self.key].detach()
             return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
-    def load_into_memory(self) -> None:
+    def load_into_memory(self, limit: int | None = None) -> int:
+        if limit is not None and self.nbytes > limit:
+            return 0
         self.values = np.array(self.values)
+        return self.nbytes
 
     @property
     def nbytes(self) -> int:

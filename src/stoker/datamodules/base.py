@@ -1,5 +1,7 @@
 """What every data module shares: resolved loader settings, one engine, and the Trainer's hooks."""
 
+import math
+import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -31,6 +33,7 @@ class DataSummary:
     counts: dict[str, int] = field(default_factory=lambda: {"train": 0, "val": 0, "test": 0})
     cache: str = "none"
     cache_bytes: int = 0
+    cached_share: float | None = None  # Of the images, if the cache holds only a part.
     is_sample: bool = False
     sample_note: str | None = None
     skipped: int = 0
@@ -107,17 +110,18 @@ class DataModule(LightningDataModule):
         log.warning(f"{error.cause} {instead} instead; see data.cache_dir.")
         self.cache = "none"
 
-    def settle_cache(self, entries: Sequence[Mappable]) -> int:
-        """Decide between RAM and disk for these entries, and return their size."""
-        total = sum(entry.nbytes for entry in entries)
-        if self.cache == "memory" and total > self.host.spare_ram:
-            room = size(self.host.spare_ram)
-            log.warning(f"The cache ({size(total)}) is mapped from disk: RAM has room for {room}.")
-            self.cache = "disk"
+    def settle_cache(self, entries: Sequence[Mappable], ram_budget: float = math.inf) -> int:
+        """Bring into RAM what was asked for and fits there, and return the entries' size."""
+        total, room = sum(entry.nbytes for entry in entries), min(ram_budget, self.host.spare_ram)
         if self.cache == "memory":
+            held = 0
             for entry in entries:
-                entry.load_into_memory()
-            self.host = replace(self.host, available_ram=self.host.available_ram - total)
+                held += entry.load_into_memory(int(room) - held)
+            self.host = replace(self.host, available_ram=self.host.available_ram - held)
+            if total > room:
+                tell = log.info if room == ram_budget else log.warning
+                tell(f"RAM holds {size(held)} of the cache's {size(total)}; the rest is mapped.")
+                self.cache = "disk"
         self.cache = "disk" if self.cache == "auto" else self.cache
         return total
 
@@ -148,7 +152,10 @@ class DataModule(LightningDataModule):
         """Serve the same batches with other loader settings."""
         self.close()
         self.request, self.settings = request, resolve(request, self.host, self.workload)
-        self._engine = make_engine(self.fetchers, self.settings)
+        if request.backend:
+            self._engine = pkgutil.resolve_name(request.backend)(self)
+        else:
+            self._engine = make_engine(self.fetchers, self.settings)
         self.loaders = {
             split: Loader(split, plan, self._engine, on_sample_error=self.on_sample_error)
             for split, plan in self.plans.items()

@@ -1,6 +1,7 @@
 """Image classification data: reader -> cache -> splits -> plans and fetchers -> loaders."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -28,11 +29,13 @@ from stoker.loading.host import Host
 from stoker.loading.loader import Loader
 from stoker.loading.plan import Plan, Sampler, Sequential, hold_out
 from stoker.loading.settings import LoaderRequest
-from stoker.paths import data_path, refuse_inside_data
+from stoker.paths import data_path, pattern_path, refuse_inside_data
 
 
 class ImageDataModule(DataModule):
     """`reader` finds the images. To add a kind of image data, write a reader."""
+
+    cached_share: float | None = None
 
     def __init__(
         self,
@@ -53,6 +56,8 @@ class ImageDataModule(DataModule):
         max_megapixels: Annotated[float, Gt(0)] = 120,
         cache: CacheMode = "auto",
         cache_dir: str | None = None,
+        cache_disk_gb: Annotated[float, Gt(0)] | None = None,
+        cache_ram_gb: Annotated[float, Gt(0)] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         seed: int = 0,
         host: Host | None = None,
@@ -63,11 +68,18 @@ class ImageDataModule(DataModule):
                 "This model does not take images. Try model=timm or model=cifar_resnet."
             )
         named = {"train": train, "val": val, "test": test}
+        find = pattern_path if getattr(reader, "takes_patterns", False) else data_path
         self.locations = Locations(
-            root=None if root is None else data_path("data.root", root),
-            named={k: data_path(f"data.{k}", v) for k, v in named.items() if v is not None},
+            root=None if root is None else find("data.root", root),
+            named={k: find(f"data.{k}", v) for k, v in named.items() if v is not None},
             cache_dir=cache_folder(cache_dir),
+            may_write=cache != "none",
         )
+        self.disk_budget, self.ram_budget = (
+            (gb or math.inf) * 1e9 for gb in (cache_disk_gb, cache_ram_gb)
+        )
+        if cache_ram_gb and cache == "auto":
+            self.cache = "memory"
         if cache != "none":
             refuse_inside_data("data.cache_dir", self.locations.cache_dir, [root, *named.values()])
         self.reader, self.augment, self.inputs = reader, augment, inputs
@@ -106,6 +118,7 @@ class ImageDataModule(DataModule):
             classes=classes,
             cache=self.cache,
             cache_bytes=cache_bytes,
+            cached_share=self.cached_share,
             is_sample=found.sample_note is not None,
             sample_note=found.sample_note,
             skipped=len(skipped),
@@ -116,6 +129,8 @@ class ImageDataModule(DataModule):
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
         images = batch["image"]
+        if self.request.backend and images.is_floating_point():  # It has done all of this itself.
+            return batch
         if train:
             images = self.augment.after_transfer(images, getattr(batch, "seed", None))
         prepared = copy.copy(batch)
@@ -154,21 +169,36 @@ class ImageDataModule(DataModule):
         """Cache every split, settle which mode that came to, and return the cache's size."""
         if self.cache == "none":
             return 0
+        left = self.disk_budget
         try:
             for name, split in self.splits.items():
                 if len(split):
                     where = self.found.splits[name].where
-                    split.pixels.fill_cache(self.locations.cache_dir, self.host.cores, where)
+                    split.pixels.fill_cache(self.locations.cache_dir, self._threads(), where, left)
+                    left -= split.pixels.entry.nbytes if split.pixels.entry else 0
         except CacheUnavailable as error:
             self.cache_failed(error, "Decoding in every epoch")
-        return self.settle_cache([s.pixels.entry for s in self.splits.values() if s.pixels.entry])
+        pixels = [split.pixels for split in self.splits.values()]
+        share = sum(own.cached for own in pixels) / sum(len(own.source) for own in pixels)
+        if share < 1 and self.cache != "none":
+            self.cached_share = share
+            if left > 0.5 * self.disk_budget or left == math.inf:
+                log.warning(
+                    f"{self.locations.cache_dir} has room for {share:.0%} of the images, so the "
+                    "rest are decoded in every epoch. See data.cache_dir and data.store_size."
+                )
+        return self.settle_cache([own.entry for own in pixels if own.entry], self.ram_budget)
+
+    def _threads(self) -> int:
+        """Many workers are asked for when storage is slow, and then they help here too."""
+        workers = self.request.num_workers
+        return max(self.host.cores, workers if isinstance(workers, int) else 0)
 
     def _drop_unreadable(self, classes: list[str]) -> list[str]:
-        if self.cache == "none" and self.on_error == "raise":
-            return []  # Checking would cost a whole extra epoch of decoding in every run.
         skipped = [line for listing in self.found.splits.values() for line in listing.bad_lines]
         before = set(self.splits["train"].labels.tolist())
-        for name, faults in self._unreadable().items():
+        # To check what is not cached would cost an extra epoch of decoding in every run.
+        for name, faults in self._unreadable(only_cached=self.on_error == "raise").items():
             skipped += faults.values()
             split = self.splits[name]
             self.splits[name] = split.only(~np.isin(split.rows, list(faults)))
@@ -184,7 +214,7 @@ class ImageDataModule(DataModule):
             )
         return skipped
 
-    def _unreadable(self) -> dict[str, dict[int, str]]:
+    def _unreadable(self, only_cached: bool = False) -> dict[str, dict[int, str]]:
         """For each split that the reader found, a line about each row that gives no image."""
         found = {
             name: self.splits[name].pixels for name in self.found.splits if name in self.splits
@@ -192,7 +222,7 @@ class ImageDataModule(DataModule):
         return {
             name: {
                 row: f"{pixels.source.name(row)}: {cause}"
-                for row, cause in pixels.unreadable(self.host.cores).items()
+                for row, cause in pixels.unreadable(self._threads(), only_cached).items()
             }
             for name, pixels in found.items()
         }

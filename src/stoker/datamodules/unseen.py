@@ -11,13 +11,15 @@ from stoker.console import log
 from stoker.datamodules.base import DataModule, DataSummary, list_faults, refuse_faults
 from stoker.errors import UserError
 from stoker.images.augment import ImageFetcher, Transform
+from stoker.images.device import with_normalized_image
 from stoker.images.pixels import Pixels
 from stoker.images.sources import Listing
 from stoker.images.splits import Split, number_labels
 from stoker.labels import NO_LABEL
 from stoker.loading.batch import tensor_bytes
-from stoker.loading.cache import build_in_memory, in_parallel
+from stoker.loading.cache import build_in_memory
 from stoker.loading.host import Host, usable_cores
+from stoker.loading.parallel import in_parallel
 from stoker.loading.plan import Sequential
 from stoker.loading.settings import LoaderRequest
 from stoker.loading.worker import Fetcher, fetch_here

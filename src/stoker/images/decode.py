@@ -3,8 +3,10 @@
 import io
 import os
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -60,18 +62,31 @@ def decode(path: str, store_size: int | None, max_megapixels: float) -> np.ndarr
     suffix = suffix_of(path)
     if suffix in _UNSUPPORTED:
         raise Unreadable(f"{suffix} files are not supported; convert it to PNG or JPEG")
+    with _explained(), stage("read"), open(path, "rb") as file:
+        is_small = os.fstat(file.fileno()).st_size < _READ_AT_ONCE
+        source = io.BytesIO(file.read()) if is_small else file
+        return decode_file(source, store_size, max_megapixels, suffix)
+
+
+def decode_file(
+    file: BinaryIO, store_size: int | None, max_megapixels: float, suffix: str = ""
+) -> np.ndarray:
+    """The same for an open file, or for bytes from a store."""
+    with _explained(), stage("decode"):
+        start = file.read(12)
+        if not start:
+            raise Unreadable("the file is empty")
+        formats: tuple[str, ...] = _FORMATS
+        if start[4:11] in (b"ftyphei", b"ftyphev", b"ftypmif"):
+            formats += _heic_format(required=suffix != ".avif")
+        with Image.open(file, formats=formats) as image:
+            return _pixels(image, store_size, max_megapixels)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        with stage("read"), open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            start = file.read(size if size < _READ_AT_ONCE else 12)
-            if not start:
-                raise Unreadable("the file is empty")
-            formats: tuple[str, ...] = _FORMATS
-            if start[4:11] in (b"ftyphei", b"ftyphev", b"ftypmif"):
-                formats += _heic_format(required=suffix != ".avif")
-            source = io.BytesIO(start) if size < _READ_AT_ONCE else file
-            with stage("decode"), Image.open(source, formats=formats) as image:
-                return _pixels(image, store_size, max_megapixels)
+        yield
     except UnidentifiedImageError as error:
         raise Unreadable("it is not an image, or its header is damaged") from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:

@@ -44,6 +44,10 @@ class Files:
     def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
         return decode(self.name(row), store_size, max_megapixels)
 
+    def encoded(self, row: int) -> bytes:
+        with open(self.name(row), "rb") as file:
+            return file.read()
+
     def fingerprint(self) -> str:
         stamps = np.zeros((len(self), 2), np.int64)
         for row in range(len(self)):

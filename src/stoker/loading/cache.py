@@ -7,15 +7,14 @@ An entry is a folder that is named by a fingerprint, never changes, and appears 
     manifest.json   the format version, the dtype, each file's size and time, and the maker's notes
 """
 
+import errno
 import hashlib
 import io
 import json
 import os
 import shutil
 from array import array
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Protocol
@@ -24,8 +23,9 @@ import numpy as np
 import platformdirs
 from filelock import FileLock, Timeout
 
-from stoker.console import progress_bar, say, size
+from stoker.console import say, size
 from stoker.errors import UserError
+from stoker.loading.upkeep import mark_in_use, remove_stale
 from stoker.paths import absolute
 
 FORMAT_VERSION = 1
@@ -59,13 +59,14 @@ class Mappable(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def load_into_memory(self) -> None: ...
+    def load_into_memory(self, limit: int | None = None) -> int: ...
 
 
 class Entry:
     """Arrays by row, stored end to end."""
 
     values: np.ndarray
+    hot: np.ndarray | None = None  # The start of `values`, in RAM, when all would not fit.
 
     def __init__(self, dtype: str, shapes: np.ndarray, notes: dict[str, Any]) -> None:
         self.dtype, self.shapes, self.notes = np.dtype(dtype), shapes, notes
@@ -79,18 +80,25 @@ class Entry:
         shapes = self.shapes[self.shapes.all(axis=1)]
         return tuple(shapes[0].tolist()) if len(shapes) and (shapes == shapes[0]).all() else None
 
-    def load_into_memory(self) -> None:
-        """Hold the values in RAM, if they are not there yet."""
+    @property
+    def rows(self) -> int:
+        return len(self.shapes)
+
+    def load_into_memory(self, limit: int | None = None) -> int:
+        """Hold up to so many bytes of the values in RAM, and return how many that newly took."""
+        return 0
 
     def empty_rows(self) -> list[int]:
         return np.flatnonzero(np.diff(self.offsets) == 0).tolist()
 
     def __getitem__(self, row: int) -> np.ndarray:
-        return self.values[self.offsets[row] : self.offsets[row + 1]].reshape(self.shapes[row])
+        start, stop = self.offsets[row], self.offsets[row + 1]
+        values = self.values if self.hot is None or stop > len(self.hot) else self.hot
+        return values[start:stop].reshape(self.shapes[row])
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """These rows: stacked by one call if all have one shape, and otherwise as views."""
-        if self.common_shape is None:
+        if self.common_shape is None or self.hot is not None:
             return [self[row] for row in rows]
         stacked = self.values.reshape(-1, *self.common_shape)
         return stacked.take(self.offsets[rows] // stacked[0].size, axis=0)
@@ -116,9 +124,15 @@ class _Published(Entry):
             return np.empty(0, self.dtype)  # An empty file cannot be mapped.
         return np.asarray(np.memmap(self.folder / "values.bin", self.dtype, "r"))
 
-    def load_into_memory(self) -> None:
-        self.values = np.fromfile(self.folder / "values.bin", self.dtype)
-        self.values.flags.writeable = False
+    def load_into_memory(self, limit: int | None = None) -> int:
+        taken = self.nbytes if limit is None else min(limit, self.nbytes)
+        held = np.fromfile(self.folder / "values.bin", self.dtype, taken // self.dtype.itemsize)
+        held.flags.writeable = False
+        if taken == self.nbytes:
+            self.values = held
+        else:
+            self.hot = held
+        return taken
 
 
 def build_in_memory(arrays: Iterator[np.ndarray], notes: dict[str, Any]) -> Entry:
@@ -135,10 +149,12 @@ def open_or_build(
     expected_bytes: Callable[[], int],
     still_valid: Callable[[Entry], bool] = lambda entry: True,
     notes: dict[str, Any] | None = None,
+    budget: float | None = None,
 ) -> Entry:
     """Open the entry in `folder`, first building it from `arrays` if it is missing or damaged.
 
-    `notes` is stored as it stands when the last array has been made.
+    `notes` is stored as it stands when the last array has been made. With a `budget` of bytes,
+    which may be infinite, the entry ends early where that or the disk runs out.
     """
     if entry := _open(folder, still_valid):
         return entry
@@ -151,18 +167,29 @@ def open_or_build(
             for leftover in (folder, draft):
                 if leftover.exists():
                     shutil.rmtree(leftover)
-            needed, free = expected_bytes(), shutil.disk_usage(folder.parent).free
-            if needed > 0.9 * free:
-                cause = f"about {size(needed)} is needed and {size(free)} is free"
+            remove_stale(folder)
+            needed, room = expected_bytes(), disk_room(folder.parent)
+            if budget is None and needed > room:
+                cause = f"about {size(needed)} is needed, and there is room for {size(room)}"
                 raise CacheUnavailable(folder.parent, cause)
             try:
-                _write(draft, arrays(), {} if notes is None else notes)
+                limit = None if budget is None else min(budget, room)
+                _write(draft, arrays(), {} if notes is None else notes, limit)
                 draft.rename(folder)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
-            return _Published(folder)
+            return mark_in_use(_Published(folder), folder)
     except OSError as error:
         raise CacheUnavailable(folder.parent, error.strerror or str(error)) from error
+
+
+def entry_name(kind: str, place: object, *contents: object) -> str:
+    """Entries of one kind and place are versions of each other, of which only a few are kept."""
+    return f"{kind}-{fingerprint(place)[:8]}-{fingerprint(*contents)}"
+
+
+def disk_room(folder: Path) -> int:
+    return int(0.9 * shutil.disk_usage(folder).free)
 
 
 def locked(path: Path) -> Any:
@@ -175,51 +202,56 @@ def locked(path: Path) -> Any:
         return lock.acquire()
 
 
-def in_parallel(
-    make: Callable[[int], Any], count: int, *, threads: int, chunk: int, label: str
-) -> Iterator[Any]:
-    """`make(0)`, `make(1)` and so on in order, with a progress bar and few results held at once."""
-    pending: deque[Future[list[Any]]] = deque()
-    starts = deque(range(0, count, chunk))
-
-    def make_chunk(start: int) -> list[Any]:
-        return [make(row) for row in range(start, min(start + chunk, count))]
-
-    with ThreadPoolExecutor(threads) as pool, progress_bar(label, count) as bar:
-        while starts or pending:
-            while starts and len(pending) < 2 * threads:
-                pending.append(pool.submit(make_chunk, starts.popleft()))
-            results = pending.popleft().result()
-            bar.update(len(results))
-            yield from results
-
-
 def _open(folder: Path, still_valid: Callable[[Entry], bool]) -> Entry | None:
     try:
         entry = _Published(folder)
     except (OSError, ValueError, KeyError, TypeError, EOFError):
         return None
-    return entry if still_valid(entry) else None
+    return mark_in_use(entry, folder) if still_valid(entry) else None
 
 
-def _write(folder: Path, arrays: Iterator[np.ndarray], notes: dict[str, Any]) -> None:
+def _write(
+    folder: Path, arrays: Iterator[np.ndarray], notes: dict[str, Any], limit: float | None
+) -> None:
     folder.mkdir()
-    with open(folder / "values.bin", "wb", buffering=1 << 20) as file:
-        dtype, shapes = _pack(arrays, file)
-        file.flush()
+    with open(folder / "values.bin", "wb", buffering=0) as file:
+        dtype, shapes = _pack(arrays, file, limit)
         os.fsync(file.fileno())
     np.save(folder / "shapes.npy", shapes)
     manifest = {"format_version": FORMAT_VERSION, "dtype": dtype, "files": _stamps(folder)}
     (folder / "manifest.json").write_text(json.dumps(manifest | {"notes": notes}), encoding="utf-8")
 
 
-def _pack(arrays: Iterator[np.ndarray], file: BinaryIO) -> tuple[str, np.ndarray]:
-    """Write the values, and return their dtype and the shapes."""
-    shapes, last = array("i"), np.empty(0, np.uint8)
-    for last in arrays:
-        file.write(last.tobytes())
-        shapes.extend(last.shape)
-    return last.dtype.name, np.frombuffer(shapes, np.int32).reshape(-1, last.ndim)
+def _pack(
+    arrays: Iterator[np.ndarray], file: BinaryIO, limit: float | None = None
+) -> tuple[str, np.ndarray]:
+    """Write the values, and return their dtype and the shapes. A `limit` allows an early end."""
+    shapes, last, total, waiting = array("i"), np.empty(0, np.uint8), 0, bytearray()
+
+    def flush() -> None:
+        while waiting:
+            del waiting[: file.write(waiting)]
+
+    kept = None
+    try:
+        for last in arrays:
+            if limit is not None and (total := total + last.nbytes) > limit:
+                break
+            waiting += last.tobytes()
+            shapes.extend(last.shape)
+            if len(waiting) > 1 << 20:
+                flush()
+        flush()
+    except OSError as error:
+        if limit is None or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        kept = int(0.8 * file.tell())  # Something else filled the disk: give it some room back.
+    table = np.frombuffer(shapes, np.int32).reshape(-1, last.ndim)
+    if kept is not None:
+        ends = table.prod(axis=1, dtype=np.int64).cumsum() * last.itemsize
+        table = table[ends <= kept]
+        file.truncate(int(ends[len(table) - 1]) if len(table) else 0)
+    return last.dtype.name, table
 
 
 def _stamps(folder: Path) -> dict[str, list[int]]:

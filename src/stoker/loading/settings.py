@@ -47,6 +47,7 @@ class LoaderRequest:
     timeout: Annotated[float, Ge(0)] = 0
     worker_init_fn: str | None = None
     prefer: Preferences = field(default_factory=Preferences)
+    backend: str | None = None  # Makes an engine of another kind from a data module.
     tuned_for: dict[str, object] | None = None  # What `task=tune` noted of its host.
 
 

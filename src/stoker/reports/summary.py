@@ -15,6 +15,8 @@ def say_data(data: dict[str, Any]) -> None:
         "disk": f"cached on disk ({size(data['cache_bytes'])})",
         "memory": f"cached in memory ({size(data['cache_bytes'])})",
     }[data["cache"]]
+    if data["cached_share"] is not None:
+        cache = f"{data['cached_share']:.0%} {cache}"
     classes = f"{len(data['classes']):,} classes" if data["classes"] else "no classes"
     say("data", f"{data['name']}: {counts}, {classes}, {cache}")
 

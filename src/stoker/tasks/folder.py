@@ -68,7 +68,7 @@ def storable(cfg: DictConfig) -> dict[str, Any]:
     cfg = copy.deepcopy(cfg)
     for name in (*_DATA_PATHS, "class_file", "cache_dir"):
         text = cfg.data.get(name)
-        if isinstance(text, str) and (os.path.exists(absolute(text)) or re.search(r"[*?]", text)):
+        if isinstance(text, str) and (os.path.exists(absolute(text)) or re.search(r"[*?{]", text)):
             cfg.data[name] = escaped(str(absolute(text)))
     return to_plain(cfg)
 

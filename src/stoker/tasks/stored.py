@@ -23,7 +23,7 @@ from stoker.text.tokenizer import TextInputs, Tokenizer
 from stoker.training.saving import FORMAT_VERSION
 
 _PACKAGE = __name__.partition(".")[0]
-_NAMES_CODE = ("_target_", "collate_fn", "sampler", "batch_sampler", "worker_init_fn")
+_NAMES_CODE = ("_target_", "collate_fn", "sampler", "batch_sampler", "worker_init_fn", "backend")
 _IN_YAML = re.compile(rf"""(?:{"|".join(_NAMES_CODE)}): *["']?([\w.]+)""")
 _TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w*")
 

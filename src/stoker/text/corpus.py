@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
+from stoker.classfile import named_classes
 from stoker.console import log, say
 from stoker.errors import UserError, some_of
 from stoker.labels import NO_LABEL, label_numbers, order_classes
-from stoker.text.classes import named_classes
 from stoker.text.scan import Scan, Store
 from stoker.text.sniff import Sniffer
 from stoker.text.table import Table
@@ -30,7 +30,11 @@ class Corpus:
         lone = [repr(label) for label, count in train.counts.items() if count == 1]
         if lone and median(train.counts.values()) >= 5:
             log.warning(f"These labels occur only once, and may be slips: {some_of(lone)}.")
-        names = named_classes(labels, class_file, encoding) if class_file else {}
+        names = (
+            named_classes(labels, class_file, encoding, "pass data.class_file=null")
+            if class_file
+            else {}
+        )
         numbers = {"": NO_LABEL}
         for split, scan in self.scans.items():
             found = filter(None, scan.names)

@@ -17,7 +17,7 @@ import numpy as np
 
 from stoker.console import progress_bar
 from stoker.errors import UserError
-from stoker.loading.cache import Entry, fingerprint
+from stoker.loading.cache import Entry, entry_name, fingerprint
 from stoker.loading.worker import working_on
 from stoker.text.table import NO_LABEL_PROBLEM, Reader, Record, Table
 
@@ -46,7 +46,10 @@ class Scan:
         self.file_bytes = sum(stat.st_size for stat in stats)
         notes: dict[str, Any] = {"pieces": [], "faults": [], "fault_count": 0, "unlabelled": 0}
         entry = store(
-            f"labels-{self.key}", lambda: _scan(tables, notes), self.file_bytes // 10, notes
+            entry_name("labels", [(table.path, table.only) for table in tables], self.key),
+            lambda: _scan(tables, notes),
+            self.file_bytes // 10,
+            notes,
         )
         self.entry, self.tables = entry, tables  # Each row's label, as a place in `names`.
         self.counts: dict[str, int] = entry.notes["counts"]  # Of each label.

@@ -10,7 +10,8 @@ import torch
 
 from stoker.console import say
 from stoker.loading.batch import Batch
-from stoker.loading.cache import Entry, fingerprint, in_parallel
+from stoker.loading.cache import Entry, entry_name
+from stoker.loading.parallel import in_parallel
 from stoker.loading.stages import stage
 from stoker.text.collate import PadCollate
 from stoker.text.scan import Scan, Store
@@ -36,9 +37,9 @@ def tokenise(scan: Scan, tokenizer: Tokenizer, store: Store, threads: int) -> En
         scan.pieces.close()
 
     contents = tokenizer.definition.encode(), tokenizer.max_length, tokenizer.has_types
-    key = fingerprint(scan.key, *contents, tokenizers.__version__)
+    name = entry_name("tokens", scan.where, scan.key, *contents, tokenizers.__version__)
     expected = min(2 * scan.file_bytes, 4 * tokenizer.max_length * len(scan))
-    return store(f"tokens-{key}", arrays, expected, notes)
+    return store(name, arrays, expected, notes)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The classes of a text dataset: its labels, or the names that a file gives to them."""
+"""A file that gives names to numbered classes."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,9 @@ from stoker.labels import is_integer, one_spelling
 from stoker.textfile import read_text
 
 
-def named_classes(labels: list[str], path: Path, encoding: str | None) -> dict[str, str]:
+def named_classes(
+    labels: list[str], path: Path, encoding: str | None, way_out: str
+) -> dict[str, str]:
     """Each label and its class name, in the order of the file. `labels` are training's."""
     lines = [one_spelling(line.strip()) for line in read_text(path, encoding).split("\n")]
     names = [line for line in lines if line]
@@ -27,13 +29,13 @@ def named_classes(labels: list[str], path: Path, encoding: str | None) -> dict[s
         if len(starts) > 1:
             raise UserError(
                 f"The labels, {some_of(labels)}, could count the {len(names)} names in {path} from "
-                "0 or from 1. Start each line with its number, or pass data.class_file=null."
+                f"0 or from 1. Start each line with its number, or {way_out}."
             )
         classes = {spelt.get(n, str(n)): name for at in starts for n, name in enumerate(names, at)}
     if not classes.keys() >= set(labels) or len(set(classes.values())) != len(names):
         raise UserError(
             f"{path} does not give one name to each of the labels {some_of(labels)}. It holds "
-            f"{some_of(names)}. Write one name a line, or pass data.class_file=null."
+            f"{some_of(names)}. Write one name a line, or {way_out}."
         )
     say("classes", f"named by {path}")
     if unused := sorted(classes[label] for label in classes.keys() - set(labels)):

@@ -1,0 +1,15 @@
+# @package _global_
+# Images and labels in an HDF5 file: data.root=PATH.
+defaults:
+  - _images
+  - override /model: timm
+  - override /augment: imagenet
+
+data:
+  reader:
+    _target_: stoker.extras.hdf5.Reader
+    images: images # Also finds train/images and train_images.
+    labels: labels
+
+loader:
+  batch_size: 32

@@ -1,0 +1,5 @@
+# NVIDIA DALI decodes and augments, on the GPU if there is one: for uncached photos on Linux.
+defaults: [auto]
+backend: stoker.extras.dali.DaliEngine
+prefer:
+  cache: none

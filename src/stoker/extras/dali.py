@@ -1,0 +1,121 @@
+"""NVIDIA DALI as the engine: it decodes, crops, flips and normalises the rows of the plan."""
+
+import io
+import sys
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+
+from stoker.console import say
+from stoker.errors import UserError
+from stoker.extras.stores import library
+from stoker.images.augment import ImageFetcher
+from stoker.images.crops import CenterCrop, PadCrop, RandomResizedCrop
+from stoker.images.decode import Unreadable
+from stoker.images.pixels import Pixels
+from stoker.loading.batch import Batch
+from stoker.loading.plan import Step
+
+
+class DaliEngine:
+    def __init__(self, data: Any) -> None:
+        if sys.platform != "linux":
+            raise UserError("DALI runs only on Linux. Pass loader=auto, which works on every OS.")
+        if not hasattr(data, "augment"):
+            raise UserError("loader=dali is for training on images. Pass loader=auto.")
+        for crop in (data.augment.train, data.augment.val):
+            if type(crop) not in (CenterCrop, PadCrop, RandomResizedCrop):
+                raise UserError(
+                    f"DALI cannot do the augmentation {type(crop).__name__}. Pass "
+                    "augment=imagenet, cifar or none, or else loader=auto."
+                )
+        self.dali = library("nvidia.dali", "dali")
+        self.fetchers: dict[str, ImageFetcher] = data.fetchers
+        self.augment, self.inputs, self.settings = data.augment, data.inputs, data.settings
+        self.batch_size, self.on_gpu = data.request.batch_size, data.host.accelerator == "cuda"
+        say("loader", f"DALI {self.dali.__version__}, on the {'GPU' if self.on_gpu else 'CPU'}")
+
+    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
+        rows_of, fed = self.fetchers[split].split, deque[Step]()
+        if (first := next(steps, None)) is None:
+            return
+
+        def files() -> Iterator[list[np.ndarray]]:
+            for step in chain([first], steps):
+                fed.append(step)
+                yield [_encoded(rows_of.pixels, row) for row in rows_of.rows[step.rows]]
+
+        pipeline = self._pipeline(files(), split == "train", first.seed % 2**31)
+        with suppress(StopIteration):
+            while True:
+                [images], rows = pipeline.run(), fed.popleft().rows
+                yield Batch(
+                    image=torch.from_dlpack(images.as_tensor()).clone(),  # DALI reuses its buffer.
+                    label=torch.from_numpy(rows_of.labels[rows]),
+                    index=torch.from_numpy(rows.astype(np.int64)),
+                )
+
+    def explain(self, error: BaseException) -> None:
+        """DALI's errors say all that is known."""
+
+    def close(self) -> None:
+        """A pipeline ends with its pass."""
+
+    def _pipeline(self, files: Iterator[list[np.ndarray]], train: bool, seed: int) -> Any:
+        fn, crop = self.dali.fn, self.augment.train if train else self.augment.val
+        pipeline = self.dali.Pipeline(
+            2 * self.batch_size,  # A plan's last batch may take in a sample that was left over.
+            max(1, self.settings.num_workers),
+            torch.cuda.current_device() if self.on_gpu else None,
+            seed,
+            prefetch_queue_depth=self.settings.prefetch_factor or 1,
+        )
+        with pipeline:
+            encoded = fn.external_source(files, dtype=self.dali.types.UINT8)
+            images = fn.decoders.image(encoded, device="mixed" if self.on_gpu else "cpu")
+            size, place = [crop.size, crop.size], {}
+            if isinstance(crop, RandomResizedCrop):
+                shape = {
+                    "random_area": sorted(crop.scale),
+                    "random_aspect_ratio": sorted(crop.ratio),
+                }
+                images = fn.random_resized_crop(images, size=size, **shape)
+            else:
+                side = round(crop.size / getattr(crop, "share", 1))
+                images = fn.crop(fn.resize(images, resize_shorter=side), crop=size)
+            if isinstance(crop, PadCrop) and crop.padding:
+                padded = [crop.size + 2 * crop.padding] * 2
+                images = fn.crop(images, crop=padded, out_of_bounds_policy="pad", fill_values=0)
+                place = {f"crop_pos_{axis}": fn.random.uniform(range=(0, 1)) for axis in "xy"}
+            if train and (jitter := self.augment.color_jitter):
+                kinds = ("brightness", "contrast", "saturation")
+                factors = {k: fn.random.uniform(range=(1 - jitter, 1 + jitter)) for k in kinds}
+                images = fn.color_twist(images, **factors)
+            images = fn.crop_mirror_normalize(
+                images,
+                crop=size,
+                mirror=fn.random.coin_flip(probability=crop.flip),
+                mean=[255 * value for value in self.inputs.mean],
+                std=[255 * value for value in self.inputs.std],
+                **place,
+            )
+            pipeline.set_outputs(images)
+        return pipeline
+
+
+def _encoded(pixels: Pixels, row: int) -> np.ndarray:
+    """An ordinary JPEG as it is. DALI misreads or refuses much else, so that is decoded here."""
+    with suppress(AttributeError, OSError, SyntaxError, Unreadable):
+        data = pixels.source.encoded(row)  # type: ignore[attr-defined]
+        with Image.open(io.BytesIO(data), formats=["JPEG"]) as image:
+            fits = image.width * image.height <= pixels.max_megapixels * 1e6
+            if fits and image.mode in ("RGB", "L") and data.endswith(b"\xff\xd9"):
+                return np.frombuffer(data, np.uint8)
+    return cv2.imencode(".bmp", pixels[row][..., ::-1])[1]

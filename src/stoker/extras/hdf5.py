@@ -1,0 +1,156 @@
+"""Images and labels as two datasets of an HDF5 file."""
+
+import io
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from stoker.errors import UserError, some_of
+from stoker.extras.handles import Handle
+from stoker.extras.stores import found_in, library, only_store, stores_by_split
+from stoker.images.decode import Unreadable, decode_file, reduced
+from stoker.images.sources import Found, Listing
+from stoker.layout import Locations, split_named
+from stoker.loading.cache import fingerprint
+from stoker.loading.stages import stage
+
+CHUNK_CACHE_BYTES = 128_000_000  # Or a compressed chunk is unpacked again for each of its images.
+
+
+@dataclass(frozen=True)
+class Reader:
+    images: str = "images"
+    labels: str = "labels"
+
+    def __call__(self, locations: Locations) -> Found:
+        files = stores_by_split(
+            locations, lambda path: path.suffix.lower() in (".h5", ".hdf5"), "HDF5 file"
+        )
+        splits = {}
+        for split, paths in files.items():
+            handle = Handle(only_store(paths, split), _open)
+            found = self._datasets(handle)
+            # One file may hold every split: `train/images`, or `train_images`.
+            own = (
+                found
+                if split == "train" and "train" in found
+                else {split: found.get(split) or found.get("")}
+            )
+            splits |= {name: self._listing(handle, key) for name, key in own.items() if name}
+        return found_in(locations, splits, files["train"][0].parent)
+
+    def _datasets(self, handle: Handle) -> dict[str, str]:
+        """The name of the images of each split, which is empty if the name does not say."""
+        if self.images in handle.get():
+            return {"": self.images}
+        fitting = (name for name in _names(handle) if self.images in name)
+        return {
+            split: name
+            for name in fitting
+            if (split := split_named(name.replace(self.images, " ")))
+        }
+
+    def _listing(self, handle: Handle, key: str | None) -> Listing:
+        file, names = handle.get(), _names(handle)
+        if key is None:
+            raise _missing(handle, "images", self.images)
+        images, label_key = file[key], key.replace(self.images, self.labels)
+        is_encoded = images.ndim == 1 and images.dtype.kind == "O"
+        is_pixels = images.dtype == np.uint8 and (
+            images.ndim == 3 or (images.ndim == 4 and {1, 3} & {images.shape[1], images.shape[3]})
+        )
+        if not is_encoded and not is_pixels:
+            raise UserError(
+                f"{handle.path}[{key}] is {images.dtype} {images.shape}. It must be uint8 images, "
+                "grey or RGB, or image files as rows of bytes."
+            )
+        source = Dataset(handle, key, len(images))
+        if label_key not in names:
+            if "test" in (split_named(key), split_named(handle.path.stem)):
+                return Listing(f"{handle.path}[{key}]", source, None)
+            raise _missing(handle, "labels", label_key)
+        labels = file[label_key][()]
+        if labels.shape[:1] != (len(images),) or labels.size != len(images):
+            raise UserError(
+                f"{handle.path}[{label_key}] has the shape {labels.shape}. "
+                f"It needs one label for each of the {len(images):,} images."
+            )
+        return Listing(
+            f"{handle.path}[{key}]", source, [_text(label) for label in labels.ravel().tolist()]
+        )
+
+
+@dataclass(frozen=True)
+class Dataset:
+    handle: Handle
+    key: str
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def name(self, row: int) -> str:
+        return f"{self.handle.path}[{self.key}], row {row}"
+
+    def encoded(self, row: int) -> bytes:
+        """Empty if the images are stored as pixels."""
+        return self._row(row).tobytes() if self.handle.get().dataset(self.key).ndim == 1 else b""
+
+    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
+        values = self._row(row)
+        if values.ndim == 1:
+            return decode_file(io.BytesIO(values.tobytes()), store_size, max_megapixels)
+        if values.ndim == 3 and values.shape[2] not in (1, 3):
+            values = values.transpose(1, 2, 0)
+        image = Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
+        return np.asarray(reduced(image.convert("RGB"), store_size))
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.handle.version, self.key)
+
+    def _row(self, row: int) -> np.ndarray:
+        try:
+            with stage("read"):
+                value = self.handle.get().dataset(self.key)[row]
+        except OSError as error:
+            raise Unreadable(f"its chunk is damaged ({error})") from error
+        return np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
+
+
+def _open(path: Path) -> Any:
+    h5py = library("h5py", "hdf5")
+    try:
+        file = h5py.File(path, "r", locking=False, rdcc_nbytes=CHUNK_CACHE_BYTES)
+    except OSError as error:
+        raise UserError(f"{path} cannot be opened as HDF5: {error}. Copy it again.") from error
+    file.dataset = cache(file.__getitem__)  # A dataset forgets its chunks when it is let go.
+    return file
+
+
+def _names(handle: Handle) -> list[str]:
+    names: list[str] = []
+    handle.get().visititems(
+        lambda name, item: names.append(name) if hasattr(item, "shape") else None
+    )
+    return names
+
+
+def _missing(handle: Handle, role: str, name: str) -> UserError:
+    return UserError(
+        f"{handle.path} has no dataset {name}. It has {some_of(_names(handle))}. "
+        f"Name the {role} with data.reader.{role}."
+    )
+
+
+def _text(label: Any) -> str:
+    if isinstance(label, bytes):
+        return label.decode(errors="backslashreplace").strip()
+    return (
+        ""
+        if label != label
+        else str(int(label) if isinstance(label, float) and label.is_integer() else label)
+    )

@@ -1,0 +1,109 @@
+"""Encoded images and their labels in an LMDB database. docs/stores.md gives the key layout."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.errors import UserError, some_of
+from stoker.extras.handles import Handle
+from stoker.extras.stores import found_in, library, only_store, stores_by_split
+from stoker.images.decode import Unreadable, decode_file
+from stoker.images.sources import Found, Listing
+from stoker.layout import Locations
+from stoker.loading.cache import fingerprint
+from stoker.loading.stages import stage
+
+
+@dataclass(frozen=True)
+class Reader:
+    count_key: str = "num-samples"
+    image_key: str = "image-%09d"
+    label_key: str = "label-%09d"
+
+    def __post_init__(self) -> None:
+        try:
+            self.image_key % 0, self.label_key % 0
+        except (TypeError, ValueError) as error:
+            raise UserError("data.reader's image_key and label_key each need one %d.") from error
+
+    def __call__(self, locations: Locations) -> Found:
+        stores = stores_by_split(locations, _is_database, "LMDB database")
+        splits = {split: self._listing(only_store(paths, split)) for split, paths in stores.items()}
+        return found_in(locations, splits, stores["train"][0].parent)
+
+    def _listing(self, path: Path) -> Listing:
+        handle = Handle(path / "data.mdb" if path.is_dir() else path, _open)
+        with handle.get().begin() as reading:
+            count = reading.get(self.count_key.encode(), b"")
+            if not count.strip().isdigit():
+                keys = [
+                    key
+                    for key, _ in zip(
+                        reading.cursor().iternext(values=False), range(6), strict=False
+                    )
+                ]
+                raise UserError(
+                    f"{path} has no number under the key {self.count_key}. Its first keys are "
+                    f"{some_of(keys, 5)}. Set data.reader.count_key, image_key and label_key."
+                )
+            if int(count) > handle.get().stat()["entries"]:
+                raise UserError(
+                    f"{path} has too few keys for its {self.count_key}, {int(count):,}. "
+                    "Write it again."
+                )
+            first = int(reading.get((self.image_key % 0).encode()) is None)
+            keys = [(self.label_key % n).encode() for n in range(first, first + int(count))]
+            labels = [reading.get(key, b"").decode(errors="replace").strip() for key in keys]
+        for key, label in zip(keys, labels, strict=True) if any(labels) else ():
+            if not label or not label.isprintable() or "\ufffd" in label:
+                raise UserError(
+                    f"{path} has no text under the key {key.decode()}. Write it as UTF-8."
+                )
+        return Listing(str(path), Database(handle, self.image_key, first, int(count)), labels)
+
+
+@dataclass(frozen=True)
+class Database:
+    handle: Handle
+    image_key: str
+    first: int  # Samples are numbered from 0 or from 1.
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def name(self, row: int) -> str:
+        return f"{self.handle.path}, key {self.image_key % (self.first + row)}"
+
+    def encoded(self, row: int) -> bytes:
+        with stage("read"), self.handle.get().begin() as reading:
+            data = reading.get((self.image_key % (self.first + row)).encode())
+        if data is None:
+            raise Unreadable("there is no such key")
+        return data
+
+    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
+        return decode_file(io.BytesIO(self.encoded(row)), store_size, max_megapixels)
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.handle.version, self.image_key, self.count)
+
+
+def _is_database(path: Path) -> bool:
+    return (path / "data.mdb").is_file() if path.is_dir() else path.suffix in (".lmdb", ".mdb")
+
+
+def _open(path: Path) -> Any:
+    lmdb = library("lmdb", "lmdb")
+    try:
+        # With a lock, LMDB would write a file into the user's folder.
+        database = lmdb.open(str(path), subdir=False, readonly=True, lock=False, readahead=False)
+    except lmdb.Error as error:
+        raise UserError(f"{path} cannot be opened as LMDB: {error}. Copy it again.") from error
+    if path.stat().st_size < (database.info()["last_pgno"] + 1) * database.stat()["psize"]:
+        database.close()  # Reading past its end would be a bus error.
+        raise UserError(f"{path} is cut off. Copy it again.")
+    return database

@@ -1,0 +1,190 @@
+"""Tar shards in the WebDataset convention, indexed once so that any sample can be read."""
+
+import glob
+import io
+import json
+import re
+import tarfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from stoker.console import progress_bar
+from stoker.errors import UserError
+from stoker.extras.handles import stamp
+from stoker.extras.stores import found_in, library, stores_by_split
+from stoker.images.decode import SUFFIXES, Unreadable, decode_file
+from stoker.images.sources import Found, Listing
+from stoker.layout import Locations
+from stoker.loading import cache
+from stoker.loading.stages import stage
+
+_SHARD = re.compile(r".*\.(tar(\.(gz|bz2|xz|zst))?|tgz)", re.IGNORECASE)
+_MAX_LABEL_BYTES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Reader:
+    takes_patterns: ClassVar[bool] = True
+
+    image: str | None = None  # The suffix of a sample's image, if it has several.
+    label: str = "cls"  # The suffix of its label; `json:name` takes a field of its JSON.
+
+    def __call__(self, locations: Locations) -> Found:
+        given = ({"train": locations.root} if locations.root else {}) | locations.named
+        patterns = {split: _matches(path) for split, path in given.items() if not path.exists()}
+        shards = patterns
+        if patterns.keys() != given.keys():  # Each pattern stands in as its first shard.
+            named = {
+                s: patterns[s][0] if s in patterns else path for s, path in locations.named.items()
+            }
+            root = (
+                patterns["train"][0]
+                if locations.root and not locations.root.exists()
+                else locations.root
+            )
+            plain = replace(locations, root=root, named=named)
+            shards = (
+                stores_by_split(plain, lambda path: bool(_SHARD.fullmatch(path.name)), "tar shards")
+                | patterns
+            )
+        if "train" not in shards:
+            locations.dataset_name()
+        splits = {split: self._listing(paths, locations) for split, paths in shards.items()}
+        return found_in(locations, splits, shards["train"][0].parent)
+
+    def _listing(self, shards: list[Path], locations: Locations) -> Listing:
+        index = None
+        if locations.may_write:
+            with suppress(cache.CacheUnavailable):  # Caching the pixels will say so.
+                folder = locations.cache_dir / cache.entry_name(
+                    "shards", shards[0], stamp(shards), self
+                )
+                index = cache.open_or_build(folder, lambda: self._index(shards), lambda: 0)
+        source = Shards(shards, index or cache.build_in_memory(self._index(shards), {}))
+        labels = [source.record(row)[4] for row in range(len(source))]
+        return Listing(
+            f"{shards[0]} and the shards after it" if shards[1:] else str(shards[0]), source, labels
+        )
+
+    def _index(self, shards: list[Path]) -> Iterator[np.ndarray]:
+        with progress_bar("indexing", len(shards), unit="shard") as bar:
+            for number, shard in enumerate(shards):
+                for record in self._samples(shard):
+                    text = "\0".join(map(str, (number, *record)))
+                    yield np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
+                bar.update()
+
+    def _samples(self, shard: Path) -> Iterator[tuple[int, int, str, str]]:
+        """Each sample's image as (offset, size, name), and its label."""
+        with open(shard, "rb") as file:
+            if file.read(6).startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
+                raise UserError(
+                    f"{shard} is compressed, so it cannot be read from the middle. Unpack each "
+                    "to a .tar, as gunzip does. Images hardly compress, so that costs little room."
+                )
+            file.seek(0)
+            try:
+                tar = tarfile.open(fileobj=file, mode="r:", encoding="utf-8")  # noqa: SIM115
+                members = [
+                    m
+                    for m in tar
+                    if m.isfile() and not re.search(r"(^|/)(\.[^/]|__\w+__$)", m.name)
+                ]
+                file.seek(tar.offset)
+                if file.read(512) != bytes(512):  # tarfile takes any bad header for the end.
+                    raise tarfile.ReadError("it has no end marker")
+            except tarfile.TarError as error:
+                raise UserError(
+                    f"{shard} is cut off or damaged: {error}. Copy it again."
+                ) from error
+            for key, own in groupby(members, lambda member: _key_and_suffix(member.name)[0]):
+                parts = {_key_and_suffix(member.name)[1]: member for member in own}
+                image = self._image(parts, f"{shard}, {key}")
+                yield (
+                    image.offset_data,
+                    image.size,
+                    image.name,
+                    self._label(parts, file, f"{shard}, {key}"),
+                )
+
+    def _image(self, parts: dict[str, tarfile.TarInfo], where: str) -> tarfile.TarInfo:
+        found = [
+            s
+            for s in parts
+            if (s == self.image if self.image else f".{s.rpartition('.')[2]}" in SUFFIXES)
+        ]
+        if len(found) != 1:
+            raise UserError(
+                f"{where} has the parts {', '.join(parts)}, of which one must be its image. Keep a "
+                "sample's files together, and name the image's suffix with data.reader.image."
+            )
+        return parts[found[0]]
+
+    def _label(self, parts: dict[str, tarfile.TarInfo], file: io.BufferedReader, where: str) -> str:
+        suffix, _, field = self.label.partition(":")
+        if suffix not in parts:
+            return ""
+        file.seek(parts[suffix].offset_data)
+        try:
+            text = file.read(min(parts[suffix].size, _MAX_LABEL_BYTES)).decode("utf-8-sig")
+            label = json.loads(text).get(field) if field else text
+        except (ValueError, AttributeError) as error:
+            raise UserError(
+                f"{where}.{suffix} holds no label: {error}. See data.reader.label."
+            ) from error
+        return "" if label is None else str(label).strip()
+
+
+@dataclass(frozen=True)
+class Shards:
+    paths: list[Path]
+    index: cache.Entry
+
+    def __len__(self) -> int:
+        return self.index.rows
+
+    def record(self, row: int) -> list[str]:
+        """The shard's number, the image's offset, size and name, and the label."""
+        return self.index[row].tobytes().decode(errors="surrogateescape").split("\0", 4)
+
+    def name(self, row: int) -> str:
+        shard, _, _, name, _ = self.record(row)
+        return f"{self.paths[int(shard)]}/{name}"
+
+    def encoded(self, row: int) -> bytes:
+        shard, offset, size = map(int, self.record(row)[:3])
+        try:
+            with stage("read"), open(self.paths[shard], "rb", buffering=0) as file:
+                file.seek(offset)
+                return file.read(size)
+        except OSError as error:
+            raise Unreadable(error.strerror) from error
+
+    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
+        return decode_file(io.BytesIO(self.encoded(row)), store_size, max_megapixels)
+
+    def fingerprint(self) -> str:
+        return cache.fingerprint(stamp(self.paths), self.index.values.tobytes())
+
+
+def _key_and_suffix(name: str) -> tuple[str, str]:
+    """A sample's files share their path up to the first dot of the file name."""
+    folder, slash, base = name.rpartition("/")
+    stem, _, suffix = base.partition(".")
+    return folder + slash + stem, suffix.lower()
+
+
+def _matches(pattern: Path) -> list[Path]:
+    found = []
+    for name in library("braceexpand", "webdataset").braceexpand(str(pattern), escape=False):
+        paths = sorted(glob.glob(name)) if re.search(r"[*?]", name) else [name]
+        if not paths or not Path(paths[0]).is_file():
+            raise UserError(f"There is no shard {name}. Check the pattern {pattern}.")
+        found += map(Path, paths)
+    return found
