@@ -1,5 +1,8 @@
 # @package _global_
 # A small text network with its own tokenizer, trained from scratch: any language, no download.
+defaults:
+  - override /optim: quick
+
 model:
   _target_: stoker.models.text_scratch.TextScratch
   width: 128
