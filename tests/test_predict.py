@@ -194,6 +194,16 @@ def test_a_checkpoint_cannot_call_what_it_names(trained, pets, where):
     assert not os.path.exists("sprung")
 
 
+def test_a_checkpoint_cannot_hide_a_call_in_an_interpolation(trained):
+    hidden = "${oc.create:{_target_: os.mkdir, path: sprung}}"
+    path = edited(
+        trained / "images.ckpt", lambda c: c["run"]["config"]["model"].update(width=hidden)
+    )
+    with pytest.raises(UserError, match="interpolation"):
+        stoker.load(path)
+    assert not os.path.exists("sprung")
+
+
 def test_a_newer_or_cut_off_checkpoint_is_refused(trained):
     with pytest.raises(UserError, match="newer version"):
         stoker.load(

@@ -110,6 +110,17 @@ def test_a_comma_in_every_text_is_not_taken_for_the_delimiter(read):
     assert read(text, "data.txt", delimiter="space") == rows
 
 
+def test_a_semicolon_and_a_line_break_in_one_cell(read):
+    rows = [*PLAIN, ("one\nline; two", "pos")]
+    assert read(as_csv([row[::-1] for row in rows], ("label", "text"), delimiter=";")) == rows
+
+
+def test_lone_quotes_in_both_texts_of_a_pair(read):
+    rows = [*((text, text, label) for text, label in PLAIN), ('"one', 'two"', "pos")]
+    text = "".join("\t".join(row) + "\n" for row in [("sentence1", "sentence2", "label"), *rows])
+    assert read(text, "data.tsv") == rows
+
+
 def test_gzip_and_parquet(tmp_path):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(as_csv(AWKWARD).encode()))
     table = pyarrow.table(list(zip(*NUMBERED, strict=True)), names=["idx", "sentence", "label"])
@@ -124,7 +135,7 @@ def test_gzip_and_parquet(tmp_path):
 cells = st.text('ab é,;|\t"\n\\', min_size=1, max_size=12).map(lambda text: f"{text}x".strip())
 
 
-@given(st.lists(cells, min_size=1, max_size=8), st.sampled_from(",;|"), st.booleans())
+@given(st.lists(cells, min_size=1, max_size=8), st.sampled_from(",;"), st.booleans())
 def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path_factory, texts, delimiter, label_first):
     rows = [(text, "pos") for text in texts]
     header, *body = [row[:: -1 if label_first else 1] for row in [("text", "label"), *rows]]

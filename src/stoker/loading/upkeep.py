@@ -49,7 +49,7 @@ def remove_stale(coming: Path) -> None:
         days = (time.time() - used) / _DAY
         if folder in surplus or days > (1 if folder.suffix else DAYS_KEPT):
             with suppress(OSError):  # Another run may be at the same work.
-                if not any(map(_is_alive, folder.glob("users/*"))):
+                if not any(map(_is_alive, folder.glob("users/* * *"))):
                     shutil.rmtree(folder)
                     Path(f"{folder}.lock").unlink(missing_ok=True)
 

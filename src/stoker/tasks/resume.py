@@ -99,7 +99,11 @@ def continued(cfg: DictConfig, folder: Path) -> DictConfig:
         raise UserError(f"Only training can be resumed. For this task, pass checkpoint={folder}.")
     stored, now = _stored_config(folder), to_plain(cfg)
     earlier = stored.get("overrides", [])
-    config = now | with_changes(stored, to_plain(compose(earlier)), now)
+    try:
+        composed = to_plain(compose(earlier))
+    except UserError:  # It names an option that is gone, which this command has replaced.
+        composed = stored
+    config = now | with_changes(stored, composed, now)
     config |= {"task": now["task"], "run_id": stored.get("run_id")}
     config["overrides"] = on_top_of(earlier, now["overrides"])
     before, after = leaves(stored), leaves(config)

@@ -108,6 +108,10 @@ class StoredRun:
             return {name: self._vetted(value, known, name) for name, value in node.items()}
         if isinstance(node, list | tuple):
             return [self._vetted(item, known, key) for item in node]
+        if isinstance(node, str) and "${" in node:  # Hydra would resolve it, even if escaped.
+            raise UserError(
+                f"{self.path} has an interpolation in its setting {key}, so it is not used."
+            )
         if key not in _NAMES_CODE or not isinstance(node, str):
             return node
         package, dot, rest = node.partition(".")

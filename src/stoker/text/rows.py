@@ -97,7 +97,8 @@ def _row_with_quotes(line: str, lines: Lines, dialect: Dialect) -> Row:
     """In a TSV, a quote may be plain text (GLUE) or enclose a cell (Excel, pandas)."""
     number, delimiter = lines.number, dialect.delimiter
     plain = line.rstrip("\n").split(delimiter)
-    may_be_plain = delimiter != "," and dialect.width in (0, len(plain))
+    is_csv = delimiter in ",;"
+    may_be_plain = not is_csv and dialect.width in (0, len(plain))
     opens = any(cell.lstrip(" ").startswith('"') and not _QUOTED.fullmatch(cell) for cell in plain)
     if delimiter == "\t" and not opens:
         return Row(number, [_unquoted(cell, dialect.quotes_all) for cell in plain])
@@ -118,13 +119,14 @@ def _row_with_quotes(line: str, lines: Lines, dialect: Dialect) -> Row:
     for escape in (None, "\\") if '\\"' in line else (None,):  # Spark escapes with a backslash.
         try:
             cells = next(csv.reader(continued(), _csv_dialect(delimiter, escape)))
-            if not taken or not dialect.width or not any(cells[dialect.width :]):
+            swallows_cells = may_be_plain and len(cells) < dialect.width
+            if not swallows_cells and not (taken and dialect.width and any(cells[dialect.width :])):
                 return Row(number, cells)
         except csv.Error:
             pass
         lines.put_back(taken)
         taken.clear()
-    unclosed = delimiter == "," and any(c.startswith('"') and c.count('"') % 2 for c in plain)
+    unclosed = is_csv and any(c.startswith('"') and c.count('"') % 2 for c in plain)
     return Row(number, plain, "a quote is never closed" if unclosed else None)
 
 
