@@ -149,7 +149,8 @@ def scale(scratch: Path) -> None:
     for each in (130, 1300):
         with tempfile.TemporaryDirectory() as cache:
             command = [sys.executable, __file__, "one", scratch / f"{each}", "--cache", cache]
-            cold, warm = (json.loads(subprocess.check_output(command)) for _ in range(2))
+            cold, *runs = (json.loads(subprocess.check_output(command)) for _ in range(4))
+        warm = sorted(runs, key=lambda run: run["set_up"])[1]
         workers = ", ".join(f"{used / 1e6:.0f}" for used in warm["worker"])
         print(
             f"| {1000 * each:,} | {warm['scan']:.1f} s | {cold['set_up'] - cold['scan']:.0f} s "

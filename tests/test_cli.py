@@ -67,16 +67,19 @@ def test_a_signal_stops_the_run_with_its_status(pets, sent, status):
         f"data.root={pets}",
         "trainer.max_epochs=9999",
         "run_dir=r",
+        "loader.engine=processes",
     ]
     with subprocess.Popen(
         [*command, *TINY_RUN],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
+        start_new_session=True,
         # A shell starts background jobs with SIGINT ignored, and children inherit that.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
         next(line for line in run.stdout if line.startswith(b"epoch 2"))
-        run.send_signal(sent)
-        assert b"Traceback" not in run.stdout.read()
+        os.killpg(run.pid, sent)  # A terminal, or SLURM, tells the workers too.
+        output = run.stdout.read()
+    assert b"Traceback" not in output and f"train.py resume={Path.cwd() / 'r'}".encode() in output
     assert run.returncode == status
     assert json.loads(Path("r/result.json").read_bytes())["status"] == "stopped"
