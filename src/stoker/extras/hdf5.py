@@ -30,7 +30,7 @@ class Reader:
         files = stores_by_split(
             locations, lambda path: path.suffix.lower() in (".h5", ".hdf5"), "HDF5 file"
         )
-        splits = {}
+        splits: dict[str, Listing] = {}
         for split, paths in files.items():
             handle = Handle(only_store(paths, split), _open)
             found = self._datasets(handle)

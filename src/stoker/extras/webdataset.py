@@ -181,7 +181,7 @@ def _key_and_suffix(name: str) -> tuple[str, str]:
 
 
 def _matches(pattern: Path) -> list[Path]:
-    found = []
+    found: list[Path] = []
     for name in library("braceexpand", "webdataset").braceexpand(str(pattern), escape=False):
         paths = sorted(glob.glob(name)) if re.search(r"[*?]", name) else [name]
         if not paths or not Path(paths[0]).is_file():
