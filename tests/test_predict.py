@@ -14,7 +14,7 @@ from fixtures import TINY_RUN, table, weights, write_dataset
 from stoker import UserError
 from text_fixtures import as_csv, reviews, tiny_bert, write
 
-ROWS = reviews(41, seed=3)
+ROWS = reviews(41, seed=3, longest=6)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def trained(tmp_path_factory):
     write(
         gone / "d/train.csv",
         as_csv(
-            [(t, "x", int(y == "pos")) for t, y in reviews(200, longest=4)],
+            [(t, "x", int(y == "pos")) for t, y in reviews(400, longest=6)],
             ("body", "title", "stars"),
         ),
     )

@@ -5,6 +5,7 @@ import io
 import string
 
 import numpy as np
+import torch
 
 WORDS = {"neg": ["bad", "awful", "dull"], "pos": ["good", "great", "fine"]}
 FILLER = ["the", "film", "was", "very", "and", "plot", "a", "it"]
@@ -61,6 +62,7 @@ def tiny_bert(folder, extra=(), **options):
     BertTokenizer({word: at for at, word in enumerate(words)}, **options).save_pretrained(folder)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 64}
     config = BertConfig(vocab_size=len(words), num_hidden_layers=1, num_attention_heads=1, **sizes)
+    torch.manual_seed(0)
     BertModel(config).save_pretrained(folder)
     return folder
 
