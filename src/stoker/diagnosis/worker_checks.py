@@ -11,8 +11,6 @@ from stoker.diagnosis.findings import Finding
 from stoker.loading.batch import same_tensors, tensors_in
 from stoker.loading.pickling import pickle_for_workers
 
-START_TIMEOUT = 300
-
 
 def pickles(data: DataModule) -> Finding:
     return Finding("pass", f"each worker is sent {size(len(pickle_for_workers(data.fetchers)))}")
@@ -29,8 +27,8 @@ def first_batches(data: DataModule, **settings: Any) -> list[Any]:
 
 
 def spawned_batches(data: DataModule) -> list[Any]:
-    settings = {"num_workers": 1, "start_method": "spawn", "timeout": START_TIMEOUT}
-    return first_batches(data, engine="processes", **settings)
+    # No timeout is added: with one, torch may not look for a dead worker until it has run out.
+    return first_batches(data, engine="processes", num_workers=1, start_method="spawn")
 
 
 def on_cpu(batches: list[Any]) -> Finding:
