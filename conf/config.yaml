@@ -3,14 +3,15 @@
 defaults:
   - _self_
   - task: train
+  - loader: auto
   - trainer: default
-  - logger: null
+  - logger: csv
+  - callbacks: null
   - module: classifier
   - optim: adamw
   - model: cifar_resnet
   - augment: cifar
   - sampler: shuffle
-  - loader: auto
   - data: cifar
   - correction: null
   - experiment: null
@@ -21,6 +22,7 @@ defaults:
 seed: 0
 run_dir: null # runs/<date>_<time>
 resume: null # A run folder to continue. auto continues run_dir, or starts it.
+compile: false # Run the network through torch.compile.
 save_minutes: 10 # Between saves of last.ckpt, which is also saved after each epoch.
 checkpoint: null # A run folder or file: to score, to predict with, or to start training from.
 input: null # What task=predict labels, or task=eval scores.
@@ -32,7 +34,7 @@ overrides: [] # Filled in from the command, for resume.
 inputs: # What the network expects of its images. A pretrained model's file replaces this.
   _target_: stoker.images.device.ModelInputs
 
-hydra: # Stoker writes the run folder itself.
+hydra: # The tasks write the run folder themselves.
   output_subdir: null
   run:
     dir: .

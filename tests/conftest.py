@@ -5,8 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-import stoker
-from fixtures import write_dataset
+from fixtures import PROJECT
 
 # The tests run side by side, and so do the processes that they start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -24,44 +23,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
-
-
-@pytest.fixture(scope="session")
-def pets(tmp_path_factory):
-    """Class folders of mixed sizes: 36 images to train on and 9 to test. Do not change them."""
-    return write_dataset(tmp_path_factory.mktemp("shared") / "pets")
-
-
-@pytest.fixture
-def load():
-    """Makes data modules for small images, and stops their workers afterwards."""
-    made = []
-
-    def make(root, *overrides):
-        base = ["data=image_folder", "data.image_size=16", "loader.batch_size=8"]
-        base += ["model=cifar_resnet", *([f"data.root={root}"] if root else [])]
-        made.append(stoker.datamodule(*base, *overrides))
-        return made[-1]
-
-    yield make
-    for datamodule in made:
-        datamodule.close()
-
-
-@pytest.fixture
-def load_text():
-    """Makes text data modules, by default with no hold-out, and stops their workers afterwards."""
-    made = []
-
-    def make(root, *overrides):
-        base = ["data=text", "model=text_scratch", "data.val_share=0", "loader.batch_size=8"]
-        made.append(stoker.datamodule(*base, *[f"data.root={root}"] * bool(root), *overrides))
-        return made[-1]
-
-    yield make
-    for datamodule in made:
-        datamodule.close()
+    for folder in ("tests", "src"):
+        monkeypatch.setenv("PYTHONPATH", str(PROJECT / folder), prepend=os.pathsep)
 
 
 @pytest.fixture
@@ -70,3 +33,10 @@ def closed_port():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         yield held.getsockname()[1]
+
+
+@pytest.fixture(autouse=True)
+def no_plots(request, monkeypatch):
+    """Drawing would take most of the time of the many small runs."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *given, **named: None)

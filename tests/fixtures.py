@@ -1,7 +1,10 @@
-"""Files that tests generate, and ways to look at what was loaded from them."""
+"""Ways to start a run, and to look at what it made."""
 
 import csv
+import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,56 +12,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+
+import stoker
 
 PROJECT = Path(__file__).resolve().parents[1]
-COLOURS = {"bird": (200, 40, 40), "cat": (40, 200, 40), "dog": (40, 40, 200)}
-TINY_RUN = ("data.image_size=16", "model=cifar_resnet", "model.width=4", "loader.batch_size=8")
 PLANTED = ("data=custom", "data.train._target_=own_data.Planted", "loader.batch_size=8")
 TRAIN_PY = PROJECT / "train.py"
 
 
 def noise(height, width, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
-
-
-def smooth(height, width, seed=0):
-    """Like a photo, in that neighbouring pixels are alike."""
-    return np.array(Image.fromarray(noise(6, 6, seed)).resize((width, height), Image.BICUBIC))
-
-
-def write_image(path, pixels=None, **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(smooth(20, 24) if pixels is None else pixels).save(path, **options)
-    return path
-
-
-def write_tree(root, *paths):
-    for path in paths:
-        write_image(root / path)
-    return root
-
-
-def write_dataset(root, counts=(("train", 12), ("test", 3))):
-    rng = np.random.default_rng(0)
-    for split, count in counts:
-        for name, colour in COLOURS.items():
-            for number in range(count):
-                shape = (*rng.integers(16, 48, 2), 3)
-                pixels = (rng.normal(colour, 30, shape)).clip(0, 255).astype(np.uint8)
-                write_image(root / split / name / f"{number}.{('jpg', 'png')[number % 2]}", pixels)
-    return root
-
-
-def labels_by_file(datamodule, split="train"):
-    """{file name: class name}, taken from the batches themselves."""
-    found = {}
-    for batch in datamodule.loaders[split]:
-        for index, label in zip(batch["index"].tolist(), batch["label"].tolist(), strict=True):
-            name = os.path.basename(datamodule.splits[split].name(index))
-            assert name not in found
-            found[name] = datamodule.classes[label] if label >= 0 else None
-    return found
 
 
 def same_batches(left, right):
@@ -70,10 +33,9 @@ def same_batches(left, right):
 
 def python(*arguments, **environment):
     """Run a new interpreter, with its output piped."""
-    paths = os.pathsep.join([str(PROJECT / "src"), os.environ["PYTHONPATH"]])
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": paths} | environment,
+        env=os.environ | environment,
         capture_output=True,
         encoding="utf-8",
         errors="replace",
@@ -100,25 +62,88 @@ def stopping_at(batches, **options):
     return f"+trainer.callbacks=[{{_target_: planted.stop_at, batches: {batches}{settings}}}]"
 
 
-def samples_in(root, split):
-    """(file, class name), in the order in which an image folder lists them."""
-    return [(path, path.parent.name) for path in sorted((root / split).glob("*/*"))]
+def write(path, text, encoding="utf-8"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode(encoding))
+    return path
 
 
-def assert_loads_like(store, folder):
-    assert store.classes == folder.classes
-    assert all(
-        same_batches(list(store.loaders[s]), list(folder.loaders[s])) for s in folder.loaders
-    )
+def doctor(*overrides):
+    return stoker.run("task=doctor", *overrides)
 
 
-every_way = pytest.mark.parametrize(
-    "overrides",
-    [
-        [],
-        ["data.cache=none"],
-        ["data.cache=none", "loader.engine=processes"],
-        ["data.cache=none", "loader.start_method=spawn", "loader.num_workers=1"],
-    ],
-    ids=str,
-)
+def failed(result):
+    return {name: c["text"] for name, c in result["checks"].items() if c["status"] == "fail"}
+
+
+CPU = "trainer.accelerator=cpu"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def together(commands):
+    """Run (arguments, environment) side by side, and return the statuses and all the output."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
+    started = [subprocess.Popen(words, env=os.environ | env, **options) for words, env in commands]
+    output = "".join(process.communicate(timeout=600)[0] for process in started)
+    return [process.returncode for process in started], output
+
+
+def only_run():
+    [folder] = Path("runs").iterdir()
+    return json.loads((folder / "result.json").read_bytes())
+
+
+needs_gloo = pytest.mark.skipif(os.name == "nt", reason="gloo finds no network device under Wine")
+
+
+def checkpoint(name):
+    return torch.load(f"run/checkpoints/{name}.ckpt", weights_only=True)
+
+
+def logged(metric):
+    with open("run/metrics.csv", encoding="utf-8") as file:
+        return [float(row[metric]) for row in csv.DictReader(file) if row[metric]]
+
+
+def stop(*overrides):
+    with pytest.raises(KeyboardInterrupt):
+        stoker.run(*overrides)
+
+
+def scores(run):
+    return [
+        (row["step"], row["val_loss"], bool(row["train_loss"]))
+        for row in table(f"{run}/metrics.csv")
+    ]
+
+
+def assert_resumes_exactly(command, stops):
+    """Stop after each of these numbers of batches, and compare with a run that never stopped."""
+    command = [*command, "trainer.max_epochs=2"]
+    whole = stoker.run(*command, "run_dir=whole")
+    for at, batches in enumerate(stops):
+        loader = ("loader.num_workers=0", "loader.num_workers=3")[at % 2]
+        stop(*(["resume=cut"] if at else [*command, "run_dir=cut"]), stopping_at(batches), loader)
+        assert json.loads(Path("cut/result.json").read_bytes())["status"] == "stopped"
+    resumed = stoker.run("resume=cut", "loader.engine=processes", "loader.num_workers=1")
+    assert same_weights("whole", "cut") and same_weights("whole", "cut", "best")
+    assert scores("cut") == scores("whole")
+    for key in ("best_epoch", "per_class", "monitor"):
+        assert resumed[key] == whole[key]
+
+
+def predict(checkpoint, source, *overrides):
+    result = stoker.run("task=predict", f"checkpoint={checkpoint}", f"input={source}", *overrides)
+    return table(result["predictions"])
+
+
+def keep_only_checkpoint(command, scratch, checkpoint):
+    run = scratch / "runs" / checkpoint.stem
+    places = (f"run_dir={run}", f"data.cache_dir={scratch / 'cache'}")
+    stoker.run(*command, *places, "monitor={metric: val_loss, mode: min}", "trainer.max_epochs=8")
+    shutil.copy(run / "checkpoints/best.ckpt", checkpoint)

@@ -128,14 +128,4 @@ def test_classes_values_and_images_all_train(tmp_path):
     with pytest.raises(UserError, match="module=regressor"):
         score("val_mae", x=X, y=X[:, 0])
     grey = np.broadcast_to(Y[:, None, None] * 200, (200, 8, 8)).astype(np.uint8)
-    assert (
-        score(
-            "val_accuracy",
-            "model=cifar_resnet",
-            "model.width=4",
-            "trainer.max_epochs=3",
-            x=grey,
-            y=Y,
-        )
-        == 1
-    )
+    assert score("val_accuracy", "trainer.max_epochs=3", x=grey, y=Y) == 1

@@ -11,8 +11,6 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchmetrics.functional import classification as reference
 
-import stoker
-from fixtures import TINY_RUN, table, write_dataset
 from stoker import UserError
 from stoker.loading.balance import Deferred, Weighted, long_tail
 from stoker.loading.plan import Plan
@@ -20,7 +18,6 @@ from stoker.models.class_scores import ClassScores, summarise
 from stoker.models.classifier import Classifier
 from stoker.reports.classes import ClassReport
 from stoker.reports.lettering import legible
-from text_fixtures import as_csv, write
 
 SIZES = np.array([4000, 0, 900, 99, 1])
 LABELS = np.random.default_rng(0).permutation(np.repeat(np.arange(5), SIZES))
@@ -92,29 +89,6 @@ def test_the_standard_cut_of_cifar():
     assert len(long_tail(labels, 100, seed=0)) == 10_847
 
 
-def test_only_training_is_cut_and_a_folder_keeps_its_counts_unless_asked(load, pets):
-    whole, cut = load(pets, "data=longtail"), load(pets, "data=longtail", "data.imbalance=100")
-    assert (whole.summary.class_counts, cut.summary.class_counts) == ([11, 11, 11], [11, 1, 1])
-    for split in ("val", "test"):
-        assert whole.splits[split].rows.tolist() == cut.splits[split].rows.tolist()
-
-
-def test_with_no_root_it_follows_the_sample_rule_of_cifar(load, closed_port):
-    data = load(None, "data=longtail", f"data.url=http://127.0.0.1:{closed_port}/cifar.tar.gz")
-    assert data.summary.is_sample and data.summary.class_counts[::9] == [450, 4]
-
-
-def test_texts_are_balanced_too_and_a_stream_says_why_not(load_text, tmp_path):
-    rows = [("word " * (n % 9 + 1), "rare" if n < 20 else "usual") for n in range(1000)]
-    table = write(tmp_path / "a.csv", as_csv(rows))
-    labels = torch.cat(
-        [b["label"] for b in load_text(table, "sampler=weighted").train_dataloader()]
-    )
-    assert 0.43 < labels.float().mean() < 0.57
-    with pytest.raises(UserError, match="no index of rows"):
-        load_text(table, "data=text_stream", "sampler=sqrt")
-
-
 @pytest.mark.parametrize("correction", [None, "logit_adjustment", "class_weighting"])
 @pytest.mark.filterwarnings("ignore:You are trying to `self.log")
 def test_a_corrected_loss_is_lowest_for_a_network_that_favours_no_class(correction):
@@ -122,7 +96,7 @@ def test_a_corrected_loss_is_lowest_for_a_network_that_favours_no_class(correcti
     module = Classifier(torch.nn.Identity(), None, 2, [9, 1], **settings)
     logits = torch.zeros(2, requires_grad=True)
     module.training_step((logits.expand(10, 2), torch.tensor([0] * 9 + [1]))).backward()
-    assert logits.grad[0] == pytest.approx(0 if correction else -0.4, abs=1e-6)
+    assert logits.grad[0].item() == pytest.approx(0 if correction else -0.4, abs=1e-6)
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1, max_size=60))
@@ -150,48 +124,8 @@ def test_scores_agree_with_torchmetrics(pairs):
         assert scores.get(f"{name}_accuracy") == expected
 
 
-def run(root, *overrides):
-    return stoker.run(
-        "data=longtail", f"data.root={root}", "data.imbalance=11", *TINY_RUN, *overrides
-    )
-
-
-def test_a_run_reports_each_class_and_what_was_drawn(tmp_path, capsys):
-    root = write_dataset(tmp_path / "pets")
-    for split in ("train", "test"):
-        (root / split / "bird").rename(root / split / "=1+1")
-        (root / split / "cat").rename(root / split / "猫 $x$")
-    result = run(root, "sampler.num_samples=300", "trainer.max_epochs=2", "run_dir=run")
-    rows = table("run/classes.csv")
-    assert [(r["class"], r["group"], r["train_count"], r["test_count"]) for r in rows] == [
-        ("'=1+1", "head", "11", "3"),
-        ("dog", "middle", "3", "3"),
-        ("猫 $x$", "tail", "1", "3"),
-    ]
-    assert sum(int(row["drawn"]) for row in rows) == 600 and int(rows[2]["drawn"]) > 150
-    recalls = result["per_class"]["recall"]
-    assert result["metrics"]["test_balanced_accuracy"] == pytest.approx(
-        np.mean([*recalls.values()])
-    )
-    assert result["metrics"]["test_tail_accuracy"] == pytest.approx(recalls["猫 $x$"])
-    assert int(table("run/confusion.csv")[1]["dog"]) == round(3 * recalls["dog"])
-    assert all(Image.open(f"run/{name}.png").width > 500 for name in ("confusion", "class_counts"))
-    assert "val_balanced_accuracy" in capsys.readouterr().out
-
-
-def test_deferred_balancing_comes_even_if_max_steps_ends_the_run(pets):
-    result = run(pets, "sampler=deferred", "sampler.num_samples=80", "trainer.max_steps=20")
-    assert result["per_class"]["drawn"]["dog"] > 20  # Two shuffled epochs would give about 11.
-
-
-def test_no_correction_and_two_corrections_are_pointed_out(pets, capsys):
-    run(pets, "correction=none", "trainer.max_epochs=1")
-    assert "from 11 samples to 1, with no correction" in capsys.readouterr().out
-    run(pets, "module.logit_adjustment=1", "trainer.max_epochs=1")
-    assert "the sampler and module.logit_adjustment each" in capsys.readouterr().err
-
-
 @pytest.mark.filterwarnings("error:Glyph")
+@pytest.mark.plots
 def test_plots_of_many_classes_show_no_empty_boxes():
     names = [f"类别{number}" for number in range(99)] + ["\U0010fffd\U000e0fff"]
     metric = ClassScores(100)

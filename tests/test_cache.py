@@ -1,21 +1,17 @@
 import os
 import pickle
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fixtures import assert_loads_like, noise, same_batches, write_dataset, write_image
-from stoker import UserError
 from stoker.loading.cache import CacheUnavailable, entry_name, open_or_build
-from stoker.loading.host import detect_host
 from stoker.loading.parallel import in_parallel
-from stoker.tasks import parts
+
+from fixtures import noise, write
 
 ARRAYS = [noise(40, 50, seed) for seed in range(20)]
 
@@ -66,7 +62,7 @@ def test_a_failed_build_publishes_nothing(tmp_path):
 
 
 def test_what_a_killed_build_left_is_cleared(tmp_path):
-    write_image(tmp_path / "entry.draft" / "left.png")
+    write(tmp_path / "entry.draft" / "values.bin", "left")
     assert not (build(tmp_path / "entry").folder / "left.png").exists()
 
 
@@ -97,99 +93,6 @@ def test_parallel_work_keeps_its_order(count, threads, chunk):
     assert list(made) == [str(n) for n in range(count)]
 
 
-def test_a_warm_run_decodes_nothing(load, pets, capsys):
-    load(pets)
-    assert "decoding 36 images" in capsys.readouterr().out
-    load(pets, "seed=1", "data.cache=memory")
-    assert "decoding" not in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("change", ["edited", "added", "removed", "moved", "store_size"])
-def test_the_next_run_sees_a_change(load, tmp_path, change):
-    root = write_dataset(tmp_path / "pets")
-    before = list(load(root).test_dataloader())
-    cat, more = root / "test" / "cat", []
-    if change == "edited":
-        write_image(cat / "1.png")
-    elif change == "added":
-        write_image(cat / "new.png")
-    elif change == "removed":
-        (cat / "1.png").unlink()
-    elif change == "moved":
-        shutil.move(cat / "1.png", root / "test" / "dog" / "moved.png")
-    else:
-        more = ["data.store_size=8"]
-    after = list(load(root, *more).test_dataloader())
-    assert not same_batches(before, after)
-    assert same_batches(after, list(load(root, *more, "data.cache=none").test_dataloader()))
-
-
-@pytest.mark.parametrize(
-    ("overrides", "mode"),
-    [
-        ((), "disk"),
-        (("loader=small_data",), "memory"),
-        (("loader=low_memory",), "disk"),
-        (("loader=small_data", "data.cache=none"), "none"),
-    ],
-)
-def test_cache_modes(load, pets, tmp_path, overrides, mode):
-    datamodule = load(pets, *overrides)
-    entry = datamodule.splits["train"].pixels.entry
-    assert datamodule.summary.cache == mode
-    assert (tmp_path / "cache").exists() == (mode != "none")
-    assert (entry and entry.values.flags.owndata) == {"memory": True, "disk": False}.get(mode)
-
-
-def test_a_cache_too_large_for_ram_is_mapped(load, pets, monkeypatch, capsys):
-    monkeypatch.setattr(parts, "detect_host", lambda _: replace(detect_host(), available_ram=9000))
-    assert load(pets, "data.cache=memory").summary.cache == "disk"
-    assert "the rest is mapped" in capsys.readouterr().err
-
-
-def test_an_unusable_cache_folder_is_an_error_unless_the_mode_is_auto(load, pets, tmp_path, capsys):
-    blocked = f"data.cache_dir={write_image(tmp_path / 'a-file.png') / 'cache'}"
-    assert load(pets, blocked).summary.cache == "none"
-    assert "Decoding in every epoch instead" in capsys.readouterr().err
-    with pytest.raises(UserError, match="cannot be used"):
-        load(pets, blocked, "data.cache=disk")
-
-
-def test_the_cache_is_never_put_in_the_data_folder(load, pets):
-    with pytest.raises(UserError, match=r"inside the data folder.*data\.cache_dir"):
-        load(pets, f"data.cache_dir={pets / 'cache'}")
-    assert not (pets / "cache").exists()
-
-
-@pytest.mark.parametrize(
-    "more", [[], ["data.cache_ram_gb=0.000005"], ["loader.start_method=spawn"]], ids=str
-)
-def test_a_budget_caches_a_fixed_part_and_changes_no_pixel(load, pets, more):
-    whole, part = load(pets), load(pets, "data.cache_disk_gb=0.00002", *more)
-    assert 0.2 < part.summary.cached_share < 0.6 and part.summary.cache_bytes <= 20_000
-    hot = part.splits["train"].pixels.entry.hot
-    assert hot.nbytes == 5000 if "ram" in str(more) else hot is None
-    assert_loads_like(part, whole)
-
-
-def test_a_bad_image_beyond_the_budget_is_still_found(load, tmp_path):
-    root = write_dataset(tmp_path / "pets")
-    (root / "test/dog/1.png").write_bytes(b"")
-    assert load(root, "data.cache_disk_gb=0.00002", "data.on_error=skip").summary.skipped == 1
-    with pytest.raises(UserError, match=r"1\.png: the file is empty"):
-        list(load(root, "data.cache_disk_gb=0.00002").test_dataloader())
-
-
-def test_a_small_disk_caches_less_until_there_is_room(load, pets, monkeypatch, capsys):
-    with monkeypatch.context() as patch:
-        patch.setattr("stoker.loading.cache.disk_room", lambda folder: 9000)
-        cramped = load(pets, "data.cache=disk")
-    assert cramped.summary.cached_share < 0.5 and "has room for" in capsys.readouterr().err
-    assert_loads_like(cramped, load(pets, "data.cache=none"))
-    cramped.splits = cramped.fetchers = cramped.loaders = cramped._engine = None
-    assert load(pets).summary.cached_share is None
-
-
 @pytest.mark.skipif(os.name == "nt", reason="needs a limit on the size of files")
 def test_a_disk_that_fills_during_the_build_keeps_whole_rows(tmp_path):
     import resource
@@ -208,7 +111,7 @@ def test_stale_entries_go_but_not_one_in_use_or_a_strangers_folder(tmp_path):
         return build(tmp_path / entry_name("images", place, version))
 
     in_use, old, other = entry("a", 0), entry("b", 0).folder, entry("c", 0).folder
-    mine = write_image(tmp_path / "images-mine" / "1.png").parent
+    mine = write(tmp_path / "images-mine" / "1.txt", "mine").parent
     for path in (old, *old.iterdir(), mine, *mine.iterdir()):
         os.utime(path, (0, 0))
     later = [entry("a", version).folder for version in range(1, 9)]

@@ -9,14 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from fixtures import TINY_RUN, TRAIN_PY, python, write_dataset
 from stoker.config.compose import CONF, options
+
+from fixtures import PLANTED, TRAIN_PY, python, write
 
 
 def test_help_lists_every_option_without_importing_torch():
     ran = python("-X", "importtime", TRAIN_PY, "--help")
     assert ran.returncode == 0
-    assert "data=cifar loader=windows_safe" in ran.stdout
+    assert "loader.num_workers=0,2,4" in ran.stdout
     assert all(
         f"  {path.stem} " in ran.stdout for files in options(CONF).values() for path in files
     )
@@ -30,7 +31,7 @@ def test_help_lists_every_option_without_importing_torch():
     [
         (["loader=windows_save"], "Did you mean loader=windows_safe?"),
         (["-m", "sed=1,2"], "Did you mean seed?"),
-        (["data.root=nowhere"], "data.root=nowhere does not exist"),
+        (["data=arrays", "data.root=nowhere"], "data.root=nowhere does not exist"),
     ],
 )
 def test_a_mistake_exits_2_with_no_traceback(arguments, message):
@@ -40,37 +41,19 @@ def test_a_mistake_exits_2_with_no_traceback(arguments, message):
     assert "Traceback" not in ran.stdout + ran.stderr
 
 
-def test_spawned_workers_stay_light_in_a_chinese_folder_on_a_cp1252_console(tmp_path):
-    root = write_dataset(tmp_path / "数据 [1] (a=b)")
-    listing = "+augment.train={_target_: planted.ListModules, inner: ${augment.val}}"
-    ran = python(
-        *(TRAIN_PY, "data=cifar", "loader=windows_safe", f"data.root={root}", "run_dir=运行 [1]"),
-        *("loader.engine=processes", "~augment.train", listing, "trainer.max_epochs=1", *TINY_RUN),
-        PYTHONIOENCODING="cp1252",
-    )
-    assert (ran.returncode, ran.stderr) == (0, "")
-    assert "by spawn, persistent" in ran.stdout
-    assert root.name in Path("运行 [1]/run.log").read_text(encoding="utf-8")
-    assert Path("运行 [1]/checkpoints/best.ckpt").exists()
-    workers = [set(path.read_text("utf-8").split()) for path in Path().glob("modules-*")]
-    assert 1 <= len(workers) <= 3
-    heavy = {"lightning", "hydra", "omegaconf", "transformers", "torchvision", "albumentations"}
-    assert all("torch" in modules and not modules & heavy for modules in workers)
-
-
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals to one process")
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_signal_stops_the_run_with_its_status(pets, sent, status):
+def test_a_signal_stops_the_run_with_its_status(sent, status):
     command = [
         sys.executable,
         TRAIN_PY,
-        f"data.root={pets}",
+        *PLANTED,
         "trainer.max_epochs=9999",
         "run_dir=r",
         "loader.engine=processes",
     ]
     with subprocess.Popen(
-        [*command, *TINY_RUN],
+        command,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         start_new_session=True,
@@ -83,3 +66,15 @@ def test_a_signal_stops_the_run_with_its_status(pets, sent, status):
     assert b"Traceback" not in output and f"train.py resume={Path.cwd() / 'r'}".encode() in output
     assert run.returncode == status
     assert json.loads(Path("r/result.json").read_bytes())["status"] == "stopped"
+
+
+def test_before_installation_it_says_how_to_install():
+    ran = python("-I", "-S", TRAIN_PY)
+    assert ran.returncode == 2 and "pip install -c constraints.txt -e ." in ran.stderr
+
+
+def test_own_options_are_listed_and_a_hidden_one_is_pointed_out():
+    write(Path("conf/loader/mine.yaml"), "# All my own.\ndefaults: [auto]")
+    write(Path("conf/loader/single.yaml"), "defaults: [auto]")
+    assert "All my own." in python(TRAIN_PY, "--help").stdout
+    assert "single.yaml is not used" in python(TRAIN_PY, "--cfg", "job").stderr

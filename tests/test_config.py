@@ -21,26 +21,30 @@ PATHS += ["2024_01", "007", "1e5", "true", "a,b", "it's", "{x}", "range(3)", "10
 
 @pytest.mark.parametrize("path", PATHS)
 def test_paths_need_no_quoting(path):
-    cfg = compose([f"data.root={path}", f"run_dir={path}"])
+    cfg = compose(["data=arrays", f"data.root={path}", f"run_dir={path}"])
     assert cfg.data.root == cfg.run_dir == path
 
 
 @settings(max_examples=25)
 @given(st.text("aé猫1 \\/'\"=,:()[]{}~#*@+-_.", min_size=1, max_size=12))
 def test_any_path_survives(path):
-    assert compose([f"data.root=x{path}"]).data.root == f"x{path}"
+    assert compose(["data=arrays", f"data.root=x{path}"]).data.root == f"x{path}"
 
 
 def test_quotes_null_and_interpolations_still_work(tmp_path):
-    cfg = compose(["data.root='a b'", "data.val=null", "run_dir=runs/${seed}", "model.name=网络"])
-    assert (cfg.data.root, cfg.data.val, cfg.run_dir, cfg.model.name) == (
+    cfg = compose(
+        ["data=arrays", "data.root='a b'", "data.val=null", "run_dir=runs/${seed}", "run_id=网络"]
+    )
+    assert (cfg.data.root, cfg.data.val, cfg.run_dir, cfg.run_id) == (
         "a b",
         None,
         "runs/0",
         "网络",
     )
     (tmp_path / "${seed}").mkdir()
-    assert compose([f"data.root={tmp_path / '${seed}'}"]).data.root == str(tmp_path / "${seed}")
+    assert compose(["data=arrays", f"data.root={tmp_path / '${seed}'}"]).data.root == str(
+        tmp_path / "${seed}"
+    )
 
 
 def test_commas_sweep_unless_the_whole_is_a_path(tmp_path):
@@ -54,21 +58,10 @@ def test_commas_sweep_unless_the_whole_is_a_path(tmp_path):
     "choice", [f"{group}={path.stem}" for group, files in options(CONF).items() for path in files]
 )
 def test_every_option_composes_and_passes_the_check(choice):
-    cfg = compose([choice, *["data.train._target_=builtins.list"] * (choice == "data=custom")])
+    needed = {"data=custom": "data.train._target_=builtins.list"}
+    cfg = compose([choice, needed.get(choice, "data.root=folder")])
     check_config(cfg)
     assert cfg.data._target_.startswith("stoker.datamodules.")
-
-
-def test_data_chooses_the_model_and_the_model_its_optimiser_unless_told():
-    def chosen(*overrides):
-        cfg = compose(overrides)
-        return cfg.model.name, cfg.optim._target_.split(".")[-1], cfg.augment.color_jitter
-
-    assert chosen() == ("resnet9", "sgd", 0)
-    assert chosen("data=image_folder") == ("resnet18.a1_in1k", "adamw", 0.4)
-    assert chosen("model=timm") == ("resnet18.a1_in1k", "adamw", 0)
-    assert chosen("data=image_list", "model=cifar_resnet", "augment=none") == ("resnet9", "sgd", 0)
-    assert chosen("optim=adamw") == ("resnet9", "adamw", 0)
 
 
 @pytest.mark.parametrize(
@@ -79,14 +72,14 @@ def test_data_chooses_the_model_and_the_model_its_optimiser_unless_told():
         ("loader.num_worker=2", "Did you mean loader.num_workers?"),
         ("data.batch_size=2", "Did you mean loader.batch_size?"),
         ("+loader.workers=2", "Did you mean loader.num_workers?"),
-        ("+data.image_sise=2", "Did you mean data.image_size?"),
+        ("+data.val_shore=2", "Did you mean data.val_share?"),
         ("loader.num_workers=0,2", "add -m"),
         ("cifar", "Write key=value"),
         ("loader.num_workers=-1", "loader.num_workers=-1 is not valid"),
         ("loader.batch_size=0", "loader.batch_size=0 is not valid"),
         ("loader.engine=thread", "'threads' or 'processes'"),
         ("data.val_share=1", "less than 1"),
-        ("data.image_size=big", "data.image_size=big is not valid"),
+        ("model.width=big", "model.width=big is not valid"),
         ("data.cache=ram", "'memory'"),
         ("optim.lr=fast", "optim.lr=fast is not valid"),
         ("seed=null", "seed=null is not valid"),
@@ -98,5 +91,5 @@ def test_data_chooses_the_model_and_the_model_its_optimiser_unless_told():
 )
 def test_mistakes_are_explained(override, message):
     with pytest.raises(UserError) as raised:
-        check_config(compose([override]))
+        check_config(compose(["data=arrays", override]))
     assert message in str(raised.value)

@@ -1,10 +1,14 @@
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import stoker
 from stoker import UserError
+
+from own_data import Points
 
 POINTS = ("data=custom", "data.train._target_=own_data.Points", "loader.batch_size=8")
 
@@ -109,3 +113,15 @@ def test_the_regression_example_learns_and_assumes_no_classes():
     )
     assert result["metrics"]["test_mae"] < 0.5  # Guessing the mean would be off by about 3.
     assert not result["data"]["classes"] and not Path("run/classes.csv").exists()
+
+
+@pytest.mark.parametrize("suits_threads", [True, False])
+def test_a_dataset_from_a_notebook_cell_gets_threads_or_the_reason_why_not(
+    monkeypatch, custom, suits_threads
+):
+    cell = type("Cell", (Points,), {"__module__": "__main__", "suits_threads": suits_threads})
+    monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(Cell=cell))
+    data = custom("data.train._target_=__main__.Cell", "loader=windows_safe")
+    assert (data.settings.engine, data.settings.num_workers > 0) == ("threads", suits_threads)
+    assert suits_threads or "suits_threads = True" in data.settings.describe()
+    assert len(epoch(data.train_dataloader())) > 1

@@ -1,71 +1,20 @@
 """Each of the doctor's checks passes on a healthy setup, and fails on a planted fault."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
 
-import stoker
-from fixtures import PLANTED, TINY_RUN, write_dataset
 from stoker.diagnosis import host_checks, worker_checks
 from stoker.loading.host import Host
 from stoker.loading.settings import LoaderRequest, Workload, resolve
-from stoker.tasks.run import exit_status
-from text_fixtures import as_csv, reviews, write
+
+from fixtures import PLANTED, doctor, failed
 
 HOST = Host("Linux", ("fork", "spawn"), 8, 16 * 10**9, 10**9, "cpu")
 SETTINGS = resolve(LoaderRequest(engine="processes", num_workers=16), HOST, Workload(True, 10**7))
 HEALTHY = (*PLANTED, "+data.val={_target_: own_data.Planted, start: 100}", "optim.lr=0.01")
-
-
-def doctor(*overrides):
-    return stoker.run("task=doctor", *overrides)
-
-
-def failed(result):
-    return {name: c["text"] for name, c in result["checks"].items() if c["status"] == "fail"}
-
-
-def test_healthy_images_pass_and_are_pictured(pets):
-    result = doctor("data=image_folder", f"data.root={pets}", *TINY_RUN, "run_dir=run")
-    assert (result["status"], failed(result)) == ("finished", {})
-    assert {"worker", "learning", "overlap", "last batch"} <= result["checks"].keys()
-    assert "images-" in result["checks"]["cache"]["text"]
-    assert Image.open("run/batches.png").width > 500
-
-
-@pytest.mark.parametrize("kind", ["text", "text_stream"])
-def test_texts_are_decoded_and_one_in_two_splits_is_named(tmp_path, kind):
-    write(tmp_path / "d/train.csv", as_csv(reviews(60)))
-    write(tmp_path / "d/val.csv", as_csv([*reviews(9, seed=1, longest=60), reviews(60)[7]]))
-    result = doctor(
-        f"data={kind}", f"data.root={tmp_path / 'd'}", "model=text_scratch", "loader=notebook"
-    )
-    assert list(failed(result)) == ["overlap"] and reviews(60)[7][0] in failed(result)["overlap"]
-    assert " film" in result["checks"]["picture"]["text"]
-
-
-def test_a_copied_and_then_a_broken_image_are_named(tmp_path):
-    root = write_dataset(tmp_path / "pets")
-    command = (
-        "data=image_folder",
-        f"data.root={root}",
-        "data.val_share=0",
-        *TINY_RUN,
-        "loader=notebook",
-    )
-    shutil.copy(root / "train/cat/3.png", root / "test/cat/copy.png")
-    assert "copy.png = " in failed(doctor(*command))["overlap"]
-    (root / "test/dog/1.png").write_bytes(b"")
-    for cache in ("auto", "none"):
-        assert (
-            "1.png: the file is empty"
-            in failed(doctor(*command, f"data.cache={cache}"))["readable"]
-        )
-    assert exit_status(lambda: doctor(*command)) == 2
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import torch
 
-from fixtures import python
-from planted import Probe
 from stoker import UserError
 from stoker.loading.host import detect_host
 from stoker.loading.loader import Loader, make_engine
 from stoker.loading.plan import Plan, Sequential
 from stoker.loading.settings import LoaderRequest, Workload, resolve
+
+from fixtures import PLANTED, python
+from planted import Probe
 
 ROWS = [[n, n + 1] for n in range(0, 20, 2)]
 POOLS = ["threads", "processes"]
@@ -176,11 +177,11 @@ def test_a_class_from_a_notebook_cell_is_named_before_any_worker_starts(loaders,
         list(loaders("processes", Probe(extra=from_a_cell()), start_method="spawn")[0])
 
 
-def test_a_script_with_no_main_guard_gets_one_message(pets):
+def test_a_script_with_no_main_guard_gets_one_message():
     Path("unguarded.py").write_text(
         "import sys, stoker\n"
         "try:\n"
-        f"    dm = stoker.datamodule('data.root=' + {str(pets)!r}, 'loader.start_method=spawn')\n"
+        f"    dm = stoker.datamodule(*{PLANTED}, 'loader.start_method=spawn')\n"
         "    next(iter(dm.train_dataloader()))\n"
         "except stoker.UserError as error:\n"
         "    sys.exit(str(error))\n",

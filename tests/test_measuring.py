@@ -1,6 +1,5 @@
 """`task=bench`, `task=tune`, and what every run says of its own speed."""
 
-import json
 import math
 import multiprocessing
 import sys
@@ -13,11 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stoker
-from fixtures import PLANTED, TINY_RUN
 from stoker import UserError
 from stoker.diagnosis.search import PREFETCH, WORKERS, Choice, Search
 from stoker.reports.advice import verdict
 from stoker.training.resources import steady_growth, tree_memory
+
+from fixtures import PLANTED
 
 SLOW_DATA = (*PLANTED, "+data.train.delay=0.005", "+data.train.suits_threads=true")
 SLOW_MODEL = (*PLANTED, "~model", "+model={_target_: own_data.SlowNet, delay: 0.05}")
@@ -35,15 +35,6 @@ def test_bench_names_a_delay_in_the_dataset():
 def test_bench_names_a_delay_in_the_model():
     result = stoker.run("task=bench", "task.seconds=1", "loader=single", *SLOW_MODEL)
     assert result["bench"]["bottleneck"] == "model"
-
-
-def test_bench_times_each_stage_of_uncached_images(pets):
-    result = stoker.run(
-        "task=bench", "task.seconds=0.5", f"data.root={pets}", "data.cache=none", *TINY_RUN
-    )
-    assert all(
-        result["bench"]["stage_s"][name] > 0 for name in ("read", "decode", "augment", "transfer")
-    )
 
 
 @given(st.integers(1, 32), st.floats(0.3, 2), st.floats(1, 40), st.booleans())
@@ -128,22 +119,3 @@ def test_only_growth_that_goes_on_is_reported():
     assert steady_growth([gigabyte + n * 10**7 for n in range(100)]) == 6 * 10**8
     assert not steady_growth([gigabyte + min(n, 40) * 10**8 for n in range(100)])  # A cache fills.
     assert not steady_growth([gigabyte + n % 10 * 10**8 for n in range(100)])
-
-
-def test_the_trace_names_the_loaders_stages(pets):
-    stoker.run(
-        f"data.root={pets}",
-        *TINY_RUN,
-        "loader.batch_size=2",
-        "trainer.profiler=pytorch",
-        "trainer.max_epochs=1",
-        "run_dir=run",
-    )
-    events = [
-        e
-        for path in Path("run").glob("*.pt.trace.json")
-        for e in json.loads(path.read_bytes())["traceEvents"]
-    ]
-    assert {"loader/read", "loader/augment", "loader/transfer"} <= {
-        event.get("name") for event in events
-    }

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from fixtures import PLANTED, TRAIN_PY, python, table
 from stoker.reports.ranking import Job, Ranking
 from stoker.reports.sweep import report_sweep
+
+from fixtures import PLANTED, TRAIN_PY, python, table
 
 SHORT = (*PLANTED, "trainer.max_epochs=1", "run_dir=扫 1")
 

@@ -1,4 +1,4 @@
-# Also log to Weights & Biases. Needs `pip install wandb`.
-_target_: lightning.pytorch.loggers.WandbLogger
+# Also log to Weights & Biases. Needs the extra `wandb`.
+_target_: stoker.training.trackers.wandb
 project: stoker
 offline: false

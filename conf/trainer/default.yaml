@@ -1,4 +1,5 @@
-# Arguments of lightning.Trainer. Add any other with a plus, as in +trainer.deterministic=true.
+# One device, the best that there is.
+# These are arguments of lightning.Trainer. Add any other as in +trainer.deterministic=true.
 max_epochs: 10
 max_steps: -1
 limit_train_batches: null

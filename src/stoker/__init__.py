@@ -1,4 +1,4 @@
-"""Stoker's Python interface. Its functions take the command line's overrides.
+"""The Python interface. Its functions take the command line's overrides.
 
 Worker processes import this file, so everything heavy is imported inside the functions.
 """
@@ -22,44 +22,47 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 def run(*overrides: str) -> dict[str, Any]:
     """Run a task, as `python train.py` does, and return the contents of its `result.json`."""
+    _begin()
     from stoker.config.compose import compose
     from stoker.config.overrides import quote_override
-    from stoker.loading.main_guard import exit_if_unguarded
     from stoker.tasks.resume import recalled, remember
     from stoker.tasks.run import run_task
 
-    exit_if_unguarded()
     whole = recalled([quote_override(override, sweeping=False) for override in overrides])
     return run_task(remember(compose(whole), whole))
 
 
 def load(checkpoint: str | os.PathLike[str], *overrides: str) -> "Predictor":
     """A run's best model, or a file's, as a function from inputs to labels and scores."""
-    from stoker.config.check import check_config
-    from stoker.config.compose import compose
-    from stoker.console import log_to_console
+    _begin(may_be_in_worker=True)
     from stoker.tasks.predict import Predictor
     from stoker.tasks.stored import StoredRun
 
-    log_to_console()
     stored = StoredRun(os.fspath(checkpoint))
-    cfg = compose([f"data={stored.data_option}", *overrides])
-    check_config(cfg)
-    return Predictor(stored, cfg)
+    return Predictor(stored, _checked_config(f"data={stored.data_option}", *overrides))
 
 
 def datamodule(*overrides: str) -> "DataModule":
     """The data module that a run would use, prepared and set up for every split."""
-    from stoker.loading.main_guard import exit_if_unguarded
-
-    exit_if_unguarded()
-
-    from stoker.config.check import check_config
-    from stoker.config.compose import compose
-    from stoker.console import log_to_console
+    _begin()
     from stoker.tasks.parts import make_datamodule
 
+    return make_datamodule(_checked_config(*overrides))
+
+
+def _begin(may_be_in_worker: bool = False) -> None:
+    from stoker.console import log_to_console
+    from stoker.loading.main_guard import exit_if_unguarded
+
+    if not may_be_in_worker:
+        exit_if_unguarded()
     log_to_console()
+
+
+def _checked_config(*overrides: str) -> Any:
+    from stoker.config.check import check_config
+    from stoker.config.compose import compose
+
     cfg = compose(overrides)
     check_config(cfg)
-    return make_datamodule(cfg)
+    return cfg

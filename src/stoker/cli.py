@@ -34,7 +34,7 @@ def main(conf: Path = CONF) -> int:
         print(help_text(conf, "python train.py" if program.endswith(".py") else command))
         return 0
 
-    sys.path.append(os.getcwd())  # For the user's own modules, when Stoker is installed.
+    sys.path.append(os.getcwd())  # For the user's own modules, once this is installed.
     sweeping = any(item in _SWEEP_FLAGS or item.startswith("sweep=") for item in arguments)
     arguments = [quote_override(item, sweeping) for item in arguments if item not in _SWEEP_FLAGS]
     try:

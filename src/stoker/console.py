@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +44,11 @@ def as_command(words: Iterable[str]) -> str:
     return " ".join(w if re.fullmatch(r"[\w=.:/\\+-]+", w) else f'"{w}"' for w in words)
 
 
+def own_command(arguments: Iterable[str]) -> str:
+    """The command that runs this program with these arguments."""
+    return f"{os.environ.get(COMMAND, 'python train.py')} {as_command(arguments)}".strip()
+
+
 def progress_bar(label: str, total: int | None, **options: Any) -> tqdm:
     """A bar with the time left. It shows on terminals and in notebooks, and stays out of pipes."""
     hidden = False if "ipykernel" in sys.modules else None
@@ -63,6 +69,7 @@ class _Console(logging.Handler):
 
 def log_to_console() -> None:
     """Show the package's messages, whatever the console's encoding. Safe to call again."""
+    warnings.filterwarnings("ignore", "IProgress not found")  # Our bars need no notebook widgets.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -8,10 +8,27 @@ from stoker.console import log
 from stoker.errors import UserError, some_of
 
 NO_LABEL = -1
+_WHOLE_NUMBER = re.compile(r"\A(-?[0-9]+)\.0+\Z")
 
 
 def is_integer(label: str) -> bool:
     return re.fullmatch(r"-?[0-9]{1,18}", label) is not None
+
+
+def label_of_cell(text: str) -> str:
+    """pandas writes 1 as 1.0, in a column that has a gap."""
+    return _WHOLE_NUMBER.sub(r"\1", text) if "." in text else text
+
+
+def label_of_value(value: object) -> str:
+    """An array's element as a label."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def is_heavily_imbalanced(class_sizes: Sequence[int]) -> bool:
+    return max(class_sizes) >= 10 * min(class_sizes)
 
 
 def order_classes(labels: Iterable[str], where: str, advice: str) -> list[str]:

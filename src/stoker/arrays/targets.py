@@ -7,7 +7,7 @@ import numpy as np
 from stoker.arrays.files import StoredArray
 from stoker.console import say
 from stoker.errors import UserError
-from stoker.labels import label_numbers, order_classes
+from stoker.labels import label_numbers, label_of_value, order_classes
 
 Kind = Literal["auto", "classes", "values"]
 
@@ -36,7 +36,7 @@ def read_targets(
                 "For several numbers a sample, pass data.targets=values module=regressor."
             )
         unique, places = np.unique(values, return_inverse=True)
-        names = [_name(value) for value in unique.tolist()]
+        names = [label_of_value(value) for value in unique.tolist()]
         classes = classes or order_classes(names, str(stored[split]), "Check data.targets_key.")
         numbers = label_numbers(names, classes, split, str(stored[split]))
         labels[split] = np.array([numbers[name] for name in names], np.int64)[places]
@@ -59,9 +59,3 @@ def _looks_like_classes(values: np.ndarray) -> bool:
     if values.ndim != 1 or values.dtype.kind != "f":
         return values.ndim == 1
     return bool((values % 1 == 0).all()) and len(np.unique(values)) <= min(100, len(values) / 2)
-
-
-def _name(value: object) -> str:
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -18,6 +18,7 @@ _WITHOUT_TARGET: dict[str, Any] = {
     "seed": Annotated[int, Ge(0), Lt(2**32)],
     "task.seconds": Annotated[float, Gt(0)] | None,
     "task.name": Annotated[str, Field(pattern=r"^\w[\w-]*$")] | None,
+    "compile": bool,
     "save_minutes": Annotated[float, Ge(0)],
     "allow_targets": list[str],
     "trainer.num_nodes": Annotated[int, Ge(1)],

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from stoker.config.overrides import quote_override, quoted
+from stoker.console import log
 from stoker.errors import UserError, did_you_mean
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -25,6 +27,15 @@ def options(conf: Path) -> dict[str, list[Path]]:
     """The files of each config group."""
     groups = {group.name: sorted(group.glob("[!_]*.yaml")) for group in sorted(conf.iterdir())}
     return {group: files for group, files in groups.items() if files}
+
+
+def all_options(conf: Path) -> dict[str, list[Path]]:
+    """With those in the current folder's `conf`."""
+    groups = options(conf)
+    for group, files in (options(Path("conf")) if Path("conf").is_dir() else {}).items():
+        taken = {path.name for path in groups.setdefault(group, [])}
+        groups[group] += [path for path in files if path.name not in taken]
+    return groups
 
 
 def compose(overrides: Sequence[str], conf: Path = CONF) -> DictConfig:
@@ -43,7 +54,16 @@ def own_conf(overrides: Sequence[str], conf: Path) -> list[str]:
     is_set = any(override.startswith("hydra.searchpath=") for override in overrides)
     if is_set or not folder.is_dir() or folder == conf.resolve():
         return []
+    _warn_of_hidden_options(folder, conf)
     return [f"hydra.searchpath=[{quoted(f'file://{folder.as_posix()}')}]"]
+
+
+@cache
+def _warn_of_hidden_options(own: Path, conf: Path) -> None:
+    for path in (path for files in options(own).values() for path in files):
+        built_in = conf / path.relative_to(own)
+        if built_in.exists() and built_in.read_bytes() != path.read_bytes():
+            log.warning(f"{path} is not used, as a built-in option has its name. Rename it.")
 
 
 @contextmanager
@@ -59,7 +79,7 @@ def _explain(error: Exception, overrides: Sequence[str], conf: Path) -> str:
     message = str(error).strip()
     if isinstance(error, MissingConfigException):
         group, _, typed = (error.missing_cfg_file or "").rpartition("/")
-        if known := [path.stem for path in options(conf).get(group, ())]:
+        if known := [path.stem for path in all_options(conf).get(group, ())]:
             hint = did_you_mean(typed, known, f"{group}=")
             hint = " task=tune writes it, into the current folder." if typed == "tuned" else hint
             return f"There is no {group}={typed}.{hint} The options are {', '.join(known)}."
@@ -75,7 +95,7 @@ def _explain(error: Exception, overrides: Sequence[str], conf: Path) -> str:
 
 
 def _suggest_key(key: str, overrides: Sequence[str], conf: Path) -> str:
-    groups = options(conf)
+    groups = all_options(conf)
     choices = [item.partition(",")[0] for item in overrides if item.partition("=")[0] in groups]
     try:
         cfg = _compose(choices, conf)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stoker.config.compose import options
+from stoker.config.compose import all_options
 
 _USAGE = """\
 usage: {command} [group=option ...] [key=value ...]
@@ -19,18 +19,18 @@ examples:
 
 common keys:
   data.root  data.image_size  data.cache  data.on_error  loader.batch_size  loader.num_workers
-  model.name  optim.lr  trainer.max_epochs  trainer.accelerator  seed  run_dir
+  compile  model.name  optim.lr  trainer.max_epochs  trainer.accelerator  seed  run_dir
 """
 
 
 def help_text(conf: Path, command: str) -> str:
     lines = [_USAGE.format(command=command)]
-    for group, files in options(conf).items():
+    for group, files in all_options(conf).items():
         lines.append(f"{group}=")
         lines += [f"  {path.stem:<15} {_first_comment(path)}" for path in files]
     return "\n".join(lines)
 
 
 def _first_comment(path: Path) -> str:
-    lines = path.read_text(encoding="utf-8-sig").splitlines()
+    lines = path.read_text("utf-8-sig", "replace").splitlines()
     return next((s[2:] for s in lines if s.startswith("# ") and "@package" not in s), "")

@@ -72,3 +72,9 @@ def text_of(override: str) -> str | None:
         value = OverridesParser.create().parse_override(override).value()
         return value if isinstance(value, str) else None
     return None
+
+
+def as_typed(override: str) -> str:
+    """An override without the quotes that `quote_override` would add to it."""
+    bare = f"{override.partition('=')[0]}={text_of(override)}"
+    return bare if quote_override(bare, sweeping=False) == override else override

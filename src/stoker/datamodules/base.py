@@ -142,9 +142,10 @@ class DataModule(LightningDataModule):
         fetchers: Mapping[str, Fetcher],
         batch_bytes: int,
         nearly_free: bool = False,
+        from_a_cell: bool = False,
     ) -> None:
         suits_threads = all(fetcher.suits_threads for fetcher in fetchers.values())
-        self.workload = Workload(suits_threads, batch_bytes, nearly_free)
+        self.workload = Workload(suits_threads, batch_bytes, nearly_free, from_a_cell)
         self.plans, self.fetchers = dict(plans), dict(fetchers)
         self.use(self.request)
 
@@ -223,17 +224,17 @@ class DataModule(LightningDataModule):
         return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.completed
 
 
-def list_faults(faults: list[str], count: int | None = None) -> str:
-    """`count` is for a list that was cut short."""
+def report_faults(faults: list[str], skip: bool = False, count: int | None = None) -> None:
+    """Refuse the samples that cannot be read, or warn. `count` is for a list that was cut short."""
+    if not faults:
+        return
     count = count or len(faults)
     more = [f"and {count - len(faults):,} more"] if count > len(faults) else []
     title = f"{count:,} sample{'s' * (count > 1)} that cannot be read:"
-    return "\n  ".join([title, *faults, *more])
-
-
-def refuse_faults(faults: list[str], count: int | None = None) -> None:
-    if faults:
+    listed = "\n  ".join([title, *faults, *more])
+    if not skip:
         raise UserError(
-            f"The data has {list_faults(faults, count)}\n"
+            f"The data has {listed}\n"
             "Mend or replace them, or pass data.on_error=skip to go on without them."
         )
+    log.warning(f"Skipping {listed}")

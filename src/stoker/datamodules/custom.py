@@ -17,6 +17,7 @@ from stoker.loading.balance import Weighted
 from stoker.loading.batch import tensor_bytes
 from stoker.loading.datasets import BatchSamplerPlan, DatasetFetcher, TorchSampler
 from stoker.loading.host import Host
+from stoker.loading.pickling import is_from_a_cell
 from stoker.loading.plan import Schedule, hold_out
 from stoker.loading.settings import LoaderRequest
 from stoker.loading.worker import fetch_here
@@ -69,9 +70,9 @@ class CustomDataModule(DataModule):
         plans["train"] = self._training_plan(fetchers["train"], labels[fetchers["train"].items])
         rows = np.arange(min(2, self.summary.counts["train"]))
         self._example = fetch_here(fetchers["train"], rows)
-        self.serve(
-            plans, fetchers, tensor_bytes(self._example) * self.request.batch_size // len(rows)
-        )
+        batch_bytes = tensor_bytes(self._example) * self.request.batch_size // len(rows)
+        from_a_cell = any(map(is_from_a_cell, [*self.datasets.values(), self.collate]))
+        self.serve(plans, fetchers, batch_bytes, from_a_cell=from_a_cell)
 
     def model_facts(self) -> dict[str, Any]:
         facts, batch = super().model_facts(), self._example

@@ -11,7 +11,7 @@ import numpy as np
 from annotated_types import Ge, Gt, Lt
 
 from stoker.console import log
-from stoker.datamodules.base import DataModule, DataSummary, list_faults, refuse_faults
+from stoker.datamodules.base import DataModule, DataSummary, report_faults
 from stoker.errors import SampleError, UserError, some_of
 from stoker.images.augment import Augment, ImageFetcher
 from stoker.images.crops import Size
@@ -92,7 +92,7 @@ class ImageDataModule(DataModule):
             return
         self.found = found = self.reader(self.locations)
         if self.on_error == "raise":
-            refuse_faults([line for listing in found.splits.values() for line in listing.bad_lines])
+            report_faults([line for listing in found.splits.values() for line in listing.bad_lines])
         classes = find_classes(found)
         self.splits: dict[str, Split] = {}
         for name, listing in found.splits.items():
@@ -156,7 +156,7 @@ class ImageDataModule(DataModule):
     def on_sample_error(self, error: SampleError) -> None:
         """With no cache, a bad file shows up in mid-run. Find all the others before stopping."""
         log.warning(f"{error} Checking every image now.")
-        refuse_faults([text for faults in self._unreadable().values() for text in faults.values()])
+        report_faults([text for faults in self._unreadable().values() for text in faults.values()])
 
     def _serve_splits(self) -> None:
         plans, fetchers = {}, {}
@@ -202,10 +202,7 @@ class ImageDataModule(DataModule):
             skipped += faults.values()
             split = self.splits[name]
             self.splits[name] = split.only(~np.isin(split.rows, list(faults)))
-        if self.on_error == "raise":
-            refuse_faults(skipped)
-        if skipped:
-            log.warning(f"Skipping {list_faults(skipped)}")
+        report_faults(skipped, skip=self.on_error == "skip")
         if lost := before - set(self.splits["train"].labels.tolist()):
             names = some_of(classes[label] for label in sorted(lost))
             raise UserError(

@@ -11,7 +11,7 @@ import numpy as np
 from annotated_types import Ge, Lt
 
 from stoker.console import log
-from stoker.datamodules.base import DataModule, DataSummary, list_faults, refuse_faults
+from stoker.datamodules.base import DataModule, DataSummary, report_faults
 from stoker.errors import UserError
 from stoker.loading import cache as caching
 from stoker.loading.host import Host
@@ -122,10 +122,7 @@ class TextDataModule(DataModule):
         corpus = read_corpus(files, self.sniffer, self.store)
         faults = [fault for scan in corpus.scans.values() for fault in scan.faults]
         fault_count = sum(scan.fault_count for scan in corpus.scans.values())
-        if self.on_error == "raise":
-            refuse_faults(faults, fault_count)
-        elif faults:
-            log.warning(f"Skipping {list_faults(faults, fault_count)}")
+        report_faults(faults, self.on_error == "skip", fault_count)
         first = files["train"][0]
         classes, numbers = corpus.number_labels(self._class_file(first), self.sniffer.encoding)
         self.numbers = numbers

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from stoker.console import progress_bar
 from stoker.datamodules.base import DataModule
 from stoker.diagnosis.findings import Finding
 from stoker.errors import some_of
+from stoker.labels import is_heavily_imbalanced
 from stoker.loading.batch import Batch, same_tensors, tensors_in
 from stoker.loading.plan import Step
 from stoker.loading.worker import fetch_here
-from stoker.text.stream import TextStream
 
-HEAVY_IMBALANCE = 10
 LEAK_SHARE = 0.01  # Real datasets repeat a few samples by chance.
 
 Identities = dict[str, np.ndarray]  # For each split, a hash and a row for each sample.
@@ -54,7 +54,7 @@ def class_counts(data: DataModule, corrected: bool) -> Finding:
     if empty := [name for name, count in zip(data.classes, sizes, strict=True) if not count]:
         return Finding("fail", f"nothing to train on for {some_of(empty)}. Add some, or drop them.")
     found = f"{len(sizes):,} classes, from {max(sizes):,} samples to {min(sizes):,}"
-    if max(sizes) >= HEAVY_IMBALANCE * min(sizes) and not corrected:
+    if is_heavily_imbalanced(sizes) and not corrected:
         return Finding("warn", f"{found}. Try correction=deferred.")
     return Finding("pass", found)
 
@@ -118,7 +118,7 @@ def value_range(prepared: Any) -> Finding:
 
 def last_batch(data: DataModule, module: nn.Module) -> Finding:
     plan = data.plans["train"]
-    is_stream = isinstance(plan, TextStream)  # Its steps are pieces, and its batches as a plan's.
+    is_stream = isinstance(plan, IterableDataset)  # Its steps are pieces, not batches.
     smallest = data.request.batch_size if is_stream else min(len(s.rows) for s in plan.steps(0))
     has_norm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in module.modules())
     if has_norm and smallest == 1:
@@ -158,7 +158,7 @@ def _first_steps(data: DataModule, split: str, epoch: int) -> list[Step]:
 
 
 def _first_rows(data: DataModule, split: str, epoch: int) -> list[Any]:
-    if isinstance(data.plans[split], TextStream):  # Its buffer shuffles after the steps are run.
+    if isinstance(data.plans[split], IterableDataset):  # It shuffles after its steps are run.
         with closing(iter(replace(data.loaders[split], epoch=epoch))) as batches:  # type: ignore[type-var]
             return [batch["index"].tolist() for batch in islice(batches, 20)]
     return [step.rows.tolist() for step in _first_steps(data, split, epoch)]

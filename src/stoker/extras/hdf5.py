@@ -14,6 +14,7 @@ from stoker.extras.handles import Handle
 from stoker.extras.stores import found_in, library, only_store, stores_by_split
 from stoker.images.decode import Unreadable, decode_file, reduced
 from stoker.images.sources import Found, Listing
+from stoker.labels import label_of_value
 from stoker.layout import Locations, split_named
 from stoker.loading.cache import fingerprint
 from stoker.loading.stages import stage
@@ -147,10 +148,5 @@ def _missing(handle: Handle, role: str, name: str) -> UserError:
 
 
 def _text(label: Any) -> str:
-    if isinstance(label, bytes):
-        return label.decode(errors="backslashreplace").strip()
-    return (
-        ""
-        if label != label
-        else str(int(label) if isinstance(label, float) and label.is_integer() else label)
-    )
+    """A NaN stands for no label, and strings of a fixed width are padded."""
+    return "" if label != label else label_of_value(label).strip()

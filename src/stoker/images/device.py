@@ -23,6 +23,10 @@ class ModelInputs:
     std: Annotated[Sequence[Annotated[float, Gt(0)]], Len(3, 3)] = (0.229, 0.224, 0.225)
     channels_last: bool = False  # Faster for most convolutions, but `x.view(n, -1)` fails on it.
 
+    @classmethod
+    def among(cls, values: dict[str, Any]) -> "ModelInputs":
+        return cls(**{key: values[key] for key in values.keys() & cls.__annotations__.keys()})
+
 
 def normalize(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
     """NCHW values from 0 to 255 become normalised floats."""

@@ -1,7 +1,6 @@
 """Read splits that are given as lists of images."""
 
 import os
-import re
 import unicodedata
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from stoker.console import say
 from stoker.errors import UserError, some_of
 from stoker.images.listfile import Line, ListFormat, parse_list
 from stoker.images.sources import Files, Found, Listing
+from stoker.labels import label_of_cell
 from stoker.layout import Locations, by_split, contents
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
@@ -100,7 +100,7 @@ def _listing(path: Path, lines: list[Line], folder: Path, split: str) -> Listing
             bad_lines.append(f"{path}, line {line.number}: {problem}")
         else:
             paths.append(located)
-            labels.append(re.sub(r"^(-?\d+)\.0+$", r"\1", line.label))  # pandas writes 3 as 3.0.
+            labels.append(label_of_cell(line.label))
     return Listing(str(path), Files(paths), labels if labelled else None, bad_lines)
 
 

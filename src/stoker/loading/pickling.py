@@ -14,6 +14,12 @@ _REMEDY = (
 )
 
 
+def is_from_a_cell(value: object) -> bool:
+    """Whether a class, function or instance was defined where no spawned worker can import it."""
+    in_main = getattr(value, "__module__", None) == "__main__"
+    return in_main and not hasattr(sys.modules["__main__"], "__file__")
+
+
 def pickle_for_workers(value: object) -> bytes:
     buffer = io.BytesIO()
     pickler = _Pickler(buffer)
@@ -37,7 +43,7 @@ class _Pickler(pickle.Pickler):
         name = f"{value.__module__}.{value.__qualname__}"
         if "<" in name:
             cause = "it is a lambda, or was defined inside a function"
-        elif value.__module__ == "__main__" and not hasattr(sys.modules["__main__"], "__file__"):
+        elif is_from_a_cell(value):
             cause = "it was defined in a notebook or at a prompt"
         else:
             return NotImplemented

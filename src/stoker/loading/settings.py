@@ -19,6 +19,10 @@ Positive = Annotated[int, Ge(1)]
 # torch's DLLs in each one, and fails with error 1455 when that runs out.
 PROCESS_RAM = {"Windows": 2_000_000_000, "other": 500_000_000}
 WORKERS_A_DEVICE = 4
+_CELL_ADVICE = (
+    "a Dataset from a notebook's cell gets threads if it draws from no global random generator "
+    "and says suits_threads = True, and processes once it is in a .py file"
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Workload:
     suits_threads: bool
     batch_bytes: int
     nearly_free: bool = False  # Making a batch costs less than handing it between threads.
+    from_a_cell: bool = False  # It runs code that only a forked process would have.
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Settings:
 
 
 def resolve(request: LoaderRequest, host: Host, workload: Workload) -> Settings:
-    engine, why_engine = _engine(request, workload)
+    engine, why_engine = _engine(request, host, workload)
     start_method = _start_method(request, host) if engine == "processes" else None
     room = Room(host, workload.batch_bytes, start_method)
     workers, why_workers = _workers(request, host, workload, room)
@@ -156,7 +161,7 @@ class Room:
 
 
 def _engine(
-    request: LoaderRequest, workload: Workload
+    request: LoaderRequest, host: Host, workload: Workload
 ) -> tuple[Literal["threads", "processes"], str]:
     if request.engine != "auto":
         return request.engine, "as asked"
@@ -166,6 +171,8 @@ def _engine(
         return "processes", "a setting that only processes have was given"
     if workload.suits_threads:
         return "threads", "this pipeline releases the GIL"
+    if workload.from_a_cell and _start_method(request, host) != "fork":
+        return "threads", "a spawned process cannot see what a notebook's cell defined"
     return "processes", "this pipeline may use global random generators"
 
 
@@ -190,7 +197,8 @@ def _workers(request: LoaderRequest, host: Host, workload: Workload, room: Room)
     if room.start_method and request.prefer.max_processes:
         limits.append((request.prefer.max_processes, "the preset's limit on processes"))
     if request.engine == "auto" and not room.start_method and not workload.suits_threads:
-        limits.append((0, "threads would make these transforms unrepeatable"))
+        why = "threads would make these transforms unrepeatable"
+        limits.append((0, _CELL_ADVICE if workload.from_a_cell else why))
     workers, why = min(limits, key=lambda limit: limit[0])
 
     least_prefetch = request.prefetch_factor if isinstance(request.prefetch_factor, int) else 1

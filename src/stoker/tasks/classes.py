@@ -7,12 +7,11 @@ from lightning.pytorch import LightningModule
 
 from stoker.console import log, say
 from stoker.datamodules.base import DataModule
+from stoker.labels import is_heavily_imbalanced
 from stoker.loading.balance import Weighted
 from stoker.models.class_scores import size_groups
 from stoker.models.classifier import Classifier
 from stoker.reports.classes import ClassReport
-
-HEAVY_IMBALANCE = 10
 
 
 def say_balance(datamodule: DataModule, module: LightningModule) -> None:
@@ -28,7 +27,7 @@ def say_balance(datamodule: DataModule, module: LightningModule) -> None:
         )
     elif corrections:
         say("balance", f"{spread}, corrected by {corrections[0]}")
-    elif max(sizes) >= HEAVY_IMBALANCE * min(sizes):
+    elif is_heavily_imbalanced(sizes):
         say("balance", f"{spread}, with no correction: try correction=deferred")
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from lightning.pytorch import LightningModule, seed_everything
-from omegaconf import DictConfig
+from lightning.pytorch import Callback, LightningModule, seed_everything
+from omegaconf import DictConfig, OmegaConf
 
 from stoker.console import log
 from stoker.datamodules.base import DataModule
@@ -26,14 +26,17 @@ def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **gi
 
     Of those that are `offered`, it gets the ones that it names and that have no setting.
     """
+    node = OmegaConf.select(cfg, key)
+    if not isinstance(node, DictConfig) or "_target_" not in node:
+        raise UserError(f"`{key}` has no _target_. Name the class or function that makes it.")
     try:
         # Hydra would turn a dataclass among its own arguments back into a dict.
-        make = instantiate(cfg[key], _partial_=True, _convert_="all")
+        make = instantiate(node, _partial_=True, _convert_="all")
     except InstantiationException as error:
         if isinstance(error.__cause__, UserError):
             raise error.__cause__ from None
         raise UserError(f"The settings under `{key}` do not work. {error}") from error
-    if cfg[key].get("_partial_"):
+    if node.get("_partial_"):
         return make
     parameters = inspect.signature(make).parameters
     named = {name for name in parameters if name not in make.keywords}
@@ -49,11 +52,13 @@ def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **gi
                 "This data has no classes. For numbers, pass module=regressor. "
                 "If it is your own Dataset, and has classes, set data.classes."
             )
-        raise UserError(f"{cfg[key]._target_} cannot be built: {error}. {advice}") from error
+        raise UserError(f"{node._target_} cannot be built: {error}. {advice}") from error
     try:
         return make(**given)
     except ModuleNotFoundError as error:  # Such as a tracker's client.
-        raise UserError(f"The chosen {key} needs a package that is missing. {error}") from error
+        extras = [n for n in ("mlflow", "tensorboard", "wandb") if n in node._target_.lower()]
+        fix = f'Run: python -m pip install -e ".[{extras[0]}]"' if extras else error
+        raise UserError(f"The chosen {key} needs a package that is missing. {fix}") from error
 
 
 def make_datamodule(cfg: DictConfig, inputs: Any = None) -> DataModule:
@@ -76,7 +81,19 @@ def make_datamodule(cfg: DictConfig, inputs: Any = None) -> DataModule:
 def make_module(cfg: DictConfig, datamodule: DataModule, network: Any = None) -> LightningModule:
     facts = datamodule.model_facts()
     network = build(cfg, "model", facts) if network is None else network
+    if cfg.get("compile"):
+        network.compile()  # In place, so the weights keep their names.
     return build(cfg, "module", facts, network=network, optim=build(cfg, "optim"))
+
+
+def make_callbacks(cfg: DictConfig) -> list[Callback]:
+    """Those under `callbacks`. One that is set to null is left out."""
+    listed = cfg.get("callbacks") or {}
+    made = {name: build(cfg, f"callbacks.{name}") for name in listed if listed[name] is not None}
+    for name, callback in made.items():
+        if not isinstance(callback, Callback):
+            raise UserError(f"callbacks.{name}._target_ must make a lightning.pytorch.Callback.")
+    return list(made.values())
 
 
 def describe(datamodule: DataModule, run_dir: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Take up an earlier run: its folder, its config, and what may and may not have changed."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -157,8 +158,13 @@ def _folder_of(path: Path) -> Path:
 
 def _stored_config(folder: Path) -> dict[str, Any]:
     try:
-        return yaml.safe_load((folder / "config.yaml").read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        text = (folder / "config.yaml").read_text(encoding="utf-8-sig")
+        saved_by = yaml.safe_load(text)["task"]["_target_"].partition(".")[0]  # It may be renamed.
+        own = rf"\1{__name__.partition('.')[0]}."
+        return yaml.safe_load(
+            re.sub(rf"((?:_target_|backend): ){re.escape(saved_by)}\.", own, text)
+        )
+    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
         raise UserError(
             f"{folder / 'config.yaml'} cannot be read, so the run cannot be resumed. "
             + _NEW_RUN.format(folder=folder)

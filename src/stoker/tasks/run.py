@@ -17,6 +17,7 @@ from stoker.console import is_first_rank, log, log_to_console, log_to_file
 from stoker.errors import UserError
 from stoker.tasks import ranks, resume
 from stoker.tasks.folder import claim_folder, in_use, read_result, save_config, save_result
+from stoker.tasks.provenance import record_start
 
 
 def run_task(cfg: DictConfig, job_folder: Path | None = None) -> dict[str, Any]:
@@ -97,6 +98,7 @@ def _begin(cfg: DictConfig, job_folder: Path | None, held: ExitStack) -> DictCon
     cfg.run_dir, cfg.run_id = escaped(str(folder)), cfg.run_id or uuid.uuid4().hex[:12]
     if not resume.last_checkpoint(folder).exists():  # A resumed run stores it once it is accepted.
         save_config(cfg, folder)
+    record_start(cfg, folder)
     held.enter_context(resume.result_kept_if_refused(folder))
     speed = read_result(folder).get("speed")  # For a resumed run that has no step left to time.
     save_result(folder, {"status": "running", **({"speed": speed} if speed else {})})

@@ -3,7 +3,8 @@
 import pickle
 import re
 from collections.abc import Iterable
-from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,16 @@ from torch import nn
 from stoker.config.compose import CONF
 from stoker.config.plain import from_plain
 from stoker.errors import UserError
-from stoker.images.device import ModelInputs
-from stoker.models.transformer import stored_tokenizer
 from stoker.models.weights import load_weights
 from stoker.paths import data_path
 from stoker.tasks.parts import build
-from stoker.text.tokenizer import TextInputs, Tokenizer
 from stoker.training.saving import FORMAT_VERSION
 
 _PACKAGE = __name__.partition(".")[0]
 _NAMES_CODE = ("_target_", "collate_fn", "sampler", "batch_sampler", "worker_init_fn", "backend")
 _IN_YAML = re.compile(rf"""(?:{"|".join(_NAMES_CODE)}): *["']?([\w.]+)""")
 _TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w*")
+_BROKEN = (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError)
 
 
 class StoredRun:
@@ -34,14 +33,7 @@ class StoredRun:
         self.path, self.allowed = _checkpoint_in(data_path("checkpoint", str(place))), set(allowed)
         try:
             self.checkpoint = torch.load(self.path, "cpu", weights_only=True)
-        except (
-            pickle.UnpicklingError,
-            RuntimeError,
-            EOFError,
-            OSError,
-            KeyError,
-            IndexError,
-        ) as error:
+        except _BROKEN as error:
             raise UserError(
                 f"{self.path} cannot be opened: it is cut off, is no checkpoint, or holds pickled "
                 "objects, which could run code. Copy it again from its run folder."
@@ -54,6 +46,7 @@ class StoredRun:
         self.classes: list[str] = self.run["classes"]
         self.preprocessing: dict[str, Any] = self.run["preprocessing"]
         self.kind = self.preprocessing.get("kind", "images" if self.preprocessing else "custom")
+        self._tokenizer, self._in_conf = None, _targets_in_conf()
 
     @property
     def data_option(self) -> str:
@@ -65,20 +58,24 @@ class StoredRun:
         node = self.run["config"]
         for key in keys:
             node = node[key]
-        return self._vetted(node, self.allowed | _targets_in_conf())
+        return self._vetted(node, self.allowed | self._in_conf)
 
-    def tokenizer(self) -> Tokenizer:
-        return stored_tokenizer(self.preprocessing["tokenizer"])
+    @property
+    def reader(self) -> Any:
+        """The module of `tasks/inputs` for this model's kind of data."""
+        name = f"{__package__}.inputs.{self.kind if self.kind in ('images', 'text') else 'arrays'}"
+        if not find_spec(name):
+            raise UserError(f"{self.path} is for {self.kind}, which this project has dropped.")
+        return import_module(name)
+
+    def tokenizer(self) -> Any:
+        if self._tokenizer is None:
+            self._tokenizer = self.reader.tokenizer(self)
+        return self._tokenizer
 
     def inputs(self) -> Any:
         """What the network expects, in place of the `inputs` of a config."""
-        if self.kind == "text":
-            own = self.tokenizer()
-            return TextInputs(lambda _, limit: replace(own, max_length=limit or own.max_length))
-        known = ("mean", "std", "channels_last")
-        return ModelInputs(
-            **{key: self.preprocessing[key] for key in known if key in self.preprocessing}
-        )
+        return self.reader.expected(self)
 
     def facts(self) -> dict[str, Any]:
         facts = {"num_classes": len(self.classes)} if self.classes else {}

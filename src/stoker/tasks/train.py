@@ -1,6 +1,5 @@
 """`task=train`: fit, then test the best checkpoint once."""
 
-import os
 import signal
 import time
 from contextlib import closing, nullcontext
@@ -10,10 +9,11 @@ from typing import Any
 
 from hydra.utils import instantiate
 from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.loggers import Logger
 from omegaconf import DictConfig
 
 from stoker.config.plain import to_plain
-from stoker.console import COMMAND, as_command, say
+from stoker.console import is_first_rank, own_command, say
 from stoker.datamodules.base import DataModule
 from stoker.loading.balance import Deferred
 from stoker.loading.stages import traced
@@ -24,7 +24,7 @@ from stoker.reports.curves import plot_curves
 from stoker.reports.summary import say_data, say_result
 from stoker.tasks.classes import report_classes, say_balance
 from stoker.tasks.folder import read_result, save_config, storable
-from stoker.tasks.parts import build, describe, make_datamodule, make_module
+from stoker.tasks.parts import build, describe, make_callbacks, make_datamodule, make_module
 from stoker.tasks.resume import check_course, last_checkpoint
 from stoker.tasks.stored import StoredRun
 from stoker.training.checkpoints import Checkpoints
@@ -35,11 +35,21 @@ from stoker.training.resources import ResourceMonitor
 from stoker.training.saving import Provenance
 from stoker.training.speed import SpeedMonitor
 from stoker.training.stopping import Stopped
+from stoker.training.trackers import RateLog, tracking
 from stoker.training.trainer import lightning_tamed, make_trainer, planned_epochs
 
 
 @lightning_tamed()
 def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    trackers = []
+    if cfg.get("logger") and is_first_rank():
+        trackers = [build(cfg, "logger", {"save_dir": str(run_dir), "version": cfg.run_id})]
+    is_new = not last_checkpoint(run_dir).exists()
+    with tracking(trackers, storable(cfg) if is_new else None):
+        return _train(cfg, run_dir, trackers)
+
+
+def _train(cfg: DictConfig, run_dir: Path, trackers: list[Logger]) -> dict[str, Any]:
     started = time.monotonic()
     seed_everything(cfg.seed, verbose=False)
     last = last_checkpoint(run_dir)
@@ -50,12 +60,11 @@ def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     saver = Checkpoints(last.parent, cfg.monitor.metric, cfg.monitor.mode, cfg.save_minutes)
     history, provenance = EpochLog(cfg.monitor.metric), Provenance()
     speed, resources = SpeedMonitor(), ResourceMonitor()
-    callbacks = [StepSeeds(cfg.seed), SharedBuffers(), speed, resources, history, provenance, saver]
-    options = instantiate(cfg.trainer, _convert_="all")
-    loggers = [MetricsFile(run_dir, resumed.checkpoint["global_step"] if resumed else 0)]
-    if cfg.get("logger"):
-        loggers.append(build(cfg, "logger", {"save_dir": str(run_dir), "version": cfg.run_id}))
-    trainer = make_trainer({"logger": loggers, **options}, run_dir, callbacks)
+    callbacks = [StepSeeds(cfg.seed), SharedBuffers(), RateLog(), speed, resources, history]
+    callbacks += [provenance, *make_callbacks(cfg), saver]
+    metrics_file = MetricsFile(run_dir, resumed.checkpoint["global_step"] if resumed else 0)
+    options = {"logger": [metrics_file, *trackers], **instantiate(cfg.trainer, _convert_="all")}
+    trainer = make_trainer(options, run_dir, callbacks)
 
     with closing(make_datamodule(cfg, source and source.inputs())) as data:
         say_data(asdict(data.summary))
@@ -117,9 +126,7 @@ def _fit(
                 weights_only=True,
             )
     except Stopped as stop:
-        command = (
-            f"{os.environ.get(COMMAND, 'python train.py')} {as_command([f'resume={run_dir}'])}"
-        )
+        command = own_command([f"resume={run_dir}"])
         say("stopped", f"saved at step {trainer.global_step:,}. To go on, run\n{command}")
         raise KeyboardInterrupt(stop) if stop.number == signal.SIGINT else SystemExit(143) from None
 

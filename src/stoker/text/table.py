@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from stoker.errors import UserError
+from stoker.labels import label_of_cell
 from stoker.layout import split_named
 from stoker.text.rows import Dialect, Row, delimited_rows, json_rows, parquet_rows
 from stoker.textfile import MAX_RECORD, Lines, first_bytes, open_lines
 
 NO_LABEL_PROBLEM = "it has no label"
 DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
-_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0+")  # pandas writes 1 so, in a column with a gap.
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -112,9 +112,7 @@ def as_text(cell: Any) -> str:
 
 
 def as_label(cell: Any) -> str:
-    label = as_text(cell).removeprefix("__label__")
-    whole = "." in label and _WHOLE_NUMBER.fullmatch(label)
-    return whole[1] if whole else label
+    return label_of_cell(as_text(cell).removeprefix("__label__"))
 
 
 def _whole_rows(table: Table, dialect: Dialect, lines: Lines) -> Iterator[Row]:

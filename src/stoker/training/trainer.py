@@ -16,11 +16,13 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.profilers import PyTorchProfiler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from torch._dynamo.exc import ShortenTraceback
 
 from stoker.errors import UserError
 from stoker.training.progress import RunBar
 from stoker.training.saving import WholeCheckpointIO
 
+_SERVED_BY = {"cuda": ["cuda"], "gpu": ["cuda", "mps"], "mps": ["mps"]}
 _HARMLESS = [
     "You're resuming from a checkpoint that ended before",  # The loader takes the Trainer's place.
     "Be aware that when using `ckpt_path`",
@@ -30,6 +32,7 @@ _HARMLESS = [
     "Grad strides do not match bucket view strides",
     "The number of training batches .* is smaller than the logging interval",
     "`isinstance\\(treespec, LeafSpec\\)` is deprecated",
+    "Precision .* is not supported by the model summary",
     "You defined a `validation_step` but have no",
     "Total length of `list` across ranks is zero",  # There is no validation split.
 ]
@@ -83,11 +86,16 @@ def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callbac
     for limit in ("max_epochs", "max_steps"):
         if options[limit] == 0:
             raise UserError(f"trainer.{limit}=0 would train nothing. Make it 1 or more.")
+    kind = options["accelerator"]
+    if kind in ("cuda", "gpu", "mps") and device_type(kind) not in _SERVED_BY[kind]:
+        raise UserError(
+            f"trainer.accelerator={kind}, and torch {torch.__version__} finds no such device. "
+            "task=doctor says why, and trainer=cpu trains without one."
+        )
     try:
-        trainer = Trainer(**options)
+        return Trainer(**options)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"The trainer.* settings are not valid: {error}") from error
-    return trainer
 
 
 def _ranks(options: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +103,8 @@ def _ranks(options: dict[str, Any]) -> dict[str, Any]:
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     plugins = [WholeCheckpointIO(), *(options.get("plugins") or ())]
     if ranks == 1:
-        return {"plugins": [*plugins, LightningEnvironment()]}
+        strategy = "auto" if options["strategy"] == "ddp" else options["strategy"]
+        return {"plugins": [*plugins, LightningEnvironment()], "strategy": strategy}
     here = int(os.environ["LOCAL_WORLD_SIZE"])
     asked = device_count(options["accelerator"], options["devices"])
     strategy = options["strategy"]
@@ -149,6 +158,11 @@ def lightning_tamed() -> Iterator[None]:
             yield
         except MisconfigurationException as error:
             raise UserError(f"Lightning refused the settings: {error}") from error
+        except ShortenTraceback as error:
+            raise UserError(
+                f"torch.compile failed: {str(error).strip().splitlines()[0]}\nIt needs a C++ "
+                "compiler for a CPU, and Triton for a GPU. Install that, or pass compile=false."
+            ) from error
         except SIGTERMException:  # This would exit with 0.
             raise SystemExit(143) from None
         except SystemExit as exit:

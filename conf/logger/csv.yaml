@@ -1,0 +1,2 @@
+# Only metrics.csv, which every run writes.
+{}

@@ -1,0 +1,3 @@
+# The CPU, even if there is a GPU.
+defaults: [default]
+accelerator: cpu

@@ -1,0 +1,4 @@
+# Every GPU of this machine, one process each.
+defaults: [default]
+devices: auto
+strategy: ddp

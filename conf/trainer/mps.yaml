@@ -1,0 +1,3 @@
+# The GPU of Apple silicon.
+defaults: [default]
+accelerator: mps

@@ -1,0 +1,236 @@
+"""Turn this copy of the template into your own project. Run it once, before you install.
+
+    python scripts/rename.py birdwatch
+    python scripts/rename.py birdwatch --drop text stores
+
+It renames the package, the command, the config's targets and the environment variables, and starts
+a short README. A dropped part takes its code, configs, tests and dependencies with it.
+"""
+
+import argparse
+import ast
+import keyword
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+OLD = "stoker"
+FOLDERS = ("src", "conf", "tests", "docs", "notebooks", "benchmarks", "scripts", ".ci", ".github")
+FILES = ("train.py", "pyproject.toml", "constraints.txt", ".gitignore")
+TEXT = {".py", ".yaml", ".yml", ".md", ".ipynb", ".toml", ".txt", ".sbatch", ""}
+TEMPLATE_ONLY = "README.zh-CN.md docs/rename.md docs/run.png scripts/rename.py tests/template"
+
+
+class Part(NamedTuple):
+    paths: str  # Patterns. `@` is the package's folder.
+    packages: str
+    options: str = ""  # Of `data=`.
+
+
+PARTS = {
+    "text": Part(
+        """@/text @/datamodules/text*.py @/tasks/inputs/text.py @/models/text_scratch.py
+        @/models/transformer.py conf/data/_text.yaml conf/model/text_scratch.yaml
+        conf/model/transformer.yaml conf/optim/finetune.yaml conf/optim/quick.yaml
+        conf/experiment/banking77.yaml tests/text docs/text.md benchmarks/texts.py
+        notebooks/sampling_and_padding.ipynb""",
+        "tokenizers pyarrow",
+        "text text_stream",
+    ),
+    "images": Part(  # images/device.py stays, as it also normalises arrays of bytes.
+        """@/images/[!_d]*.py @/images/decode.py @/datamodules/images.py @/datamodules/cifar.py
+        @/datamodules/longtail.py @/tasks/inputs/images.py @/models/cifar_resnet.py
+        @/models/pretrained.py @/loading/download.py conf/augment conf/data/_images.yaml
+        conf/model/cifar_resnet.yaml conf/model/timm.yaml conf/model/torchvision.yaml
+        conf/model/huggingface.yaml conf/experiment/cifar94.yaml conf/experiment/photos.yaml
+        conf/experiment/longtail.yaml tests/images docs/images.md benchmarks/loaders*
+        benchmarks/tuning.py notebooks/first_look.ipynb notebooks/sampling_and_padding.ipynb""",
+        "albumentations pillow-heif timm torchvision",
+        "cifar image_folder image_list longtail",
+    ),
+    "stores": Part(
+        """@/extras conf/loader/dali.yaml scripts/pack.py docs/stores.md benchmarks/stores.py
+        tests/images/stores""",
+        "braceexpand h5py lmdb nvidia-dali-cuda130 webdataset",
+        "hdf5 lmdb webdataset",
+    ),
+}
+SHARED = Part("@/models/hub.py @/textfile.py @/classfile.py", "transformers")  # By text and images.
+
+README = """\
+# {name}
+
+With Python 3.11 to 3.13 and preferably a virtual environment, install and train:
+
+```
+python -m pip install -c constraints.txt -e .
+{examples}
+python train.py --help
+```
+
+Results go to `runs/`. Once installed, `{name}` does what `python train.py` does, from any folder.
+
+Install and test:
+
+```
+python -m pip install -c constraints.txt -e ".[dev]" && python -m pytest
+```
+
+## Manual
+
+{pages}
+
+This project began as a copy of the Stoker template, under the [MIT licence](LICENSE).
+"""
+EXAMPLES = {
+    "images": "python train.py data=image_folder data.root=photos  # photos/cat/1.jpg, ...",
+    "text": "python train.py data=text data.root=reviews.csv     # text,label",
+    "arrays": "python train.py data=arrays data.root=arrays.npz    # x and y",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("name", help="such as birdwatch or bird-watch")
+    parser.add_argument(
+        "--drop", nargs="+", action="extend", default=[], choices=PARTS, help="images takes stores"
+    )
+    arguments = parser.parse_args()
+    name, package = arguments.name, arguments.name.replace("-", "_")
+    if fault := fault_of(name, package):
+        parser.error(f"{name!a} {fault}. Nothing was changed.")
+
+    dropped = {*arguments.drop, *["stores"] * ("images" in arguments.drop)}
+    remove(TEMPLATE_ONLY)
+    drop(dropped)
+    rename(name, package)
+    start_readme(name, dropped)
+    print(f"Renamed to {name}" + f", without {', '.join(sorted(dropped))}" * bool(dropped) + ".")
+    print("Next:\n\n    python -m pip install -c constraints.txt -e .\n")
+    if find_spec("ruff"):
+        for tidy in (["check", "--select=I", "--fix"], ["format"]):
+            subprocess.run([sys.executable, "-m", "ruff", *tidy, "--quiet"], cwd=ROOT)
+    elif len(package) != len(OLD):
+        print("The name moved some line ends. With the dev extra, `ruff format` wraps them again.")
+
+
+def fault_of(name: str, package: str) -> str | None:
+    if not re.fullmatch(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*", name) or len(name) > 40:
+        return "is no package name. Use up to 40 lower-case letters, digits, _ and -"
+    if package == OLD:
+        return "is the name that it has. Choose another"
+    taken = {
+        *keyword.kwlist,
+        *sys.stdlib_module_names,
+        *FOLDERS,
+        "train",
+        "con",
+        "prn",
+        "aux",
+        "nul",
+    }
+    pins = re.findall(r"^([\w-]+)==", read(ROOT / "constraints.txt"), re.MULTILINE)
+    taken |= {pin.lower().replace("-", "_") for pin in pins}
+    for path in own_files():
+        if path.suffix == ".py":
+            taken |= names_in(path)
+    installed = find_spec(package) if package not in taken else None
+    if package in taken or (installed and installed.origin):
+        return f"would clash with a module or a variable of that name. Try {package}_project"
+    return None
+
+
+def names_in(path: Path) -> set[str]:
+    """The modules that a file imports, and its variables if the package's name is among them."""
+    modules, variables = set(), set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules.add((getattr(node, "module", None) or node.names[0].name).partition(".")[0])
+        elif isinstance(node, ast.Name | ast.arg):
+            variables.add(getattr(node, "id", None) or getattr(node, "arg", ""))
+    return modules | variables if OLD in variables else modules
+
+
+def drop(names: set[str]) -> None:
+    parts = [PARTS[name] for name in names] + [SHARED] * ({"text", "images"} <= names)
+    for part in parts:
+        remove(part.paths + "".join(f" conf/data/{data}.yaml" for data in part.options.split()))
+        for package in part.packages.split():
+            spelt = package.replace("-", "[-_]")
+            edit("pyproject.toml", rf'^(    |\w+ = \[)"{spelt}["<>=].*\n', "")
+            edit("constraints.txt", rf"^{spelt}==.*\n", "")
+        for data in part.options.split():
+            edit(f"src/{OLD}/config/help.py", rf"^.* data={data} .*\n", "")
+    if "stores" in names:
+        edit(".ci/run", ",dali", "")
+    if "images" in names:
+        data = "projectiles" if "text" in names else "text"
+        for group, option in {"model": "mlp", "augment": "null", "data": data}.items():
+            edit("conf/config.yaml", rf"^  - {group}: cifar\w*", f"  - {group}: {option}")
+    for page in (ROOT / "docs").glob("*.md"):  # A link to what is gone becomes its words.
+        edit(
+            page,
+            r"\[([^]]*)\]\(([\w./-]+)(#[\w-]*)?\)",
+            lambda link: link[0] if (ROOT / "docs" / link[2]).exists() else link[1],
+        )
+
+
+def rename(name: str, package: str) -> None:
+    edit("pyproject.toml", rf'^(name = "|){OLD}(?="| =)', rf"\g<1>{name}")
+    edit("pyproject.toml", r"^description = .*\n", "")
+    # Comments and strings that hold the name grow with it, and no formatter wraps those.
+    edit("pyproject.toml", r"(?<=^max-line-length = )100", str(100 + max(0, len(name) - len(OLD))))
+    for path in own_files():
+        edit(
+            path,
+            rf"(?<![A-Za-z])({OLD}|{OLD.upper()})(?![A-Za-z])",
+            lambda word: package if word[0].islower() else package.upper(),
+        )
+    (ROOT / "src" / OLD).rename(ROOT / "src" / package)
+
+
+def start_readme(name: str, dropped: set[str]) -> None:
+    path = ROOT / "README.md"
+    if path.exists() and not read(path).startswith("# Stoker"):
+        return  # The user has written their own.
+    titles = {p.name: read(p).splitlines()[0].lstrip("# ") for p in (ROOT / "docs").glob("*.md")}
+    pages = "\n".join(f"- [{titles[page]}](docs/{page})" for page in sorted(titles, key=titles.get))
+    examples = "\n".join(line for part, line in EXAMPLES.items() if part not in dropped)
+    path.write_bytes(README.format(name=name, examples=examples, pages=pages).encode())
+
+
+def own_files() -> list[Path]:
+    """Never the user's data, runs or virtual environment."""
+    paths = [ROOT / name for name in FILES]
+    paths += [path for folder in FOLDERS for path in (ROOT / folder).rglob("*")]
+    return [path for path in paths if path.suffix in TEXT and path.is_file()]
+
+
+def remove(patterns: str) -> None:
+    for pattern in patterns.split():
+        for path in list(ROOT.glob(pattern.replace("@", f"src/{OLD}"))):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def read(path: Path) -> str:
+    return path.read_bytes().decode(errors="surrogateescape")
+
+
+def edit(file: Path | str, pattern: str, new: str | Callable[[re.Match[str]], str]) -> None:
+    """Leaves the file's encoding and line endings as they are."""
+    if (path := ROOT / file).exists():
+        before = read(path)
+        if (after := re.sub(pattern, new, before, flags=re.MULTILINE)) != before:
+            path.write_bytes(after.encode(errors="surrogateescape"))
+
+
+if __name__ == "__main__":
+    main()

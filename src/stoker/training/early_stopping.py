@@ -1,0 +1,39 @@
+"""Lightning's early stopping, made to hold across a resume."""
+
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+
+from stoker.console import say
+from stoker.errors import UserError
+
+
+class EarlyStop(EarlyStopping):
+    def __init__(
+        self,
+        metric: str,
+        mode: Literal["min", "max"],
+        patience: Annotated[int, Ge(1)] = 3,
+        min_delta: Annotated[float, Ge(0)] = 0.0,
+    ) -> None:
+        super().__init__(metric, min_delta, patience, mode=mode)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A resumed run may be given more patience than it had."""
+        super().load_state_dict(state_dict | {"patience": self.patience})
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.enable_validation or not sum(trainer.num_val_batches or [0]):
+            raise UserError(
+                "Early stopping needs validation, and this run has none. Give it a validation "
+                "split, or pass callbacks=[]."
+            )
+        trainer.should_stop |= self.wait_count >= self.patience  # It had stopped before the resume.
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.wait_count >= self.patience:
+            say(
+                "stopped", f"early: {self.monitor} did not improve in {self.wait_count} validations"
+            )

@@ -1,0 +1,77 @@
+"""Images that tests generate, and ways to look at what was loaded from them."""
+
+import os
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fixtures import noise, same_batches
+
+COLOURS = {"bird": (200, 40, 40), "cat": (40, 200, 40), "dog": (40, 40, 200)}
+
+
+TINY_RUN = ("data.image_size=16", "model=cifar_resnet", "model.width=4", "loader.batch_size=8")
+
+
+def smooth(height, width, seed=0):
+    """Like a photo, in that neighbouring pixels are alike."""
+    return np.array(Image.fromarray(noise(6, 6, seed)).resize((width, height), Image.BICUBIC))
+
+
+def write_image(path, pixels=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(smooth(20, 24) if pixels is None else pixels).save(path, **options)
+    return path
+
+
+def write_tree(root, *paths):
+    for path in paths:
+        write_image(root / path)
+    return root
+
+
+def write_dataset(root, counts=(("train", 12), ("test", 3))):
+    rng = np.random.default_rng(0)
+    for split, count in counts:
+        for name, colour in COLOURS.items():
+            for number in range(count):
+                shape = (*rng.integers(16, 48, 2), 3)
+                pixels = (rng.normal(colour, 30, shape)).clip(0, 255).astype(np.uint8)
+                write_image(root / split / name / f"{number}.{('jpg', 'png')[number % 2]}", pixels)
+    return root
+
+
+def labels_by_file(datamodule, split="train"):
+    """{file name: class name}, taken from the batches themselves."""
+    found = {}
+    for batch in datamodule.loaders[split]:
+        for index, label in zip(batch["index"].tolist(), batch["label"].tolist(), strict=True):
+            name = os.path.basename(datamodule.splits[split].name(index))
+            assert name not in found
+            found[name] = datamodule.classes[label] if label >= 0 else None
+    return found
+
+
+def samples_in(root, split):
+    """(file, class name), in the order in which an image folder lists them."""
+    return [(path, path.parent.name) for path in sorted((root / split).glob("*/*"))]
+
+
+def assert_loads_like(store, folder):
+    assert store.classes == folder.classes
+    assert all(
+        same_batches(list(store.loaders[s]), list(folder.loaders[s])) for s in folder.loaders
+    )
+
+
+every_way = pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["data.cache=none"],
+        ["data.cache=none", "loader.engine=processes"],
+        ["data.cache=none", "loader.start_method=spawn", "loader.num_workers=1"],
+    ],
+    ids=str,
+)

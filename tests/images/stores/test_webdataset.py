@@ -1,0 +1,57 @@
+import gzip
+
+import pytest
+
+from stoker import UserError
+
+from image_fixtures import assert_loads_like, every_way, samples_in
+
+webdataset = pytest.importorskip("webdataset")
+
+
+@pytest.fixture
+def shards(pets, tmp_path):
+    root = tmp_path / "shards"
+    root.mkdir()
+    for split, size in (("train", 10), ("test", 99)):
+        samples = samples_in(pets, split)
+        for start in range(0, len(samples), size):
+            with (
+                open(root / f"pets-{split}-{start // size:03d}.tar", "wb") as file,
+                webdataset.TarWriter(file) as tar,
+            ):
+                for at, (path, name) in enumerate(samples[start : start + size], start):
+                    label = {"cls": "bcd".index(name[0]), "json": {"kind": name}}
+                    tar.write({"__key__": f"a.b/{at}", path.suffix[1:]: path.read_bytes(), **label})
+    (root / "classes.txt").write_text("bird\ncat\ndog\n", encoding="utf-8")
+    return root
+
+
+@every_way
+def test_shards_give_the_batches_of_the_folder(load, pets, shards, overrides):
+    assert_loads_like(load(shards, "data=webdataset", *overrides), load(pets))
+
+
+def test_patterns_and_json_labels(load, pets, shards):
+    (shards / "classes.txt").unlink()
+    given = ("data=webdataset", "data.reader.label=json:kind", f"data.test={shards / '*test*'}")
+    assert_loads_like(load(shards / "pets-train-{000..003}.tar", *given), load(pets))
+    with pytest.raises(UserError, match=r"no shard .*train-004\.tar"):
+        load(shards / "pets-train-{000..004}.tar", *given)
+    with pytest.raises(UserError, match=r"train-000\.tar/a\.b/0\.jpg has no label"):
+        load(shards, "data=webdataset", "data.reader.label=txt")
+
+
+@pytest.mark.parametrize("length", [0, 700, 512 * 8, 512 * 12, -10240])
+def test_a_cut_off_shard_is_named(load, shards, length):
+    path = shards / "pets-train-001.tar"
+    path.write_bytes(path.read_bytes().rstrip(b"\0")[:length])
+    with pytest.raises(UserError, match=r"train-001\.tar is cut off"):
+        load(shards, "data=webdataset")
+
+
+def test_a_compressed_shard_gets_advice(load, shards):
+    path = shards / "pets-train-001.tar"
+    path.with_suffix(".tar.gz").write_bytes(gzip.compress(path.read_bytes()))
+    with pytest.raises(UserError, match=r"001\.tar\.gz is compressed.*gunzip"):
+        load(shards, "data=webdataset")

@@ -1,0 +1,183 @@
+"""The built-in transforms, with torchvision's as the reference."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional as reference
+
+from stoker import UserError
+from stoker.images import device
+from stoker.images.augment import Augment
+from stoker.images.crops import CenterCrop, PadCrop, RandomResizedCrop
+
+from fixtures import noise
+from image_fixtures import smooth
+
+
+def chw(pixels):
+    return torch.from_numpy(np.ascontiguousarray(pixels)).movedim(-1, -3)
+
+
+def rng():
+    return np.random.default_rng(0)
+
+
+def drawn(crop, images):
+    boxes, flips = crop.draw(np.array([image.shape[:2] for image in images]), rng())
+    return list(zip(map(chw, images), boxes.tolist(), flips, strict=True))
+
+
+def flipped(image, flip):
+    return reference.horizontal_flip(image) if flip else image
+
+
+@given(st.integers(1, 12), st.integers(0, 5), st.integers(1, 9), st.booleans())
+def test_pad_crop_equals_torchvisions(size, padding, count, stacked):
+    images = [noise(size, size, seed) for seed in range(count)]
+    crop = PadCrop(size, 0.5, padding)
+    expected = [
+        flipped(
+            reference.crop(
+                reference.pad(image, padding), top + padding, left + padding, size, size
+            ),
+            flip,
+        )
+        for image, (top, left, _, _), flip in drawn(crop, images)
+    ]
+    got = crop.apply(np.stack(images) if stacked else images, rng())
+    assert torch.equal(chw(got), torch.stack(expected))
+
+
+def test_every_sample_has_its_own_shift_and_flip():
+    boxes, flips = PadCrop(32, 0.5, 4).draw(np.full((4000, 2), 32), rng())
+    assert {tuple(box[:2]) for box in boxes} == {(y, x) for y in range(-4, 5) for x in range(-4, 5)}
+    assert 0.47 < flips.mean() < 0.53
+
+
+def test_random_resized_crop_has_torchvisions_pixels():
+    images = [smooth(60 + 9 * n, 200 - 7 * n, n) for n in range(20)]
+    crop = RandomResizedCrop(48, 0.5)
+    for got, (image, box, flip) in zip(
+        chw(crop.apply(images, rng())), drawn(crop, images), strict=True
+    ):
+        expected = flipped(reference.resized_crop(image, *box, [48, 48]), flip)
+        assert (got.float() - expected).abs().mean() < 1
+
+
+@pytest.mark.parametrize("shape", [(256, 341), (300, 100), (20, 900)])
+def test_random_resized_crop_has_torchvisions_distribution(shape):
+    torch.manual_seed(0)
+    theirs, image = v2.RandomResizedCrop(8), torch.empty(3, *shape)
+    expected = [theirs.make_params([image]) for _ in range(2000)]
+    expected = [[box[key] for key in ("top", "left", "height", "width")] for box in expected]
+    got = RandomResizedCrop(8).boxes(np.tile(shape, (2000, 1)), rng())
+    quantiles = [np.quantile(boxes, [0.1, 0.3, 0.5, 0.7, 0.9], axis=0) for boxes in (got, expected)]
+    assert (np.abs(quantiles[0] - quantiles[1]) <= 0.04 * np.tile(shape, 2) + 1).all()
+
+
+@given(st.integers(1, 300), st.integers(1, 300))
+def test_boxes_lie_inside_any_image(height, width):
+    for crop in (RandomResizedCrop(8), CenterCrop(8, share=0.875)):
+        boxes = crop.boxes(np.tile([height, width], (20, 1)), rng())
+        assert (boxes >= [0, 0, 1, 1]).all()
+        assert (boxes[:, :2] + boxes[:, 2:] <= [height, width]).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "tolerance"), [((256, 341), 0), ((700, 500), 1.5), ((96, 128), 1)]
+)
+def test_validation_matches_resize_and_centre_crop(shape, tolerance):
+    image = smooth(*shape)
+    expected = np.asarray(v2.CenterCrop(224)(v2.Resize(256)(Image.fromarray(image))))
+    got = CenterCrop(224, share=0.875).apply([image], rng())[0]
+    assert np.abs(got.astype(float) - expected).mean() <= tolerance
+
+
+def test_shrinking_far_does_not_alias():
+    assert CenterCrop(32).apply([noise(320, 320)], rng()).std() < 10
+
+
+def jittered_by_torchvision(images, factors):
+    out = []
+    for image, (brightness, contrast, saturation) in zip(images / 255, factors, strict=True):
+        image = reference.adjust_contrast(reference.adjust_brightness(image, brightness), contrast)
+        out.append(reference.adjust_saturation(image, saturation) * 255)
+    return torch.stack(out)
+
+
+@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, 0.05), (torch.uint8, 1)])
+def test_colour_jitter_equals_torchvisions_until_values_clip(dtype, rounding):
+    factors = rng().uniform(0.6, 1.4, (32, 3))
+    vivid = chw(np.stack([smooth(16, 16, seed) for seed in range(32)]))
+    dull = vivid // 4 + 80
+    expected = jittered_by_torchvision(dull, factors)
+    assert torch.allclose(
+        device.color_jitter(dull.to(dtype), factors).float(), expected, atol=rounding
+    )
+    got = device.color_jitter(vivid.to(dtype), factors)
+    assert (got - jittered_by_torchvision(vivid, factors)).abs().mean() < 3
+    assert (got.min(), got.max()) == (0, 255)
+
+
+def test_every_sample_has_its_own_jitter():
+    augment = Augment(CenterCrop(4), CenterCrop(4), color_jitter=0.4)
+    greys = augment.after_transfer(torch.full((500, 3, 4, 4), 100, dtype=torch.uint8), seed=0)
+    assert len(greys[:, 0, 0, 0].unique()) > 75  # Of the 81 levels from 60 to 140.
+    assert (greys.min().item(), greys.max().item()) == pytest.approx((60, 140), abs=1)
+
+
+@pytest.mark.parametrize(
+    ("crop", "tolerance"), [(PadCrop(40, 0.5), 0.01), (RandomResizedCrop(36, 0.5), 1)]
+)
+def test_crops_on_the_device_match_those_in_the_loader(crop, tolerance):
+    images = np.stack([smooth(40, 40, seed) for seed in range(16)])
+    boxes, flips = crop.draw(np.full((16, 2), 40), rng())
+    got = device.crop(chw(images), boxes, flips, crop.size, fill_black=isinstance(crop, PadCrop))
+    assert (got - chw(crop.apply(images, rng()))).abs().mean() < tolerance
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("count", [1, 3])
+def test_normalising_equals_torchvisions(channels_last, count):
+    images = chw(np.stack([noise(5, 7, seed) for seed in range(count)]))
+    inputs = device.ModelInputs([0.1, 0.5, 0.9], [0.2, 0.3, 0.4], channels_last)
+    got = device.normalize(images, inputs)
+    assert torch.allclose(
+        got, reference.normalize(images / 255, inputs.mean, inputs.std), atol=1e-5
+    )
+    assert got.is_contiguous() != channels_last
+
+
+def test_color_jitter_zero_turns_it_off_and_the_loaders_batch_is_left_alone(load, pets):
+    for strength in (0, 0.4):
+        datamodule = load(pets, f"augment.color_jitter={strength}")
+        batch = next(iter(datamodule.train_dataloader()))
+        train, val = (datamodule.prepare_batch(batch, train)["image"] for train in (True, False))
+        assert torch.equal(train, val) == (strength == 0)
+        assert batch["image"].dtype == torch.uint8
+
+
+@pytest.mark.parametrize("size", [16, 70])
+def test_on_device_ends_at_the_image_size(load, pets, size):
+    datamodule = load(pets, "augment=on_device", f"data.image_size={size}")
+    batch = datamodule.prepare_batch(next(iter(datamodule.train_dataloader())), train=True)
+    assert batch["image"].shape == (8, 3, size, size)
+
+
+@pytest.mark.parametrize(
+    ("library", "transform", "message"),
+    [
+        ("albumentations", "albumentations.Normalize", "float32 images, not uint8"),
+        ("torchvision", "torchvision.transforms.ToTensor", "float32 images, not uint8"),
+        ("albumentations", "albumentations.HorizontalFlip", "different sizes"),
+        ("albumentations", "albumentations.NoSuchThing", "NoSuchThing"),
+    ],
+)
+def test_library_transforms_that_cannot_work_are_explained(load, pets, library, transform, message):
+    listed = f"augment.train.transforms=[{{_target_: {transform}}}]"
+    with pytest.raises(UserError, match=message):
+        list(load(pets, f"augment={library}", listed, "loader=single").train_dataloader())

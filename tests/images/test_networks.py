@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+import stoker
+from stoker import UserError
+from stoker.config.compose import compose
+from stoker.tasks.parts import build
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("model=cifar_resnet", "model.name=resnet8"),
+        ("model=cifar_resnet", "model.name=resnet9"),
+        ("model=timm", "model.pretrained=false"),
+        ("model=timm", "model.pretrained=false", "model.name=vit_tiny_patch16_224"),
+        ("model=torchvision", "model.pretrained=false"),
+        ("model=torchvision", "model.pretrained=false", "model.name=squeezenet1_1"),
+        ("model=torchvision", "model.pretrained=false", "model.name=mobilenet_v3_small"),
+    ],
+)
+def test_networks_give_one_logit_a_class(overrides):
+    network = build(compose([*overrides, "data.image_size=48"]), "model", num_classes=7)
+    images = torch.rand(2, 3, 48, 48).contiguous(memory_format=torch.channels_last)
+    assert network(images).shape == (2, 7)
+
+
+def test_mean_and_deviation_follow_the_pretrained_weights(load, pets):
+    datamodule = load(pets, "model=timm", "model.name=vit_tiny_patch16_224")
+    batch = next(iter(datamodule.test_dataloader()))
+    prepared = datamodule.prepare_batch(batch, train=False)
+    assert torch.allclose(prepared["image"], batch["image"] / 127.5 - 1, atol=1e-5)
+    assert load(pets, "model=torchvision").inputs.mean == (0.485, 0.456, 0.406)
+
+
+def test_a_transformers_model_trains_from_a_folder(pets, tmp_path):
+    from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
+
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
+    config = ViTConfig(image_size=16, patch_size=8, num_hidden_layers=1, **sizes)
+    ViTForImageClassification(config).save_pretrained(tmp_path / "vit")
+    ViTImageProcessor(image_mean=[0.1, 0.2, 0.3]).save_pretrained(tmp_path / "vit")
+    overrides = ["data=image_folder", f"data.root={pets}", "model=huggingface", "experiment=smoke"]
+    overrides += [f"model.name={tmp_path / 'vit'}", "run_dir=run"]
+    stoker.run(*overrides, "data.image_size=32")
+    checkpoint = torch.load("run/checkpoints/best.ckpt", weights_only=True)
+    assert checkpoint["run"]["preprocessing"]["mean"] == (0.1, 0.2, 0.3)
+    assert checkpoint["state_dict"]["network.model.classifier.weight"].shape == (3, 8)
+
+
+@pytest.mark.parametrize("library", ["timm", "torchvision"])
+def test_a_mistyped_network_gets_a_suggestion(load, pets, library):
+    with pytest.raises(UserError, match=r"model\.name=resnet_50 .*Did you mean resnet50\?"):
+        load(pets, f"model={library}", "model.name=resnet_50")

@@ -1,0 +1,132 @@
+"""The manual stays true: its commands run, shortened, and its keys and links exist."""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+
+import stoker
+from stoker import cli
+from stoker.config.compose import CONF, compose, options
+
+from fixtures import PROJECT, TRAIN_PY, write
+from image_fixtures import write_dataset
+from text_fixtures import as_csv, reviews, tiny_bert
+
+PAGES = [*sorted(PROJECT.glob("README*.md")), *sorted(PROJECT.glob("docs/*.md"))]
+TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
+EVERYTHING = "\n".join(TEXTS.values())
+LINES = re.findall(r"^(?:.*&& )?python train\.py\b([^#\n]*)", EVERYTHING, re.MULTILINE)
+COMMANDS = sorted({line.strip() for line in LINES})
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    """The files and runs that the manual's commands name."""
+    folder = tmp_path_factory.mktemp("examples")
+    photos = write_dataset(folder / "photos", [("train", 4), ("test", 1)])
+    for name in ("birds", "cifar10", "other_photos", "new_photos"):
+        shutil.copytree(photos, folder / name)
+    listed = [(path.relative_to(folder), path.parent.name) for path in photos.glob("train/*/*")]
+    write(folder / "labels.csv", as_csv(listed, ("path", "label")))
+    for name in ("reviews", "tickets", "banking77/train"):
+        write(folder / f"{name}.csv", as_csv(reviews(40, longest=90)))
+    lines = (f'{{"text": "{text}", "label": "{label}"}}\n' for text, label in reviews(40))
+    write(folder / "logs/1.jsonl", "".join(lines))
+    for name in ("a.jpg", "b.jpg"):
+        shutil.copy(photos / "train/cat/0.jpg", folder / name)
+    np.savez(folder / "spectra.npz", x=np.arange(40.0)[:, None], y=np.arange(40) % 2)
+    write(folder / "conf/loader/tuned.yaml", "# Written by task=tune\ndefaults: [auto]")
+    tiny_bert(folder / "bert")
+    places = (f"run_dir={folder / 'runs/mine'}", f"data.cache_dir={folder / 'cache'}")
+    stoker.run(f"data.root={photos}", "model.width=4", "experiment=smoke", *places)
+    return folder
+
+
+@pytest.fixture
+def among_examples(examples, monkeypatch):
+    shutil.copytree(examples, Path.cwd(), dirs_exist_ok=True)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setenv("STOKER_COMMAND", "python train.py")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+
+
+def shortened(words):
+    """One job of a sweep, two batches, small images, and nothing to download."""
+    words = [word if "[" in word else word.partition(",")[0] for word in words]
+    settings = [word for word in words if "=" in word]
+    if not settings or any(word.startswith("resume=") and "auto" not in word for word in words):
+        return words
+    cfg = compose(settings)
+    short = ["trainer.max_epochs=1", "trainer.limit_train_batches=2", "trainer.accelerator=cpu"]
+    if cfg.checkpoint:
+        return [*words, *short]
+    swept = HydraConfig.get().sweeper.params or {}
+    short += [f"{key}={values.partition(',')[0]}" for key, values in swept.items()]
+    short += ["task.seconds=0.3"] * ("seconds" in cfg.task)
+    short += ["data.root=photos"] * ("url" in cfg.data and not cfg.data.root)
+    short += ["model.pretrained=false", "data.image_size=32"] * ("pretrained" in cfg.model)
+    short += ["model.name=bert", "optim.lr=0.01"] * ("train_embeddings" in cfg.model)
+    short += ["trainer.devices=1"]  # Many devices have tests of their own.
+    return [*words, *short]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_runs(among_examples, monkeypatch, capsys, command):
+    words = shlex.split(command)
+    if "data.root=packed" in words:
+        [packing] = re.findall(r"^python scripts/(pack\.py[^#\n]*)", EVERYTHING, re.MULTILINE)
+        monkeypatch.setattr(sys, "argv", packing.split())
+        runpy.run_path(str(PROJECT / "scripts/pack.py"), run_name="__main__")
+    monkeypatch.setattr(sys, "argv", [str(TRAIN_PY), *shortened(words)])
+    assert cli.main() == 0, capsys.readouterr()
+
+
+def test_the_python_examples_run(among_examples, monkeypatch):
+    run = stoker.run
+    monkeypatch.setattr(stoker, "run", lambda *overrides: run(*shortened(overrides)))
+    blocks = re.findall(r"```python\n(.*?)```", EVERYTHING, re.DOTALL)
+    whole = [block for block in blocks if "import stoker\n" in block]
+    assert len(whole) >= 2
+    for block in whole:
+        exec(block, {})
+
+
+def test_every_key_and_option_exists():
+    groups = options(CONF)
+    configs = [compose([f"{group}={path.stem}"]) for group in groups for path in groups[group]]
+    parents = "|".join({*groups, "monitor", "inputs"} - {"sweep"})
+    keys = set(re.findall(rf"[` ]((?:{parents})(?:\.[a-z_]+)+)[`=]", EVERYTHING))
+    assert len(keys) > 40
+    assert not [
+        key for key in keys if all(OmegaConf.select(c, key, default=...) is ... for c in configs)
+    ]
+    named = set(re.findall(rf"[` \"]({'|'.join(groups)})=(\w+)", EVERYTHING))
+    existing = {(group, path.stem) for group in groups for path in groups[group]}
+    assert named - existing <= {("loader", "tuned"), ("data", "spectra"), ("model", "mine")}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", TEXTS[page]):
+        target = (page.parent / path).resolve() if path else page
+        assert target.exists()
+        titles = re.findall(r"^#+ (.*)", TEXTS.get(target, ""), re.MULTILINE)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles
+        ]
+
+
+def test_the_translation_has_the_same_commands_and_figures():
+    english, chinese = (TEXTS[PROJECT / name] for name in ("README.md", "README.zh-CN.md"))
+    for pattern in (r"^python [^#\n]*[^#\s]", r"\d+(?:\.\d+)?", r"\]\(docs/.*?\)"):
+        assert {*re.findall(pattern, english, re.MULTILINE)} == {
+            *re.findall(pattern, chinese, re.MULTILINE)
+        }

@@ -1,0 +1,98 @@
+"""`scripts/rename.py`: a copy is renamed, loses a part, and still lints, tests and trains."""
+
+import ast
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import stoker
+
+from copy_fixtures import copy_project, files_in
+from fixtures import PLANTED, python, write
+from image_fixtures import TINY_RUN, write_dataset
+from text_fixtures import as_csv, reviews
+
+TESTS = Path(__file__).parents[1]
+NAME, PACKAGE = "my-long-running-study", "my_long_running_study"
+
+
+@pytest.fixture
+def copy(tmp_path, monkeypatch):
+    monkeypatch.setenv(f"{PACKAGE.upper()}_CACHE", str(tmp_path / "cache"))
+    return copy_project(tmp_path / "我的 copy")
+
+
+def succeed(*arguments):
+    ran = python(*arguments, PYTHONPATH="")
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+
+
+def own_imports(path):
+    nodes = ast.walk(ast.parse(path.read_bytes()))
+    modules = (node.module for node in nodes if isinstance(node, ast.ImportFrom))
+    return [module for module in modules if module.startswith(PACKAGE)]
+
+
+@pytest.mark.parametrize("dropped", ["", "text", "images", "stores", "text images"])
+def test_what_is_left_lints_and_names_nothing_that_is_gone(copy, monkeypatch, dropped):
+    data = write(copy / "data/notes.txt", "stoker")
+    succeed(copy / "scripts/rename.py", NAME, *[f"--drop={part}" for part in dropped.split()])
+    monkeypatch.chdir(copy)
+    succeed("-m", "ruff", "check", "--no-cache")
+    succeed("-m", "ruff", "format", "--check", "--no-cache")
+    succeed("train.py", "--cfg", "job", "--resolve")
+
+    texts = {
+        path: text.decode(errors="replace")
+        for path, text in files_in(copy).items()
+        if path.suffix not in (".pyc", ".png") and ".ruff_cache" not in path.parts
+    }
+    assert [path for path, text in texts.items() if re.search("stoker|STOKER", text)] == [data]
+    modules = [m for path in texts if path.suffix == ".py" for m in own_imports(path)]
+    targets = " ".join(text for path, text in texts.items() if path.suffix == ".yaml")
+    for module in {*modules, *re.findall(rf"({PACKAGE}[\w.]*)\.\w+", targets)}:
+        path = Path("src", *module.split("."))
+        assert (path / "__init__.py").exists() or path.with_suffix(".py").exists(), module
+
+    project = tomllib.loads(texts[copy / "pyproject.toml"])["project"]
+    assert (project["name"], project["scripts"]) == (NAME, {NAME: f"{PACKAGE}.cli:main"})
+    for part, package in {"text": "pyarrow", "images": "timm", "stores|images": "lmdb"}.items():
+        assert (package in str(project)) != bool(re.search(part, dropped))
+    assert texts[copy / "README.md"].startswith(f"# {NAME}\n")
+
+
+@pytest.mark.parametrize("dropped", ["text", "images"])
+def test_the_result_passes_its_tests_and_trains(copy, monkeypatch, tmp_path, dropped):
+    kept = {
+        "text": ["data=image_folder", f"data.root={write_dataset(tmp_path / 'pets')}", *TINY_RUN],
+        "images": [
+            "model=text_scratch",
+            f"data.root={write(tmp_path / 'a.csv', as_csv(reviews(60)))}",
+        ],
+    }[dropped]
+    succeed(copy / "scripts/rename.py", NAME, "--drop", dropped)
+    monkeypatch.chdir(copy)
+    # Every test file is imported. These few are run, since the whole would take minutes.
+    succeed(
+        "-m", "pytest", "-n0", "-k", "test_layers or every_option or test_eval_lists or in_order"
+    )
+    succeed("train.py", *kept, "trainer.max_epochs=1", "run_dir=run")
+    assert json.loads(Path("run/result.json").read_bytes())["status"] == "finished"
+
+
+def test_a_run_from_before_the_rename_resumes(copy):
+    stoker.run(*PLANTED, "loader=single", "trainer.max_epochs=1", "run_dir=run")
+    succeed(copy / "scripts/rename.py", NAME, "--drop", "text", "images")
+    ran = python(copy / "train.py", "resume=run", "trainer.max_epochs=2", PYTHONPATH=str(TESTS))
+    assert ran.returncode == 0 and "from step 5 " in ran.stdout, ran.stderr
+
+
+@pytest.mark.parametrize("name", ["My Birds", "1st", "class", "json", "torch", "cv2", "pets", "鸟"])
+def test_a_name_that_would_not_work_changes_nothing(copy, name):
+    before = files_in(copy)
+    ran = python(copy / "scripts/rename.py", name, "--drop", "text")
+    assert ran.returncode == 2 and "Nothing was changed" in ran.stderr
+    assert files_in(copy) == before

@@ -1,0 +1,75 @@
+"""Tables and tiny models that the text tests generate."""
+
+import csv
+import io
+import string
+
+import numpy as np
+import torch
+
+WORDS = {"neg": ["bad", "awful", "dull"], "pos": ["good", "great", "fine"]}
+FILLER = ["the", "film", "was", "very", "and", "plot", "a", "it"]
+
+
+def reviews(count, seed=0, longest=30):
+    """(text, label) rows of many lengths. Each text ends in its own number."""
+    rng = np.random.default_rng(seed)
+    rows = []
+    for number in range(count):
+        label = ("neg", "pos")[rng.integers(2)]
+        words = [*rng.choice(WORDS[label], 2), *rng.choice(FILLER, rng.integers(1, longest))]
+        rows.append((f"{' '.join(words)} {number}", label))
+    return rows
+
+
+def as_csv(rows, header=("text", "label"), **options):
+    buffer = io.StringIO()
+    csv.writer(buffer, **{"lineterminator": "\n"} | options).writerows(
+        [header] * bool(header) + rows
+    )
+    return buffer.getvalue()
+
+
+def rows_of(datamodule, split="train"):
+    """(text, class name) in file order, decoded from the batches of a `text_scratch` module."""
+    from tokenizers import decoders
+
+    found = {}
+    for batch in datamodule.loaders[split]:
+        for ids, mask, label, index in zip(
+            *(batch[key] for key in ("input_ids", "attention_mask", "label", "index")), strict=True
+        ):
+            tokens = [datamodule.tokenizer.backend.id_to_token(n) for n in ids[mask == 1].tolist()]
+            texts = decoders.ByteLevel().decode(tokens).split("<|end|>")
+            assert int(index) not in found
+            name = datamodule.classes[label] if label >= 0 else None
+            found[int(index)] = (*(text.strip() for text in texts[:-1]), name)
+    return [found[index] for index in sorted(found)]
+
+
+def tiny_bert(folder, extra=(), **options):
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FILLER, *WORDS["neg"], *WORDS["pos"]]
+    words += [*string.digits, *(f"##{digit}" for digit in string.digits), *extra]
+    options = {"model_max_length": 48} | options
+    BertTokenizer({word: at for at, word in enumerate(words)}, **options).save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 64}
+    config = BertConfig(vocab_size=len(words), num_hidden_layers=1, num_attention_heads=1, **sizes)
+    torch.manual_seed(0)
+    BertModel(config).save_pretrained(folder)
+    return folder
+
+
+def tiny_gpt(folder):
+    """Its tokenizer has neither a pad token nor a maximum length."""
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Config, GPT2Model, GPT2Tokenizer
+
+    vocabulary = {
+        token: at for at, token in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])
+    }
+    GPT2Tokenizer(vocabulary, []).save_pretrained(folder)
+    config = GPT2Config(vocab_size=257, n_embd=8, n_layer=1, n_head=1, n_positions=40)
+    GPT2Model(config).save_pretrained(folder)
+    return folder
