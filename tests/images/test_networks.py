@@ -52,3 +52,8 @@ def test_a_transformers_model_trains_from_a_folder(pets, tmp_path):
 def test_a_mistyped_network_gets_a_suggestion(load, pets, library):
     with pytest.raises(UserError, match=r"model\.name=resnet_50 .*Did you mean resnet50\?"):
         load(pets, f"model={library}", "model.name=resnet_50")
+
+
+def test_a_model_for_another_kind_of_data_is_refused(load, pets):
+    with pytest.raises(UserError, match="does not take images"):
+        load(pets, "~inputs", "+inputs._target_=builtins.dict")

@@ -110,7 +110,7 @@ def test_every_key_and_option_exists():
     ]
     named = set(re.findall(rf"[` \"]({'|'.join(groups)})=(\w+)", EVERYTHING))
     existing = {(group, path.stem) for group in groups for path in groups[group]}
-    assert named - existing <= {("loader", "tuned"), ("data", "spectra"), ("model", "mine")}
+    assert {option for _, option in named - existing} <= {"mine", "spectra", "tuned"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

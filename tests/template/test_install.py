@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -16,9 +17,9 @@ def pip(*arguments):
     assert ran.returncode == 0, ran.stderr
 
 
+@pytest.mark.skipif(not find_spec("pip"), reason="needs pip")
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=needs_git)])
 def test_the_command_takes_the_users_conf_and_writes_only_here(tmp_path, closed_port, source):
-    pytest.importorskip("pip")
     copy, site, commit = copy_project(tmp_path / "copy"), tmp_path / "site", None
     if source == "wheel":
         pip("wheel", copy, "--wheel-dir", tmp_path)

@@ -233,11 +233,9 @@ def test_with_no_root_a_sample_is_used_and_marked(capsys):
     assert "NOT real data" in capsys.readouterr().out
 
 
-def test_a_model_for_the_other_kind_of_data_is_refused(load, load_text, pets, table):
-    with pytest.raises(UserError, match="has no tokenizer"):
-        load_text(table, "model=cifar_resnet")
-    with pytest.raises(UserError, match="does not take images"):
-        load(pets, "model=text_scratch")
+def test_a_model_for_another_kind_of_data_is_refused(load_text, table):
+    with pytest.raises(UserError, match="no tokenizer"):
+        load_text(table, "model=mlp")
 
 
 def test_texts_are_balanced_too_and_a_stream_says_why_not(load_text, tmp_path):

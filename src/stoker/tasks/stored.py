@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import zipfile
 from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
@@ -32,8 +33,9 @@ class StoredRun:
         """`place` is a checkpoint, or a run folder, whose best is taken."""
         self.path, self.allowed = _checkpoint_in(data_path("checkpoint", str(place))), set(allowed)
         try:
+            zipfile.ZipFile(self.path).close()
             self.checkpoint = torch.load(self.path, "cpu", weights_only=True)
-        except _BROKEN as error:
+        except (zipfile.BadZipFile, *_BROKEN) as error:
             raise UserError(
                 f"{self.path} cannot be opened: it is cut off, is no checkpoint, or holds pickled "
                 "objects, which could run code. Copy it again from its run folder."

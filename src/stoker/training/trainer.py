@@ -160,7 +160,7 @@ def lightning_tamed() -> Iterator[None]:
             raise UserError(f"Lightning refused the settings: {error}") from error
         except ShortenTraceback as error:
             raise UserError(
-                f"torch.compile failed: {str(error).strip().splitlines()[0]}\nIt needs a C++ "
+                f"torch.compile failed: {getattr(error, 'inner_exception', error)}\nIt needs a C++ "
                 "compiler for a CPU, and Triton for a GPU. Install that, or pass compile=false."
             ) from error
         except SIGTERMException:  # This would exit with 0.

@@ -53,12 +53,12 @@ def test_a_run_resumes_on_the_same_rows(pets):
     )
 
 
-def test_what_it_cannot_do_is_refused(load, load_text, monkeypatch):
+def test_what_it_cannot_do_is_refused(load, monkeypatch):
     root = write_dataset(Path("pets"))
     with pytest.raises(UserError, match="cannot do the augmentation Albumentations"):
         load(root, "loader=dali", "augment=albumentations")
     with pytest.raises(UserError, match="is for training on images"):
-        load_text(None, "loader=dali")
+        stoker.datamodule("data=projectiles", "loader=dali")
     cut = root / "test/cat/0.jpg"
     cut.write_bytes(cut.read_bytes()[:-200])
     with pytest.raises(UserError, match=r"0\.jpg: the file ends early"):
