@@ -42,7 +42,11 @@ def record_start(cfg: DictConfig, folder: Path) -> None:
     }
     record = {"format_version": FORMAT_VERSION, "starts": [*earlier, start]}
     with write_whole(path) as file:
-        file.write(f"{json.dumps(record, indent=2)}\n".encode())
+        file.write(
+            f"{json.dumps(record, indent=2, ensure_ascii=False)}\n".encode(
+                errors="backslashreplace"
+            )
+        )
 
 
 def _checkout(folder: Path) -> dict[str, Any] | None:
