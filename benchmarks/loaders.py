@@ -1,8 +1,6 @@
-"""Compare Stoker's loader with `ImageFolder`, torchvision transforms and a `DataLoader`.
+"""Compare Stoker's loader with each peer that is installed, and write a table and a chart.
 
-    python benchmarks/loaders.py cifar  cifar10/train
-    python benchmarks/loaders.py photos photos
-    python benchmarks/loaders.py photos photos --jitter 0.4
+    python benchmarks/loaders.py cifar cifar10/train photos photos
 
 Every row does the same augmentation, ends in normalised float batches, and may use all cores.
 Each measurement has a process of its own, and the rows take turns, round after round.
@@ -11,154 +9,154 @@ Each measurement has a process of its own, and the rows take turns, round after 
 import argparse
 import json
 import multiprocessing
-import platform
+import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
-from importlib.metadata import version
+from dataclasses import replace
+from importlib.util import find_spec
+from itertools import repeat
+from pathlib import Path
 from typing import Any
 
-WORK = {"cifar": (32, 128), "photos": (224, 32)}  # Image size and batch size.
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-STOCK = {
-    "stock, forked, persistent": ("fork", True),
-    "stock, spawned, persistent": ("spawn", True),
-    "stock, spawned each epoch": ("spawn", False),
-}
-COLD = "Stoker, empty cache"
-STOKER = {
-    COLD: [],
-    "Stoker": [],
-    "Stoker, spawned workers": ["loader.engine=processes"],
-    "Stoker, no cache": ["data.cache=none"],
-}
+import psutil
+import torch
 
-Epoch = Callable[[], Iterable[Any]]
+from stoker.loading.host import usable_cores
+
+from pipelines import ROWS
+from workloads import SimulatedDevice, Work, rate, training_step
+
+SECONDS = 1.5
 
 
-def stock(args: argparse.Namespace) -> Callable[[], Epoch]:
-    """Do the imports, and return what sets the loader up."""
-    from torch.utils.data import DataLoader
-    from torchvision import datasets, transforms
-
-    from stoker.loading.host import usable_cores
-
-    size, batch_size = WORK[args.work]
-    start_method, persistent = STOCK[args.row]
-    small = args.work == "cifar"
-    steps = [
-        transforms.RandomCrop(size, padding=4) if small else transforms.RandomResizedCrop(size),
-        transforms.RandomHorizontalFlip(),
-        *([transforms.ColorJitter(*[args.jitter] * 3)] if args.jitter else []),
-        transforms.ToTensor(),
-        transforms.Normalize(MEAN, STD),
-    ]
-
-    def set_up() -> Epoch:
-        loader = DataLoader(
-            datasets.ImageFolder(args.folder, transforms.Compose(steps)),
-            batch_size,
-            shuffle=True,
-            num_workers=usable_cores(),
-            persistent_workers=persistent,
-            multiprocessing_context=start_method,
-        )
-        return lambda: (images for images, _ in loader)
-
-    return set_up
+def memory() -> int:
+    """Of this process and its workers, with shared pages once."""
+    own = psutil.Process()
+    sizes = [member.memory_full_info() for member in (own, *own.children(recursive=True))]
+    return sum(getattr(size, "pss", size.uss) for size in sizes)
 
 
-def ours(args: argparse.Namespace) -> Callable[[], Epoch]:
-    from stoker.config.check import check_config
-    from stoker.config.compose import compose
-    from stoker.tasks.parts import make_datamodule
-
-    size, batch_size = WORK[args.work]
-    overrides = ["data=image_folder", f"data.train={args.folder}", "data.val_share=0"]
-    overrides += [f"data.image_size={size}", f"data.cache_dir={args.cache}"]
-    overrides += ["loader=windows_safe", f"loader.batch_size={batch_size}", *STOKER[args.row]]
-    overrides += [f"augment={'cifar' if args.work == 'cifar' else 'imagenet'}"]
-    overrides += [f"augment.color_jitter={args.jitter}", "trainer.accelerator=cpu"]
-    cfg = compose(overrides)
-    check_config(cfg)
-    import timm  # noqa: F401  The default model's mean and deviation come from it.
-
-    def set_up() -> Epoch:
-        data = make_datamodule(cfg)
-        loader = data.train_dataloader()
-        return lambda: (data.prepare_batch(batch, train=True)["image"] for batch in loader)
-
-    return set_up
-
-
-def measure(args: argparse.Namespace) -> dict[str, float]:
-    set_up = (stock if args.row in STOCK else ours)(args)
+def build(row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
+    make = ROWS[row].build(work)
     started = time.perf_counter()
-    epoch = set_up()
+    make()
+    return {"build_s": time.perf_counter() - started}
+
+
+def trial(row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
+    return {"rate": rate(ROWS[row].make(work, **settings)(), SECONDS)}
+
+
+def measure(row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
+    set_up, before = ROWS[row].make(work, **settings), memory()
+    device = SimulatedDevice(work.step_s)
+    ideal, undisturbed = rate(repeat([0] * work.batch_size), 0.2, device), device.calls_s[12:]
+
+    started = time.perf_counter()
+    batches = set_up()
     asked = time.perf_counter()
-    batches = iter(epoch())
     first = next(batches)
-    figures = {"set_up": asked - started, "first_batch": time.perf_counter() - asked}
-    size, batch_size = WORK[args.work]
-    assert first.shape == (batch_size, 3, size, size) and first.is_floating_point()
-    for _ in batches:
-        pass
-    figures["first_epoch"] = time.perf_counter() - started
+    figures = {"set_up_s": asked - started, "first_batch_s": time.perf_counter() - asked}
+    assert first.shape == (work.batch_size, 3, work.size, work.size), first.shape
+    assert first.dtype == torch.float32 and abs(first.mean()) < 1 and 0.7 < first.std() < 2
+    first = first.clone()
 
-    images, started = 0, time.perf_counter()
-    while time.perf_counter() - started < 3:  # Whole epochs, for three seconds or more.
-        images += sum(len(batch) for batch in epoch())
-    return figures | {"rate": images / (time.perf_counter() - started)}
+    peak, rates = 0, []
+    for _ in range(3):  # The first third is a warm-up.
+        rates.append(rate(batches, SECONDS / 2))
+        peak = max(peak, memory() - before)
+    figures |= {"rate": statistics.harmonic_mean(rates[1:]), "memory": peak}
 
-
-def compare(args: argparse.Namespace) -> None:
-    methods = multiprocessing.get_all_start_methods()
-    rows = [*(row for row, (method, _) in STOCK.items() if method in methods), *STOKER]
-    results: dict[str, list[dict[str, float]]] = {row: [] for row in rows}
-    for number in range(1, args.rounds + 1):
-        with tempfile.TemporaryDirectory() as cache:  # The cold row fills it for those after it.
-            for row in rows:
-                command = [sys.executable, *sys.argv, "--row", row, "--cache", cache]
-                output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-                results[row].append(json.loads(output.splitlines()[-1]))
-                print(f"round {number}: {row}", file=sys.stderr)
-    report(args, results)
+    device.calls_s.clear()
+    figures["simulated"] = rate(batches, SECONDS / 2, device) / ideal
+    figures["slowed"] = statistics.mean(device.calls_s[12:]) / statistics.mean(undisturbed)
+    figures["copy"] = rate(repeat(first), 0.1, torch.empty_like(first).copy_)
+    torch.set_num_threads(work.cores)
+    return figures | {"training": rate(batches, SECONDS, training_step(work))}
 
 
-def report(args: argparse.Namespace, results: dict[str, list[dict[str, float]]]) -> None:
-    from stoker.loading.host import usable_cores
+def in_a_process(job: str, row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
+    order = json.dumps([job, row, vars(work), settings], default=str)
+    ran = subprocess.run(
+        [sys.executable, __file__, "--order", order], capture_output=True, text=True, timeout=900
+    )
+    if not (answer := re.search(r"^answer (.*)", ran.stdout, re.MULTILINE)):
+        raise RuntimeError(f"{row} failed to {job}:\n{ran.stderr[-2000:]}")
+    print(work.name, job, row, settings or "", answer[1], file=sys.stderr)
+    return json.loads(answer[1])
 
-    def median(row: str, figure: str) -> float:
-        return statistics.median(result[figure] for result in results[row])
 
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchvision", "pillow"))
-    print(f"{args.work}, jitter {args.jitter}, medians of {args.rounds} rounds")
-    print(f"{platform.system()} {platform.machine()}, {usable_cores()} cores, {versions}\n")
-    print("| Loader | Images/s (range) | Ratio | Set-up | First batch | Set-up and first epoch |")
-    print("| --- | --: | --: | --: | --: | --: |")
-    baseline = median(next(iter(results)), "rate")
-    for row, measured in results.items():
-        rates, rate = [result["rate"] for result in measured], median(row, "rate")
-        print(
-            f"| {row} | {rate:,.0f} ({min(rates):,.0f} to {max(rates):,.0f}) "
-            f"| {rate / baseline:.1f} | {median(row, 'set_up'):.2f} s "
-            f"| {median(row, 'first_batch'):.3f} s | {median(row, 'first_epoch'):.1f} s |"
-        )
+def obey(order: str) -> None:
+    job, row, fields, settings = json.loads(order)
+    work = Work(**fields | {key: Path(fields[key]) for key in ("folder", "cache")})
+    torch.set_num_threads(1)  # Its pool would only spin on the cores that the workers need.
+    answer = {"build": build, "trial": trial, "measure": measure}[job](row, work, settings)
+    print(f"\nanswer {json.dumps(answer)}", flush=True)
+    for child in psutil.Process().children(recursive=True):
+        child.kill()
+    os._exit(0)  # Some peers never stop their threads.
+
+
+def can_run(name: str, work: Work) -> bool:
+    row = ROWS[name]
+    installed = find_spec(row.needs.partition(".")[0]) and find_spec(row.needs)
+    forks = "fork" in multiprocessing.get_all_start_methods() or "forked" not in name
+    same_again = work.small and "reduced" in name
+    return bool(installed) and forks and not same_again and (row.jitters or not work.jitter)
+
+
+def compare(work: Work, rounds: int, only: str) -> dict[str, dict[str, Any]]:
+    names = [name for name in ROWS if re.search(only, name) and can_run(name, work)]
+    works = {
+        name: replace(work, cache=work.cache / re.sub(r"\W", "", name).lower()) for name in names
+    }
+    for path, _ in work.samples():  # Into the OS's cache.
+        Path(path).read_bytes()
+    results: dict[str, dict[str, Any]] = {}
+    for name in names:
+        row, own = ROWS[name], works[name]
+        own.cache.mkdir(parents=True, exist_ok=True)
+        found = in_a_process("build", name, own, {}) if row.build else {}
+        found["cache_bytes"] = sum(path.stat().st_size for path in own.cache.rglob("*"))
+        best = row.settings[0]
+        if len(row.settings) > 1:
+            best = max(row.settings, key=lambda s: in_a_process("trial", name, own, s)["rate"])
+        results[name] = found | {"cached": row.cached, "settings": best, "rounds": []}
+    for _ in range(rounds):
+        for name, found in results.items():
+            found["rounds"].append(in_a_process("measure", name, works[name], found["settings"]))
+    return results
+
+
+def main() -> None:
+    from tables import write_report
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("works", nargs="+", help="cifar or photos, then a folder of class folders")
+    parser.add_argument("--jitter", type=float, default=0.0, help="the colour jitter's strength")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", default="", help="a pattern of the rows to run")
+    parser.add_argument("--out", type=Path, default=Path("runs/loaders"))
+    args = parser.parse_args()
+    names, folders = args.works[::2], [Path(text).resolve() for text in args.works[1::2]]
+    if (
+        len(names) != len(folders)
+        or {*names} - {"cifar", "photos"}
+        or not all(map(Path.is_dir, folders))
+    ):
+        parser.error("give pairs of a work and its folder, as in: cifar cifar10/train")
+    results = {}
+    for name, folder in zip(names, folders, strict=True):
+        with tempfile.TemporaryDirectory() as cache:
+            work = Work(name, folder, Path(cache), usable_cores(), args.jitter)
+            results[name] = compare(work, args.rounds, args.only)
+        write_report(results, args.out)
+    print((args.out / "loaders.md").read_text(encoding="utf-8"))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("work", choices=WORK)
-    parser.add_argument("folder", help="a folder of class folders")
-    parser.add_argument("--jitter", type=float, default=0.0, help="the colour jitter's strength")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--row", help=argparse.SUPPRESS)
-    parser.add_argument("--cache", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.row:
-        print(json.dumps(measure(arguments)))
-    else:
-        compare(arguments)
+    obey(sys.argv[2]) if sys.argv[1:2] == ["--order"] else main()

@@ -18,7 +18,7 @@ from stoker.errors import UserError
 from stoker.loading.main_guard import exit_if_unguarded
 from stoker.tasks.folder import claim_folder, holds_run
 from stoker.tasks.resume import recalled, remember
-from stoker.tasks.run import exit_status, run_task
+from stoker.tasks.run import exit_status, import_libraries, run_task
 
 _SWEEP_FLAGS = {"-m", "--multirun"}
 
@@ -54,6 +54,7 @@ def _single(arguments: list[str], conf: Path) -> int:
     _hydra(configs.append, [*overrides, *flags], conf)
     if not configs:  # Hydra has printed the config, or the like.
         return 0
+    import_libraries()
     return exit_status(lambda: run_task(remember(configs[0], overrides)))
 
 

@@ -13,9 +13,10 @@ if __name__ == "__main__":  # Spawned workers import this file too.
     end_with_parent()
 
     from stoker.config.plain import from_plain
-    from stoker.tasks.run import exit_status, run_here, run_job
+    from stoker.tasks.run import exit_status, import_libraries, run_here, run_job
     from stoker.tasks.sweep import warm_up
 
+    import_libraries()
     path, role = Path(sys.argv[1]), sys.argv[2]
     cfg = from_plain(json.loads(path.read_bytes())["config"])
     roles = {"job": run_job, "rank": run_here, "warm": warm_up}

@@ -13,6 +13,7 @@ from stoker import UserError
 from stoker.images import device
 from stoker.images.augment import Augment
 from stoker.images.crops import CenterCrop, PadCrop, RandomResizedCrop
+from stoker.images.resize import resize_into
 
 from fixtures import noise
 from image_fixtures import smooth
@@ -181,3 +182,50 @@ def test_library_transforms_that_cannot_work_are_explained(load, pets, library, 
     listed = f"augment.train.transforms=[{{_target_: {transform}}}]"
     with pytest.raises(UserError, match=message):
         list(load(pets, f"augment={library}", listed, "loader=single").train_dataloader())
+
+
+@pytest.mark.parametrize("shape", [(41, 41), (300, 20), (32, 90)])
+def test_shrinking_by_over_a_quarter_gives_torchvisions_own_pixels(shape):
+    image, out = noise(*shape), np.empty((32, 32, 3), np.uint8)
+    image.flags.writeable = False  # As in the cache.
+    resize_into(image, out)
+    assert torch.equal(chw(out), reference.resize(chw(image.copy()), [32, 32]))
+
+
+@given(
+    st.integers(1, 9),
+    st.sampled_from([1, 2, 7, 300]),
+    st.sampled_from([1, 5, 330]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_normalising_equals_torchvisions_in_any_layout(count, height, width, packed, channels_last):
+    images = chw(np.stack([noise(height, width, seed) for seed in range(count)]))
+    images, inputs = (
+        images if packed else images.contiguous(),
+        device.ModelInputs(channels_last=channels_last),
+    )
+    got = device.normalize(images, inputs)
+    assert torch.allclose(
+        got, reference.normalize(images / 255, inputs.mean, inputs.std), atol=1e-5
+    )
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    assert got.is_contiguous(memory_format=layout)
+
+
+@pytest.mark.parametrize("augment", ["cifar", "imagenet"])
+def test_batches_that_are_kept_stay_as_they_were(load, pets, augment):
+    data, kept, copies = load(pets, f"augment={augment}"), [], []
+    for batch in data.train_dataloader():
+        kept += [batch["image"][1:], data.prepare_batch(batch, train=True)["image"][1:]]
+        copies += [images.clone() for images in kept[-2:]]
+    assert len(kept) > 8 and all(map(torch.equal, kept, copies))
+
+
+def test_small_cached_batches_get_one_thread_and_others_more(load, pets):
+    def why(*overrides):
+        return load(pets, *overrides).settings.reasons["num_workers"]
+
+    assert "small batches" in why()
+    for other in ("data.cache=none", "data.image_size=224", "loader.engine=processes"):
+        assert "small batches" not in why(other)

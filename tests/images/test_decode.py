@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 
@@ -5,9 +6,12 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from stoker import UserError
+from stoker.images import decode as decoding
 from stoker.images.decode import Unreadable, decode
 
 from fixtures import noise
@@ -188,3 +192,23 @@ def test_skipping_a_whole_class_is_an_error(load, tmp_path):
         load(root, "data.on_error=skip")
     write_image(root / "eel/3.png")
     assert labels_by_file(load(root)) == {"1.png": "cat", "2.png": "dog", "3.png": "eel"}
+
+
+@given(
+    shape=st.tuples(st.integers(8, 200), st.integers(8, 200)),
+    store_size=st.sampled_from([None, 1, 9, 24, 60]),
+    mode=st.sampled_from(["RGB", "L"]),
+    subsampling=st.integers(0, 2),
+    progressive=st.booleans(),
+    orientation=st.integers(0, 8),
+)
+def test_the_quick_way_for_jpegs_gives_pillows_pixels(
+    shape, store_size, mode, orientation, subsampling, progressive
+):
+    file, exif = io.BytesIO(), Image.Exif()
+    exif.update({0x0112: orientation} if orientation else {})
+    Image.fromarray(noise(*shape)).convert(mode).save(
+        file, "JPEG", exif=exif or b"", subsampling=subsampling, progressive=progressive
+    )
+    by_pillow = decoding._pixels(Image.open(file), store_size, 120)
+    assert np.array_equal(decoding._plain_jpeg(file.getvalue(), store_size, 120), by_pillow)

@@ -142,10 +142,11 @@ class DataModule(LightningDataModule):
         fetchers: Mapping[str, Fetcher],
         batch_bytes: int,
         nearly_free: bool = False,
-        from_a_cell: bool = False,
+        **traits: bool,
     ) -> None:
+        """`traits` are the other fields of a `Workload`."""
         suits_threads = all(fetcher.suits_threads for fetcher in fetchers.values())
-        self.workload = Workload(suits_threads, batch_bytes, nearly_free, from_a_cell)
+        self.workload = Workload(suits_threads, batch_bytes, nearly_free, **traits)
         self.plans, self.fetchers = dict(plans), dict(fetchers)
         self.use(self.request)
 

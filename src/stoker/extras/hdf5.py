@@ -108,7 +108,7 @@ class Dataset:
         if values.ndim == 3 and values.shape[2] not in (1, 3):
             values = values.transpose(1, 2, 0)
         image = Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
-        return np.asarray(reduced(image.convert("RGB"), store_size))
+        return reduced(np.asarray(image.convert("RGB")), store_size)
 
     def fingerprint(self) -> str:
         return fingerprint(self.handle.version, self.key)

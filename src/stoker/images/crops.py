@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, ClassVar
 
 import cv2
 import numpy as np
 from annotated_types import Ge, Gt, Le, Len
-from numpy.lib.stride_tricks import sliding_window_view
 
 from stoker.images.pixels import Pixels
+from stoker.images.resize import resize_into
+from stoker.loading import buffers
 
 Size = Annotated[int, Ge(1)]
 Chance = Annotated[float, Ge(0), Le(1)]
@@ -42,14 +44,10 @@ class Crop:
     def apply(self, images: Images, rng: np.random.Generator) -> np.ndarray:
         """HWC images in, NHWC out."""
         boxes, flips = self.draw(np.array([image.shape[:2] for image in images]), rng)
-        batch = np.empty((len(images), self.size, self.size, 3), np.uint8)
+        batch = buffers.empty((len(images), self.size, self.size, 3), np.uint8)
         for image, box, flip, out in zip(images, boxes.tolist(), flips, batch, strict=True):
             top, left, height, width = box
-            # Bilinear reads 2 x 2 pixels, and aliases once it shrinks by much more than that.
-            shrinks_far = max(height, width) > 1.5 * self.size
-            method = cv2.INTER_AREA if shrinks_far else cv2.INTER_LINEAR
-            cut = image[top : top + height, left : left + width]
-            cv2.resize(cut, (self.size, self.size), dst=out, interpolation=method)
+            resize_into(image[top : top + height, left : left + width], out)
             if flip:
                 cv2.flip(out, 1, dst=out)
         return batch
@@ -84,20 +82,33 @@ class PadCrop(Crop):
         return boxes
 
     def apply(self, images: Images, rng: np.random.Generator) -> np.ndarray:
+        """In memory, a shifted image is the same run of bytes from another start. So one gather
+        shifts a whole batch, and one mask blacks out what came in from the neighbouring rows."""
         size, pad, count = self.size, self.padding, len(images)
         squares = CenterCrop(size).apply(images, rng)
         boxes, flips = self.draw(np.empty((count, 2)), rng)
-        padded = np.zeros((count, size + 2 * pad, size + 2 * pad, 3), np.uint8)
-        padded[:, pad : pad + size, pad : pad + size] = squares
-        # One gather cuts every sample's window. Whole pixel rows are copied at a time.
-        windows = sliding_window_view(
-            padded.reshape(count, size + 2 * pad, -1), (size, size * 3), (1, 2)
-        )
-        batch = windows[np.arange(count), boxes[:, 0] + pad, (boxes[:, 1] + pad) * 3]
-        batch = batch.reshape(count, size, size, 3)
-        if flips.any():  # Stacked into one tall image, they are mirrored by one call.
-            batch[flips] = cv2.flip(batch[flips].reshape(-1, size, 3), 1).reshape(-1, size, size, 3)
-        return batch
+        down, right = boxes[:, 0], np.where(flips, -boxes[:, 1], boxes[:, 1])
+
+        # Every image as it is and then mirrored, each below a gap of black rows.
+        gap = pad + pad // size + 1
+        stack = buffers.empty((2 * count + 1, gap + size, size, 3), np.uint8)
+        stack[:count, :gap], stack[:count, gap:], stack[-1] = 0, squares, 0
+        cv2.flip(stack[:count].reshape(-1, size, 3), 1, stack[count:-1].reshape(-1, size, 3))
+
+        tops = (np.arange(count) + flips * count) * (gap + size) + gap + down
+        length = 3 * size * size
+        runs = np.ndarray((stack.size - length + 1, length), np.uint8, stack, 0, (1, 1))
+        batch = runs[3 * (tops * size + right)]
+        batch &= _column_masks(size, pad).take(right + pad, axis=0)
+        return batch.reshape(count, size, size, 3)
+
+
+@lru_cache(maxsize=2)
+def _column_masks(size: int, pad: int) -> np.ndarray:
+    """For each shift, an image that is 255 where the shifted column is still inside."""
+    columns = np.arange(-pad, pad + 1)[:, None] + np.arange(size)
+    inside = np.uint8(255) * ((columns >= 0) & (columns < size))
+    return np.tile(inside.repeat(3, axis=1), size)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ from functools import cache
 from typing import BinaryIO
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from stoker.images.resize import antialiased
 from stoker.loading.stages import stage
 
 # `decode` applies data.max_megapixels instead, with a message that says how to raise it.
@@ -62,9 +64,9 @@ def decode(path: str, store_size: int | None, max_megapixels: float) -> np.ndarr
     suffix = suffix_of(path)
     if suffix in _UNSUPPORTED:
         raise Unreadable(f"{suffix} files are not supported; convert it to PNG or JPEG")
-    with _explained(), stage("read"), open(path, "rb") as file:
+    with _explained(), stage("read"), open(path, "rb", buffering=0) as file:
         is_small = os.fstat(file.fileno()).st_size < _READ_AT_ONCE
-        source = io.BytesIO(file.read()) if is_small else file
+        source = io.BytesIO(file.readall()) if is_small else io.BufferedReader(file)
         return decode_file(source, store_size, max_megapixels, suffix)
 
 
@@ -76,6 +78,9 @@ def decode_file(
         start = file.read(12)
         if not start:
             raise Unreadable("the file is empty")
+        if start.startswith(b"\xff\xd8\xff") and isinstance(file, io.BytesIO):
+            with suppress(ValueError):  # Pillow forgives more, and names what it does not.
+                return _plain_jpeg(file.getvalue(), store_size, max_megapixels)
         formats: tuple[str, ...] = _FORMATS
         if start[4:11] in (b"ftyphei", b"ftyphev", b"ftypmif"):
             formats += _heic_format(required=suffix != ".avif")
@@ -96,9 +101,28 @@ def _explained() -> Iterator[None]:
         raise Unreadable(cause) from error
 
 
-def reduced(image: Image.Image, store_size: int | None) -> Image.Image:
-    target = _reduced_size(image, store_size)
-    return image if target == image.size else image.resize(target, Image.Resampling.BILINEAR)
+def reduced(pixels: np.ndarray, store_size: int | None) -> np.ndarray:
+    size = _reduced_size(pixels.shape[0], pixels.shape[1], store_size)
+    return pixels if size == pixels.shape[:2] else antialiased(pixels, *size)
+
+
+def _plain_jpeg(data: bytes, store_size: int | None, max_megapixels: float) -> np.ndarray:
+    """The pixels that Pillow would give, straight into an array. Most photos come this way."""
+    height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    is_usual = min(height, width) >= 8 and height * width <= max_megapixels * 1e6
+    if colours not in ("YCbCr", "Gray") or not is_usual:
+        raise ValueError("not a plain JPEG")
+    least = _reduced_size(height, width, store_size)
+    spare = min(height // least[0], width // least[1])
+    scale = next(n for n in (8, 4, 2, 1) if n <= spare)  # JPEG can decode at these fractions.
+    pixels = simplejpeg.decode_jpeg(
+        data, min_height=-(-height // scale), min_width=-(-width // scale), min_factor=scale
+    )
+    orientation = 1
+    if b"Exif" in data or b":Orientation" in data:
+        with Image.open(io.BytesIO(data), formats=["JPEG"]) as image:
+            orientation = _orientation(image)
+    return _upright(reduced(pixels, store_size), orientation)
 
 
 def _pixels(image: Image.Image, store_size: int | None, max_megapixels: float) -> np.ndarray:
@@ -108,20 +132,26 @@ def _pixels(image: Image.Image, store_size: int | None, max_megapixels: float) -
             f"{image.width:,} x {image.height:,} is {megapixels:,.1f} megapixels, "
             f"above data.max_megapixels={max_megapixels:g}"
         )
-    image.draft(None, _reduced_size(image, store_size))  # JPEG can decode at 1/2 to 1/8 scale.
+    image.draft(None, _reduced_size(image.width, image.height, store_size))
     image.load()
-    orientation = 1
+    return _upright(reduced(np.asarray(_to_rgb(image)), store_size), _orientation(image))
+
+
+def _orientation(image: Image.Image) -> int:
     with suppress(SyntaxError, ValueError, OSError, struct.error):  # Viewers ignore bad EXIF too.
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    image = reduced(_to_rgb(image), store_size)
-    if orientation in _TO_UPRIGHT:
-        image = image.transpose(_TO_UPRIGHT[orientation])
-    return np.asarray(image)
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    return 1
 
 
-def _reduced_size(image: Image.Image, store_size: int | None) -> tuple[int, int]:
-    scale = min(1.0, store_size / min(image.size)) if store_size else 1.0
-    return round(image.width * scale), round(image.height * scale)
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation not in _TO_UPRIGHT:
+        return pixels
+    return np.asarray(Image.fromarray(pixels).transpose(_TO_UPRIGHT[orientation]))
+
+
+def _reduced_size(side: int, other: int, store_size: int | None) -> tuple[int, int]:
+    scale = min(1.0, store_size / min(side, other)) if store_size else 1.0
+    return round(side * scale), round(other * scale)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -12,6 +12,8 @@ import torch
 from annotated_types import Gt, Len
 from torch.nn import functional
 
+from stoker.loading import buffers
+
 _GREY = (0.2989, 0.587, 0.114)
 
 
@@ -30,24 +32,33 @@ class ModelInputs:
 
 def normalize(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
     """NCHW values from 0 to 255 become normalised floats."""
+    if images.device.type == "cpu" and not inputs.channels_last and images.dtype == torch.uint8:
+        return _normalize_planes(images, inputs)
     layout = torch.channels_last if inputs.channels_last else torch.contiguous_format
     scale, shift = _scale_and_shift(
         tuple(inputs.mean), tuple(inputs.std), images.shape[2:], layout, images.device
     )
-    if images.device.type != "cpu":
-        return images.to(torch.float32, memory_format=layout, copy=True).mul_(scale).add_(shift)
+    if images.device.type == "cpu" and inputs.channels_last:
+        out = torch.from_numpy(buffers.empty((len(images), *images.shape[2:], 3), np.float32))
+        out = out.permute(0, 3, 1, 2).copy_(images)
+    else:
+        out = images.to(torch.float32, memory_format=layout, copy=True)
+    return torch.addcmul(shift, out, scale, out=out)
 
-    # On a CPU, torch's threads would go on spinning on the cores that the loader needs. NumPy
-    # uses one thread, and a few images at a time stay in its cache through all three passes.
-    source, scales, shifts = images.detach().numpy(), scale.numpy(), shift.numpy()
-    out = np.empty_like(scales, shape=source.shape)
-    step = max(1, 100_000 // scales.size)
-    for start in range(0, len(out), step):
-        part = out[start : start + step]
-        part[:] = source[start : start + step]
-        part *= scales
-        part += shifts
-    return torch.from_numpy(out)
+
+def _normalize_planes(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
+    """One pass over the floats: OpenCV converts, scales and shifts a plane as it writes it."""
+    count, _, height, width = images.shape
+    source = np.ascontiguousarray(images.permute(0, 2, 3, 1).numpy()).reshape(count, -1, 3)
+    out = buffers.empty((count, 3, height * width), np.float32)
+    step = max(1, 250_000 // (height * width))  # So that their planes stay in the CPU's cache.
+    scratch = buffers.empty((3, step, height * width), np.uint8)
+    for at in range(0, count, step):
+        planes = cv2.split(source[at : at + step], [*scratch[:, : count - at]])
+        for n, (plane, mean, std) in enumerate(zip(planes, inputs.mean, inputs.std, strict=True)):
+            target = out[at : at + step, n]
+            cv2.addWeighted(plane, 1 / (255 * std), plane, 0, -mean / std, target, cv2.CV_32F)
+    return torch.from_numpy(out).view(count, 3, height, width)
 
 
 def with_normalized_image(batch: Any, inputs: ModelInputs) -> Any:
@@ -78,11 +89,15 @@ def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
 def _color_jitter_bytes(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
     """The same blend as one colour matrix an image, which spares a CPU several passes of floats."""
     source = np.ascontiguousarray(images.permute(0, 2, 3, 1).numpy())
-    out = np.empty_like(source)
-    for image, (brightness, contrast, saturation), result in zip(source, factors, out, strict=True):
-        mix = contrast * (saturation * np.eye(3) + (1 - saturation) * np.array(_GREY))
-        offset = (1 - contrast) * np.dot(cv2.mean(image)[:3], _GREY)
-        cv2.transform(image, brightness * np.column_stack([mix, [offset] * 3]), dst=result)
+    out = buffers.empty(source.shape, np.uint8)
+    brightness, contrast, saturation = factors.T[:, :, None, None]
+    greys = np.array([cv2.mean(image)[:3] for image in source]) @ _GREY
+    mixes = contrast * (saturation * np.eye(3) + (1 - saturation) * np.array(_GREY))
+    offsets = ((1 - contrast) * greys[:, None, None]).repeat(3, axis=1)
+    for image, matrix, result in zip(
+        source, brightness * np.dstack([mixes, offsets]), out, strict=True
+    ):
+        cv2.transform(image, matrix, dst=result)
     return torch.from_numpy(out).permute(0, 3, 1, 2)
 
 

@@ -18,7 +18,7 @@ from stoker.loading.parallel import in_parallel
 from stoker.loading.stages import stage
 from stoker.loading.worker import working_on
 
-DECODER_VERSION = 1  # Raise this when a change to decoding alters any pixel.
+DECODER_VERSION = 2  # Raise this when a change to decoding alters any pixel.
 _NOTHING = np.empty((0, 0, 3), np.uint8)  # Holds the place of an unreadable image in the cache.
 
 

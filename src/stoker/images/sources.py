@@ -1,12 +1,13 @@
 """What a reader finds: the images of each split, and the name of each one's class."""
 
 import os
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
-from PIL import Image
 
 from stoker.images.decode import decode, reduced
 from stoker.loading.cache import fingerprint
@@ -49,13 +50,13 @@ class Files:
             return file.read()
 
     def fingerprint(self) -> str:
-        stamps = np.zeros((len(self), 2), np.int64)
-        for row in range(len(self)):
+        stamps = array("q")
+        for start, stop in pairwise(self._offsets.data):
             try:
-                stat = os.stat(self.name(row))
+                stat = os.stat(self._paths[start:stop])
+                stamps.extend((stat.st_size, stat.st_mtime_ns))
             except OSError:
-                continue  # Reading it will give the reason.
-            stamps[row] = stat.st_size, stat.st_mtime_ns
+                stamps.extend((0, 0))  # Reading it will give the reason.
         return fingerprint(self._paths, self._offsets.tobytes(), stamps.tobytes())
 
 
@@ -74,10 +75,7 @@ class Arrays:
         return f"{self.title}, image {row}"
 
     def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
-        image = self.pixels[row]
-        if store_size and store_size < min(image.shape[:2]):
-            return np.asarray(reduced(Image.fromarray(image), store_size))
-        return image
+        return reduced(self.pixels[row], store_size)
 
     def fingerprint(self) -> str:
         return self.identity

@@ -61,6 +61,7 @@ class Workload:
     batch_bytes: int
     nearly_free: bool = False  # Making a batch costs less than handing it between threads.
     from_a_cell: bool = False  # It runs code that only a forked process would have.
+    short_calls: bool = False  # So short that a second thread would only queue for the GIL.
 
 
 @dataclass(frozen=True)
@@ -212,6 +213,8 @@ def _wanted_workers(
 ) -> tuple[int, str]:
     if request.prefer.num_workers != "auto":
         return request.prefer.num_workers, "the preset's choice"
+    if workload.short_calls and not room.start_method:
+        return 1, "a second would only slow these small batches"
     if not workload.nearly_free:
         return WORKERS_A_DEVICE, "the preset's choice"
     # One worker takes pinning off the training thread, and gives a chosen engine something to do.

@@ -38,6 +38,26 @@ class ClassScores(Metric):
         return {name: getattr(self, name).cpu().clone() for name in self.metric_state}
 
 
+class Mean(Metric):
+    """torchmetrics' own checks each value for NaN, which makes every step wait for the GPU."""
+
+    full_state_update = False
+    total: torch.Tensor
+    count: torch.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("total", torch.zeros(()), "sum")
+        self.add_state("count", torch.zeros((), dtype=torch.int64), "sum")
+
+    def update(self, mean: torch.Tensor, count: int) -> None:
+        self.total.add_(mean.detach(), alpha=count)
+        self.count.add_(count)
+
+    def compute(self) -> torch.Tensor:
+        return self.total / self.count
+
+
 def size_groups(class_counts: list[int]) -> dict[str, list[int]]:
     """The largest third of the classes in training, the middle ones, and the smallest third."""
     ranked = sorted(range(len(class_counts)), key=lambda label: -class_counts[label])

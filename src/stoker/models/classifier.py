@@ -9,11 +9,10 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torchmetrics.classification import MulticlassAccuracy
 
 from stoker.errors import UserError
 from stoker.models.batches import outputs_of, targets_of
-from stoker.models.class_scores import ClassScores, summarise
+from stoker.models.class_scores import ClassScores, Mean, summarise
 
 
 class Classifier(LightningModule):
@@ -48,8 +47,7 @@ class Classifier(LightningModule):
         # How often each class has been trained on. As a buffer, DDP would copy it between ranks.
         self.drawn = torch.zeros(num_classes, dtype=torch.int64)
 
-        # Checking the arguments would make every step wait for the GPU.
-        self.train_accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
+        self.train_loss, self.train_accuracy = Mean(), Mean()
         self.class_scores = ClassScores(num_classes)
         self.latest_counts: dict[str, torch.Tensor] = {}  # From the latest validation or test.
 
@@ -65,11 +63,13 @@ class Classifier(LightningModule):
             self.loss_weights,
             label_smoothing=self.label_smoothing,
         )
-        self.train_accuracy.update(logits.detach(), labels)
+        self.train_loss.update(loss, len(labels))
+        self.train_accuracy.update((logits.argmax(dim=1) == labels).float().mean(), len(labels))
         self.drawn = self.drawn.to(self.device).index_add_(0, labels, torch.ones_like(labels))
-        values: dict[str, Any] = {"train_loss": loss, "train_accuracy": self.train_accuracy}
-        once_an_epoch: dict[str, Any] = {"on_step": False, "on_epoch": True, "sync_dist": True}
-        self.log_dict(values, prog_bar=True, batch_size=len(labels), **once_an_epoch)
+        # Lightning reads a Metric at the epoch's end, so once is enough, and logging is costly.
+        if self.train_loss.update_count == 1:
+            means = {"train_loss": self.train_loss, "train_accuracy": self.train_accuracy}
+            self.log_dict(means, prog_bar=True, on_step=False, on_epoch=True)
         return loss
 
     def validation_step(self, batch: Any) -> torch.Tensor:

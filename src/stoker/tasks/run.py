@@ -1,10 +1,12 @@
 """What every task gets: a run folder with its config, log and `result.json`."""
 
+import gc
 import os
 import traceback
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,15 @@ from stoker.errors import UserError
 from stoker.tasks import ranks, resume
 from stoker.tasks.folder import claim_folder, in_use, read_result, save_config, save_result
 from stoker.tasks.provenance import record_start
+
+
+def import_libraries() -> None:
+    """For a process of our own. The garbage collector would walk the million objects of these
+    imports again and again, while they are made, in training, and at exit."""
+    gc.disable()
+    import_module(f"{__package__}.parts")
+    gc.freeze()
+    gc.enable()
 
 
 def run_task(cfg: DictConfig, job_folder: Path | None = None) -> dict[str, Any]:

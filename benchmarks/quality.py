@@ -1,0 +1,94 @@
+"""Whether speed costs quality: the built-in crops against torchvision's.
+
+python benchmarks/quality.py aliasing photos
+python benchmarks/quality.py accuracy cifar10
+python benchmarks/quality.py accuracy cifar10 --crop resized
+"""
+
+import argparse
+import statistics
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from torchvision.transforms.v2.functional import resize
+
+import stoker
+from stoker.images.decode import decode
+from stoker.images.resize import resize_into
+
+SIZE = 224
+
+
+def ways(image: np.ndarray) -> list[np.ndarray]:
+    """Shrunk by torchvision, by Stoker, and by plain bilinear, which is albumentations' default."""
+    ours = np.empty((SIZE, SIZE, 3), np.uint8)
+    resize_into(image, ours)
+    theirs = resize(torch.from_numpy(image.copy()).permute(2, 0, 1), [SIZE, SIZE]).permute(1, 2, 0)
+    return [way.astype(float) for way in (theirs.numpy(), ours, cv2.resize(image, (SIZE, SIZE)))]
+
+
+def too_fine(side: int) -> np.ndarray:
+    """Noise that is all too fine for the smaller image. Whatever is left of it is aliasing."""
+    spectrum = np.fft.fft2(np.random.default_rng(0).normal(size=(side, side)))
+    cycles = np.abs(np.fft.fftfreq(side, 1 / side))
+    noise = np.fft.ifft2(spectrum * (np.maximum.outer(cycles, cycles) > SIZE / 2)).real
+    return np.dstack([(128 + 30 * noise / noise.std()).clip(0, 255).astype(np.uint8)] * 3)
+
+
+def aliasing(folder: Path) -> None:
+    photos = [decode(str(path), None, 120) for path in sorted(folder.glob("*/*"))[:100]]
+    print("| Shrunk by | Aliasing: torchvision | Stoker | Plain | Difference: Stoker | Plain |")
+    print("| --: |" + " --: |" * 5)
+    for side in (246, 280, 291, 336, 448, 672):
+        left = [f"{way.std() / 30:.0%}" for way in ways(too_fine(side))]
+        crops = [ways(p[:side, :side]) for p in photos if min(p.shape[:2]) >= side]
+        gaps = [
+            f"{np.mean([np.abs(crop[n] - crop[0]).mean() for crop in crops]):.2f}" for n in (1, 2)
+        ]
+        print(f"| {side / SIZE:.2f} | {' | '.join(left + gaps)} |")
+
+
+def accuracy(folder: Path, crop: str, seeds: int, epochs: int) -> None:
+    tv = "_target_: torchvision.transforms.v2"
+    cut = "RandomCrop, padding: 4" if crop == "pad" else "RandomResizedCrop, scale: [0.35, 1]"
+    listed = f"[{{{tv}.{cut}, size: 32}}, {{{tv}.RandomHorizontalFlip}}]"
+    resized = ["augment=imagenet", "augment.color_jitter=0", "augment.val.share=1"]
+    pipelines = {
+        "Stoker": [] if crop == "pad" else [*resized, "augment.train.scale=[0.35,1]"],
+        "torchvision": ["augment=torchvision", f"augment.train.transforms={listed}"],
+    }
+    run = [
+        f"data.root={folder}",
+        "model.name=resnet8",
+        "model.width=8",
+        f"trainer.max_epochs={epochs}",
+    ]
+    run += ["data.val_share=0", "loader=single"]
+    with tempfile.TemporaryDirectory() as runs, chdir(runs):
+        scores = {
+            name: [
+                stoker.run(*run, *own, f"seed={n}")["metrics"]["test_accuracy"]
+                for n in range(seeds)
+            ]
+            for name, own in pipelines.items()
+        }
+    for name, own in scores.items():
+        print(f"| {name} | {statistics.mean(own):.1%} | {', '.join(f'{s:.1%}' for s in own)} |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("what", choices=["aliasing", "accuracy"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--crop", choices=["pad", "resized"], default="pad")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=2)
+    args = parser.parse_args()
+    if args.what == "aliasing":
+        aliasing(args.folder)
+    else:
+        accuracy(args.folder.resolve(), args.crop, args.seeds, args.epochs)
