@@ -28,7 +28,7 @@ import torch
 from stoker.loading.host import usable_cores
 
 from pipelines import ROWS
-from workloads import SimulatedDevice, Work, rate, training_step
+from workloads import WARM_UP, SimulatedDevice, Work, rate, training_step
 
 SECONDS = 1.5
 
@@ -54,7 +54,7 @@ def trial(row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
 def measure(row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
     set_up, before = ROWS[row].make(work, **settings), memory()
     device = SimulatedDevice(work.step_s)
-    ideal, undisturbed = rate(repeat([0] * work.batch_size), 0.2, device), device.calls_s[12:]
+    ideal, undisturbed = rate(repeat([0] * work.batch_size), 0.2, device), device.calls_s[WARM_UP:]
 
     started = time.perf_counter()
     batches = set_up()
@@ -73,7 +73,7 @@ def measure(row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
 
     device.calls_s.clear()
     figures["simulated"] = rate(batches, SECONDS / 2, device) / ideal
-    figures["slowed"] = statistics.mean(device.calls_s[12:]) / statistics.mean(undisturbed)
+    figures["slowed"] = statistics.mean(device.calls_s[WARM_UP:]) / statistics.mean(undisturbed)
     figures["copy"] = rate(repeat(first), 0.1, torch.empty_like(first).copy_)
     torch.set_num_threads(work.cores)
     return figures | {"training": rate(batches, SECONDS, training_step(work))}

@@ -349,9 +349,9 @@ def litdata(work: Work, workers: int | None = None) -> SetUp:
     return set_up
 
 
-def ours(*typed: str, cached: bool = True, **options: Any) -> Row:
+def ours(*typed: str, cached: bool = True) -> Row:
     typed += () if cached else ("data.cache=none",)
-    return Row(lambda work: stoker(work, *typed, **options), "stoker", cached=cached, jitters=True)
+    return Row(lambda work: stoker(work, *typed), "stoker", cached=cached, jitters=True)
 
 
 def stock(library: str, start: str | None) -> Row:
@@ -374,8 +374,6 @@ _FFCV = [
 ROWS = {
     "Stoker": replace(ours(), build=stoker),
     "Stoker, no workers": ours("loader.num_workers=0"),
-    "Stoker, 1 thread": ours("loader.num_workers=1"),
-    "Stoker, 2 threads": ours("loader.num_workers=2"),
     "Stoker, spawned workers": ours("loader.start_method=spawn", "loader.num_workers=2"),
     "FFCV": Row(ffcv, "ffcv", _FFCV, build_ffcv, cached=True),
     "DALI, from raw pixels": Row(partial(dali, raw=True), "nvidia.dali", _DALI, build_raw, True),

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-CALL_COUNT_A_SECOND = 400_000  # Of the simulated step's time: a call for every 2.5 microseconds.
+WARM_UP = 8  # Batches, which is more than any pipeline prefetches.
+CALLS_A_SECOND = 400_000  # Of the simulated step's time.
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ Batches = Iterator[torch.Tensor]
 
 def rate(batches: Batches, seconds: float, step: Callable[[torch.Tensor], object] = len) -> float:
     """Images a second, once what was prefetched has been used up."""
-    for _ in range(12):
+    for _ in range(WARM_UP):
         step(next(batches))
     images, count, started = 0, 0, time.perf_counter()
     while count % 4 or time.perf_counter() - started < seconds:  # Workers finish in bursts.
@@ -73,7 +74,7 @@ class SimulatedDevice:
 
     def __call__(self, batch: object) -> None:
         started = time.perf_counter()
-        for _ in range(round(self.step_s * CALL_COUNT_A_SECOND)):
+        for _ in range(round(self.step_s * CALLS_A_SECOND)):
             self.value.neg_()
         now = time.perf_counter()
         self.calls_s.append(now - started)

@@ -50,7 +50,7 @@ PARTS = {
         conf/model/cifar_resnet.yaml conf/model/timm.yaml conf/model/torchvision.yaml
         conf/model/huggingface.yaml conf/experiment/cifar94.yaml conf/experiment/photos.yaml
         conf/experiment/longtail.yaml tests/images docs/images.md benchmarks/[!st]*.py
-        benchmarks/tables.py benchmarks/tuning.py
+        benchmarks/scaling.py benchmarks/tables.py benchmarks/tuning.py
         notebooks/first_look.ipynb notebooks/sampling_and_padding.ipynb""",
         "albumentations pillow-heif simplejpeg timm torchvision",
         "cifar image_folder image_list longtail",

@@ -19,7 +19,7 @@ tuned_for: null # task=tune writes this.
 # What auto aims for, as far as the host's cores and memory allow. Presets change these.
 prefer:
   _target_: stoker.loading.settings.Preferences
-  num_workers: auto # 4, or at most 1 where batches are nearly free, as cached text is.
+  num_workers: auto # 4, or at most 1 for cached text and cached small images.
   max_processes: null
   prefetch_factor: 2
   start_method: null # The platform's own.

@@ -91,10 +91,8 @@ class ProcessEngine:
                 self._loader = self._make_loader()
             self._batches = iter(self._loader)
         atexit.unregister(self._kill)
-        self._kill = partial(
-            _kill, self._workers()
-        )  # At exit, Python would wait for them for ever.
-        atexit.register(self._kill)
+        self._kill = partial(_kill, self._workers())
+        atexit.register(self._kill)  # Or at exit, Python would wait for them for ever.
 
     def _make_loader(self) -> DataLoader:
         exit_if_unguarded()
@@ -176,11 +174,8 @@ class _Batches(Dataset):
             self.parcel.raw = pickled
 
     def start(self, number: int) -> None:
-        for stop in (
-            signal.SIGINT,
-            signal.SIGTERM,
-        ):  # The main process saves first, then ends this.
-            signal.signal(stop, signal.SIG_IGN)
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, signal.SIG_IGN)  # The main process saves first, then ends this.
         if self.parcel is not None:
             self.fetchers = pickle.loads(self.parcel.raw)
             worker.limit_opencv_threads()
