@@ -82,7 +82,7 @@ def measure(row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
 def in_a_process(job: str, row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
     order = json.dumps([job, row, vars(work), settings], default=str)
     ran = subprocess.run(
-        [sys.executable, __file__, "--order", order], capture_output=True, text=True, timeout=900
+        [sys.executable, __file__, "--order", order], capture_output=True, text=True, timeout=600
     )
     if not (answer := re.search(r"^answer (.*)", ran.stdout, re.MULTILINE)):
         raise RuntimeError(f"{row} failed to {job}:\n{ran.stderr[-2000:]}")
@@ -116,20 +116,31 @@ def compare(work: Work, rounds: int, only: str) -> dict[str, dict[str, Any]]:
     }
     for path, _ in work.samples():  # Into the OS's cache.
         Path(path).read_bytes()
-    results: dict[str, dict[str, Any]] = {}
-    for name in names:
-        row, own = ROWS[name], works[name]
-        own.cache.mkdir(parents=True, exist_ok=True)
-        found = in_a_process("build", name, own, {}) if row.build else {}
-        found["cache_bytes"] = sum(path.stat().st_size for path in own.cache.rglob("*"))
-        best = row.settings[0]
-        if len(row.settings) > 1:
-            best = max(row.settings, key=lambda s: in_a_process("trial", name, own, s)["rate"])
-        results[name] = found | {"cached": row.cached, "settings": best, "rounds": []}
-    for _ in range(rounds):
-        for name, found in results.items():
-            found["rounds"].append(in_a_process("measure", name, works[name], found["settings"]))
+    results: dict[str, dict[str, Any]] = {name: {} for name in names}
+    for turn in (prepare, *[measure_once] * rounds):
+        for name in [*results]:
+            try:
+                turn(name, works[name], results[name])
+            except (RuntimeError, subprocess.TimeoutExpired) as error:
+                print(f"LEFT OUT: {error}", file=sys.stderr)  # One broken peer spoils no other.
+                del results[name]
     return results
+
+
+def prepare(name: str, work: Work, found: dict[str, Any]) -> None:
+    """Build the row's cache, and find the best of its settings."""
+    row = ROWS[name]
+    work.cache.mkdir(parents=True, exist_ok=True)
+    found |= in_a_process("build", name, work, {}) if row.build else {}
+    found["cache_bytes"] = sum(path.stat().st_size for path in work.cache.rglob("*"))
+    best = row.settings[0]
+    if len(row.settings) > 1:
+        best = max(row.settings, key=lambda own: in_a_process("trial", name, work, own)["rate"])
+    found |= {"cached": row.cached, "settings": best, "rounds": []}
+
+
+def measure_once(name: str, work: Work, found: dict[str, Any]) -> None:
+    found["rounds"].append(in_a_process("measure", name, work, found["settings"]))
 
 
 def main() -> None:
