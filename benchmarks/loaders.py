@@ -105,7 +105,7 @@ def can_run(name: str, work: Work) -> bool:
     row = ROWS[name]
     installed = find_spec(row.needs.partition(".")[0]) and find_spec(row.needs)
     forks = "fork" in multiprocessing.get_all_start_methods() or "forked" not in name
-    same_again = work.small and "reduced" in name
+    same_again = ("reduced" if work.small else "threads") in name
     return bool(installed) and forks and not same_again and (row.jitters or not work.jitter)
 
 

@@ -387,6 +387,9 @@ ROWS = {
         True,
     ),
     "Stoker, no cache": ours("data.store_size=null", cached=False),
+    "Stoker, no cache, threads": ours(
+        "data.store_size=null", "loader.engine=threads", cached=False
+    ),
     "Stoker, no cache, reduced first": ours(cached=False),
     "DALI": Row(partial(dali, raw=False), "nvidia.dali", _DALI),
     "SPDL": Row(spdl, "spdl", [{"decoder": "ffmpeg"}, {"decoder": "albumentations"}]),

@@ -44,6 +44,17 @@ def test_presets_mean_what_they_say_and_are_capped_by_the_host(preset, workers, 
     assert (small.num_workers, small.pin_memory, small.warnings) == (min(workers, 2), False, [])
 
 
+def test_python_heavy_work_gets_processes_only_where_they_are_forked():
+    def engine(*overrides, host=LINUX):
+        return settings(*overrides, host=host, workload=replace(BUILT_IN, much_python=True)).engine
+
+    assert engine() == "processes"
+    for host in (WINDOWS, MAC, replace(LINUX, in_a_daemon=True)):
+        assert engine(host=host) == "threads"
+    for override in ("loader=windows_safe", "loader=notebook", "loader.engine=threads"):
+        assert engine(override) == "threads"
+
+
 def test_no_preset_changes_results():
     for path in options(CONF)["loader"]:
         if path.stem != "auto":

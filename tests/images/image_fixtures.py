@@ -69,7 +69,7 @@ every_way = pytest.mark.parametrize(
     "overrides",
     [
         [],
-        ["data.cache=none"],
+        ["data.cache=none", "loader.engine=threads"],
         ["data.cache=none", "loader.engine=processes"],
         ["data.cache=none", "loader.start_method=spawn", "loader.num_workers=1"],
     ],

@@ -229,3 +229,9 @@ def test_small_cached_batches_get_one_thread_and_others_more(load, pets):
     assert "small batches" in why()
     for other in ("data.cache=none", "data.image_size=224", "loader.engine=processes"):
         assert "small batches" not in why(other)
+
+
+def test_only_small_uncached_images_count_as_much_python(load, pets):
+    assert load(pets, "data.cache=none").workload.much_python
+    assert not load(pets).workload.much_python
+    assert not load(pets, "data.cache=none", "data.image_size=224").workload.much_python

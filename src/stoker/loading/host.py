@@ -23,6 +23,7 @@ class Host:
     available_ram: int
     shared_memory: int | None  # None where it is limited only by RAM.
     accelerator: str  # "cpu", "cuda" or "mps"
+    in_a_daemon: bool = False  # Such as a Pool's worker, which may start no process.
 
     @property
     def kind(self) -> str:
@@ -46,6 +47,7 @@ def detect_host(accelerator: str = "cpu") -> Host:
         available_ram=min([psutil.virtual_memory().available, *cgroup_free_ram(cgroups)]) // ranks,
         shared_memory=shutil.disk_usage("/dev/shm").free // ranks if has_shm else None,
         accelerator=accelerator,
+        in_a_daemon=multiprocessing.current_process().daemon,
     )
 
 

@@ -62,6 +62,7 @@ class Workload:
     nearly_free: bool = False  # Making a batch costs less than handing it between threads.
     from_a_cell: bool = False  # It runs code that only a forked process would have.
     short_calls: bool = False  # So short that a second thread would only queue for the GIL.
+    much_python: bool = False  # Threads work, but hold up each other and the training thread.
 
 
 @dataclass(frozen=True)
@@ -170,9 +171,12 @@ def _engine(
         return "threads", "this preset starts no process"
     if request.start_method not in ("auto", None) or request.persistent_workers != "auto":
         return "processes", "a setting that only processes have was given"
+    forks = _start_method(request, host) == "fork"  # That is quick, and needs no main guard.
+    if workload.much_python and forks and not host.in_a_daemon:
+        return "processes", "decoding small images holds the GIL"
     if workload.suits_threads:
         return "threads", "this pipeline releases the GIL"
-    if workload.from_a_cell and _start_method(request, host) != "fork":
+    if workload.from_a_cell and not forks:
         return "threads", "a spawned process cannot see what a notebook's cell defined"
     return "processes", "this pipeline may use global random generators"
 
