@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import v2
@@ -199,6 +199,7 @@ def test_shrinking_by_over_a_quarter_gives_torchvisions_own_pixels(shape):
     st.booleans(),
     st.booleans(),
 )
+@example(3, 900, 1000, True, False)  # It takes two calls.
 def test_normalising_equals_torchvisions_in_any_layout(count, height, width, packed, channels_last):
     images = chw(np.stack([noise(height, width, seed) for seed in range(count)]))
     images, inputs = (

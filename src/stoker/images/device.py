@@ -51,7 +51,7 @@ def _normalize_planes(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor
     count, _, height, width = images.shape
     source = np.ascontiguousarray(images.permute(0, 2, 3, 1).numpy()).reshape(count, -1, 3)
     out = buffers.empty((count, 3, height * width), np.float32)
-    step = max(1, 250_000 // (height * width))  # So that their planes stay in the CPU's cache.
+    step = max(1, 2_000_000 // (height * width))  # Few calls, whose planes fit the CPU's cache.
     scratch = buffers.empty((3, step, height * width), np.uint8)
     for at in range(0, count, step):
         planes = cv2.split(source[at : at + step], [*scratch[:, : count - at]])
