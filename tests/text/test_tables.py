@@ -64,7 +64,7 @@ def read(tmp_path):
         as_csv(AWKWARD).replace("\n", "\r\n"),
         as_csv(AWKWARD).replace("\n", "\r"),
         as_csv(AWKWARD, lineterminator="\n\n").rstrip(),
-        as_csv(AWKWARD, lineterminator=",,\n") + ",,,\n,,,\n",
+        as_csv([(*row, "", "") for row in AWKWARD], ("text", "label", "", "")) + ",,,\n,,,\n",
         as_csv(NUMBERED, ("", "text", "label")),
         as_csv(NUMBERED, None),
         "sep=;\n" + as_csv(AWKWARD, delimiter=";"),
