@@ -168,7 +168,7 @@ class ImageDataModule(DataModule):
         in_ram = is_cached and self.summary.cache_bytes < self.host.spare_ram
         short_calls = is_small and in_ram and isinstance(self.augment.train, Crop)
         batch_bytes = self.request.batch_size * 3 * self.image_size**2
-        much_python = is_small and self.cache == "none"
+        much_python = self.image_size <= 64 and self.cache == "none"
         self.serve(plans, fetchers, batch_bytes, short_calls=short_calls, much_python=much_python)
 
     def _fill_cache(self) -> int:
