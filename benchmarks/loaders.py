@@ -28,7 +28,7 @@ import torch
 from stoker.loading.host import usable_cores
 
 from pipelines import ROWS
-from workloads import WARM_UP, SimulatedDevice, Work, rate, training_step
+from workloads import WARM_UP, Batches, SimulatedDevice, Work, rate, training_step
 
 SECONDS = 1.5
 
@@ -47,8 +47,17 @@ def build(row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
     return {"build_s": time.perf_counter() - started}
 
 
+def warm_up(row: str, work: Work, batches: Batches) -> None:
+    """A process's first touch of a mapped page is slow, so a cache is read for two epochs."""
+    if ROWS[row].cached:
+        for _ in range(2 * len(work.samples()) // work.batch_size):
+            next(batches)
+
+
 def trial(row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
-    return {"rate": rate(ROWS[row].make(work, **settings)(), SECONDS)}
+    batches = ROWS[row].make(work, **settings)()
+    warm_up(row, work, batches)
+    return {"rate": rate(batches, SECONDS)}
 
 
 def measure(row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
@@ -65,6 +74,7 @@ def measure(row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
     assert first.dtype == torch.float32 and abs(first.mean()) < 1 and 0.7 < first.std() < 2
     first = first.clone()
 
+    warm_up(row, work, batches)
     peak, rates = 0, []
     for _ in range(3):  # The first third is a warm-up.
         rates.append(rate(batches, SECONDS / 2))
