@@ -143,10 +143,18 @@ def prepare(name: str, work: Work, found: dict[str, Any]) -> None:
     work.cache.mkdir(parents=True, exist_ok=True)
     found |= in_a_process("build", name, work, {}) if row.build else {}
     found["cache_bytes"] = sum(path.stat().st_size for path in work.cache.rglob("*"))
-    best = row.settings[0]
-    if len(row.settings) > 1:
-        best = max(row.settings, key=lambda own: in_a_process("trial", name, work, own)["rate"])
-    found |= {"cached": row.cached, "settings": best, "rounds": []}
+    found |= {"cached": row.cached, "settings": best_settings(name, work), "rounds": []}
+
+
+def best_settings(name: str, work: Work) -> dict[str, Any]:
+    """Those that stay close to the best get three trials, as one can be unlucky."""
+    tried: list[tuple[dict[str, Any], list[float]]] = [(own, []) for own in ROWS[name].settings]
+    while len(tried) > 1 and len(tried[0][1]) < 3:
+        for settings, rates in tried:
+            rates.append(in_a_process("trial", name, work, settings)["rate"])
+        tried.sort(key=lambda pair: -sum(pair[1]))
+        tried = [pair for pair in tried if sum(pair[1]) > 0.8 * sum(tried[0][1])]
+    return tried[0][0]
 
 
 def measure_once(name: str, work: Work, found: dict[str, Any]) -> None:
