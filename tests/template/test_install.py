@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -17,7 +17,8 @@ def pip(*arguments):
     assert ran.returncode == 0, ran.stderr
 
 
-@pytest.mark.skipif(not find_spec("pip"), reason="needs pip")
+# On Python 3.11, `find_spec("pip")` would break a later import of setuptools, and so torch.compile.
+@pytest.mark.skipif(not list(distributions(name="pip")), reason="needs pip")
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=needs_git)])
 def test_the_command_takes_the_users_conf_and_writes_only_here(tmp_path, closed_port, source):
     copy, site, commit = copy_project(tmp_path / "copy"), tmp_path / "site", None
