@@ -10,12 +10,10 @@ from stoker.errors import UserError
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
-_LITTER = re.compile(
-    r"\..*|__macosx|__pycache__|@eadir|\$recycle\.bin|#recycle|lost\+found|icon\r"
-    r"|system volume information|e?h?thumbs\.db|desktop\.ini|~\$.*|.*~|.*zone\.identifier"
-    r"|.*\.(bak|tmp|swp)",
-    re.IGNORECASE,
-)
+_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "lost+found", "icon\r"}
+_LITTER |= {"system volume information", "thumbs.db", "ehthumbs.db", "desktop.ini"}
+_LITTER_STARTS = (".", "~$")
+_LITTER_ENDS = ("~", "zone.identifier", ".bak", ".tmp", ".swp")
 
 
 @dataclass(frozen=True)
@@ -65,12 +63,19 @@ def by_split(paths: Iterable[Path], named: Iterable[str] = ()) -> dict[str, Path
 
 def contents(folder: Path | str) -> tuple[list[str], list[str]]:
     """The paths of a folder's (folders, files), sorted, with no litter."""
+    folders: list[str] = []
+    files: list[str] = []
     try:
         with os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not _LITTER.fullmatch(entry.name)]
-        folders = {entry.path for entry in entries if entry.is_dir()}
+            for entry in scan:
+                if not _is_litter(entry.name.lower()):
+                    (folders if entry.is_dir() else files).append(entry.path)
     except OSError as error:
         raise UserError(
             f"The folder {folder} cannot be listed: {error.strerror}. Check its permissions."
         ) from error
-    return sorted(folders), sorted(entry.path for entry in entries if entry.path not in folders)
+    return sorted(folders), sorted(files)
+
+
+def _is_litter(name: str) -> bool:
+    return name in _LITTER or name.startswith(_LITTER_STARTS) or name.endswith(_LITTER_ENDS)

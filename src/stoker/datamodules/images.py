@@ -14,7 +14,7 @@ from stoker.console import log
 from stoker.datamodules.base import DataModule, DataSummary, report_faults
 from stoker.errors import SampleError, UserError, some_of
 from stoker.images.augment import Augment, ImageFetcher
-from stoker.images.crops import Crop, Size
+from stoker.images.crops import SMALL, Crop, Size
 from stoker.images.device import ModelInputs, normalize
 from stoker.images.folders import read_folders
 from stoker.images.listfile import ListFormat
@@ -163,12 +163,12 @@ class ImageDataModule(DataModule):
         for name, split in self.splits.items():
             plans[name] = self.plan(name, split.labels)
             fetchers[name] = ImageFetcher(split, self.augment.in_loader(name == "train"))
-        is_small = max(self.image_size, self.store_size or math.inf) <= 64
+        is_small = max(self.image_size, self.store_size or math.inf) <= SMALL
         is_cached = self.cache != "none" and self.cached_share is None
         in_ram = is_cached and self.summary.cache_bytes < self.host.spare_ram
         short_calls = is_small and in_ram and isinstance(self.augment.train, Crop)
         batch_bytes = self.request.batch_size * 3 * self.image_size**2
-        much_python = self.image_size <= 64 and self.cache == "none"
+        much_python = self.image_size <= SMALL and self.cache == "none"
         self.serve(plans, fetchers, batch_bytes, short_calls=short_calls, much_python=much_python)
 
     def _fill_cache(self) -> int:

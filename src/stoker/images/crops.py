@@ -14,6 +14,7 @@ from stoker.images.pixels import Pixels
 from stoker.images.resize import resize_into
 from stoker.loading import buffers
 
+SMALL = 64  # Images with sides up to this are cropped and loaded as CIFAR's are.
 Size = Annotated[int, Ge(1)]
 Chance = Annotated[float, Ge(0), Le(1)]
 Range = Annotated[Sequence[Annotated[float, Gt(0)]], Len(2, 2)]
@@ -136,5 +137,5 @@ class RandomResizedCrop(Crop):
 
 
 def crop_for_size(size: Size, flip: Chance = 0.5) -> Crop:
-    """The usual training crop: a pad-crop up to 64 pixels, and a random resized crop above."""
-    return PadCrop(size, flip) if size <= 64 else RandomResizedCrop(size, flip)
+    """The usual training crop: a pad-crop for small images, and otherwise a random resized crop."""
+    return PadCrop(size, flip) if size <= SMALL else RandomResizedCrop(size, flip)
