@@ -11,7 +11,8 @@ from stoker.errors import UserError
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "lost+found", "icon\r"}
-_LITTER |= {"system volume information", "thumbs.db", "ehthumbs.db", "desktop.ini"}
+_LITTER |= {"system volume information", "desktop.ini"}
+_LITTER |= {"thumbs.db", "ehthumbs.db", "ethumbs.db", "hthumbs.db"}
 _LITTER_STARTS = (".", "~$")
 _LITTER_ENDS = ("~", "zone.identifier", ".bak", ".tmp", ".swp")
 

@@ -75,6 +75,9 @@ def test_litter_is_neither_samples_nor_classes(load, tmp_path):
         "train/cat/@eaDir/1.png/thumb.png",
         "train/cat/1.png~",
         "train/cat/Thumbs.db",
+        "train/cat/ehthumbs.db",
+        "train/cat/ethumbs.db",
+        "train/cat/hthumbs.db",
         "train/$RECYCLE.BIN/1.png",
     ]:
         write_image(root / path, format="PNG")
