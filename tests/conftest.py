@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 
@@ -13,6 +14,11 @@ torch.set_num_threads(1)
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Or each full collection of garbage would walk the million objects of the imports."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,11 @@ PLANTED = ("data=custom", "data.train._target_=own_data.Planted", "loader.batch_
 TRAIN_PY = PROJECT / "train.py"
 
 
+def slow(*values):
+    """A case of a parametrised test that the default suite leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def noise(height, width, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
 

@@ -8,6 +8,8 @@ import torch
 import stoker
 from stoker import UserError
 
+from fixtures import slow
+
 X = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
 Y = (X[:, 0] > 0).astype(np.int64)
 
@@ -75,7 +77,7 @@ def test_classes_come_in_many_forms(tmp_path, targets, classes):
     assert data.classes == classes and np.array_equal(labels, Y)
 
 
-@pytest.mark.parametrize("override", ["loader.start_method=spawn", "loader=small_data"])
+@pytest.mark.parametrize("override", [slow("loader.start_method=spawn"), "loader=small_data"])
 def test_arrays_are_mapped_or_held_and_never_sent_by_value(tmp_path, override):
     wide = np.tile(X, 100)
     data, inputs, _ = rows(save(tmp_path / "d", x=wide, y=Y), override)

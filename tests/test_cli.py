@@ -11,7 +11,7 @@ import pytest
 
 from stoker.config.compose import CONF, options
 
-from fixtures import PLANTED, TRAIN_PY, python, write
+from fixtures import PLANTED, TRAIN_PY, python, slow, write
 
 
 def test_help_lists_every_option_without_importing_torch():
@@ -31,7 +31,7 @@ def test_help_lists_every_option_without_importing_torch():
     [
         (["loader=windows_save"], "Did you mean loader=windows_safe?"),
         (["-m", "sed=1,2"], "Did you mean seed?"),
-        (["data=arrays", "data.root=nowhere"], "data.root=nowhere does not exist"),
+        slow(["data=arrays", "data.root=nowhere"], "data.root=nowhere does not exist"),
     ],
 )
 def test_a_mistake_exits_2_with_no_traceback(arguments, message):
@@ -43,6 +43,7 @@ def test_a_mistake_exits_2_with_no_traceback(arguments, message):
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals to one process")
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.slow
 def test_a_signal_stops_the_run_with_its_status(sent, status):
     command = [
         sys.executable,

@@ -27,6 +27,7 @@ def test_paths_need_no_quoting(path):
 
 @settings(max_examples=25)
 @given(st.text("aé猫1 \\/'\"=,:()[]{}~#*@+-_.", min_size=1, max_size=12))
+@pytest.mark.slow
 def test_any_path_survives(path):
     assert compose(["data=arrays", f"data.root=x{path}"]).data.root == f"x{path}"
 
@@ -57,6 +58,7 @@ def test_commas_sweep_unless_the_whole_is_a_path(tmp_path):
 @pytest.mark.parametrize(
     "choice", [f"{group}={path.stem}" for group, files in options(CONF).items() for path in files]
 )
+@pytest.mark.slow
 def test_every_option_composes_and_passes_the_check(choice):
     needed = {"data=custom": "data.train._target_=builtins.list"}
     cfg = compose([choice, needed.get(choice, "data.root=folder")])

@@ -107,6 +107,7 @@ def test_a_new_dataset_takes_one_python_file_and_one_yaml_file(monkeypatch):
     assert result["per_class"]["recall"] == {"minus": 1, "plus": 1}
 
 
+@pytest.mark.slow
 def test_the_regression_example_learns_and_assumes_no_classes():
     result = stoker.run(
         "experiment=regression", "trainer.max_epochs=3", "loader=single", "run_dir=run"

@@ -34,6 +34,7 @@ HEALTHY = (*PLANTED, "+data.val={_target_: own_data.Planted, start: 100}", "opti
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_planted_fault_fails_its_check(check, overrides):
     result = doctor(*HEALTHY, "loader=notebook", "model.width=16", *overrides)
     assert result["status"] == "failed" and check in failed(result)

@@ -149,6 +149,7 @@ def test_timeout_names_the_sample_that_a_thread_hangs_on(loaders):
 
 
 @pytest.mark.skipif(detect_host().os != "Linux", reason="a spawned worker starts too slowly")
+@pytest.mark.slow
 def test_timeout_names_the_sample_that_a_process_hangs_on_and_ends_it(loaders):
     with pytest.raises(TimeoutError, match=r"loader\.timeout=2.*sample-5\.jpg"):
         list(loaders("processes", Probe(fault="hang"), timeout=2, start_method="fork")[0])
@@ -177,6 +178,7 @@ def test_a_class_from_a_notebook_cell_is_named_before_any_worker_starts(loaders,
         list(loaders("processes", Probe(extra=from_a_cell()), start_method="spawn")[0])
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_gets_one_message():
     Path("unguarded.py").write_text(
         "import sys, stoker\n"

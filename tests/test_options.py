@@ -59,6 +59,7 @@ def test_a_trainer_preset_trains_or_names_the_missing_device(preset):
 
 
 @pytest.mark.skipif(os.name == "nt" or not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_a_compiled_network_learns_alike_and_its_checkpoint_needs_no_compiler():
     command = (*PLANTED, "loader=single", "trainer=cpu", "trainer.precision=32-true")
     command += ("model.depth=1", "trainer.max_epochs=1", "loader.batch_size=36")
@@ -71,6 +72,7 @@ def test_a_compiled_network_learns_alike_and_its_checkpoint_needs_no_compiler():
     assert outputs[0] == pytest.approx(outputs[1], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_compiling_with_no_compiler_is_explained(tmp_path):
     nothing = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "empty")}
     ran = python(TRAIN_PY, *RUN, "trainer=cpu", "compile=true", **nothing)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from fixtures import (
     CPU,
@@ -21,7 +22,7 @@ from fixtures import (
     write,
 )
 
-pytestmark = needs_gloo
+pytestmark = [needs_gloo, pytest.mark.slow]
 
 
 def test_the_sbatch_example_requeues_and_its_job_then_resumes(tmp_path):

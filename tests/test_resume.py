@@ -29,6 +29,7 @@ SMALL = (*PLANTED, "loader=single", "trainer.max_epochs=2")
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_run_that_is_stopped_at_each_step_ends_with_the_same_weights(overrides, stops):
     noisy = ("+data.train.suits_threads=true", "model.dropout=0.3", "model.width=8")
     assert_resumes_exactly([*PLANTED, *noisy, *overrides], stops)

@@ -64,6 +64,7 @@ def test_swept_text_stays_text(capsys):
     assert [row["data.root"] for row in table("sweep.csv")] == ["'=[red] $a$ b", "猫"]
 
 
+@pytest.mark.slow
 def test_a_killed_or_failed_job_is_shown_and_a_rerun_skips_what_finished():
     ran = python(TRAIN_PY, *SHORT, "-m", "+data.train.fault=killed,null,unreadable")
     assert ran.returncode == 1
@@ -86,6 +87,7 @@ def test_a_killed_or_failed_job_is_shown_and_a_rerun_skips_what_finished():
 
 
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+@pytest.mark.slow
 def test_the_table_works_with_other_launchers(launcher):
     if launcher != "joblib" and os.name == "nt":
         pytest.skip("submitit needs POSIX signals")

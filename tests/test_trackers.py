@@ -36,6 +36,7 @@ def test_csv_has_the_rate_of_the_schedule():
     assert [*rates] == [0, 3, 6, 9] and 0.001 == rates[0] > rates[3] > rates[6] > rates[9] > 0
 
 
+@pytest.mark.slow
 def test_tensorboard():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -47,6 +48,7 @@ def test_tensorboard():
     assert [event.step for event in events.Scalars("lr")] == [0, 3, 6, 9]
 
 
+@pytest.mark.slow
 def test_mlflow():
     from mlflow import MlflowClient
 
@@ -59,6 +61,7 @@ def test_mlflow():
     assert [m.step for m in client.get_metric_history(run.info.run_id, "val_loss")] == [4, 9]
 
 
+@pytest.mark.slow
 def test_wandb():
     import wandb
 

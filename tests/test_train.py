@@ -63,6 +63,7 @@ def test_a_mistake_is_recorded_and_leaves_the_folder_usable(override, message):
     assert not list(Path("run").rglob("*.ckpt"))
 
 
+@pytest.mark.slow
 def test_runs_leave_no_thread_process_or_open_file_behind():
     def held():
         for thread in threading.enumerate():  # A closed queue's thread shuts its pipe as it ends.

@@ -34,3 +34,4 @@ jobs:
         if: runner.os == 'Linux' && matrix.python == '3.11'
         run: pre-commit run --all-files --show-diff-on-failure
       - run: python -m pytest
+      - run: python -m pytest -m slow

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fixtures import noise, same_batches
+from fixtures import noise, same_batches, slow
 
 COLOURS = {"bird": (200, 40, 40), "cat": (40, 200, 40), "dog": (40, 40, 200)}
 
@@ -71,7 +71,7 @@ every_way = pytest.mark.parametrize(
         [],
         ["data.cache=none", "loader.engine=threads"],
         ["data.cache=none", "loader.engine=processes"],
-        ["data.cache=none", "loader.start_method=spawn", "loader.num_workers=1"],
+        slow(["data.cache=none", "loader.start_method=spawn", "loader.num_workers=1"]),
     ],
     ids=str,
 )

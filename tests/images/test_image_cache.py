@@ -7,7 +7,7 @@ from stoker import UserError
 from stoker.loading.host import detect_host
 from stoker.tasks import parts
 
-from fixtures import same_batches
+from fixtures import same_batches, slow
 from image_fixtures import assert_loads_like, write_dataset, write_image
 
 
@@ -76,7 +76,7 @@ def test_the_cache_is_never_put_in_the_data_folder(load, pets):
 
 
 @pytest.mark.parametrize(
-    "more", [[], ["data.cache_ram_gb=0.000005"], ["loader.start_method=spawn"]], ids=str
+    "more", [[], ["data.cache_ram_gb=0.000005"], slow(["loader.start_method=spawn"])], ids=str
 )
 def test_a_budget_caches_a_fixed_part_and_changes_no_pixel(load, pets, more):
     whole, part = load(pets), load(pets, "data.cache_disk_gb=0.00002", *more)

@@ -34,6 +34,7 @@ from image_fixtures import TINY_RUN, write_dataset, write_tree
 
 
 @pytest.mark.plots
+@pytest.mark.slow
 def test_healthy_images_pass_and_are_pictured(pets):
     result = doctor("data=image_folder", f"data.root={pets}", *TINY_RUN, "run_dir=run")
     assert (result["status"], failed(result)) == ("finished", {})
@@ -62,6 +63,7 @@ def test_a_copied_and_then_a_broken_image_are_named(tmp_path):
     assert exit_status(lambda: doctor(*command)) == 2
 
 
+@pytest.mark.slow
 def test_bench_times_each_stage_of_uncached_images(pets):
     result = stoker.run(
         "task=bench", "task.seconds=0.5", f"data.root={pets}", "data.cache=none", *TINY_RUN
@@ -71,6 +73,7 @@ def test_bench_times_each_stage_of_uncached_images(pets):
     )
 
 
+@pytest.mark.slow
 def test_the_trace_names_the_loaders_stages(pets):
     stoker.run(
         f"data.root={pets}",
@@ -90,6 +93,7 @@ def test_the_trace_names_the_loaders_stages(pets):
     }
 
 
+@pytest.mark.slow
 def test_spawned_workers_stay_light_in_a_chinese_folder_on_a_cp1252_console(tmp_path):
     root = write_dataset(tmp_path / "数据 [1] (a=b)")
     listing = "+augment.train={_target_: planted.ListModules, inner: ${augment.val}}"
@@ -138,6 +142,7 @@ def test_data_chooses_the_model_and_the_model_its_optimiser_unless_told():
 
 
 @needs_gloo
+@pytest.mark.slow
 def test_two_ranks_resume_exactly_and_any_number_scores_alike(pets):
     # Validation is three images: one batch of two ranks. The second has the smaller share.
     command = (f"data.root={pets}", *TINY_RUN, "model.dropout=0.3", "sampler=weighted", CPU)
@@ -306,5 +311,6 @@ def test_a_run_with_only_the_first_keys_of_format_1_resumes_and_predicts(pets):
     assert len(stoker.load("r")(pets / "test/cat/1.png").labels) == 1
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_at_each_step_ends_with_the_same_weights(pets):
     assert_resumes_exactly([f"data.root={pets}", *IMAGES], range(1, 7))

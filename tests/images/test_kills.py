@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 import stoker
@@ -35,6 +36,7 @@ def building_since(cache, moment):
         return any(path.stat().st_mtime > moment for path in cache.glob("*.draft/values.bin"))
 
 
+@pytest.mark.slow
 def test_kills_leave_nothing_corrupt_and_the_run_ends_with_the_same_weights(tmp_path):
     root = write_dataset(tmp_path / "pets", [("train", 150)])
     command = ["data=image_folder", f"data.root={root}", *TINY_RUN, "model.dropout=0.3"]
@@ -75,6 +77,7 @@ def test_kills_leave_nothing_corrupt_and_the_run_ends_with_the_same_weights(tmp_
     assert scores[0] == scores[1]
 
 
+@pytest.mark.slow
 def test_two_runs_that_start_on_one_cold_cache_both_succeed(pets):
     runs = [start(f"data.root={pets}", *TINY_RUN, "trainer.max_epochs=1") for _ in range(2)]
     assert [run.wait() for run in runs] == [0, 0]

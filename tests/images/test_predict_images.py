@@ -76,6 +76,7 @@ def test_an_unreadable_image_is_an_error_or_is_listed(trained, pets):
     assert [Path(row["input"]).name for row in rows] == ["0.jpg", "2.jpg"]
 
 
+@pytest.mark.slow
 def test_eval_repeats_the_runs_own_test_for_any_kind_of_data(pets):
     np.savez("a.npz", x=np.arange(60.0)[:, None], y=np.arange(60) / 7)
     commands = {

@@ -7,7 +7,7 @@ import torch
 
 import stoker
 
-from fixtures import same_batches
+from fixtures import same_batches, slow
 from image_fixtures import TINY_RUN
 
 WAYS = [
@@ -31,7 +31,8 @@ def two_epochs(datamodule):
 
 
 @pytest.mark.parametrize(
-    "augment", ["cifar", "imagenet", "on_device", "none", "albumentations", "torchvision"]
+    "augment",
+    ["cifar", "on_device", "none", *map(slow, ["imagenet", "albumentations", "torchvision"])],
 )
 def test_batches_are_equal_across_engines_workers_and_cache_modes(load, pets, augment):
     ways = [way for way in WAYS if augment != "torchvision" or "threads" not in way[0]]
@@ -63,6 +64,7 @@ def final_weights(pets, *overrides):
     return [torch.load(path, weights_only=True)["state_dict"]]
 
 
+@pytest.mark.slow
 def test_final_weights_with_dropout_are_equal_across_engines_workers_and_cache_modes(pets):
     ways = [*WAYS, SPAWNED, ("loader.persistent_workers=false", "loader.num_workers=1")]
     first, *others = (final_weights(pets, *way) for way in ways)

@@ -79,6 +79,7 @@ def shortened(words):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.slow
 def test_a_command_runs(among_examples, monkeypatch, capsys, command):
     words = shlex.split(command)
     if "data.root=packed" in words:
@@ -89,6 +90,7 @@ def test_a_command_runs(among_examples, monkeypatch, capsys, command):
     assert cli.main() == 0, capsys.readouterr()
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(among_examples, monkeypatch):
     run = stoker.run
     monkeypatch.setattr(stoker, "run", lambda *overrides: run(*shortened(overrides)))
@@ -99,6 +101,7 @@ def test_the_python_examples_run(among_examples, monkeypatch):
         exec(block, {})
 
 
+@pytest.mark.slow
 def test_every_key_and_option_exists():
     groups = options(CONF)
     configs = [compose([f"{group}={path.stem}"]) for group in groups for path in groups[group]]

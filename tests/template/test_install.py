@@ -20,6 +20,7 @@ def pip(*arguments):
 # On Python 3.11, `find_spec("pip")` would break a later import of setuptools, and so torch.compile.
 @pytest.mark.skipif(not list(distributions(name="pip")), reason="needs pip")
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=needs_git)])
+@pytest.mark.slow
 def test_the_command_takes_the_users_conf_and_writes_only_here(tmp_path, closed_port, source):
     copy, site, commit = copy_project(tmp_path / "copy"), tmp_path / "site", None
     if source == "wheel":
@@ -44,6 +45,7 @@ def test_the_command_takes_the_users_conf_and_writes_only_here(tmp_path, closed_
 
 
 @needs_git
+@pytest.mark.slow
 def test_train_py_runs_its_own_checkout_and_records_the_commit(tmp_path):
     copy = copy_project(tmp_path / "copy")
     commit = commit_all(copy)

@@ -37,6 +37,7 @@ def own_imports(path):
 
 
 @pytest.mark.parametrize("dropped", ["", "text", "images", "stores", "text images"])
+@pytest.mark.slow
 def test_what_is_left_lints_and_names_nothing_that_is_gone(copy, monkeypatch, dropped):
     data = write(copy / "data/notes.txt", "stoker")
     succeed(copy / "scripts/rename.py", NAME, *[f"--drop={part}" for part in dropped.split()])
@@ -65,6 +66,7 @@ def test_what_is_left_lints_and_names_nothing_that_is_gone(copy, monkeypatch, dr
 
 
 @pytest.mark.parametrize("dropped", ["text", "images"])
+@pytest.mark.slow
 def test_the_result_passes_its_tests_and_trains(copy, monkeypatch, tmp_path, dropped):
     kept = {
         "text": ["data=image_folder", f"data.root={write_dataset(tmp_path / 'pets')}", *TINY_RUN],
@@ -76,13 +78,13 @@ def test_the_result_passes_its_tests_and_trains(copy, monkeypatch, tmp_path, dro
     succeed(copy / "scripts/rename.py", NAME, "--drop", dropped)
     monkeypatch.chdir(copy)
     # Every test file is imported. These few are run, since the whole would take minutes.
-    succeed(
-        "-m", "pytest", "-n0", "-k", "test_layers or every_option or test_eval_lists or in_order"
-    )
+    chosen = "test_layers or every_option or test_eval_lists or in_order"
+    succeed("-m", "pytest", "-n0", "-m", "slow or not slow", "-k", chosen)
     succeed("train.py", *kept, "trainer.max_epochs=1", "run_dir=run")
     assert json.loads(Path("run/result.json").read_bytes())["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_run_from_before_the_rename_resumes(copy):
     stoker.run(*PLANTED, "loader=single", "trainer.max_epochs=1", "run_dir=run")
     succeed(copy / "scripts/rename.py", NAME, "--drop", "text", "images")
@@ -91,6 +93,7 @@ def test_a_run_from_before_the_rename_resumes(copy):
 
 
 @pytest.mark.parametrize("name", ["My Birds", "1st", "class", "json", "torch", "cv2", "pets", "鸟"])
+@pytest.mark.slow
 def test_a_name_that_would_not_work_changes_nothing(copy, name):
     before = files_in(copy)
     ran = python(copy / "scripts/rename.py", name, "--drop", "text")

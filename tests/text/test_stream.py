@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from stoker import UserError
 
-from fixtures import same_batches, write
+from fixtures import same_batches, slow, write
 from text_fixtures import as_csv, reviews, rows_of
 
 ROWS = [(text.replace("film ", 'é"\n'), label) for text, label in reviews(203)]
@@ -40,7 +40,7 @@ def test_every_record_of_every_kind_of_file_comes_once(stream, tmp_path, engine)
     assert rows_of(data) == rows_of(data) == ROWS
 
 
-@pytest.mark.parametrize("override", ["loader.num_workers=3", "loader.start_method=spawn"])
+@pytest.mark.parametrize("override", ["loader.num_workers=3", slow("loader.start_method=spawn")])
 def test_the_order_follows_the_seed_and_epoch_and_not_the_workers(stream, override):
     inline, other = stream("loader=single").train_dataloader(), stream(override).train_dataloader()
     first, second = list(inline), list(inline)

@@ -13,7 +13,7 @@ from stoker import UserError
 from stoker.config.compose import CONF, compose, options
 from stoker.tasks.parts import make_module
 
-from fixtures import same_batches, write
+from fixtures import same_batches, slow, write
 from text_fixtures import as_csv, reviews, rows_of
 
 ROWS, OTHERS = reviews(60), reviews(20, seed=1)
@@ -162,7 +162,7 @@ def test_the_scratch_tokenizer_learns_from_training_alone(load_text, tmp_path):
     [
         *([f"loader={path.stem}"] for path in options(CONF)["loader"] if path.stem != "dali"),
         ["loader.engine=threads", "data.cache=none"],
-        ["loader.start_method=spawn", "data.cache=none"],
+        slow(["loader.start_method=spawn", "data.cache=none"]),
         ["loader.engine=processes", "data.cache=memory"],
     ],
     ids=str,

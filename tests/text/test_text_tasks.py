@@ -33,6 +33,7 @@ def test_texts_are_decoded_and_one_in_two_splits_is_named(tmp_path, kind):
 
 
 @needs_gloo
+@pytest.mark.slow
 def test_two_torchrun_nodes_share_a_stream_a_folder_and_a_cache(tmp_path):
     write(tmp_path / "d/train.csv", as_csv(reviews(101)))
     write(tmp_path / "d/val.csv", as_csv(reviews(1, seed=1)))  # Fewer batches than ranks.
@@ -67,6 +68,7 @@ TEXT = (
     [(["data=text"], range(1, 7)), (["data=text_stream", "data.steps_per_epoch=4"], [2, 3, 5])],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_run_that_is_stopped_at_each_step_ends_with_the_same_weights(tmp_path, overrides, stops):
     texts = write(tmp_path / "a.csv", as_csv(reviews(80)))
     assert_resumes_exactly([f"data.root={texts}", *TEXT, *overrides], stops)

@@ -81,6 +81,7 @@ def test_cached_batches_are_padded_on_the_tokenizers_side(load_text, tmp_path):
             assert torch.equal(batch[key], value)
 
 
+@pytest.mark.slow
 def test_a_transformer_is_fine_tuned(bert, tmp_path):
     table = write(tmp_path / "a.csv", as_csv(reviews(300, longest=3)))
     settings = ["optim.lr=0.01", "trainer.max_epochs=8", "trainer.gradient_clip_val=1"]
@@ -94,6 +95,7 @@ def test_a_tokenizer_with_no_pad_token_or_length_trains(table, tmp_path, capsys)
     assert result["text"]["truncated_share"] > 0.5
 
 
+@pytest.mark.slow
 def test_a_tokenizer_written_in_python_trains(table, tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     CanineModel(CanineConfig(num_hidden_layers=1, **sizes)).save_pretrained(tmp_path / "canine")

@@ -1,0 +1,2 @@
+stop_once:
+  _target_: my_models.StopOnce

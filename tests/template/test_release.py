@@ -1,0 +1,133 @@
+"""What users stored with a release, and wrote against it, still works. See `release/make.py`."""
+
+import inspect
+import json
+import pkgutil
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+import stoker
+from stoker.config.compose import compose
+
+from fixtures import TRAIN_PY, predict, python, slow, table, weights
+
+FOLDER = Path(__file__).with_name("release")
+with zipfile.ZipFile(FOLDER / "1b46b99.zip") as archive:
+    RECORD = json.loads(archive.read("record.json"))
+QUICK = ("images", "text", "own_model")
+every_run = pytest.mark.parametrize("name", [n if n in QUICK else slow(n) for n in RECORD["runs"]])
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = shutil.copytree(FOLDER / "own", tmp_path_factory.mktemp("release") / "project")
+    shutil.unpack_archive(FOLDER / "1b46b99.zip", folder)
+    return folder
+
+
+@pytest.fixture
+def project(unpacked, monkeypatch):
+    """The user's folder, as the current one. It has moved since the runs were made."""
+    shutil.copytree(unpacked, Path.cwd(), dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(unpacked)
+
+
+def result_of(run):
+    return json.loads(Path(run, "result.json").read_bytes())
+
+
+def assert_same_run(run, released):
+    """To within rounding, as the release ran on another CPU."""
+    torch.testing.assert_close(weights(run), weights(released), atol=1e-3, rtol=1e-3)
+    drawn = [result_of(folder).get("per_class", {}).get("drawn") for folder in (run, released)]
+    assert drawn[0] == drawn[1]
+
+
+def fields(value, prefix=""):
+    """The dotted name of every field, at any depth."""
+    items = value.items() if isinstance(value, dict) else ()
+    return {
+        name for key, item in items for name in (prefix + key, *fields(item, f"{prefix}{key}."))
+    }
+
+
+@every_run
+@pytest.mark.parametrize("state", ["finished", slow("stopped")])
+def test_a_stored_run_loads_scores_and_predicts_as_it_did(project, name, state):
+    run, source = f"runs/{name}/{state}", RECORD["runs"][name]["input"]
+    expected = RECORD["runs"][name][state]
+    assert stoker.load(run).classes == result_of(f"runs/{name}/finished")["data"]["classes"]
+    scored = stoker.run("task=eval", f"checkpoint={run}", f"input={source}")
+    assert scored["metrics"] == pytest.approx(expected["metrics"], abs=1e-4)
+    for row, before in zip(predict(run, source), expected["predictions"], strict=True):
+        number = "score" if "score" in before else "output_0"
+        assert (Path(row["input"]).name, row.get("label")) == (before["input"], before.get("label"))
+        assert float(row[number]) == pytest.approx(float(before[number]), abs=1e-4)
+
+
+@every_run
+def test_a_stopped_run_resumes_to_where_the_release_ended(project, name, capsys):
+    run, finished = f"runs/{name}/stopped", f"runs/{name}/finished"
+    [root] = [word for word in RECORD["runs"][name]["command"] if word.startswith("data.root=")]
+    result = stoker.run(f"resume={run}", root, "loader=single")
+    assert "other scores" not in capsys.readouterr().err
+    assert_same_run(run, finished)
+    assert fields(result) >= fields(result_of(finished))
+    assert len(json.loads(Path(run, "provenance.json").read_bytes())["starts"]) == 2
+    assert sum(bool(row["train_loss"]) for row in table(f"{run}/metrics.csv")) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECORD["runs"])
+def test_a_finished_run_keeps_its_scores_and_trains_further(project, name):
+    run = f"runs/{name}/finished"
+    [root] = [word for word in RECORD["runs"][name]["command"] if word.startswith("data.root=")]
+    before, again = result_of(run), stoker.run(f"resume={run}", root, "loader=single")
+    assert again["best_epoch"] == before["best_epoch"]
+    assert again["metrics"] == pytest.approx(before["metrics"], abs=1e-4)
+    stoker.run(f"resume={run}", "trainer.max_epochs=3")
+    assert torch.load(f"{run}/checkpoints/last.ckpt")["epoch"] == 2
+
+
+@every_run
+def test_a_released_command_trains_the_same_weights(project, name):
+    stoker.run(*RECORD["runs"][name]["command"], "loader=single", "run_dir=again")
+    assert_same_run("again", f"runs/{name}/finished")
+
+
+@pytest.mark.slow
+def test_a_stored_sweep_skips_its_finished_job_and_resumes_its_stopped_one(project):
+    before = {result_of(job)["status"]: job for job in Path("runs/sweep").glob("[0-9]")}
+    kept = (before["finished"] / "result.json").read_bytes()
+    ran = python(TRAIN_PY, *RECORD["sweep"])
+    assert ran.returncode == 0, ran.stderr
+    assert ran.stdout.count("(finished earlier)") == ran.stdout.count("resume  from step") == 1
+    assert (before["finished"] / "result.json").read_bytes() == kept
+    rows = table("runs/sweep/sweep.csv")
+    assert sorted((row["job"], row["status"]) for row in rows) == [(n, "finished") for n in "01"]
+
+
+def test_a_stored_preset_gives_its_settings(project):
+    preset = OmegaConf.load("conf/loader/tuned.yaml")
+    data = stoker.datamodule(*RECORD["runs"]["images"]["command"], "loader=tuned")
+    assert preset.tuned_for.format_version == 1
+    assert (data.settings.engine, data.settings.num_workers) == (preset.engine, preset.num_workers)
+    assert data.settings.reasons["num_workers"] == "as asked"
+
+
+def test_every_import_path_and_target_resolves_and_takes_its_arguments():
+    assert len(RECORD["paths"]) > 40
+    for path, parameters in RECORD["paths"].items():
+        found = pkgutil.resolve_name(path)
+        assert not parameters or set(parameters) <= inspect.signature(found).parameters.keys(), path
+
+
+@pytest.mark.slow
+def test_every_option_still_has_its_keys():
+    for choice, keys in RECORD["keys"].items():
+        assert set(keys) <= fields(OmegaConf.to_container(compose([choice]))), choice
