@@ -31,6 +31,9 @@ allow_targets: [] # Code that a checkpoint may name, beyond what these config fi
 run_id: null # Filled in. A tracker knows the run by it.
 overrides: [] # Filled in from the command, for resume.
 
+monitor: # What selects best.ckpt. The module's file names the metric.
+  mode: ${mode_of:${.metric}} # min or max, from the metric's name.
+
 inputs: # What the network expects of its images. A pretrained model's file replaces this.
   _target_: stoker.images.device.ModelInputs
 

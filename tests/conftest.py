@@ -1,6 +1,7 @@
 import gc
 import os
 import socket
+import sys
 
 import pytest
 import torch
@@ -31,6 +32,9 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     for folder in ("tests", "src"):
         monkeypatch.setenv("PYTHONPATH", str(PROJECT / folder), prepend=os.pathsep)
+    yield
+    for name in [name for name in sys.modules if name.startswith("my_")]:
+        del sys.modules[name]  # Several tests write a user's module of the same name.
 
 
 @pytest.fixture

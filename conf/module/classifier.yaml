@@ -8,4 +8,3 @@ module:
 
 monitor: # What selects best.ckpt.
   metric: val_accuracy
-  mode: max

@@ -7,4 +7,3 @@ module:
 
 monitor:
   metric: val_mae
-  mode: min

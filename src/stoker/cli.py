@@ -16,7 +16,7 @@ from stoker.config.overrides import first_job, quote_override
 from stoker.console import COMMAND, as_command, log, log_to_console
 from stoker.errors import UserError
 from stoker.loading.main_guard import exit_if_unguarded
-from stoker.tasks.folder import claim_folder, holds_run
+from stoker.tasks.folder import claimed, refuse_if_taken_from_sweep
 from stoker.tasks.resume import recalled, remember
 from stoker.tasks.run import exit_status, import_libraries, run_task
 
@@ -59,19 +59,20 @@ def _single(arguments: list[str], conf: Path) -> int:
 
 
 def _sweep(arguments: list[str], conf: Path) -> int:
-    from stoker.reports.sweep import report_sweep
-    from stoker.tasks.sweep import Sweep
-
     overrides = _overrides(arguments)
     with explained(overrides, conf):
         first = compose(list(first_job(overrides)), conf)
     if first.resume not in (None, "auto"):
         raise UserError("To go on with a sweep, give its command again, with its run_dir.")
-    sweep = Sweep(claim_folder(first.run_dir, first, reuse=True))
-    if holds_run(sweep.folder):
-        raise UserError(
-            f"{sweep.folder} already holds a run. Choose another run_dir for the sweep."
-        )
+    with claimed(first.run_dir, first, refuse_if_taken_from_sweep) as folder:
+        return _run_sweep(folder, arguments, conf)
+
+
+def _run_sweep(folder: Path, arguments: list[str], conf: Path) -> int:
+    from stoker.reports.sweep import report_sweep
+    from stoker.tasks.sweep import Sweep
+
+    sweep = Sweep(folder)
 
     def add(cfg: DictConfig) -> None:
         state = HydraConfig.get()

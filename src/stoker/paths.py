@@ -1,12 +1,10 @@
-"""Checks on the paths that users give, and a safe way to write to one."""
+"""Checks on the paths that users give."""
 
 import os
 import re
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from stoker.errors import UserError, did_you_mean
 
@@ -44,22 +42,3 @@ def refuse_inside_data(key: str, folder: Path, data: Iterable[object]) -> None:
                 f"{folder} would be written inside the data folder {root}. "
                 f"Set {key} to a folder outside it."
             )
-
-
-@contextmanager
-def write_whole(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole and on the disk."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")  # A rename cannot cross disks.
-    try:
-        with open(draft, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        for wait in (0.1, 0.3, 1, 3):
-            with suppress(PermissionError):  # On Windows, a virus scanner may have it open.
-                os.replace(draft, path)
-                return
-            time.sleep(wait)
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -306,7 +306,8 @@ def test_a_run_with_only_the_first_keys_of_format_1_resumes_and_predicts(pets):
             "BestCheckpoint": {"monitor": "val_accuracy", "best_model_score": torch.tensor(1.0)}
         }
         torch.save(old, path)
-    assert stoker.run("resume=r", "trainer.max_epochs=2")["best_epoch"] == 1
+    assert stoker.run("resume=r")["best_epoch"] == 1
+    stoker.run("resume=r", "trainer.max_epochs=2")
     assert torch.load("r/checkpoints/last.ckpt")["global_step"] == 6
     assert len(stoker.load("r")(pets / "test/cat/1.png").labels) == 1
 

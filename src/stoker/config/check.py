@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
+from stoker.config.monitor import check_mode
 from stoker.errors import UserError, did_you_mean
 
 _OWN = f"{__name__.partition('.')[0]}."  # Other people's annotations may not be meant strictly.
@@ -42,6 +43,7 @@ def check_config(cfg: DictConfig) -> None:
         cause = str(error).splitlines()[0]
         hint = " Choose a model and augmentation that suit this data." * ("'data." in cause)
         raise UserError(f"{error.full_key} cannot be resolved: {cause}.{hint}") from error
+    check_mode(OmegaConf.select(cfg, "monitor.metric"), OmegaConf.select(cfg, "monitor.mode"))
     for key, hint in _WITHOUT_TARGET.items():
         value = OmegaConf.select(cfg, key)
         _check_value(key, OmegaConf.to_object(value) if OmegaConf.is_config(value) else value, hint)

@@ -14,9 +14,12 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from stoker.config.monitor import mode_of
 from stoker.config.overrides import quote_override, quoted
 from stoker.console import log
 from stoker.errors import UserError, did_you_mean
+
+OmegaConf.register_new_resolver("mode_of", mode_of, replace=True)
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the folder inside the package, and a checkout has it beside `src`.

@@ -23,6 +23,8 @@ from stoker.loading.settings import LoaderRequest, Preferences, Settings, Worklo
 from stoker.loading.stages import stage
 from stoker.loading.worker import Fetcher
 
+FAULTS_SHOWN = 50
+
 
 @dataclass
 class DataSummary:
@@ -230,9 +232,11 @@ def report_faults(faults: list[str], skip: bool = False, count: int | None = Non
     if not faults:
         return
     count = count or len(faults)
-    more = [f"and {count - len(faults):,} more"] if count > len(faults) else []
-    title = f"{count:,} sample{'s' * (count > 1)} that cannot be read:"
-    listed = "\n  ".join([title, *faults, *more])
+    lines = [f"{count:,} sample{'s' * (count > 1)} that cannot be read:", *faults[:FAULTS_SHOWN]]
+    if count > FAULTS_SHOWN:
+        log.debug("\n  ".join(["The unreadable samples:", *faults]))
+        lines.append(f"and {count - FAULTS_SHOWN:,} more; a run's log lists {len(faults):,}")
+    listed = "\n  ".join(lines)
     if not skip:
         raise UserError(
             f"The data has {listed}\n"

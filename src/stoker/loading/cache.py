@@ -7,7 +7,6 @@ An entry is a folder that is named by a fingerprint, never changes, and appears 
     manifest.json   the format version, the dtype, each file's size and time, and the maker's notes
 """
 
-import errno
 import hashlib
 import io
 import json
@@ -27,6 +26,7 @@ from stoker.console import say, size
 from stoker.errors import UserError
 from stoker.loading.upkeep import mark_in_use, remove_stale
 from stoker.paths import absolute
+from stoker.writing import DISK_FULL, rename
 
 FORMAT_VERSION = 1
 CacheMode = Literal["auto", "memory", "disk", "none"]
@@ -175,7 +175,7 @@ def open_or_build(
             try:
                 limit = None if budget is None else min(budget, room)
                 _write(draft, arrays(), {} if notes is None else notes, limit)
-                draft.rename(folder)
+                rename(draft, folder)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
             return mark_in_use(_Published(folder), folder)
@@ -243,7 +243,7 @@ def _pack(
                 flush()
         flush()
     except OSError as error:
-        if limit is None or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if limit is None or error.errno not in DISK_FULL:
             raise
         kept = int(0.8 * file.tell())  # Something else filled the disk: give it some room back.
     table = np.frombuffer(shapes, np.int32).reshape(-1, last.ndim)

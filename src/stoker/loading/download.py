@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from stoker.console import progress_bar, say
 from stoker.errors import UserError
 from stoker.loading.cache import locked
+from stoker.writing import rename
 
 TIMEOUT_S = 10  # To connect, and for each read.
 
@@ -30,7 +31,7 @@ def download(url: str, md5: str, folder: Path) -> Path:
             try:
                 if not path.exists():  # Another run may have fetched it while this one waited.
                     _fetch(url, md5, part)
-                    part.replace(path)
+                    rename(part, path)
             finally:
                 part.unlink(missing_ok=True)
     except (OSError, HTTPException) as error:

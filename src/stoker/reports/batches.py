@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from stoker.reports.files import write_plot
 from stoker.reports.lettering import legible
 
 COLUMNS = 8
@@ -25,4 +26,4 @@ def plot_batches(
             axes.imshow(image.transpose(1, 2, 0) if len(image) == 3 else image[0], cmap="gray")
             axes.set_title(names[labels[at]] if labels else "", family=fonts, size=8)
             axes.set_axis_off()
-    figure.savefig(path, dpi=100)
+    write_plot(path, figure, dpi=100)

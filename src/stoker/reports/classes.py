@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from stoker.reports.files import Reports, write_csv, write_plot
 from stoker.reports.lettering import legible
-from stoker.reports.tables import write_csv
 
 MAX_NAMED = 120  # With more classes than this, a plot's axes carry no names.
 
@@ -22,20 +23,29 @@ class ClassReport:
     split: str
     counts: dict[str, np.ndarray]  # From scoring the split; empty if none was scored.
 
-    def recalls(self) -> dict[str, float]:
-        """By class name, for the classes that the split has."""
-        scored = zip(self.names, self.counts["correct"], self.counts["support"], strict=True)
-        return {name: float(correct / support) for name, correct, support in scored if support}
+    def per_class(self) -> dict[str, Any]:
+        """The `per_class` part of `result.json`. Recall is of the classes that the split has."""
+        part: dict[str, Any] = {}
+        if self.counts:
+            scored = zip(self.names, self.counts["correct"], self.counts["support"], strict=True)
+            recall = {name: float(hits / support) for name, hits, support in scored if support}
+            part |= {"split": self.split, "recall": recall}
+        if self.drawn:
+            part["drawn"] = dict(zip(self.names, self.drawn, strict=True))
+        return part
 
-    def write(self, folder: Path) -> None:
-        self._write_table(folder / "classes.csv")
+    def files(self) -> Reports:
+        files: Reports = {"classes.csv": self._write_table}
         if self.sizes and self.drawn:
-            self._plot_sizes(folder / "class_counts.png")
+            files["class_counts.png"] = self._plot_sizes
         if self.counts and len(self.counts["confusion"]) > 1:
-            rows = zip(self.names, self.counts["confusion"].tolist(), strict=True)
-            header = ["true class, then predicted", *self.names]
-            write_csv(folder / "confusion.csv", header, ([name, *row] for name, row in rows))
-            self._plot_confusion(folder / "confusion.png")
+            files |= {"confusion.csv": self._write_confusion, "confusion.png": self._plot_confusion}
+        return files
+
+    def _write_confusion(self, path: Path) -> None:
+        rows = zip(self.names, self.counts["confusion"].tolist(), strict=True)
+        header = ["true class, then predicted", *self.names]
+        write_csv(path, header, ([name, *row] for name, row in rows))
 
     def _write_table(self, path: Path) -> None:
         numbers = list(range(len(self.names)))
@@ -72,7 +82,7 @@ class ClassReport:
         axes.set(ylabel="% of samples", xlim=edges[[0, -1]], ylim=(0, None))
         axes.legend()
         self._name_ticks(axes, "x", "class, largest first")
-        figure.savefig(path, dpi=110)
+        write_plot(path, figure)
 
     def _plot_confusion(self, path: Path) -> None:
         order = self._order()
@@ -88,7 +98,7 @@ class ClassReport:
                 axes.text(column, row, count, ha="center", va="center", color=colour, size=7)
         self._name_ticks(axes, "x", "predicted")
         self._name_ticks(axes, "y", "true class")
-        figure.savefig(path, dpi=110)
+        write_plot(path, figure)
 
     def _order(self) -> np.ndarray:
         return np.argsort(-np.array(self.sizes or [0] * len(self.names)), kind="stable")

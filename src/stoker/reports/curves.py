@@ -5,6 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from stoker.reports.files import write_plot
 from stoker.reports.lettering import literal
 
 
@@ -27,4 +28,4 @@ def plot_curves(epochs: list[dict[str, float]], best_epoch: int | None, path: Pa
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         axes.legend()
-    figure.savefig(path, dpi=120)
+    write_plot(path, figure, dpi=120)

@@ -11,9 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from stoker.console import as_command, log, say, size
+from stoker.reports.files import write_csv
 from stoker.reports.lettering import legible, literal
 from stoker.reports.ranking import Entry, Job, Ranking
-from stoker.reports.tables import write_csv
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "samples_per_s": ("samples/s", "{:,.0f}".format),

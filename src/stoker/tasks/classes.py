@@ -1,8 +1,8 @@
 """The parts of a task that only classification has."""
 
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import LightningModule
 
 from stoker.console import log, say
@@ -31,18 +31,13 @@ def say_balance(datamodule: DataModule, module: LightningModule) -> None:
         say("balance", f"{spread}, with no correction: try correction=deferred")
 
 
-def report_classes(
-    module: Classifier, names: list[str], split: str, counts: dict[str, Any], folder: Path
-) -> dict[str, Any]:
-    """Write the class reports of a scored split, and return their part of `result.json`."""
+def class_report(
+    module: Classifier, names: list[str], split: str, counts: dict[str, Any]
+) -> ClassReport:
+    """`counts` are those of `ClassScores` for the split, or none if no split was scored."""
     sizes, drawn = module.class_counts, module.drawn.tolist()
     names = names or [str(number) for number in range(len(drawn))]
     groups = size_groups(sizes) if len(set(sizes)) > 1 else {}
-    arrays = {name: values.numpy() for name, values in counts.items()}
-    report = ClassReport(names, sizes, drawn if any(drawn) else [], groups, split, arrays)
-    report.write(folder)
-    scores = {"split": split, "recall": report.recalls()} if counts else {}
-    return {
-        "per_class": scores
-        | ({"drawn": dict(zip(names, drawn, strict=True))} if any(drawn) else {})
-    }
+    # torchmetrics takes the axes off a tensor of one element, also in stored checkpoints.
+    arrays = {name: np.atleast_1d(values.numpy()) for name, values in counts.items()}
+    return ClassReport(names, sizes, drawn if any(drawn) else [], groups, split, arrays)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from stoker.loading.host import detect_host
 from stoker.loading.settings import Workload, resolve
 from stoker.models.batches import targets_of
 from stoker.reports.batches import plot_batches
+from stoker.reports.files import write_reports
 from stoker.tasks.parts import build, describe, make_datamodule, make_rig
 from stoker.training.trainer import device_type, lightning_tamed
 
@@ -130,6 +132,6 @@ def _show_batches(data: DataModule, run_dir: Path) -> Finding:
             shapes = ", ".join(f"{tensor.dtype} {[*tensor.shape]}" for tensor in tensors_in(batch))
             lines.append(f"{split}: {shapes}")
     if images:
-        plot_batches(images, data.classes, run_dir / "batches.png")
+        write_reports(run_dir, {"batches.png": partial(plot_batches, images, data.classes)})
         lines.append(f"look at {run_dir / 'batches.png'}")
     return Finding("pass", "\n".join(lines))

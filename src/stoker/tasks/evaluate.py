@@ -1,10 +1,10 @@
 """`task=eval`: score a checkpoint on its own test split, or on other data."""
 
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from stoker.config.overrides import key_of
@@ -13,11 +13,12 @@ from stoker.console import log, say
 from stoker.datamodules.base import DataModule
 from stoker.errors import UserError, some_of
 from stoker.models.classifier import Classifier
-from stoker.models.mistakes import Mistakes
-from stoker.reports.tables import write_csv
-from stoker.tasks.classes import report_classes
+from stoker.models.mistakes import Mistake, Mistakes
+from stoker.reports.files import write_csv, write_reports
+from stoker.tasks.classes import class_report
+from stoker.tasks.folder import save_finished
 from stoker.tasks.inputs import read_input
-from stoker.tasks.parts import build, describe, make_datamodule
+from stoker.tasks.parts import build, describe, make_datamodule, trainer_options
 from stoker.tasks.stored import StoredRun, named_checkpoint
 from stoker.training.trainer import lightning_tamed, make_trainer
 
@@ -33,10 +34,7 @@ def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     )
     module.load_state_dict(stored.weights())
     mistakes = [Mistakes()] if isinstance(module, Classifier) else []
-    options = instantiate(cfg.trainer, _convert_="all") | {
-        "logger": False,
-        "enable_checkpointing": False,
-    }
+    options = trainer_options(cfg) | {"logger": False, "enable_checkpointing": False}
     trainer = make_trainer(options, run_dir, [*mistakes])
 
     data, split = _data(cfg, stored)
@@ -53,19 +51,26 @@ def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     result = describe(data, run_dir) | {"checkpoint": str(stored.path), "metrics": metrics}
     say("result", ", ".join(f"{name} {score:.4f}" for name, score in metrics.items()))
     if mistakes:
-        result |= report_classes(module, stored.classes, split, module.latest_counts, run_dir)
-        names = stored.classes or [str(number) for number in range(len(module.drawn))]
-        rows = [
-            (data.sample_name(split, m.row), names[m.label], names[m.guess], m.score)
-            for m in mistakes[0].surest
-        ]
-        write_csv(run_dir / "mistakes.csv", ["input", "label", "predicted", "score"], rows)
-        for sample, label, guess, score in rows[:SHOWN]:
-            say("mistake", f"{label} taken for {guess} ({score:.1%}): {sample[-120:]!r}")
+        report = class_report(module, stored.classes, split, module.latest_counts)
+        result["per_class"] = report.per_class()
+        save_finished(run_dir, result)
+        write_mistakes = partial(_write_mistakes, mistakes[0].surest, data, split, report.names)
+        write_reports(run_dir, report.files() | {"mistakes.csv": write_mistakes})
     say("saved", str(run_dir))
     if data.summary.is_sample:
         say("SAMPLE", str(data.summary.sample_note))
     return result
+
+
+def _write_mistakes(
+    surest: list[Mistake], data: DataModule, split: str, names: list[str], path: Path
+) -> None:
+    rows = [
+        (data.sample_name(split, m.row), names[m.label], names[m.guess], m.score) for m in surest
+    ]
+    for sample, label, guess, score in rows[:SHOWN]:
+        say("mistake", f"{label} taken for {guess} ({score:.1%}): {sample[-120:]!r}")
+    write_csv(path, ["input", "label", "predicted", "score"], rows)
 
 
 def _data(cfg: DictConfig, stored: StoredRun) -> tuple[DataModule, str]:

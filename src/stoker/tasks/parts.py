@@ -12,6 +12,7 @@ from hydra.utils import instantiate
 from lightning.pytorch import Callback, LightningModule, seed_everything
 from omegaconf import DictConfig, OmegaConf
 
+from stoker.config.plain import escaped, from_plain, to_plain
 from stoker.console import log
 from stoker.datamodules.base import DataModule
 from stoker.diagnosis.rig import Rig
@@ -31,7 +32,7 @@ def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **gi
         raise UserError(f"`{key}` has no _target_. Name the class or function that makes it.")
     try:
         # Hydra would turn a dataclass among its own arguments back into a dict.
-        make = instantiate(node, _partial_=True, _convert_="all")
+        make = _instantiate(key, node, _partial_=True)
     except InstantiationException as error:
         if isinstance(error.__cause__, UserError):
             raise error.__cause__ from None
@@ -59,6 +60,15 @@ def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **gi
         extras = [n for n in ("mlflow", "tensorboard", "wandb") if n in node._target_.lower()]
         fix = f'Run: python -m pip install -e ".[{extras[0]}]"' if extras else error
         raise UserError(f"The chosen {key} needs a package that is missing. {fix}") from error
+
+
+def _instantiate(key: str, node: DictConfig, **options: Any) -> Any:
+    """Hydra resolves each value twice, so text that holds `${` is escaped once more for it."""
+    return instantiate(from_plain({key: escaped(to_plain(node))})[key], _convert_="all", **options)
+
+
+def trainer_options(cfg: DictConfig) -> dict[str, Any]:
+    return _instantiate("trainer", cfg.trainer)
 
 
 def make_datamodule(cfg: DictConfig, inputs: Any = None) -> DataModule:
@@ -108,5 +118,4 @@ def describe(datamodule: DataModule, run_dir: Path) -> dict[str, Any]:
 
 def make_rig(cfg: DictConfig, datamodule: DataModule) -> Rig:
     seed_everything(cfg.seed, verbose=False)
-    options = instantiate(cfg.trainer, _convert_="all")
-    return Rig(make_module(cfg, datamodule), datamodule, options)
+    return Rig(make_module(cfg, datamodule), datamodule, trainer_options(cfg))

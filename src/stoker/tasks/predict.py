@@ -14,7 +14,7 @@ from stoker.datamodules.unseen import UnseenData
 from stoker.errors import UserError
 from stoker.loading.batch import to_device
 from stoker.models.batches import outputs_of
-from stoker.reports.tables import write_csv
+from stoker.reports.files import write_csv
 from stoker.tasks.inputs import given_input, read_input
 from stoker.tasks.parts import describe
 from stoker.tasks.stored import StoredRun, named_checkpoint

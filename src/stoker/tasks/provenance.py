@@ -19,17 +19,16 @@ from stoker.config.compose import CONF
 from stoker.config.overrides import as_typed
 from stoker.console import own_command
 from stoker.loading.host import usable_cores
-from stoker.paths import write_whole
-from stoker.tasks.resume import last_checkpoint
+from stoker.tasks.folder import last_checkpoint, read_json
+from stoker.writing import write_text
 
 FORMAT_VERSION = 1
 _PACKAGE = __name__.partition(".")[0]
 
 
 def record_start(cfg: DictConfig, folder: Path) -> None:
-    path, earlier = folder / "provenance.json", []
-    with suppress(OSError, ValueError, KeyError):
-        earlier = json.loads(path.read_bytes())["starts"]
+    path = folder / "provenance.json"
+    earlier = read_json(path).get("starts", [])
     place = f"{'resume' if last_checkpoint(folder).exists() else 'run_dir'}={folder}"
     start = {
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -41,12 +40,7 @@ def record_start(cfg: DictConfig, folder: Path) -> None:
         "packages": _packages(),
     }
     record = {"format_version": FORMAT_VERSION, "starts": [*earlier, start]}
-    with write_whole(path) as file:
-        file.write(
-            f"{json.dumps(record, indent=2, ensure_ascii=False)}\n".encode(
-                errors="backslashreplace"
-            )
-        )
+    write_text(path, f"{json.dumps(record, indent=2, ensure_ascii=False)}\n")
 
 
 def _checkout(folder: Path) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from stoker.config.plain import to_plain
 from stoker.errors import UserError
 from stoker.tasks.children import run_children
 from stoker.tasks.folder import read_result, save_result
+from stoker.writing import write_text
 
 MEETING_TIMEOUT = timedelta(minutes=10)
 _stores: list[Any] = []  # The first rank's has to last until the others have read it.
@@ -92,7 +93,7 @@ def run_ranks(cfg: DictConfig, folder: Path, count: int) -> dict[str, Any]:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     meeting |= {"USE_LIBUV": "0"} if os.name == "nt" else {}  # torch for Windows lacks it.
     job = folder / ".ranks.json"
-    job.write_text(json.dumps({"config": to_plain(cfg)}), encoding="utf-8")
+    write_text(job, json.dumps({"config": to_plain(cfg)}))
     try:
         status = run_children(
             [job, "rank"], [meeting | _rank(n, count, n, 1) for n in range(count)]

@@ -15,7 +15,7 @@ from stoker.config.plain import escaped, from_plain, leaves, to_plain, with_chan
 from stoker.console import log, say
 from stoker.errors import UserError
 from stoker.paths import absolute, data_path
-from stoker.tasks.folder import read_result, save_result
+from stoker.tasks.folder import last_checkpoint, read_result, save_result
 
 _ONE_COMMAND = ("resume", "run_dir", "sweep")  # These say where and how, and are not remembered.
 _FIXED = ("seed", "model", "optim", "monitor")
@@ -44,10 +44,6 @@ def remember(cfg: DictConfig, overrides: list[str]) -> DictConfig:
     return cfg
 
 
-def last_checkpoint(folder: Path) -> Path:
-    return folder / "checkpoints" / "last.ckpt"
-
-
 def folder_to_continue(cfg: DictConfig, job_folder: Path | None) -> Path | None:
     if job_folder or cfg.resume == "auto":
         if not (job_folder or cfg.run_dir):
@@ -67,11 +63,6 @@ def folder_to_continue(cfg: DictConfig, job_folder: Path | None) -> Path | None:
             f"A resumed run stays in {folder}. Leave out run_dir. {_NEW_RUN.format(folder=folder)}"
         )
     return folder
-
-
-def is_unfinished(run_dir: str) -> bool:
-    """Whether the folder holds, at most, a run that ended before its first `last.ckpt`."""
-    return read_result(absolute(run_dir)).get("status") in ("running", "failed", "stopped")
 
 
 def started(cfg: DictConfig) -> DictConfig:
@@ -142,12 +133,15 @@ def check_course(before: dict[str, Any], now: dict[str, Any], folder: Path) -> N
 @contextmanager
 def result_kept_if_refused(folder: Path) -> Iterator[None]:
     """A finished run stays finished when an attempt to resume it comes to nothing."""
-    result, last = read_result(folder), last_checkpoint(folder)
-    stamp = last.exists() and last.stat().st_mtime_ns
+
+    def stamps() -> dict[Path, int]:
+        return {path: path.stat().st_mtime_ns for path in folder.glob("checkpoints/*.ckpt")}
+
+    result, before = read_result(folder), stamps()
     try:
         yield
     except BaseException:
-        if result.get("status") == "finished" and stamp and last.stat().st_mtime_ns == stamp:
+        if result.get("status") == "finished" and before and stamps() == before:
             save_result(folder, result)
         raise
 

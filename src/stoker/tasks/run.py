@@ -6,6 +6,7 @@ import traceback
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,18 @@ from stoker.config.plain import escaped, from_plain, to_plain
 from stoker.console import is_first_rank, log, log_to_console, log_to_file
 from stoker.errors import UserError
 from stoker.tasks import ranks, resume
-from stoker.tasks.folder import claim_folder, in_use, read_result, save_config, save_result
+from stoker.tasks.folder import (
+    claimed,
+    in_use,
+    last_checkpoint,
+    read_result,
+    refuse_if_taken_from_run,
+    refuse_inside_own_data,
+    save_config,
+    save_result,
+)
 from stoker.tasks.provenance import record_start
+from stoker.writing import DISK_FULL
 
 
 def import_libraries() -> None:
@@ -65,7 +76,10 @@ def run_here(cfg: DictConfig) -> dict[str, Any]:
             log.debug("The run ended early.", exc_info=error)
             note_early_end(folder, error)
             raise
-    return save_result(folder, result) if first else result
+    if not first:
+        return result
+    saved = read_result(folder)  # The task may have saved it, before its reports filled the disk.
+    return saved if saved.get("status") == "finished" else save_result(folder, result)
 
 
 def note_early_end(folder: Path, error: BaseException) -> None:
@@ -90,7 +104,10 @@ def exit_status(work: Callable[[], dict[str, Any] | None], quiet: bool = False) 
         if not quiet:
             log.warning("Stopped by Ctrl-C.")
         return 130
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in DISK_FULL:  # Such as a tracker's files.
+            log.error(f"{error}. Make room on the disk, or choose another run_dir.")
+            return 2
         traceback.print_exc()
         return 1
     return 2 if result and result["status"] == "failed" else 0
@@ -98,18 +115,22 @@ def exit_status(work: Callable[[], dict[str, Any] | None], quiet: bool = False) 
 
 def _begin(cfg: DictConfig, job_folder: Path | None, held: ExitStack) -> DictConfig:
     """Settle the folder and the config, and store them."""
-    folder = resume.folder_to_continue(cfg, job_folder)
-    cfg = resume.continued(cfg, folder) if folder else resume.started(cfg)
+    if folder := resume.folder_to_continue(cfg, job_folder) or job_folder:
+        held.enter_context(in_use(folder))  # Before anything in it is read.
+    is_resumed = folder is not None and last_checkpoint(folder).exists()
+    cfg = resume.continued(cfg, folder) if folder and is_resumed else resume.started(cfg)
     check_config(cfg)
     if "RANK" not in os.environ:
         ranks.ranks_to_start(cfg)  # A mistake here is to leave no folder behind.
-    again = bool(job_folder) or (cfg.resume == "auto" and resume.is_unfinished(cfg.run_dir))
-    folder = folder or claim_folder(str(job_folder or "") or cfg.run_dir, cfg, reuse=again)
-    held.enter_context(in_use(folder))
+    if job_folder:
+        refuse_inside_own_data("run_dir", job_folder, cfg)
+    if folder is None:
+        refuse_if_taken = partial(refuse_if_taken_from_run, cfg=cfg)
+        folder = held.enter_context(claimed(cfg.run_dir, cfg, refuse_if_taken))
     cfg.run_dir, cfg.run_id = escaped(str(folder)), cfg.run_id or uuid.uuid4().hex[:12]
-    if not resume.last_checkpoint(folder).exists():  # A resumed run stores it once it is accepted.
+    record_start(cfg, folder)  # First, as it is what marks the folder as a run's.
+    if not is_resumed:  # A resumed run stores its config once it is accepted.
         save_config(cfg, folder)
-    record_start(cfg, folder)
     held.enter_context(resume.result_kept_if_refused(folder))
     speed = read_result(folder).get("speed")  # For a resumed run that has no step left to time.
     save_result(folder, {"status": "running", **({"speed": speed} if speed else {})})

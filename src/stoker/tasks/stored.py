@@ -3,6 +3,7 @@
 import pickle
 import re
 import zipfile
+import zlib
 from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import find_spec
@@ -25,7 +26,17 @@ _PACKAGE = __name__.partition(".")[0]
 _NAMES_CODE = ("_target_", "collate_fn", "sampler", "batch_sampler", "worker_init_fn", "backend")
 _IN_YAML = re.compile(rf"""(?:{"|".join(_NAMES_CODE)}): *["']?([\w.]+)""")
 _TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w*")
-_BROKEN = (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError)
+# Stored text is never interpolated, so a path may hold `${`. No honest one calls a resolver.
+_CALLS_RESOLVER = re.compile(r"\$\{[\w.]+:")
+_BROKEN = (
+    pickle.UnpicklingError,
+    RuntimeError,
+    EOFError,
+    OSError,
+    LookupError,
+    ValueError,
+    zlib.error,
+)
 
 
 class StoredRun:
@@ -33,12 +44,14 @@ class StoredRun:
         """`place` is a checkpoint, or a run folder, whose best is taken."""
         self.path, self.allowed = _checkpoint_in(data_path("checkpoint", str(place))), set(allowed)
         try:
-            zipfile.ZipFile(self.path).close()
+            with zipfile.ZipFile(self.path) as archive:
+                if archive.testzip():  # torch.load looks at no checksum.
+                    raise zipfile.BadZipFile("a checksum is wrong")
             self.checkpoint = torch.load(self.path, "cpu", weights_only=True)
         except (zipfile.BadZipFile, *_BROKEN) as error:
             raise UserError(
-                f"{self.path} cannot be opened: it is cut off, is no checkpoint, or holds pickled "
-                "objects, which could run code. Copy it again from its run folder."
+                f"{self.path} cannot be opened: it is cut off or damaged, is no checkpoint, or "
+                "holds pickled objects, which could run code. Copy it again from its run folder."
             ) from error
         self.run: Any = self.checkpoint.get("run") if isinstance(self.checkpoint, dict) else None
         if not isinstance(self.run, dict):
@@ -107,7 +120,7 @@ class StoredRun:
             return {name: self._vetted(value, known, name) for name, value in node.items()}
         if isinstance(node, list | tuple):
             return [self._vetted(item, known, key) for item in node]
-        if isinstance(node, str) and "${" in node:  # Hydra would resolve it, even if escaped.
+        if isinstance(node, str) and _CALLS_RESOLVER.search(node):
             raise UserError(
                 f"{self.path} has an interpolation in its setting {key}, so it is not used."
             )

@@ -21,6 +21,7 @@ from stoker.console import log, log_to_console, log_to_file
 from stoker.reports.ranking import Job, is_loader_key
 from stoker.tasks.children import run_children
 from stoker.tasks.folder import read_result, save_result
+from stoker.writing import write_text
 
 FORMAT_VERSION = 1
 WARM_UP_SECONDS = 60
@@ -38,13 +39,13 @@ class Sweep:
         log_to_console()
         cfg.run_dir = None
         key = _digest(_resolved(cfg) | {"overrides": None})  # What it is, however it was typed.
-        with FileLock(self.folder / ".lock"):
+        with FileLock(self.folder / ".jobs.lock"):
             folder = self._folder_for(key, number)
             folder.mkdir(exist_ok=True)
             cfg.run_dir = escaped(str(folder))
             job = {"format_version": FORMAT_VERSION, "key": key, "sweep": self.token}
             job |= {"number": number, "overrides": overrides, "config": _resolved(cfg)}
-            (folder / "job.json").write_text(json.dumps(job, indent=2), encoding="utf-8")
+            write_text(folder / "job.json", json.dumps(job, indent=2))
         if run_now:
             self._run(folder)
         else:

@@ -4,10 +4,10 @@ import signal
 import time
 from contextlib import closing, nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hydra.utils import instantiate
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 from lightning.pytorch.loggers import Logger
 from omegaconf import DictConfig
@@ -21,11 +21,20 @@ from stoker.models.classifier import Classifier
 from stoker.models.weights import load_weights
 from stoker.reports.advice import verdict
 from stoker.reports.curves import plot_curves
+from stoker.reports.files import Reports, write_reports
 from stoker.reports.summary import say_data, say_result
-from stoker.tasks.classes import report_classes, say_balance
-from stoker.tasks.folder import read_result, save_config, storable
-from stoker.tasks.parts import build, describe, make_callbacks, make_datamodule, make_module
-from stoker.tasks.resume import check_course, last_checkpoint
+from stoker.tasks.best import recall_best
+from stoker.tasks.classes import class_report, say_balance
+from stoker.tasks.folder import last_checkpoint, read_result, save_config, save_finished, storable
+from stoker.tasks.parts import (
+    build,
+    describe,
+    make_callbacks,
+    make_datamodule,
+    make_module,
+    trainer_options,
+)
+from stoker.tasks.resume import check_course
 from stoker.tasks.stored import StoredRun
 from stoker.training.checkpoints import Checkpoints
 from stoker.training.lockstep import SharedBuffers, StepSeeds
@@ -36,7 +45,7 @@ from stoker.training.saving import Provenance
 from stoker.training.speed import SpeedMonitor
 from stoker.training.stopping import Stopped
 from stoker.training.trackers import RateLog, tracking
-from stoker.training.trainer import lightning_tamed, make_trainer, planned_epochs
+from stoker.training.trainer import lightning_tamed, make_trainer, planned_epochs, scoring_trainer
 
 
 @lightning_tamed()
@@ -63,7 +72,7 @@ def _train(cfg: DictConfig, run_dir: Path, trackers: list[Logger]) -> dict[str, 
     callbacks = [StepSeeds(cfg.seed), SharedBuffers(), RateLog(), speed, resources, history]
     callbacks += [provenance, *make_callbacks(cfg), saver]
     metrics_file = MetricsFile(run_dir, resumed.checkpoint["global_step"] if resumed else 0)
-    options = {"logger": [metrics_file, *trackers], **instantiate(cfg.trainer, _convert_="all")}
+    options = {"logger": [metrics_file, *trackers], **trainer_options(cfg)}
     trainer = make_trainer(options, run_dir, callbacks)
 
     with closing(make_datamodule(cfg, source and source.inputs())) as data:
@@ -75,10 +84,13 @@ def _train(cfg: DictConfig, run_dir: Path, trackers: list[Logger]) -> dict[str, 
             check_course(
                 {"classes": resumed.classes, **resumed.run.get("course", {})}, course, run_dir
             )
-            _recall_best(saver, resumed)
             say("resume", f"from step {resumed.checkpoint['global_step']:,} of {last}")
             if trainer.is_global_zero:
                 save_config(cfg, run_dir)
+            scorer = scoring_trainer(options, run_dir)
+            recall_best(saver, resumed, _module(cfg, data, resumed, True), data, scorer, callbacks)
+            data.trainer = trainer
+            del scorer  # It holds a module of its own.
         module = _module(cfg, data, source, is_resumed=bool(resumed))
         _say_model(cfg, data, module, trainer)
         provenance.facts = _provenance(cfg, data, module) | {"course": course}
@@ -87,7 +99,7 @@ def _train(cfg: DictConfig, run_dir: Path, trackers: list[Logger]) -> dict[str, 
 
         source = resumed = None  # They hold a copy of the weights.
         _fit(trainer, module, data, run_dir, is_traced=bool(cfg.trainer.profiler))
-        metrics = (history.epochs[(saver.best_epoch or 0) - 1 :] or [{}])[0] | saver.best_metrics
+        metrics = history.metrics_at(saver.best_epoch) | saver.best_metrics
         best = StoredRun(last.with_name("best.ckpt"))
         scored, counts = "val", best.checkpoint.get("class_scores", {})
         if data.summary.counts["test"] and "test" not in data.summary.unlabelled:
@@ -101,15 +113,20 @@ def _train(cfg: DictConfig, run_dir: Path, trackers: list[Logger]) -> dict[str, 
     result = describe(data, run_dir) | data.report()
     result |= {"best_epoch": saver.best_epoch, "metrics": metrics, "devices": trainer.world_size}
     result["monitor"] = {**cfg.monitor, "value": metrics.get(cfg.monitor.metric)}
+    curves = [*map(history.main, history.epochs)]
+    reports: Reports = {"curves.png": partial(plot_curves, curves, saver.best_epoch)}
     if isinstance(module, Classifier):
-        result |= report_classes(module, data.classes, scored, counts, run_dir)
-    plot_curves([*map(history.main, history.epochs)], saver.best_epoch, run_dir / "curves.png")
+        report = class_report(module, data.classes, scored, counts)
+        result["per_class"] = report.per_class()
+        reports |= report.files()
     result["speed"] = speed.figures(data.train_dataloader()) | resources.figures()
     result["speed"]["total_s"] = time.monotonic() - started
     if not speed.steps_s:
         result["speed"] |= read_result(run_dir).get("speed", {})
     result["verdict"] = verdict(result, cache_is_off=cfg.data.get("cache") == "none")
     say_result(result, history.main(metrics))
+    save_finished(run_dir, result)
+    write_reports(run_dir, reports)
     return result
 
 
@@ -178,13 +195,3 @@ def _provenance(cfg: DictConfig, data: DataModule, module: LightningModule) -> d
         "model_facts": {k: v for k, v in data.model_facts().items() if k != "tokenizer"},
         "definition": getattr(getattr(module, "network", None), "definition", None),
     }
-
-
-def _recall_best(saver: Checkpoints, resumed: StoredRun) -> None:
-    """Runs that Lightning's ModelCheckpoint saved have their best score in its state."""
-    for state in resumed.checkpoint["callbacks"].values():
-        if state.get("monitor") == saver.metric and state.get("best_model_score") is not None:
-            saver.best_metrics = {saver.metric: float(state["best_model_score"])}
-            saver.best_epoch = (
-                StoredRun(resumed.path.with_name("best.ckpt")).checkpoint["epoch"] + 1
-            )

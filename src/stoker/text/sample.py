@@ -1,12 +1,12 @@
 """A generated stand-in for real texts: short requests to a help desk, on six topics."""
 
-import os
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
 from stoker.loading.cache import fingerprint
+from stoker.writing import write_text
 
 NOTE = (
     "This run uses a generated sample of help-desk requests, NOT real data. "
@@ -42,9 +42,7 @@ def write_sample(cache_dir: Path | None) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in texts.items():
         if not (folder / name).exists():
-            draft = folder / f".{name}.{os.getpid()}"
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(folder / name)
+            write_text(folder / name, text)
     return folder
 
 

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from stoker.errors import UserError, did_you_mean
+from stoker.training.progress import logged_since
 from stoker.training.stopping import LossWatch, Stopped, StopSignals
 
 
@@ -25,12 +26,13 @@ class Checkpoints(Checkpoint):
         self.signals, self._losses = StopSignals(), LossWatch()
         self._stop, self._saved_at = 0, 0.0
         self._cpu_group: Any = None
+        self._before: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_metrics": self.best_metrics, "best_epoch": self.best_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        vars(self).update(state_dict)
+        """A resumed run takes these from `best.ckpt`, and not from what `last.ckpt` says of it."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.signals.listen()
@@ -67,21 +69,24 @@ class Checkpoints(Checkpoint):
         if stop:
             raise Stopped(stop)
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._before = dict(trainer.callback_metrics)
+        if not self.metric.startswith("train"):  # It may be one that each training step logs.
+            self._before.pop(self.metric, None)
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
         # Training's epoch metrics are not computed yet: any that are here are the last epoch's.
-        own = {
-            k: float(v) for k, v in trainer.callback_metrics.items() if not k.startswith("train")
-        }
+        own = logged_since(self._before, trainer)
         logged = trainer.strategy.broadcast(own)
         if self.metric not in logged:
             raise UserError(
                 f"monitor.metric={self.metric} is not logged in validation, which logs "
                 f"{', '.join(logged) or 'nothing'}.{did_you_mean(self.metric, logged)}"
             )
-        record = self.sign * self.best_metrics[self.metric] if self.best_metrics else -math.inf
-        if self.sign * logged[self.metric] > record:
+        record = self.sign * self.best_metrics.get(self.metric, -self.sign * math.inf)
+        if self.sign * logged[self.metric] >= record:  # Of two that tie, the later has learnt more.
             self.best_metrics, self.best_epoch = logged, trainer.current_epoch + 1
             self._save(trainer, "best")
 

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+import torch
 from annotated_types import Ge
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
@@ -19,10 +20,16 @@ class EarlyStop(EarlyStopping):
         min_delta: Annotated[float, Ge(0)] = 0.0,
     ) -> None:
         super().__init__(metric, min_delta, patience, mode=mode)
+        self._restarted: dict[str, Any] = {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A resumed run may be given more patience than it had."""
-        super().load_state_dict(state_dict | {"patience": self.patience})
+        super().load_state_dict(state_dict | {"patience": self.patience} | self._restarted)
+
+    def restart_from(self, metrics: dict[str, float]) -> None:
+        """Called before a resume if validation has changed, so that no old score is to beat."""
+        if self.monitor in metrics:
+            self._restarted = {"best_score": torch.tensor(metrics[self.monitor]), "wait_count": 0}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.enable_validation or not sum(trainer.num_val_batches or [0]):

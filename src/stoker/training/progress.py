@@ -11,6 +11,12 @@ from tqdm import tqdm
 from stoker.console import progress_bar, say
 
 
+def logged_since(before: dict[str, Any], trainer: Trainer) -> dict[str, float]:
+    """The metrics that are newer than this copy of `callback_metrics`, which forgets none."""
+    now = sorted(trainer.callback_metrics.items())
+    return {name: float(value) for name, value in now if value is not before.get(name)}
+
+
 def _total_batches(trainer: Trainer) -> int:
     totals = []
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
@@ -64,12 +70,18 @@ class EpochLog(Callback):
         self.epochs: list[dict[str, float]] = []
         self._monitored, self._marked = monitored, set[str]()
         self._batches = 0
+        self._before: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"epochs": self.epochs, "marked": sorted(self._marked)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.epochs, self._marked = state_dict["epochs"], set(state_dict["marked"])
+
+    def metrics_at(self, epoch: int | None) -> dict[str, float]:
+        """Those of an epoch, from 1, or else of the latest."""
+        epoch = epoch or len(self.epochs)
+        return self.epochs[epoch - 1] if 0 < epoch <= len(self.epochs) else {}
 
     def main(self, metrics: dict[str, float]) -> dict[str, float]:
         """The monitored metric and those logged with `prog_bar=True`, or all if none is."""
@@ -79,11 +91,14 @@ class EpochLog(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = time.monotonic()
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._before = dict(trainer.callback_metrics)
+
     def on_train_batch_end(self, *arguments: Any) -> None:
         self._batches += 1
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics = {name: float(value) for name, value in sorted(trainer.callback_metrics.items())}
+        metrics = logged_since(self._before, trainer)
         self.epochs += [{}] * (trainer.current_epoch - len(self.epochs)) + [metrics]
         self._marked |= trainer.progress_bar_metrics.keys()
         pace = (time.monotonic() - self._started) / max(1, self._batches)

@@ -1,5 +1,6 @@
 """Write a checkpoint whole or not at all, with what it needs to stand alone."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from stoker.console import as_command
 from stoker.errors import UserError
-from stoker.paths import write_whole
+from stoker.writing import reason, write_whole
 
 FORMAT_VERSION = 1
 
@@ -19,21 +21,31 @@ class WholeCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        path = Path(path)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            for draft in path.parent.glob(".*.draft"):  # Left by a kill.
+        save_checkpoint(checkpoint, Path(path))
+
+
+def save_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for draft in path.parent.glob(".*.draft"):  # Left by a kill.
+            with suppress(OSError):
                 draft.unlink()
-            with write_whole(path) as file:
-                torch.save(checkpoint, file)
-        except (OSError, RuntimeError) as error:
-            cause = error if isinstance(error, OSError) else error.__context__
-            if not isinstance(cause, OSError):
-                raise
-            raise UserError(
-                f"{path} cannot be saved: {cause.strerror}. Any earlier checkpoint is whole. "
-                f"Make room, and then go on with resume={path.parent.parent}"
-            ) from error
+        with write_whole(path) as file:
+            torch.save(checkpoint, file)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch wraps it.
+        if not isinstance(cause, OSError):
+            raise
+        folder = path.parent.parent
+        if path.with_name("last.ckpt").exists():
+            way_on = f"go on with {as_command([f'resume={folder}'])}"
+        else:
+            added = as_command([f"run_dir={folder}", "resume=auto"])
+            way_on = f"give the same command again, with {added}"
+        raise UserError(
+            f"{path} cannot be saved: {reason(cause)}. Any earlier checkpoint is whole. Make "
+            f"room, or close any program that has the file open. Then {way_on}"
+        ) from error
 
 
 class Provenance(Callback):

@@ -98,6 +98,13 @@ def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callbac
         raise UserError(f"The trainer.* settings are not valid: {error}") from error
 
 
+def scoring_trainer(options: dict[str, Any], run_dir: Path) -> Trainer:
+    """A Trainer with the run's devices and limits, which logs and saves nothing."""
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    bare = options | quiet | {"callbacks": [], "profiler": None}
+    return make_trainer(bare | {"inference_mode": False}, run_dir, [])  # As while it trains.
+
+
 def _ranks(options: dict[str, Any]) -> dict[str, Any]:
     """The ranks are already running, so Lightning is to start none, and to leave SLURM alone."""
     ranks = int(os.environ.get("WORLD_SIZE", 1))
