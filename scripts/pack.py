@@ -8,6 +8,7 @@ and takes the central square of each.
 
 import argparse
 import io
+import shutil
 import sys
 import tarfile
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from stoker.classfile import class_file_text
 from stoker.console import log, log_to_console, progress_bar
 from stoker.errors import UserError
 from stoker.extras.stores import library
@@ -26,7 +28,7 @@ from stoker.images.pixels import Pixels
 from stoker.images.sources import Listing
 from stoker.images.splits import find_classes, number_labels
 from stoker.layout import Locations
-from stoker.paths import absolute, data_path, refuse_inside_data
+from stoker.paths import absolute, data_path, refuse_inside_data, rename, write_text
 
 SHARD_IMAGES, COMMIT_IMAGES = 5000, 1000
 
@@ -73,10 +75,11 @@ def hdf5(listing: Listing, labels: np.ndarray, stem: Path) -> None:
 
 def npy(listing: Listing, stem: Path, size: int) -> None:
     pixels, shape = Pixels(listing.source, size, 120), (len(listing.source), size, size, 3)
-    images = np.lib.format.open_memmap(f"{stem}_images.npy", "w+", np.uint8, shape)
-    for row in rows(listing):
-        images[row] = CenterCrop(size).apply([pixels[row]], np.random.default_rng(0))[0]
-    images.flush()
+    with open(f"{stem}_images.npy", "wb") as file:  # A mapped file would crash on a full disk.
+        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for row in rows(listing):
+            file.write(CenterCrop(size).apply([pixels[row]], np.random.default_rng(0)).tobytes())
     if listing.labels is not None:
         np.save(f"{stem}_labels.npy", np.array(listing.labels))
 
@@ -88,23 +91,27 @@ def pack(source: str, target: str, form: str, size: int) -> None:
         raise UserError(f"{folder} is not empty. Name a new folder.")
     found = read_folders(Locations(data_path("the source", source), {}, folder))
     classes = find_classes(found)
+    names = "" if form == "npy" else class_file_text(classes)  # Arrays hold the names themselves.
     # A pack that was interrupted must not pass for a whole one.
     draft = folder.with_name(f"{folder.name}.unfinished")
     try:
         draft.mkdir(parents=True)
     except FileExistsError as error:
         raise UserError(f"{draft} is left from an earlier try. Delete it.") from error
-    for split, listing in found.splits.items():
-        labels = number_labels(listing, classes, split)
-        if form == "npy":
-            npy(listing, draft / split, size)
-        else:
-            WRITERS[form](listing, labels, draft / split)
-    names = "".join(f"{number}\t{name}\n" for number, name in enumerate(classes))
-    (draft / "classes.txt").write_text(names, encoding="utf-8")
-    if folder.exists():
-        folder.rmdir()
-    draft.rename(folder)
+    try:
+        for split, listing in found.splits.items():
+            labels = number_labels(listing, classes, split)
+            if form == "npy":
+                npy(listing, draft / split, size)
+            else:
+                WRITERS[form](listing, labels, draft / split)
+        if names:
+            write_text(draft / "classes.txt", names)
+        if folder.exists():
+            folder.rmdir()
+        rename(draft, folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
     log.info(f"Train on it with data={'arrays' if form == 'npy' else form} data.root={folder}")
 
 

@@ -46,7 +46,7 @@ PARTS = {
     "images": Part(  # images/device.py stays, as it also normalises arrays of bytes.
         """@/images/[!_d]*.py @/images/decode.py @/datamodules/images.py @/datamodules/cifar.py
         @/datamodules/longtail.py @/tasks/inputs/images.py @/models/cifar_resnet.py
-        @/models/pretrained.py @/loading/download.py conf/augment conf/data/_images.yaml
+        @/models/pre*.py @/loading/download.py conf/augment conf/data/_images.yaml
         conf/model/cifar_resnet.yaml conf/model/timm.yaml conf/model/torchvision.yaml
         conf/model/huggingface.yaml conf/experiment/cifar94.yaml conf/experiment/photos.yaml
         conf/experiment/longtail.yaml tests/images docs/images.md benchmarks/[!st]*.py

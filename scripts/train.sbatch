@@ -10,6 +10,9 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# From Slurm 22.05 to 23.11, srun would otherwise give each task one core.
+export SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}"
+
 # A requeued job keeps its number, so it finds its own folder and the checkpoint in it.
 run_dir="runs/slurm-$SLURM_JOB_ID"
 srun --kill-on-bad-exit python train.py run_dir="$run_dir" resume=auto "$@"

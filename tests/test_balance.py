@@ -17,7 +17,6 @@ from stoker.loading.plan import Plan
 from stoker.models.class_scores import ClassScores, summarise
 from stoker.models.classifier import Classifier
 from stoker.reports.classes import ClassReport
-from stoker.reports.files import write_reports
 from stoker.reports.lettering import legible
 
 SIZES = np.array([4000, 0, 900, 99, 1])
@@ -132,7 +131,5 @@ def test_plots_of_many_classes_show_no_empty_boxes():
     metric = ClassScores(100)
     metric.update(torch.eye(100), torch.arange(100))
     counts = {name: values.numpy() for name, values in metric.compute().items()}
-    write_reports(
-        Path(), ClassReport(names, [*range(1, 101)], [5] * 100, {}, "test", counts).files()
-    )
+    ClassReport(names, [*range(1, 101)], [5] * 100, {}, "test", counts).write(Path())
     assert legible(names)[0][-1] == "#99" and Image.open("confusion.png").width > 1500

@@ -7,8 +7,9 @@ train:
   ratio: [0.75, 1.3333333]
   flip: 0.5
 val:
-  _target_: stoker.images.crops.CenterCrop
+  _target_: stoker.images.crops.ModelCrop # As a pretrained model's own preprocessing does it.
   size: ${data.image_size}
-  share: 0.875 # At 224, a resize to 256 and then a centre crop.
+  share: null # Of the shorter side. null takes the model's, or with none the next.
+  default_share: 0.875 # At 224, a resize to 256 and then a centre crop.
 color_jitter: 0.4 # Brightness, contrast and saturation. 0 turns it off.
 on_device: false

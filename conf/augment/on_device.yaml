@@ -5,7 +5,7 @@ train:
   size: ${data.image_size}
   flip: 0.5
 val:
-  _target_: stoker.images.crops.CenterCrop
+  _target_: stoker.images.crops.ModelCrop # As a pretrained model's own preprocessing does it.
   size: ${data.image_size}
 color_jitter: 0
 on_device: true

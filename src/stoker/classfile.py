@@ -8,6 +8,20 @@ from stoker.errors import UserError, some_of
 from stoker.labels import is_integer, one_spelling
 from stoker.textfile import read_text
 
+# One mark follows the number, so that `3 .NET` keeps its dot. `1.5` is a name, and has no number.
+_NUMBERED = re.compile(r"(-?[0-9]+)(?:\t|\s*[,:](?=\s)|[,:]|\.(?![0-9])|\s)\s*(.+)")
+_BREAKS = re.compile(r"[\n\r\ud800-\udfff]")
+
+
+def class_file_text(classes: list[str]) -> str:
+    """The file that names the labels from 0 with these classes."""
+    if odd := [name for name in classes if name != name.strip() or _BREAKS.search(name)]:
+        raise UserError(
+            f"A class file cannot hold the name {some_of(map(ascii, odd))}: it has a line break, a "
+            "space at its edge, or bytes that are no text. Rename the class."
+        )
+    return "".join(f"{number}\t{name}\n" for number, name in enumerate(classes))
+
 
 def named_classes(
     labels: list[str], path: Path, encoding: str | None, way_out: str
@@ -15,8 +29,8 @@ def named_classes(
     """Each label and its class name, in the order of the file. `labels` are training's."""
     lines = [one_spelling(line.strip()) for line in read_text(path, encoding).split("\n")]
     names = [line for line in lines if line]
-    numbered = [re.fullmatch(r"(-?[0-9]+)[\s,:.]+(.+)", name) for name in names]
-    trailing = [re.fullmatch(r"(.+?)[\t,:]\s*(-?[0-9]+)", name) for name in names]
+    numbered = [_NUMBERED.fullmatch(name) for name in names]
+    trailing = [re.fullmatch(r"(.+?)\s*[\t,:]\s*(-?[0-9]+)", name) for name in names]
     if set(labels) <= set(names):
         classes = {name: name for name in names}
     elif all(numbered):

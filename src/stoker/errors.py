@@ -12,6 +12,15 @@ class SampleError(UserError):
     """One sample cannot be read."""
 
 
+def status_of(error: BaseException) -> int:
+    """The exit status of a process that this ends."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return error.code
+    if isinstance(error, KeyboardInterrupt):
+        return 130
+    return 2 if isinstance(error, UserError) else 1
+
+
 def did_you_mean(typed: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that suggests the nearest known word, or nothing if none is near."""
     nearest = get_close_matches(typed, list(known), n=1)

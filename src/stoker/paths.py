@@ -1,12 +1,17 @@
-"""Checks on the paths that users give."""
+"""Checks on the paths that users give, and a safe way to write to one."""
 
+import errno
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from stoker.errors import UserError, did_you_mean
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def absolute(text: str | Path) -> Path:
@@ -42,3 +47,47 @@ def refuse_inside_data(key: str, folder: Path, data: Iterable[object]) -> None:
                 f"{folder} would be written inside the data folder {root}. "
                 f"Set {key} to a folder outside it."
             )
+
+
+class WriteError(UserError, OSError):
+    """A file cannot be written, as the disk is full or another program holds the file."""
+
+
+def reason(error: OSError) -> str:
+    """The system's own words, such as "No space left on device"."""
+    first = error.__cause__ if isinstance(error, WriteError) else error
+    return getattr(first, "strerror", None) or str(first)
+
+
+@contextmanager
+def write_whole(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole and on the disk."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")  # A rename cannot cross disks.
+    try:
+        with open(draft, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        rename(draft, path)
+    except OSError as error:
+        fix = "Make room on its disk, or choose another place."
+        if isinstance(error, PermissionError):
+            fix = "Close any program that has it open, and check its permissions."
+        raise WriteError(f"{path} cannot be written: {reason(error)}. {fix}") from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with write_whole(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def rename(source: Path, target: Path) -> None:
+    """`os.replace`, with some patience: on Windows, a virus scanner holds new files a moment."""
+    for wait in (0.1, 0.3, 1, 3):
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(wait)
+    os.replace(source, target)

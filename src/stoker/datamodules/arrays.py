@@ -16,7 +16,7 @@ from stoker.images.device import ModelInputs, with_normalized_image
 from stoker.labels import NO_LABEL
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import tensor_bytes
-from stoker.loading.cache import CacheMode, fingerprint
+from stoker.loading.cache import CacheMode, change_times, fingerprint
 from stoker.loading.host import Host
 from stoker.loading.plan import Sampler, hold_out
 from stoker.loading.settings import LoaderRequest
@@ -56,6 +56,7 @@ class ArrayDataModule(DataModule):
         _check_shapes(pairs)
         samples, stored = pairs["train"]
         self._files = [array.path for array in pairs["train"] if array]
+        self._every_file = [array.path for pair in pairs.values() for array in pair if array]
         say("arrays", f"samples {samples.values.shape} in {samples}, targets in {stored}")
         classes, targets = read_targets({s: y for s, (_, y) in pairs.items() if y}, self.kind)
         if not classes and isinstance(self.sampler, Weighted):
@@ -91,6 +92,9 @@ class ArrayDataModule(DataModule):
 
     def fingerprint(self) -> str:
         return fingerprint([(path.stat().st_size, path.stat().st_mtime_ns) for path in self._files])
+
+    def version(self) -> str:
+        return fingerprint(self.fingerprint(), change_times(self._every_file))
 
     def model_facts(self) -> dict[str, Any]:
         sample = self._example["image" if "image" in self._example else "input"]

@@ -83,6 +83,10 @@ class DataModule(LightningDataModule):
         """Changes when the training data does, so that a resumed run can say so."""
         return None
 
+    def version(self) -> str | None:
+        """Changes when any split does, so that a sweep can tell which jobs are out of date."""
+        return self.fingerprint()
+
     def model_facts(self) -> dict[str, Any]:
         """What a network or LightningModule is given, if it has a parameter of that name."""
         facts = {"num_classes": len(self.classes), "class_counts": self.summary.class_counts}
@@ -193,7 +197,9 @@ class DataModule(LightningDataModule):
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         with stage("prepare"):
-            return self.prepare_batch(batch, train=bool(self.trainer and self.trainer.training))
+            batch = self.prepare_batch(batch, train=bool(self.trainer and self.trainer.training))
+            # Lightning has done this for `bf16-true` already, but while the images were bytes.
+            return self.trainer.precision_plugin.convert_input(batch) if self.trainer else batch
 
     def on_exception(self, exception: BaseException) -> None:
         if self._engine:

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,12 +21,12 @@ from stoker.images.folders import read_folders
 from stoker.images.listfile import ListFormat
 from stoker.images.lists import read_lists
 from stoker.images.pixels import Pixels
-from stoker.images.sources import Found
+from stoker.images.sources import Found, change_times_of
 from stoker.images.splits import Split, find_classes, number_labels
 from stoker.layout import Locations
 from stoker.loading.balance import long_tail
 from stoker.loading.cache import CacheMode, CacheUnavailable, cache_folder, fingerprint
-from stoker.loading.host import Host
+from stoker.loading.host import Host, node_cores
 from stoker.loading.loader import Loader
 from stoker.loading.plan import Plan, Sampler, Sequential, hold_out
 from stoker.loading.settings import LoaderRequest
@@ -83,6 +84,8 @@ class ImageDataModule(DataModule):
         if cache != "none":
             refuse_inside_data("data.cache_dir", self.locations.cache_dir, [root, *named.values()])
         self.reader, self.augment, self.inputs = reader, augment, inputs
+        if isinstance(augment, Augment):
+            self.augment = augment.for_model(inputs)
         self.val_share, self.imbalance, self.on_error = val_share, imbalance, on_error
         self.image_size, self.max_megapixels = image_size, max_megapixels
         self.store_size = round(image_size * 8 / 7) if store_size == "auto" else store_size
@@ -145,6 +148,13 @@ class ImageDataModule(DataModule):
         train = self.splits["train"]
         return fingerprint(train.pixels.fingerprint, train.labels.tobytes())
 
+    def version(self) -> str:
+        parts = (
+            (split.pixels.fingerprint, change_times_of(split.pixels.source), split.labels.tobytes())
+            for split in self.splits.values()
+        )
+        return fingerprint(*chain.from_iterable(parts))
+
     def plain_loader(self, split: str) -> Loader:
         rows = self.splits[split]
         plan = Plan(rows.labels, Sequential(), self.request.batch_size, self.seed, train=False)
@@ -175,12 +185,12 @@ class ImageDataModule(DataModule):
         """Cache every split, settle which mode that came to, and return the cache's size."""
         if self.cache == "none":
             return 0
-        left = self.disk_budget
+        left, threads = self.disk_budget, self._threads(node_cores())
         try:
             for name, split in self.splits.items():
                 if len(split):
                     where = self.found.splits[name].where
-                    split.pixels.fill_cache(self.locations.cache_dir, self._threads(), where, left)
+                    split.pixels.fill_cache(self.locations.cache_dir, threads, where, left)
                     left -= split.pixels.entry.nbytes if split.pixels.entry else 0
         except CacheUnavailable as error:
             self.cache_failed(error, "Decoding in every epoch")
@@ -195,10 +205,10 @@ class ImageDataModule(DataModule):
                 )
         return self.settle_cache([own.entry for own in pixels if own.entry], self.ram_budget)
 
-    def _threads(self) -> int:
+    def _threads(self, cores: int) -> int:
         """Many workers are asked for when storage is slow, and then they help here too."""
         workers = self.request.num_workers
-        return max(self.host.cores, workers if isinstance(workers, int) else 0)
+        return max(cores, workers if isinstance(workers, int) else 0)
 
     def _drop_unreadable(self, classes: list[str]) -> list[str]:
         skipped = [line for listing in self.found.splits.values() for line in listing.bad_lines]
@@ -219,13 +229,14 @@ class ImageDataModule(DataModule):
 
     def _unreadable(self, only_cached: bool = False) -> dict[str, dict[int, str]]:
         """For each split that the reader found, a line about each row that gives no image."""
+        threads = self._threads(self.host.cores)
         found = {
             name: self.splits[name].pixels for name in self.found.splits if name in self.splits
         }
         return {
             name: {
                 row: f"{pixels.source.name(row)}: {cause}"
-                for row, cause in pixels.unreadable(self._threads(), only_cached).items()
+                for row, cause in pixels.unreadable(threads, only_cached).items()
             }
             for name, pixels in found.items()
         }

@@ -14,7 +14,7 @@ from stoker.console import log
 from stoker.datamodules.base import DataModule, DataSummary, report_faults
 from stoker.errors import UserError
 from stoker.loading import cache as caching
-from stoker.loading.host import Host
+from stoker.loading.host import Host, node_cores
 from stoker.loading.plan import Sampler, hold_out
 from stoker.loading.settings import LoaderRequest, Positive
 from stoker.paths import absolute, data_path, refuse_inside_data
@@ -95,8 +95,10 @@ class TextDataModule(DataModule):
             in_training[held] = False
 
         self.choose_tokenizer(corpus, lambda row: in_training[row])
+        # With a cache, one rank tokenises while the others wait.
+        threads = self.host.cores if self.cache == "none" else node_cores()
         tokens = {
-            split: tokenise(corpus.scans[split], self.tokenizer, self.store, self.host.cores)
+            split: tokenise(corpus.scans[split], self.tokenizer, self.store, threads)
             for split in labels
         }
         self.summary.cache_bytes = self.settle_cache(list(tokens.values()))
@@ -189,6 +191,9 @@ class TextDataModule(DataModule):
 
     def fingerprint(self) -> str:
         return self.origins["train"][0].key
+
+    def version(self) -> str:
+        return caching.fingerprint([scan.version for scan, _ in self.origins.values()])
 
     def sample_name(self, split: str, row: int) -> str:
         scan, rows = self.origins[split]

@@ -89,7 +89,7 @@ def gpu(present: list[str], fault: str | None) -> Finding:
     if not present:
         return Finding("pass", "no NVIDIA GPU")
     if fault:
-        fix = "Install the build that pytorch.org gives for this GPU and driver."
+        fix = "Install the build that pytorch.org gives for it: CUDA 12.6 for a V100 or GTX 10xx."
         return Finding(
             "fail", f"torch {torch.__version__} cannot use the {present[0]}: {fault}. {fix}"
         )
@@ -117,13 +117,3 @@ def nvidia_gpus() -> list[str]:
         listed = subprocess.run(command, capture_output=True, check=True, timeout=20).stdout
         return listed.decode(errors="replace").strip().splitlines()
     return []
-
-
-def cuda_fault() -> str | None:
-    if not torch.version.cuda:
-        return "it was built without CUDA"
-    try:
-        torch.ones(1, device="cuda").add(1).item()
-    except RuntimeError as error:
-        return str(error).partition("\n")[0].rstrip(".")
-    return None

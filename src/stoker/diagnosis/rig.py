@@ -15,6 +15,7 @@ from lightning.pytorch import Callback, LightningModule
 from stoker.datamodules.base import DataModule
 from stoker.loading.batch import tensor_bytes
 from stoker.loading.loader import Loader
+from stoker.training.devices import named_devices
 from stoker.training.trainer import make_trainer
 
 
@@ -83,8 +84,11 @@ class Rig:
         """Train on these batches under a Trainer that validates, logs and saves nothing."""
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         endless = {"max_epochs": 1, "max_steps": steps, "limit_train_batches": None}
-        alone = {"devices": 1, "num_nodes": 1, "strategy": "auto", "limit_val_batches": 0}
-        options = self.options | quiet | endless | alone | {"profiler": None, "callbacks": []}
+        first = (named_devices(self.options["devices"]) or [])[:1] or 1
+        alone = {"devices": first, "num_nodes": 1, "strategy": "auto", "limit_val_batches": 0}
+        options: dict[str, Any] = (
+            self.options | quiet | endless | alone | {"profiler": None, "callbacks": []}
+        )
         trainer = make_trainer(options | {"val_check_interval": None}, Path(), list(callbacks))
         fed = copy.copy(self.data)  # It keeps the hooks that move and prepare a batch.
         vars(fed).update(loaders={}, train_dataloader=lambda: batches)
@@ -116,7 +120,7 @@ class Rig:
 
     def _now(self) -> float:
         if self.module.device.type != "cpu":
-            torch.accelerator.synchronize()
+            torch.accelerator.synchronize()  # Lightning has made its device the current one.
         return time.perf_counter()
 
 

@@ -1,12 +1,13 @@
 """Search loader settings: engine and workers, then pinning, then prefetching, then close calls."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import mean
 from typing import Literal, NamedTuple
 
-TIE = 0.03  # Rates within this share of each other count as equal.
+from stoker.diagnosis.turns import TIE, clearly_faster
+
 CLOSE = 0.12  # Within this, one trial cannot tell them apart.
 CLOSE_TRIALS = 3
 WORKERS = (1, 2, 4, 8, 16, 32, 64)
@@ -86,3 +87,18 @@ class Search:
         if (again or choice not in self.rates) and in_time and self.allowed(choice):
             self.rates.setdefault(choice, []).append(self.measure(choice))
         return choice in self.rates
+
+
+def confirm(
+    found: Choice, default: Choice, rates: Mapping[Choice, Sequence[float]]
+) -> tuple[Choice, str]:
+    """The one to keep and why, from trials in which the two took turns."""
+    if found == default:
+        return default, "That is the default, which nothing beat."
+    if clearly_faster(rates[found], rates[default]):
+        gain = mean(rates[found]) / mean(rates[default]) - 1
+        return found, f"In turns, it is {gain:.0%} faster than the default ({default})."
+    if clearly_faster(rates[default], rates[found]):
+        return default, f"That is the default, which beat the search's best ({found}) in turns."
+    simpler = min(default, found, key=Choice.cost)
+    return simpler, f"The default ({default}) and {found} tie in turns, so the simpler is kept."

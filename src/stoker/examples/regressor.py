@@ -10,6 +10,7 @@ from torch import nn
 from torchmetrics import MeanAbsoluteError
 
 from stoker.models.batches import outputs_of, targets_of
+from stoker.training.precision import full_precision
 
 
 class Regressor(LightningModule):
@@ -24,7 +25,7 @@ class Regressor(LightningModule):
         self.val_mae, self.test_mae = MeanAbsoluteError(), MeanAbsoluteError()
 
     def forward(self, batch: Any) -> torch.Tensor:
-        with torch.autocast(self.device.type, enabled=False):  # bfloat16 has only three digits.
+        with full_precision(self.device):  # bfloat16 has only three digits.
             return outputs_of(self.network, batch)
 
     def training_step(self, batch: Any) -> torch.Tensor:
@@ -58,4 +59,4 @@ class Regressor(LightningModule):
 
     def _outputs_and_targets(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         outputs = self(batch)
-        return outputs, targets_of(batch).float().reshape(outputs.shape)
+        return outputs.float(), targets_of(batch).float().reshape(outputs.shape)

@@ -11,17 +11,20 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
-from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from stoker.console import say
 from stoker.errors import UserError
 from stoker.extras.stores import library
 from stoker.images.augment import ImageFetcher
-from stoker.images.crops import CenterCrop, PadCrop, RandomResizedCrop
+from stoker.images.crops import CenterCrop, ModelCrop, PadCrop, RandomResizedCrop
 from stoker.images.decode import Unreadable
 from stoker.images.pixels import Pixels
 from stoker.loading.batch import Batch
 from stoker.loading.plan import Step
+
+_FILTERS = {"bilinear": "INTERP_LINEAR", "bicubic": "INTERP_CUBIC"}
+_FILTERS |= {"lanczos": "INTERP_LANCZOS3", "nearest": "INTERP_NN"}
 
 
 class DaliEngine:
@@ -31,7 +34,7 @@ class DaliEngine:
         if not hasattr(data, "augment"):
             raise UserError("loader=dali is for training on images. Pass loader=auto.")
         for crop in (data.augment.train, data.augment.val):
-            if type(crop) not in (CenterCrop, PadCrop, RandomResizedCrop):
+            if type(crop) not in (CenterCrop, ModelCrop, PadCrop, RandomResizedCrop):
                 raise UserError(
                     f"DALI cannot do the augmentation {type(crop).__name__}. Pass "
                     "augment=imagenet, cifar or none, or else loader=auto."
@@ -87,6 +90,12 @@ class DaliEngine:
                     "random_aspect_ratio": sorted(crop.ratio),
                 }
                 images = fn.random_resized_crop(images, size=size, **shape)
+            elif isinstance(crop, ModelCrop):
+                side = round(crop.size / (crop.share or 1))
+                sides = {"size": [side, side]} if self.inputs.squash else {"resize_shorter": side}
+                kind = getattr(self.dali.types, _FILTERS[self.inputs.interpolation])
+                images = fn.resize(images, interp_type=kind, **sides)
+                images = fn.crop(images, crop=size, out_of_bounds_policy="pad", fill_values=0)
             else:
                 side = round(crop.size / getattr(crop, "share", 1))
                 images = fn.crop(fn.resize(images, resize_shorter=side), crop=size)
@@ -98,6 +107,9 @@ class DaliEngine:
                 kinds = ("brightness", "contrast", "saturation")
                 factors = {k: fn.random.uniform(range=(1 - jitter, 1 + jitter)) for k in kinds}
                 images = fn.color_twist(images, **factors)
+            if self.inputs.bgr:
+                colours = {"image_type": self.dali.types.RGB, "output_type": self.dali.types.BGR}
+                images = fn.color_space_conversion(images, **colours)
             images = fn.crop_mirror_normalize(
                 images,
                 crop=size,
@@ -114,7 +126,7 @@ def _encoded(pixels: Pixels, row: int) -> np.ndarray:
     """An ordinary JPEG as it is. DALI misreads or refuses much else, so that is decoded here."""
     with suppress(AttributeError, OSError, SyntaxError, Unreadable):
         data = pixels.source.encoded(row)  # type: ignore[attr-defined]
-        with Image.open(io.BytesIO(data), formats=["JPEG"]) as image:
+        with JpegImageFile(io.BytesIO(data)) as image:
             fits = image.width * image.height <= pixels.max_megapixels * 1e6
             if fits and image.mode in ("RGB", "L") and data.endswith(b"\xff\xd9"):
                 return np.frombuffer(data, np.uint8)

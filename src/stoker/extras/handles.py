@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from stoker.loading.cache import fingerprint
+from stoker.loading.cache import change_times, fingerprint
 
 
 def stamp(paths: Iterable[Path]) -> str:
@@ -21,6 +21,7 @@ class Handle:
 
     def __init__(self, path: Path, open_store: Callable[[Path], Any]) -> None:
         self.path, self.open_store, self.version = path, open_store, stamp([path])
+        self.changed = change_times([path])
         self._held: _Held | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -30,11 +31,11 @@ class Handle:
         if self._held is None or not self._held.close.alive:
             with _lock:
                 # LMDB lets a process open a file only once, so all who read it share a handle.
-                held = _open.get(self.path)
-                if held and held.version != self.version:
+                held, version = _open.get(self.path), f"{self.version} {self.changed}"
+                if held and held.version != version:
                     held.close()
                 if not held or not held.close.alive:
-                    held = _open[self.path] = _Held(self.open_store(self.path), self.version)
+                    held = _open[self.path] = _Held(self.open_store(self.path), version)
                 self._held = held
         return self._held.store
 

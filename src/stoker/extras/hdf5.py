@@ -113,6 +113,9 @@ class Dataset:
     def fingerprint(self) -> str:
         return fingerprint(self.handle.version, self.key)
 
+    def change_times(self) -> list[int]:
+        return self.handle.changed
+
     def _row(self, row: int) -> np.ndarray:
         try:
             with stage("read"):

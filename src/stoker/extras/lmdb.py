@@ -91,6 +91,9 @@ class Database:
     def fingerprint(self) -> str:
         return fingerprint(self.handle.version, self.image_key, self.count)
 
+    def change_times(self) -> list[int]:
+        return self.handle.changed
+
 
 def _is_database(path: Path) -> bool:
     return (path / "data.mdb").is_file() if path.is_dir() else path.suffix in (".lmdb", ".mdb")

@@ -63,7 +63,7 @@ class Reader:
         if locations.may_write:
             with suppress(cache.CacheUnavailable):  # Caching the pixels will say so.
                 folder = locations.cache_dir / cache.entry_name(
-                    "shards", shards[0], stamp(shards), self
+                    "shards", shards[0], stamp(shards), cache.change_times(shards), self
                 )
                 index = cache.open_or_build(folder, lambda: self._index(shards), lambda: 0)
         source = Shards(shards, index or cache.build_in_memory(self._index(shards), {}))
@@ -171,6 +171,9 @@ class Shards:
 
     def fingerprint(self) -> str:
         return cache.fingerprint(stamp(self.paths), self.index.values.tobytes())
+
+    def change_times(self) -> list[int]:
+        return cache.change_times(self.paths)
 
 
 def _key_and_suffix(name: str) -> tuple[str, str]:

@@ -1,6 +1,6 @@
 """An `augment=` choice, divided into the work of the loader and the work of the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Protocol
 
 import numpy as np
@@ -9,7 +9,7 @@ from annotated_types import Ge, Le
 
 from stoker.errors import UserError
 from stoker.images import device
-from stoker.images.crops import CenterCrop, Crop, PadCrop
+from stoker.images.crops import CenterCrop, Crop, PadCrop, for_model
 from stoker.images.pixels import Pixels
 from stoker.images.splits import Split
 from stoker.loading.batch import Batch
@@ -39,6 +39,9 @@ class Augment:
             raise UserError(
                 "augment.on_device works only with the built-in crops. Set it to false."
             )
+
+    def for_model(self, inputs: device.ModelInputs) -> "Augment":
+        return replace(self, train=for_model(self.train, inputs), val=for_model(self.val, inputs))
 
     def in_loader(self, train: bool) -> Transform:
         if not train:

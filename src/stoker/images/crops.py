@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import cv2
 import numpy as np
 from annotated_types import Ge, Gt, Le, Len
+from PIL import Image
 
+from stoker.images.device import ModelInputs
 from stoker.images.pixels import Pixels
 from stoker.images.resize import resize_into
 from stoker.loading import buffers
@@ -69,6 +71,58 @@ class CenterCrop(Crop):
         if fits and self.share == 1 and not self.flip:
             return np.asarray(images)
         return super().apply(images, rng)
+
+
+@dataclass(frozen=True)
+class ModelCrop(Crop):
+    """The resize and centre crop of a pretrained model's own preprocessing, at `size`.
+
+    A `share` takes the place of the model's. Other networks get a `CenterCrop` of `default_share`.
+    """
+
+    share: Annotated[float, Gt(0), Le(1)] | None = None
+    default_share: Annotated[float, Gt(0), Le(1)] = 1.0
+    inputs: ModelInputs = field(default_factory=ModelInputs)  # `for_model` sets this.
+
+    def for_model(self, inputs: ModelInputs) -> Crop:
+        if inputs.crop_share is None:
+            return CenterCrop(self.size, self.flip, self.share or self.default_share)
+        return replace(self, share=self.share or inputs.crop_share, inputs=inputs)
+
+    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        resized, corners = self._layout(shapes)
+        return np.hstack([corners, np.full_like(shapes, self.size)]) * np.tile(shapes / resized, 2)
+
+    def apply(self, images: Images, rng: np.random.Generator) -> np.ndarray:
+        """Only the part that the crop keeps is resized, which gives the same pixels."""
+        shapes = np.array([image.shape[:2] for image in images])
+        resample = Image.Resampling[self.inputs.interpolation.upper()]
+        batch = buffers.empty((len(images), self.size, self.size, 3), np.uint8)
+        batch[:] = 0
+        for image, resized, corner, out in zip(images, *self._layout(shapes), batch, strict=True):
+            start, stop = corner.clip(0), np.minimum(corner + self.size, resized)
+            (top, left), (bottom, right) = np.array([start, stop]) * image.shape[:2] / resized
+            (y, x), (height, width) = start - corner, stop - start
+            out[y : y + height, x : x + width] = Image.fromarray(image).resize(
+                (width, height), resample, (left, top, right, bottom)
+            )
+        flips = self.draw(shapes, rng)[1]
+        batch[flips] = batch[flips, :, ::-1]
+        return batch
+
+    def _layout(self, shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each image's shape once resized, and the crop's corner in that: negative for padding."""
+        side = int(self.size / (self.share or self.default_share) + 1e-6)
+        shorter = shapes if self.inputs.squash else shapes.min(axis=1, keepdims=True)
+        resized = side * shapes // shorter
+        spare = (resized - self.size) / 2
+        is_cut = (spare < 0) | self.inputs.rounds_down
+        return resized, np.where(is_cut, np.trunc(spare), np.rint(spare)).astype(int)
+
+
+def for_model(transform: Any, inputs: ModelInputs) -> Any:
+    """The transform, settled for this model if it is one that follows the model."""
+    return transform.for_model(inputs) if isinstance(transform, ModelCrop) else transform
 
 
 @dataclass(frozen=True)

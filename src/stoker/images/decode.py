@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -11,12 +12,10 @@ from typing import BinaryIO
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from stoker.images.resize import antialiased
 from stoker.loading.stages import stage
-
-# `decode` applies data.max_megapixels instead, with a message that says how to raise it.
-Image.MAX_IMAGE_PIXELS = None
 
 # Pillow knows more, among them EPS, which it would hand to Ghostscript to run.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO", "TGA")
@@ -28,6 +27,8 @@ SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", 
 SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".ico", ".tga"}
 SUFFIXES |= _HEIC | _UNSUPPORTED
 
+_TOO_LARGE_FOR_PILLOW = (Image.DecompressionBombError, Image.DecompressionBombWarning)
+_limit_lock = threading.Lock()
 _READ_AT_ONCE = 1 << 24  # A larger file may be refused from its header alone.
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -55,6 +56,8 @@ def is_image(path: str) -> bool:
     try:
         with Image.open(path, formats=_FORMATS[:-2]):  # ICO and TGA headers are too easy to match.
             return True
+    except _TOO_LARGE_FOR_PILLOW:
+        return True
     except (OSError, ValueError):
         return False
 
@@ -79,13 +82,27 @@ def decode_file(
         if not start:
             raise Unreadable("the file is empty")
         if start.startswith(b"\xff\xd8\xff") and isinstance(file, io.BytesIO):
-            with suppress(ValueError):  # Pillow forgives more, and names what it does not.
+            with suppress(Exception):  # Pillow forgives more, and names what it does not.
                 return _plain_jpeg(file.getvalue(), store_size, max_megapixels)
         formats: tuple[str, ...] = _FORMATS
         if start[4:11] in (b"ftyphei", b"ftyphev", b"ftypmif"):
             formats += _heic_format(required=suffix != ".avif")
-        with Image.open(file, formats=formats) as image:
+        with suppress(*_TOO_LARGE_FOR_PILLOW), Image.open(file, formats=formats) as image:
             return _pixels(image, store_size, max_megapixels)
+        with _without_pillows_limit(), Image.open(file, formats=formats) as image:
+            return _pixels(image, store_size, max_megapixels)
+
+
+@contextmanager
+def _without_pillows_limit() -> Iterator[None]:
+    """data.max_megapixels decides instead. The limit is the whole process's, so it is lifted only
+    for an image that is above it, and then put back."""
+    with _limit_lock:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 @contextmanager
@@ -120,7 +137,7 @@ def _plain_jpeg(data: bytes, store_size: int | None, max_megapixels: float) -> n
     )
     orientation = 1
     if b"Exif" in data or b":Orientation" in data:
-        with Image.open(io.BytesIO(data), formats=["JPEG"]) as image:
+        with JpegImageFile(io.BytesIO(data)) as image:  # Its size has been checked.
             orientation = _orientation(image)
     return _upright(reduced(pixels, store_size), orientation)
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import cv2
 import numpy as np
@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from stoker.loading import buffers
 
+Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 _GREY = (0.2989, 0.587, 0.114)
 
 
@@ -24,17 +25,32 @@ class ModelInputs:
     mean: Annotated[Sequence[float], Len(3, 3)] = (0.485, 0.456, 0.406)
     std: Annotated[Sequence[Annotated[float, Gt(0)]], Len(3, 3)] = (0.229, 0.224, 0.225)
     channels_last: bool = False  # Faster for most convolutions, but `x.view(n, -1)` fails on it.
+    bgr: bool = False  # Blue comes first, also in `mean` and `std`.
+    # How a pretrained model's own preprocessing resizes and crops, for `ModelCrop` to follow.
+    size: int | None = None  # The side that it was trained at. data.image_size decides.
+    crop_share: Annotated[float, Gt(0)] | None = None  # timm's crop_pct. Above 1, it pads.
+    squash: bool = False  # It resizes both sides to one length, whatever the photo's shape.
+    interpolation: Interpolation = "bilinear"
+    rounds_down: bool = False  # Where the centre lies between pixels. Otherwise it rounds to even.
 
     @classmethod
     def among(cls, values: dict[str, Any]) -> "ModelInputs":
         return cls(**{key: values[key] for key in values.keys() & cls.__annotations__.keys()})
 
 
+def suits_channels_last(device_type: str) -> bool:
+    """On Apple's GPU, batch norm in that layout could give wrong gradients before torch 2.14."""
+    return device_type != "mps" or torch.__version__ >= "2.14"
+
+
 def normalize(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
     """NCHW values from 0 to 255 become normalised floats."""
+    if inputs.bgr:
+        images = images.flip(1)
     if images.device.type == "cpu" and not inputs.channels_last and images.dtype == torch.uint8:
         return _normalize_planes(images, inputs)
-    layout = torch.channels_last if inputs.channels_last else torch.contiguous_format
+    channels_last = inputs.channels_last and suits_channels_last(images.device.type)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
     scale, shift = _scale_and_shift(
         tuple(inputs.mean), tuple(inputs.std), images.shape[2:], layout, images.device
     )

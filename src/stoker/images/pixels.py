@@ -12,13 +12,14 @@ import PIL
 from stoker.console import say
 from stoker.errors import SampleError
 from stoker.images.decode import Unreadable
-from stoker.images.sources import Source
+from stoker.images.sources import Files, Source, change_times_of
 from stoker.loading import cache
 from stoker.loading.parallel import in_parallel
 from stoker.loading.stages import stage
 from stoker.loading.worker import working_on
 
 DECODER_VERSION = 2  # Raise this when a change to decoding alters any pixel.
+SPOT_CHECKS = 32
 _NOTHING = np.empty((0, 0, 3), np.uint8)  # Holds the place of an unreadable image in the cache.
 
 
@@ -59,6 +60,8 @@ class Pixels:
     def fill_cache(self, folder: Path, threads: int, where: str, budget: float = math.inf) -> None:
         """Open this source's cache entry, and first decode into it what fits, if need be."""
         decoder = self.store_size, float(self.max_megapixels), DECODER_VERSION, PIL.__version__
+        changed = change_times_of(self.source)
+        inodes = self.source.inodes() if isinstance(self.source, Files) else np.empty(0, np.uint16)
 
         def decode_all() -> Iterator[np.ndarray]:
             say("cache", f"decoding {len(self.source):,} images of {where}, once")
@@ -70,14 +73,16 @@ class Pixels:
                 entry.nbytes + self._typical_bytes
             )
             # A file can become readable with no change to it: a permission, a new codec.
-            return not is_cramped and all(map(self._fault, entry.empty_rows()))
+            is_whole = not is_cramped and all(map(self._fault, entry.empty_rows()))
+            return is_whole and self._moved_files_match(entry, inodes)
 
         self.entry = cache.open_or_build(
-            folder / cache.entry_name("images", where, self.fingerprint, decoder, budget),
+            folder / cache.entry_name("images", where, self.fingerprint, changed, decoder, budget),
             decode_all,
             lambda: self._typical_bytes * len(self.source),
             still_valid,
-            budget=budget,
+            {"inodes": inodes.tobytes().hex()},
+            budget,
         )
 
     def unreadable(self, threads: int, only_cached: bool = False) -> dict[int, str]:
@@ -87,6 +92,16 @@ class Pixels:
             rest = enumerate(self._decode_from(self.cached, threads), self.cached)
             rows += [row for row, image in rest if not image.size]
         return {row: self._fault(row) or "it could not be read at first" for row in rows}
+
+    def _moved_files_match(self, entry: cache.Entry, inodes: np.ndarray) -> bool:
+        """A file with a new number was swapped for another, or is on a mount that makes numbers
+        up. No time shows a swap on Windows, or that of whole folders, so a few are decoded."""
+        before = np.frombuffer(bytes.fromhex(entry.notes.get("inodes", "")), np.uint16)
+        if len(before) != len(inodes):
+            return False
+        moved = np.flatnonzero((before != inodes)[: entry.rows])
+        sample = moved[:: max(1, len(moved) // SPOT_CHECKS)]
+        return all(np.array_equal(entry[row], self._try(row)) for row in sample)
 
     def _decode_from(self, start: int, threads: int) -> Iterator[np.ndarray]:
         chunk = int(np.clip(4_000_000 // self._typical_bytes, 1, 256))

@@ -4,17 +4,21 @@ import os
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
-from typing import Protocol
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 import numpy as np
 
 from stoker.images.decode import decode, reduced
 from stoker.loading.cache import fingerprint
 
+_ABSENT: Any = SimpleNamespace(st_size=0, st_mtime_ns=0, st_ctime_ns=0, st_ino=0)
+
 
 class Source(Protocol):
-    """Images by row."""
+    """Images by row. One that reads files also has `change_times`, for the cache to go by."""
 
     def __len__(self) -> int: ...
 
@@ -26,6 +30,10 @@ class Source(Protocol):
 
     def fingerprint(self) -> str:
         """Changes whenever the images do."""
+
+
+def change_times_of(source: Source) -> object:
+    return source.change_times() if hasattr(source, "change_times") else None
 
 
 class Files:
@@ -50,14 +58,28 @@ class Files:
             return file.read()
 
     def fingerprint(self) -> str:
-        stamps = array("q")
+        return self._stamps[0]
+
+    def change_times(self) -> str:
+        return self._stamps[1]
+
+    def inodes(self) -> np.ndarray:
+        """A short hash of each file's number, which goes with it when it is renamed."""
+        return self._stamps[2]
+
+    @cached_property
+    def _stamps(self) -> tuple[str, str, np.ndarray]:
+        stamps, changed, inodes = array("q"), array("q"), array("H")
         for start, stop in pairwise(self._offsets.data):
             try:
                 stat = os.stat(self._paths[start:stop])
-                stamps.extend((stat.st_size, stat.st_mtime_ns))
             except OSError:
-                stamps.extend((0, 0))  # Reading it will give the reason.
-        return fingerprint(self._paths, self._offsets.tobytes(), stamps.tobytes())
+                stat = _ABSENT  # Reading it will give the reason.
+            stamps.extend((stat.st_size, stat.st_mtime_ns))
+            changed.append(stat.st_ctime_ns)
+            inodes.append(stat.st_ino % 65521)
+        files = fingerprint(self._paths, self._offsets.tobytes(), stamps.tobytes())
+        return files, fingerprint(changed.tobytes()), np.frombuffer(inodes, np.uint16)
 
 
 @dataclass

@@ -13,8 +13,10 @@ import json
 import os
 import shutil
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Protocol
 
@@ -24,12 +26,12 @@ from filelock import FileLock, Timeout
 
 from stoker.console import say, size
 from stoker.errors import UserError
-from stoker.loading.upkeep import mark_in_use, remove_stale
-from stoker.paths import absolute
-from stoker.writing import DISK_FULL, rename
+from stoker.loading.upkeep import is_in_use, mark_in_use, remove_stale
+from stoker.paths import DISK_FULL, absolute, rename
 
 FORMAT_VERSION = 1
 CacheMode = Literal["auto", "memory", "disk", "none"]
+_DAMAGED = (OSError, ValueError, KeyError, TypeError, EOFError)
 
 
 class CacheUnavailable(UserError):
@@ -51,6 +53,14 @@ def fingerprint(*parts: object) -> str:
         data = part if isinstance(part, bytes) else ascii(part).encode()
         digest.update(len(data).to_bytes(8, "little") + data)
     return digest.hexdigest()
+
+
+def change_times(paths: Iterable[Path]) -> list[int]:
+    """For an entry's name. Unlike size and time, these tell of a file that took another's place.
+
+    Device and inode numbers would too, but many network mounts make them up anew each time.
+    """
+    return [path.stat().st_ctime_ns for path in paths]
 
 
 class Mappable(Protocol):
@@ -110,29 +120,36 @@ class _Published(Entry):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         manifest = json.loads((folder / "manifest.json").read_bytes())
-        if manifest["files"] != _stamps(folder):
-            raise ValueError("a file changed after it was written")
         shapes = np.load(folder / "shapes.npy")
         super().__init__(manifest["dtype"], shapes, manifest.get("notes", {}))
+        # Mapped at once, the values stay those of these shapes, whatever happens to the folder.
+        self.values = np.empty(0, self.dtype)  # An empty file cannot be mapped.
+        if self.nbytes:
+            self.values = np.asarray(np.memmap(folder / "values.bin", self.dtype, "r"))
+        self.stamps = _stamps(folder)
+        if manifest["files"] != self.stamps:
+            raise ValueError("a file changed after it was written")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Published, (self.folder,)
-
-    @cached_property
-    def values(self) -> np.ndarray:  # type: ignore[override]
-        if not self.nbytes:
-            return np.empty(0, self.dtype)  # An empty file cannot be mapped.
-        return np.asarray(np.memmap(self.folder / "values.bin", self.dtype, "r"))
+        return _reopened, (self.folder, self.stamps)
 
     def load_into_memory(self, limit: int | None = None) -> int:
         taken = self.nbytes if limit is None else min(limit, self.nbytes)
-        held = np.fromfile(self.folder / "values.bin", self.dtype, taken // self.dtype.itemsize)
+        held = self.values[: taken // self.dtype.itemsize].copy()
         held.flags.writeable = False
         if taken == self.nbytes:
             self.values = held
         else:
             self.hot = held
         return taken
+
+
+def _reopened(folder: Path, stamps: dict[str, list[int]]) -> Entry:
+    """In a spawned worker, the very entry that the run opened."""
+    with suppress(*_DAMAGED):
+        if (entry := _Published(folder)).stamps == stamps:
+            return entry
+    raise UserError(f"{folder} was deleted or changed while this run used it. Start it again.")
 
 
 def build_in_memory(arrays: Iterator[np.ndarray], notes: dict[str, Any]) -> Entry:
@@ -164,6 +181,9 @@ def open_or_build(
         with locked(folder):
             if entry := _open(folder, still_valid):  # Another run built it while this one waited.
                 return entry
+            # An entry that no longer holds may still be serving a run, so it is left to that run.
+            names = (folder.with_name(f"{folder.name}+{n}") if n else folder for n in count())
+            folder = next(name for name in names if not is_in_use(name))
             for leftover in (folder, draft):
                 if leftover.exists():
                     shutil.rmtree(leftover)
@@ -203,11 +223,14 @@ def locked(path: Path) -> Any:
 
 
 def _open(folder: Path, still_valid: Callable[[Entry], bool]) -> Entry | None:
-    try:
-        entry = _Published(folder)
-    except (OSError, ValueError, KeyError, TypeError, EOFError):
-        return None
-    return mark_in_use(entry, folder) if still_valid(entry) else None
+    for build in (folder, *folder.parent.glob(f"{folder.name}+*")):
+        try:
+            entry = _Published(build)
+        except _DAMAGED:
+            continue
+        if still_valid(entry):
+            return mark_in_use(entry, build)
+    return None
 
 
 def _write(

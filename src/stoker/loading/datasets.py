@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from stoker.console import log
 from stoker.errors import UserError
+from stoker.loading.own_generators import albumentations_in, seed_transforms
 from stoker.loading.plan import Batches, Purpose, Run, Step, seed_for
 from stoker.loading.stages import stage
 from stoker.loading.worker import seeded_globals, working_on
@@ -24,10 +26,18 @@ class DatasetFetcher:
 
     @property
     def suits_threads(self) -> bool:
-        return getattr(self.dataset, "suits_threads", False)
+        return getattr(self.dataset, "suits_threads", False) and not self._transforms
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.dataset, self.items, self.collate)  # A worker finds its own.
+
+    @cached_property
+    def _transforms(self) -> list[Any]:
+        return albumentations_in([self.dataset, self.collate])
 
     def __call__(self, rows: np.ndarray, seed: int) -> Any:
         items, name = self.items[rows].tolist(), type(self.dataset).__name__
+        seed_transforms(self._transforms, seed)
         with stage("read"):
             if getattr(self.dataset, "__getitems__", None):
                 working_on(f"items {items} of {name}")

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from stoker.console import progress_bar, say
 from stoker.errors import UserError
 from stoker.loading.cache import locked
-from stoker.writing import rename
+from stoker.paths import rename
 
 TIMEOUT_S = 10  # To connect, and for each read.
 

@@ -6,13 +6,15 @@ import os
 import platform
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 RAM_KEPT_FREE = 0.2
+NODE_CPUS = "STOKER_NODE_CPUS"  # The ranks set this to the CPUs that they have between them.
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,34 @@ def detect_host(accelerator: str = "cpu") -> Host:
 
 
 def usable_cores() -> int:
-    total = os.cpu_count() or 1
+    return _cores(own_cpus(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def node_cores() -> int:
+    """Those of all this node's ranks, for work that one of them does while the others wait."""
+    return _cores(_node_cpus(), ranks=1)
+
+
+def spread_over_node() -> None:
+    """Let the calling thread run on `node_cores`, even if its rank is bound to some of them."""
+    if hasattr(os, "sched_setaffinity") and NODE_CPUS in os.environ:
+        with suppress(OSError):
+            os.sched_setaffinity(0, _node_cpus())
+
+
+def own_cpus() -> list[int]:
     process = psutil.Process()
-    allowed = len(process.cpu_affinity() or ()) if hasattr(process, "cpu_affinity") else total
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return share_of_cores(total, allowed or total, cgroup_quotas(list(_cgroup_folders())), ranks)
+    allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None
+    return allowed or list(range(os.cpu_count() or 1))
+
+
+def _node_cpus() -> set[int]:
+    return {*own_cpus(), *map(int, os.environ.get(NODE_CPUS, "").split())}
+
+
+def _cores(cpus: Collection[int], ranks: int) -> int:
+    quotas = cgroup_quotas(list(_cgroup_folders()))
+    return share_of_cores(os.cpu_count() or 1, len(cpus), quotas, ranks)
 
 
 def share_of_cores(total: int, allowed: int, quotas: list[float], ranks: int) -> int:

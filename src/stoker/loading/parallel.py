@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from stoker.console import progress_bar
+from stoker.loading.host import spread_over_node
 
 
 def in_parallel(
@@ -18,7 +19,8 @@ def in_parallel(
     def make_chunk(start: int) -> list[Any]:
         return [make(row) for row in range(start, min(start + chunk, count))]
 
-    with ThreadPoolExecutor(threads) as pool, progress_bar(label, count) as bar:
+    pool = ThreadPoolExecutor(threads, initializer=spread_over_node)
+    with pool, progress_bar(label, count) as bar:
         while starts or pending:
             while starts and len(pending) < 2 * threads:
                 pending.append(pool.submit(make_chunk, starts.popleft()))

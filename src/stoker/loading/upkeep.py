@@ -18,7 +18,7 @@ import psutil
 
 VERSIONS_KEPT = 4  # Of one split: other sizes, other tokenizers, or the files before an edit.
 DAYS_KEPT = 30
-_OURS = re.compile(r"(images|labels|tokens|shards)-([0-9a-f]{8}-)?[0-9a-f]{32}(\.draft)?")
+_OURS = re.compile(r"(images|labels|tokens|shards)-([0-9a-f]{8}-)?[0-9a-f]{32}(\+\d+|\.draft)?")
 _DAY = 24 * 3600
 
 T = TypeVar("T")
@@ -31,6 +31,10 @@ def mark_in_use(entry: T, folder: Path) -> T:
         mark.touch()
         weakref.finalize(entry, _unmark, mark, os.getpid())
     return entry
+
+
+def is_in_use(folder: Path) -> bool:
+    return any(map(_is_alive, folder.glob("users/* * *")))
 
 
 def remove_stale(coming: Path) -> None:
@@ -49,7 +53,7 @@ def remove_stale(coming: Path) -> None:
         days = (time.time() - used) / _DAY
         if folder in surplus or days > (1 if folder.suffix else DAYS_KEPT):
             with suppress(OSError):  # Another run may be at the same work.
-                if not any(map(_is_alive, folder.glob("users/* * *"))):
+                if not is_in_use(folder):
                     shutil.rmtree(folder)
                     Path(f"{folder}.lock").unlink(missing_ok=True)
 

@@ -32,3 +32,22 @@ def targets_of(batch: Any) -> torch.Tensor:
         "The batch has no targets. Let the Dataset return (input, target), or a dict with `label`, "
         "or set module._target_ to a LightningModule that knows this batch."
     )
+
+
+def check_labels(labels: Any, num_classes: int) -> None:
+    """Refuse what is not one class number a sample."""
+    if not isinstance(labels, torch.Tensor):
+        fault = f"labels such as {labels!r:.60}"
+    elif labels.ndim != 1:
+        fault = f"labels of the shape {[*labels.shape[1:]]} for each sample"
+    else:
+        whole = labels.long()
+        wrong = labels[(whole != labels) | (whole < 0) | (whole >= num_classes)]
+        if not len(wrong):
+            return
+        fault = f"the label {wrong[0].item():g}"
+    raise UserError(
+        f"The Dataset gives {fault}, and with {num_classes:,} classes each label must be one whole "
+        f"number from 0 to {num_classes - 1}. Return the class's place in the Dataset's "
+        "`classes`, or correct data.classes."
+    )

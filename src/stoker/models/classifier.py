@@ -11,8 +11,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from stoker.errors import UserError
-from stoker.models.batches import outputs_of, targets_of
+from stoker.loading.batch import Batch
+from stoker.models.batches import check_labels, outputs_of, targets_of
 from stoker.models.class_scores import ClassScores, Mean, summarise
+from stoker.training.precision import full_precision
 
 
 class Classifier(LightningModule):
@@ -55,7 +57,7 @@ class Classifier(LightningModule):
         return outputs_of(self.network, batch)
 
     def training_step(self, batch: Any) -> torch.Tensor:
-        logits, labels = self(batch), targets_of(batch).long()
+        logits, labels = self(batch), self._labels(batch)
         # The shift explains how common each class is, so the network learns only what is left.
         loss = cross_entropy(
             logits + self.logit_shift,
@@ -74,9 +76,9 @@ class Classifier(LightningModule):
 
     def validation_step(self, batch: Any) -> torch.Tensor:
         # In full precision, a score depends neither on the batches nor on the kind of device.
-        with torch.autocast(self.device.type, enabled=False):
+        with full_precision(self.device):
             logits = self(batch)
-        self.class_scores.update(logits, targets_of(batch).long())
+        self.class_scores.update(logits, self._labels(batch))
         return logits
 
     def test_step(self, batch: Any) -> torch.Tensor:
@@ -102,6 +104,13 @@ class Classifier(LightningModule):
 
     def on_train_end(self) -> None:
         self.drawn = self._drawn_by_all() * self.trainer.is_global_zero
+
+    def _labels(self, batch: Any) -> torch.Tensor:
+        labels = targets_of(batch)
+        # To look waits for a GPU, so there a user's own labels are checked in one epoch only.
+        if not isinstance(batch, Batch) and (self.device.type == "cpu" or not self.current_epoch):
+            check_labels(labels, len(self.drawn))
+        return labels.long()
 
     def _drawn_by_all(self) -> torch.Tensor:
         own = self.drawn.to(self.trainer.strategy.root_device, copy=True)

@@ -25,4 +25,4 @@ class MLP(nn.Sequential):
         self.append(nn.Linear(features, num_outputs))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return super().forward(input.reshape(len(input), -1).float())
+        return super().forward(input.reshape(len(input), -1).to(next(self.parameters()).dtype))

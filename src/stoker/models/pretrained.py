@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from stoker.errors import UserError, did_you_mean
 from stoker.images.device import ModelInputs
 from stoker.models.hub import first_line, from_hub, load_classifier
+from stoker.models.preprocessing import inputs_like
 
 
 def timm_network(
@@ -25,8 +27,11 @@ def timm_network(
 
 
 def timm_inputs(name: str) -> ModelInputs:
-    config = _timm_config(name)
-    return ModelInputs(tuple(config["mean"]), tuple(config["std"]), channels_last=True)
+    from timm.data import create_transform, resolve_data_config
+
+    config = resolve_data_config(_timm_config(name))
+    inputs = inputs_like(create_transform(**config), name, channels_last=True)
+    return replace(inputs, crop_share=config["crop_pct"])  # Unrounded, it holds at other sizes too.
 
 
 def torchvision_network(
@@ -55,8 +60,7 @@ def torchvision_network(
 
 
 def torchvision_inputs(name: str) -> ModelInputs:
-    transforms = _torchvision_weights(name).transforms()
-    return ModelInputs(tuple(transforms.mean), tuple(transforms.std), channels_last=True)
+    return inputs_like(_torchvision_weights(name).transforms(), name, channels_last=True)
 
 
 class HuggingFaceNetwork(nn.Module):
@@ -83,9 +87,7 @@ def huggingface_inputs(name: str) -> ModelInputs:
 
     with from_hub(name, "an image classifier"):
         processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    if not getattr(processor, "do_normalize", False):
-        return ModelInputs((0, 0, 0), (1, 1, 1))
-    return ModelInputs(tuple(processor.image_mean), tuple(processor.image_std))
+    return inputs_like(lambda image: processor(image, return_tensors="pt").pixel_values[0], name)
 
 
 def _timm_config(name: str) -> dict[str, Any]:

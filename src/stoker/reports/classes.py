@@ -8,8 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from stoker.reports.files import Reports, write_csv, write_plot
+from stoker.reports.files import Reports, write_plot, write_reports
 from stoker.reports.lettering import legible
+from stoker.reports.tables import write_csv
 
 MAX_NAMED = 120  # With more classes than this, a plot's axes carry no names.
 
@@ -34,13 +35,13 @@ class ClassReport:
             part["drawn"] = dict(zip(self.names, self.drawn, strict=True))
         return part
 
-    def files(self) -> Reports:
+    def write(self, folder: Path) -> None:
         files: Reports = {"classes.csv": self._write_table}
         if self.sizes and self.drawn:
             files["class_counts.png"] = self._plot_sizes
         if self.counts and len(self.counts["confusion"]) > 1:
             files |= {"confusion.csv": self._write_confusion, "confusion.png": self._plot_confusion}
-        return files
+        write_reports(folder, files)
 
     def _write_confusion(self, path: Path) -> None:
         rows = zip(self.names, self.counts["confusion"].tolist(), strict=True)

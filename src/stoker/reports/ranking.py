@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-SPEED_NOISE = 0.01  # At least, as a share: a run cannot see how the host drifts between runs.
+SPEED_NOISE = 0.03  # At least, as a share: a run cannot see how the host drifts between runs.
 _RESOLVED = ["engine", "num_workers", "prefetch_factor", "pin_memory", "persistent_workers"]
 _RESOLVED += ["start_method", "batch_size", "drop_last", "timeout", "worker_init_fn"]
 
@@ -15,6 +15,7 @@ class Job:
     name: str
     overrides: list[str]
     result: dict[str, Any]
+    note: str | None = None
 
     @property
     def settings(self) -> dict[str, str]:
@@ -58,6 +59,7 @@ class Entry:
 
 class Ranking:
     def __init__(self, jobs: list[Job]) -> None:
+        self._jobs = jobs
         keys = dict.fromkeys(key for job in jobs for key in job.settings)
         self.swept = [key for key in keys if len({job.settings.get(key) for job in jobs}) > 1]
         self.keys = [key for key in self.swept if key != "seed"]
@@ -95,6 +97,16 @@ class Ranking:
 
     def winners(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.rank == 1]
+
+    def simplest(self) -> Entry:
+        """Of the first rank: the cheapest loader, if loaders differ, or else the first job."""
+
+        def cost(entry: Entry) -> tuple[Any, ...]:
+            loader, place = entry.finished[0].resolved(), self._jobs.index(entry.jobs[0])
+            sizes = [loader[name] or 0 for name in ("num_workers", "prefetch_factor", "pin_memory")]
+            return (bool(loader["start_method"]), *sizes, place) if self.only_loader else (place,)
+
+        return min(self.winners(), key=cost)
 
     def _score(self, entry: Entry) -> float:
         """Jobs that came to the same settings are repeats of one measurement."""

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -11,9 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from stoker.console import as_command, log, say, size
-from stoker.reports.files import write_csv
+from stoker.reports.files import Reports, write_plot, write_reports
 from stoker.reports.lettering import legible, literal
 from stoker.reports.ranking import Entry, Job, Ranking
+from stoker.reports.tables import write_csv
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "samples_per_s": ("samples/s", "{:,.0f}".format),
@@ -26,20 +28,36 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 def report_sweep(jobs: list[Job], folder: Path) -> None:
     ranking = Ranking(jobs)
-    _write_csv(ranking, folder / "sweep.csv")
-    _plot(ranking, folder / "sweep.png")
     log.info(f"\n{_table(ranking)}")
     for job in jobs:
         if not job.finished:
             cause = job.result.get("error", "").partition("\n")[0]
             say(job.result["status"], f"job {job.name}: {cause}")
-    if winners := ranking.winners():
-        by = ranking.metric if ranking.by == "metric" else "speed"
-        ties = f", tied within noise with {len(winners) - 1} more" * (len(winners) > 1)
-        say("ranked", f"by {by}{ties}")
-        if ranking.keys:
-            say("winner", as_command(f"{k}={_unquoted(v)}" for k, v in winners[0].settings.items()))
-    say("saved", str(folder / "sweep.csv"))
+    if ranking.winners():
+        _say_answer(ranking)
+    files: Reports = {
+        "sweep.csv": partial(_write_csv, ranking),
+        "sweep.png": partial(_plot, ranking),
+    }
+    write_reports(folder, files)
+    if (folder / "sweep.csv").exists():
+        say("saved", str(folder / "sweep.csv"))
+
+
+def _say_answer(ranking: Ranking) -> None:
+    ranked, first = [entry for entry in ranking.entries if entry.rank], ranking.winners()
+    say("ranked", f"by {ranking.metric if ranking.by == 'metric' else 'speed'}")
+    if not ranking.keys:
+        return
+    chosen = as_command(f"{k}={_unquoted(v)}" for k, v in ranking.simplest().settings.items())
+    if len(first) > 1:
+        which = "all" if len(first) == len(ranked) else "the best"
+        say("tie", f"{which} {len(first)} are within noise of each other")
+        say("keep", f"{chosen} (the {'simplest' if ranking.only_loader else 'first'} of them)")
+    elif len(ranked) > 1 and not any(entry.error for entry in ranked):
+        say("leader", f"{chosen} (its lead may be noise: add seed=0,1,2 to tell)")
+    else:
+        say("winner", chosen)
 
 
 def _table(ranking: Ranking) -> str:
@@ -58,6 +76,7 @@ def _table(ranking: Ranking) -> str:
             )
         notes = [f"{job.name} {job.result['status']}" for job in entry.jobs if not job.finished]
         notes += [f"same settings as {entry.same_as.jobs[0].name}"] if entry.same_as else []
+        notes += [job.note for job in entry.jobs if job.note]
         tied = sum(other.rank == entry.rank for other in ranking.entries) > 1
         rank = f"{entry.rank}{'=' * tied}" if entry.rank else "-"
         jobs, resolved = ",".join(job.name for job in entry.jobs), _resolved(entry.finished[:1])
@@ -91,11 +110,12 @@ def _write_csv(ranking: Ranking, path: Path) -> None:
             *map(job.figure, _FIGURES),
             *map(job.result.get("metrics", {}).get, tests),
             job.result.get("error"),
+            job.note,
         ]
         for entry in ranking.entries
         for job in entry.jobs
     )
-    write_csv(path, [*header, *tests, "error"], rows)
+    write_csv(path, [*header, *tests, "error", "note"], rows)
 
 
 def _plot(ranking: Ranking, path: Path) -> None:
@@ -115,7 +135,7 @@ def _plot(ranking: Ranking, path: Path) -> None:
     labels, fonts = legible([_label(entry) for entry in entries], limit=70)
     axes.set_yticks(range(len(entries)), labels, family=fonts, size=9)
     axes.set_ylim(len(entries) - 0.4, -0.6)
-    figure.savefig(path, dpi=110)
+    write_plot(path, figure)
 
 
 def _label(entry: Entry) -> str:

@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 from stoker.console import log, say
 from stoker.diagnosis.rig import Rig
+from stoker.diagnosis.turns import at_least, clearly_faster
 from stoker.loading.stages import stage, timed
 from stoker.reports.summary import say_data
 from stoker.tasks.parts import describe, make_datamodule, make_rig
@@ -33,6 +34,7 @@ def bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         rig = make_rig(cfg, datamodule)
         loader, model, both = [rig.loader_alone(seconds)], [], []
         batch = rig.typical_batch()
+        rig.model_alone(batch, seconds / 4)  # A model's first steps are slow, so none is counted.
         for turn in range(ROUNDS):  # They take turns, so that a host's drift hits all alike.
             loader += [rig.loader_alone(seconds)] if turn else []
             model.append(rig.model_alone(batch, seconds))
@@ -40,22 +42,35 @@ def bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         stages = _stage_times(rig, seconds)
 
     trials = {"loader": loader, "model": model, "together": both}
-    rates = {name: mean(trial.rate for trial in done) for name, done in trials.items()}
-    gain = max(0.0, rates["model"] / rates["together"] - 1)
+    measured = {name: [trial.rate for trial in done] for name, done in trials.items()}
+    rates = {name: at_least(own, measured["together"]) for name, own in measured.items()}
+    has_gain = clearly_faster(measured["model"], measured["together"])
+    gain = rates["model"] / rates["together"] - 1
     bottleneck = "loader" if rates["loader"] < rates["model"] else "model"
     slowest = max(stages, key=stages.__getitem__)
     titles = {"loader": "alone", "model": "alone, on one replayed batch", "together": ""}
     log.info("")
     for name, rate in rates.items():
-        say("both" if name == "together" else name, f"{rate:>11,.0f} samples/s {titles[name]}")
+        title = titles[name]
+        if rate > mean(measured[name]):
+            title += ": no faster than both, within noise"
+        say("both" if name == "together" else name, f"{rate:>11,.0f} samples/s {title}".rstrip())
     listed = ", ".join(f"{name} {1000 * spent:.2f}" for name, spent in stages.items())
     say("stages", f"{listed} (ms a batch, on one thread)")
     cause = f", most of all in its {slowest} stage. Try task=tune" if bottleneck == "loader" else ""
-    say("verdict", f"the {bottleneck} is the bottleneck{cause}")
-    say("", f"A perfect loader would gain {gain:.0%} at most.")
+    other = "model" if bottleneck == "loader" else "loader"
+    if clearly_faster(measured[other], measured[bottleneck]):
+        say("verdict", f"the {bottleneck} is the bottleneck{cause}")
+    else:
+        say("verdict", "the loader and the model tie, within noise")
+    if has_gain:
+        say("", f"A perfect loader would gain {gain:.0%} at most.")
+    else:
+        say("", "What a perfect loader would gain cannot be told from noise.")
     return result | {
         "bench": {
             **{f"{name}_samples_per_s": rate for name, rate in rates.items()},
+            "trials": measured,
             "stage_s": stages,
             "bottleneck": bottleneck,
             "perfect_loader_gain": gain,

@@ -25,7 +25,8 @@ from stoker.models.batches import targets_of
 from stoker.reports.batches import plot_batches
 from stoker.reports.files import write_reports
 from stoker.tasks.parts import build, describe, make_datamodule, make_rig
-from stoker.training.trainer import device_type, lightning_tamed
+from stoker.training.devices import cuda_fault, device_type, named_devices
+from stoker.training.trainer import lightning_tamed
 
 
 class _Report:
@@ -79,7 +80,8 @@ def _check_host(report: _Report, cfg: DictConfig, data: DataModule | None) -> No
     report.check("shared memory", host_checks.shared_memory, host, settings, workload.batch_bytes)
     report.check("open files", host_checks.open_files, host_checks.open_file_limit(), settings)
     gpus = host_checks.nvidia_gpus()
-    report.check("gpu", host_checks.gpu, gpus, host_checks.cuda_fault() if gpus else None)
+    chosen = torch.device("cuda", (named_devices(cfg.trainer.devices) or [0])[0])
+    report.check("gpu", host_checks.gpu, gpus, cuda_fault(chosen) if gpus else None)
     folder = cache_folder(cfg.data.get("cache_dir"))
     if "cache_dir" in cfg.data and cfg.data.cache != "none":
         report.check("disk", host_checks.cache_disk, folder, host_checks.free_space(folder))
@@ -98,8 +100,10 @@ def _check_pipeline(report: _Report, cfg: DictConfig, data: DataModule, run_dir:
     if not inline:
         return
     report.check("values", lambda: data_checks.value_range(data.prepare_batch(inline[0], True)))
-    report.check("cpu data", worker_checks.on_cpu, inline)
-    if data.request.prefer.max_processes != 0:
+    # Another kind of engine, such as DALI, starts no worker process, and may work on the GPU.
+    if not data.request.backend:
+        report.check("cpu data", worker_checks.on_cpu, inline)
+    if not data.request.backend and data.request.prefer.max_processes != 0:
         report.check("pickling", worker_checks.pickles, data)
         sendable = report.checks["pickling"]["status"] == "pass"
         if sendable and (spawned := report.check("worker", worker_checks.spawned_batches, data)):
@@ -119,6 +123,7 @@ def _show_batches(data: DataModule, run_dir: Path) -> Finding:
         with suppress(UserError, AttributeError):
             targets = targets_of(batch)
             labels = targets.long().tolist() if data.classes and targets.ndim == 1 else []
+            labels = labels if all(0 <= label < len(data.classes) for label in labels) else []
         pictures = [tensor for tensor in tensors_in(batch) if tensor.ndim == 4]
         if tokenizer := getattr(data, "tokenizer", None):
             for ids, mask, label in zip(
@@ -127,7 +132,9 @@ def _show_batches(data: DataModule, run_dir: Path) -> Finding:
                 text = tokenizer.decode(ids[mask.bool()].tolist())[:200]
                 lines.append(f"{split}, {data.classes[label]}: {text!r}")
         elif pictures:
-            images[split] = pictures[0][:16].to("cpu", torch.float32).numpy(), labels
+            shown = pictures[0][:16].to("cpu", torch.float32)
+            is_bgr = data.preprocessing().get("bgr")
+            images[split] = (shown.flip(1) if is_bgr else shown).numpy(), labels
         else:
             shapes = ", ".join(f"{tensor.dtype} {[*tensor.shape]}" for tensor in tensors_in(batch))
             lines.append(f"{split}: {shapes}")

@@ -14,10 +14,12 @@ from stoker.datamodules.base import DataModule
 from stoker.errors import UserError, some_of
 from stoker.models.classifier import Classifier
 from stoker.models.mistakes import Mistake, Mistakes
-from stoker.reports.files import write_csv, write_reports
+from stoker.reports.files import write_reports
+from stoker.reports.tables import write_csv
 from stoker.tasks.classes import class_report
 from stoker.tasks.folder import save_finished
 from stoker.tasks.inputs import read_input
+from stoker.tasks.meeting import setting_up_together
 from stoker.tasks.parts import build, describe, make_datamodule, trainer_options
 from stoker.tasks.stored import StoredRun, named_checkpoint
 from stoker.training.trainer import lightning_tamed, make_trainer
@@ -37,7 +39,8 @@ def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     options = trainer_options(cfg) | {"logger": False, "enable_checkpointing": False}
     trainer = make_trainer(options, run_dir, [*mistakes])
 
-    data, split = _data(cfg, stored)
+    with setting_up_together():
+        data, split = _data(cfg, stored)
     with closing(data):
         say(
             "data",
@@ -55,7 +58,8 @@ def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         result["per_class"] = report.per_class()
         save_finished(run_dir, result)
         write_mistakes = partial(_write_mistakes, mistakes[0].surest, data, split, report.names)
-        write_reports(run_dir, report.files() | {"mistakes.csv": write_mistakes})
+        write_reports(run_dir, {"mistakes.csv": write_mistakes})
+        report.write(run_dir)
     say("saved", str(run_dir))
     if data.summary.is_sample:
         say("SAMPLE", str(data.summary.sample_note))

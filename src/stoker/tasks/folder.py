@@ -19,8 +19,7 @@ from omegaconf import DictConfig
 from stoker.config.plain import escaped, to_plain
 from stoker.console import log
 from stoker.errors import UserError, some_of
-from stoker.paths import absolute, refuse_inside_data
-from stoker.writing import write_text
+from stoker.paths import absolute, refuse_inside_data, write_text
 
 FORMAT_VERSION = 1
 _DATA_PATHS = ("root", "train", "val", "test", "image_dir")

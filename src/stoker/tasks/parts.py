@@ -17,9 +17,10 @@ from stoker.console import log
 from stoker.datamodules.base import DataModule
 from stoker.diagnosis.rig import Rig
 from stoker.errors import UserError
+from stoker.images.device import suits_channels_last
 from stoker.loading.host import detect_host, usable_cores
 from stoker.loading.worker import seeded_globals
-from stoker.training.trainer import device_type
+from stoker.training.devices import device_type, first_device
 
 
 def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **given: Any) -> Any:
@@ -91,6 +92,8 @@ def make_datamodule(cfg: DictConfig, inputs: Any = None) -> DataModule:
 def make_module(cfg: DictConfig, datamodule: DataModule, network: Any = None) -> LightningModule:
     facts = datamodule.model_facts()
     network = build(cfg, "model", facts) if network is None else network
+    if not suits_channels_last(datamodule.host.accelerator):
+        network.to(memory_format=torch.contiguous_format)
     if cfg.get("compile"):
         network.compile()  # In place, so the weights keep their names.
     return build(cfg, "module", facts, network=network, optim=build(cfg, "optim"))
@@ -111,11 +114,13 @@ def describe(datamodule: DataModule, run_dir: Path) -> dict[str, Any]:
     request, settings = datamodule.request, asdict(datamodule.settings)
     return {
         "run_dir": str(run_dir),
-        "data": asdict(datamodule.summary),
+        "data": asdict(datamodule.summary) | {"version": datamodule.version()},
         "loader": {"batch_size": request.batch_size, "drop_last": request.drop_last, **settings},
     }
 
 
 def make_rig(cfg: DictConfig, datamodule: DataModule) -> Rig:
     seed_everything(cfg.seed, verbose=False)
+    if (device := first_device(cfg.trainer.accelerator, cfg.trainer.devices)).type == "cuda":
+        torch.cuda.set_device(device)  # The loader also runs outside any Trainer.
     return Rig(make_module(cfg, datamodule), datamodule, trainer_options(cfg))

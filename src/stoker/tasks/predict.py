@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 
-from stoker.console import progress_bar, say
+from stoker.console import log, progress_bar, say
 from stoker.datamodules.unseen import UnseenData
 from stoker.errors import UserError
 from stoker.loading.batch import to_device
 from stoker.models.batches import outputs_of
-from stoker.reports.files import write_csv
+from stoker.reports.tables import write_csv
 from stoker.tasks.inputs import given_input, read_input
 from stoker.tasks.parts import describe
 from stoker.tasks.stored import StoredRun, named_checkpoint
-from stoker.training.trainer import device_type
+from stoker.training.devices import device_count, first_device
+from stoker.training.precision import full_precision
 
 
 class Predictions(NamedTuple):
@@ -32,7 +33,7 @@ class Predictor:
     def __init__(self, stored: StoredRun, cfg: DictConfig) -> None:
         stored.allowed |= set(cfg.allow_targets)
         self.stored, self.cfg, self.classes = stored, cfg, stored.classes
-        self.device = torch.device(device_type(cfg.trainer.accelerator))
+        self.device = first_device(cfg.trainer.accelerator, cfg.trainer.devices)
         self.network = stored.network().float().to(self.device).eval()
 
     def __call__(self, inputs: Any) -> Predictions:
@@ -60,9 +61,11 @@ class Predictor:
     def _batches(self, data: UnseenData) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Texts come sorted by length, so each batch's values come with their rows."""
         loader = data.loaders["test"]
-        with closing(data), progress_bar("predicting", len(loader), unit="batch") as bar:
+        # The loader's threads pin memory for whichever GPU is the current one.
+        current = torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+        with current, closing(data), progress_bar("predicting", len(loader), unit="batch") as bar:
             for batch in loader:
-                with torch.inference_mode():
+                with torch.inference_mode(), full_precision(self.device):
                     prepared = data.prepare_batch(to_device(batch, self.device), train=False)
                     values = outputs_of(self.network, prepared).reshape(len(batch["index"]), -1)
                     values = values.softmax(dim=1) if self.classes else values
@@ -74,6 +77,8 @@ def predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     predictor = Predictor(named_checkpoint(cfg), cfg)
     if not cfg.input:
         raise UserError("Say what to predict on, with input=PATH: a file, a folder or a table.")
+    if device_count(cfg.trainer.accelerator, cfg.trainer.devices) > 1:
+        log.warning(f"task=predict runs in one process, so it uses only {predictor.device}.")
     data = read_input(predictor.stored, cfg, cfg.input, labelled=False)
     count, path = data.summary.counts["test"], run_dir / "predictions.csv"
     if predictor.classes:

@@ -19,8 +19,8 @@ from stoker.config.compose import CONF
 from stoker.config.overrides import as_typed
 from stoker.console import own_command
 from stoker.loading.host import usable_cores
+from stoker.paths import write_text
 from stoker.tasks.folder import last_checkpoint, read_json
-from stoker.writing import write_text
 
 FORMAT_VERSION = 1
 _PACKAGE = __name__.partition(".")[0]

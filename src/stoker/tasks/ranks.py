@@ -1,73 +1,59 @@
 """Runs on many devices: finding the ranks that a launcher started, or starting them."""
 
+import atexit
 import json
 import os
 import socket
-from collections.abc import Callable
-from datetime import timedelta
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
 from stoker.config.plain import to_plain
-from stoker.errors import UserError
+from stoker.errors import UserError, status_of
+from stoker.paths import write_text
+from stoker.tasks import slurm
 from stoker.tasks.children import run_children
 from stoker.tasks.folder import read_result, save_result
-from stoker.writing import write_text
-
-MEETING_TIMEOUT = timedelta(minutes=10)
-_stores: list[Any] = []  # The first rank's has to last until the others have read it.
 
 
 def launched_ranks(cfg: DictConfig) -> int:
     """How many ranks torchrun or srun has started. SLURM's are described in torchrun's terms."""
     env = os.environ
-    if "RANK" not in env and "SLURM_PROCID" in env:
-        # A batch script has SLURM_NTASKS too, though only srun starts that many.
-        devices = cfg.trainer.devices
-        asked = cfg.trainer.num_nodes * (devices if isinstance(devices, int) else 1)
-        tasks = int(env.get("SLURM_NTASKS", 1))
-        tasks = int(env.get("SLURM_STEP_NUM_TASKS", tasks if tasks == asked else 1))
-        if tasks > 1:
-            from lightning.pytorch.plugins.environments import SLURMEnvironment
-
-            nodes = env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", 1))
-            names = env.get("SLURM_STEP_NODELIST", env.get("SLURM_NODELIST", "127.0.0.1"))
-            env.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(names))
-            env.setdefault("MASTER_PORT", str(15000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))
-            env.update(
-                _rank(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), int(nodes))
-            )
+    if "RANK" not in env and (tasks := slurm.srun_tasks(env)) > 1:
+        nodes = int(env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", 1)))
+        env.update(slurm.meeting_place(env))
+        env.update(_rank(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), nodes))
     ranks = int(env.get("WORLD_SIZE", 1)) if "RANK" in env else 1
     if ranks > 1 and not cfg.task.get("many_devices"):
         raise UserError("This task runs in one process. Start it without torchrun or srun.")
     return ranks
 
 
-def from_first_rank(decide: Callable[[], Any]) -> Any:
-    """What the first rank decides, on every rank. Its mistakes reach them too."""
-    from torch.distributed import TCPStore
+@contextmanager
+def leaving_at_once_on_failure() -> Iterator[None]:
+    """At exit, Lightning destroys NCCL's process group, which blocks while the other ranks wait
+    for this one in a collective. So a rank that fails leaves before that, and they are ended."""
+    atexit.unregister(_leave)
+    try:
+        yield
+    except BaseException as error:
+        atexit.register(_leave, status_of(error))  # The last to be registered is the first to run.
+        raise
 
-    env, is_first = os.environ, os.environ["RANK"] == "0"
-    serves = is_first and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    address = env["MASTER_ADDR"], int(env["MASTER_PORT"])
-    store = TCPStore(*address, int(env["WORLD_SIZE"]), serves, MEETING_TIMEOUT, multi_tenant=True)
-    key = f"run/{env.get('TORCHELASTIC_RESTART_COUNT')}/{len(_stores)}"
-    _stores.append(store)
-    if is_first:
-        try:
-            store.set(key, json.dumps({"value": decide()}))
-        except UserError as error:
-            store.set(key, json.dumps({"error": str(error)}))
-    answer = json.loads(store.get(key))
-    if "error" in answer:
-        raise UserError(answer["error"])
-    return answer["value"]
+
+def _leave(status: int) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
 
 
 def ranks_to_start(cfg: DictConfig) -> int:
-    from stoker.training.trainer import device_count, device_type
+    from stoker.training.devices import device_count, device_type
 
     if not cfg.task.get("many_devices"):
         return 1

@@ -18,6 +18,7 @@ from stoker.config.check import check_config
 from stoker.config.plain import escaped, from_plain, to_plain
 from stoker.console import is_first_rank, log, log_to_console, log_to_file
 from stoker.errors import UserError
+from stoker.paths import DISK_FULL
 from stoker.tasks import ranks, resume
 from stoker.tasks.folder import (
     claimed,
@@ -29,8 +30,8 @@ from stoker.tasks.folder import (
     save_config,
     save_result,
 )
+from stoker.tasks.meeting import Meeting
 from stoker.tasks.provenance import record_start
-from stoker.writing import DISK_FULL
 
 
 def import_libraries() -> None:
@@ -47,10 +48,12 @@ def run_task(cfg: DictConfig, job_folder: Path | None = None) -> dict[str, Any]:
     log_to_console()
     with ExitStack() as held:
         if ranks.launched_ranks(cfg) > 1:
-            cfg = from_plain(ranks.from_first_rank(lambda: to_plain(_begin(cfg, job_folder, held))))
-            return run_here(cfg)
+            begun = Meeting().from_first_rank(lambda: to_plain(_begin(cfg, job_folder, held)))
+            return run_rank(from_plain(begun))
         cfg = _begin(cfg, job_folder, held)
         count = ranks.ranks_to_start(cfg)
+        if count == 1 and not job_folder and os.environ.get("SLURM_NTASKS", "1") != "1":
+            log.warning("This is one process, of SLURM's several tasks. For all, start it by srun.")
         return ranks.run_ranks(cfg, Path(cfg.run_dir), count) if count > 1 else run_here(cfg)
 
 
@@ -64,6 +67,11 @@ def run_job(cfg: DictConfig) -> dict[str, Any]:
             log.debug(error)
         note_early_end(folder, error)
         raise
+
+
+def run_rank(cfg: DictConfig) -> dict[str, Any]:
+    with ranks.leaving_at_once_on_failure():
+        return run_here(cfg)
 
 
 def run_here(cfg: DictConfig) -> dict[str, Any]:

@@ -16,15 +16,19 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from stoker.config.overrides import key_of
-from stoker.config.plain import escaped, to_plain
+from stoker.config.plain import to_plain
+from stoker.config.upgrade import upgraded
 from stoker.console import log, log_to_console, log_to_file
+from stoker.paths import write_text
 from stoker.reports.ranking import Job, is_loader_key
 from stoker.tasks.children import run_children
-from stoker.tasks.folder import read_result, save_result
-from stoker.writing import write_text
+from stoker.tasks.folder import read_json, read_result, save_result
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WARM_UP_SECONDS = 60
+_WHAT_DATA_HOLDS = ("classes", "counts", "class_counts")
+_ANSWER = ".answer.json"
+_NOT_RUN = {"status": "not run"}
 
 
 @dataclass
@@ -38,14 +42,9 @@ class Sweep:
     def add(self, cfg: DictConfig, number: int, overrides: list[str], run_now: bool) -> None:
         log_to_console()
         cfg.run_dir = None
-        key = _digest(_resolved(cfg) | {"overrides": None})  # What it is, however it was typed.
-        with FileLock(self.folder / ".jobs.lock"):
-            folder = self._folder_for(key, number)
-            folder.mkdir(exist_ok=True)
-            cfg.run_dir = escaped(str(folder))
-            job = {"format_version": FORMAT_VERSION, "key": key, "sweep": self.token}
-            job |= {"number": number, "overrides": overrides, "config": _resolved(cfg)}
-            write_text(folder / "job.json", json.dumps(job, indent=2))
+        config = _resolved(cfg)
+        job = {"format_version": FORMAT_VERSION, "key": _key(config), "sweep": self.token}
+        folder = self._place(job | {"number": number, "overrides": overrides, "config": config})
         if run_now:
             self._run(folder)
         else:
@@ -60,17 +59,22 @@ class Sweep:
     def jobs(self) -> list[Job]:
         found = [(job, path) for path, job in self._all().items() if job["sweep"] == self.token]
         return [
-            Job(path.name, job["overrides"], read_result(path) or {"status": "not run"})
+            Job(path.name, job["overrides"], read_result(path) or _NOT_RUN, job.get("note"))
             for job, path in sorted(found, key=lambda item: item[0]["number"])
         ]
 
     def _run(self, folder: Path) -> None:
-        job = json.loads((folder / "job.json").read_bytes())
-        finished = read_result(folder).get("status") == "finished"
+        job, result = read_json(folder / "job.json"), read_result(folder)
         shown = " ".join(item for item in job["overrides"] if _is_choice(item))
-        log.info(f"\njob {folder.name}: {shown}" + " (finished earlier)" * finished)
-        if finished:
-            return
+        if result.get("status") == "finished":
+            before, now = result.get("data", {}), self._data_now(folder, job["config"])
+            if not now or all(before.get(name) == now[name] for name in _WHAT_DATA_HOLDS):
+                log.info(f"\njob {folder.name}: {shown} (finished earlier)")
+                return _note_any_doubt(folder, job, before, now)
+            log.warning(f"Job {folder.name} ran on other classes or counts, so it is run anew.")
+            _save(folder, job | {"key": "outdated", "sweep": None})
+            folder = self._place(job)
+        log.info(f"\njob {folder.name}: {shown}")
         config = job["config"]
         if "unresolved" in config:
             return _note_failure(folder, "failed", config["unresolved"])
@@ -87,25 +91,44 @@ class Sweep:
 
     def _warm_up(self, folder: Path, config: dict[str, Any]) -> None:
         """Or the first job would read its files from the disk, and the later ones from RAM."""
-        mark = self.folder / f".warm-{_digest(config['data'])}"
-        with FileLock(f"{mark}.lock"):
-            if not mark.exists() or mark.read_text(encoding="ascii") != self.token:
-                mark.write_text(self.token, encoding="ascii")
-                run_children([folder / "job.json", "warm"], [{}])
+        self._once(folder, "warm", config["data"])
 
-    def _folder_for(self, key: str, number: int) -> Path:
-        """Where this job ran before, whatever its number was then, or else a free folder."""
-        for folder, job in self._all().items():
-            if job["key"] == key and job["sweep"] != self.token:
-                return folder
-        return next(f for n in count(number) if not any((f := self.folder / str(n)).glob("*")))
+    def _data_now(self, folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+        """The `data` part of the result that this job would give today. Empty if unknown."""
+        if config["checkpoint"] and not config["task"].get("trains"):  # Its data is not `data`.
+            return {}
+        return self._once(folder, "describe", [config["data"], config["seed"]])
+
+    def _once(self, folder: Path, role: str, settings: Any) -> dict[str, Any]:
+        """What a child of this role answers. Jobs that have the same `settings` share one child."""
+        path = self.folder / f".{role}-{_digest(settings)}"
+        with FileLock(f"{path}.lock"):
+            if read_json(path).get("sweep") != self.token:
+                (folder / _ANSWER).unlink(missing_ok=True)
+                run_children([folder / "job.json", role], [{}])
+                answer = read_json(folder / _ANSWER)
+                (folder / _ANSWER).unlink(missing_ok=True)
+                write_text(path, json.dumps({"sweep": self.token, "answer": answer}))
+            return read_json(path)["answer"]
+
+    def _place(self, job: dict[str, Any]) -> Path:
+        """Put a job where it ran before, whatever its number was then, or else in a free folder."""
+        with FileLock(self.folder / ".jobs.lock"):
+            earlier = (
+                folder
+                for folder, other in self._all().items()
+                if job["key"] in _keys_of(other) and other["sweep"] != self.token
+            )
+            numbered = (self.folder / str(number) for number in count(job["number"]))
+            free = (path for path in numbered if not path.is_file() and not any(path.glob("*")))
+            folder = next(earlier, None) or next(free)
+            folder.mkdir(exist_ok=True)
+            _save(folder, job | {"config": job["config"] | {"run_dir": str(folder)}})
+        return folder
 
     def _all(self) -> dict[Path, dict[str, Any]]:
-        found = {}
-        for path in sorted(self.folder.glob("*/job.json")):
-            with suppress(ValueError):  # A kill may have cut it off.
-                found[path.parent] = json.loads(path.read_bytes())
-        return found
+        jobs = {path.parent: read_json(path) for path in sorted(self.folder.glob("*/job.json"))}
+        return {folder: job for folder, job in jobs.items() if "key" in job}
 
 
 def warm_up(cfg: DictConfig) -> None:
@@ -118,6 +141,43 @@ def warm_up(cfg: DictConfig) -> None:
         for done, _ in enumerate(data.train_dataloader(), 1):
             if (isinstance(limit, int) and done >= limit) or time.monotonic() > deadline:
                 break
+
+
+def describe_data(cfg: DictConfig) -> None:
+    """Say what the data holds today. The sweep warns if there is no answer."""
+    from stoker.tasks.parts import describe, make_datamodule
+
+    log.disabled, folder = True, Path(cfg.run_dir)
+    with suppress(Exception), closing(make_datamodule(cfg)) as data:
+        write_text(folder / _ANSWER, json.dumps(describe(data, folder)["data"]))
+
+
+def _note_any_doubt(
+    folder: Path, job: dict[str, Any], before: dict[str, Any], now: dict[str, Any]
+) -> None:
+    """A copy of the data looks changed too, so this alone throws no finished job away."""
+    if not now or "version" not in before:
+        doubt = "its data cannot be compared with today's"
+    elif before["version"] != now["version"]:
+        doubt = "its data's files have been copied or changed since"
+    else:
+        return
+    log.warning(f"Job {folder.name} may be out of date: {doubt}. Delete {folder} to run it anew.")
+    _save(folder, job | {"note": f"{folder.name} may be out of date"})
+
+
+def _save(folder: Path, job: dict[str, Any]) -> None:
+    write_text(folder / "job.json", json.dumps(job, indent=2))
+
+
+def _key(config: dict[str, Any]) -> str:
+    """What a job is, however it was typed and wherever it runs."""
+    return _digest(config | {"overrides": None, "run_dir": None})
+
+
+def _keys_of(job: dict[str, Any]) -> set[str]:
+    is_old = job["format_version"] == 1
+    return {job["key"], _key(upgraded(job["config"]))} if is_old else {job["key"]}
 
 
 def _resolved(cfg: DictConfig) -> dict[str, Any]:

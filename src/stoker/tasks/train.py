@@ -15,17 +15,19 @@ from omegaconf import DictConfig
 from stoker.config.plain import to_plain
 from stoker.console import is_first_rank, own_command, say
 from stoker.datamodules.base import DataModule
+from stoker.errors import UserError
 from stoker.loading.balance import Deferred
 from stoker.loading.stages import traced
 from stoker.models.classifier import Classifier
 from stoker.models.weights import load_weights
 from stoker.reports.advice import verdict
 from stoker.reports.curves import plot_curves
-from stoker.reports.files import Reports, write_reports
+from stoker.reports.files import write_reports
 from stoker.reports.summary import say_data, say_result
 from stoker.tasks.best import recall_best
 from stoker.tasks.classes import class_report, say_balance
 from stoker.tasks.folder import last_checkpoint, read_result, save_config, save_finished, storable
+from stoker.tasks.meeting import setting_up_together
 from stoker.tasks.parts import (
     build,
     describe,
@@ -74,8 +76,15 @@ def _train(cfg: DictConfig, run_dir: Path, trackers: list[Logger]) -> dict[str, 
     metrics_file = MetricsFile(run_dir, resumed.checkpoint["global_step"] if resumed else 0)
     options = {"logger": [metrics_file, *trackers], **trainer_options(cfg)}
     trainer = make_trainer(options, run_dir, callbacks)
+    is_synced = options.get("sync_batchnorm") and trainer.world_size > 1
+    if is_synced and trainer.strategy.root_device.type == "cpu":
+        raise UserError(
+            "torch shares batch norm only between GPUs. Set trainer.sync_batchnorm=false."
+        )
 
-    with closing(make_datamodule(cfg, source and source.inputs())) as data:
+    with setting_up_together():
+        data = make_datamodule(cfg, source and source.inputs())
+    with closing(data):
         say_data(asdict(data.summary))
         say("loader", data.settings.describe())
         data.trainer = trainer  # From here on, its loaders are this rank's.
@@ -113,12 +122,10 @@ def _train(cfg: DictConfig, run_dir: Path, trackers: list[Logger]) -> dict[str, 
     result = describe(data, run_dir) | data.report()
     result |= {"best_epoch": saver.best_epoch, "metrics": metrics, "devices": trainer.world_size}
     result["monitor"] = {**cfg.monitor, "value": metrics.get(cfg.monitor.metric)}
-    curves = [*map(history.main, history.epochs)]
-    reports: Reports = {"curves.png": partial(plot_curves, curves, saver.best_epoch)}
+    report = None
     if isinstance(module, Classifier):
         report = class_report(module, data.classes, scored, counts)
         result["per_class"] = report.per_class()
-        reports |= report.files()
     result["speed"] = speed.figures(data.train_dataloader()) | resources.figures()
     result["speed"]["total_s"] = time.monotonic() - started
     if not speed.steps_s:
@@ -126,7 +133,10 @@ def _train(cfg: DictConfig, run_dir: Path, trackers: list[Logger]) -> dict[str, 
     result["verdict"] = verdict(result, cache_is_off=cfg.data.get("cache") == "none")
     say_result(result, history.main(metrics))
     save_finished(run_dir, result)
-    write_reports(run_dir, reports)
+    curves = partial(plot_curves, [*map(history.main, history.epochs)], saver.best_epoch)
+    write_reports(run_dir, {"curves.png": curves})
+    if report:
+        report.write(run_dir)
     return result
 
 
@@ -170,6 +180,9 @@ def _say_model(
     device = trainer.strategy.root_device
     where = f"{trainer.world_size} x {device.type}" if trainer.world_size > 1 else device
     say("model", f"{name}: {weights:,} parameters, on {where}, precision {trainer.precision}")
+    known = data.preprocessing()
+    if known.get("size") not in (None, known.get("image_size")) and "image_size" in known:
+        say("", f"It was pretrained at data.image_size={known['size']}, not {known['image_size']}.")
     say_balance(data, module)
 
 

@@ -4,7 +4,9 @@ import json
 import time
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from omegaconf import DictConfig
@@ -12,11 +14,12 @@ from omegaconf import DictConfig
 from stoker.config.compose import CONF
 from stoker.console import log, say
 from stoker.datamodules.base import DataModule
-from stoker.diagnosis.search import TIE, Choice, Engine, Search
+from stoker.diagnosis.search import Choice, Engine, Search, confirm
+from stoker.diagnosis.turns import TIE, at_least, clearly_faster, in_turns
 from stoker.errors import UserError
 from stoker.loading.pickling import pickle_for_workers
-from stoker.loading.settings import LoaderRequest, Room, resolve
-from stoker.paths import absolute
+from stoker.loading.settings import LoaderRequest, Room, Settings, resolve
+from stoker.paths import absolute, reason, write_text
 from stoker.reports.summary import say_data
 from stoker.tasks.folder import refuse_inside_own_data
 from stoker.tasks.parts import describe, make_datamodule, make_rig
@@ -24,6 +27,7 @@ from stoker.training.trainer import lightning_tamed
 
 FORMAT_VERSION = 1
 TRIALS_IN_BUDGET = 60
+SEARCH_SHARE = 0.65  # Of the time. The rest is for confirming what it found.
 _MARK = "# Written by task=tune"
 
 
@@ -41,8 +45,10 @@ def tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         say_data(describe(data, run_dir)["data"])
         rig, request = make_rig(cfg, data), data.request
         started, seconds = time.monotonic(), cfg.task.seconds / TRIALS_IN_BUDGET
-        ceiling = rig.model_alone(rig.typical_batch(), 2 * seconds).rate
-        say("model", f"{ceiling:,.0f} samples/s alone, which no loader can beat")
+        batch, engines = rig.typical_batch(), _engines(data, request)
+        default = _choice_of(data.settings, engines)
+        rig.model_alone(batch, seconds)  # A model's first steps are slow, so none is counted.
+        estimate = rig.model_alone(batch, seconds).rate
 
         def measure(choice: Choice) -> float:
             data.use(_with(request, choice))
@@ -50,32 +56,41 @@ def tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
             say("trial", f"{rate:>11,.0f} samples/s  {choice}")
             return rate
 
-        search = Search(
-            measure, lambda c: _fits(data, request, c), ceiling, started + cfg.task.seconds
-        )
-        chosen = search.run(_engines(data, request), can_pin=data.host.accelerator == "cuda")
+        deadline = started + SEARCH_SHARE * cfg.task.seconds
+        search = Search(measure, lambda choice: _fits(data, request, choice), estimate, deadline)
+        found = search.run(engines, can_pin=data.host.accelerator == "cuda")
+
+        # The best of many trials is partly luck, so it has to win again, in trials of its own.
+        log.info("")
+        rivals: dict[Any, Any] = {choice: partial(measure, choice) for choice in (default, found)}
+        rivals["model"] = lambda: rig.model_alone(batch, seconds).rate
+        rates = in_turns(rivals)
+        chosen, outcome = confirm(found, default, rates)
         spent = time.monotonic() - started
         data.use(_with(request, chosen))
 
-    rate = search.rate(chosen)
-    bottleneck = "model" if rate >= (1 - 3 * TIE) * ceiling else "loader"
+    rate, ceiling = mean(rates[chosen]), at_least(rates["model"], rates[chosen])
+    costs_time = clearly_faster(rates["model"], rates[chosen]) and rate < (1 - 3 * TIE) * ceiling
+    bottleneck = "loader" if costs_time else "model"
     text = _preset(chosen, data, f"{rate:,.0f} samples/s; the model alone does {ceiling:,.0f}")
-    (run_dir / preset.name).write_text(text, encoding="utf-8")
+    write_text(run_dir / preset.name, text)
     try:
         preset.parent.mkdir(parents=True, exist_ok=True)
-        preset.write_text(text, encoding="utf-8")
+        write_text(preset, text)
     except OSError as error:
         raise UserError(
-            f"{preset} cannot be written: {error.strerror}. A copy is in {run_dir}."
+            f"{preset} cannot be written: {reason(error)}. A copy is in {run_dir}."
         ) from error
     log.info("")
+    say("model", f"{ceiling:,.0f} samples/s alone")
     say("chosen", f"{chosen}: {rate:,.0f} samples/s, found in {spent:.0f} s")
-    if bottleneck == "model":
-        say("verdict", "the model is the bottleneck, so a faster loader would gain next to nothing")
-    else:
+    say("", outcome)
+    if costs_time:
         say("verdict", f"loading still costs {1 - rate / ceiling:.0%}; task=bench shows where")
+    else:
+        say("verdict", "the model is the bottleneck, as far as these trials can tell")
     say("saved", f"{preset}; use it with loader={cfg.task.name}")
-    trials = [choice._asdict() | {"samples_per_s": rates} for choice, rates in search.rates.items()]
+    trials = [choice._asdict() | {"samples_per_s": own} for choice, own in search.rates.items()]
     return describe(data, run_dir) | {
         "tune": {
             "preset": str(preset),
@@ -84,12 +99,19 @@ def tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
             "bottleneck": bottleneck,
             "seconds": spent,
             "trials": trials,
+            "turns": {str(rival): own for rival, own in rates.items()},
         }
     }
 
 
 def _with(request: LoaderRequest, choice: Choice) -> LoaderRequest:
     return replace(request, **choice._asdict())
+
+
+def _choice_of(settings: Settings, engines: list[Engine]) -> Choice:
+    """With no workers, the engine and prefetching mean nothing, and are as the search has them."""
+    engine = settings.engine if settings.num_workers else engines[0]
+    return Choice(engine, settings.num_workers, settings.prefetch_factor or 2, settings.pin_memory)
 
 
 def _engines(data: DataModule, request: LoaderRequest) -> list[Engine]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from stoker.loading.cache import fingerprint
-from stoker.writing import write_text
+from stoker.paths import write_text
 
 NOTE = (
     "This run uses a generated sample of help-desk requests, NOT real data. "

@@ -17,7 +17,7 @@ import numpy as np
 
 from stoker.console import progress_bar
 from stoker.errors import UserError
-from stoker.loading.cache import Entry, entry_name, fingerprint
+from stoker.loading.cache import Entry, change_times, entry_name, fingerprint
 from stoker.loading.worker import working_on
 from stoker.text.table import NO_LABEL_PROBLEM, Reader, Record, Table
 
@@ -43,10 +43,11 @@ class Scan:
         stats = [table.path.stat() for table in tables]
         stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
         self.key = fingerprint(READER_VERSION, PIECE_RECORDS, tables, stamps)
+        self.version = fingerprint(self.key, change_times(table.path for table in tables))
         self.file_bytes = sum(stat.st_size for stat in stats)
         notes: dict[str, Any] = {"pieces": [], "faults": [], "fault_count": 0, "unlabelled": 0}
         entry = store(
-            entry_name("labels", [(table.path, table.only) for table in tables], self.key),
+            entry_name("labels", [(table.path, table.only) for table in tables], self.version),
             lambda: _scan(tables, notes),
             self.file_bytes // 10,
             notes,

@@ -37,7 +37,7 @@ def tokenise(scan: Scan, tokenizer: Tokenizer, store: Store, threads: int) -> En
         scan.pieces.close()
 
     contents = tokenizer.definition.encode(), tokenizer.max_length, tokenizer.has_types
-    name = entry_name("tokens", scan.where, scan.key, *contents, tokenizers.__version__)
+    name = entry_name("tokens", scan.where, scan.version, *contents, tokenizers.__version__)
     expected = min(2 * scan.file_bytes, 4 * tokenizer.max_length * len(scan))
     return store(name, arrays, expected, notes)
 

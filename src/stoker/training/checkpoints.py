@@ -25,7 +25,7 @@ class Checkpoints(Checkpoint):
         self.best_epoch: int | None = None  # From 1.
         self.signals, self._losses = StopSignals(), LossWatch()
         self._stop, self._saved_at = 0, 0.0
-        self._cpu_group: Any = None
+        self._shared_on: torch.device | None = None
         self._before: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -37,8 +37,7 @@ class Checkpoints(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.signals.listen()
         self._saved_at = time.monotonic()
-        if trainer.world_size > 1:  # Agreeing over the GPUs would make each step wait for them.
-            self._cpu_group = dist.new_group(backend="gloo")
+        self._shared_on = trainer.strategy.root_device if trainer.world_size > 1 else None
         loop = trainer.fit_loop
         epochs: Any = loop.epoch_progress
         if epochs.current.processed == epochs.current.started:
@@ -115,9 +114,13 @@ class Checkpoints(Checkpoint):
         self._saved_at = time.monotonic()
 
     def _agree(self, *values: int) -> list[int]:
-        """The largest of each value over the ranks, so that they all act alike."""
-        if self._cpu_group is None:
+        """The largest of each value over the ranks, so that they all act alike.
+
+        This waits for the GPU, as Lightning does in each step anyway. A gloo group beside NCCL's
+        would not, but binds to the host name's address, which other nodes often cannot reach.
+        """
+        if self._shared_on is None:
             return list(values)
-        shared = torch.tensor(values, dtype=torch.int64)
-        dist.all_reduce(shared, dist.ReduceOp.MAX, self._cpu_group)
+        shared = torch.tensor(values, dtype=torch.int64, device=self._shared_on)
+        dist.all_reduce(shared, dist.ReduceOp.MAX)
         return shared.tolist()

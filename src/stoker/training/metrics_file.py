@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from stoker.console import log
 from stoker.errors import UserError
-from stoker.writing import reason, write_text
+from stoker.paths import reason, write_text
 
 
 class MetricsFile(Logger):

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from stoker.console import as_command
 from stoker.errors import UserError
-from stoker.writing import reason, write_whole
+from stoker.paths import reason, write_whole
 
 FORMAT_VERSION = 1
 

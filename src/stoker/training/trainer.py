@@ -14,15 +14,25 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch.plugins.layer_sync import LayerSync
 from lightning.pytorch.profilers import PyTorchProfiler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from torch._dynamo.exc import ShortenTraceback
 
 from stoker.errors import UserError
+from stoker.training.batch_norm import SyncBatchNorm
+from stoker.training.devices import (
+    auto_precision,
+    device_count,
+    device_type,
+    named_devices,
+    refuse_if_absent,
+    refuse_if_unusable,
+)
+from stoker.training.precision import keep_batch_seeds
 from stoker.training.progress import RunBar
 from stoker.training.saving import WholeCheckpointIO
 
-_SERVED_BY = {"cuda": ["cuda"], "gpu": ["cuda", "mps"], "mps": ["mps"]}
 _HARMLESS = [
     "You're resuming from a checkpoint that ended before",  # The loader takes the Trainer's place.
     "Be aware that when using `ckpt_path`",
@@ -36,31 +46,6 @@ _HARMLESS = [
     "You defined a `validation_step` but have no",
     "Total length of `list` across ranks is zero",  # There is no validation split.
 ]
-
-
-def device_type(accelerator: str) -> str:
-    """The kind of device that `trainer.accelerator` comes to on this machine."""
-    if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
-        return "cuda"
-    return "mps" if accelerator != "cpu" and torch.backends.mps.is_available() else "cpu"
-
-
-def auto_precision(device: str) -> str:
-    """Mixed precision pays on tensor cores and on CPUs that have bfloat16 instructions."""
-    if device != "cuda":
-        abilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # Older torch lacks it.
-        native = device == "cpu" and (abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
-        return "bf16-mixed" if native else "32-true"
-    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
-
-
-def device_count(accelerator: str, devices: Any) -> int:
-    """How many devices of this machine `trainer.devices` asks for."""
-    if devices in ("auto", -1, "-1"):
-        return torch.cuda.device_count() if device_type(accelerator) == "cuda" else 1
-    if isinstance(devices, str):
-        return int(devices) if devices.isdecimal() else len(re.findall(r"[0-9]+", devices))
-    return devices if isinstance(devices, int) else len(devices or ())
 
 
 def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callback]) -> Trainer:
@@ -86,22 +71,20 @@ def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callbac
     for limit in ("max_epochs", "max_steps"):
         if options[limit] == 0:
             raise UserError(f"trainer.{limit}=0 would train nothing. Make it 1 or more.")
-    kind = options["accelerator"]
-    if kind in ("cuda", "gpu", "mps") and device_type(kind) not in _SERVED_BY[kind]:
-        raise UserError(
-            f"trainer.accelerator={kind}, and torch {torch.__version__} finds no such device. "
-            "task=doctor says why, and trainer=cpu trains without one."
-        )
+    refuse_if_absent(options["accelerator"])
     try:
-        return Trainer(**options)
+        trainer = Trainer(**options)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"The trainer.* settings are not valid: {error}") from error
+    refuse_if_unusable(trainer.strategy.root_device)
+    keep_batch_seeds(trainer.precision_plugin)
+    return trainer
 
 
 def scoring_trainer(options: dict[str, Any], run_dir: Path) -> Trainer:
     """A Trainer with the run's devices and limits, which logs and saves nothing."""
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    bare = options | quiet | {"callbacks": [], "profiler": None}
+    bare: dict[str, Any] = options | quiet | {"callbacks": [], "profiler": None}
     return make_trainer(bare | {"inference_mode": False}, run_dir, [])  # As while it trains.
 
 
@@ -117,16 +100,18 @@ def _ranks(options: dict[str, Any]) -> dict[str, Any]:
     strategy = options["strategy"]
     if isinstance(strategy, str):
         strategy = re.sub(r"^auto$|^ddp_(spawn|fork|notebook)", "ddp", strategy)
-    if asked not in (1, here) and options["devices"] not in ("auto", -1):
+    named = named_devices(options["devices"])
+    is_left_out = not named and (asked == 1 or options["devices"] in ("auto", -1, "-1"))
+    if asked != here and not is_left_out:
         raise UserError(
             f"trainer.devices={options['devices']}, but the launcher started {here} processes on "
             "this node. Make them agree, or leave trainer.devices out."
         )
+    if options.get("sync_batchnorm") and not any(isinstance(p, LayerSync) for p in plugins):
+        plugins.append(SyncBatchNorm())
     return {
         "plugins": [*plugins, TorchElasticEnvironment()],
-        "devices": options["devices"]
-        if asked == here and isinstance(options["devices"], list)
-        else here,
+        "devices": named or here,
         "num_nodes": ranks // here,
         "strategy": strategy,
     }

@@ -14,7 +14,7 @@ from stoker.errors import UserError
 from stoker.loading.host import detect_host
 from stoker.tasks.parts import build
 from stoker.tasks.stored import StoredRun
-from stoker.training.trainer import device_type
+from stoker.training.devices import device_type
 
 
 def read_input(stored: StoredRun, cfg: DictConfig, place: str, labelled: bool) -> UnseenData:

@@ -10,6 +10,7 @@ from stoker.config.plain import from_plain
 from stoker.datamodules.base import report_faults
 from stoker.datamodules.unseen import Samples
 from stoker.images.augment import ImageFetcher
+from stoker.images.crops import for_model
 from stoker.images.decode import is_image
 from stoker.images.device import ModelInputs
 from stoker.images.folders import images_under, read_alone
@@ -52,6 +53,7 @@ def from_python(stored: StoredRun, cfg: DictConfig, items: Any) -> Samples:
 
 def _samples(stored: StoredRun, cfg: DictConfig, listing: Listing, skip: bool) -> Samples:
     transform = build(from_plain({"val": stored.node("augment", "val")}), "val")
+    transform = for_model(transform, expected(stored))
     pixels = Pixels(listing.source, stored.preprocessing["store_size"], cfg.data.max_megapixels)
     labels = number_labels(listing, stored.classes, "test")
     split, faults = Split(pixels, np.arange(len(labels)), labels), list(listing.bad_lines)

@@ -1,0 +1,66 @@
+"""Seed the albumentations transforms inside a user's Dataset.
+
+Each keeps a generator of its own, which every worker would inherit in the same state.
+"""
+
+import gc
+import random
+import sys
+from collections import deque
+from collections.abc import Iterable
+from itertools import islice
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+MAX_PARTS, MAX_OBJECTS = 1000, 200_000  # Of one object, and in all. Longer lists hold samples.
+_LIBRARIES = {*sys.stdlib_module_names, "albumentations", "numpy", "pandas", "torch"}
+
+
+def albumentations_in(owner: Any) -> list[Any]:
+    """The outermost transforms that `owner` can reach, in the same order in every process."""
+    if not (library := sys.modules.get("albumentations")):
+        return []
+    found, seen, waiting = [], {id(owner): owner}, deque([owner])
+    while waiting and len(seen) < MAX_OBJECTS:
+        value = waiting.popleft()
+        if isinstance(value, library.BaseCompose | library.BasicTransform):
+            found.append(value)
+            continue
+        for part in islice(_parts(value), MAX_PARTS):
+            if id(part) not in seen and not isinstance(part, str | bytes | int | float):
+                seen[id(part)] = part
+                waiting.append(part)
+    return found
+
+
+def seed_transforms(transforms: list[Any], seed: int) -> None:
+    if transforms:  # They share one stream, so that no two are correlated.
+        rng = np.random.default_rng(seed)
+        python_rng = random.Random(int(rng.integers(2**63)))
+        for transform in transforms:
+            transform.set_random_state(rng, python_rng)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    """What an object holds, a class defines, or a function names."""
+    if isinstance(value, type | FunctionType | ModuleType):
+        module = value.__name__ if isinstance(value, ModuleType) else value.__module__
+        if str(module).partition(".")[0] in _LIBRARIES:
+            return ()
+    if isinstance(value, FunctionType):
+        named = [value.__globals__.get(name) for name in _names_in(value.__code__)]
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, *named]
+    if isinstance(value, ModuleType):  # As in `config.train_transform`, and no further.
+        return [part for part in vars(value).values() if hasattr(type(part), "set_random_state")]
+    if isinstance(value, type):
+        return [*vars(value).values(), *value.__bases__]
+    if isinstance(value, list | tuple | dict):
+        return value.values() if isinstance(value, dict) else value
+    return gc.get_referents(value)  # Attributes, slots, and the insides of partials and cells.
+
+
+def _names_in(code: Any) -> list[str]:
+    inner = (constant for constant in code.co_consts if hasattr(constant, "co_names"))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]

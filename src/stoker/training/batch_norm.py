@@ -1,0 +1,36 @@
+"""`trainer.sync_batchnorm`, without losing what a network has built into its batch norm layers."""
+
+import sys
+
+from lightning.pytorch.plugins.layer_sync import TorchSyncBatchNorm
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from stoker.errors import UserError
+
+
+class SyncBatchNorm(TorchSyncBatchNorm):
+    """torch's converter would drop the activation that is inside timm's `BatchNormAct2d`."""
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        converted: dict[nn.Module, nn.Module] = {}  # A layer may be used in several places.
+        for path, layer in list(model.named_modules(remove_duplicate=False)):
+            if isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
+                model.set_submodule(path, converted.setdefault(layer, _synchronised(path, layer)))
+        return model
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        """Outside training these layers are plain batch norm, with weights of the same names."""
+        return model
+
+
+def _synchronised(path: str, layer: _BatchNorm) -> nn.Module:
+    forward, timm = type(layer).forward, sys.modules.get("timm.layers")
+    if forward is _BatchNorm.forward:
+        return nn.SyncBatchNorm.convert_sync_batchnorm(layer)
+    if timm and forward is timm.BatchNormAct2d.forward:
+        return timm.convert_sync_batchnorm(layer)
+    raise UserError(
+        f"trainer.sync_batchnorm=true would replace {path}, a {type(layer).__name__}, and lose its "
+        "own `forward`. Derive it from torch.nn.SyncBatchNorm, or set trainer.sync_batchnorm=false."
+    )

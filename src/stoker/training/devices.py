@@ -1,0 +1,82 @@
+"""Which devices `trainer.accelerator` and `trainer.devices` come to, and whether they work."""
+
+import re
+from typing import Any
+
+import torch
+
+from stoker.errors import UserError
+
+_SERVED_BY = {"cuda": ["cuda"], "gpu": ["cuda", "mps"], "mps": ["mps"]}
+
+
+def device_type(accelerator: str) -> str:
+    """The kind of device that `trainer.accelerator` comes to on this machine."""
+    if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
+        return "cuda"
+    return "mps" if accelerator != "cpu" and torch.backends.mps.is_available() else "cpu"
+
+
+def named_devices(devices: Any) -> list[int] | None:
+    """The devices' numbers, if `trainer.devices` lists them, as `[2,3]` and `"2,3"` do."""
+    if isinstance(devices, str):
+        return [*map(int, re.findall(r"[0-9]+", devices))] if "," in devices else None
+    return None if devices is None or isinstance(devices, int) else list(devices)
+
+
+def device_count(accelerator: str, devices: Any) -> int:
+    """How many devices of this machine `trainer.devices` asks for."""
+    if devices in ("auto", -1, "-1"):
+        return torch.cuda.device_count() if device_type(accelerator) == "cuda" else 1
+    if (named := named_devices(devices)) is not None:
+        return len(named)
+    return int(devices) if str(devices).isdecimal() else 0
+
+
+def first_device(accelerator: str, devices: Any) -> torch.device:
+    """The device of a task that runs in one process."""
+    refuse_if_absent(accelerator)
+    if (kind := device_type(accelerator)) != "cuda":
+        return torch.device(kind)
+    device = torch.device("cuda", (named_devices(devices) or [0])[0])
+    if device.index >= (found := torch.cuda.device_count()):
+        raise UserError(f"trainer.devices names GPU {device.index}, and there are {found}, from 0.")
+    refuse_if_unusable(device)
+    return device
+
+
+def refuse_if_absent(accelerator: Any) -> None:
+    if accelerator in _SERVED_BY and device_type(accelerator) not in _SERVED_BY[accelerator]:
+        raise UserError(
+            f"trainer.accelerator={accelerator}, and torch {torch.__version__} finds no such "
+            "device. task=doctor says why, and trainer=cpu trains without one."
+        )
+
+
+def refuse_if_unusable(device: torch.device) -> None:
+    """torch counts a GPU as available even if this build has no code for it."""
+    if device.type == "cuda" and (fault := cuda_fault(device)):
+        raise UserError(
+            f"torch {torch.__version__} cannot use {device}: {fault}. Its CUDA 13 build needs "
+            "compute capability 7.5, so for a V100 or a GTX 10xx install a CUDA 12.6 build. If the "
+            "GPU is full, choose another, as in trainer.devices=[1]. trainer=cpu needs none."
+        )
+
+
+def cuda_fault(device: torch.device) -> str | None:
+    if not torch.version.cuda:
+        return "it was built without CUDA"
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0].rstrip(".")
+    return None
+
+
+def auto_precision(device: str) -> str:
+    """Mixed precision pays on tensor cores and on CPUs that have bfloat16 instructions."""
+    if device != "cuda":
+        abilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # Older torch lacks it.
+        native = device == "cpu" and (abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+        return "bf16-mixed" if native else "32-true"
+    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
