@@ -1,5 +1,6 @@
 """Ways to start a run, and to look at what it made."""
 
+import copy
 import csv
 import json
 import os
@@ -7,6 +8,8 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,11 @@ import pytest
 import torch
 
 import stoker
+from stoker.config.check import check_config
+from stoker.config.compose import compose
+from stoker.config.plain import escaped
+from stoker.console import log_to_console
+from stoker.tasks import parts
 
 PROJECT = Path(__file__).resolve().parents[1]
 PLANTED = ("data=custom", "data.train._target_=own_data.Planted", "loader.batch_size=8")
@@ -23,6 +31,22 @@ TRAIN_PY = PROJECT / "train.py"
 def slow(*values):
     """A case of a parametrised test that the default suite leaves out."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def datamodule(root, *overrides):
+    """As `stoker.datamodule`. Composing takes longer than most tests, so they share its result."""
+    cfg = copy.deepcopy(composed(overrides))
+    if root:
+        cfg.data.root = escaped(str(root))
+    log_to_console()
+    return parts.make_datamodule(cfg)
+
+
+@cache
+def composed(overrides):
+    cfg = compose(overrides)
+    check_config(cfg)
+    return cfg
 
 
 def noise(height, width, seed=0):
@@ -73,6 +97,12 @@ def write(path, text, encoding="utf-8"):
     return path
 
 
+def swap(one, other):
+    aside = one.with_name("aside")
+    for source, target in ((one, aside), (other, one), (aside, other)):
+        source.rename(target)
+
+
 def doctor(*overrides):
     return stoker.run("task=doctor", *overrides)
 
@@ -106,13 +136,29 @@ def only_run():
 needs_gloo = pytest.mark.skipif(os.name == "nt", reason="gloo finds no network device under Wine")
 
 
-def checkpoint(name):
-    return torch.load(f"run/checkpoints/{name}.ckpt", weights_only=True)
+def checkpoint(name, run="run"):
+    return torch.load(f"{run}/checkpoints/{name}.ckpt", weights_only=True)
 
 
 def logged(metric):
     with open("run/metrics.csv", encoding="utf-8") as file:
         return [float(row[metric]) for row in csv.DictReader(file) if row[metric]]
+
+
+@contextmanager
+def files_limited_to(size):
+    """A full disk, as far as one file can tell."""
+    resource = pytest.importorskip("resource", reason="needs a limit on the size of files")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def result_of(run):
+    return json.loads(Path(run, "result.json").read_bytes())
 
 
 def stop(*overrides):

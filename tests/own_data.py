@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,20 +57,22 @@ class ByClass:
 
 
 class Planted(torch.utils.data.Dataset):
-    """Healthy, unless it is given a fault or a delay."""
+    """Healthy, unless it is given a fault, or one label for every sample."""
 
     classes = ("low", "high")
 
-    def __init__(self, start=0, fault=None, delay=0.0, suits_threads=False):
-        self.start, self.fault, self.delay, self.suits_threads = start, fault, delay, suits_threads
+    def __init__(self, start=0, fault=None, suits_threads=False, label=None):
+        self.label = np.array(label) if isinstance(label, list) else label
+        self.start, self.fault, self.suits_threads = start, fault, suits_threads
         self.targets = [n % 2 * (fault != "empty class") for n in range(40)]
+        if fault == f"absent on rank {os.environ.get('RANK')}":
+            raise FileNotFoundError("planted")
         self.hook = (lambda: None) if fault == "lambda" else None
 
     def __len__(self):
         return 40
 
     def __getitem__(self, item):
-        time.sleep(self.delay)
         if self.fault == "killed":
             os._exit(9) if os.name == "nt" else os.kill(os.getpid(), signal.SIGKILL)
         if self.fault == "unreadable" and item == 33:
@@ -83,14 +84,19 @@ class Planted(torch.utils.data.Dataset):
             values += torch.rand(())
         if self.fault == "state":
             values += os.getpid() % 1000 / 1000
-        return values * (255 if self.fault == "raw" else 1), self.targets[item]
+        label = self.targets[item] if self.label is None else self.label
+        return values * (255 if self.fault == "raw" else 1), label
 
 
-class SlowNet(torch.nn.Linear):
-    def __init__(self, num_classes, delay=0.0):
-        super().__init__(4, num_classes)
-        self.delay = delay
+class Classes(torch.utils.data.Dataset):
+    """So many classes, of two samples and of three."""
 
-    def forward(self, inputs):
-        time.sleep(self.delay)
-        return super().forward(inputs.flatten(1))
+    def __init__(self, count):
+        self.classes = [f"class {number}" for number in range(count)]
+        self.targets = [*range(count), *range(count), *range(0, count, 2)]
+
+    def __len__(self):
+        return len(self.targets)
+
+    def __getitem__(self, item):
+        return torch.tensor([item / 100]), self.targets[item]

@@ -1,5 +1,6 @@
 """Fetchers and transforms that tests send to workers. Spawned workers import this file."""
 
+import atexit
 import os
 import random
 import signal
@@ -78,3 +79,23 @@ def fail_on_rank(rank):
     from lightning.pytorch.callbacks import LambdaCallback
 
     return LambdaCallback(on_before_backward=lambda trainer, *_: 1 / (trainer.global_rank != rank))
+
+
+def hang_at_exit():
+    """As NCCL's process group does when Lightning destroys it while other ranks still wait."""
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    return LambdaCallback(on_train_start=lambda *_: atexit.register(time.sleep, 3600))
+
+
+def note_cores():
+    """Writes down which cores a thread that builds a cache may use, and how many such there are."""
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    from stoker.loading.host import node_cores
+    from stoker.loading.parallel import in_parallel
+
+    [cpus] = in_parallel(os.sched_getaffinity, 1, threads=1, chunk=1, label="")
+    text = f"{sorted(os.sched_getaffinity(0))} {sorted(cpus)} {node_cores()}"
+    Path(f"cores-{os.environ['RANK']}").write_text(text, encoding="ascii")
+    return LambdaCallback()

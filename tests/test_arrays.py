@@ -8,16 +8,14 @@ import torch
 import stoker
 from stoker import UserError
 
-from fixtures import slow
+from fixtures import datamodule, slow
 
 X = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
 Y = (X[:, 0] > 0).astype(np.int64)
 
 
 def rows(root, *overrides, split="train"):
-    data = stoker.datamodule(
-        "data=arrays", f"data.root={root}", "data.val_share=0", "sampler=sequential", *overrides
-    )
+    data = datamodule(root, "data=arrays", "data.val_share=0", "sampler=sequential", *overrides)
     batches = list(data.loaders[split])
     data.close()
     return data, *(
@@ -118,6 +116,7 @@ def test_faults_are_named(tmp_path, arrays, message):
         rows(save(tmp_path / "a.npz", **arrays))
 
 
+@pytest.mark.slow
 def test_classes_values_and_images_all_train(tmp_path):
     def score(metric, *overrides, **arrays):
         root = save(tmp_path / "a.npz", **arrays)

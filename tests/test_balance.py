@@ -126,6 +126,7 @@ def test_scores_agree_with_torchmetrics(pairs):
 
 @pytest.mark.filterwarnings("error:Glyph")
 @pytest.mark.plots
+@pytest.mark.slow
 def test_plots_of_many_classes_show_no_empty_boxes():
     names = [f"类别{number}" for number in range(99)] + ["\U0010fffd\U000e0fff"]
     metric = ClassScores(100)

@@ -1,5 +1,6 @@
 import os
 import pickle
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stoker import UserError
 from stoker.loading.cache import CacheUnavailable, entry_name, open_or_build
 from stoker.loading.parallel import in_parallel
 
-from fixtures import noise, write
+from fixtures import files_limited_to, noise, write
 
 ARRAYS = [noise(40, 50, seed) for seed in range(20)]
 
@@ -93,16 +95,9 @@ def test_parallel_work_keeps_its_order(count, threads, chunk):
     assert list(made) == [str(n) for n in range(count)]
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs a limit on the size of files")
 def test_a_disk_that_fills_during_the_build_keeps_whole_rows(tmp_path):
-    import resource
-
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
-    try:
+    with files_limited_to(50_000):
         entry = open_or_build(tmp_path / "entry", lambda: iter(ARRAYS), lambda: 0, budget=np.inf)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert entry.rows == 6 and np.array_equal(entry.take(np.arange(6)), ARRAYS[:6])
 
 
@@ -117,3 +112,25 @@ def test_stale_entries_go_but_not_one_in_use_or_a_strangers_folder(tmp_path):
     later = [entry("a", version).folder for version in range(1, 9)]
     assert [folder.exists() for folder in later] == [False] * 4 + [True] * 4
     assert in_use.folder.exists() and other.exists() and mine.exists() and not old.exists()
+
+
+def test_an_entry_that_no_longer_holds_goes_on_serving_the_run_that_has_it(tmp_path):
+    def rebuild(arrays):
+        valid = lambda entry: np.array_equal(entry[0], arrays[0])  # noqa: E731
+        return open_or_build(tmp_path / "entry", lambda: iter(arrays), lambda: 0, valid)
+
+    first, second = rebuild(ARRAYS), rebuild(ARRAYS[::-1])
+    for entry, arrays in ((first, ARRAYS), (second, ARRAYS[::-1])):
+        for process in (entry, pickle.loads(pickle.dumps(entry))):
+            assert np.array_equal(process.take(np.arange(20)), arrays)
+    assert rebuild(ARRAYS[::-1]).stamps == second.stamps  # It is found, and not built again.
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not let a mapped file be deleted")
+def test_a_run_keeps_a_deleted_entry_and_a_new_worker_never_takes_another_for_it(tmp_path):
+    entry = build(tmp_path / "entry")
+    shutil.rmtree(entry.folder)
+    build(tmp_path / "entry", ARRAYS[1:])
+    assert np.array_equal(entry.take(np.arange(20)), ARRAYS)
+    with pytest.raises(UserError, match="deleted or changed while this run used it"):
+        pickle.loads(pickle.dumps(entry))

@@ -11,7 +11,7 @@ import pytest
 
 from stoker.config.compose import CONF, options
 
-from fixtures import PLANTED, TRAIN_PY, python, slow, write
+from fixtures import PLANTED, TRAIN_PY, python, write
 
 
 def test_help_lists_every_option_without_importing_torch():
@@ -31,9 +31,10 @@ def test_help_lists_every_option_without_importing_torch():
     [
         (["loader=windows_save"], "Did you mean loader=windows_safe?"),
         (["-m", "sed=1,2"], "Did you mean seed?"),
-        slow(["data=arrays", "data.root=nowhere"], "data.root=nowhere does not exist"),
+        (["data=arrays", "data.root=nowhere"], "data.root=nowhere does not exist"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_exits_2_with_no_traceback(arguments, message):
     ran = python(TRAIN_PY, *arguments)
     assert ran.returncode == 2
@@ -74,6 +75,7 @@ def test_before_installation_it_says_how_to_install():
     assert ran.returncode == 2 and "pip install -c constraints.txt -e ." in ran.stderr
 
 
+@pytest.mark.slow
 def test_own_options_are_listed_and_a_hidden_one_is_pointed_out():
     write(Path("conf/loader/mine.yaml"), "# All my own.\ndefaults: [auto]")
     write(Path("conf/loader/single.yaml"), "defaults: [auto]")

@@ -1,11 +1,18 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import stoker
 from stoker import UserError
 from stoker.config.check import check_config
 from stoker.config.compose import CONF, compose, options
+from stoker.config.monitor import mode_of
 from stoker.config.overrides import quote_override
+
+from fixtures import slow
 
 PATHS = [
     "数据/猫",
@@ -95,3 +102,37 @@ def test_mistakes_are_explained(override, message):
     with pytest.raises(UserError) as raised:
         check_config(compose(["data=arrays", override]))
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("metric", "mode"),
+    [
+        *((name, "min") for name in ("val_loss", "val/mae", "val_dice_loss", "val_top5_error")),
+        *(
+            (name, "max")
+            for name in ("val_accuracy", "val/acc", "val_macro_f1", "val_acc5", "mIoU")
+        ),
+        *((name, None) for name in ("val_score", "val_neg_loss", "val_glossary")),
+    ],
+)
+def test_a_metrics_name_gives_its_direction(metric, mode):
+    assert mode_of(metric) == mode
+
+
+def test_an_unknown_direction_is_asked_for_and_a_typed_one_is_obeyed(capsys):
+    with pytest.raises(UserError, match=r"val_score does not say.*monitor\.mode=min or"):
+        stoker.datamodule("data=projectiles", "monitor.metric=val_score")
+    typed = compose(["data=projectiles", "monitor.mode=max"])
+    check_config(typed)
+    assert typed.monitor.mode == "max" and "the worst val_mae" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["d${seed}", slow("${oops}")])
+def test_a_path_that_looks_like_an_interpolation_is_the_one_trained_on(name):
+    for folder, labels in {name: ["right", "too"], "d0": ["other", "data"]}.items():
+        Path(folder).mkdir()
+        np.savez(f"{folder}/a.npz", x=np.arange(20.0)[:, None], y=labels * 10)
+    command = ("data=arrays", f"data.root={name}", "model.width=4", "trainer.max_epochs=1")
+    assert stoker.run(*command, "run_dir=r")["data"]["classes"] == ["right", "too"]
+    for again in (["resume=r", "trainer.max_epochs=2"], ["task=eval", "checkpoint=r"]):
+        assert stoker.run(*again)["data"]["classes"] == ["right", "too"]

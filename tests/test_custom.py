@@ -8,6 +8,7 @@ import torch
 import stoker
 from stoker import UserError
 
+from fixtures import PLANTED, slow
 from own_data import Points
 
 POINTS = ("data=custom", "data.train._target_=own_data.Points", "loader.batch_size=8")
@@ -30,7 +31,7 @@ def epoch(loader):
     return torch.cat([inputs for inputs, _ in loader])
 
 
-@pytest.mark.parametrize("loader", ["auto", "windows_safe", "notebook"])
+@pytest.mark.parametrize("loader", ["auto", slow("windows_safe"), "notebook"])
 def test_random_datasets_and_samplers_repeat_under_every_engine(custom, loader):
     sampler = "data.sampler=torch.utils.data.RandomSampler"
     inline = custom("loader=single", sampler).train_dataloader()
@@ -126,3 +127,18 @@ def test_a_dataset_from_a_notebook_cell_gets_threads_or_the_reason_why_not(
     assert (data.settings.engine, data.settings.num_workers > 0) == ("threads", suits_threads)
     assert suits_threads or "suits_threads = True" in data.settings.describe()
     assert len(epoch(data.train_dataloader())) > 1
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [
+        (2, "the label 2, and with 2 classes"),
+        (-1, "the label -1,"),
+        (0.5, r"the label 0\.5,"),
+        ("high", r"labels such as .'high'"),
+        ("[0, 1]", r"labels of the shape \[2\]"),
+    ],
+)
+def test_a_label_that_is_no_class_number_is_named(label, message):
+    with pytest.raises(UserError, match=message):
+        stoker.run(*PLANTED, "loader=single", f"+data.train.label={label}")

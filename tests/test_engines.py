@@ -139,6 +139,7 @@ def test_a_killed_worker_is_reported_with_the_samples_path(loaders):
             raise
 
 
+@pytest.mark.slow
 def test_timeout_names_the_sample_that_a_thread_hangs_on(loaders):
     release = threading.Event()
     with pytest.raises(TimeoutError, match=r"loader\.timeout=0\.5.*sample-5\.jpg"):

@@ -18,6 +18,7 @@ from fixtures import PLANTED, TRAIN_PY, checkpoint, logged, python, write
 RUN = (*PLANTED, "loader=single", "model.width=8", "run_dir=run")
 
 
+@pytest.mark.slow
 def test_early_stopping_holds_after_a_resume_until_it_is_given_more_patience(capsys):
     command = (*RUN, "optim.lr=0", "callbacks=early_stopping", "resume=auto")
     for _ in range(2):
@@ -48,6 +49,7 @@ def test_debug_takes_a_few_steps_with_no_workers():
 
 
 @pytest.mark.parametrize("preset", ["cpu", "ddp", "gpu", "mps"])
+@pytest.mark.slow
 def test_a_trainer_preset_trains_or_names_the_missing_device(preset):
     present = {"gpu": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     command = (*RUN, f"trainer={preset}", "trainer.max_epochs=1")
@@ -79,6 +81,7 @@ def test_compiling_with_no_compiler_is_explained(tmp_path):
     assert ran.returncode == 2 and "compile=false" in ran.stderr, ran.stderr
 
 
+@pytest.mark.slow
 def test_each_start_of_a_run_is_recorded():
     stoker.run(*RUN, "trainer.max_epochs=1", "data.root=my data")
     stoker.run("resume=run", "trainer.max_epochs=2")

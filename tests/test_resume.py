@@ -1,6 +1,8 @@
 import os
+import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,7 +12,10 @@ from stoker import UserError
 from fixtures import (
     PLANTED,
     assert_resumes_exactly,
+    files_limited_to,
+    result_of,
     same_weights,
+    slow,
     stop,
     stopping_at,
     table,
@@ -35,6 +40,7 @@ def test_a_run_that_is_stopped_at_each_step_ends_with_the_same_weights(overrides
     assert_resumes_exactly([*PLANTED, *noisy, *overrides], stops)
 
 
+@pytest.mark.slow
 def test_auto_starts_and_then_continues_and_a_named_run_never_starts():
     Path("empty").mkdir()
     for missing in ("empty", "nowhere"):
@@ -60,6 +66,7 @@ def test_auto_starts_and_then_continues_and_a_named_run_never_starts():
         ("optim.lr=1", r"optim\.lr from 0\.001 to 1"),
     ],
 )
+@pytest.mark.slow
 def test_a_change_that_would_break_the_run_is_refused_and_leaves_it_be(change, message):
     stoker.run(*SMALL, "run_dir=r")
     before = {
@@ -85,23 +92,66 @@ def test_a_nan_stops_the_run_and_spares_the_last_good_checkpoint(monkeypatch):
     assert all(value.isfinite().all() for value in weights("r").values())
 
 
-@pytest.mark.skipif(os.name == "nt", reason="needs a limit on the size of files")
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_previous_checkpoint_whole():
-    import resource
-
     stoker.run(*SMALL, "run_dir=whole")
     stop(*SMALL, "run_dir=r", stopping_at(2))
-    before, limits = (
-        Path("r/checkpoints/last.ckpt").read_bytes(),
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-    )
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
-    try:
-        with pytest.raises(UserError, match=r"cannot be saved.*resume="):
-            stoker.run("resume=r")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    before = Path("r/checkpoints/last.ckpt").read_bytes()
+    with files_limited_to(len(before) // 2), pytest.raises(UserError, match=r"be saved.*resume="):
+        stoker.run("resume=r")
     assert os.listdir("r/checkpoints") == ["last.ckpt"]
     assert Path("r/checkpoints/last.ckpt").read_bytes() == before
     stoker.run("resume=r")
     assert same_weights("whole", "r")
+
+
+def test_the_advice_after_a_failed_first_save_works():
+    with files_limited_to(100_000), pytest.raises(UserError, match="same command") as raised:
+        stoker.run(*SMALL, "run_dir=r")
+    assert not os.listdir("r/checkpoints")
+    advice = str(raised.value).rpartition("with ")[2].split()
+    assert stoker.run(*SMALL, "run_dir=r", *advice)["status"] == "finished"
+
+
+def with_validation(labels):
+    """A run on arrays, whose validation split has these labels."""
+    x, y = np.float32([[0], [1]] * 20), [0, 1] * 20
+    np.savez("a.npz", x_train=x, y_train=y, x_val=x[:4], y_val=labels)
+    return "data=arrays", "data.root=a.npz", "model.width=8", "optim.lr=0.05", "loader.batch_size=8"
+
+
+@pytest.mark.parametrize("epochs", [4, slow(6)])
+def test_a_resume_scores_the_best_on_validation_as_it_is_now(capsys, epochs):
+    command = (*with_validation([0, 1, 0, 1]), "callbacks=early_stopping", "trainer.max_epochs=4")
+    assert stoker.run(*command, "run_dir=r")["monitor"]["value"] == 1
+    with_validation([1, 0, 1, 1])
+    result = stoker.run("resume=r", f"trainer.max_epochs={epochs}")
+    assert "val_accuracy from 1.0000 to 0.2500" in capsys.readouterr().err
+    assert (result["monitor"]["value"], result["best_epoch"]) == (0.25, epochs)
+    assert result["per_class"]["recall"] == {"0": 0, "1": pytest.approx(1 / 3)}
+    assert stoker.run("resume=r")["metrics"] == result["metrics"]
+    assert "other scores" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("epochs", [2, slow(3)])
+def test_a_resume_with_no_best_checkpoint_says_so_and_chooses_anew(capsys, epochs):
+    worst_first = ("monitor.metric=val_loss", "monitor.mode=max", "trainer.max_epochs=2")
+    assert stoker.run(*with_validation([0, 1, 0, 1]), *worst_first, "run_dir=r")["best_epoch"] == 1
+    os.remove("r/checkpoints/best.ckpt")
+    result = stoker.run("resume=r", f"trainer.max_epochs={epochs}")
+    assert "best.ckpt is missing" in capsys.readouterr().err
+    scored = stoker.run("task=eval", "checkpoint=r")["metrics"]["val_loss"]
+    assert (result["best_epoch"], result["monitor"]["value"]) == (2, pytest.approx(scored))
+
+
+def test_a_checkpoint_with_a_damaged_block_is_refused_by_every_task():
+    stoker.run(*SMALL, "run_dir=r")
+    path = Path("r/checkpoints/best.ckpt")
+    with zipfile.ZipFile(path) as archive:
+        start = max(archive.infolist(), key=lambda member: member.file_size).header_offset + 200
+    data = path.read_bytes()
+    path.write_bytes(data[:start] + bytes(4096) + data[start + 4096 :])
+    for command in (["task=eval", "checkpoint=r"], ["resume=r"], [*SMALL, "checkpoint=r"]):
+        with pytest.raises(UserError, match=r"best\.ckpt cannot be opened.*damaged"):
+            stoker.run(*command)
+    assert result_of("r")["status"] == "finished"

@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from stoker import UserError
-from stoker.config.compose import CONF, compose, options
+from stoker.config.compose import CONF, options
 from stoker.loading.host import Host, cgroup_free_ram, cgroup_quotas, detect_host, share_of_cores
 from stoker.loading.settings import LoaderRequest, Workload, resolve
 from stoker.tasks.parts import build
+
+from fixtures import composed
 
 GB = 10**9
 LINUX = Host("Linux", ("fork", "spawn", "forkserver"), 32, 64 * GB, 32 * GB, "cuda")
@@ -20,7 +22,7 @@ BUILT_IN, PYTHON = Workload(True, 10_000_000), Workload(False, 10_000_000)
 
 
 def settings(*overrides, host=LINUX, workload=BUILT_IN):
-    return resolve(build(compose(overrides), "loader"), host, workload)
+    return resolve(build(composed(("data=arrays", *overrides)), "loader"), host, workload)
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,15 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
+from stoker.console import log_to_console
 from stoker.reports.ranking import Job, Ranking
 from stoker.reports.sweep import report_sweep
 
-from fixtures import PLANTED, TRAIN_PY, python, table
+from fixtures import PLANTED, TRAIN_PY, python, result_of, table
 
 SHORT = (*PLANTED, "trainer.max_epochs=1", "run_dir=扫 1")
 
@@ -55,9 +57,32 @@ def test_other_sweeps_rank_by_the_metric_averaged_over_seeds():
     assert ranks(*single) == [("2", 1), ("1", 2), ("0", 2)]
 
 
-def test_swept_text_stays_text(capsys):
-    from stoker.console import log_to_console
+@pytest.mark.parametrize(
+    ("jobs", "answer"),
+    [
+        (
+            [job(n, f"loader.num_workers={n}", workers=n, rate=100 + n) for n in (4, 2, 1)],
+            "all 3 are within noise of each other\nkeep    loader.num_workers=1 (the simplest",
+        ),
+        (
+            [job(n, f"optim.lr={n}", score=s) for n, s in enumerate([0.1, 0.9, 0.901])],
+            "the best 2 are within noise of each other\nkeep    optim.lr=1 (the first",
+        ),
+        (
+            [job(n, f"optim.lr={n}", score=1 + n, metric="val_loss", mode="min") for n in (0, 1)],
+            "leader  optim.lr=0 (its lead may be noise",
+        ),
+    ],
+    ids=["speeds", "accuracies", "losses of one seed"],
+)
+def test_no_winner_is_named_on_a_tie_or_with_unknown_noise(jobs, answer, capsys):
+    log_to_console()
+    report_sweep(jobs, Path())
+    said = capsys.readouterr().out
+    assert answer in said and "winner" not in said
 
+
+def test_swept_text_stays_text(capsys):
     log_to_console()
     report_sweep([job(0, "data.root='=[red] $a$ b'", score=0.9), job(1, "data.root=猫")], Path())
     assert "=[red] $a$ b" in capsys.readouterr().out
@@ -101,3 +126,20 @@ def test_the_table_works_with_other_launchers(launcher):
     rows = {row["loader.num_workers"]: row for row in table("扫 1/sweep.csv")}
     assert rows["0"]["resolved_to"] == "no workers" and "x 1, 2 ahead" in rows["1"]["resolved_to"]
     assert json.loads(Path("扫 1/1/result.json").read_bytes())["status"] == "finished"
+
+
+@pytest.mark.slow
+def test_a_job_that_finished_on_other_data_is_run_anew_or_marked():
+    def sweep(labels):
+        np.savez("a.npz", x=np.arange(30.0)[:, None], y=np.resize(labels, 30))
+        command = ("data=arrays", "data.root=a.npz", "trainer.max_epochs=1", "run_dir=s")
+        ran = python(TRAIN_PY, "-m", *command)
+        assert ran.returncode == 0, ran.stderr
+        return ran.stderr, [(row["job"], row["note"]) for row in table("s/sweep.csv")]
+
+    assert sweep([0, 1]) == ("", [("0", "")])
+    warned, rows = sweep([1, 0])
+    assert "have been copied or changed" in warned and rows == [("0", "0 may be out of date")]
+    warned, rows = sweep([0, 1, 2])
+    assert "run anew" in warned and rows == [("1", "")]
+    assert [len(result_of(f"s/{job}")["data"]["classes"]) for job in "01"] == [2, 3]

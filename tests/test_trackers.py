@@ -30,6 +30,7 @@ def stop_and_resume(*logger):
     return yaml.safe_load(Path("r/config.yaml").read_bytes())["run_id"]
 
 
+@pytest.mark.slow
 def test_csv_has_the_rate_of_the_schedule():
     stop_and_resume("logger=csv")
     rates = {int(row["step"]): float(row["lr"]) for row in table("r/metrics.csv") if row["lr"]}

@@ -10,7 +10,7 @@ import pytest
 import stoker
 from stoker import UserError
 
-from fixtures import PLANTED, checkpoint
+from fixtures import PLANTED, checkpoint, logged
 
 
 def train(*overrides):
@@ -30,6 +30,7 @@ def train(*overrides):
         (("loader.drop_last=true",), 8),
     ],
 )
+@pytest.mark.slow
 def test_the_schedule_ends_with_the_run(overrides, steps):
     assert {"val_accuracy", "test_accuracy"} <= set(train(*overrides)["metrics"])
     assert checkpoint("last")["global_step"] == steps
@@ -37,6 +38,7 @@ def test_the_schedule_ends_with_the_run(overrides, steps):
 
 
 @pytest.mark.parametrize("override", ["data.val_share=0", "trainer.limit_val_batches=0"])
+@pytest.mark.slow
 def test_without_validation_the_final_weights_are_tested(override):
     result = train(override)
     assert result["best_epoch"] is None
@@ -85,3 +87,22 @@ def test_runs_leave_no_thread_process_or_open_file_behind():
     folders |= both_engines() | both_engines()
     assert all(now <= before for now, before in zip(held(), level, strict=True)), (level, held())
     assert len(folders) == 6
+
+
+def test_the_mode_follows_the_metric_for_the_best_and_for_early_stopping():
+    result = train("monitor.metric=val_loss", "callbacks=early_stopping", "data.val_share=0.5")
+    assert result["monitor"]["mode"] == "min"
+    assert result["monitor"]["value"] == pytest.approx(min(logged("val_loss")))
+    states = checkpoint("last")["callbacks"]
+    [stopping] = [state for name, state in states.items() if name.startswith("EarlyStop")]
+    assert stopping["best_score"] == pytest.approx(min(logged("val_loss")))
+
+
+def test_an_epoch_that_is_not_validated_shows_no_validation_score(capsys):
+    train("trainer.max_epochs=3", "+trainer.check_val_every_n_epoch=2")
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("epoch")]
+    assert [("train_loss" in line, "val_loss" in line) for line in lines] == [
+        (True, False),
+        (True, True),
+        (True, False),
+    ]

@@ -1,7 +1,6 @@
 import pytest
 
-import stoker
-
+from fixtures import datamodule
 from image_fixtures import write_dataset
 
 
@@ -18,10 +17,9 @@ def load():
 
     def make(root, *overrides):
         base = ["data=image_folder", "data.image_size=16", "loader.batch_size=8"]
-        base += ["model=cifar_resnet", *([f"data.root={root}"] if root else [])]
-        made.append(stoker.datamodule(*base, *overrides))
+        made.append(datamodule(root, *base, "model=cifar_resnet", *overrides))
         return made[-1]
 
     yield make
-    for datamodule in made:
-        datamodule.close()
+    for data in made:
+        data.close()

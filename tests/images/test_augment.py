@@ -1,5 +1,7 @@
 """The built-in transforms, with torchvision's as the reference."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,7 @@ from stoker.images.augment import Augment
 from stoker.images.crops import CenterCrop, PadCrop, RandomResizedCrop
 from stoker.images.resize import resize_into
 
-from fixtures import noise
+from fixtures import datamodule, noise, slow
 from image_fixtures import smooth
 
 
@@ -155,17 +157,17 @@ def test_normalising_equals_torchvisions(channels_last, count):
 
 def test_color_jitter_zero_turns_it_off_and_the_loaders_batch_is_left_alone(load, pets):
     for strength in (0, 0.4):
-        datamodule = load(pets, f"augment.color_jitter={strength}")
-        batch = next(iter(datamodule.train_dataloader()))
-        train, val = (datamodule.prepare_batch(batch, train)["image"] for train in (True, False))
+        data = load(pets, f"augment.color_jitter={strength}")
+        batch = next(iter(data.train_dataloader()))
+        train, val = (data.prepare_batch(batch, train)["image"] for train in (True, False))
         assert torch.equal(train, val) == (strength == 0)
         assert batch["image"].dtype == torch.uint8
 
 
 @pytest.mark.parametrize("size", [16, 70])
 def test_on_device_ends_at_the_image_size(load, pets, size):
-    datamodule = load(pets, "augment=on_device", f"data.image_size={size}")
-    batch = datamodule.prepare_batch(next(iter(datamodule.train_dataloader())), train=True)
+    data = load(pets, "augment=on_device", f"data.image_size={size}")
+    batch = data.prepare_batch(next(iter(data.train_dataloader())), train=True)
     assert batch["image"].shape == (8, 3, size, size)
 
 
@@ -237,3 +239,18 @@ def test_only_small_uncached_images_count_as_much_python(load, pets):
     assert load(pets, "data.cache=none", "data.store_size=null").workload.much_python
     assert not load(pets).workload.much_python
     assert not load(pets, "data.cache=none", "data.image_size=224").workload.much_python
+
+
+@pytest.mark.parametrize("dataset", ["Attribute", *map(slow, ["Global", "Wrapped", "subset"])])
+@pytest.mark.parametrize(
+    "way", ["loader.persistent_workers=false", slow("loader.start_method=spawn")]
+)
+def test_albumentations_in_a_users_dataset_draws_anew_and_alike_in_every_engine(dataset, way):
+    def three_epochs(*overrides):
+        given = ("data=custom", f"data.train._target_=own_tiles.{dataset}", "data.val_share=0")
+        with closing(datamodule(None, *given, "loader.batch_size=2", *overrides)) as data:
+            return torch.cat([images for _ in range(3) for images, _ in data.train_dataloader()])
+
+    inline = three_epochs("loader=single")
+    assert len(inline.unique(dim=0)) == 24
+    assert torch.equal(inline, three_epochs("loader.num_workers=2", way))

@@ -18,6 +18,7 @@ from stoker import UserError
 from stoker.images.sample import generate_sample
 from stoker.loading import download
 
+from fixtures import datamodule
 from image_fixtures import write_tree
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 3072), np.uint8)
@@ -84,9 +85,9 @@ def test_official_files_give_their_pixels_and_labels(tmp_path, name, form):
     (tmp_path / "unpacked/cifar-batches").mkdir(parents=True)
     for file, data in edition(name).items():
         (tmp_path / "unpacked/cifar-batches" / file).write_bytes(data)
-    datamodule = cifar(f"data.root={tmp_path / form}")
-    assert (datamodule.summary.name, datamodule.classes) == (f"cifar{name.split('-')[0]}", NAMES)
-    batch = next(iter(datamodule.test_dataloader()))
+    data = datamodule(tmp_path / form, "data=cifar", "loader=single")
+    assert (data.summary.name, data.classes) == (f"cifar{name.split('-')[0]}", NAMES)
+    batch = next(iter(data.test_dataloader()))
     assert torch.equal(batch["image"], torch.from_numpy(PIXELS).view(20, 3, 32, 32))
     assert batch["label"].tolist() == LABELS
 
@@ -168,6 +169,7 @@ def test_a_server_that_never_answers_times_out(monkeypatch):
             cifar(url, "data.allow_sample=false")
 
 
+@pytest.mark.slow
 def test_the_sample_is_announced_at_the_start_at_the_end_and_in_the_result(server, capsys):
     server.status = 503
     result = stoker.run("data=cifar", server.url, "experiment=smoke", "model.width=4")
@@ -184,6 +186,7 @@ def test_a_missing_root_never_falls_back(server):
     assert server.requests == 0
 
 
+@pytest.mark.slow
 def test_the_sample_cannot_be_solved_by_a_linear_model():
     splits = generate_sample("").splits
     train, test = (

@@ -212,3 +212,24 @@ def test_the_quick_way_for_jpegs_gives_pillows_pixels(
     )
     by_pillow = decoding._pixels(Image.open(file), store_size, 120)
     assert np.array_equal(decoding._plain_jpeg(file.getvalue(), store_size, 120), by_pillow)
+
+
+def test_a_jpeg_with_411_sampling_turned_on_its_side_gives_pillows_pixels(tmp_path):
+    """4:4:1 has the same blocks as 4:1:1, so its file is one with the header's axes swapped."""
+    sampling = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_411]
+    data = bytearray(cv2.imencode(".jpg", smooth(64, 64), sampling)[1])
+    luma = data.index(b"\xff\xc0") + 11
+    assert data[luma] == 0x41
+    data[luma] = 0x14
+    (tmp_path / "a.jpg").write_bytes(data)
+    assert np.array_equal(read(tmp_path / "a.jpg"), Image.open(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+def test_our_limit_on_size_decides_and_pillows_stays_on_for_others(tmp_path, monkeypatch, suffix):
+    assert Image.MAX_IMAGE_PIXELS is not None
+    path = write_turned(tmp_path / f"a.{suffix}", 3)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    assert read(path).shape == PHOTO.shape and decoding.is_image(path.rename(tmp_path / "a"))
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(tmp_path / "a")

@@ -1,28 +1,103 @@
+"""The CUDA tests. `benchmarks/gpu.py --device cpu` runs those that can on the CPU, so none rots."""
+
+import os
+
 import pytest
 import torch
 
 import stoker
 from stoker.loading.batch import to_device
 
+from fixtures import doctor, failed, predict, same_weights, stop, stopping_at
 from image_fixtures import TINY_RUN
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+DEVICE = os.environ.get("STOKER_TEST_DEVICE", "cuda")
+IS_CUDA, GPUS = DEVICE == "cuda", torch.cuda.device_count()
+ON_DEVICE = f"trainer.accelerator={DEVICE}"
+pytestmark = pytest.mark.skipif(IS_CUDA and not GPUS, reason="needs a CUDA GPU")
+needs_two = pytest.mark.skipif(not IS_CUDA or GPUS < 2, reason="needs two CUDA GPUs")
+
+
+def train(pets, *overrides):
+    return stoker.run(f"data.root={pets}", *TINY_RUN, "trainer.max_epochs=2", ON_DEVICE, *overrides)
 
 
 @pytest.mark.parametrize("engine", ["threads", "processes"])
 @pytest.mark.parametrize("augment", ["imagenet", "on_device"])
 def test_pinned_batches_are_prepared_on_the_gpu_as_on_the_cpu(load, pets, engine, augment):
-    datamodule = load(pets, f"loader.engine={engine}", f"augment={augment}")
-    for batch in datamodule.train_dataloader():
-        assert batch["image"].is_pinned()
-        on_gpu = datamodule.prepare_batch(to_device(batch, torch.device("cuda", 0)), train=True)
-        on_cpu = datamodule.prepare_batch(batch, train=True)
-        assert torch.allclose(
-            on_gpu["image"].cpu(), on_cpu["image"], atol=0.02
-        )  # A CPU jitters bytes.
+    data = load(pets, f"loader.engine={engine}", f"augment={augment}", ON_DEVICE)
+    for batch in data.train_dataloader():
+        assert batch["image"].is_pinned() == IS_CUDA
+        on_gpu = data.prepare_batch(to_device(batch, torch.device(DEVICE)), train=True)
+        on_cpu = data.prepare_batch(batch, train=True)  # A CPU jitters bytes.
+        assert torch.allclose(on_gpu["image"].cpu(), on_cpu["image"], atol=0.02)
+
+
+def test_batches_that_are_copied_while_the_gpu_is_busy_arrive_whole(load, pets):
+    data, device = load(pets, "loader.num_workers=2", ON_DEVICE), torch.device(DEVICE)
+    work, sums, expected = torch.rand(2048 if IS_CUDA else 8, 2048, device=device), [], []
+    for batch in (batch for _ in range(10) for batch in data.train_dataloader()):
+        expected.append(int(batch["image"].sum()))
+        moved = to_device(batch, device)
+        work @ work.T  # Python runs ahead, and its buffers are used again meanwhile.
+        sums.append(moved["image"].sum())
+    assert torch.stack(sums).tolist() == expected
 
 
 def test_a_run_on_the_gpu_uses_mixed_precision(pets, capsys):
-    result = stoker.run(f"data.root={pets}", "trainer.max_epochs=8", *TINY_RUN)
-    assert result["loader"]["pin_memory"]
-    assert "16-mixed" in capsys.readouterr().out
+    result = train(pets, "trainer.max_epochs=8")
+    assert (result["loader"]["pin_memory"], result["metrics"]["test_accuracy"]) == (IS_CUDA, 1)
+    assert not IS_CUDA or "16-mixed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"] if IS_CUDA else ["bf16-true"])
+def test_other_precisions_train_and_clip_gradients(pets, precision):
+    given = (f"trainer.precision={precision}", "optim=adamw", "trainer.gradient_clip_val=1")
+    assert 0 < train(pets, *given)["metrics"]["test_loss"] < 2
+
+
+def test_scores_and_predictions_are_those_of_the_cpu(pets):
+    result = train(pets, "model.width=32", "run_dir=r")
+    again = stoker.run("task=eval", "checkpoint=r", "trainer=cpu")["metrics"]
+    assert result["metrics"]["test_loss"] == pytest.approx(again["test_loss"], rel=1e-4)
+    tables = (predict("r", pets / "test", device) for device in (ON_DEVICE, "trainer=cpu"))
+    on_gpu, on_cpu = ([float(row["score"]) for row in rows] for rows in tables)
+    assert on_gpu == pytest.approx(on_cpu, abs=2e-5)  # TF32 would be ten times as far off.
+
+
+def test_with_deterministic_kernels_a_run_resumes_exactly(pets):
+    command = (f"data.root={pets}", *TINY_RUN, "model.dropout=0.3", "trainer.max_epochs=2")
+    command += (ON_DEVICE, "+trainer.deterministic=warn")
+    try:
+        stoker.run(*command, "run_dir=whole")
+        stop(*command, "run_dir=cut", stopping_at(7))
+        stoker.run("resume=cut")
+    finally:
+        torch.use_deterministic_algorithms(False)  # Lightning sets it for the whole process.
+    assert same_weights("whole", "cut")
+
+
+@pytest.mark.parametrize("loader", ["notebook", "dali"])
+def test_the_doctor_finds_no_fault(pets, loader):
+    if loader == "dali":
+        pytest.importorskip("nvidia.dali")
+    assert not failed(doctor(f"data.root={pets}", *TINY_RUN, f"loader={loader}", ON_DEVICE))
+
+
+def test_bench_times_the_transfer(pets):
+    assert train(pets, "task=bench", "task.seconds=0.5")["bench"]["stage_s"]["transfer"] > 0
+
+
+@needs_two
+def test_predict_takes_the_named_gpu(pets):
+    train(pets, "run_dir=r")
+    predictor = stoker.load("r", "trainer.devices=[1]")
+    assert predictor.device.index == 1 and predictor(pets / "test/cat/1.png").labels
+
+
+@needs_two
+def test_two_gpus_share_batch_norm_and_resume(pets):
+    command = (f"data.root={pets}", *TINY_RUN, ON_DEVICE, "trainer.max_epochs=2", "run_dir=r")
+    stop(*command, "trainer.devices=2", "trainer.sync_batchnorm=true", stopping_at(2, rank=1))
+    result = stoker.run("resume=r")
+    assert (result["devices"], sum(result["per_class"]["drawn"].values())) == (2, 2 * 33)

@@ -1,5 +1,8 @@
+import itertools
+import os
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,7 +10,7 @@ from stoker import UserError
 from stoker.loading.host import detect_host
 from stoker.tasks import parts
 
-from fixtures import same_batches, slow
+from fixtures import noise, same_batches, slow, swap
 from image_fixtures import assert_loads_like, write_dataset, write_image
 
 
@@ -102,3 +105,40 @@ def test_a_small_disk_caches_less_until_there_is_room(load, pets, monkeypatch, c
     assert_loads_like(cramped, load(pets, "data.cache=none"))
     cramped.splits = cramped.fetchers = cramped.loaders = cramped._engine = None
     assert load(pets).summary.cached_share is None
+
+
+@pytest.fixture
+def twins(tmp_path):
+    """Files of one name, size and time, as unpacking an archive of BMPs leaves them."""
+    for seed, name in enumerate(("cat/0.bmp", "cat/1.bmp", "dog/0.bmp", "dog/1.bmp")):
+        os.utime(write_image(tmp_path / "d" / name, noise(16, 16, seed)), (1e9, 1e9))
+    return tmp_path / "d"
+
+
+@pytest.mark.parametrize("pair", [("cat/0.bmp", "dog/0.bmp"), ("cat", "dog")], ids=str)
+def test_the_next_run_sees_files_or_folders_that_changed_places(load, twins, pair):
+    load(twins)
+    swap(*(twins / name for name in pair))
+    assert_loads_like(load(twins), load(twins, "data.cache=none"))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows keeps no time of a file's last change")
+def test_the_next_run_sees_a_file_that_was_overwritten_and_given_its_old_time(load, twins):
+    load(twins)
+    shutil.copy2(twins / "dog/0.bmp", twins / "cat/0.bmp")
+    assert_loads_like(load(twins), load(twins, "data.cache=none"))
+
+
+def test_a_mount_that_makes_up_file_numbers_is_not_decoded_again(load, twins, monkeypatch, capsys):
+    def remounted(path, **options):
+        stat = real(path, **options)
+        if ".bmp" not in str(path):
+            return stat
+        values = {name: getattr(stat, name) for name in dir(stat) if name.startswith("st_")}
+        return SimpleNamespace(**values | {"st_ino": next(numbers), "st_dev": next(numbers)})
+
+    real, numbers = os.stat, itertools.count(7)
+    monkeypatch.setattr(os, "stat", remounted)
+    for is_first in (True, False, False):
+        load(twins)
+        assert ("decoding" in capsys.readouterr().out) == is_first

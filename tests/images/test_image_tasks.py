@@ -43,6 +43,7 @@ def test_healthy_images_pass_and_are_pictured(pets):
     assert Image.open("run/batches.png").width > 500
 
 
+@pytest.mark.slow
 def test_a_copied_and_then_a_broken_image_are_named(tmp_path):
     root = write_dataset(tmp_path / "pets")
     command = (
@@ -112,6 +113,7 @@ def test_spawned_workers_stay_light_in_a_chinese_folder_on_a_cp1252_console(tmp_
     assert all("torch" in modules and not modules & heavy for modules in workers)
 
 
+@pytest.mark.slow
 def test_a_new_network_takes_one_python_file_and_one_target(pets, monkeypatch):
     Path("my_networks.py").write_text(
         "from torch import nn\n"
@@ -216,6 +218,7 @@ def test_the_best_checkpoint_is_the_one_tested_and_last_is_the_latest(pets):
     )
 
 
+@pytest.mark.slow
 def test_under_a_trainer_each_epoch_is_the_plans_own(load, pets, monkeypatch):
     seen, prepare = [], ImageDataModule.prepare_batch
 
@@ -235,12 +238,14 @@ def test_under_a_trainer_each_epoch_is_the_plans_own(load, pets, monkeypatch):
 
 
 @pytest.mark.parametrize("batch_size", [32, 500])
+@pytest.mark.slow
 def test_a_last_batch_of_one_and_a_dataset_smaller_than_a_batch_both_train(pets, batch_size):
     # At 8 pixels the last batch norm sees one value a sample.
     result = train(pets, f"loader.batch_size={batch_size}", "data.image_size=8")
     assert result["speed"]["samples_per_s"] * result["speed"]["training_s"] == pytest.approx(66)
 
 
+@pytest.mark.slow
 def test_an_unlabelled_test_split_gets_no_score(tmp_path, capsys):
     root = write_tree(write_dataset(tmp_path / "pets", [("train", 3)]), "test/1.png")
     assert "test_accuracy" not in train(root)["metrics"]
@@ -260,6 +265,7 @@ def test_a_run_never_overwrites_another_or_writes_into_the_data(pets):
 IMAGES = ("data=image_folder", *TINY_RUN, "loader.batch_size=12", "model.dropout=0.3")
 
 
+@pytest.mark.slow
 def test_the_stop_names_its_command_and_a_moved_run_resumes_from_elsewhere(
     monkeypatch, tmp_path, capsys
 ):
@@ -272,6 +278,7 @@ def test_the_stop_names_its_command_and_a_moved_run_resumes_from_elsewhere(
     assert result["speed"]["samples_per_s"] * result["speed"]["training_s"] == pytest.approx(21)
 
 
+@pytest.mark.slow
 def test_an_edited_file_is_pointed_out(capsys):
     root = write_dataset(Path("pets"))
     stop(f"data.root={root}", *IMAGES, "trainer.max_epochs=1", "run_dir=r", stopping_at(1))
@@ -280,6 +287,7 @@ def test_an_edited_file_is_pointed_out(capsys):
     assert "training files were moved or changed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_with_only_the_first_keys_of_format_1_resumes_and_predicts(pets):
     stoker.run(f"data.root={pets}", *IMAGES, "trainer.max_epochs=1", "run_dir=r")
     config = yaml.safe_load(Path("r/config.yaml").read_bytes())
@@ -315,3 +323,14 @@ def test_a_run_with_only_the_first_keys_of_format_1_resumes_and_predicts(pets):
 @pytest.mark.slow
 def test_a_run_that_is_stopped_at_each_step_ends_with_the_same_weights(pets):
     assert_resumes_exactly([f"data.root={pets}", *IMAGES], range(1, 7))
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
+@pytest.mark.slow
+def test_a_true_precision_trains_on_images_and_resumes_exactly(pets, precision):
+    command = (f"data.root={pets}", *IMAGES, f"trainer.precision={precision}", CPU)
+    stoker.run(*command, "trainer.max_epochs=1", "run_dir=whole")
+    stop(*command, "trainer.max_epochs=1", "run_dir=cut", stopping_at(1))
+    stoker.run("resume=cut")
+    assert same_weights("whole", "cut")
+    assert checkpoint("last", "cut")["class_scores"]["loss"].dtype == torch.float32

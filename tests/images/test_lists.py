@@ -142,3 +142,9 @@ def test_images_elsewhere_need_image_dir(read, tmp_path):
 def test_a_file_that_lists_nothing_is_refused(read, text):
     with pytest.raises(UserError, match=r"list\.txt (names no image|is a workbook)"):
         read(text)
+
+
+def test_thousands_of_missing_files_are_counted_and_a_few_are_shown(read):
+    with pytest.raises(UserError, match=r"(?s)3,000 samples.*gone0\.jpg.*2,950 more") as raised:
+        read(CSV + "".join(f"gone{n}.jpg,3\n" for n in range(3000)))
+    assert len(str(raised.value).splitlines()) < 60

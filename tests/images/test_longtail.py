@@ -15,6 +15,7 @@ def test_only_training_is_cut_and_a_folder_keeps_its_counts_unless_asked(load, p
         assert whole.splits[split].rows.tolist() == cut.splits[split].rows.tolist()
 
 
+@pytest.mark.slow
 def test_with_no_root_it_follows_the_sample_rule_of_cifar(load, closed_port):
     data = load(None, "data=longtail", f"data.url=http://127.0.0.1:{closed_port}/cifar.tar.gz")
     assert data.summary.is_sample and data.summary.class_counts[::9] == [450, 4]
@@ -27,6 +28,7 @@ def run(root, *overrides):
 
 
 @pytest.mark.plots
+@pytest.mark.slow
 def test_a_run_reports_each_class_and_what_was_drawn(tmp_path, capsys):
     root = write_dataset(tmp_path / "pets")
     for split in ("train", "test"):
@@ -50,11 +52,13 @@ def test_a_run_reports_each_class_and_what_was_drawn(tmp_path, capsys):
     assert "val_balanced_accuracy" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_deferred_balancing_comes_even_if_max_steps_ends_the_run(pets):
     result = run(pets, "sampler=deferred", "sampler.num_samples=80", "trainer.max_steps=20")
     assert result["per_class"]["drawn"]["dog"] > 20  # Two shuffled epochs would give about 11.
 
 
+@pytest.mark.slow
 def test_no_correction_and_two_corrections_are_pointed_out(pets, capsys):
     run(pets, "correction=none", "trainer.max_epochs=1")
     assert "from 11 samples to 1, with no correction" in capsys.readouterr().out

@@ -1,10 +1,14 @@
 import pytest
+import timm
 import torch
 
 import stoker
 from stoker import UserError
 from stoker.config.compose import compose
 from stoker.tasks.parts import build
+from stoker.training.batch_norm import SyncBatchNorm
+
+from fixtures import slow
 
 
 @pytest.mark.parametrize(
@@ -19,6 +23,7 @@ from stoker.tasks.parts import build
         ("model=torchvision", "model.pretrained=false", "model.name=mobilenet_v3_small"),
     ],
 )
+@pytest.mark.slow
 def test_networks_give_one_logit_a_class(overrides):
     network = build(compose([*overrides, "data.image_size=48"]), "model", num_classes=7)
     images = torch.rand(2, 3, 48, 48).contiguous(memory_format=torch.channels_last)
@@ -33,6 +38,7 @@ def test_mean_and_deviation_follow_the_pretrained_weights(load, pets):
     assert load(pets, "model=torchvision").inputs.mean == (0.485, 0.456, 0.406)
 
 
+@pytest.mark.slow
 def test_a_transformers_model_trains_from_a_folder(pets, tmp_path):
     from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
 
@@ -57,3 +63,15 @@ def test_a_mistyped_network_gets_a_suggestion(load, pets, library):
 def test_a_model_for_another_kind_of_data_is_refused(load, pets):
     with pytest.raises(UserError, match="does not take images"):
         load(pets, "~inputs", "+inputs._target_=builtins.dict")
+
+
+@pytest.mark.parametrize(
+    "name", ["mobilenetv3_small_050", *map(slow, ["efficientnet_b0", "regnetx_002", "densenet121"])]
+)
+def test_sync_batchnorm_keeps_the_activations_and_the_names_of_the_weights(name):
+    network, images = timm.create_model(name).eval(), torch.randn(2, 3, 64, 64)
+    plugin, before, names = SyncBatchNorm(), network(images), [*network.state_dict()]
+    network = plugin.apply(network)
+    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in network.modules())
+    assert torch.equal(network(images), before) and [*network.state_dict()] == names
+    assert torch.equal(plugin.revert(network)(images), before)

@@ -151,6 +151,7 @@ def test_a_newer_or_cut_off_checkpoint_is_refused(trained):
 
 
 @pytest.mark.parametrize("classes", ["same", "renamed", "fewer"])
+@pytest.mark.slow
 def test_a_new_run_starts_from_its_weights_with_a_new_head_for_other_classes(trained, classes):
     root = write_dataset(Path("pets"), [("train", 4)]) / "train"
     if classes != "same":

@@ -32,7 +32,7 @@ def two_epochs(datamodule):
 
 @pytest.mark.parametrize(
     "augment",
-    ["cifar", "on_device", "none", *map(slow, ["imagenet", "albumentations", "torchvision"])],
+    ["cifar", *map(slow, ["on_device", "none", "imagenet", "albumentations", "torchvision"])],
 )
 def test_batches_are_equal_across_engines_workers_and_cache_modes(load, pets, augment):
     ways = [way for way in WAYS if augment != "torchvision" or "threads" not in way[0]]
@@ -73,6 +73,7 @@ def test_final_weights_with_dropout_are_equal_across_engines_workers_and_cache_m
     assert not same_batches(first, final_weights(pets, "seed=1"))
 
 
+@pytest.mark.slow
 def test_transforms_on_the_global_generator_do_not_shift_dropout(pets):
     inline, workers = (final_weights(pets, "augment=torchvision", *WAYS[n]) for n in (0, 3))
     assert same_batches(inline, workers)

@@ -14,12 +14,12 @@ from omegaconf import OmegaConf
 import stoker
 from stoker.config.compose import compose
 
-from fixtures import TRAIN_PY, predict, python, slow, table, weights
+from fixtures import TRAIN_PY, predict, python, result_of, slow, table, weights
 
 FOLDER = Path(__file__).with_name("release")
 with zipfile.ZipFile(FOLDER / "1b46b99.zip") as archive:
     RECORD = json.loads(archive.read("record.json"))
-QUICK = ("images", "text", "own_model")
+QUICK = ("images", "own_model")
 every_run = pytest.mark.parametrize("name", [n if n in QUICK else slow(n) for n in RECORD["runs"]])
 
 
@@ -35,10 +35,6 @@ def project(unpacked, monkeypatch):
     """The user's folder, as the current one. It has moved since the runs were made."""
     shutil.copytree(unpacked, Path.cwd(), dirs_exist_ok=True)
     monkeypatch.syspath_prepend(unpacked)
-
-
-def result_of(run):
-    return json.loads(Path(run, "result.json").read_bytes())
 
 
 def assert_same_run(run, released):
@@ -95,6 +91,7 @@ def test_a_finished_run_keeps_its_scores_and_trains_further(project, name):
 
 
 @every_run
+@pytest.mark.slow
 def test_a_released_command_trains_the_same_weights(project, name):
     stoker.run(*RECORD["runs"][name]["command"], "loader=single", "run_dir=again")
     assert_same_run("again", f"runs/{name}/finished")

@@ -1,6 +1,6 @@
 import pytest
 
-import stoker
+from fixtures import datamodule
 
 
 @pytest.fixture
@@ -10,9 +10,9 @@ def load_text():
 
     def make(root, *overrides):
         base = ["data=text", "model=text_scratch", "data.val_share=0", "loader.batch_size=8"]
-        made.append(stoker.datamodule(*base, *[f"data.root={root}"] * bool(root), *overrides))
+        made.append(datamodule(root, *base, *overrides))
         return made[-1]
 
     yield make
-    for datamodule in made:
-        datamodule.close()
+    for data in made:
+        data.close()

@@ -12,6 +12,8 @@ from stoker import UserError
 from fixtures import keep_only_checkpoint, predict, table, write
 from text_fixtures import as_csv, reviews, tiny_bert
 
+pytestmark = pytest.mark.slow  # Two models are trained for them.
+
 ROWS = reviews(41, seed=3, longest=6)
 
 

@@ -13,7 +13,7 @@ from stoker import UserError
 from stoker.config.compose import CONF, compose, options
 from stoker.tasks.parts import make_module
 
-from fixtures import same_batches, slow, write
+from fixtures import same_batches, slow, swap, write
 from text_fixtures import as_csv, reviews, rows_of
 
 ROWS, OTHERS = reviews(60), reviews(20, seed=1)
@@ -160,7 +160,7 @@ def test_the_scratch_tokenizer_learns_from_training_alone(load_text, tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        *([f"loader={path.stem}"] for path in options(CONF)["loader"] if path.stem != "dali"),
+        *(slow([f"loader={path.stem}"]) for path in options(CONF)["loader"] if path.stem != "dali"),
         ["loader.engine=threads", "data.cache=none"],
         slow(["loader.start_method=spawn", "data.cache=none"]),
         ["loader.engine=processes", "data.cache=memory"],
@@ -187,6 +187,7 @@ def test_auto_starts_no_worker_and_a_batch_has_four_keys(load_text, table):
 
 
 @pytest.mark.parametrize("kind", ["text", "text_stream"])
+@pytest.mark.slow
 def test_buckets_save_padding_and_predictions_keep_the_files_order(load_text, tmp_path, kind):
     def real_share(*overrides):
         masks = [
@@ -209,6 +210,7 @@ def test_buckets_save_padding_and_predictions_keep_the_files_order(load_text, tm
 
 
 @pytest.mark.parametrize("kind", ["text", "text_stream"])
+@pytest.mark.slow
 def test_a_run_learns_and_reports_its_tokens(tmp_path, capsys, kind):
     write(tmp_path / "d/train.csv", as_csv([("good " * 5, "pos"), ("bad " * 50, "neg")] * 100))
     write(tmp_path / "d/test.csv", as_csv([("good good", "pos"), ("bad bad", "neg")]))
@@ -227,6 +229,7 @@ def test_a_run_learns_and_reports_its_tokens(tmp_path, capsys, kind):
     assert '"BPE"' in stored["preprocessing"]["tokenizer"]["definition"]
 
 
+@pytest.mark.slow
 def test_with_no_root_a_sample_is_used_and_marked(capsys):
     result = stoker.run("data=text", "model=text_scratch", "trainer.max_epochs=2")
     assert result["data"]["is_sample"] and result["metrics"]["test_accuracy"] > 0.6
@@ -247,3 +250,27 @@ def test_texts_are_balanced_too_and_a_stream_says_why_not(load_text, tmp_path):
     assert 0.43 < labels.float().mean() < 0.57
     with pytest.raises(UserError, match="no index of rows"):
         load_text(table, "data=text_stream", "sampler=sqrt")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows keeps no time of a file's last change")
+def test_the_next_run_sees_tables_of_one_size_and_time_change_places(load_text, tmp_path):
+    paths = [
+        write(tmp_path / f"d/{name}.csv", as_csv(ROWS[::step]))
+        for name, step in (("train", 1), ("test", -1))
+    ]
+    for path in paths:
+        os.utime(path, (1e9, 1e9))
+    assert rows_of(load_text(tmp_path / "d")) == ROWS
+    swap(*paths)
+    assert rows_of(load_text(tmp_path / "d")) == ROWS[::-1]
+
+
+def test_a_class_file_keeps_the_marks_that_belong_to_a_name(load_text, tmp_path):
+    write(tmp_path / "d/train.csv", as_csv([("x", 0), ("y", 1)]))
+    for text, names in {
+        "0 .NET\n1 :)": [".NET", ":)"],
+        "0. a\n1 : b": ["a", "b"],
+        "0.5\n1.25": ["0.5", "1.25"],
+    }.items():
+        write(tmp_path / "d/classes.txt", text)
+        assert load_text(tmp_path / "d").classes == names

@@ -22,6 +22,7 @@ from text_fixtures import as_csv, reviews
 
 
 @pytest.mark.parametrize("kind", ["text", "text_stream"])
+@pytest.mark.slow
 def test_texts_are_decoded_and_one_in_two_splits_is_named(tmp_path, kind):
     write(tmp_path / "d/train.csv", as_csv(reviews(60)))
     write(tmp_path / "d/val.csv", as_csv([*reviews(9, seed=1, longest=60), reviews(60)[7]]))

@@ -27,7 +27,8 @@ class ClassScores(Metric):
 
     def update(self, logits: torch.Tensor, labels: torch.Tensor) -> None:
         guesses, ones = logits.argmax(dim=1), torch.ones_like(labels)
-        self.loss += cross_entropy(logits.float(), labels, reduction="sum")
+        # `bf16-true` converts a metric's state too, and a sum in bfloat16 soon stops growing.
+        self.loss = self.loss.float() + cross_entropy(logits.float(), labels, reduction="sum")
         self.support.index_add_(0, labels, ones)
         self.predicted.index_add_(0, guesses, ones)
         self.correct.index_add_(0, labels, (guesses == labels).long())
@@ -51,7 +52,7 @@ class Mean(Metric):
         self.add_state("count", torch.zeros((), dtype=torch.int64), "sum")
 
     def update(self, mean: torch.Tensor, count: int) -> None:
-        self.total.add_(mean.detach(), alpha=count)
+        self.total = self.total.float().add_(mean.detach(), alpha=count)
         self.count.add_(count)
 
     def compute(self) -> torch.Tensor:

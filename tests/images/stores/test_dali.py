@@ -6,7 +6,7 @@ import torch
 import stoker
 from stoker import UserError
 
-from fixtures import stopping_at
+from fixtures import doctor, failed, stopping_at
 from image_fixtures import TINY_RUN, smooth, write_dataset, write_image
 
 pytest.importorskip("nvidia.dali")
@@ -38,6 +38,7 @@ def test_validation_pixels_are_close_to_the_built_in_ones_and_upright(load, tmp_
     assert difference.abs().mean(dim=(1, 2, 3)).max() < 0.15
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_the_same_rows(pets):
     command = (
         f"data.root={pets}",
@@ -66,3 +67,21 @@ def test_what_it_cannot_do_is_refused(load, monkeypatch):
     monkeypatch.setattr("stoker.extras.dali.sys", type("System", (), {"platform": "win32"}))
     with pytest.raises(UserError, match=r"only on Linux.*loader=auto"):
         load(root, "loader=dali")
+
+
+@pytest.mark.slow
+def test_the_doctor_asks_nothing_of_it_that_only_worker_processes_need(pets):
+    result = doctor(f"data.root={pets}", *TINY_RUN, "loader=dali")
+    assert not failed(result) and "learning" in result["checks"]
+    assert not {"cpu data", "worker"} & result["checks"].keys()  # On a GPU, its batches are there.
+
+
+def test_it_follows_a_pretrained_models_crop_and_order_of_colours(load, tmp_path):
+    for name, seed in (("a", 0), ("b", 1)):
+        write_image(tmp_path / f"d/{name}/1.png", smooth(60, 120, seed))
+    given = ["+inputs.bgr=true", "+inputs.squash=true", "+inputs.crop_share=0.8"]
+    given += [f"data.test={tmp_path / 'd'}", "data.image_size=64", "data.val_share=0"]
+    ours, dali = load(tmp_path / "d", *given), load(tmp_path / "d", *given, "loader=dali")
+    [expected], [batch] = ours.test_dataloader(), dali.test_dataloader()
+    difference = ours.prepare_batch(expected, train=False)["image"] - batch["image"].cpu()
+    assert difference.abs().mean() < 0.05
