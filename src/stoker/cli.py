@@ -16,6 +16,7 @@ from stoker.config.overrides import first_job, quote_override
 from stoker.console import COMMAND, as_command, log, log_to_console
 from stoker.errors import UserError
 from stoker.loading.main_guard import exit_if_unguarded
+from stoker.paths import write_text
 from stoker.tasks.folder import claimed, refuse_if_taken_from_sweep
 from stoker.tasks.resume import recalled, remember
 from stoker.tasks.run import exit_status, import_libraries, run_task
@@ -72,6 +73,7 @@ def _run_sweep(folder: Path, arguments: list[str], conf: Path) -> int:
     from stoker.reports.sweep import report_sweep
     from stoker.tasks.sweep import Sweep
 
+    write_text(folder / ".sweep", "")  # The folder is a sweep's, even if no job gets to start.
     sweep = Sweep(folder)
 
     def add(cfg: DictConfig) -> None:

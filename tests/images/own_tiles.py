@@ -48,3 +48,12 @@ class Wrapped(Attribute):
 
 def subset():
     return torch.utils.data.Subset(Attribute(), range(8))
+
+
+class Lazy(Attribute):
+    def __init__(self):
+        self.made = None
+
+    def change(self, image):
+        self.made = self.made or rotation()
+        return self.made(image=image)

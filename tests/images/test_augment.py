@@ -241,7 +241,9 @@ def test_only_small_uncached_images_count_as_much_python(load, pets):
     assert not load(pets, "data.cache=none", "data.image_size=224").workload.much_python
 
 
-@pytest.mark.parametrize("dataset", ["Attribute", *map(slow, ["Global", "Wrapped", "subset"])])
+@pytest.mark.parametrize(
+    "dataset", ["Attribute", *map(slow, ["Global", "Wrapped", "subset", "Lazy"])]
+)
 @pytest.mark.parametrize(
     "way", ["loader.persistent_workers=false", slow("loader.start_method=spawn")]
 )

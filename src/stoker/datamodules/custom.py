@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -69,7 +70,8 @@ class CustomDataModule(DataModule):
                 plans[split] = self.plan(split, np.full(len(fetcher.items), NO_LABEL))
         plans["train"] = self._training_plan(fetchers["train"], labels[fetchers["train"].items])
         rows = np.arange(min(2, self.summary.counts["train"]))
-        self._example = fetch_here(fetchers["train"], rows)
+        # Through a copy, so that the fetcher also finds transforms that are made on first use.
+        self._example = fetch_here(replace(fetchers["train"]), rows)
         batch_bytes = tensor_bytes(self._example) * self.request.batch_size // len(rows)
         from_a_cell = any(map(is_from_a_cell, [*self.datasets.values(), self.collate]))
         self.serve(plans, fetchers, batch_bytes, from_a_cell=from_a_cell)

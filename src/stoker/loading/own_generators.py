@@ -19,24 +19,24 @@ _LIBRARIES = {*sys.stdlib_module_names, "albumentations", "numpy", "pandas", "to
 
 
 def albumentations_in(owner: Any) -> list[Any]:
-    """The outermost transforms that `owner` can reach, in the same order in every process."""
+    """The outermost transforms that `owner` can reach. The search runs none of its code."""
     if not (library := sys.modules.get("albumentations")):
         return []
     found, seen, waiting = [], {id(owner): owner}, deque([owner])
     while waiting and len(seen) < MAX_OBJECTS:
         value = waiting.popleft()
-        if isinstance(value, library.BaseCompose | library.BasicTransform):
+        if issubclass(type(value), library.BaseCompose | library.BasicTransform):
             found.append(value)
             continue
         for part in islice(_parts(value), MAX_PARTS):
-            if id(part) not in seen and not isinstance(part, str | bytes | int | float):
+            if id(part) not in seen and type(part) not in (str, bytes, int, float):
                 seen[id(part)] = part
                 waiting.append(part)
     return found
 
 
 def seed_transforms(transforms: list[Any], seed: int) -> None:
-    if transforms:  # They share one stream, so that no two are correlated.
+    if transforms:  # On one stream, no two are correlated, and their order does not matter.
         rng = np.random.default_rng(seed)
         python_rng = random.Random(int(rng.integers(2**63)))
         for transform in transforms:
@@ -45,20 +45,17 @@ def seed_transforms(transforms: list[Any], seed: int) -> None:
 
 def _parts(value: Any) -> Iterable[Any]:
     """What an object holds, a class defines, or a function names."""
-    if isinstance(value, type | FunctionType | ModuleType):
-        module = value.__name__ if isinstance(value, ModuleType) else value.__module__
-        if str(module).partition(".")[0] in _LIBRARIES:
-            return ()
-    if isinstance(value, FunctionType):
+    kind = type(value)
+    if issubclass(kind, ModuleType):  # As in `config.train_transform`, and no further.
+        return [part for part in vars(value).values() if hasattr(type(part), "set_random_state")]
+    if not issubclass(kind, type | FunctionType):
+        return gc.get_referents(value)  # Items, attributes, and the insides of a partial.
+    if str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES:
+        return ()
+    if kind is FunctionType:
         named = [value.__globals__.get(name) for name in _names_in(value.__code__)]
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, *named]
-    if isinstance(value, ModuleType):  # As in `config.train_transform`, and no further.
-        return [part for part in vars(value).values() if hasattr(type(part), "set_random_state")]
-    if isinstance(value, type):
-        return [*vars(value).values(), *value.__bases__]
-    if isinstance(value, list | tuple | dict):
-        return value.values() if isinstance(value, dict) else value
-    return gc.get_referents(value)  # Attributes, slots, and the insides of partials and cells.
+    return [*vars(value).values(), *value.__bases__]
 
 
 def _names_in(code: Any) -> list[str]:

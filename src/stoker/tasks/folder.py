@@ -74,7 +74,7 @@ def refuse_if_taken_from_run(folder: Path, cfg: DictConfig) -> None:
 def refuse_if_taken_from_sweep(folder: Path) -> None:
     if holds_run(folder):
         raise UserError(f"{folder} already holds a run. Choose another run_dir for the sweep.")
-    if not any(folder.glob("*/job.json")):
+    if not (folder / ".sweep").exists() and not any(folder.glob("*/job.json")):
         _refuse_to_overwrite(folder, _SWEEP_FILES)
 
 

@@ -18,7 +18,7 @@ from stoker.config.check import check_config
 from stoker.config.plain import escaped, from_plain, to_plain
 from stoker.console import is_first_rank, log, log_to_console, log_to_file
 from stoker.errors import UserError
-from stoker.paths import DISK_FULL
+from stoker.paths import DISK_FULL, WriteError
 from stoker.tasks import ranks, resume
 from stoker.tasks.folder import (
     claimed,
@@ -86,8 +86,12 @@ def run_here(cfg: DictConfig) -> dict[str, Any]:
             raise
     if not first:
         return result
-    saved = read_result(folder)  # The task may have saved it, before its reports filled the disk.
-    return saved if saved.get("status") == "finished" else save_result(folder, result)
+    try:
+        return save_result(folder, result)
+    except WriteError:  # The task may have saved it, before its reports filled the disk.
+        if (saved := read_result(folder)).get("status") == "finished":
+            return saved
+        raise
 
 
 def note_early_end(folder: Path, error: BaseException) -> None:

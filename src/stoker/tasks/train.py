@@ -3,7 +3,6 @@
 import signal
 import time
 from contextlib import closing, nullcontext
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from omegaconf import DictConfig
 from stoker.config.plain import to_plain
 from stoker.console import is_first_rank, own_command, say
 from stoker.datamodules.base import DataModule
-from stoker.errors import UserError
 from stoker.loading.balance import Deferred
 from stoker.loading.stages import traced
 from stoker.models.classifier import Classifier
@@ -38,6 +36,7 @@ from stoker.tasks.parts import (
 )
 from stoker.tasks.resume import check_course
 from stoker.tasks.stored import StoredRun
+from stoker.training.batch_norm import refuse_without_gpus
 from stoker.training.checkpoints import Checkpoints
 from stoker.training.lockstep import SharedBuffers, StepSeeds
 from stoker.training.metrics_file import MetricsFile
@@ -76,16 +75,14 @@ def _train(cfg: DictConfig, run_dir: Path, trackers: list[Logger]) -> dict[str, 
     metrics_file = MetricsFile(run_dir, resumed.checkpoint["global_step"] if resumed else 0)
     options = {"logger": [metrics_file, *trackers], **trainer_options(cfg)}
     trainer = make_trainer(options, run_dir, callbacks)
-    is_synced = options.get("sync_batchnorm") and trainer.world_size > 1
-    if is_synced and trainer.strategy.root_device.type == "cpu":
-        raise UserError(
-            "torch shares batch norm only between GPUs. Set trainer.sync_batchnorm=false."
-        )
+    if options.get("sync_batchnorm"):
+        refuse_without_gpus(trainer)
 
     with setting_up_together():
         data = make_datamodule(cfg, source and source.inputs())
     with closing(data):
-        say_data(asdict(data.summary))
+        result = describe(data, run_dir)  # Now, as the files may change while it trains.
+        say_data(result["data"])
         say("loader", data.settings.describe())
         data.trainer = trainer  # From here on, its loaders are this rank's.
         course = _course(trainer, data)
@@ -101,6 +98,8 @@ def _train(cfg: DictConfig, run_dir: Path, trackers: list[Logger]) -> dict[str, 
             data.trainer = trainer
             del scorer  # It holds a module of its own.
         module = _module(cfg, data, source, is_resumed=bool(resumed))
+        if trainer.precision == "64-true":  # Lightning converts only after it has loaded weights.
+            module.double()
         _say_model(cfg, data, module, trainer)
         provenance.facts = _provenance(cfg, data, module) | {"course": course}
         if isinstance(data.sampler, Deferred):
@@ -119,7 +118,7 @@ def _train(cfg: DictConfig, run_dir: Path, trackers: list[Logger]) -> dict[str, 
     if not trainer.is_global_zero:
         return {}
 
-    result = describe(data, run_dir) | data.report()
+    result |= data.report()
     result |= {"best_epoch": saver.best_epoch, "metrics": metrics, "devices": trainer.world_size}
     result["monitor"] = {**cfg.monitor, "value": metrics.get(cfg.monitor.metric)}
     report = None
@@ -131,8 +130,8 @@ def _train(cfg: DictConfig, run_dir: Path, trackers: list[Logger]) -> dict[str, 
     if not speed.steps_s:
         result["speed"] |= read_result(run_dir).get("speed", {})
     result["verdict"] = verdict(result, cache_is_off=cfg.data.get("cache") == "none")
-    say_result(result, history.main(metrics))
     save_finished(run_dir, result)
+    say_result(result, history.main(metrics))
     curves = partial(plot_curves, [*map(history.main, history.epochs)], saver.best_epoch)
     write_reports(run_dir, {"curves.png": curves})
     if report:

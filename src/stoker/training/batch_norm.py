@@ -2,6 +2,7 @@
 
 import sys
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.layer_sync import TorchSyncBatchNorm
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -22,6 +23,11 @@ class SyncBatchNorm(TorchSyncBatchNorm):
     def revert(self, model: nn.Module) -> nn.Module:
         """Outside training these layers are plain batch norm, with weights of the same names."""
         return model
+
+
+def refuse_without_gpus(trainer: Trainer) -> None:
+    if trainer.world_size > 1 and trainer.strategy.root_device.type == "cpu":
+        raise UserError("torch shares batch norm only on GPUs. Set trainer.sync_batchnorm=false.")
 
 
 def _synchronised(path: str, layer: _BatchNorm) -> nn.Module:
