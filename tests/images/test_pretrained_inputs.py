@@ -1,5 +1,7 @@
 """A pretrained model's inputs, from files through the loader, against its own preprocessing."""
 
+import json
+
 import numpy as np
 import pytest
 import timm
@@ -96,6 +98,9 @@ def test_a_timm_model_through_transformers_trains_and_predicts_from_its_own_inpu
 ):
     name, folder = "test_resnet.r160_in1k", tmp_path / "model"
     timm.models._hub.save_for_hf(timm.create_model(name), folder, safe_serialization=True)
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("model_args", None)  # As on the hub; transformers passes the same arguments itself.
+    (folder / "config.json").write_text(json.dumps(config))
     given = ("model=huggingface", f"model.name={folder}", "data.image_size=160")
     given += ("data.store_size=null",)
     assert difference(load(photos, *given), timm_transform(name, 160)) < 0.3

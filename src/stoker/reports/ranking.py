@@ -136,7 +136,8 @@ class Ranking:
                 spread = pooled
             else:  # With one seed, all that is known is the chance in scoring so many samples.
                 scored = entry.finished[0].result["data"]["counts"]["val"]
-                spread = math.sqrt(mean * (1 - mean) / max(1, scored))
+                share = (mean * scored + 2) / (scored + 4)  # Agresti-Coull: 9 of 9 is not certain.
+                spread = math.sqrt(share * (1 - share) / max(1, scored))
             entry.error = spread / math.sqrt(len(values))
 
 

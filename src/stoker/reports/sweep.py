@@ -51,8 +51,9 @@ def _say_answer(ranking: Ranking) -> None:
         return
     chosen = as_command(f"{k}={_unquoted(v)}" for k, v in ranking.simplest().settings.items())
     if len(first) > 1:
-        which = "all" if len(first) == len(ranked) else "the best"
-        say("tie", f"{which} {len(first)} are within noise of each other")
+        which = f"all {len(first)}" if len(first) > 2 else "both"
+        which = which if len(first) == len(ranked) else f"the best {len(first)}"
+        say("tie", f"{which} are within noise of each other")
         say("keep", f"{chosen} (the {'simplest' if ranking.only_loader else 'first'} of them)")
     elif len(ranked) > 1 and not any(entry.error for entry in ranked):
         say("leader", f"{chosen} (its lead may be noise: add seed=0,1,2 to tell)")
