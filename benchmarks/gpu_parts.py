@@ -25,10 +25,10 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import stoker
-from stoker.datamodules.base import DataModule
 from stoker.images.sample import generate_sample
 from stoker.loading.batch import to_device
 from stoker.loading.host import usable_cores
+from stoker.training.datamodule import DataModule
 
 from gpu import HERE, add_row, parser
 from workloads import MEAN, STD

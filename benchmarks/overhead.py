@@ -62,8 +62,8 @@ class Bare(LightningModule):
 def step_times(overrides: list[str]) -> tuple[Callable[[], float], Callable[[], float]]:
     import stoker
     from stoker.config.compose import compose
-    from stoker.tasks.parts import make_module
-    from stoker.training.trainer import lightning_tamed
+    from stoker.runs.parts import make_module
+    from stoker.training.trainer import quiet_lightning
 
     overrides = [*overrides, "trainer=cpu", "trainer.precision=32-true", "trainer.max_epochs=1"]
     overrides += [f"trainer.limit_train_batches={STEPS}", "trainer.limit_val_batches=0"]
@@ -73,7 +73,7 @@ def step_times(overrides: list[str]) -> tuple[Callable[[], float], Callable[[], 
     batches = [[batch["image"], batch["label"]] for batch in ready]
     data.close()
 
-    @lightning_tamed()
+    @quiet_lightning()
     def bare() -> float:
         module = Bare(make_module(compose(overrides), data))
         off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)

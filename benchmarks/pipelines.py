@@ -52,7 +52,7 @@ def _scale_and_shift(size: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 def stoker(work: Work, *typed: str, as_bytes: bool = False) -> SetUp:
     from stoker.config.compose import compose
-    from stoker.tasks.parts import make_datamodule
+    from stoker.runs.parts import make_datamodule
 
     overrides = ["data=image_folder", f"data.train={work.folder}", "data.val_share=0"]
     overrides += [f"data.image_size={work.size}", f"data.cache_dir={work.cache.parent / 'stoker'}"]

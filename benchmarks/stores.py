@@ -163,7 +163,7 @@ def scale(scratch: Path) -> None:
 def one(folder: Path, cache: str) -> None:
     """Set up once, in a process of its own. Then three epochs, with a forked worker."""
     from stoker.config.compose import compose
-    from stoker.tasks.parts import build
+    from stoker.runs.parts import build
 
     cfg = compose(
         [

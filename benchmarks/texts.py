@@ -52,7 +52,7 @@ def padding(folder: Path, rounds: int) -> None:
     import torch
 
     from stoker.config.compose import compose
-    from stoker.tasks.parts import build, make_datamodule, make_module
+    from stoker.runs.parts import build, make_datamodule, make_module
     from stoker.training.trainer import auto_precision, device_type
 
     device = device_type("auto")

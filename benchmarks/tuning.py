@@ -44,9 +44,9 @@ def compare(name: str, folder: Path, budget: float) -> str:
     import stoker
     from stoker.config.compose import compose
     from stoker.diagnosis.search import CLOSE_TRIALS, PREFETCH, WORKERS, Choice
-    from stoker.tasks.parts import make_datamodule, make_rig
+    from stoker.runs.parts import make_datamodule, make_trial_runner
     from stoker.tasks.tune import TRIALS_IN_BUDGET
-    from stoker.training.trainer import lightning_tamed
+    from stoker.training.trainer import quiet_lightning
 
     overrides = ["data=image_folder", f"data.root={folder}", "data.image_size=32", "augment=cifar"]
     overrides += ["model=cifar_resnet", "model.width=4", "loader.batch_size=16", *WORKLOADS[name]]
@@ -55,14 +55,14 @@ def compare(name: str, folder: Path, budget: float) -> str:
     chosen = chosen._replace(prefetch_factor=chosen.prefetch_factor or 1, pin_memory=False)
 
     cfg = compose(overrides)
-    with contextlib.closing(make_datamodule(cfg)) as data, lightning_tamed():
-        rig = make_rig(cfg, data)
+    with contextlib.closing(make_datamodule(cfg)) as data, quiet_lightning():
+        runner = make_trial_runner(cfg, data)
 
         def measure(choices: list[Choice], rounds: int) -> dict[Choice, float]:
             rates: dict[Choice, list[float]] = {choice: [] for choice in choices}
             for choice in [*rates] * rounds:
                 data.use(replace(data.request, **choice._asdict()))
-                rates[choice].append(rig.together(budget / TRIALS_IN_BUDGET).rate)
+                rates[choice].append(runner.together(budget / TRIALS_IN_BUDGET).rate)
             return {choice: statistics.mean(values) for choice, values in rates.items()}
 
         grid = [Choice("threads", 0, 1, False)]

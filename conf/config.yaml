@@ -31,7 +31,8 @@ allow_targets: [] # Code that a checkpoint may name, beyond what these config fi
 run_id: null # Filled in. A tracker knows the run by it.
 overrides: [] # Filled in from the command, for resume.
 
-monitor: # What selects best.ckpt. The module's file names the metric.
+monitor: # What selects best.ckpt. The module's file may name the metric.
+  metric: null # null takes the validation loss, if the module logs one.
   mode: ${mode_of:${.metric}} # min or max, from the metric's name.
 
 inputs: # What the network expects of its images. A pretrained model's file replaces this.

@@ -3,8 +3,9 @@
     python scripts/rename.py birdwatch
     python scripts/rename.py birdwatch --drop text stores
 
-It renames the package, the command, the config's targets and the environment variables, and starts
-a short README. A dropped part takes its code, configs, tests and dependencies with it.
+It renames the project's package, the command, the config's targets and the cache, and starts a
+short README. The engine keeps its name. A dropped part takes its code, configs, tests and
+dependencies with it.
 """
 
 import argparse
@@ -20,7 +21,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-OLD = "stoker"
+OLD_NAME, OLD_PACKAGE = "stoker", "stoker_project"
+ENGINE = ROOT / "src/stoker"
 FOLDERS = ("src", "conf", "tests", "docs", "notebooks", "benchmarks", "scripts", ".ci", ".github")
 FILES = ("train.py", "pyproject.toml", "constraints.txt", ".gitignore")
 TEXT = {".py", ".yaml", ".yml", ".md", ".ipynb", ".toml", ".txt", ".sbatch", ""}
@@ -28,25 +30,27 @@ TEMPLATE_ONLY = "README.zh-CN.md docs/rename.md docs/run.png scripts/rename.py t
 
 
 class Part(NamedTuple):
-    paths: str  # Patterns. `@` is the package's folder.
+    paths: str  # Patterns. `@` is the engine's folder, and `%` the project's.
     packages: str
     options: str = ""  # Of `data=`.
+    names: str = ""  # Among the engine's public ones.
 
 
 PARTS = {
     "text": Part(
-        """@/text @/datamodules/text*.py @/tasks/inputs/text.py @/models/text_scratch.py
-        @/models/transformer.py conf/data/_text.yaml conf/model/text_scratch.yaml
+        """@/text @/pretrained/text_loader.py @/pretrained/tokenizers.py %/data/text.py
+        %/networks/text.py conf/data/_text.yaml conf/model/text_scratch.yaml
         conf/model/transformer.yaml conf/optim/finetune.yaml conf/optim/quick.yaml
         conf/experiment/banking77.yaml tests/text docs/text.md benchmarks/texts.py
         notebooks/sampling_and_padding.ipynb""",
         "tokenizers pyarrow",
         "text text_stream",
+        "TextData TextStreamData text_loader",
     ),
     "images": Part(  # images/device.py stays, as it also normalises arrays of bytes.
-        """@/images/[!_d]*.py @/images/decode.py @/datamodules/images.py @/datamodules/cifar.py
-        @/datamodules/longtail.py @/tasks/inputs/images.py @/models/cifar_resnet.py
-        @/models/pre*.py @/loading/download.py conf/augment conf/data/_images.yaml
+        """@/images/[!_d]*.py @/images/data.py @/images/decode.py @/pretrained/images.py
+        @/pretrained/preprocessing.py %/data/images.py %/data/longtail.py %/networks/images.py
+        @/loading/download.py conf/augment conf/data/_images.yaml
         conf/model/cifar_resnet.yaml conf/model/timm.yaml conf/model/torchvision.yaml
         conf/model/huggingface.yaml conf/experiment/cifar94.yaml conf/experiment/photos.yaml
         conf/experiment/longtail.yaml tests/images docs/images.md benchmarks/[!st]*.py
@@ -54,6 +58,7 @@ PARTS = {
         notebooks/first_look.ipynb notebooks/sampling_and_padding.ipynb""",
         "albumentations pillow-heif simplejpeg timm torchvision",
         "cifar image_folder image_list longtail",
+        "ImageData image_loader",
     ),
     "stores": Part(
         """@/extras conf/loader/dali.yaml scripts/pack.py docs/stores.md benchmarks/stores.py
@@ -62,7 +67,7 @@ PARTS = {
         "hdf5 lmdb webdataset",
     ),
 }
-SHARED = Part("@/models/hub.py @/textfile.py @/classfile.py", "transformers")  # By text and images.
+SHARED = Part("@/pretrained @/textfile.py @/classfile.py", "transformers")  # By text and images.
 
 README = """\
 # {name}
@@ -76,6 +81,9 @@ python train.py --help
 ```
 
 Results go to `runs/`. Once installed, `{name}` does what `python train.py` does, from any folder.
+
+Your code is in `src/{package}`; start at `train.py`. `src/stoker` is the engine, which you need
+not read, and [can replace](docs/architecture.md#taking-a-later-engine) with a later one.
 
 Install and test:
 
@@ -119,20 +127,22 @@ def main() -> None:
     if find_spec("ruff"):
         for tidy in (["check", "--select=I", "--fix"], ["format"]):
             subprocess.run([sys.executable, "-m", "ruff", *tidy, "--quiet"], cwd=ROOT)
-    elif len(package) != len(OLD):
+    elif len(package) != len(OLD_PACKAGE):
         print("The name moved some line ends. With the dev extra, `ruff format` wraps them again.")
 
 
 def fault_of(name: str, package: str) -> str | None:
     if not re.fullmatch(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*", name) or len(name) > 40:
         return "is no package name. Use up to 40 lower-case letters, digits, _ and -"
-    if package == OLD:
-        return "is the name that it has. Choose another"
+    if package in (OLD_NAME, OLD_PACKAGE):
+        return "is a name that the template has. Choose another"
     taken = {
         *keyword.kwlist,
         *sys.stdlib_module_names,
         *FOLDERS,
         "train",
+        "data",
+        "runs",
         "con",
         "prn",
         "aux",
@@ -142,22 +152,18 @@ def fault_of(name: str, package: str) -> str | None:
     taken |= {pin.lower().replace("-", "_") for pin in pins}
     for path in own_files():
         if path.suffix == ".py":
-            taken |= names_in(path)
+            taken |= modules_in(path)
     installed = find_spec(package) if package not in taken else None
     if package in taken or (installed and installed.origin):
-        return f"would clash with a module or a variable of that name. Try {package}_project"
+        return f"would clash with a module or a folder of that name. Try {package}_project"
     return None
 
 
-def names_in(path: Path) -> set[str]:
-    """The modules that a file imports, and its variables if the package's name is among them."""
-    modules, variables = set(), set()
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            modules.add((getattr(node, "module", None) or node.names[0].name).partition(".")[0])
-        elif isinstance(node, ast.Name | ast.arg):
-            variables.add(getattr(node, "id", None) or getattr(node, "arg", ""))
-    return modules | variables if OLD in variables else modules
+def modules_in(path: Path) -> set[str]:
+    """The modules that a file imports."""
+    nodes = ast.walk(ast.parse(path.read_bytes()))
+    imports = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
+    return {(getattr(n, "module", None) or n.names[0].name).partition(".")[0] for n in imports}
 
 
 def drop(names: set[str]) -> None:
@@ -168,8 +174,8 @@ def drop(names: set[str]) -> None:
             spelt = package.replace("-", "[-_]")
             edit("pyproject.toml", rf'^(    |\w+ = \[)"{spelt}["<>=].*\n', "")
             edit("constraints.txt", rf"^{spelt}==.*\n", "")
-        for data in part.options.split():
-            edit(f"src/{OLD}/config/help.py", rf"^.* data={data} .*\n", "")
+        for public in part.names.split():
+            edit(ENGINE / "__init__.py", rf'^    (from .* import {public}|"{public}"[,:].*)\n', "")
     if "stores" in names:
         edit(".ci/run", ",dali", "")
     if "images" in names:
@@ -185,17 +191,19 @@ def drop(names: set[str]) -> None:
 
 
 def rename(name: str, package: str) -> None:
-    edit("pyproject.toml", rf'^(name = "|){OLD}(?="| =)', rf"\g<1>{name}")
+    edit("pyproject.toml", rf'^(name = "|){OLD_NAME}(?="| =)', rf"\g<1>{name}")
     edit("pyproject.toml", r"^description = .*\n", "")
+    edit("conf/project.toml", rf'^name = "{OLD_NAME}"', f'name = "{package}"')
     # Comments and strings that hold the name grow with it, and no formatter wraps those.
-    edit("pyproject.toml", r"(?<=^max-line-length = )100", str(100 + max(0, len(name) - len(OLD))))
+    longer = max(0, len(name) - len(OLD_NAME))
+    edit("pyproject.toml", r"(?<=^max-line-length = )100", str(100 + longer))
     for path in own_files():
-        edit(
-            path,
-            rf"(?<![A-Za-z])({OLD}|{OLD.upper()})(?![A-Za-z])",
-            lambda word: package if word[0].islower() else package.upper(),
-        )
-    (ROOT / "src" / OLD).rename(ROOT / "src" / package)
+        if ENGINE not in path.parents:
+            edit(path, rf"\b{OLD_PACKAGE}\b", package)
+            edit(path, rf"\b{OLD_NAME.upper()}_CACHE\b", f"{package.upper()}_CACHE")
+            if path.suffix == ".md":  # The command, on a line of its own or in a sentence.
+                edit(path, rf"^{OLD_NAME}(?= )|(?<=`){OLD_NAME}(?=[` ])", name)
+    (ROOT / "src" / OLD_PACKAGE).rename(ROOT / "src" / package)
 
 
 def start_readme(name: str, dropped: set[str]) -> None:
@@ -205,7 +213,11 @@ def start_readme(name: str, dropped: set[str]) -> None:
     titles = {p.name: read(p).splitlines()[0].lstrip("# ") for p in (ROOT / "docs").glob("*.md")}
     pages = "\n".join(f"- [{titles[page]}](docs/{page})" for page in sorted(titles, key=titles.get))
     examples = "\n".join(line for part, line in EXAMPLES.items() if part not in dropped)
-    path.write_bytes(README.format(name=name, examples=examples, pages=pages).encode())
+    path.write_bytes(
+        README.format(
+            name=name, package=name.replace("-", "_"), examples=examples, pages=pages
+        ).encode()
+    )
 
 
 def own_files() -> list[Path]:
@@ -217,7 +229,9 @@ def own_files() -> list[Path]:
 
 def remove(patterns: str) -> None:
     for pattern in patterns.split():
-        for path in list(ROOT.glob(pattern.replace("@", f"src/{OLD}"))):
+        for path in list(
+            ROOT.glob(pattern.replace("@", "src/stoker").replace("%", f"src/{OLD_PACKAGE}"))
+        ):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 

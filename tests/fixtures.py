@@ -21,7 +21,7 @@ from stoker.config.check import check_config
 from stoker.config.compose import compose
 from stoker.config.plain import escaped
 from stoker.console import log_to_console
-from stoker.tasks import parts
+from stoker.runs import parts
 
 PROJECT = Path(__file__).resolve().parents[1]
 PLANTED = ("data=custom", "data.train._target_=own_data.Planted", "loader.batch_size=8")

@@ -72,7 +72,7 @@ def stop_at(batches, number=signal.SIGINT, rank=0):
         if trainer.fit_loop.total_batch_idx + 1 == batches and trainer.global_rank == rank:
             signal.raise_signal(number)
 
-    return LambdaCallback(on_before_backward=check)
+    return LambdaCallback(on_train_batch_start=check)
 
 
 def fail_on_rank(rank):

@@ -14,10 +14,10 @@ from torchmetrics.functional import classification as reference
 from stoker import UserError
 from stoker.loading.balance import Deferred, Weighted, long_tail
 from stoker.loading.plan import Plan
-from stoker.models.class_scores import ClassScores, summarise
-from stoker.models.classifier import Classifier
 from stoker.reports.classes import ClassReport
-from stoker.reports.lettering import legible
+from stoker.reports.fonts import legible
+from stoker.training.class_scores import ClassScores, summarise
+from stoker_project.module import Classifier
 
 SIZES = np.array([4000, 0, 900, 99, 1])
 LABELS = np.random.default_rng(0).permutation(np.repeat(np.arange(5), SIZES))

@@ -10,7 +10,7 @@ import stoker
 from stoker import UserError
 from stoker.images import device as on_device
 from stoker.loading import batch as batches
-from stoker.tasks import slurm
+from stoker.runs import slurm
 from stoker.training import devices, trainer
 from stoker.training.batch_norm import SyncBatchNorm
 from stoker.training.precision import full_precision
@@ -45,14 +45,13 @@ def test_one_process_of_several_tasks_trains_and_says_so(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("typed", "given"), [("2,3", [2, 3]), ([3, 1], [3, 1]), ("2", 2), (1, 2)])
 def test_ranks_get_the_gpus_that_were_named(monkeypatch, typed, given):
-    monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     options = {"accelerator": "cuda", "devices": typed, "strategy": "auto", "sync_batchnorm": True}
-    found = trainer._ranks(options)
+    found = trainer._ranks(options, 2)
     assert found["devices"] == given
     assert any(isinstance(plugin, SyncBatchNorm) for plugin in found["plugins"])
     with pytest.raises(UserError, match="launcher started 2"):
-        trainer._ranks(options | {"devices": [3]})
+        trainer._ranks(options | {"devices": [3]}, 2)
 
 
 def test_a_task_of_one_process_takes_the_named_gpu_if_torch_can_use_it(monkeypatch):

@@ -174,9 +174,9 @@ def test_what_cannot_be_pickled_is_named_before_any_worker_starts(loaders, extra
 
 def test_a_class_from_a_notebook_cell_is_named_before_any_worker_starts(loaders, monkeypatch):
     monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
-    from_a_cell = type("Mine", (), {"__module__": "__main__"})
+    defined_in_notebook = type("Mine", (), {"__module__": "__main__"})
     with pytest.raises(UserError, match=r"Mine cannot be sent.*defined in a notebook"):
-        list(loaders("processes", Probe(extra=from_a_cell()), start_method="spawn")[0])
+        list(loaders("processes", Probe(extra=defined_in_notebook()), start_method="spawn")[0])
 
 
 @pytest.mark.slow

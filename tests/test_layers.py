@@ -3,18 +3,20 @@
 import ast
 import re
 
+from stoker.project import PACKAGE
+
 from fixtures import PROJECT
 
+ENGINE = PROJECT / "src/stoker"
 LAYERS = [
     "tasks",
+    "runs",
     "config",
     "diagnosis",
-    "examples",
-    "datamodules",
-    "models",
     "training",
     "reports",
     "extras",
+    "pretrained",
     "arrays",
     "images",
     "text",
@@ -22,24 +24,51 @@ LAYERS = [
 ]
 
 
+def imports_in(path):
+    nodes = ast.walk(ast.parse(path.read_bytes()))
+    imports = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
+    return [getattr(node, "module", None) or node.names[0].name for node in imports]
+
+
 def test_imports_point_down_the_layers():
     for depth, layer in enumerate(LAYERS):
-        forbidden = [f"stoker.{above}" for above in ["cli", *LAYERS[:depth]]]
+        forbidden = [f"stoker.{above}" for above in ["cli", "api", *LAYERS[:depth]]]
         forbidden += ["hydra", "omegaconf"] * (depth > LAYERS.index("config"))
-        forbidden += ["lightning", "transformers"] * (depth >= LAYERS.index("extras"))
+        forbidden += ["lightning"] * (depth > LAYERS.index("training"))
+        forbidden += ["transformers"] * (depth > LAYERS.index("training") and layer != "pretrained")
         forbidden += ["stoker.text"] * (layer in ("extras", "arrays", "images"))
-        for path in (PROJECT / "src/stoker" / layer).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_bytes())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    name = getattr(node, "module", None) or node.names[0].name
-                    assert not [f for f in forbidden if f"{name}.".startswith(f"{f}.")], path
+        for path in (ENGINE / layer).rglob("*.py"):
+            for name in imports_in(path):
+                assert not [f for f in forbidden if f"{name}.".startswith(f"{f}.")], path
 
 
 def test_every_folder_has_a_layer_and_the_loose_files_are_below_them_all():
-    package = PROJECT / "src/stoker"
-    assert {path.parent.name for path in package.glob("*/*.py")} <= set(LAYERS)
-    for path in package.glob("*.py"):
-        if path.stem not in ("__init__", "cli", "job"):
-            assert not set(
-                re.findall(r"(?:from|import) stoker\.(\w+)", path.read_text("utf-8"))
-            ) & set(LAYERS), path
+    assert {path.parent.name for path in ENGINE.glob("*/*.py")} <= set(LAYERS)
+    for path in ENGINE.glob("*.py"):
+        if path.stem not in ("__init__", "api", "cli", "job"):
+            assert not {
+                name.split(".")[1] for name in imports_in(path) if name.startswith("stoker.")
+            } & set(LAYERS), path
+
+
+def test_the_engine_imports_nothing_from_the_project():
+    for path in ENGINE.rglob("*.py"):
+        assert not [name for name in imports_in(path) if name.partition(".")[0] == PACKAGE], path
+
+
+def test_private_names_of_other_libraries_stand_in_one_file():
+    allowed = r"self\._|\._(asdict|replace|exit|target_|one_pass)\b|\.__"  # Documented, or our own.
+    for path in ENGINE.rglob("*.py"):
+        source = re.sub(allowed, "", path.read_text("utf-8"))
+        assert path.name == "private.py" or not re.findall(r"[\w)\]]\._[a-zA-Z]\w*", source), path
+
+
+def test_every_public_class_and_function_of_the_engine_has_a_docstring():
+    bare = [
+        f"{path.name}: {node.name}"
+        for path in ENGINE.rglob("*.py")
+        for node in ast.parse(path.read_bytes()).body
+        if isinstance(node, ast.ClassDef | ast.FunctionDef)
+        and not (node.name.startswith("_") or ast.get_docstring(node))
+    ]
+    assert not bare

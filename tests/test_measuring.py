@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker import UserError
-from stoker.diagnosis.rig import Rig
+from stoker.diagnosis.comparison import ROUNDS, clearly_faster
 from stoker.diagnosis.search import PREFETCH, WORKERS, Choice, Search, confirm
-from stoker.diagnosis.turns import ROUNDS, clearly_faster
+from stoker.diagnosis.trials import TrialRunner
 from stoker.loading import stages
 from stoker.reports.advice import verdict
 from stoker.training.resources import steady_growth, tree_memory
@@ -34,14 +34,14 @@ def with_rates(monkeypatch, **rates):
     """
     for name, planted in rates.items():
 
-        def trial(rig, *arguments, run=getattr(Rig, name), planted=planted):  # noqa: B008
-            done = run(rig, *arguments)
+        def trial(runner, *arguments, run=getattr(TrialRunner, name), planted=planted):  # noqa: B008
+            done = run(runner, *arguments)
             if not callable(planted):
                 planted.append(planted.pop(0))
-            rate = planted(rig.data.settings) if callable(planted) else planted[-1]
+            rate = planted(runner.data.settings) if callable(planted) else planted[-1]
             return replace(done, seconds=done.samples / rate)
 
-        monkeypatch.setattr(Rig, name, trial)
+        monkeypatch.setattr(TrialRunner, name, trial)
 
 
 def bench():

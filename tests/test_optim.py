@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.models.optim import rate_factor
+from stoker_project.optim import rate_factor
 
 
 @pytest.mark.parametrize("decay", ["linear", "cosine"])

@@ -11,7 +11,7 @@ from PIL import Image
 import stoker
 from stoker import UserError, paths
 from stoker.console import log_to_console
-from stoker.tasks import folder
+from stoker.runs import folder
 from stoker.training import metrics_file
 from stoker.training.metrics_file import MetricsFile
 

@@ -78,7 +78,7 @@ def test_a_change_that_would_break_the_run_is_refused_and_leaves_it_be(change, m
 
 
 def test_a_nan_stops_the_run_and_spares_the_last_good_checkpoint(monkeypatch):
-    from stoker.models.classifier import Classifier
+    from stoker_project.module import Classifier
 
     step = Classifier.training_step
     monkeypatch.setattr(

@@ -10,7 +10,7 @@ from stoker import UserError
 from stoker.config.compose import CONF, options
 from stoker.loading.host import Host, cgroup_free_ram, cgroup_quotas, detect_host, share_of_cores
 from stoker.loading.settings import LoaderRequest, Workload, resolve
-from stoker.tasks.parts import build
+from stoker.runs.parts import build
 
 from fixtures import composed
 
@@ -48,7 +48,7 @@ def test_presets_mean_what_they_say_and_are_capped_by_the_host(preset, workers, 
 
 def test_python_heavy_work_gets_processes_only_where_they_are_forked():
     def engine(*overrides, host=LINUX):
-        return settings(*overrides, host=host, workload=replace(BUILT_IN, much_python=True)).engine
+        return settings(*overrides, host=host, workload=replace(BUILT_IN, holds_gil=True)).engine
 
     assert engine() == "processes"
     for host in (WINDOWS, MAC, replace(LINUX, in_a_daemon=True)):

@@ -143,3 +143,10 @@ def test_a_job_that_finished_on_other_data_is_run_anew_or_marked():
     warned, rows = sweep([0, 1, 2])
     assert "run anew" in warned and rows == [("1", "")]
     assert [len(result_of(f"s/{job}")["data"]["classes"]) for job in "01"] == [2, 3]
+
+
+def test_a_perfect_score_on_a_few_samples_is_not_taken_for_certain():
+    jobs = [job(n, f"optim.lr={n}", score=score) for n, score in enumerate([6 / 9, 1.0])]
+    for own in jobs:
+        own.result["data"]["counts"]["val"] = 9
+    assert [rank for _, rank in ranks(*jobs)] == [1, 1]

@@ -1,6 +1,6 @@
 # @package data
 # The keys that all image data shares.
-_target_: stoker.datamodules.images.ImageDataModule
+_target_: stoker_project.data.images.ImageDataModule
 root: null # Holds the splits, or is the training split.
 train: null # Splits named one by one.
 val: null

@@ -1,6 +1,6 @@
 # @package data
 # The keys that all text data shares. Those left null are found from the file.
-_target_: stoker.datamodules.text.TextDataModule
+_target_: stoker_project.data.text.TextDataModule
 root: null # A file, a glob, or a folder that holds the splits.
 train: null # Splits named one by one.
 val: null

@@ -5,7 +5,7 @@ defaults:
   - override /augment: null
 
 data:
-  _target_: stoker.datamodules.arrays.ArrayDataModule
+  _target_: stoker.training.datamodule.ArrayDataModule
   root: null # A file, or a folder of them.
   train: null # Splits named one by one.
   val: null

@@ -6,7 +6,7 @@ defaults:
   - override /augment: cifar
 
 data:
-  _target_: stoker.datamodules.cifar.cifar
+  _target_: stoker_project.data.images.cifar
   name: cifar10 # Or cifar100: which one to download.
   url: null # A mirror of the official archive.
   md5: null # The checksum of the file at url, if it is not the official archive.

@@ -7,7 +7,7 @@ defaults:
   - override /sampler: weighted
 
 data:
-  _target_: stoker.datamodules.longtail.longtail
+  _target_: stoker_project.data.longtail.longtail
   imbalance: auto # Largest class to smallest. auto is 100 with no data.root; null keeps the counts.
   name: cifar10 # These four are as for data=cifar.
   url: null

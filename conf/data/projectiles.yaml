@@ -8,10 +8,10 @@ defaults:
 
 data:
   train:
-    _target_: stoker.examples.projectiles.Projectiles
+    _target_: stoker_project.data.projectiles.Projectiles
     count: 8000
     seed: 1
   test:
-    _target_: stoker.examples.projectiles.Projectiles
+    _target_: stoker_project.data.projectiles.Projectiles
     count: 1000
     seed: 2

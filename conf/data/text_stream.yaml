@@ -6,7 +6,7 @@ defaults:
   - override /augment: null
 
 data:
-  _target_: stoker.datamodules.text_stream.TextStreamDataModule
+  _target_: stoker_project.data.text.TextStreamDataModule
   shuffle_buffer: 20000 # Records.
   steps_per_epoch: null # One pass over the files.
 

@@ -4,7 +4,7 @@ defaults:
   - override /optim: sgd
 
 model:
-  _target_: stoker.models.cifar_resnet.CifarResNet
+  _target_: stoker_project.networks.images.CifarResNet
   name: resnet9 # Or resnet8.
   width: 16 # Minutes on a laptop. On a GPU, try 64.
   dropout: 0.0

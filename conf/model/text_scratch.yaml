@@ -4,10 +4,10 @@ defaults:
   - override /optim: quick
 
 model:
-  _target_: stoker.models.text_scratch.TextScratch
+  _target_: stoker_project.networks.text.TextScratch
   width: 128
   dropout: 0.3
 
 inputs:
-  _target_: stoker.models.text_scratch.scratch_inputs
+  _target_: stoker.text.bpe.scratch_inputs
   vocab_size: 16000

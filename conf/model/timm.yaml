@@ -1,11 +1,11 @@
 # @package _global_
 # Any timm network, pretrained: the default for photos.
 model:
-  _target_: stoker.models.pretrained.timm_network
+  _target_: stoker_project.networks.images.timm_network
   name: resnet18.a1_in1k
   pretrained: true
   image_size: ${data.image_size}
 
 inputs:
-  _target_: stoker.models.pretrained.timm_inputs
+  _target_: stoker.pretrained.images.timm_inputs
   name: ${model.name}

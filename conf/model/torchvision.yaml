@@ -1,11 +1,11 @@
 # @package _global_
 # A torchvision classifier, with its default pretrained weights.
 model:
-  _target_: stoker.models.pretrained.torchvision_network
+  _target_: stoker_project.networks.images.torchvision_network
   name: resnet18
   pretrained: true
   image_size: ${data.image_size}
 
 inputs:
-  _target_: stoker.models.pretrained.torchvision_inputs
+  _target_: stoker.pretrained.images.torchvision_inputs
   name: ${model.name}

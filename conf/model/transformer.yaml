@@ -4,10 +4,10 @@ defaults:
   - override /optim: finetune
 
 model:
-  _target_: stoker.models.transformer.TransformerNetwork
+  _target_: stoker_project.networks.text.TransformerNetwork
   name: auto # A small English encoder, or a multilingual one if the text needs it.
   train_embeddings: false # They are half the weights or more, and rarely worth training.
 
 inputs:
-  _target_: stoker.models.transformer.transformer_inputs
+  _target_: stoker.pretrained.tokenizers.transformer_inputs
   name: ${model.name}

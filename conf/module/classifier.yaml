@@ -1,7 +1,7 @@
 # @package _global_
 # The LightningModule for classification, with its loss and scores.
 module:
-  _target_: stoker.models.classifier.Classifier
+  _target_: stoker_project.module.Classifier
   label_smoothing: 0.1 # Not applied along with either of the next two.
   class_weighting: 0.0 # 1 makes every class count equally in the loss; 0.5 is softer.
   logit_adjustment: 0.0 # 1 trains with each class's log frequency added to its logit.

@@ -1,5 +1,5 @@
 # AdamW with warm-up and cosine decay: for fine-tuning, and a safe start for a new network.
-_target_: stoker.models.optim.adamw
+_target_: stoker_project.optim.adamw
 _partial_: true
 lr: 0.001
 weight_decay: 0.05

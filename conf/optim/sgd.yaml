@@ -1,5 +1,5 @@
 # One cycle of Nesterov SGD: for training convolutional networks from scratch.
-_target_: stoker.models.optim.sgd
+_target_: stoker_project.optim.sgd
 _partial_: true
 lr: 0.25
 momentum: 0.9

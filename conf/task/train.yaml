@@ -1,4 +1,4 @@
 # Fit a model, then test its best checkpoint once.
-_target_: stoker.tasks.train.train
+_target_: stoker_project.train.train
 trains: true
 many_devices: true

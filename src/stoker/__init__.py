@@ -1,68 +1,69 @@
-"""The Python interface. Its functions take the command line's overrides.
+"""The engine. These are its public names; `run`, `load` and `datamodule` take Hydra's overrides.
 
-Worker processes import this file, so everything heavy is imported inside the functions.
+Worker processes import this file, so every name is imported only when it is first used.
 """
 
 import os
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from stoker.errors import UserError
+from stoker.moved import forward_old_imports
 
 if TYPE_CHECKING:
-    from stoker.datamodules.base import DataModule
-    from stoker.tasks.predict import Predictor
+    from stoker.api import datamodule, load, run
+    from stoker.images.data import ImageData
+    from stoker.images.loader import image_loader
+    from stoker.loading.standalone import StandaloneLoader, loader
+    from stoker.pretrained.text_loader import text_loader
+    from stoker.runs.training import training_run
+    from stoker.text.data import TextData
+    from stoker.text.stream_data import TextStreamData
+    from stoker.training.batches import outputs_of, targets_of
+    from stoker.training.datamodule import DataModule
 
-__all__ = ["UserError", "datamodule", "load", "run"]
+_HOMES = {
+    "DataModule": "training.datamodule",
+    "ImageData": "images.data",
+    "StandaloneLoader": "loading.standalone",
+    "TextData": "text.data",
+    "TextStreamData": "text.stream_data",
+    "datamodule": "api",
+    "image_loader": "images.loader",
+    "load": "api",
+    "loader": "loading.standalone",
+    "outputs_of": "training.batches",
+    "run": "api",
+    "targets_of": "training.batches",
+    "text_loader": "pretrained.text_loader",
+    "training_run": "runs.training",
+}
+__all__ = [
+    "DataModule",
+    "ImageData",
+    "StandaloneLoader",
+    "TextData",
+    "TextStreamData",
+    "UserError",
+    "datamodule",
+    "image_loader",
+    "load",
+    "loader",
+    "outputs_of",
+    "run",
+    "targets_of",
+    "text_loader",
+    "training_run",
+]
 
 # Without this, albumentations calls the network whenever it is imported.
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 # The loader's workers are the parallelism, and the tokenizers' own pool does not survive a fork.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+forward_old_imports()
 
 
-def run(*overrides: str) -> dict[str, Any]:
-    """Run a task, as `python train.py` does, and return the contents of its `result.json`."""
-    _begin()
-    from stoker.config.compose import compose
-    from stoker.config.overrides import quote_override
-    from stoker.tasks.resume import recalled, remember
-    from stoker.tasks.run import run_task
-
-    whole = recalled([quote_override(override, sweeping=False) for override in overrides])
-    return run_task(remember(compose(whole), whole))
-
-
-def load(checkpoint: str | os.PathLike[str], *overrides: str) -> "Predictor":
-    """A run's best model, or a file's, as a function from inputs to labels and scores."""
-    _begin(may_be_in_worker=True)
-    from stoker.tasks.predict import Predictor
-    from stoker.tasks.stored import StoredRun
-
-    stored = StoredRun(os.fspath(checkpoint))
-    return Predictor(stored, _checked_config(f"data={stored.data_option}", *overrides))
-
-
-def datamodule(*overrides: str) -> "DataModule":
-    """The data module that a run would use, prepared and set up for every split."""
-    _begin()
-    from stoker.tasks.parts import make_datamodule
-
-    return make_datamodule(_checked_config(*overrides))
-
-
-def _begin(may_be_in_worker: bool = False) -> None:
-    from stoker.console import log_to_console
-    from stoker.loading.main_guard import exit_if_unguarded
-
-    if not may_be_in_worker:
-        exit_if_unguarded()
-    log_to_console()
-
-
-def _checked_config(*overrides: str) -> Any:
-    from stoker.config.check import check_config
-    from stoker.config.compose import compose
-
-    cfg = compose(overrides)
-    check_config(cfg)
-    return cfg
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+    return getattr(import_module(f"stoker.{_HOMES[name]}"), name)

@@ -17,9 +17,9 @@ from stoker.console import COMMAND, as_command, log, log_to_console
 from stoker.errors import UserError
 from stoker.loading.main_guard import exit_if_unguarded
 from stoker.paths import write_text
-from stoker.tasks.folder import claimed, refuse_if_taken_from_sweep
-from stoker.tasks.resume import recalled, remember
-from stoker.tasks.run import exit_status, import_libraries, run_task
+from stoker.runs.folder import claimed, refuse_if_taken_from_sweep
+from stoker.runs.resume import with_overrides_noted, with_saved_overrides
+from stoker.runs.run import exit_status, import_libraries, run_task
 
 _SWEEP_FLAGS = {"-m", "--multirun"}
 
@@ -50,13 +50,13 @@ def main(conf: Path = CONF) -> int:
 
 def _single(arguments: list[str], conf: Path) -> int:
     typed = _overrides(arguments)
-    overrides, configs = recalled(typed), list[DictConfig]()
+    overrides, configs = with_saved_overrides(typed), list[DictConfig]()
     flags = [item for item in arguments if item not in typed]
     _hydra(configs.append, [*overrides, *flags], conf)
     if not configs:  # Hydra has printed the config, or the like.
         return 0
     import_libraries()
-    return exit_status(lambda: run_task(remember(configs[0], overrides)))
+    return exit_status(lambda: run_task(with_overrides_noted(configs[0], overrides)))
 
 
 def _sweep(arguments: list[str], conf: Path) -> int:
@@ -71,7 +71,7 @@ def _sweep(arguments: list[str], conf: Path) -> int:
 
 def _run_sweep(folder: Path, arguments: list[str], conf: Path) -> int:
     from stoker.reports.sweep import report_sweep
-    from stoker.tasks.sweep import Sweep
+    from stoker.runs.sweep import Sweep
 
     write_text(folder / ".sweep", "")  # The folder is a sweep's, even if no job gets to start.
     sweep = Sweep(folder)
@@ -80,7 +80,7 @@ def _run_sweep(folder: Path, arguments: list[str], conf: Path) -> int:
         state = HydraConfig.get()
         is_local = state.runtime.choices["hydra/launcher"] == "basic"
         own: Any = OmegaConf.to_container(state.overrides.task)
-        sweep.add(remember(cfg, own), state.job.num, own, run_now=not is_local)
+        sweep.add(with_overrides_noted(cfg, own), state.job.num, own, run_now=not is_local)
 
     place = [quote_override(f"hydra.sweep.dir={sweep.folder}", False), "hydra.sweep.subdir=."]
     try:

@@ -8,13 +8,13 @@ if __name__ == "__main__":  # Spawned workers import this file too.
     import sys
     from pathlib import Path
 
-    from stoker.tasks.children import end_with_parent
+    from stoker.runs.children import end_with_parent
 
     end_with_parent()
 
     from stoker.config.plain import from_plain
-    from stoker.tasks.run import exit_status, import_libraries, run_job, run_rank
-    from stoker.tasks.sweep import describe_data, warm_up
+    from stoker.runs.run import exit_status, import_libraries, run_job, run_rank
+    from stoker.runs.sweep import describe_data, warm_up
 
     import_libraries()
     path, role = Path(sys.argv[1]), sys.argv[2]

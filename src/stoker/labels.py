@@ -12,6 +12,7 @@ _WHOLE_NUMBER = re.compile(r"\A(-?[0-9]+)\.0+\Z")
 
 
 def is_integer(label: str) -> bool:
+    """Whether a label is written as a whole number."""
     return re.fullmatch(r"-?[0-9]{1,18}", label) is not None
 
 
@@ -28,6 +29,7 @@ def label_of_value(value: object) -> str:
 
 
 def is_heavily_imbalanced(class_sizes: Sequence[int]) -> bool:
+    """Whether the largest class is ten times the smallest, or more."""
     return max(class_sizes) >= 10 * min(class_sizes)
 
 
@@ -60,6 +62,7 @@ def label_numbers(
 
 
 def one_spelling(name: str) -> str:
+    """A name in Unicode's composed form."""
     return unicodedata.normalize("NFC", name)  # macOS stores é as two characters.
 
 

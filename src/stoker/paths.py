@@ -15,6 +15,7 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def absolute(text: str | Path) -> Path:
+    """A path from the current folder, with `~` expanded."""
     text = str(text)
     from_home = text == "~" or text.startswith(("~/", "~\\"))  # `~old` is an ordinary name.
     return Path(os.path.abspath(os.path.expanduser(text) if from_home else text))
@@ -80,6 +81,7 @@ def write_whole(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text, whole or not at all."""
     with write_whole(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 

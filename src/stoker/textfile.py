@@ -66,7 +66,9 @@ class Lines:
             for codec, name in _LEGACY.items():
                 with suppress(UnicodeDecodeError):
                     readings += f"\n  as {name:<7}{data[start:].decode(codec).strip()[:50]!r}"
-        seen = f"\nThe line reads{readings}" if readings else " It holds a NUL." * ("\0" in line)
+        seen = " It holds a NUL." if "\0" in line else ""
+        if readings:
+            seen = f"\nThe line reads{readings}"
         where = f"{self.path}, line {self.number},"
         return UserError(f"{where} is not {self.encoding} text. {_ADVICE}{seen}")
 
@@ -87,11 +89,13 @@ def open_lines(path: Path, encoding: str | None = None) -> Iterator[Lines]:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
+    """The whole of a small text file."""
     with open_lines(path, encoding) as lines:
         return "".join(lines)
 
 
 def first_bytes(path: Path, count: int) -> bytes:
+    """The first bytes of a file."""
     try:
         with open(path, "rb") as file:
             return file.read(count)

@@ -235,10 +235,10 @@ def test_small_cached_batches_get_one_thread_and_others_more(load, pets):
 
 
 def test_only_small_uncached_images_count_as_much_python(load, pets):
-    assert load(pets, "data.cache=none").workload.much_python
-    assert load(pets, "data.cache=none", "data.store_size=null").workload.much_python
-    assert not load(pets).workload.much_python
-    assert not load(pets, "data.cache=none", "data.image_size=224").workload.much_python
+    assert load(pets, "data.cache=none").workload.holds_gil
+    assert load(pets, "data.cache=none", "data.store_size=null").workload.holds_gil
+    assert not load(pets).workload.holds_gil
+    assert not load(pets, "data.cache=none", "data.image_size=224").workload.holds_gil
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from stoker import UserError
 from stoker.loading.host import detect_host
-from stoker.tasks import parts
+from stoker.runs import parts
 
 from fixtures import noise, same_batches, slow, swap
 from image_fixtures import assert_loads_like, write_dataset, write_image

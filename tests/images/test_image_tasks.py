@@ -12,8 +12,8 @@ from PIL import Image
 import stoker
 from stoker import UserError
 from stoker.config.compose import compose
-from stoker.datamodules.images import ImageDataModule
-from stoker.tasks.run import exit_status
+from stoker.runs.run import exit_status
+from stoker_project.data.images import ImageDataModule
 
 from fixtures import (
     CPU,
@@ -198,7 +198,7 @@ def test_a_run_learns_and_fills_its_folder(pets):
     assert "33 train / 3 val / 9 test" in Path("run/run.log").read_text(encoding="utf-8")
     assert yaml.safe_load(Path("run/config.yaml").read_bytes())["augment"]["val"]["size"] == 16
     stored = checkpoint("best")["run"]
-    assert (stored["format_version"], stored["classes"]) == (1, ["bird", "cat", "dog"])
+    assert (stored["format_version"], stored["classes"]) == (2, ["bird", "cat", "dog"])
     assert (stored["preprocessing"]["store_size"], stored["config"]["model"]["width"]) == (18, 4)
     assert {path: path.stat().st_mtime_ns for path in pets.rglob("*")} == before
 
@@ -307,9 +307,8 @@ def test_a_run_with_only_the_first_keys_of_format_1_resumes_and_predicts(pets):
     for path in Path("r/checkpoints").iterdir():
         old = torch.load(path)
         del old["drawn"], old["class_scores"], old["run"]["preprocessing"]["kind"]
-        old["run"] = {
-            key: old["run"][key] for key in ("format_version", "classes", "preprocessing")
-        } | {"config": config}
+        old["run"] = {key: old["run"][key] for key in ("classes", "preprocessing")}
+        old["run"] |= {"format_version": 1, "config": config}
         old["callbacks"] = {
             "BestCheckpoint": {"monitor": "val_accuracy", "best_model_score": torch.tensor(1.0)}
         }

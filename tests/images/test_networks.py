@@ -5,7 +5,7 @@ import torch
 import stoker
 from stoker import UserError
 from stoker.config.compose import compose
-from stoker.tasks.parts import build
+from stoker.runs.parts import build
 from stoker.training.batch_norm import SyncBatchNorm
 
 from fixtures import slow

@@ -11,6 +11,7 @@ import torch
 
 import stoker
 from stoker import UserError
+from stoker.project import PACKAGE
 
 from fixtures import keep_only_checkpoint, predict, table, weights, write
 from image_fixtures import TINY_RUN, write_dataset
@@ -70,7 +71,7 @@ def test_eval_lists_the_surest_mistakes_and_keeps_the_models_labels(trained, pet
 def test_an_unreadable_image_is_an_error_or_is_listed(trained, pets):
     shutil.copytree(pets / "test/cat", "some")
     Path("some/1.png").write_bytes(b"")
-    with pytest.raises(UserError, match=r"1\.png cannot be read"):
+    with pytest.raises(UserError, match=r"1\.png: the file is empty"):
         predict(trained / "images.ckpt", "some")
     rows = predict(trained / "images.ckpt", "some", "data.on_error=skip")
     assert [Path(row["input"]).name for row in rows] == ["0.jpg", "2.jpg"]
@@ -100,7 +101,7 @@ def test_it_loads_after_compiling_and_after_the_package_was_renamed(trained, pet
         stored["state_dict"] = {
             k.replace("network.", "network._orig_mod."): v for k, v in state.items()
         }
-        renamed = json.dumps(stored["run"]["config"]).replace(f'"{stoker.__name__}.', '"old_name.')
+        renamed = json.dumps(stored["run"]["config"]).replace(f'"{PACKAGE}.', '"old_name.')
         stored["run"]["config"] = json.loads(renamed)
 
     image = pets / "test/cat/1.png"
@@ -115,7 +116,7 @@ class Trap:
 
 
 @pytest.mark.parametrize(
-    "where", ["model", "model.width", "module", "augment.val", "data.sampler", "pickle"]
+    "where", ["model", "model.width", "module", "data.augment.val", "data.sampler", "pickle"]
 )
 def test_a_checkpoint_cannot_call_what_it_names(trained, pets, where):
     def change(stored):

@@ -51,7 +51,10 @@ def test_train_py_runs_its_own_checkout_and_records_the_commit(tmp_path):
     commit = commit_all(copy)
     edits = {
         "conf/config.yaml": ("seed: 0", "seed: 7"),
-        "src/stoker/tasks/train.py": ('say("model"', 'say("mine"'),
+        "src/stoker_project/train.py": (
+            "return run.finish",
+            "print('mine ')\n        return run.finish",
+        ),
     }
     for name, (old, new) in edits.items():
         write(copy / name, (copy / name).read_text(encoding="utf-8").replace(old, new))

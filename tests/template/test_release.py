@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 
 import stoker
 from stoker.config.compose import compose
+from stoker.moved import MOVED
 
 from fixtures import TRAIN_PY, predict, python, result_of, slow, table, weights
 
@@ -128,3 +129,25 @@ def test_every_import_path_and_target_resolves_and_takes_its_arguments():
 def test_every_option_still_has_its_keys():
     for choice, keys in RECORD["keys"].items():
         assert set(keys) <= fields(OmegaConf.to_container(compose([choice]))), choice
+
+
+def test_a_checkpoint_of_a_renamed_release_predicts(project):
+    """The first release was one package, and a rename changed every `_target_`."""
+    path, source = "runs/images/finished/checkpoints/best.ckpt", RECORD["runs"]["images"]["input"]
+    stored = torch.load(path)
+    config = json.dumps(stored["run"]["config"]).replace('"stoker.', '"birdwatch.')
+    torch.save(stored | {"run": stored["run"] | {"config": json.loads(config)}}, "renamed.ckpt")
+    assert predict("renamed.ckpt", source) == predict(path, source)
+
+
+def test_a_stored_network_predicts_where_its_module_is_not_known(project, capsys):
+    run, source = "runs/own_model/finished", RECORD["runs"]["own_model"]["input"]
+    expected = predict(run, source)
+    Path("conf/module/mine.yaml").unlink()
+    assert predict(run, source) == expected and "network alone" in capsys.readouterr().err
+
+
+def test_every_entry_of_the_table_of_moves_leads_somewhere():
+    for old, new in MOVED.items():
+        target, forwarded = pkgutil.resolve_name(new), pkgutil.resolve_name(f"stoker.{old}")
+        assert forwarded is target or inspect.ismodule(forwarded), old

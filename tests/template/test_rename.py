@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -30,16 +31,21 @@ def succeed(*arguments):
     assert ran.returncode == 0, ran.stdout + ran.stderr
 
 
+def engine_of(copy):
+    return {path: path.read_bytes() for path in (copy / "src/stoker").rglob("*.py")}
+
+
 def own_imports(path):
     nodes = ast.walk(ast.parse(path.read_bytes()))
     modules = (node.module for node in nodes if isinstance(node, ast.ImportFrom))
-    return [module for module in modules if module.startswith(PACKAGE)]
+    return [module for module in modules if module.startswith((PACKAGE, "stoker"))]
 
 
 @pytest.mark.parametrize("dropped", ["", "text", "images", "stores", "text images"])
 @pytest.mark.slow
 def test_what_is_left_lints_and_names_nothing_that_is_gone(copy, monkeypatch, dropped):
-    data = write(copy / "data/notes.txt", "stoker")
+    data = write(copy / "data/notes.txt", "stoker_project")
+    engine = engine_of(copy)
     succeed(copy / "scripts/rename.py", NAME, *[f"--drop={part}" for part in dropped.split()])
     monkeypatch.chdir(copy)
     succeed("-m", "ruff", "check", "--no-cache")
@@ -51,15 +57,21 @@ def test_what_is_left_lints_and_names_nothing_that_is_gone(copy, monkeypatch, dr
         for path, text in files_in(copy).items()
         if path.suffix not in (".pyc", ".png") and ".ruff_cache" not in path.parts
     }
-    assert [path for path, text in texts.items() if re.search("stoker|STOKER", text)] == [data]
+    outside = {
+        path: text for path, text in texts.items() if copy / "src/stoker" not in path.parents
+    }
+    assert [p for p, text in outside.items() if re.search("stoker_project|STOKER_CACHE", text)] == [
+        data
+    ]
+    assert dropped or engine == engine_of(copy)
     modules = [m for path in texts if path.suffix == ".py" for m in own_imports(path)]
     targets = " ".join(text for path, text in texts.items() if path.suffix == ".yaml")
-    for module in {*modules, *re.findall(rf"({PACKAGE}[\w.]*)\.\w+", targets)}:
+    for module in {*modules, *re.findall(rf"((?:{PACKAGE}|stoker)[\w.]*)\.\w+", targets)}:
         path = Path("src", *module.split("."))
         assert (path / "__init__.py").exists() or path.with_suffix(".py").exists(), module
 
     project = tomllib.loads(texts[copy / "pyproject.toml"])["project"]
-    assert (project["name"], project["scripts"]) == (NAME, {NAME: f"{PACKAGE}.cli:main"})
+    assert (project["name"], project["scripts"]) == (NAME, {NAME: "stoker.cli:main"})
     for part, package in {"text": "pyarrow", "images": "timm", "stores|images": "lmdb"}.items():
         assert (package in str(project)) != bool(re.search(part, dropped))
     assert texts[copy / "README.md"].startswith(f"# {NAME}\n")
@@ -92,10 +104,24 @@ def test_a_run_from_before_the_rename_resumes(copy):
     assert ran.returncode == 0 and "from step 5 " in ran.stdout, ran.stderr
 
 
-@pytest.mark.parametrize("name", ["My Birds", "1st", "class", "json", "torch", "cv2", "pets", "鸟"])
+@pytest.mark.parametrize(
+    "name", ["My Birds", "1st", "class", "json", "torch", "cv2", "data", "stoker", "鸟"]
+)
 @pytest.mark.slow
 def test_a_name_that_would_not_work_changes_nothing(copy, name):
     before = files_in(copy)
     ran = python(copy / "scripts/rename.py", name, "--drop", "text")
     assert ran.returncode == 2 and "Nothing was changed" in ran.stderr
     assert files_in(copy) == before
+
+
+@pytest.mark.slow
+def test_a_later_engine_replaces_one_folder_and_the_cache_keeps_the_new_name(copy, tmp_path):
+    succeed(copy / "scripts/rename.py", NAME, "--drop", "text")
+    shutil.rmtree(copy / "src/stoker")
+    shutil.copytree(TESTS.parent / "src/stoker", copy / "src/stoker")
+    images = ("data=image_folder", f"data.root={write_dataset(tmp_path / 'pets')}", *TINY_RUN)
+    command = (copy / "train.py", *images, "experiment=smoke", "run_dir=run")
+    ran = python(*command, PYTHONPATH="", STOKER_CACHE=str(tmp_path / "unused"))
+    assert ran.returncode == 0, ran.stderr
+    assert any((tmp_path / "cache").iterdir()) and not (tmp_path / "unused").exists()

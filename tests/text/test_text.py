@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 import stoker
 from stoker import UserError
 from stoker.config.compose import CONF, compose, options
-from stoker.tasks.parts import make_module
+from stoker.runs.parts import make_module
 
 from fixtures import same_batches, slow, swap, write
 from text_fixtures import as_csv, reviews, rows_of

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, CanineConfig, CanineModel, CanineTokeniz
 
 import stoker
 from stoker import UserError
-from stoker.models import transformer
+from stoker.pretrained import tokenizers as transformer
 from stoker.text.collate import PadCollate
 from stoker.text.table import Record
 

@@ -54,6 +54,7 @@ class StoredArray:
 
 
 def arrays_in(path: Path) -> list[StoredArray]:
+    """The arrays of a file, by name."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise UserError(f"{path} is not an array file. Give one of {', '.join(SUFFIXES)}.")

@@ -16,6 +16,7 @@ Pair = tuple[StoredArray, StoredArray | None]
 def find_arrays(
     root: Path | None, named: dict[str, Path], samples: str | None, targets: str | None
 ) -> dict[str, Pair]:
+    """The samples and targets of each split."""
     by_split = _by_split(root) if root else {}
     unnamed = by_split.pop("", {})
     if "train" not in by_split and unnamed:

@@ -15,15 +15,12 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from stoker.config.monitor import mode_of
-from stoker.config.overrides import quote_override, quoted
+from stoker.config.overrides import key_of, quote_override, quoted
 from stoker.console import log
 from stoker.errors import UserError, did_you_mean
+from stoker.project import CONF
 
 OmegaConf.register_new_resolver("mode_of", mode_of, replace=True)
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the folder inside the package, and a checkout has it beside `src`.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
 
 def options(conf: Path) -> dict[str, list[Path]]:
@@ -42,12 +39,24 @@ def all_options(conf: Path) -> dict[str, list[Path]]:
 
 
 def compose(overrides: Sequence[str], conf: Path = CONF) -> DictConfig:
+    """The config that these overrides come to, as on the command line."""
     typed = [quote_override(override, sweeping=False) for override in overrides]
     with explained(typed, conf):
         cfg = _compose(typed, conf)
     HydraConfig.instance().set_config(cfg)  # This makes ${hydra:...} resolve.
     cfg = OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"])
     OmegaConf.set_struct(cfg, True)
+    return without_default_augment(cfg, typed)
+
+
+def without_default_augment(cfg: DictConfig, overrides: Sequence[str]) -> DictConfig:
+    """The default `augment` needs `data.image_size`, which a data module of one's own may lack."""
+    is_typed = any(key_of(override).partition(".")[0] == "augment" for override in overrides)
+    own = OmegaConf.to_yaml(OmegaConf.masked_copy(cfg, ["data", "module"]))
+    is_used = is_typed or "image_size" in cfg.data or "${augment" in own
+    if "augment" in cfg and not is_used:
+        with open_dict(cfg):
+            del cfg["augment"]
     return cfg
 
 
@@ -90,6 +99,11 @@ def _explain(error: Exception, overrides: Sequence[str], conf: Path) -> str:
         return f"{error.override} cannot be read. Write key=value, in quotes if it has spaces."
     if unknown := re.match(r"Could not override '(.+?)'", message):
         key = unknown[1]
+        if key == "ckpt_path":  # As lightning-hydra-template and Lightning's own CLI call it.
+            return (
+                "There is no setting ckpt_path. To go on with a run, pass resume=RUN_FOLDER. To "
+                "score a checkpoint, predict with it or start from it, pass checkpoint=PATH."
+            )
         hint = _suggest_key(key, overrides, conf) or " See --help, or --cfg job for every key."
         return f"There is no setting {key}.{hint} To add a new key, write +{key}=..."
     if message.startswith("Ambiguous value for argument"):

@@ -1,5 +1,6 @@
 """The `--help` page, made from the first comment of each config file."""
 
+import re
 from pathlib import Path
 
 from stoker.config.compose import all_options
@@ -24,8 +25,13 @@ common keys:
 
 
 def help_text(conf: Path, command: str) -> str:
-    lines = [_USAGE.format(command=command)]
-    for group, files in all_options(conf).items():
+    """The usage, and then every option of every group."""
+    groups, lines = all_options(conf), []
+    for line in _USAGE.format(command=command).split("\n"):
+        data = re.search(r" data=(\w+)", line)
+        if not data or data[1] in [path.stem for path in groups["data"]]:  # It may be dropped.
+            lines.append(line)
+    for group, files in groups.items():
         lines.append(f"{group}=")
         lines += [f"  {path.stem:<15} {_first_comment(path)}" for path in files]
     return "\n".join(lines)

@@ -15,6 +15,8 @@ _MODES = {word: mode for mode, words in _WORDS.items() for word in words.split()
 
 def mode_of(metric: object) -> str | None:
     """`min` or `max`, or None if the name does not say. In `dice_loss`, the last word decides."""
+    if metric is None:  # The validation loss is monitored.
+        return "min"
     words = re.findall(r"[a-z]+[0-9]*[a-z]*", str(metric).lower())
     if {"neg", "negative", "minus"} & set(words):
         return None
@@ -23,6 +25,7 @@ def mode_of(metric: object) -> str | None:
 
 
 def check_mode(metric: object, mode: object) -> None:
+    """Ask for a direction that is not known, and warn of one that goes against the name."""
     if mode is None:
         raise UserError(
             f"The name monitor.metric={metric} does not say whether low or high is better. "

@@ -18,6 +18,7 @@ _TEXT_KEY = re.compile(
 
 
 def quote_override(override: str, sweeping: bool) -> str:
+    """The override, quoted if Hydra would otherwise refuse or change its value."""
     key, equals, value = override.partition("=")
     if not equals or value == "null" or key.startswith(("-", "~")):
         return override
@@ -38,6 +39,7 @@ def first_job(overrides: list[str]) -> Iterator[str]:
 
 
 def quoted(value: str) -> str:
+    """A value as text in Hydra's grammar."""
     if value == "null":
         return value
     if os.path.exists(value):  # A real path is no interpolation, whatever it holds.
@@ -54,6 +56,7 @@ def _parses(override: str) -> bool:
 
 
 def key_of(override: str) -> str:
+    """An override's key, without the plus signs that add it."""
     return override.partition("=")[0].lstrip("+")
 
 

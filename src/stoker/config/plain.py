@@ -7,16 +7,19 @@ from omegaconf import DictConfig, OmegaConf
 
 
 def to_plain(cfg: DictConfig) -> dict[str, Any]:
+    """The config as dicts and lists, with its interpolations resolved."""
     return OmegaConf.to_container(cfg, resolve=True)  # type: ignore[return-value]
 
 
 def from_plain(values: dict[str, Any]) -> DictConfig:
+    """The config that `to_plain` gave these values for."""
     cfg = OmegaConf.create(escaped(values))
     OmegaConf.set_struct(cfg, True)
     return cfg
 
 
 def escaped(value: Any) -> Any:
+    """The value, with every `${` in it kept from being interpolated."""
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

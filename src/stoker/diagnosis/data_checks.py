@@ -13,20 +13,22 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from stoker.console import progress_bar
-from stoker.datamodules.base import DataModule
 from stoker.diagnosis.findings import Finding
 from stoker.errors import some_of
 from stoker.labels import is_heavily_imbalanced
 from stoker.loading.batch import Batch, same_tensors, tensors_in
+from stoker.loading.data import Data
 from stoker.loading.plan import Step
 from stoker.loading.worker import fetch_here
+from stoker.private import batch_norm_base
 
 LEAK_SHARE = 0.01  # Real datasets repeat a few samples by chance.
 
 Identities = dict[str, np.ndarray]  # For each split, a hash and a row for each sample.
 
 
-def read_everything(data: DataModule) -> Identities:
+def read_everything(data: Data) -> Identities:
+    """Load every sample of every split, and return a hash of each."""
     found = {}
     for split in data.loaders:
         loader, parts = data.plain_loader(split), [np.empty((0, 2), np.int64)]
@@ -34,20 +36,22 @@ def read_everything(data: DataModule) -> Identities:
             before = 0
             for batch in loader:
                 rows, before = range(before, loader.samples), loader.samples
-                parts.append(np.array([*_identify(batch, rows)], np.int64).reshape(-1, 2))
+                parts.append(np.array([*identify(batch, rows)], np.int64).reshape(-1, 2))
                 bar.update()
         found[split] = np.concatenate(parts)
     return found
 
 
-def readable(data: DataModule) -> Finding:
+def readable(data: Data) -> Finding:
+    """Warns of samples that were skipped."""
     if skipped := data.summary.skipped:
         first = data.summary.skipped_samples[0]
         return Finding("warn", f"{skipped:,} are skipped, such as {first}. Mend them to use them.")
-    return Finding("pass", f"all {sum(data.summary.counts.values()):,} samples")
+    return Finding("pass", f"all {sum(filter(None, data.summary.counts.values())):,} samples")
 
 
-def class_counts(data: DataModule, corrected: bool) -> Finding:
+def class_counts(data: Data, corrected: bool) -> Finding:
+    """Fails on an empty class, and warns of rare ones that nothing makes up for."""
     sizes = data.summary.class_counts
     if not sizes:
         return Finding("pass", "the data does not list its classes")
@@ -59,7 +63,8 @@ def class_counts(data: DataModule, corrected: bool) -> Finding:
     return Finding("pass", found)
 
 
-def overlap(data: DataModule, identities: Identities) -> Finding:
+def overlap(data: Data, identities: Identities) -> Finding:
+    """Looks for the same sample in two splits."""
     if not len(identities["train"]):
         return Finding("warn", "not checked, as the batches hold no tensor with a row a sample.")
     lines, worst = [], 0.0
@@ -78,7 +83,8 @@ def overlap(data: DataModule, identities: Identities) -> Finding:
     return Finding("fail" if worst > LEAK_SHARE else "warn", text)
 
 
-def shuffling(data: DataModule) -> Finding:
+def shuffling(data: Data) -> Finding:
+    """Fails unless training changes its order, and evaluation keeps its own."""
     for split in data.plans:
         same = _first_rows(data, split, 0) == _first_rows(data, split, 1)
         if split == "train" and same and len(data.plans[split]) > 1:
@@ -88,7 +94,8 @@ def shuffling(data: DataModule) -> Finding:
     return Finding("pass", "training is shuffled, and evaluation is not")
 
 
-def steady_validation(data: DataModule) -> Finding:
+def steady_validation(data: Data) -> Finding:
+    """Fails if the same evaluation samples come out differently."""
     for split in data.plans.keys() - {"train"}:
         rows = _first_steps(data, split, 0)[0].rows
         first, second = (fetch_here(data.fetchers[split], rows, seed) for seed in (1, 2))
@@ -102,6 +109,7 @@ def steady_validation(data: DataModule) -> Finding:
 
 
 def value_range(prepared: Any) -> Finding:
+    """Looks for inputs that are not normalised, or not finite."""
     values = next((t.float() for t in tensors_in(_inputs(prepared)) if t.is_floating_point()), None)
     if values is None:
         return Finding("pass", "the inputs are whole numbers, such as tokens")
@@ -116,16 +124,20 @@ def value_range(prepared: Any) -> Finding:
     return Finding("warn", f"{found}. Scale the inputs to about 1, unless the network does.")
 
 
-def last_batch(data: DataModule, module: nn.Module) -> Finding:
+def last_batch(data: Data, module: nn.Module) -> Finding:
+    """Fails if batch norm would have to train on one sample."""
     plan = data.plans["train"]
     is_stream = isinstance(plan, IterableDataset)  # Its steps are pieces, not batches.
     smallest = data.request.batch_size if is_stream else min(len(s.rows) for s in plan.steps(0))
-    has_norm = any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in module.modules())
-    if has_norm and smallest == 1:
+    fix = "Raise loader.batch_size, or let the batch sampler drop that batch."
+    return batch_norm_finding(module, smallest, fix)
+
+
+def batch_norm_finding(module: nn.Module, smallest: int, fix: str) -> Finding:
+    """`smallest` is the number of samples in the smallest training batch."""
+    if smallest == 1 and any(isinstance(layer, batch_norm_base()) for layer in module.modules()):
         return Finding(
-            "fail",
-            "a training batch has one sample, on which batch norm cannot train. "
-            "Raise loader.batch_size, or let the batch sampler drop that batch.",
+            "fail", f"a training batch has one sample, on which batch norm cannot train. {fix}"
         )
     return Finding("pass", "no batch is too small for batch norm")
 
@@ -136,7 +148,8 @@ def _inputs(batch: Any) -> Any:
     return batch[0] if isinstance(batch, list | tuple) else batch
 
 
-def _identify(batch: Any, rows: Any) -> Iterator[tuple[int, int]]:
+def identify(batch: Any, rows: Any) -> Iterator[tuple[int, int]]:
+    """A hash of each sample's inputs, and its row."""
     inputs = _inputs(batch)
     named = batch if isinstance(batch, Mapping) else {}
     tensors = [t for t in tensors_in(inputs) if t.ndim and len(t) == len(rows)]
@@ -153,11 +166,11 @@ def _identify(batch: Any, rows: Any) -> Iterator[tuple[int, int]]:
         yield int.from_bytes(digest.digest(), signed=True), row
 
 
-def _first_steps(data: DataModule, split: str, epoch: int) -> list[Step]:
+def _first_steps(data: Data, split: str, epoch: int) -> list[Step]:
     return list(islice(data.plans[split].steps(epoch), 20))
 
 
-def _first_rows(data: DataModule, split: str, epoch: int) -> list[Any]:
+def _first_rows(data: Data, split: str, epoch: int) -> list[Any]:
     if isinstance(data.plans[split], IterableDataset):  # It shuffles after its steps are run.
         with closing(iter(replace(data.loaders[split], epoch=epoch))) as batches:  # type: ignore[type-var]
             return [batch["index"].tolist() for batch in islice(batches, 20)]

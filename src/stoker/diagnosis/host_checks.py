@@ -13,11 +13,13 @@ from stoker.console import size
 from stoker.diagnosis.findings import Finding
 from stoker.loading.host import Host
 from stoker.loading.settings import Room, Settings
+from stoker.project import CACHE_VARIABLE
 
 FILES_A_BATCH, FILES_OTHERWISE = 4, 64
 
 
 def cores(host: Host, settings: Settings) -> Finding:
+    """Compares the workers with the cores."""
     found = f"{host.cores} usable, for {settings.num_workers} workers"
     if settings.num_workers > 8 * host.cores and settings.engine == "processes":
         return Finding("fail", f"{found}. They would crowd out training: lower loader.num_workers.")
@@ -29,6 +31,7 @@ def cores(host: Host, settings: Settings) -> Finding:
 
 
 def memory(host: Host, settings: Settings, batch_bytes: int) -> Finding:
+    """Compares what the workers and their batches need with the available RAM."""
     found = f"{size(host.available_ram)} available"
     room = Room(replace(host, shared_memory=None), batch_bytes, settings.start_method)
     if room.short_of(settings.num_workers, settings.prefetch_factor or 0):
@@ -40,6 +43,7 @@ def memory(host: Host, settings: Settings, batch_bytes: int) -> Finding:
 
 
 def shared_memory(host: Host, settings: Settings, batch_bytes: int) -> Finding:
+    """Compares the batches that processes hand over with the shared memory."""
     if host.shared_memory is None:
         return Finding("pass", "limited only by RAM")
     found, fix = f"{size(host.shared_memory)} free", "Start the container with --shm-size=2g"
@@ -52,6 +56,7 @@ def shared_memory(host: Host, settings: Settings, batch_bytes: int) -> Finding:
 
 
 def open_files(limit: int | None, settings: Settings) -> Finding:
+    """Compares the files that workers hold open with the limit on them."""
     processes = settings.num_workers if settings.start_method else 0
     needed = FILES_OTHERWISE + processes * (8 + FILES_A_BATCH * (settings.prefetch_factor or 0))
     if limit is not None and limit < needed:
@@ -62,14 +67,18 @@ def open_files(limit: int | None, settings: Settings) -> Finding:
 
 
 def cache_disk(folder: Path, free: int | None) -> Finding:
-    fix = "Free some, or set data.cache_dir or STOKER_CACHE to another folder."
+    """Looks for room in the cache folder. `free` is None if it cannot be written."""
+    fix = f"Free some, or set data.cache_dir or {CACHE_VARIABLE} to another folder."
     if free is None:
         return Finding("fail", f"{folder} cannot be written. Set data.cache_dir to another folder.")
-    status = "fail" if free < 100_000_000 else "warn" if free < 2_000_000_000 else "pass"
-    return Finding(status, f"{size(free)} free for {folder}" + f". {fix}" * (status != "pass"))  # type: ignore[arg-type]
+    found = f"{size(free)} free for {folder}"
+    if free >= 2_000_000_000:
+        return Finding("pass", found)
+    return Finding("fail" if free < 100_000_000 else "warn", f"{found}. {fix}")
 
 
 def cache_entries(folder: Path) -> Finding:
+    """Says what the cache folder holds."""
     sizes = {}
     for entry in filter(Path.is_dir, folder.glob("*")):
         with suppress(OSError):  # Another run may be building or removing it.
@@ -86,6 +95,7 @@ def cache_entries(folder: Path) -> Finding:
 
 
 def gpu(present: list[str], fault: str | None) -> Finding:
+    """Fails if the machine has a GPU that torch cannot use."""
     if not present:
         return Finding("pass", "no NVIDIA GPU")
     if fault:
@@ -97,6 +107,7 @@ def gpu(present: list[str], fault: str | None) -> Finding:
 
 
 def open_file_limit() -> int | None:
+    """This process's limit on open files, if it has one."""
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     return limit if limit > 0 else None
 

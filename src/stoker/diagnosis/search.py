@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import mean
 from typing import Literal, NamedTuple
 
-from stoker.diagnosis.turns import TIE, clearly_faster
+from stoker.diagnosis.comparison import TIE, clearly_faster
 
 CLOSE = 0.12  # Within this, one trial cannot tell them apart.
 CLOSE_TRIALS = 3
@@ -17,6 +17,8 @@ Engine = Literal["threads", "processes"]
 
 
 class Choice(NamedTuple):
+    """The loader settings that tuning varies."""
+
     engine: Engine
     num_workers: int
     prefetch_factor: int
@@ -32,6 +34,8 @@ class Choice(NamedTuple):
 
 @dataclass
 class Search:
+    """Finds the cheapest `Choice` that is about as fast as any, in few trials."""
+
     measure: Callable[[Choice], float]  # Samples a second, in one short trial.
     allowed: Callable[[Choice], bool]
     ceiling: float  # The model's own rate, which no loader can beat.

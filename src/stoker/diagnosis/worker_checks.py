@@ -6,17 +6,19 @@ from itertools import islice
 from typing import Any
 
 from stoker.console import size
-from stoker.datamodules.base import DataModule
 from stoker.diagnosis.findings import Finding
 from stoker.loading.batch import same_tensors, tensors_in
+from stoker.loading.data import Data
 from stoker.loading.pickling import pickle_for_workers
 
 
-def pickles(data: DataModule) -> Finding:
+def pickles(data: Data) -> Finding:
+    """Raises an error that names whatever cannot be sent to a spawned worker."""
     return Finding("pass", f"each worker is sent {size(len(pickle_for_workers(data.fetchers)))}")
 
 
-def first_batches(data: DataModule, **settings: Any) -> list[Any]:
+def first_batches(data: Data, **settings: Any) -> list[Any]:
+    """A few training batches, made with these loader settings."""
     request = data.request
     data.use(replace(request, pin_memory=False, **settings))
     try:
@@ -26,12 +28,14 @@ def first_batches(data: DataModule, **settings: Any) -> list[Any]:
         data.use(request)
 
 
-def spawned_batches(data: DataModule) -> list[Any]:
+def spawned_batches(data: Data) -> list[Any]:
+    """A few training batches from a spawned worker."""
     # No timeout is added: with one, torch may not look for a dead worker until it has run out.
     return first_batches(data, engine="processes", num_workers=1, start_method="spawn")
 
 
 def on_cpu(batches: list[Any]) -> Finding:
+    """Fails if the Dataset returns tensors that are on a GPU."""
     if devices := {str(t.device) for t in tensors_in(batches) if t.device.type != "cpu"}:
         fix = "Let the Dataset return CPU tensors: each batch is moved after it leaves the loader."
         return Finding("fail", f"the batches are on {devices.pop()}. {fix}")
@@ -39,6 +43,7 @@ def on_cpu(batches: list[Any]) -> Finding:
 
 
 def same_as_inline(spawned: list[Any], inline: list[Any]) -> Finding:
+    """Fails if a worker's batches differ from those of the main process."""
     if same_tensors(spawned, inline):
         return Finding("pass", "a spawned worker gives the same samples as inline loading")
     return Finding(

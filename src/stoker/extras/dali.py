@@ -28,6 +28,8 @@ _FILTERS |= {"lanczos": "INTERP_LANCZOS3", "nearest": "INTERP_NN"}
 
 
 class DaliEngine:
+    """`loader=dali`: an engine that makes the plan's batches with a DALI pipeline."""
+
     def __init__(self, data: Any) -> None:
         if sys.platform != "linux":
             raise UserError("DALI runs only on Linux. Pass loader=auto, which works on every OS.")

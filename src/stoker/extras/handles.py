@@ -11,6 +11,7 @@ from stoker.loading.cache import change_times, fingerprint
 
 
 def stamp(paths: Iterable[Path]) -> str:
+    """What changes when a file does."""
     return fingerprint(
         [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     )

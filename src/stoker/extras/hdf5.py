@@ -24,6 +24,8 @@ CHUNK_CACHE_BYTES = 128_000_000  # Or a compressed chunk is unpacked again for e
 
 @dataclass(frozen=True)
 class Reader:
+    """`data=hdf5`: finds each split's images and labels in an HDF5 file."""
+
     images: str = "images"
     labels: str = "labels"
 
@@ -87,6 +89,8 @@ class Reader:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The images of one HDF5 dataset, by row."""
+
     handle: Handle
     key: str
     count: int

@@ -19,6 +19,8 @@ from stoker.loading.stages import stage
 
 @dataclass(frozen=True)
 class Reader:
+    """`data=lmdb`: finds each split's database, and reads its labels."""
+
     count_key: str = "num-samples"
     image_key: str = "image-%09d"
     label_key: str = "label-%09d"
@@ -67,6 +69,8 @@ class Reader:
 
 @dataclass(frozen=True)
 class Database:
+    """The encoded images of one LMDB database, by row."""
+
     handle: Handle
     image_key: str
     first: int  # Samples are numbered from 0 or from 1.

@@ -15,6 +15,7 @@ from stoker.layout import Locations, contents, split_named
 
 
 def library(name: str, extra: str) -> Any:
+    """An optional package, or an error that says which extra installs it."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -60,6 +61,7 @@ def stores_by_split(
 
 
 def only_store(paths: list[Path], split: str) -> Path:
+    """The one store at a place, or an error if there are several."""
     if len(paths) > 1:
         raise UserError(
             f"Each of {some_of(paths)} could be the {split} split. Name it with data.{split}=PATH."

@@ -30,6 +30,8 @@ _MAX_LABEL_BYTES = 1_000_000
 
 @dataclass(frozen=True)
 class Reader:
+    """`data=webdataset`: finds each split's shards, and indexes their samples."""
+
     takes_patterns: ClassVar[bool] = True
 
     image: str | None = None  # The suffix of a sample's image, if it has several.
@@ -143,6 +145,8 @@ class Reader:
 
 @dataclass(frozen=True)
 class Shards:
+    """The encoded images inside tar shards, by row."""
+
     paths: list[Path]
     index: cache.Entry
 

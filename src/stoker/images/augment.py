@@ -29,6 +29,8 @@ class Transform(Protocol):
 
 @dataclass(frozen=True)
 class Augment:
+    """The transforms of training and of evaluation, and the steps that the device does."""
+
     train: Transform
     val: Transform  # For validation, testing and prediction alike.
     color_jitter: Annotated[float, Ge(0), Le(1)] = 0.0
@@ -39,6 +41,10 @@ class Augment:
             raise UserError(
                 "augment.on_device works only with the built-in crops. Set it to false."
             )
+
+    @property
+    def has_device_part(self) -> bool:
+        return self.on_device or bool(self.color_jitter)
 
     def for_model(self, inputs: device.ModelInputs) -> "Augment":
         return replace(self, train=for_model(self.train, inputs), val=for_model(self.val, inputs))
@@ -54,7 +60,7 @@ class Augment:
 
     def after_transfer(self, images: torch.Tensor, seed: int | None) -> torch.Tensor:
         """Finish a training batch's augmentation. Values stay between 0 and 255."""
-        if not (self.on_device or self.color_jitter):
+        if not self.has_device_part:
             return images
         seed = int(torch.randint(2**62, ())) if seed is None else seed
         rng = np.random.default_rng([seed, 1])  # The loader's stream is that of `seed` alone.
@@ -69,6 +75,8 @@ class Augment:
 
 @dataclass(frozen=True)
 class ImageFetcher:
+    """Makes a batch of a split's images, as bytes."""
+
     split: Split
     transform: Transform
 

@@ -4,16 +4,26 @@ import io
 import pickle
 import tarfile
 import zlib
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
+from stoker.console import log
 from stoker.errors import UserError
+from stoker.images.folders import read_folders
+from stoker.images.sample import generate_sample
 from stoker.images.sources import Arrays, Found, Listing
-from stoker.layout import contents
+from stoker.layout import Locations, contents
 from stoker.loading.cache import fingerprint
+from stoker.loading.download import Unreachable, download
 
+_HOME = "https://www.cs.toronto.edu/~kriz"
+DOWNLOADS = {
+    "cifar10": (f"{_HOME}/cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"),
+    "cifar100": (f"{_HOME}/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),
+}
 _BATCHES = {"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]}
 _SINGLE = {"train": ["train"], "test": ["test"]}
 # By the file that holds the class names: the dataset, its files, and their suffix.
@@ -51,6 +61,7 @@ def find_official(root: Path, preferred: str) -> Path | None:
 
 
 def read_official(path: Path) -> Found:
+    """The splits and classes of an official archive, or of its unpacked folder."""
     try:
         files = _read_files(path)
         names_file = next((name for name in _EDITIONS if name in files), None)
@@ -154,3 +165,28 @@ class _InertUnpickler(pickle.Unpickler):
         if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes for Python 2.
             return lambda text, encoding: text.encode("latin-1")
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which was refused")
+
+
+def read_cifar(locations: Locations, name: str, url: str, md5: str, allow_sample: bool) -> Found:
+    """The user's copy, or else a download, or failing both, a generated sample."""
+    if locations.root is None and not locations.named:
+        try:
+            return read_official(download(url, md5, locations.cache_dir / "downloads"))
+        except Unreachable as error:
+            way_out = f"{error} For the real data, get that file and pass it as data.root=PATH."
+            if not allow_sample:
+                raise UserError(way_out) from error
+            note = f"This run uses a generated sample of shapes, NOT {name}. {way_out}"
+            log.warning(f"{note} With data.allow_sample=false this is an error.")
+            return generate_sample(note)
+
+    if locations.root and (official := find_official(locations.root, name)):
+        if locations.named:
+            raise UserError(
+                f"{official} has splits of its own, so data.{next(iter(locations.named))} cannot "
+                "be combined with it. Remove one of the two."
+            )
+        return read_official(official)
+    found = read_folders(locations)
+    classes = len(set(found.splits["train"].labels or ()))
+    return replace(found, name=f"cifar{classes}") if classes in (10, 100) else found

@@ -46,6 +46,7 @@ class Unreadable(Exception):
 
 
 def suffix_of(path: str) -> str:
+    """A file name's suffix, in lower case."""
     return os.path.splitext(path)[1].lower()
 
 
@@ -119,6 +120,7 @@ def _explained() -> Iterator[None]:
 
 
 def reduced(pixels: np.ndarray, store_size: int | None) -> np.ndarray:
+    """The image, made smaller if it is larger than the store size."""
     size = _reduced_size(pixels.shape[0], pixels.shape[1], store_size)
     return pixels if size == pixels.shape[:2] else antialiased(pixels, *size)
 

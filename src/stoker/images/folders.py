@@ -15,6 +15,7 @@ _NO_CLASS = {"all", "data", "images", "imgs", "unknown", "unlabeled", "unlabelle
 
 
 def read_folders(locations: Locations) -> Found:
+    """The reader of class folders."""
     name = locations.dataset_name()
     for path in (locations.root, *locations.named.values()):
         if path and not path.is_dir():
@@ -41,6 +42,7 @@ def read_alone(folder: Path, known: Collection[str]) -> Listing:
 
 
 def images_under(folder: Path) -> list[str]:
+    """The paths of the images in a folder, at any depth."""
     return [path for path in _files_under(str(folder)) if is_image(path)]
 
 

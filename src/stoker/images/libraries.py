@@ -16,6 +16,8 @@ from stoker.loading.stages import stage
 
 
 class Albumentations:
+    """A list of albumentations' transforms, seeded for each batch."""
+
     suits_threads = True
 
     def __init__(self, transforms: Sequence[Any]) -> None:

@@ -20,6 +20,8 @@ _INDEX_NAMES = {"", "id", "index", "idx", "no", "unnamed0"}
 
 
 class Line(NamedTuple):
+    """One image of a list file."""
+
     number: int
     path: str
     label: str  # Empty if there is none.
@@ -58,6 +60,7 @@ class _Column:
 
 
 def parse_list(path: Path, given: ListFormat) -> list[Line]:
+    """The paths and labels that a list file holds."""
     text = read_text(path, given.encoding)
     if not re.search(_SUFFIX, text):
         raise UserError(

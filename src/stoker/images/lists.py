@@ -10,11 +10,13 @@ from stoker.images.listfile import Line, ListFormat, parse_list
 from stoker.images.sources import Files, Found, Listing
 from stoker.labels import label_of_cell
 from stoker.layout import Locations, by_split, contents
+from stoker.paths import data_path
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 
 
 def read_lists(locations: Locations, given: ListFormat, image_dir: Path | None) -> Found:
+    """Each split's list, with its paths found on disk."""
     name, root, named = locations.dataset_name(), locations.root, locations.named
     splits: dict[str, Listing] = {}
     for split, path in ((_lists_in(root, named) if root else {}) | named).items():
@@ -112,3 +114,25 @@ def _locate(folder: Path, listed: str) -> str | None:
         if os.path.isfile(path := os.path.join(folder, spelling)):
             return path
     return None
+
+
+class ListReader:
+    """Finds images by lists of their paths and labels. The arguments are the `data.*` keys."""
+
+    KEYS = ("image_dir", "label_column", "encoding")
+
+    def __init__(
+        self,
+        image_dir: str | None = None,
+        label_column: int | str | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        self.folder = None if image_dir is None else data_path("data.image_dir", str(image_dir))
+        self.format = ListFormat(encoding, label_column)
+
+    def __call__(self, locations: Locations) -> Found:
+        return read_lists(locations, self.format, self.folder)
+
+    def read_one(self, path: Path, labelled: bool) -> Listing:
+        """One list, for a trained model to score or label."""
+        return read_list(path, self.format, self.folder, labelled)

@@ -25,6 +25,8 @@ _NOTHING = np.empty((0, 0, 3), np.uint8)  # Holds the place of an unreadable ima
 
 @dataclass
 class Pixels:
+    """A source's decoded images, from the cache where it holds them."""
+
     source: Source
     store_size: int | None
     max_megapixels: float

@@ -9,6 +9,7 @@ PLAIN_UP_TO = 1.25
 
 
 def resize_into(image: np.ndarray, out: np.ndarray) -> None:
+    """Resize an image into `out`, with antialiasing where it shrinks."""
     height, width = out.shape[:2]
     if image.shape[0] > PLAIN_UP_TO * height or image.shape[1] > PLAIN_UP_TO * width:
         out[:] = antialiased(image, height, width)

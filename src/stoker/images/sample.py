@@ -32,6 +32,7 @@ _SHAPES: dict[str, tuple[list[np.ndarray], list[np.ndarray]]] = {
 
 
 def generate_sample(note: str) -> Found:
+    """Generated pictures of shapes, which stand in for data that cannot be had."""
     rng = np.random.default_rng(0)
     splits = {}
     for split, count in COUNTS.items():

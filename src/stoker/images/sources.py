@@ -33,6 +33,7 @@ class Source(Protocol):
 
 
 def change_times_of(source: Source) -> object:
+    """When a source's files last changed, if it has files."""
     return source.change_times() if hasattr(source, "change_times") else None
 
 
@@ -115,6 +116,8 @@ class Listing:
 
 @dataclass
 class Found:
+    """What a reader returns: each split's images and labels."""
+
     name: str
     splits: dict[str, Listing]
     classes: list[str] | None = None  # Only where the data fixes their order.

@@ -29,6 +29,7 @@ class Split:
 
 
 def find_classes(found: Found) -> list[str]:
+    """The class names, in the order of their numbers."""
     train = found.splits["train"]
     advice = "If that is one class's folder, give the folder above it."
     ordered = order_classes(train.labels or (), train.where, advice)
@@ -36,6 +37,7 @@ def find_classes(found: Found) -> list[str]:
 
 
 def number_labels(listing: Listing, classes: list[str], split: str) -> np.ndarray:
+    """The class number of each of a split's images."""
     if listing.labels is None:
         return np.full(len(listing.source), NO_LABEL, np.int64)
     numbers = label_numbers(listing.labels, classes, split, listing.where)

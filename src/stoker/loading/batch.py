@@ -30,6 +30,7 @@ def map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
 
 
 def tensors_in(batch: Any) -> list[torch.Tensor]:
+    """The tensors in any nest of dicts, lists and tuples."""
     found: list[torch.Tensor] = []
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -49,11 +50,18 @@ def same_tensors(left: Any, right: Any) -> bool:
     )
 
 
+def samples_in(batch: Any) -> int:
+    """The length of a batch's first tensor that has one, or else 0."""
+    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 0)
+
+
 def tensor_bytes(batch: Any) -> int:
+    """The size of a batch's tensors."""
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
 
 
 def pin(batch: Any) -> Any:
+    """A copy of a batch in pinned memory."""
     # torch's allocator reuses a pinned buffer only after the copies from it have ended.
     return map_tensors(batch, torch.Tensor.pin_memory)
 

@@ -26,8 +26,9 @@ from filelock import FileLock, Timeout
 
 from stoker.console import say, size
 from stoker.errors import UserError
-from stoker.loading.upkeep import is_in_use, mark_in_use, remove_stale
+from stoker.loading.eviction import is_in_use, mark_in_use, remove_stale
 from stoker.paths import DISK_FULL, absolute, rename
+from stoker.project import CACHE_VARIABLE, NAME
 
 FORMAT_VERSION = 1
 CacheMode = Literal["auto", "memory", "disk", "none"]
@@ -43,11 +44,13 @@ class CacheUnavailable(UserError):
 
 
 def cache_folder(chosen: str | None) -> Path:
-    default = os.environ.get("STOKER_CACHE") or platformdirs.user_cache_dir("stoker", False)
+    """The chosen folder, or else that of the environment variable, or else the user's."""
+    default = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir(NAME, False)
     return absolute(chosen or default)
 
 
 def fingerprint(*parts: object) -> str:
+    """A short hash of these values."""
     digest = hashlib.blake2b(digest_size=16)
     for part in (FORMAT_VERSION, *parts):
         data = part if isinstance(part, bytes) else ascii(part).encode()
@@ -209,6 +212,7 @@ def entry_name(kind: str, place: object, *contents: object) -> str:
 
 
 def disk_room(folder: Path) -> int:
+    """The bytes that a cache may take on a folder's disk."""
     return int(0.9 * shutil.disk_usage(folder).free)
 
 

@@ -19,6 +19,7 @@ class Unreachable(UserError):
 
 
 def download(url: str, md5: str, folder: Path) -> Path:
+    """Fetch a file into `folder`, unless it is there, and check its checksum."""
     if urlsplit(url).scheme not in ("http", "https"):
         raise UserError(f"data.url={url} must start with http:// or https://.")
     path = folder / f"{md5}-{Path(urlsplit(url).path).name}"

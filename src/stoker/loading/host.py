@@ -19,6 +19,8 @@ NODE_CPUS = "STOKER_NODE_CPUS"  # The ranks set this to the CPUs that they have 
 
 @dataclass(frozen=True)
 class Host:
+    """The facts about a machine that loader settings follow from."""
+
     os: str  # "Linux", "Darwin" or "Windows"
     start_methods: tuple[str, ...]  # The platform's default comes first.
     cores: int  # Usable by this process.
@@ -39,6 +41,7 @@ class Host:
 
 
 def detect_host(accelerator: str = "cpu") -> Host:
+    """This machine, as far as this rank may use it."""
     cgroups = list(_cgroup_folders())
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     has_shm = sys.platform == "linux" and os.path.isdir("/dev/shm")
@@ -54,6 +57,7 @@ def detect_host(accelerator: str = "cpu") -> Host:
 
 
 def usable_cores() -> int:
+    """This rank's cores, within its affinity mask and any container's quota."""
     return _cores(own_cpus(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
@@ -70,6 +74,7 @@ def spread_over_node() -> None:
 
 
 def own_cpus() -> list[int]:
+    """The numbers of the CPUs that this process may run on."""
     process = psutil.Process()
     allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None
     return allowed or list(range(os.cpu_count() or 1))

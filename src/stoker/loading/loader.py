@@ -16,6 +16,8 @@ from stoker.loading.worker import Fetcher
 
 
 class Engine(Protocol):
+    """Decides where a fetcher runs, and nothing about what it makes."""
+
     def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
         """The batches of these steps, in order. Workers start when the first is asked for."""
 
@@ -27,6 +29,7 @@ class Engine(Protocol):
 
 
 def make_engine(fetchers: Mapping[str, Fetcher], settings: Settings) -> Engine:
+    """The engine that the settings ask for."""
     if not settings.num_workers:
         return InlineEngine(fetchers, settings)
     if settings.engine == "threads":
@@ -44,6 +47,7 @@ class Loader:
     # While it answers with an epoch and a step, a Trainer's position overrules `epoch`.
     position: Callable[[], tuple[int, int] | None] = lambda: None
     on_sample_error: Callable[[SampleError], None] = lambda error: None
+    on_batch: Callable[[Any], None] = lambda batch: None
     epoch: int = 0
     waited_s: float = 0.0
     first_batch_s: float | None = None
@@ -64,6 +68,7 @@ class Loader:
                     self.samples += count
                     if self.first_batch_s is None:
                         self.first_batch_s = self.waited_s
+                    self.on_batch(batch)
                     yield batch
                     asked_at = time.perf_counter()
         except Exception as error:

@@ -36,6 +36,7 @@ def albumentations_in(owner: Any) -> list[Any]:
 
 
 def seed_transforms(transforms: list[Any], seed: int) -> None:
+    """Seed each of these albumentations transforms for one batch."""
     if transforms:  # On one stream, no two are correlated, and their order does not matter.
         rng = np.random.default_rng(seed)
         python_rng = random.Random(int(rng.integers(2**63)))

@@ -14,13 +14,14 @@ _REMEDY = (
 )
 
 
-def is_from_a_cell(value: object) -> bool:
+def is_defined_in_notebook(value: object) -> bool:
     """Whether a class, function or instance was defined where no spawned worker can import it."""
     in_main = getattr(value, "__module__", None) == "__main__"
     return in_main and not hasattr(sys.modules["__main__"], "__file__")
 
 
 def pickle_for_workers(value: object) -> bytes:
+    """The pickle of a value, or an error that names the part that cannot be sent."""
     buffer = io.BytesIO()
     pickler = _Pickler(buffer)
     try:
@@ -43,7 +44,7 @@ class _Pickler(pickle.Pickler):
         name = f"{value.__module__}.{value.__qualname__}"
         if "<" in name:
             cause = "it is a lambda, or was defined inside a function"
-        elif is_from_a_cell(value):
+        elif is_defined_in_notebook(value):
             cause = "it was defined in a notebook or at a prompt"
         else:
             return NotImplemented

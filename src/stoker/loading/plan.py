@@ -22,10 +22,13 @@ class Purpose(IntEnum):
 
 
 def seed_for(purpose: Purpose, seed: int, *position: int) -> np.random.SeedSequence:
+    """The seed of one use of randomness, at one position in a run."""
     return np.random.SeedSequence(seed, spawn_key=(purpose, *position))
 
 
 class Sampler(Protocol):
+    """Chooses an epoch's rows and their order."""
+
     def count(self, labels: np.ndarray) -> int:
         """How many rows every epoch has."""
 
@@ -51,6 +54,8 @@ class Shuffle(Sequential):
 
 
 class Step(NamedTuple):
+    """The rows of one batch, and the seed of its augmentation."""
+
     rows: np.ndarray
     seed: int
 
@@ -82,6 +87,8 @@ class Schedule(Protocol):
 
 @dataclass(frozen=True)
 class Plan:
+    """The steps of a split, for any epoch and for one rank."""
+
     labels: np.ndarray
     sampler: Sampler
     batch_size: int
@@ -170,4 +177,5 @@ def hold_out(labels: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, n
 
 
 def rows_by_class(labels: np.ndarray) -> list[np.ndarray]:
+    """For each class, the rows that have its label."""
     return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])

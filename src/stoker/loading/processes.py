@@ -23,15 +23,18 @@ from stoker.loading.main_guard import UNGUARDED_STATUS, exit_if_unguarded, ungua
 from stoker.loading.pickling import pickle_for_workers
 from stoker.loading.plan import Step
 from stoker.loading.settings import Settings
+from stoker.private import shut_down_workers, workers_of
 
 
 class ProcessEngine:
+    """Runs the fetchers in the worker processes of one `DataLoader`."""
+
     def __init__(self, fetchers: Mapping[str, worker.Fetcher], settings: Settings) -> None:
         self.fetchers, self.settings = fetchers, settings
         self._jobs = _Jobs()
         self._loader: DataLoader | None = None
         self._batches: Any = None  # The DataLoader's iterator.
-        self._notepads: list[Any] = []
+        self._status_buffers: list[Any] = []
         self._kill = partial(_kill, [])
 
     def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
@@ -62,7 +65,7 @@ class ProcessEngine:
             if any(process.exitcode == UNGUARDED_STATUS for process in self._workers()):
                 raise unguarded_error() from None
             if str(error).startswith("DataLoader timed out"):
-                raise worker.timed_out(self.settings.timeout, self._notepads) from None
+                raise worker.timed_out(self.settings.timeout, self._status_buffers) from None
             self.explain(error)
             raise
         finally:
@@ -72,14 +75,14 @@ class ProcessEngine:
     def explain(self, error: BaseException) -> None:
         """Name the sample that a dead worker held. torch reports a death from a signal handler,
         so the error can surface anywhere in the main thread."""
-        for process, notepad in zip(self._workers(), self._notepads, strict=False):
-            if process.exitcode and notepad.value:
-                error.add_note(f"The worker died while loading {worker.read_note(notepad)}")
-                notepad.value = b""
+        for process, status_buffer in zip(self._workers(), self._status_buffers, strict=False):
+            if process.exitcode and status_buffer.value:
+                error.add_note(f"The worker died while loading {worker.read_status(status_buffer)}")
+                status_buffer.value = b""
 
     def close(self) -> None:
         self._stop_workers()
-        self._loader, self._notepads = None, []
+        self._loader, self._status_buffers = None, []
 
     def _begin(self, jobs: Iterator[tuple[str, Step]]) -> None:
         if not self.settings.persistent_workers:
@@ -100,11 +103,11 @@ class ProcessEngine:
         worker.find_init_fn(settings.worker_init_fn)  # A wrong name fails before workers start.
         worker.limit_opencv_threads()
         context = multiprocessing.get_context(settings.start_method)
-        self._notepads = [
-            context.RawArray(ctypes.c_char, worker.NOTEPAD_BYTES)
+        self._status_buffers = [
+            context.RawArray(ctypes.c_char, worker.STATUS_BYTES)
             for _ in range(settings.num_workers)
         ]
-        dataset = _Batches(self.fetchers, self._notepads, settings)
+        dataset = _Batches(self.fetchers, self._status_buffers, settings)
         return DataLoader(
             dataset,
             sampler=self._jobs,
@@ -121,12 +124,11 @@ class ProcessEngine:
         )
 
     def _workers(self) -> list[multiprocessing.Process]:
-        return getattr(self._batches, "_workers", [])
+        return workers_of(self._batches)
 
     def _stop_workers(self) -> None:
         if self._batches is not None:
-            # Dropping the iterator would do this too, but a traceback may keep it alive.
-            self._batches._shutdown_workers()
+            shut_down_workers(self._batches)
         self._kill()
         atexit.unregister(self._kill)
         self._batches = self._jobs.current = None
@@ -163,25 +165,28 @@ class _Batches(Dataset):
     """The DataLoader's dataset, whose every item is a whole batch."""
 
     def __init__(
-        self, fetchers: Mapping[str, worker.Fetcher], notepads: list[Any], settings: Settings
+        self, fetchers: Mapping[str, worker.Fetcher], status_buffers: list[Any], settings: Settings
     ) -> None:
-        self.notepads, self.init_fn = notepads, settings.worker_init_fn
-        self.fetchers, self.parcel = fetchers, None
+        self.status_buffers, self.init_fn = status_buffers, settings.worker_init_fn
+        self.fetchers, self.pickled_fetchers = fetchers, None
         if settings.start_method != "fork":
             # Sent through the start-up pipe, over 64 KB would make workers start one by one.
             pickled = pickle_for_workers(fetchers)
-            self.fetchers, self.parcel = {}, multiprocessing.RawArray(ctypes.c_char, len(pickled))
-            self.parcel.raw = pickled
+            self.fetchers, self.pickled_fetchers = (
+                {},
+                multiprocessing.RawArray(ctypes.c_char, len(pickled)),
+            )
+            self.pickled_fetchers.raw = pickled
 
     def start(self, number: int) -> None:
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, signal.SIG_IGN)  # The main process saves first, then ends this.
-        if self.parcel is not None:
-            self.fetchers = pickle.loads(self.parcel.raw)
+        if self.pickled_fetchers is not None:
+            self.fetchers = pickle.loads(self.pickled_fetchers.raw)
             worker.limit_opencv_threads()
             # End as a forked worker does. Finalising Python aborts if a batch is being sent.
             atexit.register(os._exit, 0)
-        self.notepad = self.notepads[number]
+        self.status_buffer = self.status_buffers[number]
         # A worker_init_fn expects get_worker_info().dataset to be the user's own Dataset.
         own = [getattr(fetcher, "dataset", self) for fetcher in self.fetchers.values()]
         for dataset in {id(dataset): dataset for dataset in own}.values():
@@ -191,7 +196,7 @@ class _Batches(Dataset):
     def __getitem__(self, job: tuple[str, Step]) -> Any:
         split, step = job
         try:
-            return worker.fetch(self.fetchers[split], step, self.notepad)
+            return worker.fetch(self.fetchers[split], step, self.status_buffer)
         except UserError as error:
             return error  # If raised, torch would paste a traceback into its message.
 

@@ -57,16 +57,20 @@ class LoaderRequest:
 
 @dataclass(frozen=True)
 class Workload:
+    """What the data says of the cost of its batches."""
+
     suits_threads: bool
     batch_bytes: int
-    nearly_free: bool = False  # Making a batch costs less than handing it between threads.
-    from_a_cell: bool = False  # It runs code that only a forked process would have.
-    short_calls: bool = False  # So short that a second thread would only queue for the GIL.
-    much_python: bool = False  # Threads work, but hold up each other and the training thread.
+    is_cheap: bool = False  # Making a batch costs less than handing it between threads.
+    defined_in_notebook: bool = False  # It runs code that only a forked process would have.
+    small_batches: bool = False  # So short that a second thread would only queue for the GIL.
+    holds_gil: bool = False  # Threads work, but hold up each other and the training thread.
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The loader settings in use, with the reason for each."""
+
     engine: Literal["threads", "processes"]
     num_workers: int  # 0 loads in the calling thread, whatever the engine.
     prefetch_factor: int | None
@@ -78,7 +82,20 @@ class Settings:
     reasons: dict[str, str]
     warnings: list[str]
 
+    def brief(self) -> str:
+        """What was chosen, for the console."""
+        pinned = "pinned" if self.pin_memory else "not pinned"
+        if not self.num_workers:
+            return f"no workers, {pinned}"
+        one, many = ("process", "processes") if self.start_method else ("thread", "threads")
+        workers = f"{self.num_workers} {one if self.num_workers == 1 else many}"
+        if self.start_method:
+            workers += f" by {self.start_method}"
+        batches = "1 batch" if self.prefetch_factor == 1 else f"{self.prefetch_factor} batches"
+        return f"{workers}, {batches} ahead each, {pinned}"
+
     def describe(self) -> str:
+        """What was chosen and why, for the log."""
         why = self.reasons
         pinned = f"{'pinned' if self.pin_memory else 'not pinned'} ({why['pin_memory']})"
         if not self.num_workers:
@@ -94,6 +111,7 @@ class Settings:
 
 
 def resolve(request: LoaderRequest, host: Host, workload: Workload) -> Settings:
+    """Give every `auto` a value that suits the host and the workload."""
     engine, why_engine = _engine(request, host, workload)
     start_method = _start_method(request, host) if engine == "processes" else None
     room = Room(host, workload.batch_bytes, start_method)
@@ -172,11 +190,11 @@ def _engine(
     if request.start_method not in ("auto", None) or request.persistent_workers != "auto":
         return "processes", "a setting that only processes have was given"
     forks = _start_method(request, host) == "fork"  # That is quick, and needs no main guard.
-    if workload.much_python and forks and not host.in_a_daemon:
+    if workload.holds_gil and forks and not host.in_a_daemon:
         return "processes", "decoding small images holds the GIL"
     if workload.suits_threads:
         return "threads", "this pipeline releases the GIL"
-    if workload.from_a_cell and not forks:
+    if workload.defined_in_notebook and not forks:
         return "threads", "a spawned process cannot see what a notebook's cell defined"
     return "processes", "this pipeline may use global random generators"
 
@@ -197,13 +215,13 @@ def _workers(request: LoaderRequest, host: Host, workload: Workload, room: Room)
         return request.num_workers, "as asked"
     limits = [
         _wanted_workers(request, host, workload, room),
-        (host.cores, f"{host.cores} usable core{'s' * (host.cores > 1)}"),
+        (host.cores, "1 usable core" if host.cores == 1 else f"{host.cores} usable cores"),
     ]
     if room.start_method and request.prefer.max_processes:
         limits.append((request.prefer.max_processes, "the preset's limit on processes"))
     if request.engine == "auto" and not room.start_method and not workload.suits_threads:
         why = "threads would make these transforms unrepeatable"
-        limits.append((0, _CELL_ADVICE if workload.from_a_cell else why))
+        limits.append((0, _CELL_ADVICE if workload.defined_in_notebook else why))
     workers, why = min(limits, key=lambda limit: limit[0])
 
     least_prefetch = request.prefetch_factor if isinstance(request.prefetch_factor, int) else 1
@@ -217,9 +235,9 @@ def _wanted_workers(
 ) -> tuple[int, str]:
     if request.prefer.num_workers != "auto":
         return request.prefer.num_workers, "the preset's choice"
-    if workload.short_calls and not room.start_method:
+    if workload.small_batches and not room.start_method:
         return 1, "a second would only slow these small batches"
-    if not workload.nearly_free:
+    if not workload.is_cheap:
         return WORKERS_A_DEVICE, "the preset's choice"
     # One worker takes pinning off the training thread, and gives a chosen engine something to do.
     needs_one = host.accelerator == "cuda" or request.engine != "auto" or bool(room.start_method)

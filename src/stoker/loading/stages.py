@@ -15,6 +15,7 @@ _watcher: _Watcher | None = None
 
 
 def stage(name: str) -> AbstractContextManager[Any]:
+    """A context that counts its time as this stage of making a batch."""
     return _watcher(name) if _watcher else _NOTHING
 
 

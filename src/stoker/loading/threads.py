@@ -22,14 +22,16 @@ _Task = tuple[worker.Fetcher, Step, Future]
 
 
 class InlineEngine:
+    """Makes each batch in the calling thread, when it is asked for."""
+
     def __init__(self, fetchers: Mapping[str, worker.Fetcher], settings: Settings) -> None:
         self.fetchers, self.settings = fetchers, settings
 
     def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
         worker.limit_opencv_threads()
-        notepad = ctypes.create_string_buffer(worker.NOTEPAD_BYTES)
+        status_buffer = ctypes.create_string_buffer(worker.STATUS_BYTES)
         for step in steps:
-            batch = worker.fetch(self.fetchers[split], step, notepad)
+            batch = worker.fetch(self.fetchers[split], step, status_buffer)
             yield pin(batch) if self.settings.pin_memory else batch
 
     def explain(self, error: BaseException) -> None:
@@ -48,7 +50,7 @@ class ThreadEngine(InlineEngine):
     def __init__(self, fetchers: Mapping[str, worker.Fetcher], settings: Settings) -> None:
         super().__init__(fetchers, settings)
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
-        self._notepads: list[Any] = []
+        self._status_buffers: list[Any] = []
         self._stop: weakref.finalize | None = None
 
     def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
@@ -59,7 +61,7 @@ class ThreadEngine(InlineEngine):
             while pending:
                 timeout = self.settings.timeout
                 if timeout and not wait([pending[0]], timeout).done:
-                    raise worker.timed_out(timeout, self._notepads)
+                    raise worker.timed_out(timeout, self._status_buffers)
                 batch = pending.popleft().result()
                 pending.extend(self._submit(split, step) for step in islice(steps, 1))
                 yield batch
@@ -85,13 +87,15 @@ class ThreadEngine(InlineEngine):
         gpu = torch.cuda.current_device() if self.settings.pin_memory else None
         count, torch_threads = self.settings.num_workers, torch.get_num_threads()
         self._tasks = SimpleQueue()
-        self._notepads = [ctypes.create_string_buffer(worker.NOTEPAD_BYTES) for _ in range(count)]
+        self._status_buffers = [
+            ctypes.create_string_buffer(worker.STATUS_BYTES) for _ in range(count)
+        ]
         threads: list[threading.Thread] = []
         self._stop = weakref.finalize(self, _stop, self._tasks, threads)
         try:
-            for number, notepad in enumerate(self._notepads):
+            for number, status_buffer in enumerate(self._status_buffers):
                 ready: Future = Future()
-                arguments = (number, init, ready, self._tasks, notepad, gpu)
+                arguments = (number, init, ready, self._tasks, status_buffer, gpu)
                 name = f"loader-{number}"
                 threads.append(threading.Thread(None, _work, name, arguments, daemon=True))
                 threads[-1].start()
@@ -105,7 +109,7 @@ def _work(
     init: Callable[[int], object],
     ready: Future,
     tasks: SimpleQueue[_Task | None],
-    notepad: Any,
+    status_buffer: Any,
     gpu: int | None,
 ) -> None:
     def start() -> None:
@@ -116,7 +120,7 @@ def _work(
         init(number)
 
     def make(fetcher: worker.Fetcher, step: Step) -> Any:
-        batch = worker.fetch(fetcher, step, notepad, owns_globals=False)
+        batch = worker.fetch(fetcher, step, status_buffer, owns_globals=False)
         return batch if gpu is None else pin(batch)
 
     _settle(ready, start)

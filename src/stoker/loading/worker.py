@@ -15,7 +15,7 @@ import torch
 from stoker.errors import UserError
 from stoker.loading.plan import Step
 
-NOTEPAD_BYTES = 2048
+STATUS_BYTES = 2048
 _thread = threading.local()
 
 
@@ -31,34 +31,35 @@ class Fetcher(Protocol):
 
 def working_on(sample: str) -> None:
     """Note the sample in hand, so that an error, a hang or a kill can be traced to it."""
-    notepad = getattr(_thread, "notepad", None)
-    if notepad is not None:
-        notepad.value = sample.encode(errors="backslashreplace")[-NOTEPAD_BYTES:]
+    status_buffer = getattr(_thread, "status_buffer", None)
+    if status_buffer is not None:
+        status_buffer.value = sample.encode(errors="backslashreplace")[-STATUS_BYTES:]
 
 
-def read_note(notepad: Any) -> str:
-    return notepad.value.decode(errors="replace")
+def read_status(status_buffer: Any) -> str:
+    """The sample that a worker last said it was working on."""
+    return status_buffer.value.decode(errors="replace")
 
 
-def fetch(fetcher: Fetcher, step: Step, notepad: Any, *, owns_globals: bool = True) -> Any:
-    """Make one batch. `notepad` is a ctypes character array that the engine can read."""
-    _thread.notepad = notepad
+def fetch(fetcher: Fetcher, step: Step, status_buffer: Any, *, owns_globals: bool = True) -> Any:
+    """Make one batch. `status_buffer` is a ctypes character array that the engine can read."""
+    _thread.status_buffer = status_buffer
     seeded = owns_globals and not fetcher.suits_threads
     try:
         with seeded_globals(step.seed) if seeded else nullcontext():
             return fetcher(step.rows, step.seed)
     except Exception as error:
-        if notepad.value and not isinstance(error, UserError):
-            error.add_note(f"This happened while loading {read_note(notepad)}")
+        if status_buffer.value and not isinstance(error, UserError):
+            error.add_note(f"This happened while loading {read_status(status_buffer)}")
         raise
     finally:
-        notepad.value = b""
-        _thread.notepad = None
+        status_buffer.value = b""
+        _thread.status_buffer = None
 
 
 def fetch_here(fetcher: Fetcher, rows: np.ndarray, seed: int = 0) -> Any:
     """Make one batch in the calling thread, outside any loader."""
-    return fetch(fetcher, Step(rows, seed), ctypes.create_string_buffer(NOTEPAD_BYTES))
+    return fetch(fetcher, Step(rows, seed), ctypes.create_string_buffer(STATUS_BYTES))
 
 
 @contextmanager
@@ -95,8 +96,11 @@ def find_init_fn(name: str | None) -> Callable[[int], object]:
         ) from error
 
 
-def timed_out(seconds: float, notepads: list[Any]) -> TimeoutError:
-    samples = ", ".join(read_note(notepad) for notepad in notepads if notepad.value)
+def timed_out(seconds: float, status_buffers: list[Any]) -> TimeoutError:
+    """The error for a batch that did not come, with what the workers were loading."""
+    samples = ", ".join(
+        read_status(status_buffer) for status_buffer in status_buffers if status_buffer.value
+    )
     busy = f" The workers were loading: {samples}." if samples else ""
     return TimeoutError(
         f"No batch came within loader.timeout={seconds:g} seconds.{busy} "

@@ -7,6 +7,7 @@ BUSY_GPU = 0.8
 
 
 def verdict(result: dict[str, Any], cache_is_off: bool) -> str:
+    """One sentence on whether data held a run back, from its result."""
     speed, loader = result["speed"], result["loader"]
     busy, waited = speed.get("gpu_utilization"), speed["wait_share"] * speed["training_s"]
     if speed["wait_share"] < MATERIAL_WAIT:

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from stoker.reports.files import write_plot
-from stoker.reports.lettering import legible
+from stoker.reports.fonts import legible
 
 COLUMNS = 8
 

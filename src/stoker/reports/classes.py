@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from stoker.reports.files import Reports, write_plot, write_reports
-from stoker.reports.lettering import legible
+from stoker.reports.fonts import legible
 from stoker.reports.tables import write_csv
 
 MAX_NAMED = 120  # With more classes than this, a plot's axes carry no names.
@@ -17,6 +17,8 @@ MAX_NAMED = 120  # With more classes than this, a plot's axes carry no names.
 
 @dataclass(frozen=True)
 class ClassReport:
+    """The counts that the per-class tables and plots are made from."""
+
     names: list[str]
     sizes: list[int]  # In training; empty if unknown.
     drawn: list[int]  # Empty if nothing was trained.

@@ -1,19 +1,20 @@
 """The plot of a run's metrics by epoch."""
 
+import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from stoker.reports.files import write_plot
-from stoker.reports.lettering import literal
+from stoker.reports.fonts import literal
 
 
 def plot_curves(epochs: list[dict[str, float]], best_epoch: int | None, path: Path) -> None:
     """One panel a quantity: `train_loss` and `val_loss` share the panel `loss`."""
     panels: dict[str, list[str]] = {}
     for name in sorted({name for metrics in epochs for name in metrics}):
-        panels.setdefault(name.removeprefix("train_").removeprefix("val_"), []).append(name)
+        panels.setdefault(re.sub(r"^(train|val)[_/]", "", name), []).append(name)
     if not panels:
         return
     figure = Figure(figsize=(4.5 * len(panels), 3.5), layout="constrained")  # No pyplot, no window.

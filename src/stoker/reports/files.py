@@ -14,6 +14,7 @@ Reports = dict[str, Callable[[Path], None]]  # By file name, a function that wri
 
 
 def write_reports(folder: Path, reports: Reports) -> None:
+    """Write each report. One that fails is a warning."""
     for name, write in reports.items():
         try:
             write(folder / name)
@@ -26,5 +27,6 @@ def write_reports(folder: Path, reports: Reports) -> None:
 
 
 def write_plot(path: Path, figure: Figure, dpi: int = 110) -> None:
+    """Save a figure as a PNG, whole or not at all."""
     with write_whole(path) as file:
         figure.savefig(file, format="png", dpi=dpi)

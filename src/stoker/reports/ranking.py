@@ -12,6 +12,8 @@ _RESOLVED += ["start_method", "batch_size", "drop_last", "timeout", "worker_init
 
 @dataclass
 class Job:
+    """One job of a sweep, with its result."""
+
     name: str
     overrides: list[str]
     result: dict[str, Any]
@@ -58,6 +60,8 @@ class Entry:
 
 
 class Ranking:
+    """A sweep's entries from best to worst. Those that tie share a rank."""
+
     def __init__(self, jobs: list[Job]) -> None:
         self._jobs = jobs
         keys = dict.fromkeys(key for job in jobs for key in job.settings)
@@ -71,7 +75,7 @@ class Ranking:
         monitor: dict[str, Any] = next(
             (job.result["monitor"] for job in jobs if "monitor" in job.result), {}
         )
-        self.metric: str = monitor.get("metric", "metric")
+        self.metric: str = monitor.get("metric") or "metric"
         self.only_loader = bool(self.keys) and all(map(is_loader_key, self.keys))
         alike = all(j.result.get("monitor", monitor).get("metric") == self.metric for j in jobs)
         scored = alike and any(entry.values("metric") for entry in entries)
@@ -135,11 +139,12 @@ class Ranking:
             elif spreads or not self.metric.endswith(("accuracy", "f1")) or not 0 <= mean <= 1:
                 spread = pooled
             else:  # With one seed, all that is known is the chance in scoring so many samples.
-                scored = entry.finished[0].result["data"]["counts"]["val"]
+                scored = entry.finished[0].result["data"]["counts"]["val"] or 0
                 share = (mean * scored + 2) / (scored + 4)  # Agresti-Coull: 9 of 9 is not certain.
                 spread = math.sqrt(share * (1 - share) / max(1, scored))
             entry.error = spread / math.sqrt(len(values))
 
 
 def is_loader_key(key: str) -> bool:
+    """Whether a key changes only speed."""
     return key.lstrip("+").partition(".")[0] == "loader" or key == "data.cache"

@@ -5,9 +5,12 @@ from typing import Any
 from tqdm import tqdm
 
 from stoker.console import log, say, size
+from stoker.errors import some_of
+from stoker.loading.settings import Settings
 
 
 def say_data(data: dict[str, Any]) -> None:
+    """The sizes of the splits, and the first few classes. `data` is that part of `result.json`."""
     counts = " / ".join(f"{count:,} {split}" for split, count in data["counts"].items() if count)
     cache = {
         "none": "not cached",
@@ -18,14 +21,23 @@ def say_data(data: dict[str, Any]) -> None:
     if data["cached_share"] is not None:
         cache = f"{data['cached_share']:.0%} {cache}"
     classes = f"{len(data['classes']):,} classes" if data["classes"] else "no classes"
-    say("data", f"{data['name']}: {counts}, {classes}, {cache}")
+    say("data", f"{data['name']}: {counts or 'of unknown size'}, {classes}, {cache}")
+    if data["classes"]:
+        say("classes", some_of((" ".join(name.split())[:40] for name in data["classes"]), 5))
 
 
-def say_result(result: dict[str, Any], main_metrics: dict[str, float]) -> None:
-    data, speed = result["data"], result["speed"]
-    scores = ", ".join(f"{k} {v:.4f}" for k, v in main_metrics.items() if not k.startswith("train"))
-    best = result["best_epoch"]
-    chosen = f"best epoch, {best}" if best else "final weights, as nothing was validated"
+def say_loader(settings: Settings) -> None:
+    """What was chosen goes to the console, and why to the log."""
+    say("loader", f"{settings.brief()} (the reasons are in run.log)")
+    log.debug(f"loader  {settings.describe()}")
+
+
+def say_result(result: dict[str, Any], main_metrics: dict[str, float], why_no_best: str) -> None:
+    """The scores, the speed and the verdict of a training run."""
+    data, speed, best = result["data"], result["speed"], result["best_epoch"]
+    held_out = {k: v for k, v in main_metrics.items() if not k.startswith("train")}
+    scores = ", ".join(f"{name} {value:.4f}" for name, value in (held_out or main_metrics).items())
+    chosen = f"best epoch, {best}" if best else f"final weights, as {why_no_best}"
     log.info("")
     say("result", f"{scores or 'no scores'} ({chosen})")
     sizes, split = data["class_counts"], result.get("per_class", {}).get("split")
@@ -38,7 +50,7 @@ def say_result(result: dict[str, Any], main_metrics: dict[str, float]) -> None:
             "tail_accuracy",
         ]
         found = ((name, result["metrics"].get(f"{split}_{name}")) for name in names)
-        say("classes", f"{split}: " + ", ".join(f"{k} {v:.4f}" for k, v in found if v is not None))
+        say("balance", f"{split}: " + ", ".join(f"{k} {v:.4f}" for k, v in found if v is not None))
     if "test" in data["unlabelled"]:
         say("", "The test split has no labels, so it has no score.")
     if data["skipped"]:

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from stoker.console import as_command, log, say, size
 from stoker.reports.files import Reports, write_plot, write_reports
-from stoker.reports.lettering import legible, literal
+from stoker.reports.fonts import legible, literal
 from stoker.reports.ranking import Entry, Job, Ranking
 from stoker.reports.tables import write_csv
 
@@ -27,6 +27,7 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def report_sweep(jobs: list[Job], folder: Path) -> None:
+    """Show the ranked table and the winner, and write `sweep.csv` and `sweep.png`."""
     ranking = Ranking(jobs)
     log.info(f"\n{_table(ranking)}")
     for job in jobs:
@@ -71,10 +72,11 @@ def _table(ranking: Ranking) -> str:
     for entry in ranking.entries:
         shown = []
         for name, (_, form) in figures.items():
-            mean, has_error = entry.mean(name), name == ranking.by and entry.error
-            shown.append(
-                "" if mean is None else form(mean) + f" +-{form(entry.error)}" * bool(has_error)
-            )
+            mean = entry.mean(name)
+            cell = "" if mean is None else form(mean)
+            if cell and name == ranking.by and entry.error:
+                cell += f" +-{form(entry.error)}"
+            shown.append(cell)
         notes = [f"{job.name} {job.result['status']}" for job in entry.jobs if not job.finished]
         notes += [f"same settings as {entry.same_as.jobs[0].name}"] if entry.same_as else []
         notes += [job.note for job in entry.jobs if job.note]
@@ -154,8 +156,11 @@ def _resolved(jobs: list[Job]) -> str:
     if loader["num_workers"]:
         kind = loader["start_method"] or "threads"
         parts = [f"{kind} x {loader['num_workers']}", f"{loader['prefetch_factor']} ahead"]
-        parts += ["restarted"] * (not loader["persistent_workers"])
-    return ", ".join(parts + ["pinned"] * loader["pin_memory"])
+        if not loader["persistent_workers"]:
+            parts.append("restarted")
+    if loader["pin_memory"]:
+        parts.append("pinned")
+    return ", ".join(parts)
 
 
 def _unquoted(value: str) -> str:

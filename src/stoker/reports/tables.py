@@ -13,6 +13,7 @@ _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a table, whole or not at all."""
     with write_whole(path) as file:
         # Excel takes a file for UTF-8 only if it starts with a byte-order mark.
         text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")

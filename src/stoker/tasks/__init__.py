@@ -1,1 +1,1 @@
-"""One file a task. This is the last layer that sees the config."""
+"""One file a task. The task that trains is the project's own."""

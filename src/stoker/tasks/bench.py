@@ -11,35 +11,38 @@ import torch
 from omegaconf import DictConfig
 
 from stoker.console import log, say
-from stoker.diagnosis.rig import Rig
-from stoker.diagnosis.turns import at_least, clearly_faster
+from stoker.diagnosis.comparison import at_least, clearly_faster
+from stoker.diagnosis.trials import TrialRunner
 from stoker.loading.stages import stage, timed
-from stoker.reports.summary import say_data
-from stoker.tasks.parts import describe, make_datamodule, make_rig
+from stoker.reports.summary import say_data, say_loader
+from stoker.runs.parts import describe, make_datamodule, make_trial_runner
 from stoker.training.resources import ResourceMonitor
 from stoker.training.speed import relative_error
-from stoker.training.trainer import lightning_tamed
+from stoker.training.trainer import quiet_lightning
 
 ROUNDS = 3
 STAGES = ("read", "decode", "augment", "collate", "transfer")
 
 
-@lightning_tamed()
+@quiet_lightning()
 def bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    """Time the three in turns, and name the bottleneck."""
     seconds, resources = cfg.task.seconds / (3 * ROUNDS + 1), ResourceMonitor()
     with closing(make_datamodule(cfg)) as datamodule:
         result = describe(datamodule, run_dir)
         say_data(result["data"])
-        say("loader", datamodule.settings.describe())
-        rig = make_rig(cfg, datamodule)
-        loader, model, both = [rig.loader_alone(seconds)], [], []
-        batch = rig.typical_batch()
-        rig.model_alone(batch, seconds / 4)  # A model's first steps are slow, so none is counted.
+        say_loader(datamodule.settings)
+        runner = make_trial_runner(cfg, datamodule)
+        loader, model, both = [runner.loader_alone(seconds)], [], []
+        batch = runner.typical_batch()
+        runner.model_alone(
+            batch, seconds / 4
+        )  # A model's first steps are slow, so none is counted.
         for turn in range(ROUNDS):  # They take turns, so that a host's drift hits all alike.
-            loader += [rig.loader_alone(seconds)] if turn else []
-            model.append(rig.model_alone(batch, seconds))
-            both.append(rig.together(seconds, resources))
-        stages = _stage_times(rig, seconds)
+            loader += [runner.loader_alone(seconds)] if turn else []
+            model.append(runner.model_alone(batch, seconds))
+            both.append(runner.together(seconds, resources))
+        stages = _stage_times(runner, seconds)
 
     trials = {"loader": loader, "model": model, "together": both}
     measured = {name: [trial.rate for trial in done] for name, done in trials.items()}
@@ -85,9 +88,9 @@ def bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     }
 
 
-def _stage_times(rig: Rig, seconds: float) -> dict[str, float]:
+def _stage_times(runner: TrialRunner, seconds: float) -> dict[str, float]:
     """The seconds a batch of each stage, with no workers, so that none overlaps another."""
-    data = rig.data
+    data = runner.data
     data.use(replace(data.request, num_workers=0))
     device = torch.device(data.host.accelerator)
 
@@ -96,11 +99,11 @@ def _stage_times(rig: Rig, seconds: float) -> dict[str, float]:
             torch.accelerator.synchronize()
 
     count, deadline = 0, time.monotonic() + seconds
-    with timed() as totals, closing(rig.batches()) as batches:
+    with timed() as totals, closing(runner.batches()) as batches:
         while not count or time.monotonic() < deadline:
             batch, count = next(batches)[1], count + 1
             with stage("transfer"):
-                batch = data.transfer_batch_to_device(batch, device, 0)
+                batch = data.datamodule.transfer_batch_to_device(batch, device, 0)
                 finish()
             with stage("prepare"):
                 data.prepare_batch(batch, train=True)

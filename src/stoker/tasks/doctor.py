@@ -11,22 +11,22 @@ import torch
 from omegaconf import DictConfig
 
 from stoker.console import log, say
-from stoker.datamodules.base import DataModule
-from stoker.diagnosis import data_checks, host_checks, worker_checks
+from stoker.diagnosis import data_checks, dataloader_checks, host_checks, worker_checks
 from stoker.diagnosis.findings import Finding
 from stoker.diagnosis.learning_check import overfits
 from stoker.errors import UserError
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import tensors_in
 from stoker.loading.cache import cache_folder
+from stoker.loading.data import Data
 from stoker.loading.host import detect_host
 from stoker.loading.settings import Workload, resolve
-from stoker.models.batches import targets_of
 from stoker.reports.batches import plot_batches
 from stoker.reports.files import write_reports
-from stoker.tasks.parts import build, describe, make_datamodule, make_rig
+from stoker.runs.parts import build, describe, make_datamodule, make_trial_runner
+from stoker.training.batches import targets_of
 from stoker.training.devices import cuda_fault, device_type, named_devices
-from stoker.training.trainer import lightning_tamed
+from stoker.training.trainer import quiet_lightning
 
 
 class _Report:
@@ -50,14 +50,16 @@ class _Report:
         return None
 
 
-@lightning_tamed()
+@quiet_lightning()
 def doctor(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    """Run every check, and fail if any of them does."""
     report = _Report()
     data = report.check("readable", make_datamodule, cfg)
     _check_host(report, cfg, data)
     if data:
         with closing(data):
-            if identities := report.check("readable", data_checks.read_everything, data):
+            checks: Any = dataloader_checks if data.is_plain else data_checks
+            if identities := report.check("readable", checks.read_everything, data):
                 report.check("readable", data_checks.readable, data)
                 report.check("overlap", data_checks.overlap, data, identities)
                 _check_pipeline(report, cfg, data, run_dir)
@@ -71,7 +73,7 @@ def doctor(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     return result
 
 
-def _check_host(report: _Report, cfg: DictConfig, data: DataModule | None) -> None:
+def _check_host(report: _Report, cfg: DictConfig, data: Data | None) -> None:
     host = data.host if data else detect_host(device_type(cfg.trainer.accelerator))
     workload = data.workload if data else Workload(suits_threads=True, batch_bytes=0)
     settings = resolve(build(cfg, "loader"), host, workload)
@@ -83,20 +85,25 @@ def _check_host(report: _Report, cfg: DictConfig, data: DataModule | None) -> No
     chosen = torch.device("cuda", (named_devices(cfg.trainer.devices) or [0])[0])
     report.check("gpu", host_checks.gpu, gpus, cuda_fault(chosen) if gpus else None)
     folder = cache_folder(cfg.data.get("cache_dir"))
-    if "cache_dir" in cfg.data and cfg.data.cache != "none":
+    if "cache_dir" in cfg.data and cfg.data.get("cache", "none") != "none":
         report.check("disk", host_checks.cache_disk, folder, host_checks.free_space(folder))
     report.check("cache", host_checks.cache_entries, folder)
 
 
-def _check_pipeline(report: _Report, cfg: DictConfig, data: DataModule, run_dir: Path) -> None:
-    inline = report.check("inline", lambda: worker_checks.first_batches(data, num_workers=0))
-    rig = report.check("model", make_rig, cfg, data)
-    corrected = isinstance(data.sampler, Weighted) or bool(
-        rig and getattr(rig.module, "corrections", ())
+def _check_pipeline(report: _Report, cfg: DictConfig, data: Data, run_dir: Path) -> None:
+    checks: Any = dataloader_checks if data.is_plain else data_checks
+    first_batches = (
+        checks.first_batches
+        if data.is_plain
+        else partial(worker_checks.first_batches, num_workers=0)
     )
+    inline = report.check("inline", first_batches, data)
+    runner = report.check("model", make_trial_runner, cfg, data)
+    corrections = getattr(runner.module, "corrections", ()) if runner else ()
+    corrected = isinstance(data.sampler, Weighted) or bool(corrections)
     report.check("classes", data_checks.class_counts, data, corrected)
-    report.check("shuffling", data_checks.shuffling, data)
-    report.check("validation", data_checks.steady_validation, data)
+    report.check("shuffling", checks.shuffling, data)
+    report.check("validation", checks.steady_validation, data)
     if not inline:
         return
     report.check("values", lambda: data_checks.value_range(data.prepare_batch(inline[0], True)))
@@ -104,21 +111,31 @@ def _check_pipeline(report: _Report, cfg: DictConfig, data: DataModule, run_dir:
     if not data.request.backend:
         report.check("cpu data", worker_checks.on_cpu, inline)
     if not data.request.backend and data.request.prefer.max_processes != 0:
-        report.check("pickling", worker_checks.pickles, data)
-        sendable = report.checks["pickling"]["status"] == "pass"
-        if sendable and (spawned := report.check("worker", worker_checks.spawned_batches, data)):
-            report.check("worker", worker_checks.same_as_inline, spawned, inline)
-    if rig:
-        report.check("last batch", data_checks.last_batch, data, rig.module)
-        report.check("learning", overfits, rig, inline[0])
+        _check_workers(report, data, inline)
+    if runner:
+        report.check("last batch", checks.last_batch, data, runner.module)
+        report.check("learning", overfits, runner, inline[0])
     report.check("picture", _show_batches, data, run_dir)
 
 
-def _show_batches(data: DataModule, run_dir: Path) -> Finding:
+def _check_workers(report: _Report, data: Any, inline: list[Any]) -> None:
+    report.check("pickling", (dataloader_checks if data.is_plain else worker_checks).pickles, data)
+    if report.checks["pickling"]["status"] != "pass":
+        return
+    if data.is_plain:
+        report.check("worker", dataloader_checks.spawned_worker, data)
+    elif spawned := report.check("worker", worker_checks.spawned_batches, data):
+        report.check("worker", worker_checks.same_as_inline, spawned, inline)
+
+
+def _show_batches(data: Any, run_dir: Path) -> Finding:
     images, lines = {}, []
     data.use(replace(data.request, num_workers=0))
-    for split in filter(data.loaders.__contains__, ("train", "val")):
-        batch = data.prepare_batch(next(iter(data.loaders[split])), train=split == "train")
+    for split in ("train", "val"):
+        loaders = data.dataloaders(split)
+        if not loaders:
+            continue
+        batch = data.prepare_batch(next(iter(loaders[0])), train=split == "train")
         labels: list[int] = []
         with suppress(UserError, AttributeError):
             targets = targets_of(batch)

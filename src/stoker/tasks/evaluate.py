@@ -1,64 +1,68 @@
 """`task=eval`: score a checkpoint on its own test split, or on other data."""
 
+import re
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 
-from stoker.config.overrides import key_of
-from stoker.config.plain import from_plain, to_plain
 from stoker.console import log, say
-from stoker.datamodules.base import DataModule
-from stoker.errors import UserError, some_of
-from stoker.models.classifier import Classifier
-from stoker.models.mistakes import Mistake, Mistakes
+from stoker.errors import UserError
+from stoker.loading.data import Data
 from stoker.reports.files import write_reports
 from stoker.reports.tables import write_csv
-from stoker.tasks.classes import class_report
-from stoker.tasks.folder import save_finished
-from stoker.tasks.inputs import read_input
-from stoker.tasks.meeting import setting_up_together
-from stoker.tasks.parts import build, describe, make_datamodule, trainer_options
-from stoker.tasks.stored import StoredRun, named_checkpoint
-from stoker.training.trainer import lightning_tamed, make_trainer
+from stoker.runs import parts
+from stoker.runs.classes import class_report
+from stoker.runs.folder import save_finished
+from stoker.runs.rendezvous import setting_up_together
+from stoker.runs.stored import StoredRun, named_checkpoint
+from stoker.runs.unseen import has_dataloader, own_data, read_input
+from stoker.training.mistakes import Mistake, Mistakes
+from stoker.training.trainer import make_trainer, quiet_lightning
 
 SHOWN = 5
 
 
-@lightning_tamed()
+@quiet_lightning()
 def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    """Run the module's `test_step` on the test split, or failing that its `validation_step`."""
     stored = named_checkpoint(cfg)
-    parts = from_plain({key: stored.node(key) for key in ("module", "optim")})
-    module = build(
-        parts, "module", stored.facts(), network=stored.network(), optim=build(parts, "optim")
-    )
-    module.load_state_dict(stored.weights())
-    mistakes = [Mistakes()] if isinstance(module, Classifier) else []
-    options = trainer_options(cfg) | {"logger": False, "enable_checkpointing": False}
-    trainer = make_trainer(options, run_dir, [*mistakes])
+    module, mistakes = stored.module(), Mistakes()
 
+    def restore(*arguments: Any) -> None:
+        stored.restore(module)  # Only now, as the module may make its layers in `setup`.
+
+    callbacks = [LambdaCallback(on_test_start=restore, on_validation_start=restore)]
+    options = parts.trainer_options(cfg) | {"logger": False, "enable_checkpointing": False}
+    trainer = make_trainer(options, run_dir, [*callbacks, mistakes])
+    trainer.strategy.connect(module)
     with setting_up_together():
-        data, split = _data(cfg, stored)
+        data, split = _data(cfg, stored, trainer)
     with closing(data):
-        say(
-            "data",
-            f"{data.summary.name}: {data.summary.counts[split]:,} samples of its {split} split",
-        )
-        data.loaders["test"] = data.loaders[split]
-        [scores] = trainer.test(module, datamodule=data, verbose=False)
+        parts.feed(module, data)
+        count = data.summary.counts[split]
+        samples = "the samples" if count is None else f"{count:,} samples"
+        say("data", f"{data.summary.name}: {samples} of its {split} split")
+        mistakes.enabled = hasattr(module, "latest_counts") and not data.is_plain
+        metrics = _score(trainer, data, split)
     if not trainer.is_global_zero:
         return {}
-    metrics = {name.replace("test", split, 1): score for name, score in scores.items()}
-    result = describe(data, run_dir) | {"checkpoint": str(stored.path), "metrics": metrics}
+
+    result = parts.describe(data, run_dir) | {"checkpoint": str(stored.path), "metrics": metrics}
     say("result", ", ".join(f"{name} {score:.4f}" for name, score in metrics.items()))
-    if mistakes:
-        report = class_report(module, stored.classes, split, module.latest_counts)
+    if report := class_report(module, stored.classes, split, getattr(module, "latest_counts", {})):
+        report = replace(report, drawn=[])  # This task has trained on nothing.
         result["per_class"] = report.per_class()
         save_finished(run_dir, result)
-        write_mistakes = partial(_write_mistakes, mistakes[0].surest, data, split, report.names)
-        write_reports(run_dir, {"mistakes.csv": write_mistakes})
+        if mistakes.enabled:
+            write = partial(_write_mistakes, mistakes.most_confident, data, split, report.names)
+            write_reports(run_dir, {"mistakes.csv": write})
         report.write(run_dir)
     say("saved", str(run_dir))
     if data.summary.is_sample:
@@ -66,43 +70,46 @@ def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     return result
 
 
+def _data(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> tuple[Any, str]:
+    """The data that the command names, or else the run's own."""
+    is_plain = stored.run["is_plain_data"] or parts.is_plain_data(cfg)
+    named = [cfg.input] if is_plain else [cfg.input, cfg.data.get("test"), cfg.data.get("root")]
+    if place := next((text for text in named if isinstance(text, str)), None):
+        return read_input(stored, cfg, place, labelled=True), "test"
+
+    has_step = is_overridden("test_step", trainer.lightning_module)
+    may_test = not is_plain or (has_step and has_dataloader(stored, cfg, "test"))
+    # Many a data module makes its validation split only in the stage `fit`.
+    data = own_data(stored, cfg, trainer, "test" if may_test else "fit")
+    if may_test and data.can_score("test"):
+        return data, "test"
+    if data.can_score("val"):
+        log.warning("There is no labelled test split. Validation chose this checkpoint.")
+        return data, "val"
+    raise UserError("The run has no labelled test or validation split. Name one with input=PATH.")
+
+
+def _score(trainer: Trainer, data: Any, split: str) -> dict[str, float]:
+    """The metrics carry the split's name, whichever step has scored it."""
+    module = trainer.lightning_module
+    has_step = {
+        "test": is_overridden("test_step", module),
+        "val": is_overridden("validation_step", module),
+    }
+    step = split if has_step[split] or data.is_plain else {"test": "val", "val": "test"}[split]
+    if step != split:
+        data.loaders[step] = data.loaders[split]
+    run = trainer.test if step == "test" else trainer.validate
+    scores = run(module, datamodule=data.datamodule, verbose=False)
+    return {re.sub(f"^{step}", split, name): v for each in scores for name, v in each.items()}
+
+
 def _write_mistakes(
-    surest: list[Mistake], data: DataModule, split: str, names: list[str], path: Path
+    mistakes: list[Mistake], data: Data, split: str, names: list[str], path: Path
 ) -> None:
     rows = [
-        (data.sample_name(split, m.row), names[m.label], names[m.guess], m.score) for m in surest
+        (data.sample_name(split, m.row), names[m.label], names[m.guess], m.score) for m in mistakes
     ]
     for sample, label, guess, score in rows[:SHOWN]:
         say("mistake", f"{label} taken for {guess} ({score:.1%}): {sample[-120:]!r}")
     write_csv(path, ["input", "label", "predicted", "score"], rows)
-
-
-def _data(cfg: DictConfig, stored: StoredRun) -> tuple[DataModule, str]:
-    """The data that the command names, or else the run's own."""
-    named = [cfg.input, cfg.data.get("test"), cfg.data.get("root")]
-    if place := next((text for text in named if isinstance(text, str)), None):
-        return read_input(stored, cfg, place, labelled=True), "test"
-
-    now, own = to_plain(cfg), stored.node("data")
-    # Where to download from and where to write are never for a checkpoint to say.
-    own |= {key: None for key in ("url", "md5", "cache_dir") if key in own}
-    typed = {key_of(override).removeprefix("data.") for override in cfg.overrides}
-    own |= {key: value for key, value in now["data"].items() if key in typed and key in own}
-    seed = stored.run["config"]["seed"]
-    try:
-        data = make_datamodule(from_plain(now | {"data": own, "seed": seed}), stored.inputs())
-    except UserError as error:
-        raise UserError(
-            f"{error}\nThat is the run's own data. Name other data with input=PATH."
-        ) from error
-    if data.classes != stored.classes:
-        raise UserError(
-            f"The run's data now has the classes {some_of(data.classes)}, and the model has "
-            f"{some_of(stored.classes)}. Name the split to score with input=PATH."
-        )
-    for split in ("test", "val"):
-        if data.summary.counts[split] and split not in data.summary.unlabelled:
-            if split == "val":
-                log.warning("There is no labelled test split. Validation chose this checkpoint.")
-            return data, split
-    raise UserError("The run has no labelled test or validation split. Name one with input=PATH.")

@@ -13,17 +13,17 @@ from omegaconf import DictConfig
 
 from stoker.config.compose import CONF
 from stoker.console import log, say
-from stoker.datamodules.base import DataModule
+from stoker.diagnosis.comparison import TIE, at_least, clearly_faster, interleaved
 from stoker.diagnosis.search import Choice, Engine, Search, confirm
-from stoker.diagnosis.turns import TIE, at_least, clearly_faster, in_turns
 from stoker.errors import UserError
+from stoker.loading.data import Data
 from stoker.loading.pickling import pickle_for_workers
 from stoker.loading.settings import LoaderRequest, Room, Settings, resolve
 from stoker.paths import absolute, reason, write_text
 from stoker.reports.summary import say_data
-from stoker.tasks.folder import refuse_inside_own_data
-from stoker.tasks.parts import describe, make_datamodule, make_rig
-from stoker.training.trainer import lightning_tamed
+from stoker.runs.folder import refuse_inside_own_data
+from stoker.runs.parts import describe, is_plain_data, make_datamodule, make_trial_runner, wanted_by
+from stoker.training.trainer import quiet_lightning
 
 FORMAT_VERSION = 1
 TRIALS_IN_BUDGET = 60
@@ -31,8 +31,9 @@ SEARCH_SHARE = 0.65  # Of the time. The rest is for confirming what it found.
 _MARK = "# Written by task=tune"
 
 
-@lightning_tamed()
+@quiet_lightning()
 def tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    """Search, confirm the winner against the default, and save it."""
     preset = absolute(f"conf/loader/{cfg.task.name}.yaml")
     refuse_inside_own_data("the current folder", preset.parent, cfg)
     shipped = CONF / "loader" / preset.name  # Hydra would find this one first.
@@ -41,18 +42,24 @@ def tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         taken = shipped if hidden else preset
         raise UserError(f"{taken} already is loader={cfg.task.name}. Choose another task.name.")
 
+    if is_plain_data(cfg) and "num_workers" not in wanted_by(cfg, "data"):
+        raise UserError(
+            f"There is nothing to tune, as loader settings do not reach {cfg.data._target_}. Give "
+            "its constructor `num_workers`, and leave that out of its YAML file."
+        )
+
     with closing(make_datamodule(cfg)) as data:
         say_data(describe(data, run_dir)["data"])
-        rig, request = make_rig(cfg, data), data.request
+        runner, request = make_trial_runner(cfg, data), data.request
         started, seconds = time.monotonic(), cfg.task.seconds / TRIALS_IN_BUDGET
-        batch, engines = rig.typical_batch(), _engines(data, request)
+        batch, engines = runner.typical_batch(), _engines(data, request)
         default = _choice_of(data.settings, engines)
-        rig.model_alone(batch, seconds)  # A model's first steps are slow, so none is counted.
-        estimate = rig.model_alone(batch, seconds).rate
+        runner.model_alone(batch, seconds)  # A model's first steps are slow, so none is counted.
+        estimate = runner.model_alone(batch, seconds).rate
 
         def measure(choice: Choice) -> float:
             data.use(_with(request, choice))
-            rate = rig.together(seconds).rate
+            rate = runner.together(seconds).rate
             say("trial", f"{rate:>11,.0f} samples/s  {choice}")
             return rate
 
@@ -63,8 +70,8 @@ def tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         # The best of many trials is partly luck, so it has to win again, in trials of its own.
         log.info("")
         rivals: dict[Any, Any] = {choice: partial(measure, choice) for choice in (default, found)}
-        rivals["model"] = lambda: rig.model_alone(batch, seconds).rate
-        rates = in_turns(rivals)
+        rivals["model"] = lambda: runner.model_alone(batch, seconds).rate
+        rates = interleaved(rivals)
         chosen, outcome = confirm(found, default, rates)
         spent = time.monotonic() - started
         data.use(_with(request, chosen))
@@ -114,21 +121,21 @@ def _choice_of(settings: Settings, engines: list[Engine]) -> Choice:
     return Choice(engine, settings.num_workers, settings.prefetch_factor or 2, settings.pin_memory)
 
 
-def _engines(data: DataModule, request: LoaderRequest) -> list[Engine]:
+def _engines(data: Data, request: LoaderRequest) -> list[Engine]:
     """Those that leave the results as they are, and that the given preset allows."""
     if request.engine != "auto" and not request.tuned_for:
         return [request.engine]
     return ["threads", "processes"] if data.workload.suits_threads else ["processes"]
 
 
-def _fits(data: DataModule, request: LoaderRequest, choice: Choice) -> bool:
+def _fits(data: Data, request: LoaderRequest, choice: Choice) -> bool:
     settings = resolve(_with(request, choice), data.host, data.workload)
     if settings.start_method:
         # Each process costs seconds and memory, so they stay within sight of the cores.
         limit = request.prefer.max_processes
         if choice.num_workers > (8 * data.host.cores if limit is None else limit):
             return False
-        if settings.start_method != "fork":
+        if settings.start_method != "fork" and not data.is_plain:
             try:
                 pickle_for_workers(data.fetchers)
             except UserError:
@@ -137,7 +144,7 @@ def _fits(data: DataModule, request: LoaderRequest, choice: Choice) -> bool:
     return not choice.num_workers or not room.short_of(choice.num_workers, choice.prefetch_factor)
 
 
-def _preset(choice: Choice, data: DataModule, figures: str) -> str:
+def _preset(choice: Choice, data: Data, figures: str) -> str:
     values: dict[str, Any] = choice._asdict()
     if data.settings.start_method:
         values["start_method"] = data.settings.start_method

@@ -34,6 +34,8 @@ Choice = int | str | None  # A column's name, or its number from 0.
 
 @dataclass(frozen=True)
 class Column:
+    """What the first rows show of one column."""
+
     at: int
     name: str  # Empty if there is no header.
     values: list[str]  # Those of the first rows that are not empty.
@@ -58,22 +60,26 @@ class Column:
 
 
 def is_known_name(cell: str) -> bool:
+    """Whether a cell is a usual name of a column."""
     return _plain(cell) in _KNOWN
 
 
 def is_number(cell: str) -> bool:
+    """Whether a cell holds a number."""
     return _NUMBER.fullmatch(cell) is not None
 
 
 def choose_columns(
     path: Path, columns: list[Column], text: Choice, pair: Choice, label: Choice, needs_label: bool
 ) -> Columns:
+    """Which columns hold the text, its pair, the label and the split."""
+
     def refuse(cause: str, role: str) -> NoReturn:
         seen = "".join(
             f"\n  {c.at}  {c.name or '(no name)'}: {c.values[0][:60] if c.values else ''!r}"
             for c in columns[:30]
         )
-        also = ", and the second of a pair with data.pair_column" * (role == "text")
+        also = ", and the second of a pair with data.pair_column" if role == "text" else ""
         raise UserError(
             f"In {path}, {cause}. The columns and their first values are:{seen}\n"
             f"Choose one by name or number with data.{role}_column{also}."

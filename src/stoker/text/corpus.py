@@ -15,6 +15,8 @@ from stoker.text.table import Table
 
 @dataclass
 class Corpus:
+    """A scan of each split."""
+
     scans: dict[str, Scan]
 
     @property
@@ -43,6 +45,7 @@ class Corpus:
 
 
 def read_corpus(files: dict[str, list[Path]], sniffer: Sniffer, store: Store) -> Corpus:
+    """Find the form of each split's files, and scan them."""
     tables = _tables(files["train"], sniffer)
     first = tables[0]
     # One file may hold every split, with a column that says which is which.
@@ -69,7 +72,8 @@ def read_corpus(files: dict[str, list[Path]], sniffer: Sniffer, store: Store) ->
 
 def _tables(paths: list[Path], sniffer: Sniffer, train: Table | None = None) -> list[Table]:
     first = sniffer.table(paths[0])
-    say("file", first.describe() + f" (and {len(paths) - 1:,} more files)" * (len(paths) > 1))
+    more = f" (and {len(paths) - 1:,} more files)" if len(paths) > 1 else ""
+    say("file", first.describe() + more)
     tables = [first, *map(replace(sniffer, like=first).table, paths[1:])]
     model = train or first
     for table in tables:

@@ -15,6 +15,8 @@ from stoker.textfile import open_lines
 
 
 class Reading(NamedTuple):
+    """A file's first rows, as one delimiter divides them."""
+
     dialect: Dialect
     rows: list[Row]  # The first ones that have the dialect's width.
     even: float  # The share of rows that do.
@@ -31,6 +33,7 @@ class _Score(NamedTuple):
 
 
 def read_with(path: Path, encoding: str | None, mark: str) -> Reading:
+    """Read a file's first rows with this delimiter."""
     widths = Counter(len(row.cells) for row in _read(path, encoding, Dialect(mark)))
     width = max(widths, key=lambda width: (widths[width], width), default=1)
     lines = _read(path, encoding, Dialect("")) if mark == "\t" else []

@@ -18,6 +18,8 @@ _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
 
 class Row(NamedTuple):
+    """One row of a table, before its columns are chosen."""
+
     line: int
     cells: Sequence[Any]
     problem: str | None = None
@@ -25,12 +27,15 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a delimited file divides and quotes its cells."""
+
     delimiter: str  # A space stands for lines of `label text`, and nothing for whole lines.
     width: int = 0  # The cells of a row, or 0 while that is unknown.
     quotes_all: bool = False  # As R writes it.
 
 
 def delimited_rows(lines: Lines, dialect: Dialect) -> Iterator[Row]:
+    """The rows of a delimited file."""
     delimiter = dialect.delimiter
     for line in lines:
         number, text = lines.number, line.rstrip("\n")

@@ -31,6 +31,8 @@ Store = Callable[[str, Callable[[], Iterator[np.ndarray]], int, dict[str, Any]],
 
 
 class Piece(NamedTuple):
+    """A stretch of a table's records, which is read in one go."""
+
     table: int
     position: int | None  # For a `Reader`. None in a file that can only be read from its start.
     skip: int  # The good records before it in its table.
@@ -39,6 +41,8 @@ class Piece(NamedTuple):
 
 
 class Scan:
+    """One pass over a split's tables: its labels, its faults, and where its pieces start."""
+
     def __init__(self, tables: list[Table], store: Store) -> None:
         stats = [table.path.stat() for table in tables]
         stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
@@ -71,6 +75,8 @@ class Scan:
 
 @dataclass
 class Pieces:
+    """Reads a split's records, piece by piece."""
+
     tables: list[Table]
     pieces: list[Piece]
     # By process and thread: a reader in mid-file, its table, and the records that it has given.
@@ -121,6 +127,7 @@ class Pieces:
 
 
 def changed(table: Table) -> UserError:
+    """The error for a file that no longer matches its scan."""
     return UserError(f"{table.path} changed while it was being read. Run the command again.")
 
 

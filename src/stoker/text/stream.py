@@ -33,6 +33,8 @@ from stoker.text.tokenizer import Tokenizer
 
 
 class Sample(NamedTuple):
+    """One tokenised text of a stream. `cut` says whether it was truncated."""
+
     tokens: np.ndarray
     label: int
     row: int

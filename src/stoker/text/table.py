@@ -18,6 +18,8 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class Record(NamedTuple):
+    """One text, or pair of texts, with its label."""
+
     line: int
     text: str
     pair: str | None
@@ -29,6 +31,8 @@ class Record(NamedTuple):
 
 
 class Columns(NamedTuple):
+    """The number of the column that has each role."""
+
     text: int
     pair: int | None
     label: int | None
@@ -37,6 +41,8 @@ class Columns(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """A file, and all that is needed to read its records."""
+
     path: Path
     kind: Literal["delimited", "jsonl", "parquet"]
     names: tuple[str, ...]  # Of the columns; empty if there is no header.
@@ -112,6 +118,7 @@ def as_text(cell: Any) -> str:
 
 
 def as_label(cell: Any) -> str:
+    """A cell as a label."""
     return label_of_cell(as_text(cell).removeprefix("__label__"))
 
 

@@ -1,7 +1,7 @@
 """Texts to token numbers. This needs only the `tokenizers` library, which imports at once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -15,6 +15,8 @@ TYPE_SHIFT = 24  # A token's type, which tells the texts of a pair apart, is sto
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A tokenizer as plain values, which a checkpoint or a worker can be given."""
+
     name: str  # Of the model that it belongs to.
     definition: str  # The JSON of a `tokenizers.Tokenizer`.
     vocab_size: int
@@ -45,6 +47,10 @@ class Tokenizer:
         backend.no_padding()
         backend.no_truncation()  # Its own takes time and memory quadratic in a pair's length.
         return backend
+
+    def as_inputs(self) -> "TextInputs":
+        """For data that is to be tokenised with this very tokenizer."""
+        return TextInputs(lambda _, limit: replace(self, max_length=limit or self.max_length))
 
     def as_plain_values(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(Tokenizer)}

@@ -1,6 +1,6 @@
 """Tokenise a split once, and make batches from the cached tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from stoker.loading.parallel import in_parallel
 from stoker.loading.stages import stage
 from stoker.text.collate import PadCollate
 from stoker.text.scan import Scan, Store
+from stoker.text.table import Record
 from stoker.text.tokenizer import Tokenizer
 
 
@@ -24,22 +25,33 @@ def tokenise(scan: Scan, tokenizer: Tokenizer, store: Store, threads: int) -> En
 
     def arrays() -> Iterator[np.ndarray]:
         say("cache", f"tokenising {len(scan):,} texts of {scan.where}")
-        pieces = in_parallel(
-            lambda piece: tokenizer.encode(scan.pieces.read(piece)),
-            len(scan.pieces),
-            threads=threads,
-            chunk=1,
-            label="tokenising",
-        )
-        for rows, cut in pieces:
-            notes["truncated"] += sum(cut)
-            yield from rows
+        yield from token_rows(scan.pieces.read, len(scan.pieces), tokenizer, threads, notes)
         scan.pieces.close()
 
     contents = tokenizer.definition.encode(), tokenizer.max_length, tokenizer.has_types
     name = entry_name("tokens", scan.where, scan.version, *contents, tokenizers.__version__)
     expected = min(2 * scan.file_bytes, 4 * tokenizer.max_length * len(scan))
     return store(name, arrays, expected, notes)
+
+
+def token_rows(
+    read: Callable[[int], list[Record]],
+    pieces: int,
+    tokenizer: Tokenizer,
+    threads: int,
+    notes: dict[str, Any],
+) -> Iterator[np.ndarray]:
+    """The tokens of each record of each piece, in order. Those that are cut count in `notes`."""
+    encoded = in_parallel(
+        lambda piece: tokenizer.encode(read(piece)),
+        pieces,
+        threads=threads,
+        chunk=1,
+        label="tokenising",
+    )
+    for rows, cut in encoded:
+        notes["truncated"] += sum(cut)
+        yield from rows
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Callbacks, and the Trainer that carries them."""
+"""The parts that meet Lightning: the Trainer, its callbacks, and the base of data modules."""

@@ -5,9 +5,9 @@ import sys
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.layer_sync import TorchSyncBatchNorm
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from stoker.errors import UserError
+from stoker.private import batch_norm_base
 
 
 class SyncBatchNorm(TorchSyncBatchNorm):
@@ -16,7 +16,7 @@ class SyncBatchNorm(TorchSyncBatchNorm):
     def apply(self, model: nn.Module) -> nn.Module:
         converted: dict[nn.Module, nn.Module] = {}  # A layer may be used in several places.
         for path, layer in list(model.named_modules(remove_duplicate=False)):
-            if isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
+            if isinstance(layer, batch_norm_base()) and not isinstance(layer, nn.SyncBatchNorm):
                 model.set_submodule(path, converted.setdefault(layer, _synchronised(path, layer)))
         return model
 
@@ -26,13 +26,14 @@ class SyncBatchNorm(TorchSyncBatchNorm):
 
 
 def refuse_without_gpus(trainer: Trainer) -> None:
+    """Shared batch norm needs GPUs."""
     if trainer.world_size > 1 and trainer.strategy.root_device.type == "cpu":
         raise UserError("torch shares batch norm only on GPUs. Set trainer.sync_batchnorm=false.")
 
 
-def _synchronised(path: str, layer: _BatchNorm) -> nn.Module:
+def _synchronised(path: str, layer: nn.Module) -> nn.Module:
     forward, timm = type(layer).forward, sys.modules.get("timm.layers")
-    if forward is _BatchNorm.forward:
+    if forward is batch_norm_base().forward:
         return nn.SyncBatchNorm.convert_sync_batchnorm(layer)
     if timm and forward is timm.BatchNormAct2d.forward:
         return timm.convert_sync_batchnorm(layer)

@@ -1,32 +1,75 @@
 """When `best.ckpt` and `last.ckpt` are saved, and how a run stops and goes on between steps."""
 
 import math
+import re
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
+from lightning.pytorch.trainer.states import TrainerFn
 
 from stoker.errors import UserError, did_you_mean
-from stoker.training.progress import logged_since
+from stoker.private import end_restart, start_epoch_afresh
+from stoker.training.progress import EpochLog, logged_since
 from stoker.training.stopping import LossWatch, Stopped, StopSignals
+
+_VALIDATION_LOSS = re.compile(r"val(id|idation)?[_/]loss|loss[_/]val(id|idation)?")
 
 
 class Checkpoints(Checkpoint):
+    """Saves `last.ckpt` after each epoch and on a timer, and `best.ckpt` when `metric` is best.
+
+    With no `metric`, the validation loss decides. It also ends `history`'s epochs, as Lightning
+    calls only a checkpoint callback after the module's own `on_train_epoch_end`.
+    """
+
+    enabled = True
+    interval_s = math.inf
+
     def __init__(
-        self, folder: Path, metric: str, mode: Literal["min", "max"], minutes: float
+        self, folder: Path, metric: str | None, mode: Literal["min", "max"], history: EpochLog
     ) -> None:
         self.folder, self.metric, self.sign = folder, metric, 1 if mode == "max" else -1
-        self.interval_s = 60 * minutes
+        self.history = history
         self.best_metrics: dict[str, float] = {}
         self.best_epoch: int | None = None  # From 1.
         self.signals, self._losses = StopSignals(), LossWatch()
         self._stop, self._saved_at = 0, 0.0
         self._shared_on: torch.device | None = None
         self._before: dict[str, Any] = {}
+        self._validated: dict[str, float] | None = None  # What this epoch's validation logged.
+
+    @property
+    def best_model_path(self) -> str:
+        """Lightning looks here for `ckpt_path="best"`."""
+        return str(self.folder / "best.ckpt")
+
+    def monitored(self, logged: Iterable[str]) -> str | None:
+        """The metric that chooses the best, if these are the ones that are logged."""
+        return self.metric or next(filter(_VALIDATION_LOSS.fullmatch, logged), None)
+
+    def why_no_best(self) -> str:
+        """Why the final weights are used, if they are."""
+        if not self.enabled:
+            return "checkpoints are off"
+        return "nothing was validated" if self.metric else "monitor.metric is not set"
+
+    def make_room_for(self, callbacks: Iterable[Callback]) -> None:
+        """Lightning's own `ModelCheckpoint` would write its `last.ckpt` over the run's."""
+        for callback in callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                if not self.enabled:
+                    raise UserError(
+                        "trainer.enable_checkpointing=false, and there is a ModelCheckpoint among "
+                        "the callbacks. Remove one of the two."
+                    )
+                if not callback.dirpath or Path(callback.dirpath) == self.folder.resolve():
+                    callback.dirpath = str(self.folder / "lightning")
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_metrics": self.best_metrics, "best_epoch": self.best_epoch}
@@ -43,9 +86,8 @@ class Checkpoints(Checkpoint):
         if epochs.current.processed == epochs.current.started:
             # If max_steps is set, Lightning takes the end of an epoch for its middle.
             epochs.current.completed = epochs.total.completed = epochs.current.processed
-            for part in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
-                part._restarting = False
-                part.reset_restart_stage()
+            start_epoch_afresh(loop)
+            self._repeat_plateau_step(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._stop:  # The last epoch has been saved, and by now also logged.
@@ -70,26 +112,24 @@ class Checkpoints(Checkpoint):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._before = dict(trainer.callback_metrics)
-        if not self.metric.startswith("train"):  # It may be one that each training step logs.
-            self._before.pop(self.metric, None)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.sanity_checking:
-            return
-        # Training's epoch metrics are not computed yet: any that are here are the last epoch's.
-        own = logged_since(self._before, trainer)
-        logged = trainer.strategy.broadcast(own)
-        if self.metric not in logged:
-            raise UserError(
-                f"monitor.metric={self.metric} is not logged in validation, which logs "
-                f"{', '.join(logged) or 'nothing'}.{did_you_mean(self.metric, logged)}"
-            )
-        record = self.sign * self.best_metrics.get(self.metric, -self.sign * math.inf)
-        if self.sign * logged[self.metric] >= record:  # Of two that tie, the later has learnt more.
-            self.best_metrics, self.best_epoch = logged, trainer.current_epoch + 1
-            self._save(trainer, "best")
+        if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
+            # Training's epoch metrics are not computed yet: any that are here are the last epoch's.
+            self._validated = trainer.strategy.broadcast(logged_since(self._before, trainer))
+            self._save_if_best(trainer, self._validated or {})
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        end_restart(trainer.fit_loop)
+        logged = trainer.strategy.broadcast(self.history.end_epoch(trainer))
+        validated, self._validated = self._validated, None
+        if self.metric and self.metric not in logged and validated is not None:
+            raise UserError(
+                f"monitor.metric={self.metric} is not logged. The module logs "
+                f"{', '.join(logged) or 'nothing'}.{did_you_mean(self.metric, logged)}"
+            )
+        if self.monitored(logged) not in (validated or {}):  # It may be one of training's.
+            self._save_if_best(trainer, logged)
         if self.best_epoch is None:  # With nothing to choose by, the latest weights are the best.
             self._save(trainer, "best")
         self._save(trainer, "last")
@@ -103,6 +143,22 @@ class Checkpoints(Checkpoint):
     def on_exception(self, *arguments: Any, **keywords: Any) -> None:
         self.signals.restore()
 
+    def _save_if_best(self, trainer: Trainer, logged: dict[str, float]) -> None:
+        metric = self.monitored(logged)
+        if self.enabled and metric in logged:
+            record = self.sign * self.best_metrics.get(metric, -self.sign * math.inf)
+            if self.sign * logged[metric] >= record:  # Of two that tie, the later has learnt more.
+                self.best_metrics, self.best_epoch = logged, trainer.current_epoch + 1
+                self._save(trainer, "best")
+
+    def _repeat_plateau_step(self, trainer: Trainer, module: LightningModule) -> None:
+        """Lightning takes it after the epoch's checkpoint is saved, so a resume would lose it."""
+        metrics = self.history.metrics_at(None)
+        for config in trainer.lr_scheduler_configs if module.automatic_optimization else ():
+            is_due = config.interval == "epoch" and trainer.current_epoch % config.frequency == 0
+            if config.reduce_on_plateau and is_due and config.monitor in metrics:
+                module.lr_scheduler_step(config.scheduler, metrics[config.monitor])
+
     def _save(self, trainer: Trainer, name: str) -> None:
         if self._agree(not self._losses.is_sound(trainer.lightning_module))[0]:
             raise UserError(
@@ -110,7 +166,8 @@ class Checkpoints(Checkpoint):
                 "Earlier checkpoints are untouched. Lower optim.lr, set trainer.precision=32-true "
                 "or trainer.gradient_clip_val=1, or run task=doctor to check the data."
             )
-        trainer.save_checkpoint(self.folder / f"{name}.ckpt", weights_only=False)
+        if self.enabled:
+            trainer.save_checkpoint(self.folder / f"{name}.ckpt", weights_only=False)
         self._saved_at = time.monotonic()
 
     def _agree(self, *values: int) -> list[int]:

@@ -46,6 +46,7 @@ def first_device(accelerator: str, devices: Any) -> torch.device:
 
 
 def refuse_if_absent(accelerator: Any) -> None:
+    """Refuse an accelerator that torch does not find."""
     if accelerator in _SERVED_BY and device_type(accelerator) not in _SERVED_BY[accelerator]:
         raise UserError(
             f"trainer.accelerator={accelerator}, and torch {torch.__version__} finds no such "
@@ -64,6 +65,7 @@ def refuse_if_unusable(device: torch.device) -> None:
 
 
 def cuda_fault(device: torch.device) -> str | None:
+    """Why torch cannot compute on this GPU, or None if it can."""
     if not torch.version.cuda:
         return "it was built without CUDA"
     try:

@@ -12,6 +12,8 @@ from stoker.errors import UserError
 
 
 class EarlyStop(EarlyStopping):
+    """`callbacks=early_stopping`: stops once `metric` has not improved `patience` times."""
+
     def __init__(
         self,
         metric: str,
@@ -32,7 +34,8 @@ class EarlyStop(EarlyStopping):
             self._restarted = {"best_score": torch.tensor(metrics[self.monitor]), "wait_count": 0}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.enable_validation or not sum(trainer.num_val_batches or [0]):
+        validates = trainer.enable_validation and any(trainer.num_val_batches)
+        if not validates and not self.monitor.startswith("train"):
             raise UserError(
                 "Early stopping needs validation, and this run has none. Give it a validation "
                 "split, or pass callbacks=[]."

@@ -1,5 +1,6 @@
 """One bar for the whole run, and one line for each epoch."""
 
+import math
 import re
 import time
 from typing import Any
@@ -17,16 +18,19 @@ def logged_since(before: dict[str, Any], trainer: Trainer) -> dict[str, float]:
     return {name: float(value) for name, value in now if value is not before.get(name)}
 
 
-def _total_batches(trainer: Trainer) -> int:
+def _total_batches(trainer: Trainer) -> int | None:
+    """None if the loader has no length."""
     totals = []
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
         totals.append(trainer.max_epochs * trainer.num_training_batches)
     if trainer.max_steps >= 0:
         totals.append(trainer.max_steps * trainer.accumulate_grad_batches)
-    return int(min(totals))
+    return int(min(totals)) if min(totals) < math.inf else None
 
 
 class RunBar(ProgressBar):
+    """One bar over all epochs, with the time left."""
+
     _bar: tqdm | None = None
     _loss_shown_at = 0.0
 
@@ -40,16 +44,17 @@ class RunBar(ProgressBar):
         if self._bar is None or self._bar.disable:
             return
         # Reading the loss waits for the GPU, so it is done rarely.
-        if outputs and time.monotonic() - self._loss_shown_at > 5:
+        if outputs and "loss" in outputs and time.monotonic() - self._loss_shown_at > 5:
             loss = float(outputs["loss"]) * trainer.accumulate_grad_batches
             self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
             self._loss_shown_at = time.monotonic()
         self._bar.update()
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._bar = progress_bar("testing", int(sum(trainer.num_test_batches)), unit="batch")
+        total = sum(trainer.num_test_batches)
+        self._bar = progress_bar("testing", int(total) if total < math.inf else None, unit="batch")
 
-    def on_test_batch_end(self, *arguments: Any) -> None:
+    def on_test_batch_end(self, *arguments: Any, **keywords: Any) -> None:
         if self._bar is not None:
             self._bar.update()
 
@@ -60,15 +65,17 @@ class RunBar(ProgressBar):
     on_test_end = on_exception = on_train_end
 
     def disable(self) -> None:
-        """Lightning calls this on every rank but the first."""
+        """Lightning calls this on every rank but the first, where a bar is hidden anyway."""
+
+    enable = disable
 
 
 class EpochLog(Callback):
     """Keeps each epoch's metrics and logs them, with the time left for those who see no bar."""
 
-    def __init__(self, monitored: str) -> None:
+    def __init__(self, monitored: str | None) -> None:
         self.epochs: list[dict[str, float]] = []
-        self._monitored, self._marked = monitored, set[str]()
+        self._monitored, self._marked = monitored or "", set[str]()
         self._batches = 0
         self._before: dict[str, Any] = {}
 
@@ -97,15 +104,19 @@ class EpochLog(Callback):
     def on_train_batch_end(self, *arguments: Any) -> None:
         self._batches += 1
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def end_epoch(self, trainer: Trainer) -> dict[str, float]:
+        """Note, show and return what this epoch has logged."""
         metrics = logged_since(self._before, trainer)
-        self.epochs += [{}] * (trainer.current_epoch - len(self.epochs)) + [metrics]
+        while len(self.epochs) < trainer.current_epoch:  # Those that a checkpoint did not record.
+            self.epochs.append({})
+        self.epochs.append(metrics)
         self._marked |= trainer.progress_bar_metrics.keys()
         pace = (time.monotonic() - self._started) / max(1, self._batches)
-        left = pace * (_total_batches(trainer) - trainer.fit_loop.total_batch_idx - 1)
+        left = pace * ((_total_batches(trainer) or 0) - trainer.fit_loop.total_batch_idx - 1)
         line = "  ".join(f"{name} {value:.4f}" for name, value in self.main(metrics).items())
         line += f"  ({tqdm.format_interval(left)} left)" if left >= 1 else ""
         say(f"epoch {trainer.current_epoch + 1}", line)
+        return metrics
 
 
 def _quantity(metric: str) -> str:

@@ -44,6 +44,8 @@ def steady_growth(samples: list[int]) -> int:
 
 
 class ResourceMonitor(Callback):
+    """Notes the peak memory and the GPU's utilisation, and warns if memory keeps growing."""
+
     def __init__(self) -> None:
         self.peak, self.cost_s, self.watched_s = 0, 0.0, 0.0
         self._private: list[int] = []

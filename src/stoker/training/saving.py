@@ -9,10 +9,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from stoker.console import as_command
-from stoker.errors import UserError
+from stoker.errors import UserError, some_of
 from stoker.paths import reason, write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
 class WholeCheckpointIO(TorchCheckpointIO):
@@ -21,10 +22,27 @@ class WholeCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
+        # `save_hyperparameters` also keeps networks and partials, which the config can make again.
+        for key in checkpoint.keys() & _HYPERPARAMETERS:
+            checkpoint[key] = {k: v for k, v in dict(checkpoint[key]).items() if _is_plain(v)}
         save_checkpoint(checkpoint, Path(path))
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            raise UserError(
+                f"{path} holds {some_of(sorted(unsafe), 5)}, and so cannot be opened safely. Let "
+                "`state_dict` and `on_save_checkpoint` store only tensors and plain Python values."
+            )
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return _is_plain([*value, *value.values()])
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, float, str, torch.Tensor)
 
 
 def save_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    """Write it whole or not at all, and if not, say how the run can go on."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         for draft in path.parent.glob(".*.draft"):  # Left by a kill.

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from stoker.loading.loader import Loader
-
 
 class SpeedMonitor(Callback):
     """Times the training steps, without validation and saving. The loader times the waits."""
@@ -28,12 +26,12 @@ class SpeedMonitor(Callback):
         self.steps_s.append(now - self._since)
         self._since = now
 
-    def figures(self, loader: Loader) -> dict[str, float]:
-        """The `speed` part of `result.json`."""
+    def figures(self, loader: Any, ranks: int) -> dict[str, float]:
+        """The `speed` part of `result.json`. `loader` has counted this rank's samples and waits."""
         training_s = sum(self.steps_s)
         seconds = training_s or float("inf")
         return {
-            "samples_per_s": loader.samples * loader.plan.ranks / seconds,
+            "samples_per_s": loader.samples * ranks / seconds,
             "wait_share": loader.waited_s / seconds,
             "first_batch_s": loader.first_batch_s or 0.0,
             "training_s": training_s,

@@ -11,9 +11,11 @@ from lightning.pytorch.loggers import Logger, MLFlowLogger, WandbLogger
 from torch.optim import Optimizer
 
 from stoker.errors import UserError
+from stoker.private import logger_step
 
 
 def wandb(save_dir: str, version: str, name: str | None = None, **options: Any) -> WandbLogger:
+    """`logger=wandb`. The run's id is also that of the tracker's run."""
     logger = WandbLogger(name or Path(save_dir).name, save_dir, version, **options)
     with _explained("Weights & Biases", "Run `wandb login`, or pass logger.offline=true."):
         _ = logger.experiment  # It connects now, before the data is cached.
@@ -71,10 +73,11 @@ class RateLog(Callback):
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if every and trainer.global_step % every == 0 and optimizer is trainer.optimizers[0]:
+        step = logger_step(trainer)
+        if every and step % every == 0 and optimizer is trainer.optimizers[0]:
             rate = float(optimizer.param_groups[0]["lr"])
             for logger in trainer.loggers:
-                logger.log_metrics({"lr": rate}, trainer.global_step)
+                logger.log_metrics({"lr": rate}, step)
 
 
 @contextmanager

@@ -6,20 +6,20 @@ import os
 import re
 import signal
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.plugins.layer_sync import LayerSync
 from lightning.pytorch.profilers import PyTorchProfiler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
-from torch._dynamo.exc import ShortenTraceback
 
 from stoker.errors import UserError
+from stoker.private import compile_error, trace_all_threads
 from stoker.training.batch_norm import SyncBatchNorm
 from stoker.training.devices import (
     auto_precision,
@@ -33,10 +33,19 @@ from stoker.training.precision import keep_batch_seeds
 from stoker.training.progress import RunBar
 from stoker.training.saving import WholeCheckpointIO
 
+_QUIET: dict[str, Any] = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "callbacks": (),
+    "profiler": None,
+}
 _HARMLESS = [
     "You're resuming from a checkpoint that ended before",  # The loader takes the Trainer's place.
     "Be aware that when using `ckpt_path`",
-    "It is recommended to use `self.log.*sync_dist=True",  # The scores are already shared.
+    "Attribute '.*' is an instance of `nn.Module`",  # Checkpoints leave such hyperparameters out.
+    "You have overridden `on_after_batch_transfer` in ",  # Both are called.
+    "The '.*_dataloader' does not have many workers",  # The run's verdict says if that matters.
     "The ``compute`` method of metric .* was called before",  # A rank had no share of a split.
     "Using DistributedSampler with the dataloaders",
     "Grad strides do not match bucket view strides",
@@ -44,21 +53,31 @@ _HARMLESS = [
     "`isinstance\\(treespec, LeafSpec\\)` is deprecated",
     "Precision .* is not supported by the model summary",
     "You defined a `validation_step` but have no",
+    "You passed in a `val_dataloader` but have no",
     "Total length of `list` across ranks is zero",  # There is no validation split.
 ]
 
 
-def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callback]) -> Trainer:
+class _Trainer(Trainer):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A `collate_fn` that is a data module's method takes all it refers to into each worker."""
+        return type(None), ()
+
+
+def make_trainer(
+    options: dict[str, Any], run_dir: Path, callbacks: list[Callback], alone: bool = False
+) -> Trainer:
+    """A Trainer from the `trainer.*` keys. One that is `alone` ignores any other ranks."""
     options = {
         "default_root_dir": run_dir,
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
-        "use_distributed_sampler": False,
         **options,
     }
     options["callbacks"] = [*callbacks, *options.get("callbacks", ())]
-    options |= _ranks(options)
-    if options.get("enable_progress_bar", True):
+    options |= _ranks(options, 1 if alone else int(os.environ.get("WORLD_SIZE", 1)))
+    has_bar = any(isinstance(callback, ProgressBar) for callback in options["callbacks"])
+    if options.get("enable_progress_bar", True) and not has_bar:
         options["callbacks"].append(RunBar())
     if options["precision"] == "auto":
         options["precision"] = auto_precision(device_type(options["accelerator"]))
@@ -73,7 +92,7 @@ def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callbac
             raise UserError(f"trainer.{limit}=0 would train nothing. Make it 1 or more.")
     refuse_if_absent(options["accelerator"])
     try:
-        trainer = Trainer(**options)
+        trainer = _Trainer(**options)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"The trainer.* settings are not valid: {error}") from error
     refuse_if_unusable(trainer.strategy.root_device)
@@ -83,14 +102,20 @@ def make_trainer(options: dict[str, Any], run_dir: Path, callbacks: list[Callbac
 
 def scoring_trainer(options: dict[str, Any], run_dir: Path) -> Trainer:
     """A Trainer with the run's devices and limits, which logs and saves nothing."""
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    bare: dict[str, Any] = options | quiet | {"callbacks": [], "profiler": None}
-    return make_trainer(bare | {"inference_mode": False}, run_dir, [])  # As while it trains.
+    return make_trainer(
+        options | _QUIET | {"inference_mode": False}, run_dir, []
+    )  # As in training.
 
 
-def _ranks(options: dict[str, Any]) -> dict[str, Any]:
+def one_device_trainer(options: dict[str, Any], callbacks: Iterable[Callback] = ()) -> Trainer:
+    """A Trainer on the first of the run's devices, which logs and saves nothing."""
+    first = (named_devices(options["devices"]) or [])[:1] or 1
+    alone = {"devices": first, "num_nodes": 1, "strategy": "auto", "sync_batchnorm": False}
+    return make_trainer(options | _QUIET | alone, Path(), list(callbacks), alone=True)
+
+
+def _ranks(options: dict[str, Any], ranks: int) -> dict[str, Any]:
     """The ranks are already running, so Lightning is to start none, and to leave SLURM alone."""
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
     plugins = [WholeCheckpointIO(), *(options.get("plugins") or ())]
     if ranks == 1:
         strategy = "auto" if options["strategy"] == "ddp" else options["strategy"]
@@ -119,12 +144,7 @@ def _ranks(options: dict[str, Any]) -> dict[str, Any]:
 
 def _tracer(run_dir: Path) -> PyTorchProfiler:
     """It writes a trace of a few steps, with the loader's threads in it where torch can."""
-    options = {}
-    with suppress(TypeError):
-        options["experimental_config"] = torch.profiler._ExperimentalConfig(
-            profile_all_threads=True
-        )
-    return PyTorchProfiler(run_dir, "profile", **options)  # type: ignore[arg-type]
+    return PyTorchProfiler(run_dir, "profile", **trace_all_threads())
 
 
 def planned_epochs(trainer: Trainer, batches: int) -> int:
@@ -137,7 +157,7 @@ def planned_epochs(trainer: Trainer, batches: int) -> int:
 
 
 @contextmanager
-def lightning_tamed() -> Iterator[None]:
+def quiet_lightning() -> Iterator[None]:
     """Hide Lightning's banners, and turn its exits into the exceptions that caused them."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
@@ -150,7 +170,7 @@ def lightning_tamed() -> Iterator[None]:
             yield
         except MisconfigurationException as error:
             raise UserError(f"Lightning refused the settings: {error}") from error
-        except ShortenTraceback as error:
+        except compile_error() as error:
             raise UserError(
                 f"torch.compile failed: {getattr(error, 'inner_exception', error)}\nIt needs a C++ "
                 "compiler for a CPU, and Triton for a GPU. Install that, or pass compile=false."

@@ -4,10 +4,9 @@ import signal
 from pathlib import Path
 
 from lightning.pytorch import Callback
-from torch import nn
-
 from stoker.models.batches import targets_of
 from stoker.models.classifier import Classifier
+from torch import nn
 
 
 class Net(nn.Sequential):

@@ -1,1 +1,0 @@
-"""Data modules: each shows the whole way from files to batches."""

@@ -1,1 +1,0 @@
-"""Worked examples to copy. Nothing else imports them."""

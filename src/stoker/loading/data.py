@@ -1,0 +1,290 @@
+"""What every kind of data shares: resolved loader settings, one engine, and a loader a split."""
+
+import math
+import pkgutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from stoker.console import log, size
+from stoker.errors import SampleError, UserError
+from stoker.labels import NO_LABEL
+from stoker.loading.batch import Batch
+from stoker.loading.cache import CacheMode, CacheUnavailable, Mappable
+from stoker.loading.host import Host, detect_host
+from stoker.loading.loader import Engine, Loader, make_engine
+from stoker.loading.plan import Plan, Sampler, Schedule, Sequential
+from stoker.loading.settings import LoaderRequest, Preferences, Settings, Workload, resolve
+from stoker.loading.worker import Fetcher
+
+FAULTS_SHOWN = 50
+
+
+@dataclass
+class DataSummary:
+    """The `data` part of `result.json`."""
+
+    name: str
+    classes: list[str]
+    counts: dict[str, int] = field(default_factory=lambda: {"train": 0, "val": 0, "test": 0})
+    cache: str = "none"
+    cache_bytes: int = 0
+    cached_share: float | None = None  # Of the images, if the cache holds only a part.
+    is_sample: bool = False
+    sample_note: str | None = None
+    skipped: int = 0
+    skipped_samples: list[str] = field(default_factory=list)
+    class_counts: list[int] = field(default_factory=list)  # In training; empty if unknown.
+    unlabelled: list[str] = field(default_factory=list)  # Splits that cannot be scored.
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a checkpoint recorded of the data that its model was trained on."""
+
+    classes: list[str]
+    preprocessing: dict[str, Any]
+    facts: dict[str, Any]
+
+
+class Data:
+    """A dataset's splits, and a loader for each. It needs no Trainer.
+
+    A subclass's `setup` sets `summary`, and calls `serve` with a plan and a fetcher for each split.
+    """
+
+    data_option: ClassVar[str] = "arrays"  # The `data=` that reads new input for such a model.
+    is_plain: ClassVar[bool] = False  # True where the loaders are a user's own DataLoaders.
+    summary: DataSummary
+    settings: Settings
+
+    def __init__(
+        self,
+        loader: LoaderRequest,
+        sampler: Sampler,
+        seed: int,
+        host: Host | None,
+        cache: CacheMode = "none",
+    ) -> None:
+        super().__init__()
+        self.sampler, self.seed = sampler, seed
+        self.cache = loader.prefer.cache if cache == "auto" else cache
+        self._may_skip_cache = cache == "auto"
+        self.request, self.host = loader, host or detect_host()
+        self.plans: dict[str, Schedule] = {}
+        self.loaders: dict[str, Loader] = {}
+        self._engine: Engine | None = None
+        self._latest: tuple[Any, int | None] = None, None  # A training batch's index and seed.
+        self._has_warned_of_seed = False
+
+    def setup(self, stage: str | None = None) -> None:
+        """Read the data, cache it and make the loaders. A second call does nothing."""
+
+    def setup_from_file(self, place: str, trained: Trained, labelled: bool) -> None:
+        """In place of `setup`: serve a file or folder to a trained model, as a test split."""
+        raise NotImplementedError
+
+    def setup_from_memory(self, items: Any, trained: Trained) -> None:
+        """In place of `setup`: serve what was given in Python, as a test split with no labels."""
+        raise NotImplementedError
+
+    @property
+    def classes(self) -> list[str]:
+        return self.summary.classes
+
+    def prepare_batch(self, batch: Any, train: bool) -> Any:
+        """Finish a batch on its device. Under a Trainer, this is called after the transfer."""
+        return batch
+
+    def seed_of(self, batch: Any) -> int | None:
+        """A training batch's seed, even if the batch has been rebuilt as an ordinary dict."""
+        (index, latest), self._latest = self._latest, (None, None)
+        if (seed := getattr(batch, "seed", None)) is not None:
+            return seed
+        own = batch.get("index")
+        # To compare on a GPU would wait for it. A batch that has been moved is the latest one.
+        if latest is not None and (own is None or not own.is_cpu or torch.equal(own, index)):
+            return latest
+        if not self._has_warned_of_seed:
+            self._has_warned_of_seed = True
+            log.warning(
+                "A batch has no seed, so its augmentation draws from torch's global generator and "
+                "may not repeat. To change a batch and keep its seed, start from copy.copy(batch)."
+            )
+        return None
+
+    def can_score(self, split: str) -> bool:
+        """Whether there is such a split, with labels."""
+        return bool(self.summary.counts[split]) and split not in self.summary.unlabelled
+
+    def preprocessing(self) -> dict[str, Any]:
+        """How a raw sample becomes a model input, as plain values for the checkpoint."""
+        return {}
+
+    def fingerprint(self) -> str | None:
+        """Changes when the training data does, so that a resumed run can say so."""
+        return None
+
+    def version(self) -> str | None:
+        """Changes when any split does, so that a sweep can tell which jobs are out of date."""
+        return self.fingerprint()
+
+    def model_facts(self) -> dict[str, Any]:
+        """What a network or LightningModule is given, if it has a parameter of that name."""
+        facts = {"num_classes": len(self.classes), "class_counts": self.summary.class_counts}
+        return {name: value for name, value in facts.items() if value}
+
+    def report(self) -> dict[str, Any]:
+        """Further parts of `result.json`, once training has ended."""
+        return {}
+
+    def plain_loader(self, split: str) -> Loader:
+        """Every sample of a split once, with no augmentation that can be left out."""
+        labels = np.zeros(self.summary.counts[split], np.int8)
+        plan = Plan(labels, Sequential(), self.request.batch_size, self.seed, train=False)
+        return self._loader_without_processes(plan, self.fetchers[split])
+
+    def sample_name(self, split: str, row: int) -> str:
+        """What to call a sample in a report."""
+        return f"{split} sample {row}"
+
+    def on_sample_error(self, error: SampleError) -> None:
+        """A chance to raise a fuller error when a sample turns out to be unreadable."""
+
+    def cache_failed(self, error: CacheUnavailable, instead: str) -> None:
+        """Go on with no cache, unless the user asked for one."""
+        if not self._may_skip_cache:
+            raise error
+        log.warning(f"{error.cause} {instead} instead; see data.cache_dir.")
+        self.cache = "none"
+
+    def settle_cache(self, entries: Sequence[Mappable], ram_budget: float = math.inf) -> int:
+        """Bring into RAM what was asked for and fits there, and return the entries' size."""
+        total, room = sum(entry.nbytes for entry in entries), min(ram_budget, self.host.spare_ram)
+        if self.cache == "memory":
+            held = 0
+            for entry in entries:
+                held += entry.load_into_memory(int(room) - held)
+            self.host = replace(self.host, available_ram=self.host.available_ram - held)
+            if total > room:
+                tell = log.info if room == ram_budget else log.warning
+                tell(f"RAM holds {size(held)} of the cache's {size(total)}; the rest is mapped.")
+                self.cache = "disk"
+        self.cache = "disk" if self.cache == "auto" else self.cache
+        return total
+
+    def plan(self, split: str, labels: np.ndarray, lengths: np.ndarray | None = None) -> Plan:
+        """A split's plan, which also enters its size in the summary."""
+        train, request = split == "train", self.request
+        self.summary.counts[split] = len(labels)
+        if train and self.classes and labels.min() != NO_LABEL:
+            self.summary.class_counts = np.bincount(labels, minlength=len(self.classes)).tolist()
+        sampler = self.sampler if train else Sequential()
+        return Plan(
+            labels, sampler, request.batch_size, self.seed, train, request.drop_last, lengths
+        )
+
+    def serve(
+        self,
+        plans: Mapping[str, Schedule],
+        fetchers: Mapping[str, Fetcher],
+        batch_bytes: int,
+        is_cheap: bool = False,
+        **traits: bool,
+    ) -> None:
+        """`traits` are the other fields of a `Workload`."""
+        if not plans:
+            raise UserError(
+                f"{self.summary.name} holds nothing that this model takes. Check the path."
+            )
+        suits_threads = all(fetcher.suits_threads for fetcher in fetchers.values())
+        self.workload = Workload(suits_threads, batch_bytes, is_cheap, **traits)
+        self.plans, self.fetchers = dict(plans), dict(fetchers)
+        self.use(self.request)
+
+    def use(self, request: LoaderRequest) -> None:
+        """Serve the same batches with other loader settings."""
+        self.close()
+        self.request, self.settings = request, resolve(request, self.host, self.workload)
+        if request.backend:
+            self._engine = pkgutil.resolve_name(request.backend)(self)
+        else:
+            self._engine = make_engine(self.fetchers, self.settings)
+        self.loaders = {
+            split: Loader(split, plan, self._engine, on_sample_error=self.on_sample_error)
+            for split, plan in self.plans.items()
+        }
+        if "train" in self.loaders:
+            self.loaders["train"].position = self.training_position
+            self.loaders["train"].on_batch = self._note_seed
+
+    def dataloaders(self, split: str) -> list[Any]:
+        """A split's loader in a list, which is empty if there is no such split."""
+        return [self.loaders[split]] if split in self.loaders else []
+
+    def share(self, split: str, rank: int, ranks: int) -> Loader:
+        """A split's loader, which from now on gives this rank's part of every step."""
+        loader, count = self.loaders[split], self.summary.counts[split]
+        if ranks != loader.plan.ranks:
+            loader.plan = self.plans[split] = replace(loader.plan, rank=rank, ranks=ranks)  # type: ignore[type-var]
+        if split == "train" and (count < ranks or not len(loader.plan)):
+            raise UserError(f"{count} training samples are too few for {ranks} devices. Use fewer.")
+        return loader
+
+    def training_position(self) -> tuple[int, int] | None:
+        """The epoch and step that the training loader is to start at, if something else decides."""
+        return None
+
+    def training_batches(self, epoch: int) -> Iterator[tuple[int, Any]]:
+        """An epoch's batches, each after its number of samples, outside any Trainer."""
+        loader = replace(self.loaders["train"], position=lambda: (epoch, 0), samples=0)
+        before = 0
+        for batch in loader:
+            yield loader.samples - before, batch
+            before = loader.samples
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Stop the workers. If an error is the reason, it is told what they were doing."""
+        if self._engine:
+            if error:
+                self._engine.explain(error)
+            self._engine.close()
+
+    def _note_seed(self, batch: Any) -> None:
+        if isinstance(batch, Batch):
+            self._latest = batch.get("index"), batch.seed
+
+    def _loader_without_processes(self, plan: Schedule, fetcher: Fetcher) -> Loader:
+        settings = resolve(
+            LoaderRequest(prefer=Preferences(max_processes=0)), self.host, self.workload
+        )
+        return Loader(
+            "", plan, make_engine({"": fetcher}, settings), on_sample_error=self.on_sample_error
+        )
+
+
+def no_labels(place: str) -> UserError:
+    """The error for an input that is to be scored, and has no labels."""
+    return UserError(f"{place} does not give each sample a label to score. Try task=predict.")
+
+
+def report_faults(faults: list[str], skip: bool = False, count: int | None = None) -> None:
+    """Refuse the samples that cannot be read, or warn. `count` is for a list that was cut short."""
+    if not faults:
+        return
+    count = count or len(faults)
+    samples = "1 sample" if count == 1 else f"{count:,} samples"
+    lines = [f"{samples} that cannot be read:", *faults[:FAULTS_SHOWN]]
+    if count > FAULTS_SHOWN:
+        log.debug("\n  ".join(["The unreadable samples:", *faults]))
+        lines.append(f"and {count - FAULTS_SHOWN:,} more; a run's log lists {len(faults):,}")
+    listed = "\n  ".join(lines)
+    if not skip:
+        raise UserError(
+            f"The data has {listed}\n"
+            "Mend or replace them, or pass data.on_error=skip to go on without them."
+        )
+    log.warning(f"Skipping {listed}")

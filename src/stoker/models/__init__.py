@@ -1,1 +1,0 @@
-"""LightningModules, plain networks and optimisers."""

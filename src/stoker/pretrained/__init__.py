@@ -1,0 +1,1 @@
+"""What pretrained models expect of their inputs, and loading them from the Hugging Face hub."""

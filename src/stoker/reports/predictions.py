@@ -1,0 +1,58 @@
+"""`predictions.csv`, and beside it `predictions.npz` for outputs that no cell can hold."""
+
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.paths import write_whole
+from stoker.reports.tables import write_csv
+
+
+class PredictionTable:
+    """Takes batches of outputs in any order, and writes a row for each sample, in order."""
+
+    def __init__(self, path: Path, files: ExitStack) -> None:
+        self.path, self.count, self._files = path, 0, files
+        self._columns: dict[str, list[tuple[list[int], Any]]] = defaultdict(list)
+        self._archive: zipfile.ZipFile | None = None
+
+    def add(self, rows: list[int], outputs: dict[str, Any]) -> None:
+        """A number or a text is a cell, a row of numbers is several, and the rest are arrays."""
+        self.count += len(rows)
+        for name, values in outputs.items():
+            if isinstance(values, np.ndarray) and values.ndim == 2:
+                for number, column in enumerate(values.T):
+                    self._columns[f"{name}_{number}"].append((rows, column))
+            elif isinstance(values, np.ndarray) and values.ndim == 1:
+                self._columns["output_0" if name == "output" else name].append((rows, values))
+            else:
+                cells = [self._cell(f"{name}/{r}", v) for r, v in zip(rows, values, strict=True)]
+                self._columns[name].append((rows, cells))
+
+    def write(self, name_of: Callable[[int], str]) -> None:
+        """`name_of` gives the first cell of a row."""
+        table = np.full((self.count, len(self._columns)), "", object)
+        for number, batches in enumerate(self._columns.values()):
+            for rows, cells in batches:
+                table[rows, number] = cells.tolist() if isinstance(cells, np.ndarray) else cells
+        named = ([name_of(row), *cells] for row, cells in enumerate(table))
+        write_csv(self.path, ["input", *self._columns], named)
+
+    def _cell(self, key: str, value: Any) -> Any:
+        if isinstance(value, dict):  # Such as a detector's boxes, labels and scores.
+            return " ".join(str(self._cell(f"{key}/{k}", v)) for k, v in value.items())
+        if not isinstance(value, np.ndarray):
+            return str(value) if isinstance(value, list) else value
+        if not value.ndim:
+            return value.item()
+        if self._archive is None:
+            file = self._files.enter_context(write_whole(self.path.with_suffix(".npz")))
+            self._archive = self._files.enter_context(zipfile.ZipFile(file, "w"))
+        with self._archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+            np.save(member, value, allow_pickle=False)
+        return key

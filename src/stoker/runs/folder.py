@@ -1,0 +1,175 @@
+"""The run folder: claiming one, and its `config.yaml` and `result.json`."""
+
+import copy
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+from omegaconf import DictConfig
+
+from stoker.config.plain import escaped, to_plain
+from stoker.console import log
+from stoker.errors import UserError, some_of
+from stoker.paths import absolute, refuse_inside_data, write_text
+
+FORMAT_VERSION = 1
+_DATA_PATHS = ("root", "train", "val", "test", "image_dir")
+# All that a task may replace in its folder. Logs are only added to.
+_RUN_FILES = """config.yaml provenance.json result.json metrics.csv metrics-new.csv curves.png
+    classes.csv class_counts.png confusion.csv confusion.png mistakes.csv predictions.csv
+    predictions.npz batches.png""".split()  # noqa: SIM905
+_SWEEP_FILES = ("multirun.yaml", "sweep.csv", "sweep.png")
+LOCK_WAIT_S = 15
+
+
+@contextmanager
+def claimed(
+    chosen: str | None, cfg: DictConfig, refuse_if_taken: Callable[[Path], None]
+) -> Iterator[Path]:
+    """Make and hold the folder that the user chose, or else a new one under `runs`."""
+    folder = absolute(chosen or f"runs/{time.strftime('%Y-%m-%d_%H-%M-%S')}")
+    refuse_inside_own_data("run_dir", folder, cfg)
+    if chosen:
+        refuse_if_taken(folder)
+    for attempt in count(1):
+        numbered = folder if attempt == 1 else folder.with_name(f"{folder.name}_{attempt}")
+        try:
+            numbered.mkdir(parents=True, exist_ok=bool(chosen))
+            break
+        except OSError as error:
+            if chosen or not numbered.is_dir():  # Otherwise another run started in this second.
+                raise UserError(
+                    f"The run folder {folder} cannot be made: {error.strerror}. "
+                    "Choose another with run_dir=PATH."
+                ) from error
+    with in_use(numbered):
+        refuse_if_taken(numbered)  # Another run may have used it while this one waited.
+        yield numbered
+
+
+def refuse_if_taken_from_run(folder: Path, cfg: DictConfig) -> None:
+    """A new run may follow one that left nothing to keep, or join files that it never writes."""
+    if any(folder.glob("*/job.json")):
+        raise UserError(f"{folder} already holds a sweep. Choose another run_dir.")
+    status = read_result(folder).get("status")
+    # A kill may have come between the first best.ckpt and the first last.ckpt.
+    starts_over = cfg.resume == "auto" and status in ("running", "failed", "stopped")
+    if holds_run(folder) and (not starts_over or last_checkpoint(folder).exists()):
+        raise UserError(
+            f"{folder} already holds a run. Choose another run_dir, or pass resume=auto."
+        )
+    if "starts" not in read_json(folder / "provenance.json"):
+        _refuse_to_overwrite(folder, [*_RUN_FILES, f"{cfg.task.get('name', 'config')}.yaml"])
+
+
+def refuse_if_taken_from_sweep(folder: Path) -> None:
+    """A sweep may go on in its own folder, or join files that it never writes."""
+    if holds_run(folder):
+        raise UserError(f"{folder} already holds a run. Choose another run_dir for the sweep.")
+    if not (folder / ".sweep").exists() and not any(folder.glob("*/job.json")):
+        _refuse_to_overwrite(folder, _SWEEP_FILES)
+
+
+def _refuse_to_overwrite(folder: Path, names: Iterable[str]) -> None:
+    if found := sorted({name for name in names if os.path.lexists(folder / name)}):
+        raise UserError(
+            f"{folder} holds {some_of(found)}, which no run of this project wrote and this one "
+            "could overwrite. Choose another run_dir."
+        )
+
+
+@contextmanager
+def in_use(folder: Path) -> Iterator[None]:
+    """Keep a second run out of the folder. A killed run's workers let go within seconds."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=LOCK_WAIT_S)
+    except Timeout as error:
+        raise UserError(f"Another run is using {folder}. Stop it, or choose another.") from error
+    except (OSError, NotImplementedError):
+        log.debug("This file system has no locks.")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def storable(cfg: DictConfig) -> dict[str, Any]:
+    """The config as plain values, whose paths hold from any folder."""
+    cfg = copy.deepcopy(cfg)
+    for name in (*_DATA_PATHS, "class_file", "cache_dir"):
+        text = cfg.data.get(name)
+        if isinstance(text, str) and (os.path.exists(absolute(text)) or re.search(r"[*?{]", text)):
+            cfg.data[name] = escaped(str(absolute(text)))
+    return to_plain(cfg)
+
+
+def save_config(cfg: DictConfig, folder: Path) -> None:
+    """Write `config.yaml`."""
+    text = yaml.safe_dump(storable(cfg), sort_keys=False, allow_unicode=True)
+    write_text(folder / "config.yaml", text)
+
+
+def last_checkpoint(folder: Path) -> Path:
+    """Where a run keeps the checkpoint that it resumes from."""
+    return folder / "checkpoints" / "last.ckpt"
+
+
+def holds_run(folder: Path) -> bool:
+    """Whether a folder has a checkpoint or a finished result."""
+    return any(folder.glob("checkpoints/*.ckpt")) or read_result(folder).get("status") == "finished"
+
+
+def refuse_inside_own_data(key: str, folder: Path, cfg: DictConfig) -> None:
+    """Refuse to write among the data that the config names."""
+    data = [cfg.data.get(name) for name in _DATA_PATHS] + [cfg.get("input")]
+    paths = [path for path in data if isinstance(path, str)]
+    refuse_inside_data(key, folder, paths)
+    for path in map(absolute, paths):
+        is_file = path.is_file() or re.search(r"[*?{]", path.name)
+        if is_file and path.parent.resolve() == folder.resolve():
+            raise UserError(
+                f"{folder} holds the data, {path.name}, so nothing is written into it. "
+                f"Set {key} to another folder."
+            )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file, or if it holds no JSON object."""
+    with suppress(OSError, ValueError):
+        if isinstance(found := json.loads(path.read_bytes()), dict):
+            return found
+    return {}
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """A run's `result.json`, or an empty dict."""
+    return read_json(folder / "result.json")
+
+
+def save_result(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
+    """Write `result.json`, and return it as it would be read."""
+    text = json.dumps({"format_version": FORMAT_VERSION, **_finite(result)}, indent=2)
+    write_text(folder / "result.json", f"{text}\n")
+    return json.loads(text)
+
+
+def save_finished(folder: Path, result: dict[str, Any]) -> None:
+    """A task calls this before it writes reports, so that nothing in them can cost its result."""
+    save_result(folder, {"status": "finished", **result})
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, so a metric that is not finite becomes null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

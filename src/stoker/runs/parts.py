@@ -1,0 +1,310 @@
+"""Build the objects that the config describes. Below here, everything takes typed arguments."""
+
+import copy
+import inspect
+import re
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from lightning.pytorch import (
+    Callback,
+    LightningDataModule,
+    LightningModule,
+    Trainer,
+    seed_everything,
+)
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from omegaconf import DictConfig, OmegaConf
+from torch import nn
+
+from stoker.annotations import class_made_by
+from stoker.config.check import locate
+from stoker.config.overrides import key_of
+from stoker.config.plain import escaped, from_plain, to_plain
+from stoker.console import log
+from stoker.diagnosis.trials import TrialRunner
+from stoker.errors import UserError
+from stoker.images.device import suits_channels_last
+from stoker.loading.data import Data
+from stoker.loading.host import detect_host, usable_cores
+from stoker.loading.worker import seeded_globals
+from stoker.training.devices import device_type, first_device
+from stoker.training.optimizers import TorchOptim
+from stoker.training.plain_data import PlainData
+from stoker.training.trainer import one_device_trainer
+
+# What a network or a module can learn only from the data.
+FACTS = {"num_classes", "class_counts", "input_shape", "num_outputs", "tokenizer"}
+WORKER_KEYS = {"num_workers", "prefetch_factor", "pin_memory", "persistent_workers"}
+
+
+def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **given: Any) -> Any:
+    """Call the `_target_` under `key` with its settings and with the objects that are `given`.
+
+    Of those that are `offered`, it gets the ones that it names and that have no setting.
+    """
+    node, make = OmegaConf.select(cfg, key), _partial(cfg, key)
+    if node.get("_partial_"):
+        return make
+    wanted = wanted_by(cfg, key)
+    given |= {name: value for name, value in (offered or {}).items() if name in wanted}
+    try:
+        inspect.signature(make).bind(**given)
+    except (TypeError, ValueError) as error:
+        advice = f"Set that under `{key}`, or choose a {key} that suits this data."
+        if "num_classes" in str(error):
+            advice = (
+                "This data has no classes. For numbers, pass module=regressor. If it is your own "
+                "Dataset, set data.classes; give a data module of your own `num_classes`."
+            )
+        cause = error.__cause__ or error
+        raise UserError(f"{node._target_} cannot be built: {cause}. {advice}") from error
+    try:
+        return make(**given)
+    except ModuleNotFoundError as error:  # Such as a tracker's client.
+        extras = [n for n in ("mlflow", "tensorboard", "wandb") if n in node._target_.lower()]
+        fix = f'Run: python -m pip install -e ".[{extras[0]}]"' if extras else error
+        raise UserError(f"The chosen {key} needs a package that is missing. {fix}") from error
+
+
+def target_of(cfg: DictConfig, key: str) -> Any:
+    """The class or function under `key`."""
+    node = OmegaConf.select(cfg, key)
+    if not isinstance(node, DictConfig) or "_target_" not in node:
+        raise UserError(f"`{key}` has no _target_. Name the class or function that makes it.")
+    return locate(key, str(node._target_))
+
+
+def wanted_by(cfg: DictConfig, key: str) -> set[str]:
+    """The parameters of the `_target_` under `key` that have no setting."""
+    target = target_of(cfg, key)
+    names, open_ended = _parameters(target)
+    if isinstance(target, type) and issubclass(target, LightningModule | LightningDataModule):
+        bases = (base for base in target.__mro__[1:] if "__init__" in vars(base))
+        takes_any = open_ended and {"network", "optim"} <= names
+        while open_ended and (base := next(bases)) not in (LightningModule, LightningDataModule):
+            inherited, open_ended = _parameters(base)  # `**kwargs` go on to the base class.
+            names |= inherited
+        open_ended = takes_any
+    if open_ended:
+        names |= {"num_classes", "network", "optim"} if key == "module" else {"num_classes"}
+    return names - set(OmegaConf.select(cfg, key))
+
+
+def typed_keys(cfg: DictConfig) -> set[str]:
+    """The keys and groups that the command sets."""
+    return {key_of(override) for override in cfg.get("overrides", ())}
+
+
+def trainer_options(cfg: DictConfig) -> dict[str, Any]:
+    """The arguments of `lightning.Trainer` that the config gives."""
+    return _instantiate("trainer", cfg.trainer)
+
+
+def is_plain_data(cfg: DictConfig) -> bool:
+    """Whether `data` is an ordinary LightningDataModule, and none of the engine's."""
+    target = target_of(cfg, "data")
+    if made := class_made_by(target):
+        return not issubclass(made, Data)
+    names, open_ended = _parameters(target)
+    return not open_ended and "host" not in names
+
+
+def make_datamodule(
+    cfg: DictConfig, inputs: Any = None, trainer: Trainer | None = None, stage: str = "fit"
+) -> Any:
+    """The data, set up. `inputs` from a checkpoint replace the config's, which may need a download.
+
+    `trainer` and `stage` are what an ordinary LightningDataModule sees in its `setup`.
+    """
+    data: Data
+    if is_plain_data(cfg):
+        if trainer is None:
+            trainer = one_device_trainer(trainer_options(cfg))
+            if not needs_data(cfg):
+                trainer.strategy.connect(make_module(cfg))
+        make = partial(_plain_datamodule, cfg)
+        data = PlainData(make, *_loader_seed_and_host(cfg).values(), trainer)  # type: ignore[call-arg]
+        _warn_of_unused_loader_keys(cfg)
+        data.setup(stage)
+    else:
+        data = build_data(cfg, inputs)
+        _suit_own_network(cfg, data)
+        data.setup()
+    for warning in data.settings.warnings:
+        log.warning(warning)
+    return data
+
+
+def build_data(cfg: DictConfig, inputs: Any = None) -> Any:
+    """One of the engine's data modules, not yet set up."""
+    given = _loader_seed_and_host(cfg)
+    if inputs is not None and "inputs" in cfg.data:
+        cfg, given["inputs"] = copy.deepcopy(cfg), inputs
+        cfg.data.inputs = None
+    with seeded_globals(cfg.seed):  # A user's Dataset may draw random numbers as it is built.
+        return build(cfg, "data", **given)
+
+
+def needs_data(cfg: DictConfig) -> bool:
+    """Whether the module can be built only once the data is known."""
+    return bool(wanted_by(cfg, "module") & {"network", *FACTS})
+
+
+def make_network(cfg: DictConfig, data: Data | None) -> nn.Module | None:
+    """That of `model`, or None if the module builds its own."""
+    if "network" not in wanted_by(cfg, "module"):
+        return None
+    return build(cfg, "model", data.model_facts() if data else {})
+
+
+def make_module(cfg: DictConfig, data: Any = None, network: Any = None) -> LightningModule:
+    """The module, with as much of the network, the optimiser and the data's facts as it names."""
+    wanted = wanted_by(cfg, "module")
+    network = make_network(cfg, data) if network is None else network
+    offered = {"network": network, **(data.model_facts() if data else {})}
+    if "optim" in wanted:
+        offered["optim"] = make_optim(cfg)
+    module = build_module(cfg, offered)
+    if not suits_channels_last(device_type(cfg.trainer.accelerator)):
+        module.to(memory_format=torch.contiguous_format)
+    if cfg.get("compile"):
+        for part in module.children() if network is None else [network]:
+            if any(True for _ in part.parameters()):
+                part.compile()  # In place, so the weights keep their names.
+    if data:
+        feed(module, data)
+    return module
+
+
+def build_module(cfg: DictConfig, offered: dict[str, Any]) -> LightningModule:
+    """The object under `module`, and nothing more."""
+    module = build(cfg, "module", offered)
+    if not isinstance(module, LightningModule):
+        raise UserError("module._target_ must make a lightning.pytorch.LightningModule.")
+    return module
+
+
+def feed(module: LightningModule, data: Any) -> None:
+    """The engine's batches are dicts. A module that says `x, y = batch` is given pairs instead."""
+    source = ""
+    for own in type(module).__mro__[: type(module).__mro__.index(LightningModule)]:
+        with suppress(OSError, TypeError):  # It was typed at a prompt.
+            source += inspect.getsource(own)
+    unpacks = re.search(r"^\s*\(?\w+, *\w+\)? *= *\w*batch\s*(#.*)?$", source, re.MULTILINE)
+    reads_keys = re.search(r"batch\[[\"']", source)
+    converts = is_overridden("on_after_batch_transfer", module)
+    data.gives_pairs = bool(unpacks) and not reads_keys and not converts
+
+
+def make_optim(cfg: DictConfig) -> Any:
+    """A function from a network and a number of steps to what `configure_optimizers` returns."""
+    target = target_of(cfg, "optim")
+    if not (isinstance(target, type) and issubclass(target, torch.optim.Optimizer)):
+        return build(cfg, "optim")
+    optimizer = to_plain(cfg.optim)
+    scheduler = optimizer.pop("scheduler", None)
+    interval = scheduler and scheduler.pop("interval", None)
+    parts = from_plain({"optim": optimizer, "scheduler": scheduler})
+    schedule = _partial(parts, "scheduler") if scheduler else None
+    return TorchOptim(
+        _partial(parts, "optim"), schedule, interval, cfg.monitor.metric, cfg.monitor.mode
+    )
+
+
+def make_callbacks(cfg: DictConfig) -> list[Callback]:
+    """Those under `callbacks`. One that is set to null is left out."""
+    listed = cfg.get("callbacks") or {}
+    made = {name: build(cfg, f"callbacks.{name}") for name in listed if listed[name] is not None}
+    for name, callback in made.items():
+        if not isinstance(callback, Callback):
+            raise UserError(f"callbacks.{name}._target_ must make a lightning.pytorch.Callback.")
+    return list(made.values())
+
+
+def describe(data: Data, run_dir: Path) -> dict[str, Any]:
+    """The parts of `result.json` that every task with data has."""
+    request, settings = data.request, asdict(data.settings)
+    return {
+        "run_dir": str(run_dir),
+        "data": asdict(data.summary) | {"version": data.version()},
+        "loader": {"batch_size": request.batch_size, "drop_last": request.drop_last, **settings},
+    }
+
+
+def make_trial_runner(cfg: DictConfig, data: Any) -> TrialRunner:
+    """For the tasks that time or try a module on its data."""
+    seed_everything(cfg.seed, verbose=False)
+    if (device := first_device(cfg.trainer.accelerator, cfg.trainer.devices)).type == "cuda":
+        torch.cuda.set_device(device)  # The loader also runs outside any Trainer.
+    return TrialRunner(make_module(cfg, data), data, trainer_options(cfg))
+
+
+def _partial(cfg: DictConfig, key: str) -> partial[Any]:
+    """Hydra would turn a dataclass among its own arguments back into a dict."""
+    target_of(cfg, key)
+    try:
+        return _instantiate(key, OmegaConf.select(cfg, key), _partial_=True)
+    except InstantiationException as error:
+        if isinstance(error.__cause__, UserError):
+            raise error.__cause__ from None
+        raise UserError(f"The settings under `{key}` do not work. {error}") from error
+
+
+def _instantiate(key: str, node: DictConfig, **options: Any) -> Any:
+    """Hydra resolves each value twice, so text that holds `${` is escaped once more for it."""
+    return instantiate(from_plain({key: escaped(to_plain(node))})[key], _convert_="all", **options)
+
+
+def _parameters(target: Any) -> tuple[set[str], bool]:
+    """Their names, and whether there is a `**kwargs`."""
+    kinds = {name: own.kind for name, own in inspect.signature(target).parameters.items()}
+    return set(kinds), inspect.Parameter.VAR_KEYWORD in kinds.values()
+
+
+def _loader_seed_and_host(cfg: DictConfig) -> dict[str, Any]:
+    # torch counts the machine's cores, which in a container can be far more than its quota.
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    host = detect_host(device_type(cfg.trainer.accelerator))
+    return {"loader": build(cfg, "loader"), "seed": cfg.seed, "host": host}
+
+
+def _plain_datamodule(cfg: DictConfig, arguments: dict[str, Any]) -> LightningDataModule:
+    datamodule = build(cfg, "data", arguments | {"seed": cfg.seed})
+    if not isinstance(datamodule, LightningDataModule):
+        raise UserError(
+            "data._target_ must make a lightning.pytorch.LightningDataModule. For a Dataset, pass "
+            f"data=custom data.train._target_={cfg.data._target_}."
+        )
+    return datamodule
+
+
+def _warn_of_unused_loader_keys(cfg: DictConfig) -> None:
+    wanted, typed = wanted_by(cfg, "data"), typed_keys(cfg)
+    keys = sorted({"batch_size", "drop_last", "timeout", "worker_init_fn", *WORKER_KEYS} - wanted)
+    unused = [f"loader.{key}" for key in keys if f"loader.{key}" in typed]
+    if "loader" in typed and "num_workers" not in wanted:
+        unused.append("loader=")
+    if "loader.start_method" in typed and "multiprocessing_context" not in wanted:
+        unused.append("loader.start_method")
+    if unused:
+        log.warning(
+            f"{cfg.data._target_} does not get {', '.join(unused)}. A setting reaches it only "
+            "if its constructor names it as DataLoader does, and its YAML file leaves it out."
+        )
+    if not cfg.sampler._target_.endswith(".Shuffle"):
+        log.warning(f"{cfg.data._target_} orders its own samples, so sampler= has no effect.")
+
+
+def _suit_own_network(cfg: DictConfig, data: Any) -> None:
+    """The default `model` asks for channels-last images, on which `x.view(n, -1)` would fail."""
+    is_typed = any(key.startswith("inputs") for key in typed_keys(cfg))
+    is_channels_last = getattr(getattr(data, "inputs", None), "channels_last", False)
+    if is_channels_last and not is_typed and "network" not in wanted_by(cfg, "module"):
+        data.inputs = replace(data.inputs, channels_last=False)

@@ -1,0 +1,166 @@
+"""Take up an earlier run: its folder, its config, and what may and may not have changed."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, open_dict
+
+from stoker.config.compose import compose, without_default_augment
+from stoker.config.overrides import key_of, on_top_of, text_of
+from stoker.config.plain import escaped, from_plain, leaves, to_plain, with_changes
+from stoker.config.upgrade import upgraded
+from stoker.console import log, say
+from stoker.errors import UserError
+from stoker.paths import absolute, data_path
+from stoker.runs.folder import last_checkpoint, read_result, save_result
+
+_ONE_COMMAND = ("resume", "run_dir", "sweep")  # These say where and how, and are not remembered.
+_FIXED = ("seed", "model", "optim", "monitor")
+_NEW_RUN = "To start a new run from its weights instead, pass checkpoint={folder}."
+
+
+def with_saved_overrides(overrides: list[str]) -> list[str]:
+    """A command's overrides, after those that its run or checkpoint calls for."""
+    typed = {key_of(override): text_of(override) for override in overrides}
+    checkpoint = typed.get("checkpoint")
+    if checkpoint and typed.get("task") in ("eval", "predict") and "data" not in typed:
+        from stoker.runs.stored import StoredRun
+
+        stored = StoredRun(checkpoint)
+        if stored.run["is_plain_data"] and "input" not in typed:
+            # These are keys of the run's own data module, which no config file here has.
+            overrides = [re.sub(r"^\+*data\.", "++stored_data.", item) for item in overrides]
+        return [f"data={stored.data_option}", *overrides]
+    named = typed.get("run_dir" if typed.get("resume") == "auto" else "resume")
+    if named and last_checkpoint(_folder_of(absolute(named))).exists():
+        return on_top_of(
+            _stored_config(_folder_of(absolute(named))).get("overrides", []), overrides
+        )
+    return overrides
+
+
+def with_overrides_noted(cfg: DictConfig, overrides: list[str]) -> DictConfig:
+    """Put the overrides into the config, for a resume to start from and for tasks to look at."""
+    cfg = without_default_augment(cfg, overrides)
+    own = [item for item in overrides if key_of(item) not in _ONE_COMMAND]
+    cfg.overrides = escaped([item for item in own if not key_of(item).startswith("hydra")])
+    return cfg
+
+
+def folder_to_continue(cfg: DictConfig, job_folder: Path | None) -> Path | None:
+    """The folder of the run that this command goes on with, if there is one."""
+    if job_folder or cfg.resume == "auto":
+        if not (job_folder or cfg.run_dir):
+            raise UserError("resume=auto continues the run in run_dir. Set run_dir=PATH as well.")
+        folder = job_folder or absolute(cfg.run_dir)
+        return folder if last_checkpoint(folder).exists() else None
+    if cfg.resume is None:
+        return None
+    folder = _folder_of(data_path("resume", str(cfg.resume)))
+    if not last_checkpoint(folder).exists():
+        raise UserError(
+            f"resume={cfg.resume} cannot go on: there is no {last_checkpoint(folder)}. Name a run "
+            "folder that has one. To start if there is none, pass resume=auto with run_dir."
+        )
+    if cfg.run_dir and absolute(cfg.run_dir) != folder:
+        raise UserError(
+            f"A resumed run stays in {folder}. Leave out run_dir. {_NEW_RUN.format(folder=folder)}"
+        )
+    return folder
+
+
+def started(cfg: DictConfig) -> DictConfig:
+    """A new run's config. One that starts from a checkpoint takes that checkpoint's network."""
+    if not cfg.checkpoint or not cfg.task.get("trains"):
+        return cfg
+    from stoker.runs.stored import StoredRun
+
+    stored, typed = StoredRun(cfg.checkpoint, cfg.allow_targets), [*map(key_of, cfg.overrides)]
+    if "model" not in typed and stored.network_path is not None:
+        own = {key: value for key, value in cfg.model.items() if f"model.{key}" in typed}
+        sizes = {}
+        if "image_size" in stored.node("model"):
+            sizes["image_size"] = cfg.data.get("image_size")
+        with open_dict(cfg):
+            cfg.model = escaped(stored.node("model") | sizes | own)
+            cfg.inputs = escaped(stored.node("inputs"))
+    return cfg
+
+
+def continued(cfg: DictConfig, folder: Path) -> DictConfig:
+    """The stored config, with whatever this command sets otherwise than the run's last one."""
+    if not cfg.task.get("trains"):
+        raise UserError(f"Only training can be resumed. For this task, pass checkpoint={folder}.")
+    stored, now = _stored_config(folder), upgraded(to_plain(cfg))
+    earlier = stored.get("overrides", [])
+    try:
+        composed = upgraded(to_plain(compose(earlier)))
+    except UserError:  # It names an option that is gone, which this command has replaced.
+        composed = stored
+    config = now | with_changes(stored, composed, now)
+    config |= {"task": now["task"], "run_id": stored.get("run_id")}
+    config["overrides"] = on_top_of(earlier, now["overrides"])
+    before, after = leaves(stored), leaves(config)
+    changed = [key for key in before if key in after and before[key] != after[key]]
+    changed = [key for key in changed if key[0] not in (*_ONE_COMMAND, "overrides", "task")]
+    listed = ", ".join(f"{'.'.join(key)} from {before[key]} to {after[key]}" for key in changed)
+    if any(key[0] in _FIXED for key in changed):
+        raise UserError(
+            f"A resumed run keeps its {', '.join(_FIXED)}, and this changes {listed}. "
+            + _NEW_RUN.format(folder=folder)
+        )
+    if changed:
+        say("changed", listed)
+    if any(key[0] == "trainer" and key[1] in ("max_epochs", "max_steps") for key in changed):
+        log.warning("The rate now follows the schedule of the new length, so it will jump.")
+    return from_plain(config)
+
+
+def check_resume_requirements(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
+    """Compare what fixes the run's batches with what the checkpoint noted of it."""
+    for name, value in now.items():
+        if name != "data" and before.get(name, value) != value:
+            raise UserError(
+                f"The run cannot go on: its {name} changed from {str(before[name])[:200]} to "
+                f"{str(value)[:200]}, so its steps and its schedule would no longer line up. "
+                + _NEW_RUN.format(folder=folder)
+            )
+    if before.get("data", now["data"]) != now["data"]:
+        log.warning(
+            "The training files were moved or changed since the checkpoint. If their contents "
+            "differ, the run goes on with other samples, and held-out ones may be trained on."
+        )
+
+
+@contextmanager
+def result_kept_if_refused(folder: Path) -> Iterator[None]:
+    """A finished run stays finished when an attempt to resume it comes to nothing."""
+
+    def stamps() -> dict[Path, int]:
+        return {path: path.stat().st_mtime_ns for path in folder.glob("checkpoints/*.ckpt")}
+
+    result, before = read_result(folder), stamps()
+    try:
+        yield
+    except BaseException:
+        if result.get("status") == "finished" and before and stamps() == before:
+            save_result(folder, result)
+        raise
+
+
+def _folder_of(path: Path) -> Path:
+    return path.parent.parent if path.name == "last.ckpt" else path
+
+
+def _stored_config(folder: Path) -> dict[str, Any]:
+    try:
+        return upgraded(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, AttributeError, yaml.YAMLError) as error:
+        raise UserError(
+            f"{folder / 'config.yaml'} cannot be read, so the run cannot be resumed. "
+            + _NEW_RUN.format(folder=folder)
+        ) from error

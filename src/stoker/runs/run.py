@@ -1,0 +1,150 @@
+"""What every task gets: a run folder with its config, log and `result.json`."""
+
+import gc
+import os
+import traceback
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import get_method
+from omegaconf import DictConfig
+
+from stoker.config.check import check_config
+from stoker.config.plain import escaped, from_plain, to_plain
+from stoker.console import is_first_rank, log, log_to_console, log_to_file
+from stoker.errors import UserError
+from stoker.paths import DISK_FULL, WriteError
+from stoker.runs import ranks, resume
+from stoker.runs.folder import (
+    claimed,
+    in_use,
+    last_checkpoint,
+    read_result,
+    refuse_if_taken_from_run,
+    refuse_inside_own_data,
+    save_config,
+    save_result,
+)
+from stoker.runs.provenance import record_start
+from stoker.runs.rendezvous import Rendezvous
+
+
+def import_libraries() -> None:
+    """For a process of our own. The garbage collector would walk the million objects of these
+    imports again and again, while they are made, in training, and at exit."""
+    gc.disable()
+    import_module("stoker.runs.parts")
+    gc.freeze()
+    gc.enable()
+
+
+def run_task(cfg: DictConfig, job_folder: Path | None = None) -> dict[str, Any]:
+    """Run `cfg.task` and return its result. A sweep gives each job a folder of its own."""
+    log_to_console()
+    with ExitStack() as held:
+        if ranks.launched_ranks(cfg) > 1:
+            begun = Rendezvous().from_first_rank(lambda: to_plain(_begin(cfg, job_folder, held)))
+            return run_rank(from_plain(begun))
+        cfg = _begin(cfg, job_folder, held)
+        count = ranks.ranks_to_start(cfg)
+        if count == 1 and not job_folder and os.environ.get("SLURM_NTASKS", "1") != "1":
+            log.warning("This is one process, of SLURM's several tasks. For all, start it by srun.")
+        return ranks.run_ranks(cfg, Path(cfg.run_dir), count) if count > 1 else run_here(cfg)
+
+
+def run_job(cfg: DictConfig) -> dict[str, Any]:
+    """Run one job of a sweep, whose every mistake belongs in its folder."""
+    folder = Path(cfg.run_dir)
+    try:
+        return run_task(cfg, folder)
+    except UserError as error:
+        with log_to_file(folder / "run.log"):
+            log.debug(error)
+        note_early_end(folder, error)
+        raise
+
+
+def run_rank(cfg: DictConfig) -> dict[str, Any]:
+    """Run the task as one rank of several."""
+    with ranks.leaving_at_once_on_failure():
+        return run_here(cfg)
+
+
+def run_here(cfg: DictConfig) -> dict[str, Any]:
+    """Run the task in this process, which may be one rank of several."""
+    folder, first = Path(cfg.run_dir), is_first_rank()
+    with log_to_file(folder / ("run.log" if first else f"rank{os.environ['RANK']}.log")):
+        try:
+            result = {"status": "finished", **get_method(cfg.task._target_)(cfg, folder)}
+        except BaseException as error:
+            log.debug("The run ended early.", exc_info=error)
+            note_early_end(folder, error)
+            raise
+    if not first:
+        return result
+    try:
+        return save_result(folder, result)
+    except WriteError:  # The task may have saved it, before its reports filled the disk.
+        if (saved := read_result(folder)).get("status") == "finished":
+            return saved
+        raise
+
+
+def note_early_end(folder: Path, error: BaseException) -> None:
+    """The first rank to fail names the cause. The others then only find it gone."""
+    if read_result(folder).get("status", "running") == "running":
+        status = "failed" if isinstance(error, Exception) else "stopped"
+        mistake = {"is_mistake": True} if isinstance(error, UserError) else {}
+        with suppress(OSError):  # A full disk may be the very cause.
+            save_result(folder, {"status": status, "error": str(error), **mistake})
+
+
+def exit_status(work: Callable[[], dict[str, Any] | None], quiet: bool = False) -> int:
+    """Do the work, and turn each way in which it can end into a status and a message."""
+    log_to_console()
+    try:
+        result = work()
+    except UserError as error:
+        if not quiet:
+            log.error(error)
+        return 2
+    except KeyboardInterrupt:
+        if not quiet:
+            log.warning("Stopped by Ctrl-C.")
+        return 130
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in DISK_FULL:  # Such as a tracker's files.
+            log.error(f"{error}. Make room on the disk, or choose another run_dir.")
+            return 2
+        traceback.print_exc()
+        return 1
+    return 2 if result and result["status"] == "failed" else 0
+
+
+def _begin(cfg: DictConfig, job_folder: Path | None, held: ExitStack) -> DictConfig:
+    """Settle the folder and the config, and store them."""
+    if folder := resume.folder_to_continue(cfg, job_folder) or job_folder:
+        held.enter_context(in_use(folder))  # Before anything in it is read.
+    is_resumed = folder is not None and last_checkpoint(folder).exists()
+    cfg = resume.continued(cfg, folder) if folder and is_resumed else resume.started(cfg)
+    check_config(cfg)
+    if "RANK" not in os.environ:
+        ranks.ranks_to_start(cfg)  # A mistake here is to leave no folder behind.
+    if job_folder:
+        refuse_inside_own_data("run_dir", job_folder, cfg)
+    if folder is None:
+        refuse_if_taken = partial(refuse_if_taken_from_run, cfg=cfg)
+        folder = held.enter_context(claimed(cfg.run_dir, cfg, refuse_if_taken))
+    cfg.run_dir, cfg.run_id = escaped(str(folder)), cfg.run_id or uuid.uuid4().hex[:12]
+    record_start(cfg, folder)  # First, as it is what marks the folder as a run's.
+    if not is_resumed:  # A resumed run stores its config once it is accepted.
+        save_config(cfg, folder)
+    held.enter_context(resume.result_kept_if_refused(folder))
+    speed = read_result(folder).get("speed")  # For a resumed run that has no step left to time.
+    save_result(folder, {"status": "running", **({"speed": speed} if speed else {})})
+    return cfg

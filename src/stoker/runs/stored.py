@@ -1,0 +1,209 @@
+"""Open a checkpoint, whoever made it, and rebuild its network without running anything it names."""
+
+import pickle
+import pkgutil
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from omegaconf import DictConfig
+from torch import nn
+
+from stoker.config.compose import CONF, all_options
+from stoker.config.plain import from_plain
+from stoker.config.upgrade import NAMES_CODE, upgraded
+from stoker.errors import UserError
+from stoker.images.device import ModelInputs
+from stoker.loading.data import Trained
+from stoker.moved import current_name
+from stoker.paths import data_path
+from stoker.private import COMPILED_PREFIX
+from stoker.runs.parts import build, build_module, wanted_by
+from stoker.runs.weights import load_weights
+from stoker.training.saving import FORMAT_VERSION
+
+_IN_YAML = re.compile(rf"""(?:{"|".join(NAMES_CODE)}): *["']?([\w.]+)""")
+_TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w*")
+# Stored text is never interpolated, so a path may hold `${`. No honest one calls a resolver.
+_CALLS_RESOLVER = re.compile(r"\$\{[\w.]+:")
+_FOR_TRAINING = re.compile("opt|sched")  # Such as a module's `optimizer` and `scheduler`.
+_BROKEN = (
+    pickle.UnpicklingError,
+    RuntimeError,
+    EOFError,
+    OSError,
+    LookupError,
+    ValueError,
+    zlib.error,
+)
+
+
+class NotAllowed(UserError):
+    """A checkpoint names code that neither a config file nor `allow_targets` does."""
+
+
+class StoredRun:
+    """A checkpoint, and the parts of its run that can be rebuilt from it."""
+
+    def __init__(self, place: str | Path, allowed: Iterable[str] = ()) -> None:
+        """`place` is a checkpoint, or a run folder, whose best is taken."""
+        self.path, self.allowed = _checkpoint_in(data_path("checkpoint", str(place))), set(allowed)
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                if archive.testzip():  # torch.load looks at no checksum.
+                    raise zipfile.BadZipFile("a checksum is wrong")
+            self.checkpoint = torch.load(self.path, "cpu", weights_only=True)
+        except (zipfile.BadZipFile, *_BROKEN) as error:
+            raise UserError(
+                f"{self.path} cannot be opened: it is cut off or damaged, is no checkpoint, or "
+                "holds pickled objects, which could run code. Copy it again from its run folder."
+            ) from error
+        self.run: Any = self.checkpoint.get("run") if isinstance(self.checkpoint, dict) else None
+        if not isinstance(self.run, dict):
+            raise UserError(f"{self.path} was not saved by this project. Name one of its runs.")
+        if self.run["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{self.path} was saved by a newer version. Upgrade to open it.")
+        self.run = _in_current_format(self.run)
+        self.classes: list[str] = self.run["classes"]
+        self.preprocessing: dict[str, Any] = self.run["preprocessing"]
+        self.network_path: str | None = self.run["network_path"]  # None if the module made its own.
+        self._tokenizer: Any = None
+        self._in_conf = _targets_in_conf()
+
+    @property
+    def data_option(self) -> str:
+        """The `data=` that reads this model's kind of input."""
+        option = self.run["data_option"]
+        if option not in [path.stem for path in all_options(CONF).get("data", ())]:
+            raise UserError(f"{self.path} needs data={option}, which this project has dropped.")
+        return option
+
+    @property
+    def is_mid_epoch(self) -> bool:
+        """Whether it was saved between two steps of an epoch."""
+        epochs = self.checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]
+        return epochs["processed"] < epochs["started"]
+
+    def node(self, *keys: str) -> Any:
+        """A part of the stored config, once all the code that it names is known here."""
+        node = self.run["config"]
+        for key in keys:
+            node = node[key]
+        return self._vetted(node)
+
+    def tokenizer(self) -> Any:
+        """That of a text model, and otherwise None."""
+        if self._tokenizer is None and "tokenizer" in self.preprocessing and self.data_option:
+            # By name, as a project that has dropped texts lacks this module.
+            rebuild = pkgutil.resolve_name("stoker.pretrained.tokenizers.stored_tokenizer")
+            self._tokenizer = rebuild(self.preprocessing["tokenizer"])
+        return self._tokenizer
+
+    def inputs(self) -> Any:
+        """What the network expects, in place of the `inputs` of a config."""
+        tokenizer = self.tokenizer()
+        return tokenizer.as_inputs() if tokenizer else ModelInputs.among(self.preprocessing)
+
+    def facts(self) -> dict[str, Any]:
+        """What the network and the module were told of the data."""
+        facts = {"num_classes": len(self.classes)} if self.classes else {}
+        facts |= self.run.get("model_facts", {})
+        return facts | ({"tokenizer": self.tokenizer()} if self.tokenizer() else {})
+
+    def trained(self) -> Trained:
+        """What a data module needs to read new input as the training data was read."""
+        return Trained(self.classes, self.preprocessing, self.facts())
+
+    def empty_network(self, model: dict[str, Any], facts: dict[str, Any]) -> nn.Module:
+        """The network of these settings, with nothing downloaded for it."""
+        model = model | ({"pretrained": False} if "pretrained" in model else {})
+        offered = facts | {"definition": self.run.get("definition")}
+        return build(from_plain({"model": model}), "model", offered)
+
+    def network(self) -> nn.Module:
+        """The network of `model`, not yet with its weights."""
+        return self.empty_network(self.node("model"), self.facts())
+
+    def module(self) -> LightningModule:
+        """The module, not yet with its weights. It cannot train, so no optimiser is imported."""
+        settings = dict(self.run["config"]["module"])
+        for key, value in settings.items():
+            if _FOR_TRAINING.search(key) and isinstance(value, dict) and value.get("_partial_"):
+                settings[key] = None
+        cfg = from_plain({"module": self._vetted(settings)})
+        network = self.network() if "network" in wanted_by(cfg, "module") else None
+        return build_module(cfg, self.facts() | {"network": network, "optim": None})
+
+    def restore(self, module: LightningModule) -> None:
+        """Give the module its weights, and whatever else it has put into the checkpoint."""
+        module.on_load_checkpoint(self.checkpoint)
+        load_weights(module, self.weights(), new_head=False)
+
+    def weights(self, prefix: str = "") -> dict[str, torch.Tensor]:
+        """Those whose names start with `prefix`, without it and as if nothing were compiled."""
+        named = {
+            k.replace(COMPILED_PREFIX, ""): v for k, v in self.checkpoint["state_dict"].items()
+        }
+        return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
+
+    def _vetted(self, node: Any, key: str = "") -> Any:
+        if isinstance(node, dict):
+            return {name: self._vetted(value, name) for name, value in node.items()}
+        if isinstance(node, list | tuple):
+            return [self._vetted(item, key) for item in node]
+        if isinstance(node, str) and _CALLS_RESOLVER.search(node):
+            raise UserError(
+                f"{self.path} has an interpolation in its setting {key}, so it is not used."
+            )
+        if key not in NAMES_CODE or not isinstance(node, str) or _TRANSFORM.fullmatch(node):
+            return node
+        if node not in map(current_name, self.allowed | self._in_conf):
+            raise NotAllowed(
+                f"{self.path} asks to call {node!r}, which no config file of this project names. "
+                f"If that is code that you know and trust, pass allow_targets=[{node}]."
+            )
+        return node
+
+
+def _in_current_format(run: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's `run`, with today's keys and with today's names in its config."""
+    if run["format_version"] == 1:
+        kind = run["preprocessing"].get("kind", "images" if run["preprocessing"] else "arrays")
+        run = run | {
+            "data_option": {"images": "image_list", "text": "text"}.get(kind, "arrays"),
+            "is_plain_data": False,
+            "network_path": "network",
+            "network_suffices": True,
+            "resume_requirements": run.get("course", {}),
+        }
+    return run | {"config": upgraded(run["config"])}
+
+
+def named_checkpoint(cfg: DictConfig) -> StoredRun:
+    """The one that `checkpoint=` names."""
+    if not cfg.checkpoint:
+        raise UserError(
+            "Say which model to use, with checkpoint=PATH: a run folder or a .ckpt file."
+        )
+    return StoredRun(cfg.checkpoint, cfg.allow_targets)
+
+
+def _checkpoint_in(place: Path) -> Path:
+    if not place.is_dir():
+        return place
+    for name in ("best.ckpt", "last.ckpt"):
+        for path in (place / "checkpoints" / name, place / name):
+            if path.exists():
+                return path
+    raise UserError(f"{place} holds no checkpoint. Name a run folder, or a .ckpt file.")
+
+
+def _targets_in_conf() -> set[str]:
+    files = [path for folder in (CONF, Path("conf")) for path in folder.rglob("*.yaml")]
+    texts = (path.read_text("utf-8", "replace") for path in files if path.parent.name != "task")
+    return {name for text in texts for name in _IN_YAML.findall(re.sub(r"#.*", "", text))}

@@ -1,0 +1,92 @@
+"""The data that a checkpoint is to score or label. It goes through the pipeline that trained it."""
+
+from functools import cache
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, Trainer
+from omegaconf import DictConfig, OmegaConf
+
+from stoker.annotations import class_made_by
+from stoker.config.compose import compose
+from stoker.config.plain import escaped, from_plain, to_plain
+from stoker.errors import UserError, some_of
+from stoker.runs import parts
+from stoker.runs.stored import StoredRun
+
+_ARRAY_FILES = (".npy", ".npz", ".pt", ".pth")
+
+
+def data_for_input(stored: StoredRun, cfg: DictConfig) -> Any:
+    """A data module with the checkpoint's preprocessing, ready to be set up from new input."""
+    now = to_plain(cfg)
+    made = class_made_by(parts.target_of(cfg, "data"))
+    reads_such_input = getattr(made, "data_option", None) == stored.data_option
+    data = (
+        now["data"] if reads_such_input and "inputs" in now["data"] else _option(stored.data_option)
+    )
+    fixed = dict.fromkeys(("root", "train", "val", "test", "cache_ram_gb"))
+    fixed |= {"cache": "none", "sampler": {"_target_": "stoker.loading.plan.Sequential"}}
+    fixed |= {key: stored.preprocessing.get(key) for key in ("image_size", "store_size")}
+    if "augment" in data:
+        crop = stored.node("data", "augment", "val")
+        fixed["augment"] = {"_target_": "stoker.images.augment.Augment", "train": crop, "val": crop}
+    data = data | {key: value for key, value in fixed.items() if key in data}
+    return parts.build_data(from_plain(now | {"data": data}), stored.inputs())
+
+
+def read_input(stored: StoredRun, cfg: DictConfig, place: str, labelled: bool) -> Any:
+    """A file, folder or table, as a test split."""
+    if stored.run["is_plain_data"] and not place.endswith(_ARRAY_FILES):
+        raise UserError(
+            f"This model was trained with {stored.run['config']['data']['_target_']}, which reads "
+            "its own files. In place of input=, set that data module's keys, as in data.KEY=PATH."
+        )
+    data = data_for_input(stored, cfg)
+    data.setup_from_file(place, stored.trained(), labelled)
+    return data
+
+
+def own_data_config(stored: StoredRun, cfg: DictConfig) -> DictConfig:
+    """The config of the run's own data, with the `data.*` keys that this command sets."""
+    now, typed = to_plain(cfg), parts.typed_keys(cfg)
+    if parts.is_plain_data(cfg):  # The command names a data module of the user's.
+        own = now["data"]
+    elif stored.run["is_plain_data"]:
+        changes = escaped(now.get("stored_data", {}))
+        own = OmegaConf.to_object(OmegaConf.merge(escaped(stored.node("data")), changes))
+    else:
+        own = stored.node("data")
+        # Where to download from and where to write are never for a checkpoint to say.
+        own |= {key: None for key in ("url", "md5", "cache_dir") if key in own}
+        own |= {k: v for k, v in now["data"].items() if f"data.{k}" in typed and k in own}
+    return from_plain(now | {"data": own, "seed": stored.run["config"]["seed"]})
+
+
+def has_dataloader(stored: StoredRun, cfg: DictConfig, split: str) -> bool:
+    """Whether an ordinary data module has a split, which decides the stage to set it up for."""
+    made = class_made_by(parts.target_of(own_data_config(stored, cfg), "data"))
+    hook = f"{split}_dataloader"
+    return made is None or getattr(made, hook, None) is not getattr(LightningDataModule, hook)
+
+
+def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -> Any:
+    """The run's own data, or the ordinary data module that the command names, set up."""
+    try:
+        data = parts.make_datamodule(own_data_config(stored, cfg), stored.inputs(), trainer, stage)
+    except UserError as error:
+        if stored.run["is_plain_data"] or parts.is_plain_data(cfg):
+            raise
+        raise UserError(
+            f"{error}\nThat is the run's own data. Name other data with input=PATH."
+        ) from error
+    if data.classes != stored.classes and (data.classes or not data.is_plain):
+        raise UserError(
+            f"The run's data now has the classes {some_of(data.classes)}, and the model has "
+            f"{some_of(stored.classes)}. Name the split to score with input=PATH."
+        )
+    return data
+
+
+@cache
+def _option(name: str) -> dict[str, Any]:
+    return to_plain(compose([f"data={name}"]).data)

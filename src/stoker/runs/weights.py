@@ -1,0 +1,29 @@
+"""Start a network from the weights of an earlier one."""
+
+import torch
+from torch import nn
+
+from stoker.errors import UserError, some_of
+from stoker.private import COMPILED_PREFIX
+
+
+def load_weights(network: nn.Module, weights: dict[str, torch.Tensor], new_head: bool) -> None:
+    """The head is the last layer that has weights. If it is to be new, it is left as it is."""
+    own = network.state_dict()
+    own_names = {name.replace(COMPILED_PREFIX, ""): name for name in own}
+    weights = {own_names.get(name, name): tensor for name, tensor in weights.items()}
+    layers = [n for n, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    if new_head and layers:
+        head = [name for name in own if name.rpartition(".")[0] == layers[-1]]
+        weights = weights | {name: own[name] for name in head}
+    odd = own.keys() ^ weights.keys()
+    for name in own.keys() & weights.keys():
+        has_shape = isinstance(own[name], torch.Tensor) and not nn.parameter.is_lazy(own[name])
+        if has_shape and own[name].shape != weights[name].shape:
+            odd.add(name)
+    if odd:
+        raise UserError(
+            f"The checkpoint's weights do not fit this network, at {some_of(sorted(odd), 5)}. "
+            "Leave out the model settings, so that the checkpoint's own are used."
+        )
+    network.load_state_dict(weights)

@@ -1,0 +1,69 @@
+"""Feed a network from any of the usual kinds of batch."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker.errors import UserError
+
+_TARGETS = ("label", "labels", "target")
+
+
+def outputs_of(network: nn.Module, batch: Any) -> torch.Tensor:
+    """Call the network on a batch. A text's tensors go by name."""
+    inputs = inputs_of(batch)
+    return network(**inputs) if isinstance(inputs, Mapping) else network(inputs)
+
+
+def inputs_of(batch: Any) -> Any:
+    """A batch's `image`, its `input` or its first part; for a text, a dict of its tensors."""
+    inputs = batch[0] if isinstance(batch, list | tuple) else batch
+    if not isinstance(inputs, Mapping):
+        return inputs
+    for name in ("image", "input"):
+        if name in inputs:
+            return inputs[name]
+    return {name: inputs[name] for name in inputs if name not in (*_TARGETS, "index")}
+
+
+def call_step(step: Callable[..., Any], batch: Any, index: int, loader: int | None) -> Any:
+    """Call a `predict_step` with as many of the batch's number and its loader's as it takes."""
+    parameters = inspect.signature(step).parameters.values()
+    takes_any = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters)
+    count = 3 if takes_any else sum(p.kind != p.VAR_KEYWORD for p in parameters)
+    return step(*(batch, index, loader or 0)[:count])
+
+
+def targets_of(batch: Any) -> torch.Tensor:
+    """A batch's second part, or its `label`, `labels` or `target`."""
+    if isinstance(batch, list | tuple) and len(batch) > 1:
+        return batch[1]
+    for name in _TARGETS if isinstance(batch, Mapping) else ():
+        if name in batch:
+            return batch[name]
+    raise UserError(
+        "The batch has no targets. Let the Dataset return (input, target), or a dict with `label`, "
+        "or set module._target_ to a LightningModule that knows this batch."
+    )
+
+
+def check_labels(labels: Any, num_classes: int) -> None:
+    """Refuse what is not one class number a sample."""
+    if not isinstance(labels, torch.Tensor):
+        fault = f"labels such as {labels!r:.60}"
+    elif labels.ndim != 1:
+        fault = f"labels of the shape {[*labels.shape[1:]]} for each sample"
+    else:
+        whole = labels.long()
+        wrong = labels[(whole != labels) | (whole < 0) | (whole >= num_classes)]
+        if not len(wrong):
+            return
+        fault = f"the label {wrong[0].item():g}"
+    raise UserError(
+        f"The Dataset gives {fault}, and with {num_classes:,} classes each label must be one whole "
+        f"number from 0 to {num_classes - 1}. Return the class's place in the Dataset's "
+        "`classes`, or correct data.classes."
+    )

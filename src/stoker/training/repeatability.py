@@ -1,0 +1,71 @@
+"""What makes a step the same after a resume, and a score the same on any number of ranks."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.nn.parallel import DistributedDataParallel
+
+from stoker.loading.plan import Purpose, seed_for
+
+
+class StepSeeds(Callback):
+    """Seeds dropout from the step's position, so no random state has to be saved."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A DataLoader draws its order now. The first epoch's was drawn as the Trainer started.
+        self._seed(pl_module, trainer.current_epoch, trainer.global_rank)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int
+    ) -> None:
+        self._seed(pl_module, trainer.current_epoch, index, trainer.global_rank)
+
+    def _seed(self, pl_module: LightningModule, *position: int) -> None:
+        seed = int(seed_for(Purpose.STEP, self.seed, *position).generate_state(1)[0])
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every kind of device.
+        if pl_module.device.type != "cpu":
+            torch.get_device_module(pl_module.device).manual_seed(seed)
+
+
+class SharedBuffers(Callback):
+    """DDP shares batch norm's statistics at a rank's first validation batch, if it has one."""
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        wrapped = trainer.strategy.model
+        if isinstance(wrapped, DistributedDataParallel):
+            for buffer in pl_module.buffers():
+                dist.broadcast(buffer, src=0)
+            wrapped.require_forward_param_sync = False
+
+
+class FrozenWeights(Callback):
+    """Lightning's `BaseFinetuning` freezes the backbone again on a resume, even after its thaw."""
+
+    def __init__(self) -> None:
+        self._frozen: set[str] | None = None
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint["frozen"] = [
+            n for n, own in pl_module.named_parameters() if not own.requires_grad
+        ]
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._frozen = set(checkpoint["frozen"]) if "frozen" in checkpoint else None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._frozen is not None:
+            for name, weight in pl_module.named_parameters():
+                weight.requires_grad_(name not in self._frozen)

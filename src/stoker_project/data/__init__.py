@@ -1,0 +1,1 @@
+"""The LightningDataModules, and a Dataset to copy."""

@@ -1,0 +1,1 @@
+"""The networks. Each is named by a file in `conf/model`."""

@@ -1,0 +1,119 @@
+"""Networks for images: a small ResNet that needs no download, and pretrained ones."""
+
+import inspect
+from typing import Annotated, Any, Literal
+
+import torch
+from annotated_types import Ge, Lt
+from torch import nn
+
+from stoker import UserError
+from stoker.pretrained.hub import from_hub, load_classifier
+from stoker.pretrained.images import downloading, timm_config, torchvision_weights
+
+
+class CifarResNet(nn.Module):
+    """The usual ResNet-9. `resnet8` leaves out its first convolution, and runs a third faster."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        name: Literal["resnet8", "resnet9"] = "resnet9",
+        width: Annotated[int, Ge(1)] = 16,
+        dropout: Annotated[float, Ge(0), Lt(1)] = 0.0,
+    ) -> None:
+        super().__init__()
+        stem = [_conv(3, width)] if name == "resnet9" else []
+        self.features = nn.Sequential(
+            *stem,
+            _conv(width if stem else 3, 2 * width, pool=True),
+            _Residual(2 * width),
+            _conv(2 * width, 4 * width, pool=True),
+            _conv(4 * width, 8 * width, pool=True),
+            _Residual(8 * width),
+        )
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(8 * width, num_classes))
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        # Small logits keep training stable at the high rates that short schedules need.
+        return self.head(self.features(images).amax(dim=(2, 3))) / 8
+
+
+class _Residual(nn.Sequential):
+    def __init__(self, channels: int) -> None:
+        super().__init__(_conv(channels, channels), _conv(channels, channels))
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return input + super().forward(input)
+
+
+def _conv(inputs: int, outputs: int, pool: bool = False) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    nn.init.dirac_(conv.weight[:inputs])  # It starts by passing its input on, which learns faster.
+    return nn.Sequential(
+        conv,
+        # Pooling first leaves a quarter of the values to normalise.
+        nn.MaxPool2d(2, ceil_mode=True) if pool else nn.Identity(),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    )
+
+
+def timm_network(
+    num_classes: int, name: str, pretrained: bool, image_size: int, **options: Any
+) -> nn.Module:
+    """`model=timm`. Any other key under `model` goes to `timm.create_model`."""
+    import timm
+
+    if timm_config(name).get("fixed_input_size"):  # Such as a ViT, which timm then adapts.
+        options["img_size"] = image_size
+    with downloading(name, pretrained):
+        return timm.create_model(name, pretrained=pretrained, num_classes=num_classes, **options)
+
+
+def torchvision_network(
+    num_classes: int, name: str, pretrained: bool, image_size: int
+) -> nn.Module:
+    """`model=torchvision`, with a new last layer for these classes."""
+    from torchvision import models
+
+    weights = torchvision_weights(name)
+    if name in ("googlenet", "inception_v3"):
+        raise UserError(f"model.name={name} has extra outputs for training. Use model=timm for it.")
+    if name.startswith(("vit_", "maxvit_")) and image_size != 224:
+        raise UserError(f"model.name={name} needs data.image_size=224. model=timm takes any size.")
+    with downloading(name, pretrained):
+        network = models.get_model(name, weights=weights if pretrained else None)
+
+    # The head is the last layer that has weights: a convolution in SqueezeNet, else linear.
+    layers = [
+        item for item in network.named_modules() if isinstance(item[1], nn.Linear | nn.Conv2d)
+    ]
+    path, head = layers[-1]
+    inputs = head.weight.shape[1]
+    is_linear = isinstance(head, nn.Linear)
+    fresh = nn.Linear(inputs, num_classes) if is_linear else nn.Conv2d(inputs, num_classes, 1)
+    network.set_submodule(path, fresh)
+    return network
+
+
+class HuggingFaceNetwork(nn.Module):
+    """`model=huggingface`. A checkpoint's `definition` spares the download."""
+
+    def __init__(self, num_classes: int, name: str, definition: str | None = None) -> None:
+        from transformers import AutoModelForImageClassification
+
+        super().__init__()
+        with from_hub(name, "an image classifier"):
+            self.model = load_classifier(
+                AutoModelForImageClassification, name, num_classes, definition
+            )
+        self.definition = self.model.config.to_json_string(use_diff=False)
+        # A ViT takes images of another size than it was trained on only if it is asked to.
+        resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
+        self.options = {"interpolate_pos_encoding": True} if resizes else {}
+        self.train()  # from_pretrained returns it in eval mode.
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.model(pixel_values=images, **self.options).logits

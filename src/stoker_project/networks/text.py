@@ -1,0 +1,79 @@
+"""Networks for texts. Each is given the `tokenizer` that its file in `conf/model` asks for."""
+
+import inspect
+from contextlib import suppress
+from typing import Annotated, Any
+
+import torch
+from annotated_types import Ge, Lt
+from torch import nn
+
+from stoker.pretrained.hub import load_classifier
+from stoker.pretrained.tokenizers import loading_text_model
+from stoker.text.tokenizer import Tokenizer
+
+
+class TransformerNetwork(nn.Module):
+    """Any Hugging Face sequence classifier. A checkpoint's `definition` spares the download."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        tokenizer: Tokenizer,
+        name: str,
+        train_embeddings: bool = False,
+        definition: str | None = None,
+    ) -> None:
+        from transformers import AutoModelForSequenceClassification
+
+        super().__init__()
+        with loading_text_model(tokenizer.name):  # This is what a `name` of auto came to.
+            self.model = load_classifier(
+                AutoModelForSequenceClassification, tokenizer.name, num_classes, definition
+            )
+        self.definition = self.model.config.to_json_string(use_diff=False)
+        self.model.config.pad_token_id = tokenizer.pad_id  # A decoder finds a text's end by it.
+        if not train_embeddings:
+            with suppress(NotImplementedError):  # A model of characters has no such table.
+                self.model.get_input_embeddings().requires_grad_(False)
+        self.takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
+        self.train()  # from_pretrained returns it in eval mode.
+
+    def forward(self, token_type_ids: torch.Tensor | None = None, **inputs: Any) -> torch.Tensor:
+        if self.takes_types:
+            inputs["token_type_ids"] = token_type_ids
+        return self.model(**inputs).logits
+
+
+class TextScratch(nn.Module):
+    """Token embeddings, a convolution over each three neighbours, and pooling over the text."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        tokenizer: Tokenizer,
+        width: Annotated[int, Ge(1)] = 128,
+        dropout: Annotated[float, Ge(0), Lt(1)] = 0.3,
+    ) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(tokenizer.vocab_size, width)
+        nn.init.normal_(self.tokens.weight, std=0.1)  # Or a rare token would stay mostly noise.
+        if tokenizer.has_types:
+            self.types = nn.Embedding.from_pretrained(torch.zeros(2, width), freeze=False)
+        self.context = nn.Conv1d(width, width, 3, padding=1)
+        self.dropout, self.head = nn.Dropout(dropout), nn.Linear(3 * width, num_classes)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        token_type_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        words, real = self.tokens(input_ids), attention_mask[:, None]
+        if token_type_ids is not None:
+            words = words + self.types(token_type_ids)
+        # Padding is zeroed before and after the convolution, so its length changes nothing.
+        words = self.dropout(words).transpose(1, 2) * real
+        phrases = self.context(words).relu() * real
+        pooled = [words.sum(2) / real.sum(2).sqrt(), phrases.sum(2) / real.sum(2), phrases.amax(2)]
+        return self.head(self.dropout(torch.cat(pooled, dim=1)))

@@ -1,0 +1,68 @@
+"""A second LightningModule, short enough to copy as the start of your own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
+from torch import nn
+from torchmetrics import MeanAbsoluteError
+
+from stoker import outputs_of, targets_of
+from stoker.training.precision import full_precision
+
+
+class Regressor(LightningModule):
+    """`module=regressor`: trains `network` to give one or more numbers for each sample."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        optim: Callable[[nn.Module, int], OptimizerLRSchedulerConfig],
+        loss: nn.Module,
+    ) -> None:
+        super().__init__()
+        self.network, self.optim, self.loss = network, optim, loss
+        self.val_mae, self.test_mae = MeanAbsoluteError(), MeanAbsoluteError()
+
+    def forward(self, batch: Any) -> torch.Tensor:
+        with full_precision(self.device):  # bfloat16 has only three digits.
+            return outputs_of(self.network, batch)
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        outputs, targets = self._outputs_and_targets(batch)
+        loss = self.loss(outputs, targets)
+        self.log(
+            "train_loss",
+            loss,
+            on_step=False,
+            on_epoch=True,
+            sync_dist=True,
+            batch_size=len(targets),
+        )
+        return loss
+
+    def validation_step(self, batch: Any) -> None:
+        self.val_mae.update(*self._outputs_and_targets(batch))
+
+    def test_step(self, batch: Any) -> None:
+        self.test_mae.update(*self._outputs_and_targets(batch))
+
+    def predict_step(self, batch: Any) -> torch.Tensor:
+        outputs = self(batch)
+        return outputs.reshape(len(outputs), -1)
+
+    # Under DDP a rank may have no batch of a small split, so scores are logged at its end.
+    def on_validation_epoch_end(self) -> None:
+        self.log("val_mae", self.val_mae)
+
+    def on_test_epoch_end(self) -> None:
+        self.log("test_mae", self.test_mae)
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        return self.optim(self.network, int(self.trainer.estimated_stepping_batches))
+
+    def _outputs_and_targets(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        outputs = self(batch)
+        return outputs.float(), targets_of(batch).float().reshape(outputs.shape)
