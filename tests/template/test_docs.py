@@ -22,7 +22,8 @@ from text_fixtures import as_csv, reviews, tiny_bert
 
 PAGES = [*sorted(PROJECT.glob("README*.md")), *sorted(PROJECT.glob("docs/*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
-EVERYTHING = "\n".join(TEXTS.values())
+# The recipes change the project as they go, and so have a test of their own.
+EVERYTHING = "\n".join(text for page, text in TEXTS.items() if page.name != "recipes.md")
 LINES = re.findall(r"^(?:.*&& )?python train\.py\b([^#\n]*)", EVERYTHING, re.MULTILINE)
 COMMANDS = sorted({line.strip() for line in LINES})
 

@@ -15,7 +15,7 @@ NOTE = (
 _THINGS = {
     "account": ["password", "login", "profile", "user name", "email address"],
     "billing": ["invoice", "payment", "refund", "card", "subscription"],
-    "delivery": ["pickled_fetchers", "order", "courier", "tracking number", "shipment"],
+    "delivery": ["parcel", "order", "courier", "tracking number", "shipment"],
     "hardware": ["screen", "battery", "keyboard", "charger", "printer"],
     "network": ["router", "connection", "signal", "modem", "wifi"],
     "software": ["app", "update", "installer", "browser", "plugin"],

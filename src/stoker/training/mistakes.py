@@ -1,4 +1,4 @@
-"""Collect the mistakes that a classifier is most_confident of."""
+"""Collect the mistakes that a classifier is most confident of."""
 
 import heapq
 from typing import Any, NamedTuple
