@@ -1,4 +1,5 @@
 import os
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -155,3 +156,13 @@ def test_a_checkpoint_with_a_damaged_block_is_refused_by_every_task():
         with pytest.raises(UserError, match=r"best\.ckpt cannot be opened.*damaged"):
             stoker.run(*command)
     assert result_of("r")["status"] == "finished"
+
+
+def test_a_run_follows_data_that_has_moved_with_the_project(tmp_path, monkeypatch):
+    np.savez("points.npz", x=np.arange(40.0)[:, None], y=np.arange(40) % 2)
+    stoker.run("data=arrays", "data.root=points.npz", "trainer.max_epochs=1", "run_dir=run")
+    before = Path.cwd()
+    monkeypatch.chdir(shutil.copytree(before, tmp_path / "moved"))
+    (before / "points.npz").unlink()
+    assert stoker.run("resume=run", "trainer.max_epochs=2")["status"] == "finished"
+    assert str(before) not in Path("run/config.yaml").read_text("utf-8")

@@ -23,6 +23,7 @@ from stoker.paths import absolute, refuse_inside_data, write_text
 
 FORMAT_VERSION = 1
 _DATA_PATHS = ("root", "train", "val", "test", "image_dir")
+ABSOLUTE_KEYS = (*_DATA_PATHS, "class_file", "cache_dir")  # Of `data`, once a config is stored.
 # All that a task may replace in its folder. Logs are only added to.
 _RUN_FILES = """config.yaml provenance.json result.json metrics.csv metrics-new.csv curves.png
     classes.csv class_counts.png confusion.csv confusion.png mistakes.csv predictions.csv
@@ -106,7 +107,7 @@ def in_use(folder: Path) -> Iterator[None]:
 def storable(cfg: DictConfig) -> dict[str, Any]:
     """The config as plain values, whose paths hold from any folder."""
     cfg = copy.deepcopy(cfg)
-    for name in (*_DATA_PATHS, "class_file", "cache_dir"):
+    for name in ABSOLUTE_KEYS:
         text = cfg.data.get(name)
         if isinstance(text, str) and (os.path.exists(absolute(text)) or re.search(r"[*?{]", text)):
             cfg.data[name] = escaped(str(absolute(text)))

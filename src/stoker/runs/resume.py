@@ -1,5 +1,7 @@
 """Take up an earlier run: its folder, its config, and what may and may not have changed."""
 
+import glob
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +18,7 @@ from stoker.config.upgrade import upgraded
 from stoker.console import log, say
 from stoker.errors import UserError
 from stoker.paths import absolute, data_path
-from stoker.runs.folder import last_checkpoint, read_result, save_result
+from stoker.runs.folder import ABSOLUTE_KEYS, last_checkpoint, read_result, save_result
 
 _ONE_COMMAND = ("resume", "run_dir", "sweep")  # These say where and how, and are not remembered.
 _FIXED = ("seed", "model", "optim", "monitor")
@@ -101,7 +103,7 @@ def continued(cfg: DictConfig, folder: Path) -> DictConfig:
         composed = upgraded(to_plain(compose(earlier)))
     except UserError:  # It names an option that is gone, which this command has replaced.
         composed = stored
-    config = now | with_changes(stored, composed, now)
+    config = now | with_changes(stored, _with_moved_paths(composed, stored), now)
     config |= {"task": now["task"], "run_id": stored.get("run_id")}
     config["overrides"] = on_top_of(earlier, now["overrides"])
     before, after = leaves(stored), leaves(config)
@@ -150,6 +152,24 @@ def result_kept_if_refused(folder: Path) -> Iterator[None]:
         if result.get("status") == "finished" and before and stamps() == before:
             save_result(folder, result)
         raise
+
+
+def _with_moved_paths(composed: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """A relative path counts as changed if the data has moved along with the current folder."""
+
+    def has_moved(old: object, new: str) -> bool:
+        paths = (str(absolute(str(text))) for text in (old, new))
+        return [os.path.exists(path) or bool(glob.glob(path)) for path in paths] == [False, True]
+
+    def forgotten(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: forgotten(value) for key, value in node.items()}
+        # Other settings may have been made from it, as by `${data.root}/images`.
+        return None if isinstance(node, str) and node.startswith(moved) else node
+
+    paths = ((composed["data"].get(key), stored["data"].get(key)) for key in ABSOLUTE_KEYS)
+    moved = tuple(new for new, old in paths if isinstance(new, str) and has_moved(old, new))
+    return composed | {"data": forgotten(composed["data"])}
 
 
 def _folder_of(path: Path) -> Path:
