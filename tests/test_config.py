@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker import UserError
+from stoker.annotations import class_made_by
 from stoker.config.check import check_config
 from stoker.config.compose import CONF, compose, options
 from stoker.config.monitor import mode_of
 from stoker.config.overrides import quote_override
+from stoker.runs.parts import target_of
 
 from fixtures import slow
 
@@ -70,7 +72,7 @@ def test_every_option_composes_and_passes_the_check(choice):
     needed = {"data=custom": "data.train._target_=builtins.list"}
     cfg = compose([choice, needed.get(choice, "data.root=folder")])
     check_config(cfg)
-    assert cfg.data._target_.startswith("stoker.datamodules.")
+    assert issubclass(class_made_by(target_of(cfg, "data")), stoker.DataModule)
 
 
 @pytest.mark.parametrize(
