@@ -71,8 +71,11 @@ def logger_step(trainer: Any) -> int:
 
 
 def stored_logger_step(checkpoint: dict[str, Any]) -> int:
-    """The `logger_step` at which a checkpoint was saved."""
-    return checkpoint["loops"]["fit_loop"]["epoch_loop.state_dict"]["_batches_that_stepped"]
+    """The `logger_step` that a run goes on from. In mid-epoch, the last one is not counted yet."""
+    loop = checkpoint["loops"]["fit_loop"]
+    batches = loop["epoch_loop.batch_progress"]["total"]
+    uncounted = batches["processed"] - batches["completed"]
+    return loop["epoch_loop.state_dict"]["_batches_that_stepped"] + uncounted
 
 
 def expect_unused_parameters(strategy: Any) -> None:

@@ -104,8 +104,8 @@ def test_spawned_workers_stay_light_in_a_chinese_folder_on_a_cp1252_console(tmp_
         PYTHONIOENCODING="cp1252",
     )
     assert (ran.returncode, ran.stderr) == (0, "")
-    assert "by spawn, persistent" in ran.stdout
-    assert root.name in Path("运行 [1]/run.log").read_text(encoding="utf-8")
+    log = Path("运行 [1]/run.log").read_text(encoding="utf-8")
+    assert "by spawn" in ran.stdout and "by spawn, persistent" in log and root.name in log
     assert Path("运行 [1]/checkpoints/best.ckpt").exists()
     workers = [set(path.read_text("utf-8").split()) for path in Path().glob("modules-*")]
     assert 1 <= len(workers) <= 3

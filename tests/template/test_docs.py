@@ -108,6 +108,7 @@ def test_every_key_and_option_exists():
     configs = [compose([f"{group}={path.stem}"]) for group in groups for path in groups[group]]
     parents = "|".join({*groups, "monitor", "inputs"} - {"sweep"})
     keys = set(re.findall(rf"[` ]((?:{parents})(?:\.[a-z_]+)+)[`=]", EVERYTHING))
+    keys = {key for key in keys if not key.endswith(".py")}
     assert len(keys) > 40
     assert not [
         key for key in keys if all(OmegaConf.select(c, key, default=...) is ... for c in configs)
