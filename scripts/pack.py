@@ -17,18 +17,17 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker.classfile import class_file_text
 from stoker.console import log, log_to_console, progress_bar
-from stoker.errors import UserError
-from stoker.extras.stores import library
+from stoker.errors import UserError, library
 from stoker.images.crops import CenterCrop
-from stoker.images.decode import SUFFIXES, suffix_of
-from stoker.images.folders import read_folders
+from stoker.images.decode import SUFFIXES, is_image, suffix_of
 from stoker.images.pixels import Pixels
+from stoker.images.readers import read_folders
 from stoker.images.sources import Listing
-from stoker.images.splits import find_classes, number_labels
-from stoker.layout import Locations
 from stoker.paths import absolute, data_path, refuse_inside_data, rename, write_text
+from stoker.samples.classfile import class_file_text
+from stoker.samples.labels import NO_LABEL, label_numbers, order_classes
+from stoker.samples.layout import Locations
 
 SHARD_IMAGES, COMMIT_IMAGES = 5000, 1000
 
@@ -89,8 +88,16 @@ def pack(source: str, target: str, form: str, size: int) -> None:
     refuse_inside_data("the target", folder, [source])
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Name a new folder.")
-    found = read_folders(Locations(data_path("the source", source), {}, folder))
-    classes = find_classes(found)
+    locations = Locations(data_path("the source", source), {}, folder)
+    found = read_folders(locations)
+    left_out = locations.tree.rest(locations.given(), is_image)
+    left_out.say_ordinary()
+    for text in left_out.warnings():
+        log.warning(text)
+    if any(listing.is_list for listing in found.splits.values()):
+        raise UserError(f"A split of {source} is a list. Only class folders can be packed.")
+    train = found.splits["train"]
+    classes = order_classes(train.label_names(), train.where, "Give the folder above it.")
     names = "" if form == "npy" else class_file_text(classes)  # Arrays hold the names themselves.
     # A pack that was interrupted must not pass for a whole one.
     draft = folder.with_name(f"{folder.name}.unfinished")
@@ -100,7 +107,10 @@ def pack(source: str, target: str, form: str, size: int) -> None:
         raise UserError(f"{draft} is left from an earlier try. Delete it.") from error
     try:
         for split, listing in found.splits.items():
-            labels = number_labels(listing, classes, split)
+            numbers = label_numbers(listing.label_names(), classes, split, listing.where)
+            labels = np.array(
+                [numbers[name] for name in listing.labels or ()] or [NO_LABEL] * len(listing)
+            )
             if form == "npy":
                 npy(listing, draft / split, size)
             else:

@@ -43,7 +43,7 @@ PARTS = {
         conf/model/transformer.yaml conf/optim/finetune.yaml conf/optim/quick.yaml
         conf/experiment/banking77.yaml tests/text docs/text.md benchmarks/texts.py
         notebooks/sampling_and_padding.ipynb""",
-        "tokenizers pyarrow",
+        "tokenizers",
         "text text_stream",
         "TextData TextStreamData text_loader",
     ),
@@ -67,7 +67,10 @@ PARTS = {
         "hdf5 lmdb webdataset",
     ),
 }
-SHARED = Part("@/pretrained @/textfile.py @/classfile.py", "transformers")  # By text and images.
+SHARED = Part(  # By text and images.
+    "@/pretrained conf/data/_table.yaml",
+    "pyarrow python-calamine transformers xlsxwriter",
+)
 
 README = """\
 # {name}

@@ -1,3 +1,4 @@
+import gzip
 import os
 import pickle
 
@@ -130,3 +131,20 @@ def test_classes_values_and_images_all_train(tmp_path):
         score("val_mae", x=X, y=X[:, 0])
     grey = np.broadcast_to(Y[:, None, None] * 200, (200, 8, 8)).astype(np.uint8)
     assert score("val_accuracy", "trainer.max_epochs=3", x=grey, y=Y) == 1
+
+
+def test_mnists_idx_files_are_read_as_torchvision_leaves_them(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (20, 5, 4), np.uint8)
+    labels = (np.arange(20) % 2).astype(np.uint8)
+    (raw := tmp_path / "data/MNIST/raw").mkdir(parents=True)
+    for split, count in (("train", 20), ("t10k", 6)):
+        for name, array in (("images-idx3", images[:count]), ("labels-idx1", labels[:count])):
+            data = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            (raw / f"{split}-{name}-ubyte").write_bytes(data + array.tobytes())
+            (raw / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(data + array.tobytes()))
+    data, found, found_labels = rows(tmp_path / "data")
+    assert np.array_equal(found[:, 0], images) and np.array_equal(found_labels, labels)
+    assert data.summary.counts["test"] == 6
+    (raw / "train-images-idx3-ubyte").write_bytes(b"\0\0\x08\x03\0\0")
+    with pytest.raises(UserError, match="idx3-ubyte cannot be read"):
+        rows(tmp_path / "data")

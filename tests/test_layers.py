@@ -21,6 +21,7 @@ LAYERS = [
     "images",
     "text",
     "loading",
+    "samples",
 ]
 
 

@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.loading.plan import Plan, Sequential, Shuffle, hold_out
+from stoker.loading.plan import Plan, Sequential, Shuffle
+from stoker.samples.splitter import Splitter
 
 counts, sizes, seeds = st.integers(1, 200), st.integers(1, 40), st.integers(0, 2**32 - 1)
 
@@ -52,6 +53,11 @@ def test_neighbouring_seeds_and_epochs_share_no_order_or_batch_seed():
     epochs = [listed(plan(64, 8, seed).steps(epoch)) for seed in range(4) for epoch in range(4)]
     assert len({tuple(rows) for steps in epochs for rows, _ in steps}) == 16 * 8
     assert len({seed for steps in epochs for _, seed in steps}) == 16 * 8
+
+
+def hold_out(labels, share, seed):
+    held = Splitter(share, None, 0, seed).held(labels)
+    return np.flatnonzero(~held), np.flatnonzero(held)
 
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=200), st.floats(0, 0.99), seeds)

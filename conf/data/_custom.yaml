@@ -7,6 +7,8 @@ train:
 val: null
 test: null
 val_share: 0.1 # Of train, held out if there is no data.val.
+folds: null # Or divide train into so many folds,
+fold: 0 # of which this one validates.
 classes: null # Their names or their number, if the Dataset has no `classes`.
 collate_fn: null # Such as my_module.my_function.
 sampler: ${sampler} # Or a PyTorch sampler's class, which is given the Dataset.

@@ -1,5 +1,5 @@
 # @package _global_
-# Your own texts, in CSV, TSV, JSON Lines, Parquet or plain lines: data.root=PATH.
+# Your own texts, in a table or in class folders: data.root=PATH.
 defaults:
   - _text
   - override /model: transformer

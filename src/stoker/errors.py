@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class UserError(Exception):
@@ -32,3 +34,11 @@ def some_of(names: Iterable[object], limit: int = 20) -> str:
     listed = [str(name) for name in names]
     more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
+
+
+def library(name: str, extra: str) -> Any:
+    """An optional package, or an error that says which extra installs it."""
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise UserError(f'This needs {name}: python -m pip install -e ".[{extra}]"') from error

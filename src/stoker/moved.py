@@ -30,6 +30,10 @@ MOVED = {
     "diagnosis.rig.Rig": "stoker.diagnosis.trials.TrialRunner",
     "examples.projectiles": f"{PACKAGE}.data.projectiles",
     "examples.regressor": f"{PACKAGE}.regressor",
+    "images.folders": "stoker.images.readers",
+    "labels": "stoker.samples.labels",
+    "layout": "stoker.samples.layout",
+    "layout.contents": "stoker.samples.tree.contents",
     "loading.upkeep": "stoker.loading.eviction",
     "models.batches": "stoker.training.batches",
     "models.cifar_resnet": _IMAGE_NETWORKS,
@@ -71,7 +75,7 @@ class _OldModules:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         package, _, old = name.partition(".")
-        is_module = old in MOVED and old.count(".") == 1
+        is_module = old in MOVED and old.rpartition(".")[0] not in MOVED
         if package != "stoker" or not (is_module or old in _PACKAGES):
             return None
         return ModuleSpec(name, self, is_package=not is_module)  # type: ignore[arg-type]

@@ -37,7 +37,7 @@ def data_path(key: str, text: str) -> Path:
 
 def pattern_path(key: str, text: str) -> Path:
     """The same, but a pattern such as `*.tar` or `{00..09}.tar` is left to be matched later."""
-    return absolute(text) if re.search(r"[*?{]", text) else data_path(key, text)
+    return absolute(text) if re.search(r"[*?{[]", text) else data_path(key, text)
 
 
 def refuse_inside_data(key: str, folder: Path, data: Iterable[object]) -> None:

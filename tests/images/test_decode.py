@@ -230,6 +230,6 @@ def test_our_limit_on_size_decides_and_pillows_stays_on_for_others(tmp_path, mon
     assert Image.MAX_IMAGE_PIXELS is not None
     path = write_turned(tmp_path / f"a.{suffix}", 3)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
-    assert read(path).shape == PHOTO.shape and decoding.is_image(path.rename(tmp_path / "a"))
+    assert read(path).shape == PHOTO.shape and decoding.is_image(str(path.rename(tmp_path / "a")))
     with pytest.raises(Image.DecompressionBombError):
         Image.open(tmp_path / "a")

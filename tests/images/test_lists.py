@@ -77,7 +77,9 @@ def test_labels_that_look_alike_stay_apart_with_a_warning(read, capsys):
 
 def test_an_unclear_label_column_is_shown_and_can_be_chosen(read):
     text = f"file,colour,species\n{A},red,cat\n{B},blue,dog\n"
-    with pytest.raises(UserError, match=r"(?s)1  colour: red.*2  species: cat.*data\.label_column"):
+    with pytest.raises(
+        UserError, match=r"(?s)1  colour: 'red'.*2  species: 'cat'.*data\.label_column"
+    ):
         read(text)
     assert read(text, "data.label_column=species").classes == ["cat", "dog"]
     assert read(text, "data.label_column=1").classes == ["blue", "red"]
@@ -88,9 +90,12 @@ def test_an_unclear_label_column_is_shown_and_can_be_chosen(read):
 @pytest.mark.parametrize(
     ("text", "faults"),
     [
-        (f"{PLAIN}gone.jpg 3\n\n{A}\n", ["line 4: there is no file 'gone.jpg'", "line 6: my cat"]),
-        (f"{CSV}{A},\n{B},big,dog\n", ["line 5: my cat 01.jpg has no label", "line 6: 3 cells"]),
-        (f'{CSV}{A},"3\n,10\n', ["line 5: a quote is never closed", "line 6: there is no file"]),
+        (
+            f"{PLAIN}gone.jpg 3\n\n{A}\n",
+            ["line 4: there is no file 'gone.jpg'", "line 6: it has no label"],
+        ),
+        (f"{CSV}{A},\n{B},big,dog\n", ["line 5: it has no label", "line 6: it has 3 cells"]),
+        (f'{CSV}{A},"3\n,10\n', ["line 5: a quote is never closed", "line 6: it names no image"]),
     ],
 )
 def test_bad_lines_are_reported_by_number_and_follow_on_error(read, text, faults):
@@ -140,7 +145,7 @@ def test_images_elsewhere_need_image_dir(read, tmp_path):
 
 @pytest.mark.parametrize("text", ["", "path,label\n", "PK\x03\x04", "just some words\n"])
 def test_a_file_that_lists_nothing_is_refused(read, text):
-    with pytest.raises(UserError, match=r"list\.txt (names no image|is a workbook)"):
+    with pytest.raises(UserError, match=r"list\.txt (names no image|is an archive)"):
         read(text)
 
 

@@ -74,7 +74,11 @@ def test_an_unreadable_image_is_an_error_or_is_listed(trained, pets):
     with pytest.raises(UserError, match=r"1\.png: the file is empty"):
         predict(trained / "images.ckpt", "some")
     rows = predict(trained / "images.ckpt", "some", "data.on_error=skip")
-    assert [Path(row["input"]).name for row in rows] == ["0.jpg", "2.jpg"]
+    assert [(Path(row["input"]).name, row["label"], row["skipped"]) for row in rows] == [
+        ("0.jpg", "cat", ""),
+        ("1.png", "", "the file is empty"),
+        ("2.jpg", "cat", ""),
+    ]
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import torch
 from omegaconf import OmegaConf
 
 import stoker
+from stoker.annotations import parameters_of
 from stoker.config.compose import compose
 from stoker.moved import MOVED
 
@@ -122,7 +123,9 @@ def test_every_import_path_and_target_resolves_and_takes_its_arguments():
     assert len(RECORD["paths"]) > 40
     for path, parameters in RECORD["paths"].items():
         found = pkgutil.resolve_name(path)
-        assert not parameters or set(parameters) <= inspect.signature(found).parameters.keys(), path
+        if parameters:  # A parameter may now be one that `**shared` passes on.
+            taken = {*inspect.signature(found).parameters, *parameters_of(found)[0]}
+            assert set(parameters) <= taken, path
 
 
 @pytest.mark.slow

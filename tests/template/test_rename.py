@@ -72,7 +72,7 @@ def test_what_is_left_lints_and_names_nothing_that_is_gone(copy, monkeypatch, dr
 
     project = tomllib.loads(texts[copy / "pyproject.toml"])["project"]
     assert (project["name"], project["scripts"]) == (NAME, {NAME: "stoker.cli:main"})
-    for part, package in {"text": "pyarrow", "images": "timm", "stores|images": "lmdb"}.items():
+    for part, package in {"text": "tokenizers", "images": "timm", "stores|images": "lmdb"}.items():
         assert (package in str(project)) != bool(re.search(part, dropped))
     assert texts[copy / "README.md"].startswith(f"# {NAME}\n")
 

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker import UserError
-from stoker.text.sniff import Sniffer
-from stoker.text.table import Reader
+from stoker.samples.left_out import Reason
+from stoker.samples.sniff import Sniffer
+from stoker.samples.table import Reader
 
 from fixtures import write
 from text_fixtures import as_csv, reviews
@@ -37,6 +38,7 @@ def records(path, **said):
 def read(tmp_path):
     def read(text, name="data.csv", saved_as="utf-8", **said):
         found = records(write(tmp_path / name, text, saved_as), **said)
+        found = [record for record in found if record.problem not in (Reason.TITLE, Reason.TOTAL)]
         assert not [record for record in found if record.problem]
         return [(r.text, *[r.pair] * (r.pair is not None), r.label) for r in found]
 
@@ -71,6 +73,14 @@ def read(tmp_path):
         "Reviews of March,\n,\n" + as_csv(AWKWARD),
         as_csv(AWKWARD[:9]) + "\ufeff" + as_csv(AWKWARD[9:]),
         "".join(json.dumps({"id": n, "label": y, "text": x}) + "\n" for n, x, y in NUMBERED),
+        json.dumps([{"text": x, "label": y} for x, y in AWKWARD], indent=2),
+        as_csv(AWKWARD, None).join(["sep=,\n", ""]),
+        "sep=;\n" + as_csv(AWKWARD, ("Frage", "Klasse"), delimiter=";"),
+        "Reviews of March,\n,\n" + as_csv(AWKWARD, ("Frage", "Klasse")),
+        "Export, March\n\n" + as_csv(AWKWARD, ("Frage", "Klasse")),
+        as_csv([(*row, "ok") for row in AWKWARD], ("Frage", "Klasse", "Notiz")),
+        as_csv([*AWKWARD, ("Total", 98)]),
+        as_csv([*NUMBERED, ("Total", "", "")], ("id", "text", "label")),
     ],
     ids=lambda text: ascii(text[:24]),
 )
@@ -87,9 +97,9 @@ def test_a_byte_order_mark_gives_the_encoding(read, encoding):
 @pytest.mark.parametrize(
     ("encoding", "word"), [("gbk", "很好看的电影"), ("cp1252", "déjà vu, très éé")]
 )
-def test_a_legacy_encoding_is_shown_and_asked_for(read, encoding, word):
+def test_a_legacy_encoding_is_asked_for(read, encoding, word):
     rows = [*reviews(3000), (word, "pos")]  # Beyond the rows that the format is found from.
-    with pytest.raises(UserError, match=rf"(?s)line 3002.*data\.encoding.*as {encoding} .*{word}"):
+    with pytest.raises(UserError, match=rf"line 3002.*data\.encoding={encoding}"):
         read(as_csv(rows), saved_as=encoding)
     assert read(as_csv(rows), saved_as=encoding, encoding=encoding) == rows
     rows = [(word * 3, "pos"), *reviews(9)]
@@ -204,7 +214,7 @@ def test_bad_rows_are_reported_by_line_and_swallow_no_others(tmp_path):
         (16, "a, b"),
     ]
     lines = ['{"text": "a", "label": 1.0}', '{"text": "b", "label": NaN}', '{"text": "c', "[1]"]
-    lines += ['{"text": "d", "label": [1, 2]}', '{"text": "\\ud83d", "label": 0}']
+    lines += ['{"text": "d", "label": {"a": 1}}', '{"text": "\\ud83d", "label": 0}']
     found = records(write(tmp_path / "a.jsonl", "\n".join(lines)))
     assert (found[0].label, [bool(r.problem) for r in found]) == ("1", [False] + [True] * 5)
 
@@ -222,8 +232,8 @@ def test_a_huge_record_is_refused(read, record):
     [
         ("", "is empty"),
         ("text,label\n", "holds no records"),
-        ("PK\x03\x04", "is a workbook"),
-        ('[{"text": "a", "label": 1}]', "not JSON Lines"),
+        ("PK\x03\x04", "is an archive"),
+        ('[["a", 1]]', "neither an array of objects nor JSON Lines"),
     ],
 )
 def test_a_file_that_is_no_table_is_refused(read, text, message):

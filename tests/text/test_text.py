@@ -122,7 +122,7 @@ def test_bad_rows_follow_on_error(load_text, tmp_path):
 
 
 def test_a_label_that_occurs_once_is_pointed_out(load_text, tmp_path, capsys):
-    load_text(write(tmp_path / "a.csv", as_csv([*ROWS, ("Total", "60")])))
+    load_text(write(tmp_path / "a.csv", as_csv([*ROWS, ("a slip", "60")])))
     assert "occur only once, and may be slips: '60'" in capsys.readouterr().err
 
 

@@ -12,8 +12,8 @@ from transformers import AutoTokenizer, CanineConfig, CanineModel, CanineTokeniz
 import stoker
 from stoker import UserError
 from stoker.pretrained import tokenizers as transformer
+from stoker.samples.table import Record
 from stoker.text.collate import PadCollate
-from stoker.text.table import Record
 
 from fixtures import write
 from text_fixtures import as_csv, reviews, tiny_bert, tiny_gpt

@@ -1,102 +1,91 @@
 """Arrays of samples and targets: files -> splits -> plans and fetchers -> loaders."""
 
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from annotated_types import Ge, Lt
+from xxhash import xxh3_64_intdigest
 
 from stoker.arrays.fetcher import ArrayFetcher
+from stoker.arrays.files import StoredArray, is_array_file
 from stoker.arrays.find import Pair, arrays_to_score, find_arrays
-from stoker.arrays.targets import Kind, read_targets
+from stoker.arrays.targets import read_targets
 from stoker.console import say
 from stoker.errors import UserError
 from stoker.images.device import ModelInputs, with_normalized_image
-from stoker.labels import NO_LABEL
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import tensor_bytes
-from stoker.loading.cache import CacheMode, change_times, fingerprint
-from stoker.loading.data import Data, DataSummary, Trained, no_labels
-from stoker.loading.host import Host
-from stoker.loading.plan import Sampler, hold_out
-from stoker.loading.settings import LoaderRequest
+from stoker.loading.cache import change_times, fingerprint
+from stoker.loading.data import DataSummary, Trained, no_labels
+from stoker.loading.sample_data import SampleData
 from stoker.paths import data_path
+from stoker.samples.labels import NO_LABEL
+from stoker.samples.manifest import Manifest, Samples
+from stoker.samples.targets import Kind, Targets
 
 
-class ArrayData(Data):
+class ArrayData(SampleData):
     """Arrays of samples and targets, mapped from their files. The arguments are `data.*` keys."""
 
     def __init__(
         self,
         *,
-        sampler: Sampler,
-        loader: LoaderRequest,
         inputs: ModelInputs,
-        root: str | None = None,
-        train: str | None = None,
-        val: str | None = None,
-        test: str | None = None,
-        val_share: Annotated[float, Ge(0), Lt(1)] = 0.1,
         samples_key: str | None = None,
         targets_key: str | None = None,
-        targets: Kind = "auto",
-        cache: CacheMode = "auto",
-        seed: int = 0,
-        host: Host | None = None,
+        **shared: Any,
     ) -> None:
-        super().__init__(loader, sampler, seed, host, cache)
-        named = {"train": train, "val": val, "test": test}
-        self.root = None if root is None else data_path("data.root", root)
-        self.named = {k: data_path(f"data.{k}", v) for k, v in named.items() if v is not None}
-        self.keys, self.kind = (samples_key, targets_key), targets
-        self.val_share, self.inputs = val_share, inputs
+        super().__init__(**shared)
+        if self.kind == "tags":
+            raise UserError("Arrays take no data.targets=tags. Rows of 0 and 1 can be values.")
+        self.keys, self.inputs = (samples_key, targets_key), inputs
 
     def setup(self, stage: str | None = None) -> None:
         if self.loaders:
             return
-        pairs = find_arrays(self.root, self.named, *self.keys)
+        pairs = find_arrays(self.locations, *self.keys)
         _check_shapes(pairs)
         samples, stored = pairs["train"]
-        self._files = [array.path for array in pairs["train"] if array]
-        self._every_file = [array.path for pair in pairs.values() for array in pair if array]
         say("arrays", f"samples {samples.values.shape} in {samples}, targets in {stored}")
         classes, targets = read_targets({s: y for s, (_, y) in pairs.items() if y}, self.kind)
         if not classes and isinstance(self.sampler, Weighted):
             raise UserError("A weighted sampler needs classes, not values. Pass sampler=shuffle.")
-        name = (self.root or self.named["train"]).stem
-        self.summary = DataSummary(name, classes, unlabelled=sorted(pairs.keys() - targets.keys()))
+        self.summary = DataSummary(
+            (self.locations.root or self.locations.named["train"]).stem, classes
+        )
         self.summary.cache_bytes = self.settle_cache([x for x, _ in pairs.values()])
         self.summary.cache = self.cache
-
-        fetchers = {}
-        for split, (x, _) in pairs.items():
-            count = len(x.values)
-            own = targets.get(split, np.full(count, NO_LABEL))
-            fetchers[split] = ArrayFetcher(x, np.arange(count), own)
-        if "val" not in fetchers:
-            own = targets["train"]
-            strata = own if classes else np.zeros(len(own), np.int64)
-            for split, rows in zip(
-                ("train", "val"), hold_out(strata, self.val_share, self.seed), strict=True
-            ):
-                fetchers[split] = ArrayFetcher(samples, rows, own[rows])
-        self._serve({split: fetcher for split, fetcher in fetchers.items() if len(fetcher.rows)})
+        self._serve(self._fetchers(pairs, classes, targets))
 
     def setup_from_file(self, place: str, trained: Trained, labelled: bool) -> None:
-        samples, targets = arrays_to_score(data_path("input", place), *self.keys)
-        self._files = self._every_file = [array.path for array in (samples, targets) if array]
-        labels = None
+        self.locations = replace(self.locations, root=data_path("input", place))
+        samples, stored = arrays_to_score(self.locations, *self.keys)
+        targets = {}
         if labelled:
-            if targets is None or len(targets.values) != len(samples.values):
+            if stored is None or len(stored.values) != len(samples.values):
                 raise no_labels(place)
             kind: Kind = "classes" if trained.classes else "values"
-            labels = read_targets({"test": targets}, kind, trained.classes)[1]["test"]
-        self._serve_new(Path(place).name or place, samples, labels, trained)
+            targets = read_targets({"test": stored}, kind, trained.classes)[1]
+        self.trained, self.summary = (
+            trained,
+            DataSummary(Path(place).name or place, trained.classes),
+        )
+        pairs = {"test": (samples, stored)}
+        self._serve_new(samples, lambda: self._fetchers(pairs, trained.classes, targets), trained)
 
     def setup_from_memory(self, items: Any, trained: Trained) -> None:
-        self._serve_new("the input", SimpleNamespace(values=np.asarray(items)), None, trained)
+        array: Any = SimpleNamespace(values=np.asarray(items))
+        self.summary = DataSummary("the input", trained.classes)
+        self.targets = Targets("classes", trained.classes, {})
+
+        def fetchers() -> dict[str, ArrayFetcher]:
+            count = len(array.values)
+            return {"test": ArrayFetcher(array, np.arange(count), np.full(count, NO_LABEL))}
+
+        self._serve_new(array, fetchers, trained)
 
     def sample_name(self, split: str, row: int) -> str:
         return super().sample_name(split, row) if "train" in self.loaders else str(row)
@@ -118,6 +107,28 @@ class ArrayData(Data):
         outputs = len(self.classes) or self._example["label"].numel()
         return super().model_facts() | {"input_shape": [*sample.shape[1:]], "num_outputs": outputs}
 
+    def _fetchers(
+        self, pairs: dict[str, Pair], classes: list[str], targets: dict[str, np.ndarray]
+    ) -> dict[str, ArrayFetcher]:
+        """List the arrays in the manifest, and serve the rows that it gives to each split."""
+        self._files = [array.path for array in next(iter(pairs.values())) if array]
+        self._every_file = [array.path for pair in pairs.values() for array in pair if array]
+        self.locations.tree.take(self._every_file)
+        parts = {s: _samples(x, classes, targets.get(s)) for s, (x, _) in pairs.items()}
+        self.manifest = Manifest(parts, self.unused_files(is_array_file))
+        if classes:
+            self.read_labels(lambda labels: dict(zip(classes, classes, strict=True)))
+        else:
+            self.targets = Targets("values", [], {})
+        return {
+            split: ArrayFetcher(
+                pairs[source][0],
+                rows,
+                targets[source][rows] if source in targets else np.full(len(rows), NO_LABEL),
+            )
+            for split, (source, rows, _) in self.split().items()
+        }
+
     def _serve(self, fetchers: dict[str, ArrayFetcher]) -> None:
         plans = {split: self.plan(split, fetcher.targets) for split, fetcher in fetchers.items()}
         first = fetchers["train"] if "train" in fetchers else fetchers["test"]
@@ -126,18 +137,28 @@ class ArrayData(Data):
         self.serve(plans, fetchers, batch_bytes, is_cheap=batch_bytes < 200_000)
 
     def _serve_new(
-        self, name: str, array: Any, labels: np.ndarray | None, trained: Trained
+        self, array: Any, fetchers: Callable[[], dict[str, ArrayFetcher]], trained: Trained
     ) -> None:
         values, shape = array.values, trained.facts.get("input_shape")
-        self.summary = DataSummary(name, trained.classes)
         if values.ndim and len(values) and values.dtype.kind in "biuf":
-            labels = np.full(len(values), NO_LABEL) if labels is None else labels
-            self._serve({"test": ArrayFetcher(array, np.arange(len(values)), labels)})
+            self._serve(fetchers())
         if not self.loaders or self.model_facts()["input_shape"] != shape:
             raise UserError(
                 f"This model takes an array of samples of the shape {shape}, and the input is "
                 f"{values.dtype} {values.shape}. Its first axis must count the samples."
             )
+
+
+def _samples(array: StoredArray, classes: list[str], targets: np.ndarray | None) -> Samples:
+    """To hash every row would read them all, so a key is a row's number in an array like this."""
+    values = array.values
+    spread = values[:: max(1, len(values) // 64)].tobytes()
+    start = xxh3_64_intdigest(spread, len(values)) >> 1
+    keys = np.arange(len(values), dtype=np.uint64) + start
+    codes, labels = np.zeros(len(values), np.int32), ["" if targets is None else "a value"]
+    if classes and targets is not None:
+        codes, labels = targets, classes
+    return Samples(str(array), codes, labels, lambda row: f"{array}, row {row}", keys)
 
 
 def _check_shapes(pairs: dict[str, Pair]) -> None:

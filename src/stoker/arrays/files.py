@@ -1,6 +1,8 @@
 """Open arrays without running any pickled code, and map them where the format allows."""
 
+import gzip
 import pickle
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -16,6 +18,7 @@ import torch
 from stoker.errors import UserError
 
 SUFFIXES = (".npy", ".npz", ".pt", ".pth")
+_IDX = re.compile(r".*idx[0-9]-ubyte(\.gz)?")  # As MNIST is published.
 
 
 @dataclass
@@ -34,6 +37,8 @@ class StoredArray:
     @cached_property
     def values(self) -> np.ndarray:
         with _reading(self.path):
+            if _IDX.fullmatch(self.path.name):
+                return _idx_values(self.path)
             if self.path.suffix.lower() == ".npy":
                 return np.asarray(np.load(self.path, mmap_mode="r"))
             if self.path.suffix.lower() == ".npz":  # A zip file cannot be mapped.
@@ -53,9 +58,16 @@ class StoredArray:
         return self.values.nbytes
 
 
+def is_array_file(path: str) -> bool:
+    """Whether a file's name is that of arrays."""
+    return path.lower().endswith(SUFFIXES) or _IDX.fullmatch(path) is not None
+
+
 def arrays_in(path: Path) -> list[StoredArray]:
     """The arrays of a file, by name."""
     suffix = path.suffix.lower()
+    if _IDX.fullmatch(path.name):
+        return [StoredArray(path, None)]
     if suffix not in SUFFIXES:
         raise UserError(f"{path} is not an array file. Give one of {', '.join(SUFFIXES)}.")
     with _reading(path):
@@ -63,6 +75,16 @@ def arrays_in(path: Path) -> list[StoredArray]:
             with zipfile.ZipFile(path) as archive:
                 return [StoredArray(path, name.removesuffix(".npy")) for name in archive.namelist()]
         return [StoredArray(path, key) for key in ([None] if suffix == ".npy" else _tensors(path))]
+
+
+def _idx_values(path: Path) -> np.ndarray:
+    """Two zeros, the type, the number of axes, their sizes, and then the values."""
+    data = path.read_bytes()
+    data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    if data[:3] != b"\0\0\x08" or len(data) < 4:
+        raise ValueError("it is no idx file of bytes")
+    shape = np.frombuffer(data, ">u4", data[3], 4)
+    return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
 
 def _tensors(path: Path) -> dict[str | None, torch.Tensor]:

@@ -1,11 +1,14 @@
 """Find each split's samples and targets from the names of files and arrays."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
-from stoker.arrays.files import SUFFIXES, StoredArray, arrays_in
+from stoker.arrays.files import StoredArray, arrays_in, is_array_file
 from stoker.errors import UserError, some_of
-from stoker.layout import contents, split_named
+from stoker.samples.layout import SEARCH_DEPTH, Locations
+from stoker.samples.splitter import SPLITS, split_named
+from stoker.samples.tree import Tree
 
 _SAMPLES = {"x", "xs", "data", "image", "images", "imgs", "samples", "features", "inputs", "arr0"}
 _TARGETS = {"y", "ys", "label", "labels", "target", "targets", "arr1"}
@@ -13,32 +16,39 @@ _TARGETS = {"y", "ys", "label", "labels", "target", "targets", "arr1"}
 Pair = tuple[StoredArray, StoredArray | None]
 
 
-def find_arrays(
-    root: Path | None, named: dict[str, Path], samples: str | None, targets: str | None
-) -> dict[str, Pair]:
+def find_arrays(locations: Locations, samples: str | None, targets: str | None) -> dict[str, Pair]:
     """The samples and targets of each split."""
-    by_split = _by_split(root) if root else {}
+    root, named, tree = locations.root, locations.named, locations.tree
+    by_split = _by_split(root, tree, named.values()) if root else {}
     unnamed = by_split.pop("", {})
     if "train" not in by_split and unnamed:
         by_split["train"] = unnamed
-    by_split |= {split: _arrays_under(path) for split, path in named.items()}
+    by_split |= {split: _arrays_under(path, tree) for split, path in named.items()}
     if "train" not in by_split:
         raise UserError(
             f"No training arrays were found{f' in {root}' if root else ''}. Give data.root a "
             ".npz or .pt file that holds x and y, or a folder with x_train.npy and y_train.npy."
         )
-    splits = filter(by_split.__contains__, ("train", "val", "test"))
+    splits = filter(by_split.__contains__, SPLITS)
     return {split: _pair(by_split[split], samples, targets, split == "test") for split in splits}
 
 
-def arrays_to_score(path: Path, samples: str | None, targets: str | None) -> Pair:
+def arrays_to_score(locations: Locations, samples: str | None, targets: str | None) -> Pair:
     """The test split's arrays if there is one, and otherwise the only ones."""
-    return _pair(_by_split(path).get("test") or _arrays_under(path), samples, targets, True)
+    path, tree = locations.root, locations.tree
+    assert path
+    return _pair(
+        _by_split(path, tree).get("test") or _arrays_under(path, tree), samples, targets, True
+    )
 
 
-def _by_split(root: Path) -> dict[str, dict[str, StoredArray]]:
+def _by_split(
+    root: Path, tree: Tree, named: Collection[Path] = ()
+) -> dict[str, dict[str, StoredArray]]:
     by_split: dict[str, dict[str, StoredArray]] = {}
-    for name, array in _arrays_under(root).items():
+    for name, array in _arrays_under(root, tree).items():
+        if array.path != root and not {array.path, array.path.parent}.isdisjoint(named):
+            continue
         # The innermost name decides: `train_data.npz` may well hold `x_test`.
         splits = filter(None, map(split_named, reversed(name.split("/"))))
         by_split.setdefault(next(splits, ""), {})[name] = array
@@ -55,18 +65,30 @@ def _pair(
     return x, y
 
 
-def _arrays_under(path: Path, above: str = "") -> dict[str, StoredArray]:
-    if not path.is_dir():
-        return {"/".join(filter(None, (above, path.stem, a.key))): a for a in arrays_in(path)}
-    folders, files = ([Path(item) for item in items] for items in contents(path))
-    found: dict[str, StoredArray] = {}
-    for file in files:
-        if file.suffix.lower() in SUFFIXES:
-            found |= _arrays_under(file, above)
-    for folder in folders:
-        if not above and split_named(folder.name):
-            found |= _arrays_under(folder, folder.name)
-    return found
+def _arrays_under(place: Path, tree: Tree) -> dict[str, StoredArray]:
+    """Those of a file, or of the nearest folder that has any, and of its folders of splits."""
+    files, home = [place], place.parent
+    if place.is_dir():
+        files = [
+            Path(path) for path in tree.files_under(place, SEARCH_DEPTH) if is_array_file(path)
+        ]
+        homes = {
+            p: p.parents[p.parent != place and bool(split_named(p.parent.name))] for p in files
+        }
+        home = min(homes.values(), key=lambda folder: len(folder.parts), default=place)
+        files = [path for path in files if homes[path] == home]
+    # torchvision keeps each of MNIST's files twice, and one of the two names stays.
+    return {
+        "/".join(
+            filter(None, (*path.parent.relative_to(home).parts, _stem(path), array.key))
+        ): array
+        for path in reversed(files)
+        for array in arrays_in(path)
+    }
+
+
+def _stem(path: Path) -> str:
+    return path.name.removesuffix(".gz") if "ubyte" in path.name else path.stem
 
 
 def _pick(

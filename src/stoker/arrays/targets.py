@@ -1,15 +1,12 @@
 """Tell classes from values, and number the classes."""
 
-from typing import Literal
-
 import numpy as np
 
 from stoker.arrays.files import StoredArray
 from stoker.console import say
 from stoker.errors import UserError
-from stoker.labels import label_numbers, label_of_value, order_classes
-
-Kind = Literal["auto", "classes", "values"]
+from stoker.samples.labels import label_numbers, label_of_value, order_classes
+from stoker.samples.targets import Kind
 
 
 def read_targets(

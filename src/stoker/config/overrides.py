@@ -13,7 +13,7 @@ from stoker.config.plain import escaped
 
 # The values of these keys are text, even where they look like a number, a list or a function.
 _TEXT_KEY = re.compile(
-    r"data\.(train|val|test|url|md5|delimiter|encoding)|resume|checkpoint|input|(.*[._])?(root|dir|path|file)"
+    r"data\.(train|val|test|url|md5|delimiter|encoding|quote|tag_separator)|resume|checkpoint|input|(.*[._])?(root|dir|path|file)"
 )
 
 

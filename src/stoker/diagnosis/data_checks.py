@@ -15,12 +15,12 @@ from torch.utils.data import IterableDataset
 from stoker.console import progress_bar
 from stoker.diagnosis.findings import Finding
 from stoker.errors import some_of
-from stoker.labels import is_heavily_imbalanced
 from stoker.loading.batch import Batch, same_tensors, tensors_in
 from stoker.loading.data import Data
 from stoker.loading.plan import Step
 from stoker.loading.worker import fetch_here
 from stoker.private import batch_norm_base
+from stoker.samples.labels import is_heavily_imbalanced
 
 LEAK_SHARE = 0.01  # Real datasets repeat a few samples by chance.
 
@@ -48,6 +48,18 @@ def readable(data: Data) -> Finding:
         first = data.summary.skipped_samples[0]
         return Finding("warn", f"{skipped:,} are skipped, such as {first}. Mend them to use them.")
     return Finding("pass", f"all {sum(filter(None, data.summary.counts.values())):,} samples")
+
+
+def of_manifest(data: Data, name: str) -> Finding:
+    """What one of the manifest's own checks has found."""
+    if warnings := data.findings[name]:
+        return Finding("warn", "\n".join(warnings))
+    passed = {
+        "labels": "they look like what they are taken for",
+        "splits": "no path, text or group is on both sides",
+        "files": f"all are used, but for {data.left_out.counts.total():,} that hold no sample",
+    }
+    return Finding("pass", passed[name])
 
 
 def class_counts(data: Data, corrected: bool) -> Finding:

@@ -14,8 +14,7 @@ import torch
 from PIL.JpegImagePlugin import JpegImageFile
 
 from stoker.console import say
-from stoker.errors import UserError
-from stoker.extras.stores import library
+from stoker.errors import UserError, library
 from stoker.images.augment import ImageFetcher
 from stoker.images.crops import CenterCrop, ModelCrop, PadCrop, RandomResizedCrop
 from stoker.images.decode import Unreadable
@@ -61,9 +60,10 @@ class DaliEngine:
         with suppress(StopIteration):
             while True:
                 [images], rows = pipeline.run(), fed.popleft().rows
+                labels, targets = rows_of.labels[rows], self.fetchers[split].targets
                 yield Batch(
                     image=torch.from_dlpack(images.as_tensor()).clone(),  # DALI reuses its buffer.
-                    label=torch.from_numpy(rows_of.labels[rows]),
+                    label=torch.from_numpy(labels if targets is None else targets[labels]),
                     index=torch.from_numpy(rows.astype(np.int64)),
                 )
 

@@ -2,24 +2,26 @@
 
 import io
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from stoker.errors import UserError, some_of
+from stoker.errors import UserError, library, some_of
 from stoker.extras.handles import Handle
-from stoker.extras.stores import found_in, library, only_store, stores_by_split
+from stoker.extras.stores import found_in, only_store, with_columns
 from stoker.images.decode import Unreadable, decode_file, reduced
 from stoker.images.sources import Found, Listing
-from stoker.labels import label_of_value
-from stoker.layout import Locations, split_named
 from stoker.loading.cache import fingerprint
 from stoker.loading.stages import stage
+from stoker.samples.labels import label_of_value
+from stoker.samples.layout import Form, Locations, files_by_split
+from stoker.samples.splitter import split_named
 
 CHUNK_CACHE_BYTES = 128_000_000  # Or a compressed chunk is unpacked again for each of its images.
+_FILES = Form("HDF5 file", lambda path: path.lower().endswith((".h5", ".hdf5")), joins_all=True)
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,8 @@ class Reader:
     labels: str = "labels"
 
     def __call__(self, locations: Locations) -> Found:
-        files = stores_by_split(
-            locations, lambda path: path.suffix.lower() in (".h5", ".hdf5"), "HDF5 file"
-        )
+        files = files_by_split(locations, _FILES)
+        labels = str(locations.sniffer.label_column or self.labels)
         splits: dict[str, Listing] = {}
         for split, paths in files.items():
             handle = Handle(only_store(paths, split), _open)
@@ -43,7 +44,11 @@ class Reader:
                 if split == "train" and "train" in found
                 else {split: found.get(split) or found.get("")}
             )
-            splits |= {name: self._listing(handle, key) for name, key in own.items() if name}
+            for name, key in own.items():
+                if name:
+                    column = partial(self._column, handle, key)
+                    listing = self._listing(handle, key, labels)
+                    splits |= with_columns(listing, name, column, locations, [*files, *own])
         return found_in(locations, splits, files["train"][0].parent)
 
     def _datasets(self, handle: Handle) -> dict[str, str]:
@@ -57,11 +62,14 @@ class Reader:
             if (split := split_named(name.replace(self.images, " ")))
         }
 
-    def _listing(self, handle: Handle, key: str | None) -> Listing:
+    def _column(self, handle: Handle, key: str | None, name: str) -> list[str]:
+        return list(self._listing(handle, key, name).labels or ())
+
+    def _listing(self, handle: Handle, key: str | None, labels_name: str) -> Listing:
         file, names = handle.get(), _names(handle)
         if key is None:
             raise _missing(handle, "images", self.images)
-        images, label_key = file[key], key.replace(self.images, self.labels)
+        images, label_key = file[key], key.replace(self.images, labels_name)
         is_encoded = images.ndim == 1 and images.dtype.kind == "O"
         is_pixels = images.dtype == np.uint8 and (
             images.ndim == 3 or (images.ndim == 4 and {1, 3} & {images.shape[1], images.shape[3]})

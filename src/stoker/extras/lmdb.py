@@ -1,20 +1,20 @@
 """Encoded images and their labels in an LMDB database. docs/stores.md gives the key layout."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stoker.errors import UserError, some_of
+from stoker.errors import UserError, library, some_of
 from stoker.extras.handles import Handle
-from stoker.extras.stores import found_in, library, only_store, stores_by_split
+from stoker.extras.stores import found_in, only_store, with_columns
 from stoker.images.decode import Unreadable, decode_file
 from stoker.images.sources import Found, Listing
-from stoker.layout import Locations
 from stoker.loading.cache import fingerprint
 from stoker.loading.stages import stage
+from stoker.samples.layout import Form, Locations, files_by_split
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,26 @@ class Reader:
         try:
             self.image_key % 0, self.label_key % 0
         except (TypeError, ValueError) as error:
-            raise UserError("data.reader's image_key and label_key each need one %d.") from error
+            raise UserError(
+                "Each key of an LMDB database needs one %d, as in label-%09d."
+            ) from error
 
     def __call__(self, locations: Locations) -> Found:
-        stores = stores_by_split(locations, _is_database, "LMDB database")
-        splits = {split: self._listing(only_store(paths, split)) for split, paths in stores.items()}
-        return found_in(locations, splits, stores["train"][0].parent)
+        stores, splits = files_by_split(locations, _DATABASES), dict[str, Listing]()
+        labelled = replace(self, label_key=str(locations.sniffer.label_column or self.label_key))
+        for split, paths in stores.items():
+            path = only_store(paths, split)
 
-    def _listing(self, path: Path) -> Listing:
-        handle = Handle(path / "data.mdb" if path.is_dir() else path, _open)
+            def column(key: str, path: Path = path) -> list[str]:
+                return list(replace(self, label_key=key).listing(path).labels or ())
+
+            splits |= with_columns(labelled.listing(path), split, column, locations, list(stores))
+        first = stores["train"][0]
+        return found_in(locations, splits, first.parents[first.name == "data.mdb"])
+
+    def listing(self, path: Path) -> Listing:
+        """A database's images, with the texts under `label_key`."""
+        handle = Handle(path, _open)
         with handle.get().begin() as reading:
             count = reading.get(self.count_key.encode(), b"")
             if not count.strip().isdigit():
@@ -99,8 +110,11 @@ class Database:
         return self.handle.changed
 
 
-def _is_database(path: Path) -> bool:
-    return (path / "data.mdb").is_file() if path.is_dir() else path.suffix in (".lmdb", ".mdb")
+def _is_database(path: str) -> bool:
+    return path.endswith((".lmdb", ".mdb")) and not path.endswith("lock.mdb")
+
+
+_DATABASES = Form("LMDB database", _is_database, joins_all=True)
 
 
 def _open(path: Path) -> Any:

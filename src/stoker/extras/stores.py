@@ -1,63 +1,51 @@
-"""What the stores of images share: finding their splits and class names."""
+"""What the stores of images share: finding their splits, their columns and their class names."""
 
-import importlib
 import os
-import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from stoker.classfile import named_classes
+import numpy as np
+
 from stoker.errors import UserError, some_of
 from stoker.images.sources import Found, Listing
-from stoker.labels import one_spelling, order_classes
-from stoker.layout import Locations, contents, split_named
+from stoker.samples.classfile import named_classes
+from stoker.samples.labels import one_spelling, order_classes
+from stoker.samples.layout import Locations
+from stoker.samples.left_out import LeftOut, Reason
+from stoker.samples.splitter import SPLITS, split_named
+
+Column = Callable[[str], list[str]]  # Reads a store's field, dataset or keys of that name.
 
 
-def library(name: str, extra: str) -> Any:
-    """An optional package, or an error that says which extra installs it."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise UserError(f'This needs {name}: python -m pip install -e ".[{extra}]"') from error
-
-
-def stores_by_split(
-    locations: Locations, is_store: Callable[[Path], bool], kind: str
-) -> dict[str, list[Path]]:
-    """The stores under each given path. Those in data.root go by the split in their names."""
-
-    def under(path: Path, depth: int = 2) -> list[Path]:
-        if is_store(path):
-            return [path]
-        inside = (
-            [Path(item) for part in contents(path) for item in part]
-            if depth and path.is_dir()
-            else []
-        )
-        return [store for item in inside for store in under(item, depth - 1)]
-
-    def stores(path: Path) -> list[Path]:
-        if found := [path] if path.is_file() else under(path):
-            return found
-        raise UserError(f"{path} holds no {kind}. Check the path, and the choice of data=.")
-
-    locations.dataset_name()
-    splits: dict[str, list[Path]] = {}
-    if root := locations.root:
-        for store in stores(root):
-            names = (re.sub(r"\.\w+$", "", part) for part in store.relative_to(root).parts)
-            splits.setdefault(next(filter(None, map(split_named, names)), ""), []).append(store)
-    unnamed = splits.pop("", [])
-    if unnamed and "train" in splits:
+def with_columns(
+    listing: Listing, split: str, column: Column, locations: Locations, stores: list[str]
+) -> dict[str, Listing]:
+    """A store's split, with its groups. With `data.split_column`, the splits that are in it."""
+    keys = locations.sniffer
+    if keys.group_column is not None and split != "test":
+        listing.group_column = str(keys.group_column)
+        listing.groups = column(listing.group_column)
+    if keys.split_column in (None, False) or split != "train":
+        return {split: listing}
+    marks = column(str(keys.split_column))
+    if odd := sorted({mark for mark in marks if not split_named(mark)}):
         raise UserError(
-            f"{some_of(unnamed, 3)} is named after no split. Name each, as in data.train=PATH."
+            f"In {listing.where}, the splits {some_of(odd, 5)} are not train, val or test."
         )
-    splits |= {"train": unnamed} if unnamed else {}
-    splits |= {split: stores(path) for split, path in locations.named.items()}
-    if "train" not in splits:
-        raise UserError(f"{root} has no training split. Name one with data.train=PATH.")
-    return {split: splits[split] for split in ("train", "val", "test") if split in splits}
+    splits = {}
+    for name in SPLITS:
+        rows = [row for row, mark in enumerate(marks) if split_named(mark) == name]
+        if name != "train" and name in stores:
+            for row in rows:
+                listing.left_out.add(listing.source.name(row), Reason.OTHER_SPLIT)
+            continue
+        labels, groups = (
+            own and [own[row] for row in rows] for own in (listing.labels, listing.groups)
+        )
+        splits[name] = replace(listing, rows=np.array(rows, np.int64), labels=labels, groups=groups)
+        splits[name].left_out = listing.left_out if name == "train" else LeftOut()
+    return splits
 
 
 def only_store(paths: list[Path], split: str) -> Path:
@@ -71,22 +59,22 @@ def only_store(paths: list[Path], split: str) -> Path:
 
 def found_in(locations: Locations, splits: dict[str, Listing], beside: Path) -> Found:
     """With the names from `classes.txt`, if that is in data.root or `beside` the stores."""
-    name = (
-        locations.dataset_name() if not locations.root or locations.root.exists() else beside.name
-    )
+    name = locations.dataset_name()
     for split, listing in splits.items():
         if split == "test" and set(listing.labels or ()) <= {"", "-1"} - set(
             splits["train"].labels or ()
         ):
             listing.labels = None
         elif listing.labels and "" in listing.labels:
-            sample = listing.source.name(listing.labels.index(""))
+            row = listing.labels.index("")
+            sample = listing.source.name(row if listing.rows is None else listing.rows[row])
             raise UserError(
                 f"{sample} has no label. Give it one, or check the keys of data.reader."
             )
     files = [folder / "classes.txt" for folder in (locations.root, beside) if folder]
     if not (class_file := next(filter(os.path.isfile, files), None)):
         return Found(name, splits)
+    locations.tree.take([class_file])
     labels = order_classes(splits["train"].labels or (), splits["train"].where, "Check the labels.")
     names = named_classes(labels, class_file, None, "remove that file")
     for listing in splits.values():

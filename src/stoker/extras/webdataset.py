@@ -5,76 +5,64 @@ import io
 import json
 import re
 import tarfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 
 from stoker.console import progress_bar
-from stoker.errors import UserError
+from stoker.errors import UserError, library
 from stoker.extras.handles import stamp
-from stoker.extras.stores import found_in, library, stores_by_split
+from stoker.extras.stores import found_in, with_columns
 from stoker.images.decode import SUFFIXES, Unreadable, decode_file
 from stoker.images.sources import Found, Listing
-from stoker.layout import Locations
 from stoker.loading import cache
 from stoker.loading.stages import stage
+from stoker.samples.layout import Form, Locations, files_by_split
 
 _SHARD = re.compile(r".*\.(tar(\.(gz|bz2|xz|zst))?|tgz)", re.IGNORECASE)
 _MAX_LABEL_BYTES = 1_000_000
+INDEX_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Reader:
     """`data=webdataset`: finds each split's shards, and indexes their samples."""
 
-    takes_patterns: ClassVar[bool] = True
-
     image: str | None = None  # The suffix of a sample's image, if it has several.
     label: str = "cls"  # The suffix of its label; `json:name` takes a field of its JSON.
 
     def __call__(self, locations: Locations) -> Found:
-        given = ({"train": locations.root} if locations.root else {}) | locations.named
-        patterns = {split: _matches(path) for split, path in given.items() if not path.exists()}
-        shards = patterns
-        if patterns.keys() != given.keys():  # Each pattern stands in as its first shard.
-            named = {
-                s: patterns[s][0] if s in patterns else path for s, path in locations.named.items()
-            }
-            root = (
-                patterns["train"][0]
-                if locations.root and not locations.root.exists()
-                else locations.root
+        shards, splits = files_by_split(locations, _SHARDS), dict[str, Listing]()
+        for split, paths in shards.items():
+            source = self._source(
+                paths, locations, str(locations.sniffer.label_column or self.label)
             )
-            plain = replace(locations, root=root, named=named)
-            shards = (
-                stores_by_split(plain, lambda path: bool(_SHARD.fullmatch(path.name)), "tar shards")
-                | patterns
-            )
-        if "train" not in shards:
-            locations.dataset_name()
-        splits = {split: self._listing(paths, locations) for split, paths in shards.items()}
+            where = f"{paths[0]} and the shards after it" if paths[1:] else str(paths[0])
+
+            def column(name: str, paths: list[Path] = paths) -> list[str]:
+                return self._source(paths, locations, name).labels()
+
+            listing = Listing(where, source, source.labels())
+            splits |= with_columns(listing, split, column, locations, list(shards))
         return found_in(locations, splits, shards["train"][0].parent)
 
-    def _listing(self, shards: list[Path], locations: Locations) -> Listing:
-        index = None
+    def _source(self, shards: list[Path], locations: Locations, label: str) -> "Shards":
+        """The shards' images, indexed along with the part or field that `label` names."""
+        reader, index = replace(self, label=label), None
         if locations.may_write:
             with suppress(cache.CacheUnavailable):  # Caching the pixels will say so.
-                folder = locations.cache_dir / cache.entry_name(
-                    "shards", shards[0], stamp(shards), cache.change_times(shards), self
-                )
-                index = cache.open_or_build(folder, lambda: self._index(shards), lambda: 0)
-        source = Shards(shards, index or cache.build_in_memory(self._index(shards), {}))
-        labels = [source.record(row)[4] for row in range(len(source))]
-        return Listing(
-            f"{shards[0]} and the shards after it" if shards[1:] else str(shards[0]), source, labels
-        )
+                versions = stamp(shards), cache.change_times(shards), reader, INDEX_VERSION
+                folder = locations.cache_dir / cache.entry_name("shards", shards[0], *versions)
+                index = cache.open_or_build(folder, lambda: reader.index(shards), lambda: 0)
+        return Shards(shards, index or cache.build_in_memory(reader.index(shards), {}))
 
-    def _index(self, shards: list[Path]) -> Iterator[np.ndarray]:
+    def index(self, shards: list[Path]) -> Iterator[np.ndarray]:
+        """For each sample: its shard, its image's place and name, and its label."""
         with progress_bar("indexing", len(shards), unit="shard") as bar:
             for number, shard in enumerate(shards):
                 for record in self._samples(shard):
@@ -105,8 +93,7 @@ class Reader:
                 raise UserError(
                     f"{shard} is cut off or damaged: {error}. Copy it again."
                 ) from error
-            for key, own in groupby(members, lambda member: _key_and_suffix(member.name)[0]):
-                parts = {_key_and_suffix(member.name)[1]: member for member in own}
+            for key, parts in _by_sample(members):
                 image = self._image(parts, f"{shard}, {key}")
                 yield (
                     image.offset_data,
@@ -130,6 +117,8 @@ class Reader:
 
     def _label(self, parts: dict[str, tarfile.TarInfo], file: io.BufferedReader, where: str) -> str:
         suffix, _, field = self.label.partition(":")
+        if not field and suffix not in parts and "json" in parts:  # A field needs no `json:`.
+            suffix, field = "json", suffix
         if suffix not in parts:
             return ""
         file.seek(parts[suffix].offset_data)
@@ -157,6 +146,9 @@ class Shards:
         """The shard's number, the image's offset, size and name, and the label."""
         return self.index[row].tobytes().decode(errors="surrogateescape").split("\0", 4)
 
+    def labels(self) -> list[str]:
+        return [self.record(row)[4] for row in range(len(self))]
+
     def name(self, row: int) -> str:
         shard, _, _, name, _ = self.record(row)
         return f"{self.paths[int(shard)]}/{name}"
@@ -180,11 +172,25 @@ class Shards:
         return cache.change_times(self.paths)
 
 
-def _key_and_suffix(name: str) -> tuple[str, str]:
-    """A sample's files share their path up to the first dot of the file name."""
-    folder, slash, base = name.rpartition("/")
-    stem, _, suffix = base.partition(".")
-    return folder + slash + stem, suffix.lower()
+def _by_sample(members: list[tarfile.TarInfo]) -> Iterator[tuple[str, dict[str, tarfile.TarInfo]]]:
+    """A sample's files share their path up to the first dot of the file name.
+
+    Names such as Roboflow's `1_jpg.rf.ab0.jpg` have dots of their own. There, it is the last dot.
+    """
+
+    def key(member: tarfile.TarInfo) -> str:
+        folder, slash, name = member.name.rpartition("/")
+        return folder + slash + name.partition(".")[0]
+
+    for start, group in groupby(members, key):
+        own = list(group)
+        stems = Counter(member.name.rpartition(".")[0] for member in own)
+        has_dots = start not in stems and min(stems.values()) > 1
+        samples: dict[str, dict[str, tarfile.TarInfo]] = {}
+        for member in own:
+            stem = member.name.rpartition(".")[0] if has_dots else start
+            samples.setdefault(stem, {})[member.name[len(stem) + 1 :].lower()] = member
+        yield from samples.items()
 
 
 def _matches(pattern: Path) -> list[Path]:
@@ -195,3 +201,8 @@ def _matches(pattern: Path) -> list[Path]:
             raise UserError(f"There is no shard {name}. Check the pattern {pattern}.")
         found += map(Path, paths)
     return found
+
+
+_SHARDS = Form(
+    "tar shards", lambda path: bool(_SHARD.fullmatch(path)), joins_all=True, expand=_matches
+)

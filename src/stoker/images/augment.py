@@ -10,8 +10,7 @@ from annotated_types import Ge, Le
 from stoker.errors import UserError
 from stoker.images import device
 from stoker.images.crops import CenterCrop, Crop, PadCrop, for_model
-from stoker.images.pixels import Pixels
-from stoker.images.splits import Split
+from stoker.images.pixels import Pixels, Split
 from stoker.loading.batch import Batch
 from stoker.loading.stages import stage
 
@@ -79,6 +78,7 @@ class ImageFetcher:
 
     split: Split
     transform: Transform
+    targets: np.ndarray | None = None  # Tags or values, of which a label is then a row.
 
     @property
     def suits_threads(self) -> bool:
@@ -88,9 +88,10 @@ class ImageFetcher:
         rng = np.random.default_rng(seed)
         with stage("augment"):
             images = self.transform(self.split.pixels, self.split.rows[rows], rng)
+        labels = self.split.labels[rows]
         batch = Batch(
             image=torch.from_numpy(images).permute(0, 3, 1, 2),
-            label=torch.from_numpy(self.split.labels[rows]),
+            label=torch.from_numpy(labels if self.targets is None else self.targets[labels]),
             index=torch.from_numpy(rows.astype(np.int64)),
         )
         batch.seed = seed

@@ -12,12 +12,13 @@ import numpy as np
 
 from stoker.console import log
 from stoker.errors import UserError
-from stoker.images.folders import read_folders
+from stoker.images.readers import read_folders
 from stoker.images.sample import generate_sample
 from stoker.images.sources import Arrays, Found, Listing
-from stoker.layout import Locations, contents
 from stoker.loading.cache import fingerprint
 from stoker.loading.download import Unreachable, download
+from stoker.samples.layout import Locations
+from stoker.samples.tree import contents
 
 _HOME = "https://www.cs.toronto.edu/~kriz"
 DOWNLOADS = {

@@ -1,39 +1,41 @@
-"""Image classification data: reader -> cache -> splits -> plans and fetchers -> loaders."""
+"""Image classification data: reader -> manifest -> cache -> splits -> plans and fetchers."""
 
 import copy
 import math
 import os
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
 from itertools import chain
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from annotated_types import Ge, Gt, Lt
+from annotated_types import Ge, Gt
 
 from stoker.console import log
-from stoker.errors import SampleError, UserError, some_of
+from stoker.errors import SampleError, UserError
 from stoker.images.augment import Augment, ImageFetcher
 from stoker.images.crops import SMALL, Crop, Size
-from stoker.images.decode import is_image
+from stoker.images.decode import SUFFIXES, suffix_of
 from stoker.images.device import ModelInputs, normalize
-from stoker.images.folders import images_under, read_alone, read_folders
-from stoker.images.lists import ListReader
-from stoker.images.pixels import Pixels
+from stoker.images.listed import samples_of, shared_sources
+from stoker.images.pixels import Pixels, Split
+from stoker.images.readers import read_folders, read_new
 from stoker.images.sources import Files, Found, Listing, change_times_of
-from stoker.images.splits import Split, find_classes, number_labels
-from stoker.layout import Locations
 from stoker.loading.balance import long_tail
-from stoker.loading.cache import CacheMode, CacheUnavailable, cache_folder, fingerprint
-from stoker.loading.data import Data, DataSummary, Trained, no_labels, report_faults
-from stoker.loading.host import Host, node_cores
+from stoker.loading.cache import CacheUnavailable, fingerprint
+from stoker.loading.data import DataSummary, InputRow, Trained, no_labels
+from stoker.loading.host import node_cores
 from stoker.loading.loader import Loader
-from stoker.loading.plan import Plan, Sampler, Sequential, hold_out
-from stoker.loading.settings import LoaderRequest
-from stoker.paths import data_path, pattern_path, refuse_inside_data
+from stoker.loading.plan import Plan, Sequential
+from stoker.loading.sample_data import TableData
+from stoker.paths import data_path
+from stoker.samples.columns import Choice
+from stoker.samples.layout import Locations
+from stoker.samples.left_out import LeftOut, Reason, report_faults
+from stoker.samples.manifest import Manifest, refuse_lost_classes
 
 
-class ImageData(Data):
+class ImageData(TableData):
     """Labelled images: found by `reader`, decoded once into the cache, split, and cropped.
 
     The arguments are the `data.*` keys. To add a kind of image data, write a reader.
@@ -46,116 +48,92 @@ class ImageData(Data):
         self,
         *,
         augment: Augment,
-        sampler: Sampler,
-        loader: LoaderRequest,
         inputs: ModelInputs,
         reader: Callable[[Locations], Found] = read_folders,
-        root: str | None = None,
-        train: str | None = None,
-        val: str | None = None,
-        test: str | None = None,
-        val_share: Annotated[float, Ge(0), Lt(1)] = 0.1,
+        image_dir: str | None = None,
+        path_column: Choice = None,
         imbalance: Annotated[float, Ge(1)] | None = None,
         image_size: Size = 224,
         store_size: Size | Literal["auto"] | None = "auto",
         max_megapixels: Annotated[float, Gt(0)] = 120,
-        cache: CacheMode = "auto",
-        cache_dir: str | None = None,
         cache_disk_gb: Annotated[float, Gt(0)] | None = None,
         cache_ram_gb: Annotated[float, Gt(0)] | None = None,
-        on_error: Literal["raise", "skip"] = "raise",
-        seed: int = 0,
-        host: Host | None = None,
+        **shared: Any,
     ) -> None:
-        super().__init__(loader, sampler, seed, host, cache)
+        super().__init__(**shared)
         if not isinstance(inputs, ModelInputs):
             raise UserError(
                 "This model does not take images. Try model=timm or model=cifar_resnet."
             )
-        named = {"train": train, "val": val, "test": test}
-        find = pattern_path if getattr(reader, "takes_patterns", False) else data_path
-        self.locations = Locations(
-            root=None if root is None else find("data.root", root),
-            named={k: find(f"data.{k}", v) for k, v in named.items() if v is not None},
-            cache_dir=cache_folder(cache_dir),
-            may_write=cache != "none",
-        )
+        folder = None if image_dir is None else data_path("data.image_dir", str(image_dir))
+        self.locations = replace(self.with_keys(path_column=path_column), image_dir=folder)
         self.disk_budget, self.ram_budget = (
             (gb or math.inf) * 1e9 for gb in (cache_disk_gb, cache_ram_gb)
         )
-        if cache_ram_gb and cache == "auto":
+        if cache_ram_gb and shared.get("cache", "auto") == "auto":
             self.cache = "memory"
-        if cache != "none":
-            refuse_inside_data("data.cache_dir", self.locations.cache_dir, [root, *named.values()])
         self.reader, self.augment, self.inputs = reader, augment, inputs
         if isinstance(augment, Augment):
             self.augment = augment.for_model(inputs)
-        self.val_share, self.imbalance, self.on_error = val_share, imbalance, on_error
-        self.image_size, self.max_megapixels = image_size, max_megapixels
+        self.imbalance, self.image_size, self.max_megapixels = imbalance, image_size, max_megapixels
         self.store_size = round(image_size * 8 / 7) if store_size == "auto" else store_size
 
     def setup(self, stage: str | None = None) -> None:
-        if self.loaders:
-            return
-        self._set_up(self.reader(self.locations))
+        if not self.loaders:
+            self._set_up(self.reader(self.with_keys()))
 
     def setup_from_file(self, place: str, trained: Trained, labelled: bool) -> None:
-        path = data_path("input", place)
-        if path.is_dir() and labelled:
-            listing = read_alone(path, trained.classes)
-        elif path.is_dir():
-            listing = Listing(str(path), Files(images_under(path)), None)
-        elif is_image(str(path)):
-            listing = Listing(str(path), Files([str(path)]), None)
-        else:
-            lists = self.reader if isinstance(self.reader, ListReader) else ListReader()
-            listing = lists.read_one(path, labelled)
+        self.locations = replace(self.locations, root=data_path("input", place))
+        self.trained = trained
+        listing = read_new(self.locations, trained.label_numbers().keys(), labelled)
         if labelled and listing.labels is None:
             raise no_labels(place)
-        self._set_up(Found(path.name or place, {"test": listing}, trained.classes))
+        self._set_up(Found(self.locations.dataset_name() or place, {"test": listing}))
 
     def setup_from_memory(self, items: Any, trained: Trained) -> None:
         files = Files([str(data_path("input", os.fspath(item))) for item in items])
-        self.on_error = "raise"  # Or the results would not line up with the items.
-        listing = Listing("the input", files, None)
-        self._set_up(Found("the input", {"test": listing}, trained.classes))
+        self.trained, self.on_error = trained, "raise"  # Or the results would not line up.
+        self._set_up(Found("the input", {"test": Listing("the input", files, None)}))
 
     def _set_up(self, found: Found) -> None:
-        self.found, trains = found, "train" in found.splits
-        if self.on_error == "raise":
-            report_faults([line for listing in found.splits.values() for line in listing.bad_lines])
-        classes = find_classes(found) if trains else list(found.classes or ())
-        self.splits: dict[str, Split] = {}
-        for name, listing in found.splits.items():
-            labels = number_labels(listing, classes, name)
-            pixels = Pixels(listing.source, self.store_size, self.max_megapixels)
-            self.splits[name] = Split(pixels, np.arange(len(labels)), labels)
-            # The label arrays replace these lists, which forked workers would copy.
-            listing.labels = None if listing.labels is None else ()
+        self.found = found
+        listings = {s: own for s, own in found.splits.items() if len(own) or s == "train"}
+        sources = shared_sources(listings, None if self.cache == "none" else self.locations.tree)
+        left_out = self.unused_files(lambda path: suffix_of(path) in SUFFIXES)
+        for listing in found.splits.values():
+            left_out.extend(listing.left_out)
+            left_out.add_faults(listing.bad_lines)
+        parts, folder = samples_of(listings, sources, self.seen)
+        self.manifest = Manifest(parts, left_out, folder)
+        if self.on_error == "raise":  # Before the images are decoded, which takes long.
+            self.report_faults(left_out)
+        self.manifest.ignore(self.ignored | ({"-1"} if found.class_names else set()))
+        fixed = found.class_names or {name: name for name in found.classes or ()}
+        self.read_labels(lambda labels: fixed)
 
+        pixels = {
+            id(own): Pixels(own, self.store_size, self.max_megapixels)
+            for own, _ in sources.values()
+        }
+        self._images = {split: (pixels[id(own)], rows) for split, (own, rows) in sources.items()}
         cache_bytes = self._fill_cache()
-        skipped = self._drop_unreadable(classes)
-        if trains and "val" not in self.splits:
-            train = self.splits["train"]
-            kept, held = hold_out(train.labels, self.val_share, self.seed)
-            self.splits |= {"train": train.only(kept), "val": train.only(held)}
-        if trains and self.imbalance:
-            train = self.splits["train"]
-            self.splits["train"] = train.only(long_tail(train.labels, self.imbalance, self.seed))
-        self.splits = {name: split for name, split in self.splits.items() if len(split)}
-
+        self._drop_unreadable()
         self.summary = DataSummary(
             name=found.name,
-            classes=classes,
+            classes=self.targets.classes,
             cache=self.cache,
             cache_bytes=cache_bytes,
             cached_share=self.cached_share,
             is_sample=found.sample_note is not None,
             sample_note=found.sample_note,
-            skipped=len(skipped),
-            skipped_samples=skipped,
-            unlabelled=[name for name, listing in found.splits.items() if listing.labels is None],
         )
+        self.splits: dict[str, Split] = {}
+        for name, (source, rows, labels) in self.split().items():
+            own, places = self._images[source]
+            self.splits[name] = Split(own, rows if places is None else places[rows], labels)
+        if self.imbalance and "train" in self.splits:
+            train = self.splits["train"]
+            self.splits["train"] = train.only(long_tail(train.labels, self.imbalance, self.seed))
         self._serve_splits()
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
@@ -170,18 +148,23 @@ class ImageData(Data):
 
     def preprocessing(self) -> dict[str, Any]:
         sizes = {"image_size": self.image_size, "store_size": self.store_size}
-        return {"kind": "images", **sizes, **asdict(self.inputs)}
+        return {"kind": "images", **sizes, **asdict(self.inputs), **self.labels_for_checkpoint()}
 
     def fingerprint(self) -> str:
-        train = self.splits["train"]
-        return fingerprint(train.pixels.fingerprint, train.labels.tobytes())
+        listing, labels = self.found.splits["train"], self.splits["train"].labels.tobytes()
+        keys = self.keys_of("train")
+        if listing.is_list and keys is not None and not self.is_first_release:
+            return fingerprint(keys.tobytes(), labels)  # Its source may hold other images too.
+        return fingerprint(listing.source.fingerprint(), labels)
 
     def version(self) -> str:
         parts = (
             (split.pixels.fingerprint, change_times_of(split.pixels.source), split.labels.tobytes())
             for split in self.splits.values()
         )
-        return fingerprint(*chain.from_iterable(parts))
+        listed = [split.rows.tobytes() for split in self.splits.values()]
+        is_list = any(listing.is_list for listing in self.found.splits.values())
+        return fingerprint(*chain.from_iterable(parts), *(listed if is_list else ()))
 
     def plain_loader(self, split: str) -> Loader:
         rows = self.splits[split]
@@ -191,16 +174,33 @@ class ImageData(Data):
     def sample_name(self, split: str, row: int) -> str:
         return self.splits[split].name(row)
 
+    def input_rows(self, split: str) -> Iterator[InputRow]:
+        part, listed = self.manifest.parts[split], self.found.splits[split].input_rows
+        causes = {own.name: own.detail or own.reason for own in self.left_out.listed}
+        served = {row: at for at, row in enumerate(part.rows().tolist())}
+        names = map(part.name, range(len(part.codes)))
+        images = (
+            InputRow(n, served.get(row), {}, causes.get(n, "")) for row, n in enumerate(names)
+        )
+        for table, record in listed:
+            keys = table.keys_of(record)
+            if record.problem:
+                yield InputRow(record.text, None, keys, record.problem)
+            else:
+                yield next(images)._replace(keys=keys)
+        yield from images
+
     def on_sample_error(self, error: SampleError) -> None:
         """With no cache, a bad file shows up in mid-run. Find all the others before stopping."""
         log.warning(f"{error} Checking every image now.")
-        report_faults([text for faults in self._unreadable().values() for text in faults.values()])
+        report_faults(self._unreadable()[1].faults())
 
     def _serve_splits(self) -> None:
         plans, fetchers = {}, {}
         for name, split in self.splits.items():
             plans[name] = self.plan(name, split.labels)
-            fetchers[name] = ImageFetcher(split, self.augment.in_loader(name == "train"))
+            transform = self.augment.in_loader(name == "train")
+            fetchers[name] = ImageFetcher(split, transform, self.targets.table)
         is_small = max(self.image_size, self.store_size or math.inf) <= SMALL
         is_cached = self.cache != "none" and self.cached_share is None
         in_ram = is_cached and self.summary.cache_bytes < self.host.spare_ram
@@ -210,25 +210,28 @@ class ImageData(Data):
         self.serve(plans, fetchers, batch_bytes, small_batches=small_batches, holds_gil=holds_gil)
 
     def _fill_cache(self) -> int:
-        """Cache every split, settle which mode that came to, and return the cache's size."""
+        """Cache every source, settle which mode that came to, and return the cache's size."""
         if self.cache == "none":
             return 0
         left, threads = self.disk_budget, self._threads(node_cores())
+        pixels: list[Pixels] = []
         try:
-            for name, split in self.splits.items():
-                if len(split):
-                    where = self.found.splits[name].where
-                    split.pixels.fill_cache(self.locations.cache_dir, threads, where, left)
-                    left -= split.pixels.entry.nbytes if split.pixels.entry else 0
+            for split, (own, places) in self._images.items():
+                if len(own.source) and not any(own is other for other in pixels):
+                    pixels.append(own)
+                    # Lists have other names, and share the cache of the folder that they draw on.
+                    is_shared = places is not None and isinstance(own.source, Files)
+                    where = own.source.folder() if is_shared else self.found.splits[split].where  # type: ignore[attr-defined]
+                    own.fill_cache(self.cache_dir, threads, where, left)
+                    left -= own.entry.nbytes if own.entry else 0
         except CacheUnavailable as error:
             self.cache_failed(error, "Decoding in every epoch")
-        pixels = [split.pixels for split in self.splits.values()]
-        share = sum(own.cached for own in pixels) / sum(len(own.source) for own in pixels)
+        share = sum(own.cached for own in pixels) / max(1, sum(len(own.source) for own in pixels))
         if share < 1 and self.cache != "none":
             self.cached_share = share
             if left > 0.5 * self.disk_budget or left == math.inf:
                 log.warning(
-                    f"{self.locations.cache_dir} has room for {share:.0%} of the images, so the "
+                    f"{self.cache_dir} has room for {share:.0%} of the images, so the "
                     "rest are decoded in every epoch. See data.cache_dir and data.store_size."
                 )
         return self.settle_cache([own.entry for own in pixels if own.entry], self.ram_budget)
@@ -238,36 +241,31 @@ class ImageData(Data):
         workers = self.request.num_workers
         return max(cores, workers if isinstance(workers, int) else 0)
 
-    def _drop_unreadable(self, classes: list[str]) -> list[str]:
-        skipped = [line for listing in self.found.splits.values() for line in listing.bad_lines]
-        before = self._trained_classes()
+    def _drop_unreadable(self) -> None:
+        parts = self.manifest.parts
+        before = parts["train"].counts() if "train" in parts else {}
         # To check what is not cached would cost an extra epoch of decoding in every run.
-        for name, faults in self._unreadable(only_cached=self.on_error == "raise").items():
-            skipped += faults.values()
-            split = self.splits[name]
-            self.splits[name] = split.only(~np.isin(split.rows, list(faults)))
-        report_faults(skipped, skip=self.on_error == "skip")
-        if lost := before - self._trained_classes():
-            names = some_of(classes[label] for label in sorted(lost))
-            raise UserError(
-                f"No readable training image is left for {names}. "
-                "Replace the images, or remove the class."
-            )
-        return skipped
+        rows, faults = self._unreadable(only_cached=self.on_error == "raise")
+        for split, own in rows.items():
+            parts[split].leave_out(own)
+        self.manifest.left_out.extend(faults)
+        self.report_faults(self.manifest.left_out)
+        if before and self.targets.kind == "classes":
+            refuse_lost_classes(before, parts["train"])
 
-    def _trained_classes(self) -> set[int]:
-        return set(self.splits["train"].labels.tolist()) if "train" in self.splits else set()
-
-    def _unreadable(self, only_cached: bool = False) -> dict[str, dict[int, str]]:
-        """For each split that the reader found, a line about each row that gives no image."""
-        threads = self._threads(self.host.cores)
-        found = {
-            name: self.splits[name].pixels for name in self.found.splits if name in self.splits
-        }
-        return {
-            name: {
-                row: f"{pixels.source.name(row)}: {cause}"
-                for row, cause in pixels.unreadable(threads, only_cached).items()
-            }
-            for name, pixels in found.items()
-        }
+    def _unreadable(self, only_cached: bool = False) -> tuple[dict[str, list[int]], LeftOut]:
+        """Each declared split's rows that give no image, and why."""
+        threads, causes = self._threads(self.host.cores), dict[int, dict[int, str]]()
+        rows, faults = {}, LeftOut()
+        for split, part in self.manifest.parts.items():
+            pixels, places = self._images[split]
+            if id(pixels) not in causes:
+                causes[id(pixels)] = pixels.unreadable(threads, only_cached)
+            own = causes[id(pixels)]
+            used = part.rows() if own else np.empty(0, int)
+            places = used if places is None else places[used]
+            is_bad = np.isin(places, list(own))
+            rows[split] = used[is_bad].tolist()
+            for place in places[is_bad].tolist():
+                faults.add(pixels.source.name(place), Reason.UNREADABLE, own[place])
+        return rows, faults

@@ -8,7 +8,7 @@ from stoker.images.augment import Augment
 from stoker.images.crops import CenterCrop, ModelCrop, PadCrop, RandomResizedCrop
 from stoker.images.data import ImageData
 from stoker.images.device import ModelInputs
-from stoker.images.lists import ListReader
+from stoker.images.readers import read_lists
 from stoker.loading.plan import Shuffle
 from stoker.loading.standalone import Device, StandaloneLoader, make_data
 from stoker.paths import absolute
@@ -29,12 +29,10 @@ def image_loader(
     `augment` is `imagenet`, `cifar`, `none` or an `Augment`. Other keywords are the `data.*` and
     `loader.*` keys, and `seed`.
     """
-    of_lists = {key: settings.pop(key) for key in ListReader.KEYS if key in settings}
     source = root or settings.get("train")
-    if "reader" not in settings and (
-        of_lists or (source and absolute(os.fspath(source)).is_file())
-    ):
-        settings["reader"] = ListReader(**of_lists)
+    is_file = bool(source) and absolute(os.fspath(source or "")).is_file()
+    if is_file or settings.keys() & {"image_dir", "path_column", "label_column"}:
+        settings.setdefault("reader", read_lists)
     if isinstance(augment, str):
         augment = _named_augment(augment, image_size)
     defaults = {"batch_size": 32, "sampler": Shuffle(), "inputs": ModelInputs()}

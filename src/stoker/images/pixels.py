@@ -132,3 +132,22 @@ class Pixels:
         except Unreadable as error:
             return str(error)
         return None
+
+
+@dataclass(frozen=True)
+class Split:
+    """Row `i` of a split is image `rows[i]` of `pixels`, and has the label `labels[i]`."""
+
+    pixels: Pixels
+    rows: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def only(self, kept: np.ndarray) -> "Split":
+        return Split(self.pixels, self.rows[kept], self.labels[kept])
+
+    def name(self, index: int) -> str:
+        """The path of the image that a batch's `index` refers to."""
+        return self.pixels.source.name(self.rows[index])

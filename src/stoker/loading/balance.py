@@ -10,7 +10,8 @@ from annotated_types import Ge, Gt, Le
 from torch.utils.data import WeightedRandomSampler
 
 from stoker.errors import UserError
-from stoker.loading.plan import Purpose, rows_by_class, seed_for
+from stoker.samples.splitter import rows_by_class
+from stoker.seeds import Purpose, seed_for
 
 TORCH_LIMIT = 2**24  # The most samples that WeightedRandomSampler takes.
 

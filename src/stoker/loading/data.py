@@ -4,14 +4,14 @@ import math
 import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from itertools import count
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
 from stoker.console import log, size
 from stoker.errors import SampleError, UserError
-from stoker.labels import NO_LABEL
 from stoker.loading.batch import Batch
 from stoker.loading.cache import CacheMode, CacheUnavailable, Mappable
 from stoker.loading.host import Host, detect_host
@@ -19,8 +19,9 @@ from stoker.loading.loader import Engine, Loader, make_engine
 from stoker.loading.plan import Plan, Sampler, Schedule, Sequential
 from stoker.loading.settings import LoaderRequest, Preferences, Settings, Workload, resolve
 from stoker.loading.worker import Fetcher
-
-FAULTS_SHOWN = 50
+from stoker.samples.labels import NO_LABEL
+from stoker.samples.left_out import LeftOut
+from stoker.samples.manifest import Seen
 
 
 @dataclass
@@ -39,6 +40,9 @@ class DataSummary:
     skipped_samples: list[str] = field(default_factory=list)
     class_counts: list[int] = field(default_factory=list)  # In training; empty if unknown.
     unlabelled: list[str] = field(default_factory=list)  # Splits that cannot be scored.
+    targets: str | None = None  # `classes`, `tags` or `values`, if that is known.
+    left_out: dict[str, int] = field(default_factory=dict)  # Files and rows, by reason.
+    overlap: dict[str, int] = field(default_factory=dict)  # A split's samples that also train.
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,20 @@ class Trained:
     classes: list[str]
     preprocessing: dict[str, Any]
     facts: dict[str, Any]
+
+    def label_numbers(self) -> dict[str, int]:
+        """A label may be written as it was in training, or as the name that its class was given."""
+        by_name = {name: number for number, name in enumerate(self.classes)}
+        return by_name | self.preprocessing.get("label_numbers", {})
+
+
+class InputRow(NamedTuple):
+    """One row of what a model is given to predict on."""
+
+    name: str
+    row: int | None  # In the split that is served, or None if it is skipped.
+    keys: Mapping[str, object] = {}  # Such as its line and its id.
+    skipped: str = ""  # Why.
 
 
 class Data:
@@ -60,6 +78,7 @@ class Data:
     is_plain: ClassVar[bool] = False  # True where the loaders are a user's own DataLoaders.
     summary: DataSummary
     settings: Settings
+    seen: Seen | None = None  # Set before `setup`, where a stored run is resumed or scored.
 
     def __init__(
         self,
@@ -74,6 +93,8 @@ class Data:
         self.cache = loader.prefer.cache if cache == "auto" else cache
         self._may_skip_cache = cache == "auto"
         self.request, self.host = loader, host or detect_host()
+        self.left_out = LeftOut()
+        self.findings: dict[str, list[str]] = {}  # The warnings of each check of the manifest.
         self.plans: dict[str, Schedule] = {}
         self.loaders: dict[str, Loader] = {}
         self._engine: Engine | None = None
@@ -94,6 +115,11 @@ class Data:
     @property
     def classes(self) -> list[str]:
         return self.summary.classes
+
+    @property
+    def is_first_release(self) -> bool:
+        """Whether this goes on with a run of the first release, whose splits it then keeps."""
+        return self.seen is not None and self.seen.is_first_release
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
         """Finish a batch on its device. Under a Trainer, this is called after the transfer."""
@@ -150,6 +176,18 @@ class Data:
     def sample_name(self, split: str, row: int) -> str:
         """What to call a sample in a report."""
         return f"{split} sample {row}"
+
+    def input_rows(self, split: str) -> Iterator[InputRow]:
+        """Every row of new input, in order, the skipped ones too. It may go on past the last."""
+        return (InputRow(self.sample_name(split, row), row) for row in count())
+
+    def keys_of(self, split: str) -> np.ndarray | None:
+        """A hash of each of a split's samples, if they can be told apart."""
+        return None
+
+    def seen_in_training(self) -> Seen:
+        """For a checkpoint, which keeps its hold-out and knows what it was trained on."""
+        return Seen(is_first_release=self.is_first_release)
 
     def on_sample_error(self, error: SampleError) -> None:
         """A chance to raise a fuller error when a sample turns out to be unreadable."""
@@ -227,11 +265,13 @@ class Data:
 
     def share(self, split: str, rank: int, ranks: int) -> Loader:
         """A split's loader, which from now on gives this rank's part of every step."""
-        loader, count = self.loaders[split], self.summary.counts[split]
+        loader, samples = self.loaders[split], self.summary.counts[split]
         if ranks != loader.plan.ranks:
             loader.plan = self.plans[split] = replace(loader.plan, rank=rank, ranks=ranks)  # type: ignore[type-var]
-        if split == "train" and (count < ranks or not len(loader.plan)):
-            raise UserError(f"{count} training samples are too few for {ranks} devices. Use fewer.")
+        if split == "train" and (samples < ranks or not len(loader.plan)):
+            raise UserError(
+                f"{samples} training samples are too few for {ranks} devices. Use fewer."
+            )
         return loader
 
     def training_position(self) -> tuple[int, int] | None:
@@ -269,22 +309,3 @@ class Data:
 def no_labels(place: str) -> UserError:
     """The error for an input that is to be scored, and has no labels."""
     return UserError(f"{place} does not give each sample a label to score. Try task=predict.")
-
-
-def report_faults(faults: list[str], skip: bool = False, count: int | None = None) -> None:
-    """Refuse the samples that cannot be read, or warn. `count` is for a list that was cut short."""
-    if not faults:
-        return
-    count = count or len(faults)
-    samples = "1 sample" if count == 1 else f"{count:,} samples"
-    lines = [f"{samples} that cannot be read:", *faults[:FAULTS_SHOWN]]
-    if count > FAULTS_SHOWN:
-        log.debug("\n  ".join(["The unreadable samples:", *faults]))
-        lines.append(f"and {count - FAULTS_SHOWN:,} more; a run's log lists {len(faults):,}")
-    listed = "\n  ".join(lines)
-    if not skip:
-        raise UserError(
-            f"The data has {listed}\n"
-            "Mend or replace them, or pass data.on_error=skip to go on without them."
-        )
-    log.warning(f"Skipping {listed}")

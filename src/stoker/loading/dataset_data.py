@@ -11,16 +11,17 @@ from annotated_types import Ge, Lt
 from torch.utils.data import IterableDataset, Subset, default_collate
 
 from stoker.errors import UserError, some_of
-from stoker.labels import NO_LABEL
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import tensor_bytes
 from stoker.loading.data import Data, DataSummary
 from stoker.loading.datasets import BatchSamplerPlan, DatasetFetcher, TorchSampler
 from stoker.loading.host import Host
 from stoker.loading.pickling import is_defined_in_notebook
-from stoker.loading.plan import Schedule, hold_out
+from stoker.loading.plan import Schedule
 from stoker.loading.settings import LoaderRequest
 from stoker.loading.worker import fetch_here
+from stoker.samples.labels import NO_LABEL
+from stoker.samples.splitter import Splitter
 
 
 class DatasetData(Data):
@@ -36,6 +37,8 @@ class DatasetData(Data):
         test: Any = None,
         root: str | None = None,  # Only for the Datasets' own settings to refer to.
         val_share: Annotated[float, Ge(0), Lt(1)] = 0.1,
+        folds: Annotated[int, Ge(2)] | None = None,
+        fold: Annotated[int, Ge(0)] = 0,
         classes: Annotated[int, Ge(2)] | list[str | int] | None = None,
         collate_fn: Any = None,
         batch_sampler: Any = None,
@@ -45,7 +48,7 @@ class DatasetData(Data):
         super().__init__(loader, sampler, seed, host)
         given = {"train": train, "val": val, "test": test}
         self.datasets = {split: _checked(split, d) for split, d in given.items() if d is not None}
-        self.val_share, self.batch_sampler = val_share, batch_sampler
+        self.splitter, self.batch_sampler = Splitter(val_share, folds, fold, seed), batch_sampler
         self.collate = _named("collate_fn", collate_fn) or default_collate
         names = range(classes) if isinstance(classes, int) else classes or classes_of(train)
         note = getattr(train, "sample_note", None)
@@ -60,9 +63,11 @@ class DatasetData(Data):
         self._check_classes_agree()
         labels = labels_of(train, len(self.classes))
         parts = {split: (d, np.arange(len(d))) for split, d in self.datasets.items()}
+        if "val" in parts and self.splitter.folds:
+            raise UserError("data.val and data.folds both choose what validates. Remove one.")
         if "val" not in parts:
-            kept, held = hold_out(labels.clip(0), self.val_share, self.seed)
-            parts |= {"train": (train, kept), "val": (train, held)}
+            held = self.splitter.held(labels.clip(0))
+            parts |= {"train": (train, np.flatnonzero(~held)), "val": (train, np.flatnonzero(held))}
         fetchers = {s: DatasetFetcher(*p, self.collate) for s, p in parts.items() if len(p[1])}
 
         plans: dict[str, Schedule] = {}

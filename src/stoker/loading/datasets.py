@@ -11,9 +11,10 @@ import numpy as np
 from stoker.console import log
 from stoker.errors import UserError
 from stoker.loading.own_generators import albumentations_in, seed_transforms
-from stoker.loading.plan import Batches, Purpose, Run, Step, seed_for
+from stoker.loading.plan import Batches, Run, Step
 from stoker.loading.stages import stage
 from stoker.loading.worker import seeded_globals, working_on
+from stoker.seeds import Purpose, seed_for
 
 
 @dataclass(frozen=True)

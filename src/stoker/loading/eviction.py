@@ -18,7 +18,9 @@ import psutil
 
 VERSIONS_KEPT = 4  # Of one split: other sizes, other tokenizers, or the files before an edit.
 DAYS_KEPT = 30
-_OURS = re.compile(r"(images|labels|tokens|shards)-([0-9a-f]{8}-)?[0-9a-f]{32}(\+\d+|\.draft)?")
+_OURS = re.compile(
+    r"(images|labels|tokens|tokenizer|shards)-([0-9a-f]{8}-)?[0-9a-f]{32}(\+\d+|\.draft)?"
+)
 _DAY = 24 * 3600
 
 T = TypeVar("T")

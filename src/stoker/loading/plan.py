@@ -3,27 +3,13 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from stoker.seeds import Purpose, seed_for
+
 POOL_STEPS = 64  # Rows are sorted by length within this many steps, at most.
-
-
-class Purpose(IntEnum):
-    """Each use of the run's seed has its own stream, so no two uses, epochs or runs overlap."""
-
-    HOLD_OUT = 0
-    ORDER = 1
-    BATCH = 2
-    LONG_TAIL = 3
-    STEP = 4
-
-
-def seed_for(purpose: Purpose, seed: int, *position: int) -> np.random.SeedSequence:
-    """The seed of one use of randomness, at one position in a run."""
-    return np.random.SeedSequence(seed, spawn_key=(purpose, *position))
 
 
 class Sampler(Protocol):
@@ -163,19 +149,3 @@ def pool_steps(steps: int) -> int:
 def bucketed(lengths: np.ndarray, batch_size: int, rng: np.random.Generator) -> np.ndarray:
     """An order for whole batches of rows: each batch of like length, and the batches shuffled."""
     return rng.permutation(np.argsort(lengths, kind="stable").reshape(-1, batch_size)).ravel()
-
-
-def hold_out(labels: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Split rows into (kept, held out), class by class. Every class keeps at least one row."""
-    rng = np.random.default_rng(seed_for(Purpose.HOLD_OUT, seed))
-    held = np.zeros(len(labels), bool)
-    for rows in rows_by_class(labels):
-        if share > 0 and len(rows) > 1:
-            count = min(max(round(len(rows) * share), 1), len(rows) - 1)
-            held[rng.choice(rows, count, replace=False)] = True
-    return np.flatnonzero(~held), np.flatnonzero(held)
-
-
-def rows_by_class(labels: np.ndarray) -> list[np.ndarray]:
-    """For each class, the rows that have its label."""
-    return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from stoker.loading.cache import change_times, entry_name
+from stoker.loading.cache import change_times, entry_name, fingerprint
 from stoker.loading.plan import Shuffle
 from stoker.loading.standalone import Device, StandaloneLoader, make_data
 from stoker.paths import absolute
 from stoker.pretrained.tokenizers import choose_tokenizer, stored_tokenizer
+from stoker.samples.table import Record
 from stoker.text.bpe import scratch_inputs
 from stoker.text.data import TextData
-from stoker.text.table import Record
 from stoker.text.tokenizer import TextInputs, Tokenizer
 
 
@@ -36,25 +36,30 @@ def text_loader(
     """
     settings = {"batch_size": 32, "sampler": Shuffle(), **settings, "root": root}
     data: Any = make_data(TextData, device, settings, inputs=scratch_inputs())
-    if tokenizer != "text_scratch":
-        data.inputs = TextInputs(partial(_cached_tokenizer, data, os.fspath(tokenizer)))
+    data.inputs = TextInputs(partial(_cached_tokenizer, data, os.fspath(tokenizer)))
     return StandaloneLoader(data, split, device)
 
 
 def _cached_tokenizer(
     data: TextData, name: str, sample: Callable[[int], list[Record]], max_length: int | None
 ) -> Tokenizer:
-    """To import transformers takes seconds, so what it gives is kept in the cache."""
-    if not (files := _model_files(name)):  # It has yet to be downloaded.
-        return choose_tokenizer(name, sample, max_length)
+    """To import transformers or to learn a vocabulary takes seconds, so the result is cached."""
+    make: Callable[..., Tokenizer] = partial(choose_tokenizer, name)
+    made_from: object
+    if name == "text_scratch":
+        rows = data.selections["train"].rows
+        make, made_from = scratch_inputs().tokenizer, (data.version(), fingerprint(rows.tobytes()))
+    elif files := _model_files(name):
+        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        made_from = stamps, change_times(files), data.scans["train"].tables[0].columns.pair is None
+    else:  # It has yet to be downloaded.
+        return make(sample, max_length)
 
     def as_bytes() -> Iterator[np.ndarray]:
-        values = choose_tokenizer(name, sample, max_length).as_plain_values()
+        values = make(sample, max_length).as_plain_values()
         yield np.frombuffer(json.dumps(values).encode(), np.uint8)
 
-    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    has_pairs = sample(1)[0].pair is not None
-    key = entry_name("tokenizer", name, stamps, change_times(files), max_length, has_pairs)
+    key = entry_name("tokenizer", name, made_from, max_length)
     return stored_tokenizer(json.loads(data.store(key, as_bytes, 0, {}).values.tobytes()))
 
 

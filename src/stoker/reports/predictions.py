@@ -2,13 +2,15 @@
 
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import ExitStack
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from stoker.loading.data import InputRow
 from stoker.paths import write_whole
 from stoker.reports.tables import write_csv
 
@@ -17,7 +19,7 @@ class PredictionTable:
     """Takes batches of outputs in any order, and writes a row for each sample, in order."""
 
     def __init__(self, path: Path, files: ExitStack) -> None:
-        self.path, self.count, self._files = path, 0, files
+        self.path, self.count, self.skipped, self._files = path, 0, 0, files
         self._columns: dict[str, list[tuple[list[int], Any]]] = defaultdict(list)
         self._archive: zipfile.ZipFile | None = None
 
@@ -34,14 +36,25 @@ class PredictionTable:
                 cells = [self._cell(f"{name}/{r}", v) for r, v in zip(rows, values, strict=True)]
                 self._columns[name].append((rows, cells))
 
-    def write(self, name_of: Callable[[int], str]) -> None:
-        """`name_of` gives the first cell of a row."""
+    def write(self, inputs: Iterable[InputRow]) -> None:
+        """A line for each of `inputs`: its name, its outputs, its keys, and why it was skipped."""
         table = np.full((self.count, len(self._columns)), "", object)
         for number, batches in enumerate(self._columns.values()):
             for rows, cells in batches:
                 table[rows, number] = cells.tolist() if isinstance(cells, np.ndarray) else cells
-        named = ([name_of(row), *cells] for row, cells in enumerate(table))
-        write_csv(self.path, ["input", *self._columns], named)
+        lines = list(takewhile(lambda own: own.row is None or own.row < self.count, inputs))
+        self.skipped = sum(own.row is None for own in lines)
+        keys = [
+            *dict.fromkeys(key for own in lines for key in own.keys if key not in self._columns)
+        ]
+        nothing, last = [""] * len(self._columns), ["skipped"] if self.skipped else []
+
+        def line(own: InputRow) -> list[Any]:
+            outputs = nothing if own.row is None else table[own.row]
+            why = [str(own.skipped)] if last else []
+            return [own.name, *outputs, *(own.keys.get(key, "") for key in keys), *why]
+
+        write_csv(self.path, ["input", *self._columns, *keys, *last], map(line, lines))
 
     def _cell(self, key: str, value: Any) -> Any:
         if isinstance(value, dict):  # Such as a detector's boxes, labels and scores.

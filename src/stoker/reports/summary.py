@@ -54,7 +54,7 @@ def say_result(result: dict[str, Any], main_metrics: dict[str, float], why_no_be
     if "test" in data["unlabelled"]:
         say("", "The test split has no labels, so it has no score.")
     if data["skipped"]:
-        say("skipped", f"{data['skipped']:,} unreadable, listed in the log and in result.json")
+        say("skipped", f"{data['skipped']:,} unreadable, listed in left_out.csv")
     if text := result.get("text"):
         say(
             "tokens",

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from stoker.console import log, say
-from stoker.labels import is_heavily_imbalanced
 from stoker.loading.balance import Weighted
 from stoker.loading.data import Data
 from stoker.reports.classes import ClassReport
+from stoker.samples.labels import is_heavily_imbalanced
 from stoker.training.class_scores import size_groups
 
 

@@ -27,7 +27,7 @@ ABSOLUTE_KEYS = (*_DATA_PATHS, "class_file", "cache_dir")  # Of `data`, once a c
 # All that a task may replace in its folder. Logs are only added to.
 _RUN_FILES = """config.yaml provenance.json result.json metrics.csv metrics-new.csv curves.png
     classes.csv class_counts.png confusion.csv confusion.png mistakes.csv predictions.csv
-    predictions.npz batches.png""".split()  # noqa: SIM905
+    predictions.npz batches.png left_out.csv""".split()  # noqa: SIM905
 _SWEEP_FILES = ("multirun.yaml", "sweep.csv", "sweep.png")
 LOCK_WAIT_S = 15
 

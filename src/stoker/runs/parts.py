@@ -34,6 +34,7 @@ from stoker.images.device import suits_channels_last
 from stoker.loading.data import Data
 from stoker.loading.host import detect_host, usable_cores
 from stoker.loading.worker import seeded_globals
+from stoker.samples.manifest import Seen
 from stoker.training.devices import device_type, first_device
 from stoker.training.optimizers import TorchOptim
 from stoker.training.plain_data import PlainData
@@ -117,11 +118,16 @@ def is_plain_data(cfg: DictConfig) -> bool:
 
 
 def make_datamodule(
-    cfg: DictConfig, inputs: Any = None, trainer: Trainer | None = None, stage: str = "fit"
+    cfg: DictConfig,
+    inputs: Any = None,
+    trainer: Trainer | None = None,
+    stage: str = "fit",
+    seen: Seen | None = None,
 ) -> Any:
     """The data, set up. `inputs` from a checkpoint replace the config's, which may need a download.
 
-    `trainer` and `stage` are what an ordinary LightningDataModule sees in its `setup`.
+    `trainer` and `stage` are what an ordinary LightningDataModule sees in its `setup`. `seen` is
+    what a stored run has recorded of its samples.
     """
     data: Data
     if is_plain_data(cfg):
@@ -135,6 +141,7 @@ def make_datamodule(
         data.setup(stage)
     else:
         data = build_data(cfg, inputs)
+        data.seen = seen
         _suit_own_network(cfg, data)
         data.setup()
     for warning in data.settings.warnings:
@@ -161,6 +168,12 @@ def make_network(cfg: DictConfig, data: Data | None) -> nn.Module | None:
     """That of `model`, or None if the module builds its own."""
     if "network" not in wanted_by(cfg, "module"):
         return None
+    if data and data.summary.targets in ("tags", "values") and data.data_option != "arrays":
+        raise UserError(
+            f"This data has {data.summary.targets}, and the built-in networks for images and texts "
+            "learn one class a sample. Pass data.targets=classes with one data.label_column, or "
+            "use a module of your own that builds its network."
+        )
     return build(cfg, "model", data.model_facts() if data else {})
 
 

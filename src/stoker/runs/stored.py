@@ -25,6 +25,7 @@ from stoker.paths import data_path
 from stoker.private import COMPILED_PREFIX
 from stoker.runs.parts import build, build_module, wanted_by
 from stoker.runs.weights import load_weights
+from stoker.samples.manifest import Seen
 from stoker.training.saving import FORMAT_VERSION
 
 _IN_YAML = re.compile(rf"""(?:{"|".join(NAMES_CODE)}): *["']?([\w.]+)""")
@@ -119,6 +120,12 @@ class StoredRun:
         """What a data module needs to read new input as the training data was read."""
         return Trained(self.classes, self.preprocessing, self.facts())
 
+    def seen(self) -> Seen:
+        """Which samples the run trained on and held out, as far as it has recorded that."""
+        stored = self.checkpoint.get("samples", {"is_first_release": True})
+        keys = {k: v.numpy().view("uint64") for k, v in stored.items() if torch.is_tensor(v)}
+        return Seen(**stored | keys)
+
     def empty_network(self, model: dict[str, Any], facts: dict[str, Any]) -> nn.Module:
         """The network of these settings, with nothing downloaded for it."""
         model = model | ({"pretrained": False} if "pretrained" in model else {})
@@ -170,6 +177,14 @@ class StoredRun:
         return node
 
 
+def storable_samples(seen: Seen) -> dict[str, Any]:
+    """What `StoredRun.seen` reads. A checkpoint may hold tensors, and no arrays."""
+    keys = {"trained": seen.trained, "held": seen.held}
+    return vars(seen) | {
+        k: torch.from_numpy(v.view("int64")) for k, v in keys.items() if v is not None
+    }
+
+
 def _in_current_format(run: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's `run`, with today's keys and with today's names in its config."""
     if run["format_version"] == 1:
@@ -181,6 +196,8 @@ def _in_current_format(run: dict[str, Any]) -> dict[str, Any]:
             "network_suffices": True,
             "resume_requirements": run.get("course", {}),
         }
+        if kind == "text":  # Its fingerprint was one of the reader of that release.
+            run["resume_requirements"].pop("data", None)
     return run | {"config": upgraded(run["config"])}
 
 

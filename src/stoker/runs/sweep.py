@@ -180,7 +180,10 @@ def _save(folder: Path, job: dict[str, Any]) -> None:
 
 def _key(config: dict[str, Any]) -> str:
     """What a job is, however it was typed and wherever it runs."""
-    return _digest(upgraded(config) | {"overrides": None, "run_dir": None})
+    config = upgraded(config) | {"overrides": None, "run_dir": None}
+    # A key that a later release has added does not make another job, while it is not set.
+    data = {k: v for k, v in config.get("data", {}).items() if v not in (None, "auto")}
+    return _digest(config | {"data": data | {"fold": data.get("fold", 0)}})
 
 
 def _keys_of(job: dict[str, Any]) -> set[str]:

@@ -30,6 +30,7 @@ from stoker.project import PACKAGE
 from stoker.reports.advice import verdict
 from stoker.reports.curves import plot_curves
 from stoker.reports.files import write_reports
+from stoker.reports.left_out import write_left_out
 from stoker.reports.summary import say_data, say_loader, say_result
 from stoker.runs import parts
 from stoker.runs.best import recall_best
@@ -37,7 +38,7 @@ from stoker.runs.classes import class_report, say_balance
 from stoker.runs.folder import last_checkpoint, read_result, save_config, save_finished, storable
 from stoker.runs.rendezvous import setting_up_together
 from stoker.runs.resume import check_resume_requirements
-from stoker.runs.stored import StoredRun
+from stoker.runs.stored import StoredRun, storable_samples
 from stoker.runs.weights import load_weights
 from stoker.training.batch_norm import refuse_without_gpus
 from stoker.training.checkpoints import Checkpoints
@@ -124,8 +125,11 @@ class TrainingRun:
             trainer.strategy.connect(self._early_module)
         with setting_up_together():
             inputs = self._source.inputs() if self._source else None
-            self.data = data = parts.make_datamodule(cfg, inputs, trainer)
+            seen = self._source.seen() if self._source and self.last_checkpoint else None
+            self.data = data = parts.make_datamodule(cfg, inputs, trainer, seen=seen)
         self._cleanup.enter_context(closing(data))
+        self._provenance.samples = storable_samples(data.seen_in_training())
+        write_left_out(data.left_out, self.run_dir)
         self._result = parts.describe(data, self.run_dir)  # Now, as the files may change later.
         say_data(self._result["data"])
         say_loader(data.settings)
@@ -231,6 +235,7 @@ class TrainingRun:
         data, trainer = self.data, self.trainer
         return {
             "classes": data.classes,
+            "hold-out": self._provenance.samples["held_by"],
             "number of training samples": data.summary.counts["train"],
             "batch size": data.request.batch_size,
             "number of devices": trainer.world_size,

@@ -6,14 +6,15 @@ from typing import Any
 from lightning.pytorch import LightningDataModule, Trainer
 from omegaconf import DictConfig, OmegaConf
 
-from stoker.annotations import class_made_by
+from stoker.annotations import class_made_by, parameters_of
+from stoker.config.check import locate
 from stoker.config.compose import compose
 from stoker.config.plain import escaped, from_plain, to_plain
 from stoker.errors import UserError, some_of
 from stoker.runs import parts
 from stoker.runs.stored import StoredRun
 
-_ARRAY_FILES = (".npy", ".npz", ".pt", ".pth")
+_ARRAY_FILES = (".npy", ".npz", ".pt", ".pth", "-ubyte", "-ubyte.gz")
 
 
 def data_for_input(stored: StoredRun, cfg: DictConfig) -> Any:
@@ -27,6 +28,9 @@ def data_for_input(stored: StoredRun, cfg: DictConfig) -> Any:
     fixed = dict.fromkeys(("root", "train", "val", "test", "cache_ram_gb"))
     fixed |= {"cache": "none", "sampler": {"_target_": "stoker.loading.plan.Sequential"}}
     fixed |= {key: stored.preprocessing.get(key) for key in ("image_size", "store_size")}
+    fixed |= {"group_column": None, "folds": None, "fold": 0}
+    if data.get("ignore_labels") is None:  # What training ignored is no class of this model.
+        fixed["ignore_labels"] = stored.run["config"]["data"].get("ignore_labels")
     if "augment" in data:
         crop = stored.node("data", "augment", "val")
         fixed["augment"] = {"_target_": "stoker.images.augment.Augment", "train": crop, "val": crop}
@@ -42,6 +46,7 @@ def read_input(stored: StoredRun, cfg: DictConfig, place: str, labelled: bool) -
             "its own files. In place of input=, set that data module's keys, as in data.KEY=PATH."
         )
     data = data_for_input(stored, cfg)
+    data.seen = stored.seen()
     data.setup_from_file(place, stored.trained(), labelled)
     return data
 
@@ -58,7 +63,8 @@ def own_data_config(stored: StoredRun, cfg: DictConfig) -> DictConfig:
         own = stored.node("data")
         # Where to download from and where to write are never for a checkpoint to say.
         own |= {key: None for key in ("url", "md5", "cache_dir") if key in own}
-        own |= {k: v for k, v in now["data"].items() if f"data.{k}" in typed and k in own}
+        takes = parameters_of(locate("data", own["_target_"]))[0]
+        own |= {k: v for k, v in now["data"].items() if f"data.{k}" in typed and k in takes}
     return from_plain(now | {"data": own, "seed": stored.run["config"]["seed"]})
 
 
@@ -72,7 +78,8 @@ def has_dataloader(stored: StoredRun, cfg: DictConfig, split: str) -> bool:
 def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -> Any:
     """The run's own data, or the ordinary data module that the command names, set up."""
     try:
-        data = parts.make_datamodule(own_data_config(stored, cfg), stored.inputs(), trainer, stage)
+        own = own_data_config(stored, cfg)
+        data = parts.make_datamodule(own, stored.inputs(), trainer, stage, stored.seen())
     except UserError as error:
         if stored.run["is_plain_data"] or parts.is_plain_data(cfg):
             raise

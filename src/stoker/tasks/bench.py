@@ -14,6 +14,7 @@ from stoker.console import log, say
 from stoker.diagnosis.comparison import at_least, clearly_faster
 from stoker.diagnosis.trials import TrialRunner
 from stoker.loading.stages import stage, timed
+from stoker.reports.left_out import write_left_out
 from stoker.reports.summary import say_data, say_loader
 from stoker.runs.parts import describe, make_datamodule, make_trial_runner
 from stoker.training.resources import ResourceMonitor
@@ -29,6 +30,7 @@ def bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     """Time the three in turns, and name the bottleneck."""
     seconds, resources = cfg.task.seconds / (3 * ROUNDS + 1), ResourceMonitor()
     with closing(make_datamodule(cfg)) as datamodule:
+        write_left_out(datamodule.left_out, run_dir)
         result = describe(datamodule, run_dir)
         say_data(result["data"])
         say_loader(datamodule.settings)

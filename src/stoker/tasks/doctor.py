@@ -23,6 +23,7 @@ from stoker.loading.host import detect_host
 from stoker.loading.settings import Workload, resolve
 from stoker.reports.batches import plot_batches
 from stoker.reports.files import write_reports
+from stoker.reports.left_out import write_left_out
 from stoker.runs.parts import build, describe, make_datamodule, make_trial_runner
 from stoker.training.batches import targets_of
 from stoker.training.devices import cuda_fault, device_type, named_devices
@@ -57,6 +58,9 @@ def doctor(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     data = report.check("readable", make_datamodule, cfg)
     _check_host(report, cfg, data)
     if data:
+        write_left_out(data.left_out, run_dir)
+        for name in data.findings:
+            report.check(name, data_checks.of_manifest, data, name)
         with closing(data):
             checks: Any = dataloader_checks if data.is_plain else data_checks
             if identities := report.check("readable", checks.read_everything, data):

@@ -16,6 +16,7 @@ from stoker.console import log, say
 from stoker.errors import UserError
 from stoker.loading.data import Data
 from stoker.reports.files import write_reports
+from stoker.reports.left_out import write_left_out
 from stoker.reports.tables import write_csv
 from stoker.runs import parts
 from stoker.runs.classes import class_report
@@ -23,6 +24,7 @@ from stoker.runs.folder import save_finished
 from stoker.runs.rendezvous import setting_up_together
 from stoker.runs.stored import StoredRun, named_checkpoint
 from stoker.runs.unseen import has_dataloader, own_data, read_input
+from stoker.samples.splitter import is_among
 from stoker.training.mistakes import Mistake, Mistakes
 from stoker.training.trainer import make_trainer, quiet_lightning
 
@@ -49,13 +51,19 @@ def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         count = data.summary.counts[split]
         samples = "the samples" if count is None else f"{count:,} samples"
         say("data", f"{data.summary.name}: {samples} of its {split} split")
+        trained_on = _count_trained_on(stored, data, split)
         mistakes.enabled = hasattr(module, "latest_counts") and not data.is_plain
         metrics = _score(trainer, data, split)
     if not trainer.is_global_zero:
         return {}
 
     result = parts.describe(data, run_dir) | {"checkpoint": str(stored.path), "metrics": metrics}
-    say("result", ", ".join(f"{name} {score:.4f}" for name, score in metrics.items()))
+    result["trained_on"] = trained_on
+    caveat = (
+        f" (NOT held out: {trained_on:,} of these samples were trained on)" if trained_on else ""
+    )
+    say("result", ", ".join(f"{name} {score:.4f}" for name, score in metrics.items()) + caveat)
+    write_left_out(data.left_out, run_dir)
     if report := class_report(module, stored.classes, split, getattr(module, "latest_counts", {})):
         report = replace(report, drawn=[])  # This task has trained on nothing.
         result["per_class"] = report.per_class()
@@ -87,6 +95,34 @@ def _data(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> tuple[Any, st
         log.warning("There is no labelled test split. Validation chose this checkpoint.")
         return data, "val"
     raise UserError("The run has no labelled test or validation split. Name one with input=PATH.")
+
+
+def _count_trained_on(stored: StoredRun, data: Any, split: str) -> int | None:
+    """How many of a split's samples the checkpoint was trained on, or None if that is not known."""
+    trained, keys, is_own = stored.seen().trained, data.keys_of(split), "train" in data.loaders
+    before = stored.run["resume_requirements"].get("data")
+    has_changed = is_own and before is not None and before != data.fingerprint()
+    if has_changed:
+        log.warning("The training files were moved or changed since this checkpoint was saved.")
+    # If most of the run's own training samples are new to it, their keys say nothing.
+    is_lost = (
+        has_changed
+        and trained is not None
+        and is_among(data.keys_of("train"), trained).mean() < 0.5
+    )
+    if trained is None or keys is None or is_lost:
+        if not data.is_plain and (
+            has_changed or not is_own or (before is None and stored.preprocessing)
+        ):
+            log.warning("This checkpoint cannot tell whether it was trained on these samples.")
+        return None
+    if count := int(is_among(keys, trained).sum()):
+        example = data.sample_name(split, int(is_among(keys, trained).argmax()))[-100:]
+        log.warning(
+            f"The model was trained on {count:,} of these {len(keys):,} samples, such as "
+            f"{example!r}. The scores flatter it: name held-out data with input=PATH."
+        )
+    return count
 
 
 def _score(trainer: Trainer, data: Any, split: str) -> dict[str, float]:

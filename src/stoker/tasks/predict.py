@@ -1,7 +1,6 @@
 """`task=predict`: write what a checkpoint's module predicts for each sample."""
 
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from omegaconf import DictConfig
 
 from stoker.console import log, say
 from stoker.errors import UserError
+from stoker.reports.left_out import write_left_out
 from stoker.reports.predictions import PredictionTable
 from stoker.runs import parts
 from stoker.runs.predictor import Predictions, Predictor, predicting_trainer
@@ -39,8 +39,9 @@ def predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
                 del outputs["scores"]
                 outputs = {"label": labels, "score": scores, **outputs}
             table.add(rows, outputs)
-    table.write(partial(data.sample_name, split))
-    skipped = f"; {data.summary.skipped:,} skipped" if data.summary.skipped else ""
+    table.write(data.input_rows(split))
+    write_left_out(data.left_out, run_dir)
+    skipped = f"; {table.skipped:,} skipped" if table.skipped else ""
     say("saved", f"{table.path}: {table.count:,} predictions by {stored.path}{skipped}")
     return parts.describe(data, run_dir) | {
         "checkpoint": str(stored.path),

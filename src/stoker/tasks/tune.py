@@ -20,6 +20,7 @@ from stoker.loading.data import Data
 from stoker.loading.pickling import pickle_for_workers
 from stoker.loading.settings import LoaderRequest, Room, Settings, resolve
 from stoker.paths import absolute, reason, write_text
+from stoker.reports.left_out import write_left_out
 from stoker.reports.summary import say_data
 from stoker.runs.folder import refuse_inside_own_data
 from stoker.runs.parts import describe, is_plain_data, make_datamodule, make_trial_runner, wanted_by
@@ -49,6 +50,7 @@ def tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         )
 
     with closing(make_datamodule(cfg)) as data:
+        write_left_out(data.left_out, run_dir)
         say_data(describe(data, run_dir)["data"])
         runner, request = make_trial_runner(cfg, data), data.request
         started, seconds = time.monotonic(), cfg.task.seconds / TRIALS_IN_BUDGET

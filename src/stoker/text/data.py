@@ -1,38 +1,40 @@
-"""Text classification data: files -> scan -> tokenizer -> cached tokens -> plans -> loaders."""
+"""Text classification data: files -> scan -> manifest -> cached tokens -> plans -> loaders."""
 
 import copy
-import os
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from annotated_types import Ge, Lt
+from annotated_types import Ge
 
 from stoker.console import log
 from stoker.errors import UserError
-from stoker.labels import NO_LABEL
 from stoker.loading import cache as caching
-from stoker.loading.data import Data, DataSummary, Trained, report_faults
-from stoker.loading.host import Host, node_cores
-from stoker.loading.plan import Sampler, hold_out
-from stoker.loading.settings import LoaderRequest, Positive
-from stoker.paths import absolute, data_path, refuse_inside_data
+from stoker.loading.data import DataSummary, InputRow, Trained, no_labels
+from stoker.loading.host import node_cores
+from stoker.loading.sample_data import TableData
+from stoker.loading.settings import Positive
+from stoker.paths import data_path, pattern_path
+from stoker.samples.classfile import named_classes
+from stoker.samples.columns import Choice
+from stoker.samples.labels import NO_LABEL
+from stoker.samples.left_out import NO_ROWS
+from stoker.samples.manifest import Manifest
+from stoker.samples.table import Columns, Reader, Record, Table
+from stoker.samples.targets import Targets
+from stoker.samples.tree import CLASS_FILES
 from stoker.text import sample
 from stoker.text.collate import PadCollate
-from stoker.text.columns import Choice
-from stoker.text.corpus import Corpus, read_corpus
-from stoker.text.files import CLASS_FILES, find_files
-from stoker.text.new_texts import labels_in, records_of, tables_in
+from stoker.text.readers import read_new, read_texts
 from stoker.text.scan import PIECE_RECORDS, Scan
-from stoker.text.sniff import Sniffer
-from stoker.text.table import Record
 from stoker.text.tokenizer import TextInputs, Tokenizer
 from stoker.text.tokens import TextFetcher, token_rows, tokenise
 
 
-class TextData(Data):
+class TextData(TableData):
     """Labelled texts: read from tables, tokenised once into the cache, split, and padded.
 
     The arguments are the `data.*` keys.
@@ -43,124 +45,117 @@ class TextData(Data):
     def __init__(
         self,
         *,
-        sampler: Sampler,
-        loader: LoaderRequest,
         inputs: TextInputs,
-        root: str | None = None,
-        train: str | None = None,
-        val: str | None = None,
-        test: str | None = None,
-        val_share: Annotated[float, Ge(0), Lt(1)] = 0.1,
         text_column: Choice = None,
         pair_column: Choice = None,
-        label_column: Choice = None,
-        header: bool | None = None,
-        delimiter: str | None = None,
-        encoding: str | None = None,
         class_file: str | None = "auto",
         max_length: Annotated[int, Ge(8)] | None = None,
         padding: Literal["longest", "max_length"] = "longest",
         pad_multiple: Positive = 1,
         bucket: bool = True,
-        cache: caching.CacheMode = "auto",
-        cache_dir: str | None = None,
-        on_error: Literal["raise", "skip"] = "raise",
-        seed: int = 0,
-        host: Host | None = None,
+        **shared: Any,
     ) -> None:
-        super().__init__(loader, sampler, seed, host, cache)
+        super().__init__(**shared)
         if not isinstance(inputs, TextInputs):
             raise UserError(
                 "This model has no tokenizer. Pass model=transformer or model=text_scratch, or "
                 "give your own model the `inputs` that conf/model/text_scratch.yaml has."
             )
-        named = {"train": train, "val": val, "test": test}
-        self.root, self.named = root, {k: v for k, v in named.items() if v is not None}
-        self.cache_dir = caching.cache_folder(cache_dir)
-        if cache != "none":
-            refuse_inside_data("data.cache_dir", self.cache_dir, [root, *named.values()])
-        self.sniffer = Sniffer(text_column, pair_column, label_column, header, delimiter, encoding)
-        self.inputs, self.class_file = inputs, class_file
+        self.locations = self.with_keys(text_column=text_column, pair_column=pair_column)
+        self.inputs, self.class_file, self.bucket = inputs, class_file, bucket
         self.max_length, self.padding, self.pad_multiple = max_length, padding, pad_multiple
-        self.val_share, self.on_error, self.bucket = val_share, on_error, bucket
-        self.origins: dict[str, tuple[Scan, np.ndarray | None]] = {}  # A scan, and its rows.
-        self.seen = {"texts": 0, "truncated": 0, "real_tokens": 0, "tokens": 0}  # In training.
+        self.scans: dict[str, Scan] = {}  # Of each declared split.
+        self.tally = {"texts": 0, "truncated": 0, "real_tokens": 0, "tokens": 0}  # In training.
 
     def setup(self, stage: str | None = None) -> None:
         if self.loaders:
             return
-        corpus, numbers = self.read()
-        labels = {
-            split: np.array([numbers[name] for name in scan.names], np.int64)[scan.entry.values]
-            for split, scan in corpus.scans.items()
-            if len(scan)
-        }
-        # For each split: the scan that its texts are in, and which of that scan's rows they are.
-        parts = {split: (split, np.arange(len(labels[split]))) for split in labels}
-        in_training = np.ones(len(labels["train"]), bool)
-        if "val" not in parts:
-            kept, held = hold_out(labels["train"], self.val_share, self.seed)
-            parts |= {"train": ("train", kept), "val": ("train", held)}
-            in_training[held] = False
-
-        self.choose_tokenizer(corpus, lambda row: in_training[row])
+        self.read()
+        splits = self.split()
+        in_training = np.zeros(len(self.scans["train"]), bool)
+        in_training[splits["train"].rows] = True
+        self.choose_tokenizer(lambda row: in_training[row])
         # With a cache, one rank tokenises while the others wait.
         threads = self.host.cores if self.cache == "none" else node_cores()
         tokens = {
-            split: tokenise(corpus.scans[split], self.tokenizer, self.store, threads)
-            for split in labels
+            source: tokenise(self.scans[source], self.tokenizer, self.store, threads)
+            for source in self.manifest.parts
         }
         self.summary.cache_bytes = self.settle_cache(list(tokens.values()))
         self.summary.cache = self.cache
-        self._truncated_share = tokens["train"].notes["truncated"] / len(labels["train"])
-
-        parts = {split: part for split, part in parts.items() if len(part[1])}
-        self.origins = {split: (corpus.scans[of], rows) for split, (of, rows) in parts.items()}
-        self._serve_tokens({s: (tokens[of], labels[of], rows) for s, (of, rows) in parts.items()})
+        self._truncated_share = tokens["train"].notes["truncated"] / len(in_training)
+        self._serve_tokens(
+            {s: (tokens[of], rows, labels) for s, (of, rows, labels) in splits.items()}
+        )
 
     def setup_from_file(self, place: str, trained: Trained, labelled: bool) -> None:
-        scan = Scan(tables_in(place, self.sniffer, trained, labelled), self.store)
-        report_faults(scan.faults, self.on_error == "skip", scan.fault_count)
-        self.origins = {"test": (scan, None)}
-        faults = {"skipped": scan.fault_count, "skipped_samples": scan.faults}
-        self.summary = DataSummary(Path(place).name or place, trained.classes, **faults)  # type: ignore[arg-type]
-        self._serve_new(scan.pieces.read, len(scan.pieces), labels_in(scan, trained), trained)
+        self.trained, self.locations = (
+            trained,
+            replace(self.locations, root=pattern_path("input", place)),
+        )
+        known, keys = trained.preprocessing, self.locations.sniffer
+        like = None
+        if keys.text_column is keys.pair_column is keys.label_column is None:
+            like = Table(
+                Path(), "delimited", tuple(known["column_names"]), Columns(*known["columns"])
+            )
+        needs, labels = "maybe" if labelled else "nothing", trained.label_numbers().keys() - {""}
+        scan = read_new(self.with_keys(like=like, needs=needs, labels=labels), self.store)
+        for table in scan.tables:
+            if labelled and table.columns.label is None:
+                raise no_labels(place)
+            _check_pairs(trained, table.columns.pair is not None, str(table.path))
+        self._list({"test": scan})
+        self.summary = DataSummary(Path(place).name or place, trained.classes)
+        _, rows, numbers = self.split().get("test", ("", np.empty(0), np.empty(0)))
+        self._serve_new(scan.pieces.read, len(scan.pieces), rows, numbers, trained)
 
     def setup_from_memory(self, items: Any, trained: Trained) -> None:
-        records = records_of(items, trained)
+        records = _records_of(items, trained)
         pieces = [records[at : at + PIECE_RECORDS] for at in range(0, len(records), PIECE_RECORDS)]
         self.summary = DataSummary("the input", trained.classes)
-        self._serve_new(pieces.__getitem__, len(pieces), np.full(len(records), NO_LABEL), trained)
+        self.targets = Targets("classes", trained.classes, {})
+        rows, labels = np.arange(len(records)), np.full(len(records), NO_LABEL)
+        self._serve_new(pieces.__getitem__, len(pieces), rows, labels, trained)
 
-    def read(self) -> tuple[Corpus, dict[str, int]]:
-        """Scan the files and start the summary. Also returns the class number of each label."""
-        is_sample = self.root is None and not self.named
+    def read(self, limit: int | None = None) -> None:
+        """Scan the files, and start the manifest and the summary. A stream has a `limit`."""
+        is_sample = not self.locations.given()
         if is_sample:
             log.warning(sample.NOTE)
-        files = find_files(self._sample_folder() if is_sample else self.root, self.named)
-        corpus = read_corpus(files, self.sniffer, self.store)
-        faults = [fault for scan in corpus.scans.values() for fault in scan.faults]
-        fault_count = sum(scan.fault_count for scan in corpus.scans.values())
-        report_faults(faults, self.on_error == "skip", fault_count)
-        first = files["train"][0]
-        classes, numbers = corpus.number_labels(self._class_file(first), self.sniffer.encoding)
-        self.numbers = numbers
-        is_one_file = self.root is not None and os.path.isfile(absolute(self.root))
-        name = first.name.partition(".")[0] if is_one_file else self._folder(first).name
+            self.locations = replace(self.locations, root=self._sample_folder())
+        self._list(read_texts(self.with_keys(), self.store), limit)
         self.summary = DataSummary(
-            name="generated_requests" if is_sample else name,
-            classes=classes,
+            name="generated_requests" if is_sample else self.locations.dataset_name(),
+            classes=self.targets.classes,
             is_sample=is_sample,
             sample_note=sample.NOTE if is_sample else None,
-            skipped=fault_count,
-            skipped_samples=faults,
-            unlabelled=corpus.unlabelled,
         )
-        return corpus, numbers
 
-    def choose_tokenizer(self, corpus: Corpus, in_training: Callable[[int], Any]) -> None:
+    def _list(self, scans: dict[str, Scan], limit: int | None = None) -> None:
+        self.scans = {split: scan for split, scan in scans.items() if len(scan) or split == "train"}
+        class_file = None if self.trained else self._class_file()
+        self.locations.tree.take(filter(None, [class_file]))
+        parts = {split: scan.samples(limit) for split, scan in self.scans.items()}
+        self.manifest = manifest = Manifest(parts, self.unused_files(lambda path: False))
+        for scan in scans.values():
+            manifest.left_out.extend(scan.left_out)
+            manifest.doubts += scan.doubts
+        self.report_faults(manifest.left_out)
+        has_names = not (self.trained or self.is_first_release)
+        stored = scans["train"].tables[0].class_names() if has_names else {}
+        self.ignored |= {"-1"} if stored else set()  # It is Hugging Face's mark for no label.
+        manifest.ignore(self.ignored)
+        encoding, way_out = self.locations.sniffer.encoding, "pass data.class_file=null"
+        self.read_labels(
+            lambda labels: (
+                named_classes(labels, class_file, encoding, way_out) if class_file else stored
+            )
+        )
+
+    def choose_tokenizer(self, in_training: Callable[[int], Any]) -> None:
         def training_records(count: int) -> list[Record]:
-            spread = corpus.scans["train"].pieces.spread(count)
+            spread = self.scans["train"].pieces.spread(count)
             return [record for row, record in spread if in_training(row)]
 
         self._use_tokenizer(self.inputs.tokenizer(training_records, self.max_length))
@@ -199,33 +194,45 @@ class TextData(Data):
         return super().model_facts() | {"tokenizer": self.tokenizer}
 
     def preprocessing(self) -> dict[str, Any]:
-        table = self.origins["train"][0].tables[0]
+        table = self.scans["train"].tables[0]
         return {
             "kind": "text",
             "model": self.tokenizer.name,
             "tokenizer": self.tokenizer.as_plain_values(),
-            "label_numbers": self.numbers,
+            **self.labels_for_checkpoint(),
             "column_names": list(table.names),
             "columns": list(table.columns),
         }
 
     def fingerprint(self) -> str:
-        return self.origins["train"][0].key
+        return self.scans["train"].key
 
     def version(self) -> str:
-        return caching.fingerprint([scan.version for scan, _ in self.origins.values()])
+        return caching.fingerprint([scan.version for scan in self.scans.values()])
 
     def sample_name(self, split: str, row: int) -> str:
-        scan, rows = self.origins[split]
-        return scan.pieces.record(row if rows is None else rows[row]).shown()
+        source, rows, _ = self.selections[split]
+        return self.manifest.parts[source].name(rows[row])
+
+    def input_rows(self, split: str) -> Iterator[InputRow]:
+        tables, row = self.scans[split].tables, 0
+        for table in tables:
+            file = {"file": table.path.name} if tables[1:] else {}
+            with closing(Reader(table)) as reader:
+                for record in (own for own in reader.records if own.problem not in NO_ROWS):
+                    keys = file | table.keys_of(record)
+                    yield InputRow(
+                        record.shown(), None if record.problem else row, keys, record.problem or ""
+                    )
+                    row += not record.problem
 
     def count_tokens(self, batch: Any) -> None:
         """Note how much of a training batch is padding, and how many of its texts were cut."""
         mask = batch["attention_mask"].numpy()
-        self.seen["texts"] += len(mask)
-        self.seen["truncated"] += getattr(batch, "truncated", 0)
-        self.seen["real_tokens"] += int(mask.sum())
-        self.seen["tokens"] += mask.size
+        self.tally["texts"] += len(mask)
+        self.tally["truncated"] += getattr(batch, "truncated", 0)
+        self.tally["real_tokens"] += int(mask.sum())
+        self.tally["tokens"] += mask.size
 
     def truncated_share(self) -> float:
         return self._truncated_share
@@ -234,39 +241,71 @@ class TextData(Data):
         text = {
             "model": self.tokenizer.name,
             "max_length": self.tokenizer.max_length,
-            "real_token_share": self.seen["real_tokens"] / max(1, self.seen["tokens"]),
+            "real_token_share": self.tally["real_tokens"] / max(1, self.tally["tokens"]),
             "truncated_share": self.truncated_share(),
         }
         return {"text": text}
 
     def _serve_new(
-        self, read: Callable[[int], list[Record]], pieces: int, labels: np.ndarray, trained: Trained
+        self,
+        read: Callable[[int], list[Record]],
+        pieces: int,
+        rows: np.ndarray,
+        labels: np.ndarray,
+        trained: Trained,
     ) -> None:
         self._use_tokenizer(trained.facts["tokenizer"])
-        rows = token_rows(read, pieces, self.tokenizer, self.host.cores, {"truncated": 0})
-        test = caching.build_in_memory(rows, {}), labels, np.arange(len(labels))
-        self._serve_tokens({"test": test} if len(labels) else {})
+        tokens = token_rows(read, pieces, self.tokenizer, self.host.cores, {"truncated": 0})
+        test = caching.build_in_memory(tokens, {}), rows, labels
+        self._serve_tokens({"test": test} if len(rows) else {})
 
     def _serve_tokens(self, parts: dict[str, tuple[caching.Entry, np.ndarray, np.ndarray]]) -> None:
-        """Each split is some rows of a scan's tokens and labels."""
-        plans, fetchers, has_types = {}, {}, self.tokenizer.has_types
-        for split, (tokens, labels, rows) in parts.items():
-            own, lengths = labels[rows], tokens.shapes[rows, 0]
-            plans[split] = self.plan(split, own, lengths if self.bucket else None)
-            fetchers[split] = TextFetcher(tokens, rows, own, lengths, self.collate, has_types)
+        """Each split is some rows of a scan's tokens, and their labels."""
+        plans, fetchers = {}, {}
+        for split, (tokens, rows, labels) in parts.items():
+            lengths = tokens.shapes[rows, 0]
+            plans[split] = self.plan(split, labels, lengths if self.bucket else None)
+            fetchers[split] = TextFetcher(
+                tokens,
+                rows,
+                labels,
+                lengths,
+                self.collate,
+                self.tokenizer.has_types,
+                self.targets.table,
+            )
         self.serve(plans, fetchers, self.batch_bytes(), is_cheap=True)
 
-    def _sample_folder(self) -> str:
+    def _sample_folder(self) -> Path:
         with suppress(OSError):
-            return str(sample.write_sample(self.cache_dir))
-        return str(sample.write_sample(None))
+            return sample.write_sample(self.cache_dir)
+        return sample.write_sample(None)
 
-    def _class_file(self, train: Path) -> Path | None:
+    def _class_file(self) -> Path | None:
         if self.class_file != "auto":
             return data_path("data.class_file", self.class_file) if self.class_file else None
-        beside = (self._folder(train) / name for name in CLASS_FILES)
-        return next(filter(Path.is_file, beside), None)
+        root, first = self.locations.root, self.scans["train"].tables[0]
+        folder = root if root and root.is_dir() else first.path.parent
+        return next(filter(Path.is_file, (folder / name for name in CLASS_FILES)), None)
 
-    def _folder(self, train: Path) -> Path:
-        root = absolute(self.root or train.parent)
-        return root if os.path.isdir(root) else train.parent
+
+def _records_of(items: Any, trained: Trained) -> list[Record]:
+    """Texts, or pairs of texts, that were given in Python."""
+    records = []
+    for number, item in enumerate(items):
+        parts = list(item) if isinstance(item, list | tuple) else [item]
+        if not 0 < len(parts) <= 2 or not all(isinstance(p, str) and p.strip() for p in parts):
+            raise UserError(f"Input {number} is {item!r:.60}. Give a text, or a pair of texts.")
+        _check_pairs(trained, len(parts) == 2, f"Input {number}")
+        pair = parts[1].strip() if len(parts) == 2 else None
+        records.append(Record(number, parts[0].strip(), pair, ""))
+    return records
+
+
+def _check_pairs(trained: Trained, is_pair: bool, where: str) -> None:
+    if is_pair != (Columns(*trained.preprocessing["columns"]).pair is not None):
+        expected, given = ("single texts", "a pair") if is_pair else ("pairs", "a single text")
+        raise UserError(
+            f"{where} gives {given}, and this model was trained on {expected}. "
+            "In a table, name the columns with data.text_column and data.pair_column."
+        )

@@ -6,25 +6,28 @@ A piece is a few hundred records in a row. Workers read pieces independently of 
 import os
 import threading
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from stoker.console import progress_bar
 from stoker.errors import UserError
 from stoker.loading.cache import Entry, change_times, entry_name, fingerprint
 from stoker.loading.worker import working_on
-from stoker.text.table import NO_LABEL_PROBLEM, Reader, Record, Table
+from stoker.samples.left_out import LeftOut, Omission
+from stoker.samples.manifest import Samples, group_hashes
+from stoker.samples.table import Reader, Record, Table
 
-READER_VERSION = 2  # Raise this when a change to reading alters any record.
+READER_VERSION = 3  # Raise this when a change to reading alters any record.
 PIECE_RECORDS, PIECE_CHARACTERS = 512, 250_000
 MAX_CLASSES = 100_000
-MAX_LISTED_FAULTS = 1000
+MAX_LISTED = 100_000  # Of the rows that are left out. The rest are only counted.
 
 # Opens or builds a cache entry from (name, arrays, expected bytes, notes).
 Store = Callable[[str, Callable[[], Iterator[np.ndarray]], int, dict[str, Any]], Entry]
@@ -44,33 +47,59 @@ class Scan:
     """One pass over a split's tables: its labels, its faults, and where its pieces start."""
 
     def __init__(self, tables: list[Table], store: Store) -> None:
-        stats = [table.path.stat() for table in tables]
-        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
-        self.key = fingerprint(READER_VERSION, PIECE_RECORDS, tables, stamps)
-        self.version = fingerprint(self.key, change_times(table.path for table in tables))
-        self.file_bytes = sum(stat.st_size for stat in stats)
-        notes: dict[str, Any] = {"pieces": [], "faults": [], "fault_count": 0, "unlabelled": 0}
+        paths = [path for table in tables for path in table.paths()]
+        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, paths)]
+        self.key = fingerprint([*map(str, paths)], stamps)
+        self.version = fingerprint(
+            READER_VERSION, PIECE_RECORDS, tables, stamps, change_times(paths)
+        )
+        self.file_bytes = sum(size for size, _ in stamps)
+        notes: dict[str, Any] = {}
         entry = store(
             entry_name("labels", [(table.path, table.only) for table in tables], self.version),
             lambda: _scan(tables, notes),
-            self.file_bytes // 10,
+            self.file_bytes // 3,
             notes,
         )
-        self.entry, self.tables = entry, tables  # Each row's label, as a place in `names`.
-        self.counts: dict[str, int] = entry.notes["counts"]  # Of each label.
-        self.names = list(self.counts)
-        self.faults: list[str] = entry.notes["faults"]
-        self.fault_count: int = entry.notes["fault_count"]
-        self.unlabelled: int = entry.notes["unlabelled"]  # The faults that are a missing label.
-        self.pieces = Pieces(tables, [Piece(*piece) for piece in entry.notes["pieces"]])
+        self.tables, notes = tables, entry.notes
+        # For each row: its label as a place in `counts`, its key, and maybe its group.
+        self.columns = entry.values.view(np.uint64).reshape(-1, 2 + self._has_groups()).T
+        self.entry = entry
+        self.counts: dict[str, int] = notes["counts"]  # Of each label.
+        self.left_out = LeftOut(Counter(notes["left_out"]), [Omission(*o) for o in notes["listed"]])
+        self.doubts: list[str] = notes["doubts"]
+        self.pieces = Pieces(tables, [Piece(*piece) for piece in notes["pieces"]])
 
     def __len__(self) -> int:
-        return int(self.entry.offsets[-1])
+        return self.columns.shape[1]
+
+    def label_names(self) -> list[str]:
+        return list(self.counts)
 
     @property
     def where(self) -> str:
+        first = self.tables[0]
         more = f" and {len(self.tables) - 1:,} more files" if len(self.tables) > 1 else ""
-        return f"{self.tables[0].path}{more}"
+        return str(first.path.parent) if first.files else f"{first.path}{more}"
+
+    def samples(self, limit: int | None = None) -> Samples:
+        """Its part of the manifest, or with a `limit` the start of that."""
+        first, (codes, keys, *groups) = self.tables[0], self.columns[:, :limit]
+        samples = Samples(self.where, codes.view(np.int64), self.label_names(), self._text, keys)
+        if groups and first.columns.group is not None:
+            samples.groups, samples.group_column = groups[0], first.column_key(first.columns.group)
+        if first.files:
+            samples.labels_from = "folders"
+        elif first.dialect and first.dialect.delimiter == " ":
+            samples.labels_from = "first words"
+        samples.whole_counts = dict(self.counts) if limit else None
+        return samples
+
+    def _text(self, row: int) -> str:
+        return self.pieces.record(row).shown()
+
+    def _has_groups(self) -> bool:
+        return self.tables[0].columns.group is not None
 
 
 @dataclass
@@ -115,10 +144,10 @@ class Pieces:
 
     def spread(self, wanted: int) -> Iterator[tuple[int, Record]]:
         """About this many (row, record), from all over the split."""
-        count = min(len(self), max(16, wanted // PIECE_RECORDS))
-        for number in np.linspace(0, len(self) - 1, count).round().astype(int):
+        pieces = min(len(self), max(16, wanted // PIECE_RECORDS))
+        for number in np.linspace(0, len(self) - 1, pieces).round().astype(int):
             yield from enumerate(
-                self.read(number)[: -(-wanted // count)], self.pieces[number].first_row
+                self.read(number)[: -(-wanted // pieces)], self.pieces[number].first_row
             )
         self.close()
 
@@ -137,43 +166,52 @@ def _good(reader: Reader) -> Iterator[Record]:
 
 
 def _scan(tables: list[Table], notes: dict[str, Any]) -> Iterator[np.ndarray]:
-    codes: dict[str, int] = {}
-    notes["counts"], row = Counter(), 0
+    codes: dict[str, int] = defaultdict(count().__next__)
+    counts, left_out, row = Counter[str](), LeftOut(limit=MAX_LISTED), 0
+    notes |= {"pieces": [], "doubts": []}
     with progress_bar("reading", None, unit=" rows", unit_scale=True) as bar:
         for number, table in enumerate(tables):
             skip = 0
-            for position, labels in _labels_by_piece(table, notes):
-                notes["pieces"].append(Piece(number, position, skip, row, len(labels)))
-                yield np.array([codes.setdefault(label, len(codes)) for label in labels], np.int32)
-                skip, row = skip + len(labels), row + len(labels)
-                notes["counts"].update(labels)
-                bar.update(len(labels))
-                if len(codes) > MAX_CLASSES:
+            for position, records in _by_piece(table, left_out, notes["doubts"]):
+                notes["pieces"].append(Piece(number, position, skip, row, len(records)))
+                _, texts, pairs, labels, _, _, groups = zip(*records, strict=True)
+                shown = texts if pairs[0] is None else map(Record.shown, records)
+                keys = np.fromiter(map(xxh3_64_intdigest, map(str.encode, shown)), np.uint64)
+                columns = [np.fromiter(map(codes.__getitem__, labels), np.uint64), keys]
+                if tables[0].columns.group is not None:
+                    columns.append(group_hashes(groups, keys))
+                yield np.stack(columns, axis=1)
+                skip, row = skip + len(records), row + len(records)
+                counts.update(labels)
+                bar.update(len(records))
+                if len(codes) > MAX_CLASSES and table.targets in ("auto", "classes"):
                     raise UserError(
                         f"{table.path} has more than {MAX_CLASSES:,} different labels, such as "
-                        f"{labels[-1][:60]!r}. Choose the right column with data.label_column."
+                        f"{labels[-1][:60]!r}. Choose the right column with data.label_column, or "
+                        "pass data.targets=tags or values."
                     )
+    notes |= {"counts": counts, "left_out": left_out.counts, "listed": left_out.listed}
 
 
-def _labels_by_piece(table: Table, notes: dict[str, Any]) -> Iterator[tuple[int | None, list[str]]]:
+def _by_piece(
+    table: Table, left_out: LeftOut, doubts: list[str]
+) -> Iterator[tuple[int | None, list[Record]]]:
     can_seek = table.can_seek()
     position: int | None = 0 if can_seek else None
-    labels: list[str] = []
+    records: list[Record] = []
     characters = 0
     with closing(Reader(table)) as reader:
-        for line, text, pair, label, problem in reader.records:
-            if problem:
-                notes["fault_count"] += 1
-                notes["unlabelled"] += problem == NO_LABEL_PROBLEM
-                if len(notes["faults"]) < MAX_LISTED_FAULTS:
-                    notes["faults"].append(f"{table.where(line)}: {problem}")
+        for record in reader.records:
+            if record.problem:
+                left_out.add_row(table.where(record.line), record.problem)
                 continue
-            labels.append(label)
-            characters += len(text) + len(pair or "")
-            if len(labels) >= PIECE_RECORDS or characters >= PIECE_CHARACTERS:
+            records.append(record)
+            characters += len(record.text) + len(record.pair or "")
+            if len(records) >= PIECE_RECORDS or characters >= PIECE_CHARACTERS:
                 following = reader.position() if can_seek else None
                 if following or not can_seek:
-                    yield position, labels
-                    position, labels, characters = following, [], 0
-    if labels:
-        yield position, labels
+                    yield position, records
+                    position, records, characters = following, [], 0
+        doubts += reader.doubts()
+    if records:
+        yield position, records

@@ -7,6 +7,7 @@ stretch of it. Workers read and tokenise pieces, and a shuffle buffer mixes thei
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, count, groupby, islice, repeat
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,20 +16,21 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from stoker.loading.batch import Batch
+from stoker.loading.cache import Entry
 from stoker.loading.plan import (
     Batches,
-    Purpose,
     Run,
     Step,
     bucketed,
     pool_steps,
-    seed_for,
     shares_of,
     step_sizes,
 )
 from stoker.loading.stages import stage
+from stoker.samples.splitter import Splitter
+from stoker.seeds import Purpose, seed_for
 from stoker.text.collate import PadCollate
-from stoker.text.scan import Pieces, changed
+from stoker.text.scan import Piece, Pieces, changed
 from stoker.text.tokenizer import Tokenizer
 
 
@@ -42,32 +44,52 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Membership:
+    """Which of a scan's records are one split's. It looks at a piece at a time."""
+
+    scan: Entry  # For each record: its label's place among the scan's, its key and maybe its group.
+    ignored: tuple[int, ...] = ()
+    splitter: Splitter | None = None  # Given where validation is a share of training's records.
+    held: bool = False  # Whether this split is the share that is held out, or the rest.
+    unit: int | None = None  # The column whose equal values stay on one side, if any has to.
+
+    def of_piece(self, number: int, piece: Piece) -> np.ndarray:
+        """Whether each of the piece's records is in this split."""
+        columns, splitter = self.scan[number].T, self.splitter
+        is_used = ~np.isin(columns[0], self.ignored) if self.ignored else np.ones(piece.rows, bool)
+        if splitter is None:
+            return is_used
+        if self.unit is not None:
+            return is_used & (splitter.held_by_hash(columns[self.unit]) == self.held)
+        held = splitter.held_in_piece(number, piece.first_row, piece.rows)
+        return is_used & (held == self.held)
+
+
+@dataclass(frozen=True)
 class PieceFetcher:
-    """One split's records in a piece. A validation split may be a share of training's pieces."""
+    """One split's records in a piece."""
 
     suits_threads: ClassVar[bool] = True
 
     pieces: Pieces
+    members: Membership
     tokenizer: Tokenizer
     numbers: dict[str, int]  # The class of each label.
-    held_share: float = 0.0
-    held: bool = False  # Whether this split is the share that is held out, or the rest.
-    seed: int = 0
 
+    def places(self, number: int) -> np.ndarray:
+        """Where the split's records are in a piece."""
+        return np.flatnonzero(self.members.of_piece(number, self.pieces.pieces[number]))
+
+    @cached_property
     def counts(self) -> np.ndarray:
         """The split's records in each piece."""
-        sizes = np.array([piece.rows for piece in self.pieces.pieces])
-        held = np.diff(np.floor(np.cumsum([0, *sizes]) * self.held_share)).astype(np.int64)
-        return held if self.held else sizes - held
+        return np.array([len(self.places(number)) for number in range(len(self.pieces))])
 
     def __call__(self, rows: np.ndarray, seed: int) -> list[Sample]:
         number, start, stop = rows.tolist()
         with stage("read"):
             piece, records = self.pieces.pieces[number], self.pieces.read(number)
-        places = np.flatnonzero(
-            held_out(self.pieces, number, self.held_share, self.seed) == self.held
-        )
-        places = places[start:stop].tolist()
+        places = self.places(number)[start:stop].tolist()
         records = [records[place] for place in places]
         if any(record.label not in self.numbers for record in records):
             raise changed(self.pieces.tables[piece.table])
@@ -77,14 +99,6 @@ class PieceFetcher:
             Sample(tokens, self.numbers[record.label], piece.first_row + place, cut)
             for place, record, tokens, cut in zip(places, records, *encoded, strict=True)
         ]
-
-
-def held_out(pieces: Pieces, number: int, share: float, seed: int) -> np.ndarray:
-    """Which of a piece's records are held out for validation."""
-    piece = pieces.pieces[number]
-    held = int((piece.first_row + piece.rows) * share) - int(piece.first_row * share)
-    rng = np.random.default_rng(seed_for(Purpose.HOLD_OUT, seed, number))
-    return rng.permutation(piece.rows) < held
 
 
 @dataclass
@@ -171,7 +185,7 @@ class TextStream(IterableDataset):
             w * self.batch_size + sum(t) for w, t in map(self._batch_sizes, range(self.ranks))
         ]
         start, stop = sum(shares[: self.rank]), sum(shares[: self.rank + 1])
-        counts = self.fetcher.counts().tolist()
+        counts = self.fetcher.counts.tolist()
         for piece in self._piece_order(epoch):
             if max(start, 0) < min(stop, counts[piece]):
                 yield Step(np.array([piece, max(start, 0), stop]), 0)
@@ -188,7 +202,7 @@ class TextStream(IterableDataset):
 
     def _batch_sizes(self, rank: int) -> tuple[int, list[int]]:
         """A rank's number of whole batches in a pass, and the sizes of those after."""
-        total = int(self.fetcher.counts().sum())
+        total = int(self.fetcher.counts.sum())
         whole, tail = step_sizes(total, self.batch_size, self.ranks, self.train, self.drop_last)
         return whole, shares_of(tail, rank, self.ranks)
 

@@ -1,5 +1,6 @@
 """Texts that are too many to index: read and tokenised anew in each pass, in flat memory."""
 
+from bisect import bisect_right
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -11,9 +12,12 @@ from stoker.errors import UserError
 from stoker.loading.loader import Loader
 from stoker.loading.plan import Sequential, Shuffle
 from stoker.loading.settings import Positive
+from stoker.samples.manifest import Selection
 from stoker.text.data import TextData
 from stoker.text.scan import Scan
-from stoker.text.stream import PieceFetcher, TextStream, held_out
+from stoker.text.stream import Membership, PieceFetcher, TextStream
+
+CHECKED_ROWS = 200_000  # Repeats and overlap are looked for among the first so many of a split.
 
 
 class TextStreamData(TextData):
@@ -38,30 +42,33 @@ class TextStreamData(TextData):
     def setup(self, stage: str | None = None) -> None:
         if self.loaders:
             return
-        corpus, numbers = self.read()
-        pieces, share = corpus.scans["train"].pieces, 0 if "val" in corpus.scans else self.val_share
-        starts = np.array([piece.first_row for piece in pieces.pieces])
-        held = lru_cache(1)(lambda number: held_out(pieces, number, share, self.seed))
+        self.read(CHECKED_ROWS)
+        if self.targets.table is not None:
+            raise UserError("data=text_stream takes one class a text. Use data=text for this data.")
+        self.set_validation_aside()
+        members = self._members()
+        scan, starts = self.scans["train"], [p.first_row for p in self.scans["train"].pieces.pieces]
+        trained = lru_cache(1)(lambda n: members["train"][1].of_piece(n, scan.pieces.pieces[n]))
 
         def in_training(row: int) -> bool:
-            number = int(starts.searchsorted(row, "right")) - 1
-            return not held(number)[row - starts[number]]
+            number = bisect_right(starts, row) - 1
+            return trained(number)[row - starts[number]]
 
-        self.choose_tokenizer(corpus, in_training)
-        self._warn_if_sorted(corpus.scans["train"])
+        self.choose_tokenizer(in_training)
+        self._warn_if_sorted(scan)
         fetchers = {
-            split: PieceFetcher(scan.pieces, self.tokenizer, numbers)
-            for split, scan in corpus.scans.items()
+            split: PieceFetcher(
+                self.scans[source].pieces, own, self.tokenizer, self.targets.numbers
+            )
+            for split, (source, own) in members.items()
         }
-        if share:
-            fetchers["train"] = replace(fetchers["train"], held_share=share, seed=self.seed)
-            fetchers["val"] = replace(fetchers["train"], held=True)
+        self._sources = {split: source for split, (source, _) in members.items()}
+        self.account_for({s: self._first_rows(self._sources[s], f) for s, f in fetchers.items()})
 
         request = self.request
         for split, fetcher in fetchers.items():
             train = split == "train"
-            self.origins[split] = corpus.scans.get(split, corpus.scans["train"]), None
-            self.summary.counts[split] = int(fetcher.counts().sum())
+            self.summary.counts[split] = int(fetcher.counts.sum())
             if self.summary.counts[split]:
                 self.streams[split] = TextStream(
                     fetcher,
@@ -75,27 +82,54 @@ class TextStreamData(TextData):
                     steps_per_epoch=self.steps_per_epoch if train else None,
                 )
         self.summary.cache, self.summary.class_counts = "stream", [0] * len(self.classes)
-        for label, count in corpus.scans["train"].counts.items():
-            self.summary.class_counts[numbers[label]] += round(count * (1 - share))
+        counts = self.manifest.parts["train"].counts()
+        share = 1 if members["train"][1].splitter is None else 1 - self.splitter.share()
+        for label, count in counts.items():
+            self.summary.class_counts[self.targets.numbers[label]] += round(count * share)
         self.serve(self.streams, fetchers, self.batch_bytes())
 
     def plain_loader(self, split: str) -> Loader:
         stream = replace(self.streams[split], train=False, buffer=0, steps_per_epoch=None)
         return self._loader_without_processes(stream.in_order(), stream.fetcher)
 
+    def sample_name(self, split: str, row: int) -> str:
+        return self.manifest.parts[self._sources[split]].name(row)
+
     def truncated_share(self) -> float:
-        return self.seen["truncated"] / max(1, self.seen["texts"])
+        return self.tally["truncated"] / max(1, self.tally["texts"])
 
     def close(self, error: BaseException | None = None) -> None:
         for split in self.streams.keys() & self.plans.keys():
             self.plans[split].close()  # type: ignore[attr-defined]
         super().close(error)
 
+    def _members(self) -> dict[str, tuple[str, Membership]]:
+        """Each split's scan, and which of its records are that split's."""
+        members = {}
+        for split in self.manifest.parts:
+            scan = self.scans[split]
+            ignored = tuple(at for at, label in enumerate(scan.counts) if label in self.ignored)
+            members[split] = split, Membership(scan.entry, ignored)
+        if "val" not in members and self.splitter.share():
+            part = self.manifest.parts["train"]
+            assert part.keys is not None
+            has_repeats = not self.is_first_release and len(np.unique(part.keys)) < len(part.keys)
+            unit = 2 if self.is_grouped else 1 if has_repeats or self.splitter.folds else None
+            kept = replace(members["train"][1], splitter=self.splitter, unit=unit)
+            members |= {"train": ("train", kept), "val": ("train", replace(kept, held=True))}
+        return members
+
+    def _first_rows(self, source: str, fetcher: PieceFetcher) -> Selection:
+        """Those of a split's records that the manifest holds."""
+        pieces = [piece for piece in fetcher.pieces.pieces if piece.first_row < CHECKED_ROWS]
+        rows = np.concatenate([p.first_row + fetcher.places(n) for n, p in enumerate(pieces)])
+        return Selection(source, rows[rows < CHECKED_ROWS], np.empty(0))
+
     def _warn_if_sorted(self, scan: Scan) -> None:
         """Files that cannot be entered in the middle are mixed only by the buffer."""
-        first = scan.entry.values[: min(self.buffer, len(scan) // 2)]
+        first = scan.columns[0, : min(self.buffer, len(scan) // 2)]
         stuck = scan.pieces.pieces[0].position is None and len(scan) > 2 * self.buffer > 0
-        if stuck and len(set(first.tolist())) <= len(scan.names) // 2:
+        if stuck and len(set(first.tolist())) <= len(scan.counts) // 2:
             log.warning(
                 f"{scan.where} seems sorted by label, and a gzip or Parquet file is read in order. "
                 "Unpack it to plain text, shuffle it once, or raise data.shuffle_buffer."

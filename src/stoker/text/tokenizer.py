@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import tokenizers
 
-from stoker.text.table import Record
+from stoker.samples.table import Record
 
 TYPE_SHIFT = 24  # A token's type, which tells the texts of a pair apart, is stored above its id.
 

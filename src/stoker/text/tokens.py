@@ -13,9 +13,9 @@ from stoker.loading.batch import Batch
 from stoker.loading.cache import Entry, entry_name
 from stoker.loading.parallel import in_parallel
 from stoker.loading.stages import stage
+from stoker.samples.table import Record
 from stoker.text.collate import PadCollate
 from stoker.text.scan import Scan, Store
-from stoker.text.table import Record
 from stoker.text.tokenizer import Tokenizer
 
 
@@ -66,6 +66,7 @@ class TextFetcher:
     lengths: np.ndarray
     collate: PadCollate
     has_types: bool
+    targets: np.ndarray | None = None  # Tags or values, of which a label is then a row.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -75,6 +76,7 @@ class TextFetcher:
         lengths = self.lengths.take(rows)
         with stage("collate"):
             batch = self.collate.gather(self.tokens.values, starts, lengths, self.has_types)
-        batch["label"] = torch.from_numpy(self.labels.take(rows))
+        labels = self.labels.take(rows)
+        batch["label"] = torch.from_numpy(labels if self.targets is None else self.targets[labels])
         batch["index"] = torch.from_numpy(rows.astype(np.int64))
         return batch

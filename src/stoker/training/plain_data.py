@@ -15,7 +15,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, IterableDataset
 
 from stoker.errors import UserError
-from stoker.labels import NO_LABEL
 from stoker.loading.batch import samples_in, tensor_bytes
 from stoker.loading.data import Data, DataSummary
 from stoker.loading.dataset_data import classes_of, labels_of, sizes_in
@@ -24,6 +23,7 @@ from stoker.loading.plan import Sequential
 from stoker.loading.settings import LoaderRequest, Settings, Workload, resolve
 from stoker.loading.stages import stage
 from stoker.loading.worker import find_init_fn, seeded_globals
+from stoker.samples.labels import NO_LABEL
 
 UNKNOWN: Any = None  # The size of a split that has no length, or that has not been set up.
 

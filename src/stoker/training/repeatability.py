@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
-from stoker.loading.plan import Purpose, seed_for
+from stoker.seeds import Purpose, seed_for
 
 
 class StepSeeds(Callback):

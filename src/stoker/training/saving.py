@@ -71,8 +71,10 @@ class Provenance(Callback):
 
     def __init__(self) -> None:
         self.facts: dict[str, Any] = {}
+        self.samples: dict[str, Any] = {}
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         checkpoint["run"] = {"format_version": FORMAT_VERSION, **self.facts}
+        checkpoint["samples"] = self.samples

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from stoker import DataModule, ImageData
 from stoker.images.cifar import DOWNLOADS, read_cifar
-from stoker.images.lists import ListReader
+from stoker.images.readers import read_lists
 
 
 class ImageDataModule(ImageData, DataModule):
@@ -33,14 +33,9 @@ class ImageDataModule(ImageData, DataModule):
         return super().prepare_batch(batch, train)
 
 
-def image_list(
-    image_dir: str | None = None,
-    label_column: int | str | None = None,
-    encoding: str | None = None,
-    **shared: Any,
-) -> ImageDataModule:
-    """`data=image_list`: the same data module, with a reader of paths and labels."""
-    return ImageDataModule(reader=ListReader(image_dir, label_column, encoding), **shared)
+def image_list(**shared: Any) -> ImageDataModule:
+    """`data=image_list`: the same data module, with a reader of tables that list the images."""
+    return ImageDataModule(reader=read_lists, **shared)
 
 
 def cifar(

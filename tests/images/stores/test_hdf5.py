@@ -49,3 +49,16 @@ def test_floats_and_a_cut_off_file_are_refused(load, tmp_path):
         load(tmp_path / "a.h5", "data=hdf5")
     with pytest.raises(UserError, match=r"b\.h5 cannot be opened"):
         load(tmp_path / "b.h5", "data=hdf5")
+
+
+def test_other_datasets_give_the_groups_and_the_splits(load, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["images"], file["labels"], file["owner"] = (
+            PIXELS,
+            np.arange(10) % 2,
+            np.arange(10) // 2,
+        )
+        file["part"] = ["train"] * 8 + ["test"] * 2
+    data = load(tmp_path / "a.h5", "data=hdf5", "data.group_column=owner", "data.split_column=part")
+    first, second = data.splits["val"].rows.tolist()
+    assert data.splits["test"].rows.tolist() == [8, 9] and first // 2 == second // 2

@@ -1,4 +1,7 @@
 import gzip
+import io
+import json
+import tarfile
 
 import pytest
 
@@ -55,3 +58,21 @@ def test_a_compressed_shard_gets_advice(load, shards):
     path.with_suffix(".tar.gz").write_bytes(gzip.compress(path.read_bytes()))
     with pytest.raises(UserError, match=r"001\.tar\.gz is compressed.*gunzip"):
         load(shards, "data=webdataset")
+
+
+def test_names_with_dots_and_fields_for_groups_and_splits(load, pets, tmp_path):
+    with tarfile.open(tmp_path / "all.tar", "w") as tar:
+        for at, (path, name) in enumerate(samples_in(pets, "train")):
+            fields = {"kind": name, "owner": at % 9, "part": "test" if at < 4 else "train"}
+            for suffix, data in {
+                path.suffix: path.read_bytes(),
+                ".json": json.dumps(fields).encode(),
+            }.items():
+                member = tarfile.TarInfo(f"{at // 2}_jpg.rf.ab{at}{suffix}")
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+    keys = ("data.label_column=kind", "data.group_column=owner", "data.split_column=part")
+    data = load(tmp_path / "all.tar", "data=webdataset", *keys)
+    train, val, test = (set(data.splits[split].rows.tolist()) for split in ("train", "val", "test"))
+    assert test == {0, 1, 2, 3} and len(train | val) == 32 and val
+    assert not {row % 9 for row in train} & {row % 9 for row in val}

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from stoker.console import log, say
 from stoker.errors import UserError, some_of
-from stoker.labels import is_integer, one_spelling
-from stoker.textfile import read_text
+from stoker.samples.labels import is_integer, one_spelling
+from stoker.samples.textfile import read_text
 
 # One mark follows the number, so that `3 .NET` keeps its dot. `1.5` is a name, and has no number.
 _NUMBERED = re.compile(r"(-?[0-9]+)(?:\t|\s*[,:](?=\s)|[,:]|\.(?![0-9])|\s)\s*(.+)")

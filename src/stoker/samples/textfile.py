@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -12,13 +13,7 @@ from typing import IO, Any
 from stoker.errors import UserError
 
 MAX_RECORD = 1_000_000  # Characters.
-_BY_MARK = [  # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8"),
-]
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
-_LEGACY = {"gb18030": "gbk", "cp1252": "cp1252", "cp1251": "cp1251", "cp932": "cp932"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _ADVICE = (
     "Save it as UTF-8, or name its encoding, such as data.encoding=gbk (Chinese), "
@@ -59,16 +54,7 @@ class Lines:
         )
 
     def _garbled(self, line: str) -> UserError:
-        readings = ""
-        if "\0" not in line and self.encoding == "utf-8":
-            data = line.encode("utf-8", "surrogateescape")
-            start = max(0, next(at for at, byte in enumerate(data) if byte > 127) - 20)
-            for codec, name in _LEGACY.items():
-                with suppress(UnicodeDecodeError):
-                    readings += f"\n  as {name:<7}{data[start:].decode(codec).strip()[:50]!r}"
         seen = " It holds a NUL." if "\0" in line else ""
-        if readings:
-            seen = f"\nThe line reads{readings}"
         where = f"{self.path}, line {self.number},"
         return UserError(f"{where} is not {self.encoding} text. {_ADVICE}{seen}")
 
@@ -105,14 +91,15 @@ def first_bytes(path: Path, count: int) -> bytes:
 
 def _encoding(path: Path, head: bytes, given: str | None) -> str:
     if head.startswith(_ARCHIVES) or head[257:263] in (b"ustar\0", b"ustar "):
-        raise UserError(f"{path} is a workbook or an archive. Save or unpack it as CSV or text.")
+        raise UserError(
+            f"{path} is an archive or an old workbook. Unpack it, or save it as CSV or .xlsx."
+        )
     try:
         "".encode(given or "utf-8")
     except LookupError as error:
         raise UserError(f"data.encoding={given} is not a known encoding. {_ADVICE}") from error
-    for marks, name in _BY_MARK:
-        if head.startswith(marks):
-            return name
+    if (shown := json.detect_encoding(head)) != "utf-8":  # By its byte-order mark, or its zeros.
+        return shown.removesuffix("-sig")
     # One split may be in UTF-8 beside another that is not, and UTF-8 never arises by chance.
     if given and b"\0" not in head and len(head) - len(head.decode("ascii", "ignore")) >= 16:
         with suppress(UnicodeDecodeError):

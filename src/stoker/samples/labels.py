@@ -4,16 +4,44 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from stoker.console import log
 from stoker.errors import UserError, some_of
 
 NO_LABEL = -1
+_NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+([eE][-+][0-9]+)?")
 _WHOLE_NUMBER = re.compile(r"\A(-?[0-9]+)\.0+\Z")
 
 
 def is_integer(label: str) -> bool:
     """Whether a label is written as a whole number."""
     return re.fullmatch(r"-?[0-9]{1,18}", label) is not None
+
+
+def is_number(cell: str) -> bool:
+    """Whether a cell holds a number."""
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def tag_set(tags: Iterable[str]) -> str:
+    """Several tags, or none, as one label. Each follows a NUL, which no text file holds."""
+    return "\0" + "\0".join(tags)
+
+
+def is_tag_set(label: str) -> bool:
+    """Whether a label was made by `tag_set`."""
+    return label.startswith("\0")
+
+
+def tags_in(label: str, separator: str | None = None) -> list[str]:
+    """The tags of a label. In a cell they may be written as Python writes a list."""
+    if is_tag_set(label) or not separator:
+        return [tag for tag in label.split("\0") if tag]
+    is_list = label.startswith("[") and label.endswith("]")
+    tags = (
+        [tag.strip(" '\"") for tag in label[1:-1].split(separator)]
+        if is_list
+        else label.split(separator)
+    )
+    return [tag.strip() for tag in tags if tag.strip()]
 
 
 def label_of_cell(text: str) -> str:
@@ -41,7 +69,6 @@ def order_classes(labels: Iterable[str], where: str, advice: str) -> list[str]:
             f"Classifying needs two classes or more, and {where} has "
             f"{f'only {names.pop()!r}' if names else 'none'}. {advice}"
         )
-    _warn_of_lookalikes(names)
     numeric = all(map(is_integer, names))
     return sorted(names, key=lambda name: (int(name) if numeric else 0, name))
 
@@ -66,11 +93,10 @@ def one_spelling(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS stores é as two characters.
 
 
-def _warn_of_lookalikes(names: set[str]) -> None:
-    """They stay apart, since `A` and `a` can be two classes, but a slip is more likely."""
+def lookalikes(labels: Iterable[str]) -> list[list[str]]:
+    """Groups of labels that differ only slightly. They stay apart, as `A` and `a` can be two."""
     alike: dict[str, list[str]] = {}
-    for name in sorted(names):
+    for name in sorted(set(map(one_spelling, labels))):
         plain = unicodedata.normalize("NFKC", name).casefold().strip(". ")
         alike.setdefault(re.sub(r"^0+(?=\d)", "", plain), []).append(name)
-    if groups := [" and ".join(map(repr, group)) for group in alike.values() if len(group) > 1]:
-        log.warning(f"These count as separate classes: {some_of(groups)}. Rename any that are one.")
+    return [group for group in alike.values() if len(group) > 1]

@@ -1,0 +1,177 @@
+"""The manifest: what samples exist, what they are labelled, and where each one went.
+
+Every kind of data lists its samples here, split by split as they were declared. The manifest
+numbers the labels, makes the hold-out, and has `checks.py` look at the outcome.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from stoker.errors import UserError, some_of
+from stoker.samples.left_out import LeftOut, Reason
+from stoker.samples.splitter import Splitter, is_among
+from stoker.samples.targets import Targets
+
+
+@dataclass
+class Samples:
+    """One declared split, as arrays with an entry for each sample."""
+
+    where: str
+    codes: np.ndarray  # Each sample's label, as a place in `labels`.
+    labels: list[str]  # As they were written. An empty one means that there is none.
+    name: Callable[[int], str]  # A sample's path, or its text.
+    # A hash of what each sample is: its text, or its path and size. Equal ones are repeats.
+    keys: np.ndarray | None = None
+    groups: np.ndarray | None = None  # A hash of each sample's cell in `group_column`.
+    group_column: str = ""
+    labels_from: Literal["folders", "first words", ""] = ""
+    inner_folders: list[str] = field(default_factory=list)  # Those inside its class folders.
+    used: np.ndarray | None = None  # Whether each sample is, once any has been left out.
+    whole_counts: dict[str, int] | None = None  # Of a stream, whose arrays hold only its start.
+
+    def rows(self) -> np.ndarray:
+        return np.arange(len(self.codes)) if self.used is None else np.flatnonzero(self.used)
+
+    def of_used(self, values: np.ndarray) -> np.ndarray:
+        return values if self.used is None else values[self.used]
+
+    def counts(self) -> dict[str, int]:
+        """How many of the used samples have each label."""
+        if self.whole_counts is not None:
+            return self.whole_counts
+        counts = np.bincount(self.of_used(self.codes), minlength=len(self.labels)).tolist()
+        return {label: count for label, count in zip(self.labels, counts, strict=True) if count}
+
+    def leave_out(self, rows: np.ndarray | list[int]) -> None:
+        if len(rows):
+            self.used = np.ones(len(self.codes), bool) if self.used is None else self.used
+            self.used[rows] = False
+
+
+class Selection(NamedTuple):
+    """A split as it is served: some rows of a declared one, and the number of each one's label."""
+
+    source: str
+    rows: np.ndarray
+    labels: np.ndarray
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a checkpoint knows of its data: the keys that were trained on, and those held out."""
+
+    trained: np.ndarray | None = None
+    held: np.ndarray | None = None
+    folder: str = ""  # Where the paths in the keys start.
+    held_by: str = ""  # The settings that chose the hold-out.
+    is_first_release: bool = False  # It recorded neither, and held out row by row.
+
+
+@dataclass
+class Manifest:
+    """A dataset's samples, and everything under its root that is not one."""
+
+    parts: dict[str, Samples]
+    left_out: LeftOut = field(default_factory=LeftOut)
+    folder: str = ""  # Where the paths in the keys start.
+    doubts: list[str] = field(default_factory=list)  # Of the readers, on what they made of a file.
+
+    def ignore(self, labels: Collection[str]) -> None:
+        """Leave out the samples that have one of these labels."""
+        for part in self.parts.values():
+            codes = [code for code, label in enumerate(part.labels) if label in labels]
+            rows = np.flatnonzero(np.isin(part.codes, codes)) if codes else np.empty(0, int)
+            self._leave_out(part, rows, Reason.IGNORED_LABEL)
+            if part.whole_counts is not None:
+                ignored = sum(part.whole_counts.pop(label, 0) for label in labels)
+                self.left_out.counts += {Reason.IGNORED_LABEL.value: ignored - len(rows)}
+
+    def split(
+        self, targets: Targets, splitter: Splitter, is_grouped: bool, seen: Seen | None
+    ) -> dict[str, Selection]:
+        """The splits that are served. If none validates, one is held out of training."""
+        splits = {}
+        for name, part in self.parts.items():
+            numbers = np.array([targets.numbers.get(label, 0) for label in part.labels], np.int64)
+            splits[name] = Selection(name, part.rows(), numbers[part.of_used(part.codes)])
+        if "train" in splits and "val" not in splits:
+            _, rows, labels = splits.pop("train")
+            part = self.parts["train"]
+            strata = labels if targets.table is None else _strata(targets.table)[labels]
+            held = self._held(part, strata, splitter, is_grouped, seen)
+            kept = ~held
+            if is_grouped and part.keys is not None:
+                keys = part.of_used(part.keys)
+                repeats = held & is_among(keys, keys[kept])
+                self._leave_out(part, rows[repeats], Reason.OTHER_GROUP)
+                held &= ~repeats
+            splits = {"train": Selection("train", rows[kept], labels[kept]), **splits}
+            splits["val"] = Selection("train", rows[held], labels[held])
+        return {name: split for name, split in splits.items() if len(split.rows)}
+
+    def keys_of(self, split: Selection) -> np.ndarray | None:
+        keys = self.parts[split.source].keys
+        return None if keys is None else keys[split.rows]
+
+    def _held(
+        self,
+        part: Samples,
+        strata: np.ndarray,
+        splitter: Splitter,
+        is_grouped: bool,
+        seen: Seen | None,
+    ) -> np.ndarray:
+        keys = None if part.keys is None else part.of_used(part.keys)
+        if seen and seen.is_first_release:
+            return splitter.held(strata)
+        # A stored run keeps its hold-out, even if the rows have been sorted since.
+        is_stored = seen is not None and seen.held_by == splitter.describe(is_grouped)
+        if is_stored and seen and seen.held is not None and keys is not None and len(seen.held):
+            held = is_among(keys, seen.held)
+            if 2 * held.sum() >= len(seen.held):
+                return held
+        if is_grouped and part.groups is None:
+            raise UserError(f"{part.where} has no columns, so data.group_column cannot apply.")
+        units = part.of_used(part.groups) if is_grouped and part.groups is not None else keys
+        return splitter.held(strata, units)
+
+    def _leave_out(self, part: Samples, rows: Iterable[int], reason: Reason) -> None:
+        rows = list(rows)
+        for row in rows:
+            self.left_out.add(part.name(row)[-200:], reason)
+        part.leave_out(rows)
+
+
+def coded(labels: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    """Each label as a place in a list of the different ones, and that list."""
+    places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
+    return np.fromiter(map(places.__getitem__, labels), np.int32, len(labels)), list(places)
+
+
+def group_hashes(groups: Sequence[str], keys: np.ndarray) -> np.ndarray:
+    """A number for each sample's group. One that has none is a group by itself."""
+    hashes = [xxh3_64_intdigest(group.encode(errors="replace")) if group else 0 for group in groups]
+    own = np.array(hashes, np.uint64)
+    return np.where(own == 0, keys, own)
+
+
+def refuse_lost_classes(before: Collection[str], part: Samples) -> None:
+    """`before` are the labels that training had until its unreadable samples were left out."""
+    if lost := sorted(set(before) - part.counts().keys()):
+        raise UserError(
+            f"No readable training image is left for {some_of(lost)}. "
+            "Replace the images, or remove the class."
+        )
+
+
+def _strata(table: np.ndarray) -> np.ndarray:
+    """A set of tags counts as its rarest one, and a value as its fifth of the range."""
+    if table.dtype == np.uint8:
+        return np.where(table, table.sum(axis=0), np.inf).argmin(axis=1)
+    first = table.reshape(len(table), -1)[:, 0]
+    return np.argsort(np.argsort(first)) * 5 // len(first)
