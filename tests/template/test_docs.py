@@ -37,6 +37,8 @@ def examples(tmp_path_factory):
         shutil.copytree(photos, folder / name)
     listed = [(path.relative_to(folder), path.parent.name) for path in photos.glob("train/*/*")]
     write(folder / "labels.csv", as_csv(listed, ("path", "label")))
+    visits = [(*row, at % 5) for at, row in enumerate(listed)]
+    write(folder / "visits.csv", as_csv(visits, ("path", "label", "patient_id")))
     for name in ("reviews", "tickets", "banking77/train"):
         write(folder / f"{name}.csv", as_csv(reviews(40, longest=90)))
     lines = (f'{{"text": "{text}", "label": "{label}"}}\n' for text, label in reviews(40))
