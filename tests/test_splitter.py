@@ -30,6 +30,13 @@ def test_with_no_repeats_the_units_change_nothing(labels, share, seed):
     assert np.array_equal(splitter.held(labels, units), splitter.held(labels))
 
 
+def test_one_repeat_changes_only_its_own_side():
+    labels, splitter = np.zeros(500, int), Splitter(0.2, None, 0, 0)
+    held, units = splitter.held(labels), np.arange(500, dtype=np.uint64)
+    units[held.argmax()] = units[held.argmin()]
+    assert np.flatnonzero(splitter.held(labels, units) != held).tolist() == [held.argmax()]
+
+
 def test_the_hold_out_of_a_seed_is_that_of_the_first_release():
     held = Splitter(0.2, None, 0, 7).held(np.arange(30) % 3)
     assert np.flatnonzero(held).tolist() == [1, 6, 17, 21, 25, 26]

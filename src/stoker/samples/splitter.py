@@ -60,10 +60,15 @@ class Splitter:
 
     def held(self, labels: np.ndarray, units: np.ndarray | None = None) -> np.ndarray:
         """Whether each row is held out. Rows that have the same unit stay on one side."""
-        held = self._of_rows(labels) if units is None or not self.folds else None
-        if held is not None and (units is None or not _is_divided(units, held)):
-            return held
-        assert units is not None
+        if units is None:
+            return self._of_rows(labels)
+        if not self.folds:
+            # A few repeats go to training, so that the rest of the seed's hold-out stays as it is.
+            held = self._of_rows(labels)
+            is_divided = is_among(units, units[held]) & ~held
+            repeats = held & is_among(units, units[is_divided])
+            if repeats.sum() <= 0.05 * held.sum():
+                return held & ~repeats
         firsts, numbers = _numbered(units)
         # A unit counts as one of its rarest class, which is the one that a side could lack.
         order = np.argsort(np.bincount(labels), kind="stable")
@@ -144,10 +149,6 @@ def is_among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
             others.take(others.searchsorted(part), mode="clip") == part
         )
     return found
-
-
-def _is_divided(units: np.ndarray, held: np.ndarray) -> bool:
-    return bool((is_among(units, units[held]) & ~held).any())
 
 
 def _numbered(units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
