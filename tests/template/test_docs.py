@@ -111,6 +111,7 @@ def test_every_key_and_option_exists():
     parents = "|".join({*groups, "monitor", "inputs"} - {"sweep"})
     keys = set(re.findall(rf"[` ]((?:{parents})(?:\.[a-z_]+)+)[`=]", EVERYTHING))
     keys = {key for key in keys if not key.endswith(".py")}
+    keys -= {"data.left_out", "data.overlap"}  # These are in result.json.
     assert len(keys) > 40
     assert not [
         key for key in keys if all(OmegaConf.select(c, key, default=...) is ... for c in configs)

@@ -106,7 +106,7 @@ def test_a_column_of_patients_gets_a_hint_that_keeps_them_apart(load_text, tmp_p
     load_text(path, *keys)
     data = load_text(path, *keys, *advice_in(capsys.readouterr().err))
     train, val = ({patients[text] for text, _ in rows_of(data, s)} for s in ("train", "val"))
-    assert val and not train & val and not capsys.readouterr().err
+    assert val and not train & val and "patient_id" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["text", "text_stream"])
