@@ -49,7 +49,7 @@ def build(row: str, work: Work, settings: dict[str, Any]) -> dict[str, Any]:
 
 def warm_up(row: str, work: Work, batches: Batches) -> None:
     """A process's first touch of a mapped page is slow, so a cache is read for two epochs."""
-    if ROWS[row].cached:
+    if ROWS[row].group == "Cached":
         for _ in range(2 * len(work.samples()) // work.batch_size):
             next(batches)
 
@@ -116,7 +116,9 @@ def can_run(name: str, work: Work) -> bool:
     installed = find_spec(row.needs.partition(".")[0]) and find_spec(row.needs)
     forks = "fork" in multiprocessing.get_all_start_methods() or "forked" not in name
     same_again = ("reduced" if work.small else "threads") in name
-    return bool(installed) and forks and not same_again and (row.jitters or not work.jitter)
+    suits = not work.small or (row.pads and row.group != "JPEG cache")  # CIFAR needs no such cache.
+    suits = suits and (row.jitters or not work.jitter)
+    return bool(installed) and forks and suits and not same_again
 
 
 def compare(work: Work, rounds: int, only: str) -> dict[str, dict[str, Any]]:
@@ -143,7 +145,7 @@ def prepare(name: str, work: Work, found: dict[str, Any]) -> None:
     work.cache.mkdir(parents=True, exist_ok=True)
     found |= in_a_process("build", name, work, {}) if row.build else {}
     found["cache_bytes"] = sum(path.stat().st_size for path in work.cache.rglob("*"))
-    found |= {"cached": row.cached, "settings": best_settings(name, work), "rounds": []}
+    found |= {"group": row.group, "settings": best_settings(name, work), "rounds": []}
 
 
 def best_settings(name: str, work: Work) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What Stoker adds to Lightning: to each training step, and to the start of a run.
+"""What Stoker adds to Lightning: to each training step, to the start of a run, and to a sweep.
 
 python benchmarks/overhead.py cifar10
 """
@@ -91,6 +91,15 @@ def seconds_of(*arguments: str | Path) -> float:
     return time.perf_counter() - started
 
 
+def sweep_row(root: str) -> str:
+    """Six jobs of task=bench, whose `task.seconds` add up to a minute."""
+    grid = ["-m", "task=bench", "loader.num_workers=0,1,2", "loader.prefetch_factor=2,4"]
+    seconds = seconds_of(HERE.parent / "train.py", root, *grid, "task.seconds=10")
+    return (
+        f"| A sweep of six 10-second jobs | 60,000 | {1000 * seconds:,.0f} | {seconds / 60:.2f} |"
+    )
+
+
 def row(title: str, bare: Callable[[], float], ours: Callable[[], float], rounds: int) -> str:
     """They take turns, after one turn that warms both up."""
     pairs = [(bare(), ours()) for _ in range(rounds + 1)][1:]
@@ -118,6 +127,7 @@ if __name__ == "__main__":
         stop = "+callbacks.stop._target_=overhead.ExitAtFirstStep"
         start = partial(seconds_of, HERE.parent / "train.py", root, stop)
         rows.append(row("From the command to its first step", imports, start, args.rounds))
+        rows.append(sweep_row(root))
     print(
         "\n| | Bare, ms | Stoker, ms | Ratio (range) |\n| --- | --: | --: | --: |", *rows, sep="\n"
     )

@@ -5,11 +5,12 @@ A function here does its imports and returns `set_up`, which returns the endless
 
 import math
 import random
+import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import repeat
+from itertools import count, repeat
 from typing import Any
 
 import cv2
@@ -28,8 +29,9 @@ class Row:
     needs: str = "torch"
     settings: list[dict[str, Any]] = field(default_factory=lambda: [{}])
     build: Callable[[Work], Callable[[], object]] | None = None  # Makes its cache.
-    cached: bool = False  # It reads decoded pixels.
+    group: str = "Uncached"  # Or what its cache holds: raw pixels are `Cached`.
     jitters: bool = False
+    pads: bool = True  # It can do CIFAR's pad-crop.
 
 
 def endless(loader: Iterable[Any], image_of: Callable[[Any], torch.Tensor]) -> Batches:
@@ -66,7 +68,9 @@ def stoker(work: Work, *typed: str, as_bytes: bool = False) -> SetUp:
     def set_up() -> Batches:
         data = make_datamodule(cfg)
         prepare = (lambda batch: batch) if as_bytes else partial(data.prepare_batch, train=True)
-        return endless(data.train_dataloader(), lambda batch: prepare(batch)["image"])
+        # These are the batches that a Trainer gets: on a CPU, or as bytes on a GPU.
+        epochs = (data.training_batches(epoch, prepared=not as_bytes) for epoch in count())
+        return (prepare(batch)["image"] for epoch in epochs for _, batch in epoch)
 
     return set_up
 
@@ -179,12 +183,12 @@ def data_loader(
     return set_up
 
 
-def shuffled_batches(count: int, work: Work) -> Iterator[list[int]]:
+def shuffled_batches(samples: int, work: Work) -> Iterator[list[int]]:
     while True:
-        order = np.random.permutation(count).tolist()
+        order = np.random.permutation(samples).tolist()
         yield from (
             order[at : at + work.batch_size]
-            for at in range(0, count - work.batch_size + 1, work.batch_size)
+            for at in range(0, samples - work.batch_size + 1, work.batch_size)
         )
 
 
@@ -280,11 +284,11 @@ def dali(work: Work, raw: bool, antialias: bool = True, extra: int = 0) -> SetUp
     return set_up
 
 
-def build_ffcv(work: Work) -> Callable[[], None]:
+def build_ffcv(work: Work, mode: str = "raw") -> Callable[[], None]:
     from ffcv.fields import IntField, RGBImageField
     from ffcv.writer import DatasetWriter
 
-    fields = {"image": RGBImageField("raw"), "label": IntField()}
+    fields = {"image": RGBImageField(mode, jpeg_quality=90), "label": IntField()}
     writer = DatasetWriter(str(work.cache / "data.beton"), fields, num_workers=work.cores)
     return lambda: writer.from_indexed_dataset(Files(work, work.store_size))
 
@@ -317,6 +321,48 @@ def ffcv(work: Work, late: bool, workers: int | None = None, os_cache: bool = Tr
     return set_up
 
 
+def write_tar(work: Work) -> str:
+    with tarfile.open(work.cache / "data.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+        for number, (path, _) in enumerate(work.samples()):
+            archive.add(path, f"{number:07}.jpg")
+    return str(work.cache / "data.tar")
+
+
+def build_tbl(work: Work) -> Callable[[], None]:
+    """Its cache holds squares, so it is smaller than the others, and has squashed the photos."""
+    from turboloader import preprocess_to_tbl
+
+    def build() -> None:
+        table = work.cache / "data.tbl"
+        preprocess_to_tbl(write_tar(work), table, work.store_size, num_workers=work.cores)
+        (work.cache / "data.tar").unlink()
+
+    return build
+
+
+def turboloader(work: Work, raw: bool, channels_last: bool = False, **options: Any) -> SetUp:
+    """It has no pad-crop, so it is left out for CIFAR."""
+    import turboloader as t
+
+    def as_tensor(batch: tuple[np.ndarray, Any]) -> torch.Tensor:
+        images = torch.from_numpy(np.asarray(batch[0]))
+        return images.permute(0, 3, 1, 2) if channels_last else images
+
+    def set_up() -> Batches:
+        shared = {"batch_size": work.batch_size, "image_size": work.size, "shuffle": True}
+        shared |= {"train_aug": True, "hflip_prob": 0.5, "channels_last": channels_last, **options}
+        if raw:
+            loader = t.TblRawImageLoader(work.cache / "data.tbl", **shared)
+        else:
+            shared |= {"output_format": "pytorch", "transform": t.ImageNetNormalize()}
+            loader = t.DataLoader(str(work.cache / "data.tar"), num_workers=work.cores, **shared)
+        for epoch in count():
+            loader.set_epoch(epoch)
+            yield from map(as_tensor, loader)
+
+    return set_up
+
+
 def build_litdata(work: Work) -> Callable[[], None]:
     from litdata.streaming import Cache
 
@@ -340,18 +386,18 @@ def litdata(work: Work, workers: int | None = None) -> SetUp:
         dataset = StreamingDataset(
             str(work.cache), shuffle=True, transform=lambda pair: (augment(pair[0]), pair[1])
         )
-        count = work.cores if workers is None else workers
+        own = work.cores if workers is None else workers
         loader = StreamingDataLoader(
-            dataset, batch_size=work.batch_size, num_workers=count, persistent_workers=count > 0
+            dataset, batch_size=work.batch_size, num_workers=own, persistent_workers=own > 0
         )
         return endless(loader, lambda batch: normalised(batch[0]))
 
     return set_up
 
 
-def ours(*typed: str, cached: bool = True) -> Row:
-    typed += () if cached else ("data.cache=none",)
-    return Row(lambda work: stoker(work, *typed), "stoker", cached=cached, jitters=True)
+def ours(*typed: str, group: str = "Cached") -> Row:
+    typed += ("data.cache=none",) if group == "Uncached" else ()
+    return Row(lambda work: stoker(work, *typed), "stoker", group=group, jitters=True)
 
 
 def stock(library: str, start: str | None) -> Row:
@@ -371,27 +417,47 @@ _FFCV = [
     {"late": False, "workers": 1},
     {"late": True, "workers": 1},
 ]
+_TURBO = [
+    {"channels_last": last, "prefetch_batches": ahead} for last in (False, True) for ahead in (0, 2)
+]
+_JPEG = "data.store_format=jpeg"
 ROWS = {
     "Stoker": replace(ours(), build=stoker),
     "Stoker, no workers": ours("loader.num_workers=0"),
     "Stoker, spawned workers": ours("loader.start_method=spawn", "loader.num_workers=2"),
-    "FFCV": Row(ffcv, "ffcv", _FFCV, build_ffcv, cached=True),
-    "DALI, from raw pixels": Row(partial(dali, raw=True), "nvidia.dali", _DALI, build_raw, True),
-    "LitData": Row(litdata, "litdata", [{}, {"workers": 0}], build_litdata, cached=True),
+    "FFCV": Row(ffcv, "ffcv", _FFCV, build_ffcv, group="Cached"),
+    "TurboLoader, raw cache": Row(
+        partial(turboloader, raw=True), "turboloader", _TURBO, build_tbl, "Cached", pads=False
+    ),
+    "DALI, from raw pixels": Row(
+        partial(dali, raw=True), "nvidia.dali", _DALI, build_raw, "Cached"
+    ),
+    "LitData": Row(litdata, "litdata", [{}, {"workers": 0}], build_litdata, group="Cached"),
     "albumentations, forked, from raw pixels": Row(
         partial(data_loader, library="raw", start="fork"),
         "albumentations",
         [{}, {"extra": 1}],
         build_raw,
-        True,
-        True,
+        "Cached",
+        jitters=True,
     ),
-    "Stoker, no cache": ours("data.store_size=null", cached=False),
+    "Stoker, JPEG cache": replace(
+        ours(_JPEG, group="JPEG cache"), build=lambda work: stoker(work, _JPEG)
+    ),
+    "FFCV, JPEG mode": Row(ffcv, "ffcv", _FFCV, partial(build_ffcv, mode="jpg"), "JPEG cache"),
+    "Stoker, no cache": ours("data.store_size=null", group="Uncached"),
     "Stoker, no cache, threads": ours(
-        "data.store_size=null", "loader.engine=threads", cached=False
+        "data.store_size=null", "loader.engine=threads", group="Uncached"
     ),
-    "Stoker, no cache, reduced first": ours(cached=False),
+    "Stoker, no cache, reduced first": ours(group="Uncached"),
     "DALI": Row(partial(dali, raw=False), "nvidia.dali", _DALI),
+    "TurboLoader": Row(
+        partial(turboloader, raw=False),
+        "turboloader",
+        [{}, {"prefetch_batches": 0}],
+        lambda work: partial(write_tar, work),
+        pads=False,
+    ),
     "SPDL": Row(spdl, "spdl", [{"decoder": "ffmpeg"}, {"decoder": "albumentations"}]),
     "torchdata": Row(torchdata, "torchdata", [{}, {"extra": 1}]),
     **{

@@ -14,11 +14,13 @@ from matplotlib.figure import Figure
 from stoker.loading.host import usable_cores
 
 Rows = dict[str, dict[str, Any]]
-PACKAGES = "torch torchvision albumentations ffcv nvidia-dali-cuda130 spdl torchdata litdata"
+PACKAGES = "torch torchvision albumentations ffcv turboloader nvidia-dali-cuda130 spdl torchdata"
+PACKAGES += " litdata"
 TITLES = {
     "cifar": "CIFAR: pad-crop and flip",
     "photos": "Photos: random resized crop to 224, and flip",
 }
+DEFAULTS = ("Stoker", "Stoker, JPEG cache", "Stoker, no cache")
 HEADER = (
     "| Loader | Images/s (range) | Ratio | Of a copy | Set-up, s | First batch, ms | Memory, MB "
     "| Training | Simulated | Calls |\n| --- |" + " --: |" * 9
@@ -58,15 +60,16 @@ def _spread(row: dict[str, Any]) -> tuple[float, float]:
 def _groups(rows: Rows) -> dict[str, Rows]:
     ranked = sorted(rows.items(), key=lambda item: -_figure(item[1], "rate"))
     groups = {
-        title: {name: row for name, row in ranked if row["cached"] == cached}
-        for title, cached in {"Cached": True, "Uncached": False}.items()
+        title: {name: row for name, row in ranked if row["group"] == title}
+        for title in ("Cached", "JPEG cache", "Uncached")
     }
     return {title: group for title, group in groups.items() if group}
 
 
 def _lines(rows: Rows, copy: float) -> list[str]:
     """The ratio is how many times as fast Stoker's default is."""
-    ours = rows.get("Stoker") or rows.get("Stoker, no cache") or next(iter(rows.values()))
+    defaults = [rows[name] for name in DEFAULTS if name in rows]
+    ours = next(iter([*defaults, *rows.values()]))
     lines = []
     for name, row in rows.items():
         rate, (low, high) = _figure(row, "rate"), _spread(row)
@@ -83,8 +86,9 @@ def _chart(results: dict[str, Rows], path: Path) -> None:
     figure = Figure(figsize=(6 * len(results), 6), layout="constrained")
     panels = figure.subplots(2, len(results), squeeze=False, height_ratios=(5, 8))
     for column, (work, rows) in zip(panels.T, results.items(), strict=True):
-        for axes, (title, group) in zip(column, _groups(rows).items(), strict=False):
-            shown = {n: r for n, r in group.items() if not re.match(r"Stoker, (?!no cache$)", n)}
+        groups = {title: own for title, own in _groups(rows).items() if title != "JPEG cache"}
+        for axes, (title, group) in zip(column, groups.items(), strict=False):
+            shown = {n: r for n, r in group.items() if n in DEFAULTS or "Stoker" not in n}
             rates = [_figure(row, "rate") for row in shown.values()]
             axes.barh(
                 [*shown], rates, color=["#d9480f" if "Stoker" in n else "#9aa5b1" for n in shown]
@@ -96,7 +100,9 @@ def _chart(results: dict[str, Rows], path: Path) -> None:
             axes.margins(x=0.2)
             axes.invert_yaxis()
             axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel(f"Normalised images a second: median and range\n{_machine()}", size=8)
+    figure.supxlabel(
+        f"Normalised images a second: median and range\n{_machine()}", size=7, wrap=True
+    )
     figure.savefig(path, dpi=90)
 
 

@@ -6,8 +6,9 @@ path_column: null # In a list of images.
 image_dir: null # Where the listed paths start. Looked for beside the list.
 image_size: 224
 store_size: auto # The shorter side that photos are reduced to: 8/7 of image_size. null keeps them whole.
+store_format: raw # Or jpeg, for a cache a ninth of the size. It changes pixels a little.
 max_megapixels: 120
-cache: auto # Or memory, disk or none.
+cache: auto # Or memory, disk, device or none.
 cache_dir: null # $STOKER_CACHE, or the user's cache folder.
 cache_disk_gb: null # A budget: what does not fit is decoded in every epoch.
 cache_ram_gb: null # Holds this much of the cache in RAM.

@@ -12,6 +12,25 @@ from typing import BinaryIO
 from stoker.errors import UserError, did_you_mean
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+PLACE_KEYS = ("data.root", "data.train", "data.val", "data.test", "data.image_dir", "input")
+_URL = re.compile(r"([a-z][\w+-]+::)*[a-z][\w+.-]+://", re.IGNORECASE)
+# A password, a token before a web host, or a query such as a signature.
+_SECRET = re.compile(r"://[^/:@]*:(?!\d+(/|$))[^@]*@|https?://[^/]*@|://.*\?.*=", re.IGNORECASE)
+
+
+def is_url(text: object) -> bool:
+    """Whether this is one such as `s3://bucket/photos`, and no path."""
+    return isinstance(text, str) and bool(_URL.match(text))
+
+
+def refuse_secret(key: str, text: object) -> None:
+    """Settings go into logs, configs and checkpoints, so this comes first, and quotes nothing."""
+    if isinstance(text, str) and _SECRET.search(text):
+        raise UserError(
+            f"The URL in {key} holds a password, a token or a signature, which would be stored "
+            "with the run. Leave it out, and give credentials through the environment, as with "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. See docs/buckets.md."
+        )
 
 
 def absolute(text: str | Path) -> Path:

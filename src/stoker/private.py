@@ -3,11 +3,18 @@
 Worker processes import this file, so it imports nothing until it is asked to.
 """
 
+import atexit
 import multiprocessing
 from contextlib import suppress
 from typing import Any
 
 COMPILED_PREFIX = "_orig_mod."  # `torch.compile(network)` puts this into the names of its weights.
+COMPILER = "torch._dynamo"  # torch imports it with the first optimiser, which takes a second.
+
+
+def run_exit_handlers() -> None:
+    """A forked process ends without them, and trackers would lose what they have yet to send."""
+    atexit._run_exitfuncs()
 
 
 def is_importing_main_in_child() -> bool:

@@ -40,8 +40,8 @@ def project(unpacked, monkeypatch):
 
 
 def assert_same_run(run, released):
-    """To within rounding, as the release ran on another CPU."""
-    torch.testing.assert_close(weights(run), weights(released), atol=1e-3, rtol=1e-3)
+    """To within rounding, as the release ran on another CPU, and resized with OpenCV."""
+    torch.testing.assert_close(weights(run), weights(released), atol=5e-3, rtol=1e-3)
     drawn = [result_of(folder).get("per_class", {}).get("drawn") for folder in (run, released)]
     assert drawn[0] == drawn[1]
 

@@ -1,7 +1,7 @@
 """Arrays of samples and targets: files -> splits -> plans and fetchers -> loaders."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,7 +21,6 @@ from stoker.loading.batch import tensor_bytes
 from stoker.loading.cache import change_times, fingerprint
 from stoker.loading.data import DataSummary, Trained, no_labels
 from stoker.loading.sample_data import SampleData
-from stoker.paths import data_path
 from stoker.samples.labels import NO_LABEL
 from stoker.samples.manifest import Manifest, Samples
 from stoker.samples.targets import Kind, Targets
@@ -46,6 +45,7 @@ class ArrayData(SampleData):
     def setup(self, stage: str | None = None) -> None:
         if self.loaders:
             return
+        self.fetch_urls()
         pairs = find_arrays(self.locations, *self.keys)
         _check_shapes(pairs)
         samples, stored = pairs["train"]
@@ -61,7 +61,7 @@ class ArrayData(SampleData):
         self._serve(self._fetchers(pairs, classes, targets))
 
     def setup_from_file(self, place: str, trained: Trained, labelled: bool) -> None:
-        self.locations = replace(self.locations, root=data_path("input", place))
+        self.read_from(place)
         samples, stored = arrays_to_score(self.locations, *self.keys)
         targets = {}
         if labelled:

@@ -8,7 +8,8 @@ import torch
 
 from stoker.arrays.files import StoredArray
 from stoker.errors import UserError
-from stoker.loading.batch import Batch
+from stoker.loading.batch import Batch, tensor_bytes
+from stoker.loading.resident import HeldRows, uploaded
 from stoker.loading.stages import stage
 
 
@@ -41,6 +42,15 @@ class ArrayFetcher:
             )
         batch["input"] = torch.from_numpy(values)
         return batch
+
+    def why_not_held(self) -> None:
+        """Any array can be held on the device, if it fits."""
+
+    def held_bytes(self) -> int:
+        return len(self.rows) * tensor_bytes(self(np.arange(1), 0))
+
+    def hold(self, device: torch.device) -> HeldRows:
+        return HeldRows(uploaded(lambda rows: self(rows, 0), len(self.rows), device))
 
 
 def _as_images(values: np.ndarray) -> torch.Tensor | None:

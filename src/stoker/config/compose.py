@@ -18,6 +18,7 @@ from stoker.config.monitor import mode_of
 from stoker.config.overrides import key_of, quote_override, quoted
 from stoker.console import log
 from stoker.errors import UserError, did_you_mean
+from stoker.paths import PLACE_KEYS, refuse_secret
 from stoker.project import CONF
 
 OmegaConf.register_new_resolver("mode_of", mode_of, replace=True)
@@ -46,7 +47,14 @@ def compose(overrides: Sequence[str], conf: Path = CONF) -> DictConfig:
     HydraConfig.instance().set_config(cfg)  # This makes ${hydra:...} resolve.
     cfg = OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"])
     OmegaConf.set_struct(cfg, True)
+    refuse_secrets(cfg)
     return without_default_augment(cfg, typed)
+
+
+def refuse_secrets(cfg: DictConfig) -> None:
+    """A URL may also come from a config file, or from an environment variable."""
+    for key in PLACE_KEYS:
+        refuse_secret(key, OmegaConf.select(cfg, key, throw_on_resolution_failure=False))
 
 
 def without_default_augment(cfg: DictConfig, overrides: Sequence[str]) -> DictConfig:

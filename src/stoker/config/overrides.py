@@ -10,6 +10,7 @@ from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
 from stoker.config.plain import escaped
+from stoker.paths import PLACE_KEYS, refuse_secret
 
 # The values of these keys are text, even where they look like a number, a list or a function.
 _TEXT_KEY = re.compile(
@@ -22,6 +23,8 @@ def quote_override(override: str, sweeping: bool) -> str:
     key, equals, value = override.partition("=")
     if not equals or value == "null" or key.startswith(("-", "~")):
         return override
+    if key.lstrip("+") in PLACE_KEYS:
+        refuse_secret(key, value)
     is_text = _TEXT_KEY.fullmatch(key.lstrip("+"))
     if _parses(override) and (not is_text or value.startswith(("'", '"', "{_target_"))):
         return override

@@ -83,8 +83,9 @@ class TrialRunner:
 
     def batches(self) -> Any:
         """Endless training batches, each after its number of samples."""
+        prepared = not self.data.is_plain and not self.data.has_early_hook(self.module)
         while True:
-            yield from self.data.training_batches(next(self._epochs))
+            yield from self.data.training_batches(next(self._epochs), prepared)
 
     def fit(
         self, batches: Iterable[Any], callbacks: Iterable[Callback], steps: int = 10**7

@@ -130,6 +130,7 @@ def _encoded(pixels: Pixels, row: int) -> np.ndarray:
         data = pixels.source.encoded(row)  # type: ignore[attr-defined]
         with JpegImageFile(io.BytesIO(data)) as image:
             fits = image.width * image.height <= pixels.max_megapixels * 1e6
+            fits = fits and pixels.store_format == "raw"
             if fits and image.mode in ("RGB", "L") and data.endswith(b"\xff\xd9"):
                 return np.frombuffer(data, np.uint8)
     return cv2.imencode(".bmp", pixels[row][..., ::-1])[1]

@@ -1,17 +1,21 @@
 """An `augment=` choice, divided into the work of the loader and the work of the device."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Protocol
+from typing import Annotated, Any, Protocol
 
 import numpy as np
 import torch
 from annotated_types import Ge, Le
+from torch.nn.functional import pad
 
 from stoker.errors import UserError
 from stoker.images import device
-from stoker.images.crops import CenterCrop, Crop, PadCrop, for_model
+from stoker.images.crops import CenterCrop, Crop, PadCrop, for_model, takes_one_pass
+from stoker.images.held import FIXED_CROPS, HeldImages
+from stoker.images.one_pass import Floats, Located, make_batch
 from stoker.images.pixels import Pixels, Split
-from stoker.loading.batch import Batch
+from stoker.loading.batch import Batch, PreparedBatch
+from stoker.loading.resident import uploaded
 from stoker.loading.stages import stage
 
 
@@ -62,37 +66,84 @@ class Augment:
         if not self.has_device_part:
             return images
         seed = int(torch.randint(2**62, ())) if seed is None else seed
-        rng = np.random.default_rng([seed, 1])  # The loader's stream is that of `seed` alone.
+        rng = _device_rng(seed)
         if self.on_device and isinstance(crop := self.train, Crop):
             boxes, flips = crop.draw(np.tile(images.shape[2:], (len(images), 1)), rng)
             images = device.crop(images, boxes, flips, crop.size, isinstance(crop, PadCrop))
         if self.color_jitter:
-            factors = rng.uniform(1 - self.color_jitter, 1 + self.color_jitter, (len(images), 3))
-            images = device.color_jitter(images, factors)
+            images = device.color_jitter(images, _factors(self.color_jitter, len(images), rng))
         return images
+
+
+def _device_rng(seed: int) -> np.random.Generator:
+    return np.random.default_rng([seed, 1])  # The loader's stream is that of `seed` alone.
+
+
+def _factors(strength: float, count: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.uniform(1 - strength, 1 + strength, (count, 3))
 
 
 @dataclass(frozen=True)
 class ImageFetcher:
-    """Makes a batch of a split's images, as bytes."""
+    """Makes a batch of a split's images: as bytes, or with `floats` as the network takes them."""
 
     split: Split
     transform: Transform
     targets: np.ndarray | None = None  # Tags or values, of which a label is then a row.
+    floats: Floats | None = None
+    color_jitter: float = 0.0
 
     @property
     def suits_threads(self) -> bool:
         return self.transform.suits_threads
 
     def __call__(self, rows: np.ndarray, seed: int) -> Batch:
-        rng = np.random.default_rng(seed)
         with stage("augment"):
-            images = self.transform(self.split.pixels, self.split.rows[rows], rng)
+            images = self._images(self.split.rows[rows], seed)
         labels = self.split.labels[rows]
-        batch = Batch(
-            image=torch.from_numpy(images).permute(0, 3, 1, 2),
+        batch = (PreparedBatch if self.floats else Batch)(
+            image=torch.from_numpy(images),
             label=torch.from_numpy(labels if self.targets is None else self.targets[labels]),
             index=torch.from_numpy(rows.astype(np.int64)),
         )
         batch.seed = seed
         return batch
+
+    def why_not_held(self) -> str | None:
+        if type(self.transform) in FIXED_CROPS:
+            return None
+        return (
+            f"the device cannot make the same pixels as {type(self.transform).__name__}. "
+            "It can with augment=cifar, none or on_device."
+        )
+
+    def held_bytes(self) -> int:
+        crop: Any = self.transform
+        return len(self.split) * 3 * (crop.size + 2 * getattr(crop, "padding", 0)) ** 2
+
+    def hold(self, device: torch.device) -> HeldImages:
+        crop: Any = self.transform
+        padding = getattr(crop, "padding", 0)
+        fixed = CenterCrop(crop.size) if isinstance(crop, PadCrop) else replace(crop, flip=0.0)
+
+        def fetch(rows: np.ndarray) -> Batch:
+            batch = replace(self, transform=fixed)(rows, 0)
+            batch["image"] = pad(batch["image"], [padding] * 4).permute(0, 2, 3, 1)
+            return batch
+
+        tensors = uploaded(fetch, len(self.split), device)
+        return HeldImages(tensors, tensors.pop("image"), crop, padding)
+
+    def _images(self, rows: np.ndarray, seed: int) -> np.ndarray:
+        pixels, transform, rng = self.split.pixels, self.transform, np.random.default_rng(seed)
+        if takes_one_pass(transform):
+            images = pixels.locate(rows)
+            size, windows = (transform.size, transform.size), transform.windows(images.shapes, rng)
+        else:
+            made = transform(pixels, rows, rng)
+            if not self.floats:
+                return made.transpose(0, 3, 1, 2)
+            images, size, windows = Located.of(made), (made.shape[1], made.shape[2]), None
+        strength = self.color_jitter
+        jitter = _factors(strength, len(rows), _device_rng(seed)) if strength else None
+        return make_batch(images, size, windows, jitter, self.floats)

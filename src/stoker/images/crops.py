@@ -3,17 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeGuard
 
-import cv2
 import numpy as np
 from annotated_types import Ge, Gt, Le, Len
 from PIL import Image
 
 from stoker.images.device import ModelInputs
+from stoker.images.one_pass import Located, make_batch, windows_of
 from stoker.images.pixels import Pixels
-from stoker.images.resize import resize_into
 from stoker.loading import buffers
 
 SMALL = 64  # Images with sides up to this are cropped and loaded as CIFAR's are.
@@ -38,22 +36,26 @@ class Crop:
     def draw(self, shapes: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's box, and whether it is mirrored."""
         boxes, count = self.boxes(shapes, rng), len(shapes)
-        # With no flip nothing is drawn, so CenterCrop's shortcut leaves `rng` as its long way does.
         return boxes, rng.random(count) < self.flip if self.flip else np.zeros(count, bool)
+
+    def windows(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """What the compiled code is to do with each image."""
+        return windows_of(*self.draw(shapes, rng))
 
     def __call__(self, pixels: Pixels, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return self.apply(pixels.take(rows), rng)
 
     def apply(self, images: Images, rng: np.random.Generator) -> np.ndarray:
         """HWC images in, NHWC out."""
-        boxes, flips = self.draw(np.array([image.shape[:2] for image in images]), rng)
-        batch = buffers.empty((len(images), self.size, self.size, 3), np.uint8)
-        for image, box, flip, out in zip(images, boxes.tolist(), flips, batch, strict=True):
-            top, left, height, width = box
-            resize_into(image[top : top + height, left : left + width], out)
-            if flip:
-                cv2.flip(out, 1, dst=out)
-        return batch
+        located = Located.of(images)
+        batch = make_batch(located, (self.size, self.size), self.windows(located.shapes, rng))
+        return batch.transpose(0, 2, 3, 1)
+
+
+def takes_one_pass(transform: object) -> TypeGuard[Crop]:
+    """Whether a transform's `windows` say all that it does."""
+    kind = type(transform)
+    return issubclass(kind, Crop) and kind.apply is Crop.apply and kind.__call__ is Crop.__call__
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,6 @@ class CenterCrop(Crop):
     def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         sides = np.rint(shapes.min(axis=1, keepdims=True) * self.share).clip(1)
         return np.hstack([np.rint((shapes - sides) / 2), sides, sides]).astype(int)
-
-    def apply(self, images: Images, rng: np.random.Generator) -> np.ndarray:
-        fits = isinstance(images, np.ndarray) and images.shape[1:3] == (self.size, self.size)
-        if fits and self.share == 1 and not self.flip:
-            return np.asarray(images)
-        return super().apply(images, rng)
 
 
 @dataclass(frozen=True)
@@ -136,34 +132,11 @@ class PadCrop(Crop):
         boxes[:, :2] = rng.integers(-self.padding, self.padding + 1, (len(shapes), 2))
         return boxes
 
-    def apply(self, images: Images, rng: np.random.Generator) -> np.ndarray:
-        """In memory, a shifted image is the same run of bytes from another start. So one gather
-        shifts a whole batch, and one mask blacks out what came in from the neighbouring rows."""
-        size, pad, count = self.size, self.padding, len(images)
-        squares = CenterCrop(size).apply(images, rng)
-        boxes, flips = self.draw(np.empty((count, 2)), rng)
-        down, right = boxes[:, 0], np.where(flips, -boxes[:, 1], boxes[:, 1])
-
-        # Every image as it is and then mirrored, each below a gap of black rows.
-        gap = pad + pad // size + 1
-        stack = buffers.empty((2 * count + 1, gap + size, size, 3), np.uint8)
-        stack[:count, :gap], stack[:count, gap:], stack[-1] = 0, squares, 0
-        cv2.flip(stack[:count].reshape(-1, size, 3), 1, stack[count:-1].reshape(-1, size, 3))
-
-        tops = (np.arange(count) + flips * count) * (gap + size) + gap + down
-        length = 3 * size * size
-        runs = np.ndarray((stack.size - length + 1, length), np.uint8, stack, 0, (1, 1))
-        batch = runs[3 * (tops * size + right)]
-        batch &= _column_masks(size, pad).take(right + pad, axis=0)
-        return batch.reshape(count, size, size, 3)
-
-
-@lru_cache(maxsize=2)
-def _column_masks(size: int, pad: int) -> np.ndarray:
-    """For each shift, an image that is 255 where the shifted column is still inside."""
-    columns = np.arange(-pad, pad + 1)[:, None] + np.arange(size)
-    inside = np.uint8(255) * ((columns >= 0) & (columns < size))
-    return np.tile(inside.repeat(3, axis=1), size)
+    def windows(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        boxes, flips = self.draw(shapes, rng)
+        is_sized = (shapes == self.size).all()  # As CIFAR's are, where this time would show.
+        squares = [0, 0, self.size, self.size] if is_sized else CenterCrop(1).boxes(shapes, rng)
+        return windows_of(squares, flips, boxes[:, :2])
 
 
 @dataclass(frozen=True)

@@ -6,33 +6,37 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from itertools import chain
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from annotated_types import Ge, Gt
 
-from stoker.console import log
+from stoker.console import log, size
 from stoker.errors import SampleError, UserError
 from stoker.images.augment import Augment, ImageFetcher
 from stoker.images.crops import SMALL, Crop, Size
 from stoker.images.decode import SUFFIXES, suffix_of
 from stoker.images.device import ModelInputs, normalize
 from stoker.images.listed import samples_of, shared_sources
-from stoker.images.pixels import Pixels, Split
+from stoker.images.machine_code import kernel
+from stoker.images.pixels import Pixels, Split, StoreFormat
 from stoker.images.readers import read_folders, read_new
 from stoker.images.sources import Files, Found, Listing, change_times_of
 from stoker.loading.balance import long_tail
+from stoker.loading.batch import PreparedBatch
 from stoker.loading.cache import CacheUnavailable, fingerprint
 from stoker.loading.data import DataSummary, InputRow, Trained, no_labels
-from stoker.loading.host import node_cores
+from stoker.loading.host import local_ranks, node_cores
 from stoker.loading.loader import Loader
 from stoker.loading.plan import Plan, Sequential
 from stoker.loading.sample_data import TableData
-from stoker.paths import data_path
+from stoker.paths import data_path, is_url
 from stoker.samples.columns import Choice
 from stoker.samples.layout import Locations
 from stoker.samples.left_out import LeftOut, Reason, report_faults
 from stoker.samples.manifest import Manifest, refuse_lost_classes
+from stoker.samples.tree import is_table
 
 
 class ImageData(TableData):
@@ -55,6 +59,7 @@ class ImageData(TableData):
         imbalance: Annotated[float, Ge(1)] | None = None,
         image_size: Size = 224,
         store_size: Size | Literal["auto"] | None = "auto",
+        store_format: StoreFormat = "raw",
         max_megapixels: Annotated[float, Gt(0)] = 120,
         cache_disk_gb: Annotated[float, Gt(0)] | None = None,
         cache_ram_gb: Annotated[float, Gt(0)] | None = None,
@@ -65,7 +70,11 @@ class ImageData(TableData):
             raise UserError(
                 "This model does not take images. Try model=timm or model=cifar_resnet."
             )
-        folder = None if image_dir is None else data_path("data.image_dir", str(image_dir))
+        folder = None
+        if is_url(image_dir):
+            self.urls["image_dir"] = str(image_dir)
+        elif image_dir is not None:
+            folder = data_path("data.image_dir", str(image_dir))
         self.locations = replace(self.with_keys(path_column=path_column), image_dir=folder)
         self.disk_budget, self.ram_budget = (
             (gb or math.inf) * 1e9 for gb in (cache_disk_gb, cache_ram_gb)
@@ -77,13 +86,15 @@ class ImageData(TableData):
             self.augment = augment.for_model(inputs)
         self.imbalance, self.image_size, self.max_megapixels = imbalance, image_size, max_megapixels
         self.store_size = round(image_size * 8 / 7) if store_size == "auto" else store_size
+        self.store_format = store_format
 
     def setup(self, stage: str | None = None) -> None:
         if not self.loaders:
+            self.fetch_urls()
             self._set_up(self.reader(self.with_keys()))
 
     def setup_from_file(self, place: str, trained: Trained, labelled: bool) -> None:
-        self.locations = replace(self.locations, root=data_path("input", place))
+        self.read_from(place)
         self.trained = trained
         listing = read_new(self.locations, trained.label_numbers().keys(), labelled)
         if labelled and listing.labels is None:
@@ -95,11 +106,18 @@ class ImageData(TableData):
         self.trained, self.on_error = trained, "raise"  # Or the results would not line up.
         self._set_up(Found("the input", {"test": Listing("the input", files, None)}))
 
+    def local_copy(self, key: str, url: str, **options: Any) -> Path:
+        """A list comes with the images under its folder, unless they are said to be elsewhere."""
+        has_own_folder = self.locations.image_dir or "image_dir" in self.urls
+        beside = _is_image if is_table(url) and not has_own_folder else None
+        may_skip = _is_image if self.on_error == "skip" else None
+        return super().local_copy(key, url, beside=beside, may_skip=may_skip)
+
     def _set_up(self, found: Found) -> None:
         self.found = found
         listings = {s: own for s, own in found.splits.items() if len(own) or s == "train"}
         sources = shared_sources(listings, None if self.cache == "none" else self.locations.tree)
-        left_out = self.unused_files(lambda path: suffix_of(path) in SUFFIXES)
+        left_out = self.unused_files(_is_image)
         for listing in found.splits.values():
             left_out.extend(listing.left_out)
             left_out.add_faults(listing.bad_lines)
@@ -112,7 +130,7 @@ class ImageData(TableData):
         self.read_labels(lambda labels: fixed)
 
         pixels = {
-            id(own): Pixels(own, self.store_size, self.max_megapixels)
+            id(own): Pixels(own, self.store_size, self.max_megapixels, None, self.store_format)
             for own, _ in sources.values()
         }
         self._images = {split: (pixels[id(own)], rows) for split, (own, rows) in sources.items()}
@@ -138,6 +156,8 @@ class ImageData(TableData):
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
         images = batch["image"]
+        if isinstance(batch, PreparedBatch):
+            return batch
         if self.request.backend and images.is_floating_point():  # It has done all of this itself.
             return batch
         if train and self.augment.has_device_part:
@@ -146,8 +166,19 @@ class ImageData(TableData):
         prepared["image"] = normalize(images, self.inputs)
         return prepared
 
+    def preparing(self) -> dict[str, Any]:
+        """A GPU does this itself, and a subclass's own `prepare_batch` is always given bytes."""
+        if self.device.type != "cpu" or type(self).prepare_batch is not ImageData.prepare_batch:
+            return {}
+        jitter = {"train": self.augment.color_jitter}
+        return {
+            split: replace(own, floats=self.inputs.floats, color_jitter=jitter.get(split, 0.0))
+            for split, own in self.fetchers.items()
+            if isinstance(own, ImageFetcher) and not (split == "train" and self.augment.on_device)
+        }
+
     def preprocessing(self) -> dict[str, Any]:
-        sizes = {"image_size": self.image_size, "store_size": self.store_size}
+        sizes = {key: getattr(self, key) for key in ("image_size", "store_size", "store_format")}
         return {"kind": "images", **sizes, **asdict(self.inputs), **self.labels_for_checkpoint()}
 
     def fingerprint(self) -> str:
@@ -204,10 +235,14 @@ class ImageData(TableData):
         is_small = max(self.image_size, self.store_size or math.inf) <= SMALL
         is_cached = self.cache != "none" and self.cached_share is None
         in_ram = is_cached and self.summary.cache_bytes < self.host.spare_ram
-        small_batches = is_small and in_ram and isinstance(self.augment.train, Crop)
+        is_raw = self.store_format == "raw"
+        small_batches = is_small and in_ram and is_raw and isinstance(self.augment.train, Crop)
         batch_bytes = self.request.batch_size * 3 * self.image_size**2
-        holds_gil = self.image_size <= SMALL and self.cache == "none" and "train" in plans
-        self.serve(plans, fetchers, batch_bytes, small_batches=small_batches, holds_gil=holds_gil)
+        decodes = self.cache == "none" or not is_raw
+        holds_gil = self.image_size <= SMALL and decodes and "train" in plans
+        traits = {"small_batches": small_batches, "holds_gil": holds_gil}
+        kernel()  # Now, or every worker process would compile it for itself.
+        self.serve(plans, fetchers, batch_bytes, makes_floats=self.device.type == "cpu", **traits)
 
     def _fill_cache(self) -> int:
         """Cache every source, settle which mode that came to, and return the cache's size."""
@@ -215,6 +250,7 @@ class ImageData(TableData):
             return 0
         left, threads = self.disk_budget, self._threads(node_cores())
         pixels: list[Pixels] = []
+        self._warn_if_beyond_ram()
         try:
             for split, (own, places) in self._images.items():
                 if len(own.source) and not any(own is other for other in pixels):
@@ -235,6 +271,20 @@ class ImageData(TableData):
                     "rest are decoded in every epoch. See data.cache_dir and data.store_size."
                 )
         return self.settle_cache([own.entry for own in pixels if own.entry], self.ram_budget)
+
+    def _warn_if_beyond_ram(self) -> None:
+        """Before the images are decoded, as that may take hours."""
+        ram = self.host.spare_ram * local_ranks()  # The ranks share one mapped file.
+        pixels = {id(own): own for own, _ in self._images.values()}.values()
+        # To measure costs a few decodes, so small data is spared it. Few photos are 4 to 1.
+        at_most = 12 * (self.store_size or math.inf) ** 2 * sum(len(own.source) for own in pixels)
+        if self.store_format != "raw" or min(at_most, self.disk_budget) <= ram:
+            return
+        if (needed := sum(own.expected_bytes() for own in pixels)) > ram:
+            log.warning(
+                f"The cache takes about {size(needed)}, and {size(ram)} of RAM is free, so every "
+                "epoch will read from the disk. With data.store_format=jpeg it takes about a ninth."
+            )
 
     def _threads(self, cores: int) -> int:
         """Many workers are asked for when storage is slow, and then they help here too."""
@@ -269,3 +319,7 @@ class ImageData(TableData):
             for place in places[is_bad].tolist():
                 faults.add(pixels.source.name(place), Reason.UNREADABLE, own[place])
         return rows, faults
+
+
+def _is_image(path: str) -> bool:
+    return suffix_of(path) in SUFFIXES

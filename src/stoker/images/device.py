@@ -3,16 +3,15 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal
 
-import cv2
 import numpy as np
 import torch
 from annotated_types import Gt, Len
 from torch.nn import functional
 
-from stoker.loading import buffers
+from stoker.images.one_pass import Floats, Located, make_batch
 
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 _GREY = (0.2989, 0.587, 0.114)
@@ -37,6 +36,10 @@ class ModelInputs:
     def among(cls, values: dict[str, Any]) -> "ModelInputs":
         return cls(**{key: values[key] for key in values.keys() & cls.__annotations__.keys()})
 
+    @cached_property
+    def floats(self) -> Floats:
+        return Floats(self.mean, self.std, self.channels_last, self.bgr)
+
 
 def suits_channels_last(device_type: str) -> bool:
     """On Apple's GPU, batch norm in that layout could give wrong gradients before torch 2.14."""
@@ -45,36 +48,17 @@ def suits_channels_last(device_type: str) -> bool:
 
 def normalize(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
     """NCHW values from 0 to 255 become normalised floats."""
+    if _is_for_kernel(images):
+        return _by_kernel(images, floats=inputs.floats)
     if inputs.bgr:
         images = images.flip(1)
-    if images.device.type == "cpu" and not inputs.channels_last and images.dtype == torch.uint8:
-        return _normalize_planes(images, inputs)
     channels_last = inputs.channels_last and suits_channels_last(images.device.type)
     layout = torch.channels_last if channels_last else torch.contiguous_format
     scale, shift = _scale_and_shift(
         tuple(inputs.mean), tuple(inputs.std), images.shape[2:], layout, images.device
     )
-    if images.device.type == "cpu" and inputs.channels_last:
-        out = torch.from_numpy(buffers.empty((len(images), *images.shape[2:], 3), np.float32))
-        out = out.permute(0, 3, 1, 2).copy_(images)
-    else:
-        out = images.to(torch.float32, memory_format=layout, copy=True)
+    out = images.to(torch.float32, memory_format=layout, copy=True)
     return torch.addcmul(shift, out, scale, out=out)
-
-
-def _normalize_planes(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
-    """One pass over the floats: OpenCV converts, scales and shifts a plane as it writes it."""
-    count, _, height, width = images.shape
-    source = np.ascontiguousarray(images.permute(0, 2, 3, 1).numpy()).reshape(count, -1, 3)
-    out = buffers.empty((count, 3, height * width), np.float32)
-    step = max(1, 2_000_000 // (height * width))  # Few calls, whose planes fit the CPU's cache.
-    scratch = buffers.empty((3, step, height * width), np.uint8)
-    for at in range(0, count, step):
-        planes = cv2.split(source[at : at + step], [*scratch[:, : count - at]])
-        for n, (plane, mean, std) in enumerate(zip(planes, inputs.mean, inputs.std, strict=True)):
-            target = out[at : at + step, n]
-            cv2.addWeighted(plane, 1 / (255 * std), plane, 0, -mean / std, target, cv2.CV_32F)
-    return torch.from_numpy(out).view(count, 3, height, width)
 
 
 def with_normalized_image(batch: Any, inputs: ModelInputs) -> Any:
@@ -91,8 +75,8 @@ def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
 
     All three are linear and commute, so they fuse into one blend, which is clipped once.
     """
-    if images.device.type == "cpu" and images.dtype == torch.uint8:
-        return _color_jitter_bytes(images, factors)
+    if _is_for_kernel(images):
+        return _by_kernel(images, jitter=factors)
     brightness, contrast, saturation = _upload(factors.T, images.device).view(3, -1, 1, 1, 1)
     out = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     red, green, blue = out.split(1, dim=1)
@@ -100,21 +84,6 @@ def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
     offset = grey.mean(dim=(2, 3), keepdim=True) * brightness * (1 - contrast)
     grey.mul_(brightness * contrast * (1 - saturation)).add_(offset)
     return torch.addcmul(grey, out, brightness * contrast * saturation, out=out).clamp_(0, 255)
-
-
-def _color_jitter_bytes(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
-    """The same blend as one colour matrix an image, which spares a CPU several passes of floats."""
-    source = np.ascontiguousarray(images.permute(0, 2, 3, 1).numpy())
-    out = buffers.empty(source.shape, np.uint8)
-    brightness, contrast, saturation = factors.T[:, :, None, None]
-    greys = np.array([cv2.mean(image)[:3] for image in source]) @ _GREY
-    mixes = contrast * (saturation * np.eye(3) + (1 - saturation) * np.array(_GREY))
-    offsets = ((1 - contrast) * greys[:, None, None]).repeat(3, axis=1)
-    for image, matrix, result in zip(
-        source, brightness * np.dstack([mixes, offsets]), out, strict=True
-    ):
-        cv2.transform(image, matrix, dst=result)
-    return torch.from_numpy(out).permute(0, 3, 1, 2)
 
 
 def crop(
@@ -132,6 +101,16 @@ def crop(
         grid = functional.affine_grid(_upload(maps, images.device), [count, 3, size, size], False)
         beyond = "zeros" if fill_black else "reflection"
         return functional.grid_sample(images.float(), grid, "bilinear", beyond, False)
+
+
+def _is_for_kernel(images: torch.Tensor) -> bool:
+    """On a CPU, bytes take the code that the workers use, so both give the very same floats."""
+    return images.is_cpu and images.dtype == torch.uint8 and len(images) > 0
+
+
+def _by_kernel(images: torch.Tensor, **steps: Any) -> torch.Tensor:
+    located = Located.of(images.permute(0, 2, 3, 1).numpy())
+    return torch.from_numpy(make_batch(located, (images.shape[2], images.shape[3]), **steps))
 
 
 def _upload(values: np.ndarray, device: torch.device) -> torch.Tensor:

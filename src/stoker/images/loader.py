@@ -11,7 +11,8 @@ from stoker.images.device import ModelInputs
 from stoker.images.readers import read_lists
 from stoker.loading.plan import Shuffle
 from stoker.loading.standalone import Device, StandaloneLoader, make_data
-from stoker.paths import absolute
+from stoker.paths import absolute, is_url
+from stoker.samples.tree import is_table
 
 
 def image_loader(
@@ -30,7 +31,8 @@ def image_loader(
     `loader.*` keys, and `seed`.
     """
     source = root or settings.get("train")
-    is_file = bool(source) and absolute(os.fspath(source or "")).is_file()
+    place = os.fspath(source or "")
+    is_file = is_table(place) if is_url(place) else absolute(place).is_file()
     if is_file or settings.keys() & {"image_dir", "path_column", "label_column"}:
         settings.setdefault("reader", read_lists)
     if isinstance(augment, str):

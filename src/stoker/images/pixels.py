@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import PIL
+import simplejpeg
 
 from stoker.console import say
 from stoker.errors import SampleError
 from stoker.images.decode import Unreadable
+from stoker.images.one_pass import Located, check_image
 from stoker.images.sources import Files, Source, change_times_of
 from stoker.loading import cache
 from stoker.loading.parallel import in_parallel
@@ -20,7 +23,11 @@ from stoker.loading.worker import working_on
 
 DECODER_VERSION = 2  # Raise this when a change to decoding alters any pixel.
 SPOT_CHECKS = 32
-_NOTHING = np.empty((0, 0, 3), np.uint8)  # Holds the place of an unreadable image in the cache.
+JPEG_QUALITY, JPEG_SUBSAMPLING = 90, "420"  # A checkpoint's store_format=jpeg means these.
+JPEG_MAX_SIDE = 65_500
+StoreFormat = Literal["raw", "jpeg"]
+# These hold the place of an unreadable image in the cache.
+_NOTHING = {"raw": np.empty((0, 0, 3), np.uint8), "jpeg": np.empty(0, np.uint8)}
 
 
 @dataclass
@@ -31,24 +38,37 @@ class Pixels:
     store_size: int | None
     max_megapixels: float
     entry: cache.Entry | None = None
+    store_format: StoreFormat = "raw"
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """NHWC if the cache knows that all images have one size, and otherwise a list of HWC."""
         with stage("read"):
-            if self.entry and self.entry.rows > rows.max():
-                return self.entry.take(rows)
-            return [self[row] for row in rows]
+            entry = self._raw_entry(rows)
+            return entry.take(rows) if entry else [self[row] for row in rows]
+
+    def locate(self, rows: np.ndarray) -> Located:
+        """Where the images lie, which with a raw cache is in that, with nothing copied."""
+        entry = self._raw_entry(rows)
+        return Located.in_cache(entry, rows) if entry else Located.of(self.take(rows))
 
     def __getitem__(self, row: int) -> np.ndarray:
         name = self.source.name(row)
         working_on(name)
         try:
-            return self.entry[row] if self.entry and row < self.entry.rows else self._decode(row)
+            stored = self.entry[row] if self.entry and row < self.entry.rows else self._decode(row)
         except Unreadable as error:
             raise SampleError(
                 f"{name} cannot be read: {error}. "
                 "Replace it, or pass data.on_error=skip to go on without it."
             ) from error
+        if self.store_format == "raw" or not stored.size:
+            return stored if stored.size else _NOTHING["raw"]
+        with stage("decode"):
+            return simplejpeg.decode_jpeg(stored)
+
+    def expected_bytes(self) -> int:
+        """The size of the whole cache entry, going by a few images."""
+        return self._typical_bytes * len(self.source)
 
     @property
     def cached(self) -> int:
@@ -62,6 +82,7 @@ class Pixels:
     def fill_cache(self, folder: Path, threads: int, where: str, budget: float = math.inf) -> None:
         """Open this source's cache entry, and first decode into it what fits, if need be."""
         decoder = self.store_size, float(self.max_megapixels), DECODER_VERSION, PIL.__version__
+        encoder = [JPEG_QUALITY, simplejpeg.__version__] if self.store_format == "jpeg" else []
         changed = change_times_of(self.source)
         inodes = self.source.inodes() if isinstance(self.source, Files) else np.empty(0, np.uint16)
 
@@ -69,22 +90,34 @@ class Pixels:
             say("cache", f"decoding {len(self.source):,} images of {where}, once")
             return self._decode_from(0, threads)
 
+        def decode_rest(draft: cache.Entry) -> Iterator[np.ndarray] | None:
+            if not still_holds(draft):
+                return None
+            left = len(self.source) - draft.rows
+            say("cache", f"decoding the last {left:,} of {len(self.source):,} images of {where}")
+            return self._decode_from(draft.rows, threads)
+
+        def still_holds(entry: cache.Entry) -> bool:
+            # A file can become readable with no change to it: a permission, a new codec.
+            is_whole = all(map(self._fault, entry.empty_rows()))
+            return is_whole and self._moved_files_match(entry, inodes)
+
         def still_valid(entry: cache.Entry) -> bool:
             room = min(budget, entry.nbytes + cache.disk_room(folder))
             is_cramped = entry.rows < len(self.source) and room > 2 * (
                 entry.nbytes + self._typical_bytes
             )
-            # A file can become readable with no change to it: a permission, a new codec.
-            is_whole = not is_cramped and all(map(self._fault, entry.empty_rows()))
-            return is_whole and self._moved_files_match(entry, inodes)
+            return not is_cramped and still_holds(entry)
 
+        contents = self.fingerprint, changed, decoder, budget, *encoder
         self.entry = cache.open_or_build(
-            folder / cache.entry_name("images", where, self.fingerprint, changed, decoder, budget),
+            folder / cache.entry_name("images", where, *contents),
             decode_all,
-            lambda: self._typical_bytes * len(self.source),
+            self.expected_bytes,
             still_valid,
             {"inodes": inodes.tobytes().hex()},
             budget,
+            decode_rest,
         )
 
     def unreadable(self, threads: int, only_cached: bool = False) -> dict[int, str]:
@@ -106,7 +139,8 @@ class Pixels:
         return all(np.array_equal(entry[row], self._try(row)) for row in sample)
 
     def _decode_from(self, start: int, threads: int) -> Iterator[np.ndarray]:
-        chunk = int(np.clip(4_000_000 // self._typical_bytes, 1, 256))
+        budget = 4_000_000 if self.store_format == "raw" else 400_000
+        chunk = int(np.clip(budget // self._typical_bytes, 1, 256))
         count = len(self.source) - start
         return in_parallel(
             lambda n: self._try(start + n), count, threads=threads, chunk=chunk, label="decoding"
@@ -117,14 +151,27 @@ class Pixels:
         rows = range(0, len(self.source), max(1, len(self.source) // 16))
         return max(1, sum(self._try(row).nbytes for row in rows) // max(1, len(rows)))
 
+    def _raw_entry(self, rows: np.ndarray) -> cache.Entry | None:
+        """The cache, if it has all these rows as pixels."""
+        is_raw = self.store_format == "raw"
+        return self.entry if self.entry and is_raw and self.entry.rows > rows.max() else None
+
     def _decode(self, row: int) -> np.ndarray:
-        return self.source.read(row, self.store_size, self.max_megapixels)
+        """An image in the form in which it is stored."""
+        image = self.source.read(row, self.store_size, self.max_megapixels)
+        if self.store_format == "raw":
+            return check_image(image)
+        if max(image.shape) > JPEG_MAX_SIDE:
+            raise Unreadable(f"data.store_format=jpeg holds no side above {JPEG_MAX_SIDE:,} pixels")
+        image = np.ascontiguousarray(check_image(image))
+        encoded = simplejpeg.encode_jpeg(image, JPEG_QUALITY, colorsubsampling=JPEG_SUBSAMPLING)
+        return np.frombuffer(encoded, np.uint8)
 
     def _try(self, row: int) -> np.ndarray:
         try:
             return self._decode(row)
         except Unreadable:
-            return _NOTHING
+            return _NOTHING[self.store_format]
 
     def _fault(self, row: int) -> str | None:
         try:

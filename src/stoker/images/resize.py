@@ -1,20 +1,14 @@
-"""Resize HWC bytes, by the quickest way that does not alias."""
+"""Resize one image of HWC bytes."""
 
-import cv2
 import numpy as np
 import torch
 
-# Bilinear reads 2 x 2 pixels, so it aliases once it shrinks by much more than this.
-PLAIN_UP_TO = 1.25
+from stoker.images.one_pass import Located, make_batch
 
 
 def resize_into(image: np.ndarray, out: np.ndarray) -> None:
-    """Resize an image into `out`, with antialiasing where it shrinks."""
-    height, width = out.shape[:2]
-    if image.shape[0] > PLAIN_UP_TO * height or image.shape[1] > PLAIN_UP_TO * width:
-        out[:] = antialiased(image, height, width)
-    else:
-        cv2.resize(image, (width, height), dst=out, interpolation=cv2.INTER_LINEAR)
+    """Resize an image into `out` as the crops do, with antialiasing if it shrinks much."""
+    out[:] = make_batch(Located.of([image]), (out.shape[0], out.shape[1]))[0].transpose(1, 2, 0)
 
 
 def antialiased(image: np.ndarray, height: int, width: int) -> np.ndarray:

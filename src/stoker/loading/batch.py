@@ -15,6 +15,10 @@ class Batch(dict[str, torch.Tensor]):
     truncated = 0  # How many of a streamed batch's texts were cut.
 
 
+class PreparedBatch(Batch):
+    """One that a worker has finished, so that `prepare_batch` has nothing left to do."""
+
+
 def map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """A copy of any nest of dicts, lists and tuples, with each tensor changed."""
     if isinstance(batch, torch.Tensor):

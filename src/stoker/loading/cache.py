@@ -5,6 +5,9 @@ An entry is a folder that is named by a fingerprint, never changes, and appears 
     values.bin      every array's values, end to end
     shapes.npy      one shape a row; offsets follow from these
     manifest.json   the format version, the dtype, each file's size and time, and the maker's notes
+
+Until then it is a draft. A draft's `progress.bin` lists the shapes whose values are safely on the
+disk, after one line of JSON, so that a build that was interrupted can go on.
 """
 
 import hashlib
@@ -12,6 +15,7 @@ import io
 import json
 import os
 import shutil
+import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -27,11 +31,12 @@ from filelock import FileLock, Timeout
 from stoker.console import say, size
 from stoker.errors import UserError
 from stoker.loading.eviction import is_in_use, mark_in_use, remove_stale
-from stoker.paths import DISK_FULL, absolute, rename
+from stoker.paths import DISK_FULL, WriteError, absolute, rename, write_whole
 from stoker.project import CACHE_VARIABLE, NAME
 
 FORMAT_VERSION = 1
-CacheMode = Literal["auto", "memory", "disk", "none"]
+SAVE_EVERY_S = 2.0  # How much of a build a kill can cost.
+CacheMode = Literal["auto", "memory", "disk", "device", "none"]
 _DAMAGED = (OSError, ValueError, KeyError, TypeError, EOFError)
 
 
@@ -109,6 +114,13 @@ class Entry:
         values = self.values if self.hot is None or stop > len(self.hot) else self.hot
         return values[start:stop].reshape(self.shapes[row])
 
+    def addresses(self, rows: np.ndarray) -> np.ndarray:
+        """Where in memory each of these rows starts, for as long as `values` and `hot` live."""
+        starts: Any = self.values.ctypes.data
+        if self.hot is not None:
+            starts = np.where(self.offsets[rows + 1] > len(self.hot), starts, self.hot.ctypes.data)
+        return starts + self.offsets[rows] * self.dtype.itemsize
+
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """These rows: stacked by one call if all have one shape, and otherwise as views."""
         if self.common_shape is None or self.hot is not None:
@@ -130,7 +142,7 @@ class _Published(Entry):
         if self.nbytes:
             self.values = np.asarray(np.memmap(folder / "values.bin", self.dtype, "r"))
         self.stamps = _stamps(folder)
-        if manifest["files"] != self.stamps:
+        if manifest["files"] != self.stamps or self.values.nbytes != self.nbytes:
             raise ValueError("a file changed after it was written")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -158,7 +170,9 @@ def _reopened(folder: Path, stamps: dict[str, list[int]]) -> Entry:
 def build_in_memory(arrays: Iterator[np.ndarray], notes: dict[str, Any]) -> Entry:
     """An entry that is never written down."""
     buffer = io.BytesIO()
-    entry = Entry(*_pack(arrays, buffer), notes)
+    packer = _Packer(buffer)
+    packer.pack(arrays)
+    entry = Entry(packer.dtype.name, packer.table(), notes)
     entry.values = np.frombuffer(buffer.getbuffer(), entry.dtype)
     return entry
 
@@ -170,11 +184,15 @@ def open_or_build(
     still_valid: Callable[[Entry], bool] = lambda entry: True,
     notes: dict[str, Any] | None = None,
     budget: float | None = None,
+    rest: Callable[[Entry], Iterator[np.ndarray] | None] | None = None,
 ) -> Entry:
     """Open the entry in `folder`, first building it from `arrays` if it is missing or damaged.
 
     `notes` is stored as it stands when the last array has been made. With a `budget` of bytes,
     which may be infinite, the entry ends early where that or the disk runs out.
+
+    With `rest`, an interrupted build leaves its draft. `rest` is later given what that holds, and
+    returns the arrays that are still missing, or None to start again.
     """
     if entry := _open(folder, still_valid):
         return entry
@@ -187,20 +205,27 @@ def open_or_build(
             # An entry that no longer holds may still be serving a run, so it is left to that run.
             names = (folder.with_name(f"{folder.name}+{n}") if n else folder for n in count())
             folder = next(name for name in names if not is_in_use(name))
-            for leftover in (folder, draft):
-                if leftover.exists():
-                    shutil.rmtree(leftover)
+            if folder.exists():
+                shutil.rmtree(folder)
+            done, missing = _resumed(draft, rest) if rest else (None, None)
+            if done is None:
+                shutil.rmtree(draft, ignore_errors=True)
+            else:
+                os.utime(draft)  # Or it could be taken for one that was abandoned.
             remove_stale(folder)
-            needed, room = expected_bytes(), disk_room(folder.parent)
+            needed, room = expected_bytes(), disk_room(folder.parent) + (done.nbytes if done else 0)
             if budget is None and needed > room:
                 cause = f"about {size(needed)} is needed, and there is room for {size(room)}"
                 raise CacheUnavailable(folder.parent, cause)
             try:
                 limit = None if budget is None else min(budget, room)
-                _write(draft, arrays(), {} if notes is None else notes, limit)
+                notes = {} if notes is None else notes
+                _write(draft, missing or arrays(), notes, limit, done, keeps_progress=bool(rest))
                 rename(draft, folder)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
+            except BaseException as error:
+                if not rest or isinstance(error, OSError):  # Such as a full disk.
+                    shutil.rmtree(draft, ignore_errors=True)
+                raise
             return mark_in_use(_Published(folder), folder)
     except OSError as error:
         raise CacheUnavailable(folder.parent, error.strerror or str(error)) from error
@@ -237,48 +262,108 @@ def _open(folder: Path, still_valid: Callable[[Entry], bool]) -> Entry | None:
     return None
 
 
-def _write(
-    folder: Path, arrays: Iterator[np.ndarray], notes: dict[str, Any], limit: float | None
-) -> None:
-    folder.mkdir()
-    with open(folder / "values.bin", "wb", buffering=0) as file:
-        dtype, shapes = _pack(arrays, file, limit)
-        os.fsync(file.fileno())
-    np.save(folder / "shapes.npy", shapes)
-    manifest = {"format_version": FORMAT_VERSION, "dtype": dtype, "files": _stamps(folder)}
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"notes": notes}), encoding="utf-8")
-
-
-def _pack(
-    arrays: Iterator[np.ndarray], file: BinaryIO, limit: float | None = None
-) -> tuple[str, np.ndarray]:
-    """Write the values, and return their dtype and the shapes. A `limit` allows an early end."""
-    shapes, last, total, waiting = array("i"), np.empty(0, np.uint8), 0, bytearray()
-
-    def flush() -> None:
-        while waiting:
-            del waiting[: file.write(waiting)]
-
-    kept = None
+def _resumed(
+    draft: Path, rest: Callable[[Entry], Iterator[np.ndarray] | None]
+) -> tuple[Entry | None, Iterator[np.ndarray] | None]:
+    """What a draft holds, and the arrays that it lacks. Both are None if it is of no use."""
     try:
-        for last in arrays:
-            if limit is not None and (total := total + last.nbytes) > limit:
-                break
-            waiting += last.tobytes()
-            shapes.extend(last.shape)
-            if len(waiting) > 1 << 20:
-                flush()
-        flush()
-    except OSError as error:
-        if limit is None or error.errno not in DISK_FULL:
-            raise
-        kept = int(0.8 * file.tell())  # Something else filled the disk: give it some room back.
-    table = np.frombuffer(shapes, np.int32).reshape(-1, last.ndim)
-    if kept is not None:
-        ends = table.prod(axis=1, dtype=np.int64).cumsum() * last.itemsize
-        table = table[ends <= kept]
-        file.truncate(int(ends[len(table) - 1]) if len(table) else 0)
-    return last.dtype.name, table
+        line, _, listed = (draft / "progress.bin").read_bytes().partition(b"\n")
+        head = json.loads(line)
+        rows = len(listed) // (4 * head["ndim"])
+        shapes = np.frombuffer(listed, np.int32, rows * head["ndim"]).reshape(rows, head["ndim"])
+        done = Entry(head["dtype"], shapes, head["notes"])
+        done.values = np.memmap(draft / "values.bin", done.dtype, "r")
+    except _DAMAGED:
+        return None, None
+    missing = rest(done) if rows and done.values.nbytes >= done.nbytes else None
+    del done.values  # Windows cannot shorten or delete a mapped file.
+    return (None, None) if missing is None else (done, missing)
+
+
+def _write(
+    folder: Path,
+    arrays: Iterator[np.ndarray],
+    notes: dict[str, Any],
+    limit: float | None,
+    done: Entry | None,
+    keeps_progress: bool,
+) -> None:
+    folder.mkdir(exist_ok=True)
+    progress = folder / "progress.bin"
+    with open(folder / "values.bin", "r+b" if done else "wb", buffering=0) as file:
+        packer, saved = _Packer(file, done), 0
+
+        def save_progress() -> None:
+            nonlocal saved
+            os.fsync(file.fileno())
+            if saved:
+                with open(progress, "ab") as listed:
+                    listed.write(packer.shapes[saved:].tobytes())
+            else:
+                head = {"dtype": packer.dtype.name, "ndim": packer.ndim, "notes": notes}
+                with write_whole(progress) as listed:
+                    listed.write(f"{json.dumps(head)}\n".encode() + packer.shapes.tobytes())
+            saved = len(packer.shapes)
+
+        packer.pack(arrays, limit, save_progress if keeps_progress else None)
+        os.fsync(file.fileno())
+    np.save(folder / "shapes.npy", packer.table())
+    manifest = {"format_version": FORMAT_VERSION, "dtype": packer.dtype.name, "notes": notes}
+    text = json.dumps(manifest | {"files": _stamps(folder)})
+    (folder / "manifest.json").write_text(text, encoding="utf-8")
+    progress.unlink(missing_ok=True)
+
+
+class _Packer:
+    """Writes arrays' values end to end, after those that are `done`, and notes their shapes."""
+
+    def __init__(self, file: BinaryIO, done: Entry | None = None) -> None:
+        self.file, self._waiting = file, bytearray()
+        self.shapes = array("i", done.shapes.tobytes() if done else b"")
+        self.dtype = done.dtype if done else np.dtype(np.uint8)
+        self.ndim = done.shapes.shape[1] if done else 1
+        file.truncate(file.seek(done.nbytes if done else 0))
+
+    def table(self) -> np.ndarray:
+        return np.array(self.shapes, np.int32).reshape(-1, self.ndim)
+
+    def pack(
+        self,
+        arrays: Iterator[np.ndarray],
+        limit: float | None = None,
+        save: Callable[[], None] | None = None,
+    ) -> None:
+        """A `limit` of bytes allows an early end. `save` is called when all so far is written."""
+        total, due = self.file.tell(), time.monotonic() + SAVE_EVERY_S
+        try:
+            for values in arrays:
+                self.dtype, self.ndim = values.dtype, values.ndim
+                if limit is not None and (total := total + values.nbytes) > limit:
+                    break
+                self._waiting += values.tobytes()
+                self.shapes.extend(values.shape)
+                if save and time.monotonic() >= due:
+                    self._flush()
+                    save()
+                    due = time.monotonic() + SAVE_EVERY_S
+                elif len(self._waiting) > 1 << 20:
+                    self._flush()
+            self._flush()
+        except OSError as error:
+            cause: Any = error.__cause__ if isinstance(error, WriteError) else error
+            if limit is None or cause.errno not in DISK_FULL:
+                raise
+            self._shorten(int(0.8 * self.file.tell()))  # Something else filled the disk.
+
+    def _flush(self) -> None:
+        while self._waiting:
+            del self._waiting[: self.file.write(self._waiting)]
+
+    def _shorten(self, nbytes: int) -> None:
+        ends = self.table().prod(axis=1, dtype=np.int64).cumsum() * self.dtype.itemsize
+        rows = int((ends <= nbytes).sum())
+        del self.shapes[rows * self.ndim :]
+        self.file.truncate(int(ends[rows - 1]) if rows else 0)
 
 
 def _stamps(folder: Path) -> dict[str, list[int]]:

@@ -17,6 +17,7 @@ from stoker.loading.cache import CacheMode, CacheUnavailable, Mappable
 from stoker.loading.host import Host, detect_host
 from stoker.loading.loader import Engine, Loader, make_engine
 from stoker.loading.plan import Plan, Sampler, Schedule, Sequential
+from stoker.loading.resident import ResidentEngine, why_not_resident
 from stoker.loading.settings import LoaderRequest, Preferences, Settings, Workload, resolve
 from stoker.loading.worker import Fetcher
 from stoker.samples.labels import NO_LABEL
@@ -93,6 +94,7 @@ class Data:
         self.cache = loader.prefer.cache if cache == "auto" else cache
         self._may_skip_cache = cache == "auto"
         self.request, self.host = loader, host or detect_host()
+        self.device = torch.device(self.host.accelerator)  # With no number, it is the current one.
         self.left_out = LeftOut()
         self.findings: dict[str, list[str]] = {}  # The warnings of each check of the manifest.
         self.plans: dict[str, Schedule] = {}
@@ -124,6 +126,14 @@ class Data:
     def prepare_batch(self, batch: Any, train: bool) -> Any:
         """Finish a batch on its device. Under a Trainer, this is called after the transfer."""
         return batch
+
+    def preparing(self) -> dict[str, Fetcher]:
+        """Fetchers that also do the work of `prepare_batch`, for the splits that have one."""
+        return {}
+
+    def takes_prepared(self, split: str) -> bool:
+        """Whether nothing but `prepare_batch` will see the batches of the pass that is starting."""
+        return False
 
     def seed_of(self, batch: Any) -> int | None:
         """A training batch's seed, even if the batch has been rebuilt as an ordinary dict."""
@@ -239,6 +249,10 @@ class Data:
                 f"{self.summary.name} holds nothing that this model takes. Check the path."
             )
         suits_threads = all(fetcher.suits_threads for fetcher in fetchers.values())
+        if self.cache == "device" and (cause := self._why_not_on_device(fetchers)):
+            log.warning(f"data.cache=device cannot be used, so it is `disk` instead: {cause}")
+            self.cache = self.summary.cache = "disk"
+        traits["is_resident"] = self.cache == "device"
         self.workload = Workload(suits_threads, batch_bytes, is_cheap, **traits)
         self.plans, self.fetchers = dict(plans), dict(fetchers)
         self.use(self.request)
@@ -247,13 +261,19 @@ class Data:
         """Serve the same batches with other loader settings."""
         self.close()
         self.request, self.settings = request, resolve(request, self.host, self.workload)
+        self._preparing: dict[str, Fetcher] = {}
         if request.backend:
             self._engine = pkgutil.resolve_name(request.backend)(self)
+        elif self.cache == "device":
+            self._engine = ResidentEngine(self.fetchers, self.device)
         else:
-            self._engine = make_engine(self.fetchers, self.settings)
+            # Processes send bytes, as floats would take four times the shared memory.
+            if self.settings.start_method is None:
+                self._preparing = {f"{s}, prepared": own for s, own in self.preparing().items()}
+            self._engine = make_engine(self.fetchers | self._preparing, self.settings)
+        hooks: Any = {"on_sample_error": self.on_sample_error, "fetcher_name": self._fetcher_name}
         self.loaders = {
-            split: Loader(split, plan, self._engine, on_sample_error=self.on_sample_error)
-            for split, plan in self.plans.items()
+            split: Loader(split, plan, self._engine, **hooks) for split, plan in self.plans.items()
         }
         if "train" in self.loaders:
             self.loaders["train"].position = self.training_position
@@ -278,10 +298,15 @@ class Data:
         """The epoch and step that the training loader is to start at, if something else decides."""
         return None
 
-    def training_batches(self, epoch: int) -> Iterator[tuple[int, Any]]:
+    def pass_from(self, split: str, epoch: int, step: int, prepared: bool) -> Loader:
+        """A loader for one pass. With `prepared`, the workers may prepare its batches."""
+        name = self._prepared_name(split) if prepared else split
+        fixed: Any = {"position": lambda: (epoch, step), "fetcher_name": lambda split: name}
+        return replace(self.loaders[split], samples=0, **fixed)
+
+    def training_batches(self, epoch: int, prepared: bool = False) -> Iterator[tuple[int, Any]]:
         """An epoch's batches, each after its number of samples, outside any Trainer."""
-        loader = replace(self.loaders["train"], position=lambda: (epoch, 0), samples=0)
-        before = 0
+        loader, before = self.pass_from("train", epoch, 0, prepared), 0
         for batch in loader:
             yield loader.samples - before, batch
             before = loader.samples
@@ -293,14 +318,25 @@ class Data:
                 self._engine.explain(error)
             self._engine.close()
 
+    def _fetcher_name(self, split: str) -> str:
+        name = self._prepared_name(split)
+        return name if name != split and self.takes_prepared(split) else split
+
+    def _prepared_name(self, split: str) -> str:
+        return name if (name := f"{split}, prepared") in self._preparing else split
+
+    def _why_not_on_device(self, fetchers: Mapping[str, Fetcher]) -> str | None:
+        if self.request.backend:
+            return "this loader reads the files itself. Pass loader=auto."
+        return why_not_resident(fetchers, self.device, self.host)
+
     def _note_seed(self, batch: Any) -> None:
         if isinstance(batch, Batch):
             self._latest = batch.get("index"), batch.seed
 
     def _loader_without_processes(self, plan: Schedule, fetcher: Fetcher) -> Loader:
-        settings = resolve(
-            LoaderRequest(prefer=Preferences(max_processes=0)), self.host, self.workload
-        )
+        workload = replace(self.workload, is_resident=False)
+        settings = resolve(LoaderRequest(prefer=Preferences(max_processes=0)), self.host, workload)
         return Loader(
             "", plan, make_engine({"": fetcher}, settings), on_sample_error=self.on_sample_error
         )

@@ -18,8 +18,9 @@ import psutil
 
 VERSIONS_KEPT = 4  # Of one split: other sizes, other tokenizers, or the files before an edit.
 DAYS_KEPT = 30
+DRAFT_DAYS = 1  # For a build that was interrupted, and has not been taken up again.
 _OURS = re.compile(
-    r"(images|labels|tokens|tokenizer|shards)-([0-9a-f]{8}-)?[0-9a-f]{32}(\+\d+|\.draft)?"
+    r"(images|labels|tokens|tokenizer|shards|remote)-([0-9a-f]{8}-)?[0-9a-f]{32}(\+\d+|\.draft)?"
 )
 _DAY = 24 * 3600
 
@@ -55,7 +56,7 @@ def remove_stale(coming: Path) -> None:
     surplus = set(sorted(versions, key=last_used.__getitem__, reverse=True)[VERSIONS_KEPT - 1 :])
     for folder, used in last_used.items():
         days = (time.time() - used) / _DAY
-        if folder in surplus or days > (1 if folder.suffix else DAYS_KEPT):
+        if folder in surplus or days > (DRAFT_DAYS if folder.suffix else DAYS_KEPT):
             with suppress(OSError):  # Another run may be at the same work.
                 if not is_in_use(folder):
                     shutil.rmtree(folder)

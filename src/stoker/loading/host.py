@@ -43,7 +43,7 @@ class Host:
 def detect_host(accelerator: str = "cpu") -> Host:
     """This machine, as far as this rank may use it."""
     cgroups = list(_cgroup_folders())
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    ranks = local_ranks()
     has_shm = sys.platform == "linux" and os.path.isdir("/dev/shm")
     return Host(
         os=platform.system(),
@@ -56,9 +56,14 @@ def detect_host(accelerator: str = "cpu") -> Host:
     )
 
 
+def local_ranks() -> int:
+    """How many ranks share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def usable_cores() -> int:
     """This rank's cores, within its affinity mask and any container's quota."""
-    return _cores(own_cpus(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return _cores(own_cpus(), local_ranks())
 
 
 def node_cores() -> int:

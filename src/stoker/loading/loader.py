@@ -48,6 +48,8 @@ class Loader:
     position: Callable[[], tuple[int, int] | None] = lambda: None
     on_sample_error: Callable[[SampleError], None] = lambda error: None
     on_batch: Callable[[Any], None] = lambda batch: None
+    # Its consumer may have batches that are already prepared, which another fetcher makes.
+    fetcher_name: Callable[[str], str] = lambda split: split
     epoch: int = 0
     waited_s: float = 0.0
     first_batch_s: float | None = None
@@ -60,7 +62,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         asked_at = time.perf_counter()
         epoch, step = self.position() or (self.epoch, 0)
-        self.epoch, run = epoch + 1, partial(self.engine.run, self.split)
+        self.epoch, run = epoch + 1, partial(self.engine.run, self.fetcher_name(self.split))
         try:
             with closing(self.plan.batches(run, epoch, step)) as batches:
                 for count, batch in batches:

@@ -15,7 +15,7 @@ from stoker.loading.data import Data, Trained
 from stoker.loading.host import Host
 from stoker.loading.plan import Sampler
 from stoker.loading.settings import LoaderRequest
-from stoker.paths import pattern_path, refuse_inside_data
+from stoker.paths import data_path, is_url, pattern_path, refuse_inside_data
 from stoker.samples import checks
 from stoker.samples.columns import Choice
 from stoker.samples.layout import Locations
@@ -54,15 +54,43 @@ class SampleData(Data):
         host: Host | None = None,
     ) -> None:
         super().__init__(loader, sampler, seed, host, cache)
-        named = {"train": train, "val": val, "test": test}
+        given = {"root": root, "train": train, "val": val, "test": test}
+        self.urls = {key: str(text) for key, text in given.items() if is_url(text)}
+        self._mirrors: list[object] = []
+        paths = {
+            key: pattern_path(f"data.{key}", text)
+            for key, text in given.items()
+            if text is not None and key not in self.urls
+        }
         self.locations = Locations(
-            root=None if root is None else pattern_path("data.root", root),
-            named={k: pattern_path(f"data.{k}", v) for k, v in named.items() if v is not None},
+            root=paths.pop("root", None),
+            named=paths,
             cache_dir=cache_folder(None),
             may_write=cache != "none",
         )
         self.splitter, self.kind = Splitter(val_share, folds, fold, seed), targets
         self.selections: dict[str, Selection] = {}
+
+    def fetch_urls(self) -> None:
+        """Copy the data that was given by URL into the cache, where the readers then find it."""
+        copies = {key: self.local_copy(f"data.{key}", url) for key, url in self.urls.items()}
+        own = self.locations
+        root, image_dir = copies.pop("root", own.root), copies.pop("image_dir", own.image_dir)
+        self.locations = replace(own, root=root, image_dir=image_dir, named=own.named | copies)
+        self.urls = {}
+
+    def local_copy(self, key: str, url: str, **options: Any) -> Path:
+        """The `options` are those of `Mirror.update`."""
+        from stoker.loading.mirror import Mirror  # Local data is spared the import of fsspec.
+
+        self._mirrors.append(mirror := Mirror(key, url, self.locations.cache_dir))
+        return mirror.update(**options)
+
+    def read_from(self, place: str, as_path: Callable[[str, str], Path] = data_path) -> None:
+        """Make `input=` the root."""
+        self.fetch_urls()
+        root = self.local_copy("input", place) if is_url(place) else as_path("input", place)
+        self.locations = replace(self.locations, root=root)
 
     def unused_files(self, is_sample: Callable[[str], bool]) -> LeftOut:
         """What lies under the given folders, and no reader has taken."""

@@ -19,6 +19,7 @@ Positive = Annotated[int, Ge(1)]
 # torch's DLLs in each one, and fails with error 1455 when that runs out.
 PROCESS_RAM = {"Windows": 2_000_000_000, "other": 500_000_000}
 WORKERS_A_DEVICE = 4
+_RESIDENT = "the data is on the device"
 _CELL_ADVICE = (
     "a Dataset from a notebook's cell gets threads if it draws from no global random generator "
     "and says suits_threads = True, and processes once it is in a .py file"
@@ -65,6 +66,8 @@ class Workload:
     defined_in_notebook: bool = False  # It runs code that only a forked process would have.
     small_batches: bool = False  # So short that a second thread would only queue for the GIL.
     holds_gil: bool = False  # Threads work, but hold up each other and the training thread.
+    makes_floats: bool = False  # On threads, its batches of bytes become four times as large.
+    is_resident: bool = False  # The device makes the batches.
 
 
 @dataclass(frozen=True)
@@ -114,10 +117,11 @@ def resolve(request: LoaderRequest, host: Host, workload: Workload) -> Settings:
     """Give every `auto` a value that suits the host and the workload."""
     engine, why_engine = _engine(request, host, workload)
     start_method = _start_method(request, host) if engine == "processes" else None
-    room = Room(host, workload.batch_bytes, start_method)
+    widening = 4 if workload.makes_floats and engine == "threads" else 1
+    room = Room(host, workload.batch_bytes * widening, start_method)
     workers, why_workers = _workers(request, host, workload, room)
     prefetch, why_prefetch = _prefetch(request, workers, room)
-    pinned, why_pinned = _pinning(request, host)
+    pinned, why_pinned = (False, _RESIDENT) if workload.is_resident else _pinning(request, host)
 
     warnings = []
     if request.tuned_for and request.tuned_for.get("host") != host.kind:
@@ -211,6 +215,8 @@ def _start_method(request: LoaderRequest, host: Host) -> str:
 
 
 def _workers(request: LoaderRequest, host: Host, workload: Workload, room: Room) -> tuple[int, str]:
+    if workload.is_resident:
+        return 0, _RESIDENT
     if request.num_workers != "auto":
         return request.num_workers, "as asked"
     limits = [

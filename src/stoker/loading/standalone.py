@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -34,6 +33,7 @@ class StandaloneLoader:
     """
 
     def __init__(self, data: Data, split: str, device: Device = None, dataset: Any = None) -> None:
+        data.device = torch.device(device or "cpu")
         data.setup()
         if split not in data.loaders:
             raise UserError(
@@ -41,7 +41,7 @@ class StandaloneLoader:
             )
         for warning in data.settings.warnings:
             log.warning(warning)
-        self.data, self.split, self.device = data, split, torch.device(device or "cpu")
+        self.data, self.split, self.device = data, split, data.device
         self.dataset = _Samples(data, split) if dataset is None else dataset
         # Each is an epoch and a step: where the batches that were given end, and where a new loop
         # would start. They differ while a loop is under way.
@@ -63,7 +63,8 @@ class StandaloneLoader:
     def __iter__(self) -> Iterator[Any]:
         epoch, start = self._reached = self._next
         self._next = epoch + 1, 0
-        loader = replace(self._share(), position=lambda: (epoch, start))
+        self._share()
+        loader = self.data.pass_from(self.split, epoch, start, prepared=True)
         with closing(iter(loader)) as batches:  # type: ignore[type-var]
             for step, batch in enumerate(batches, start + 1):
                 batch = to_device(batch, self.device)

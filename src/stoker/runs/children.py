@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,20 +18,30 @@ _OWN_GROUP: dict[str, Any] = {"start_new_session": os.name == "posix"}
 
 
 def run_children(arguments: Sequence[str | Path], environments: Sequence[dict[str, str]]) -> int:
-    """Start `job.py` once for each environment. If one fails, the others are ended.
+    """Start `job.py` once for each environment, and `supervise` those processes."""
+    return supervise(start_child(arguments, own) for own in environments)
+
+
+def start_child(arguments: Sequence[str | Path], own: dict[str, str], **options: Any) -> Any:
+    """A new interpreter that runs `job.py`, with these further environment variables."""
+    search = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+    shared = os.environ | {"PYTHONPATH": search, PARENT: str(os.getpid())}
+    command = [sys.executable, "-P", "-m", "stoker.job", *arguments]
+    # Out of the terminal's group, a child hears of Ctrl-C once, from here.
+    return psutil.Popen(command, env=shared | own, **_OWN_GROUP, **options)
+
+
+def supervise(starting: Iterable[psutil.Popen]) -> int:
+    """Wait for these children. If one fails, the others are ended.
 
     Returns the first exit status that is not 0; a negative one is the signal that killed it.
     If this process is told to stop, it lets them save, and then stops.
     """
-    search = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
-    shared = os.environ | {"PYTHONPATH": search, PARENT: str(os.getpid())}
     children: list[psutil.Popen] = []
     try:
         with _passing_on_signals(children):
-            for own in environments:
-                command = [sys.executable, "-P", "-m", "stoker.job", *arguments]
-                # Out of the terminal's group, a child hears of Ctrl-C once, from here.
-                children.append(psutil.Popen(command, env=shared | own, **_OWN_GROUP))
+            for child in starting:
+                children.append(child)
             while True:
                 statuses = [child.poll() for child in children]
                 if failed := [s for s in statuses if s and s not in _STOPS]:
@@ -44,9 +54,14 @@ def run_children(arguments: Sequence[str | Path], environments: Sequence[dict[st
                 time.sleep(0.05)
     finally:
         for child in children:
-            if child.poll() is None:
-                _kill_tree(child)
-                child.wait()
+            end_child(child)
+
+
+def end_child(child: psutil.Popen) -> None:
+    """Kill it if it is still running, along with its own children."""
+    if child.poll() is None:
+        _kill_tree(child)
+        child.wait()
 
 
 def end_with_parent() -> None:

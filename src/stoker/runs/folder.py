@@ -19,7 +19,7 @@ from omegaconf import DictConfig
 from stoker.config.plain import escaped, to_plain
 from stoker.console import log
 from stoker.errors import UserError, some_of
-from stoker.paths import absolute, refuse_inside_data, write_text
+from stoker.paths import absolute, is_url, refuse_inside_data, write_text
 
 FORMAT_VERSION = 1
 _DATA_PATHS = ("root", "train", "val", "test", "image_dir")
@@ -109,7 +109,8 @@ def storable(cfg: DictConfig) -> dict[str, Any]:
     cfg = copy.deepcopy(cfg)
     for name in ABSOLUTE_KEYS:
         text = cfg.data.get(name)
-        if isinstance(text, str) and (os.path.exists(absolute(text)) or re.search(r"[*?{]", text)):
+        is_path = isinstance(text, str) and not is_url(text)
+        if is_path and (os.path.exists(absolute(text)) or re.search(r"[*?{]", text)):
             cfg.data[name] = escaped(str(absolute(text)))
     return to_plain(cfg)
 

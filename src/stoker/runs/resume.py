@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from omegaconf import DictConfig, open_dict
 
-from stoker.config.compose import compose, without_default_augment
+from stoker.config.compose import compose, refuse_secrets, without_default_augment
 from stoker.config.overrides import key_of, on_top_of, text_of
 from stoker.config.plain import escaped, from_plain, leaves, to_plain, with_changes
 from stoker.config.upgrade import upgraded
@@ -47,6 +47,7 @@ def with_saved_overrides(overrides: list[str]) -> list[str]:
 
 def with_overrides_noted(cfg: DictConfig, overrides: list[str]) -> DictConfig:
     """Put the overrides into the config, for a resume to start from and for tasks to look at."""
+    refuse_secrets(cfg)
     cfg = without_default_augment(cfg, overrides)
     own = [item for item in overrides if key_of(item) not in _ONE_COMMAND]
     cfg.overrides = escaped([item for item in own if not key_of(item).startswith("hydra")])

@@ -34,11 +34,12 @@ from stoker.runs.provenance import record_start
 from stoker.runs.rendezvous import Rendezvous
 
 
-def import_libraries() -> None:
+def import_libraries(*others: str) -> None:
     """For a process of our own. The garbage collector would walk the million objects of these
     imports again and again, while they are made, in training, and at exit."""
     gc.disable()
-    import_module("stoker.runs.parts")
+    for name in ("stoker.runs.parts", *others):
+        import_module(name)
     gc.freeze()
     gc.enable()
 

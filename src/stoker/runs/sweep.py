@@ -23,6 +23,7 @@ from stoker.paths import write_text
 from stoker.reports.ranking import Job, is_loader_key
 from stoker.runs.children import run_children
 from stoker.runs.folder import read_json, read_result, save_result
+from stoker.runs.job_processes import JobProcesses
 
 FORMAT_VERSION = 2
 WARM_UP_SECONDS = 60
@@ -38,6 +39,7 @@ class Sweep:
     folder: Path
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # Tells this command's jobs.
     waiting: list[Path] = field(default_factory=list)
+    _processes: JobProcesses | None = None  # For the jobs that no launcher has taken.
 
     def add(self, cfg: DictConfig, number: int, overrides: list[str], run_now: bool) -> None:
         log_to_console()
@@ -53,8 +55,10 @@ class Sweep:
     def run_waiting(self) -> None:
         # In a mixed order, a host that warms up or slows down favours no swept value.
         random.Random(0).shuffle(self.waiting)
-        for folder in self.waiting:
-            self._run(folder)
+        with closing(JobProcesses()) as self._processes:
+            while self.waiting:
+                self._run(self.waiting[0])
+                del self.waiting[0]
 
     def jobs(self) -> list[Job]:
         found = [(job, path) for path, job in self._all().items() if job["sweep"] == self.token]
@@ -84,10 +88,15 @@ class Sweep:
         )
         if compares_speed:
             self._warm_up(folder, config)
-        status = run_children([folder / "job.json", "job"], [{}])
+        status = self._child(folder, "job")
         if status and read_result(folder).get("status", "running") == "running":
             cause = f"signal {-status}" if status < 0 else f"exit status {status}"
             _note_failure(folder, "killed", f"The job ended with {cause}. Memory may have run out.")
+
+    def _child(self, folder: Path, role: str) -> int:
+        if self._processes is None:
+            return run_children([folder / "job.json", role], [{}])
+        return self._processes.run([folder / "job.json", role], len(self.waiting) + (role != "job"))
 
     def _warm_up(self, folder: Path, config: dict[str, Any]) -> None:
         """Or the first job would read its files from the disk, and the later ones from RAM."""
@@ -105,7 +114,7 @@ class Sweep:
         with FileLock(f"{path}.lock"):
             if read_json(path).get("sweep") != self.token:
                 (folder / _ANSWER).unlink(missing_ok=True)
-                run_children([folder / "job.json", role], [{}])
+                self._child(folder, role)
                 answer = read_json(folder / _ANSWER)
                 (folder / _ANSWER).unlink(missing_ok=True)
                 write_text(path, json.dumps({"sweep": self.token, "answer": answer}))
@@ -183,7 +192,7 @@ def _key(config: dict[str, Any]) -> str:
     config = upgraded(config) | {"overrides": None, "run_dir": None}
     # A key that a later release has added does not make another job, while it is not set.
     data = {k: v for k, v in config.get("data", {}).items() if v not in (None, "auto")}
-    return _digest(config | {"data": data | {"fold": data.get("fold", 0)}})
+    return _digest(config | {"data": {"fold": 0, "store_format": "raw"} | data})
 
 
 def _keys_of(job: dict[str, Any]) -> set[str]:

@@ -28,6 +28,7 @@ def data_for_input(stored: StoredRun, cfg: DictConfig) -> Any:
     fixed = dict.fromkeys(("root", "train", "val", "test", "cache_ram_gb"))
     fixed |= {"cache": "none", "sampler": {"_target_": "stoker.loading.plan.Sequential"}}
     fixed |= {key: stored.preprocessing.get(key) for key in ("image_size", "store_size")}
+    fixed |= {"store_format": stored.preprocessing.get("store_format", "raw")}
     fixed |= {"group_column": None, "folds": None, "fold": 0}
     if data.get("ignore_labels") is None:  # What training ignored is no class of this model.
         fixed["ignore_labels"] = stored.run["config"]["data"].get("ignore_labels")

@@ -112,9 +112,10 @@ def _check_pipeline(report: _Report, cfg: DictConfig, data: Data, run_dir: Path)
         return
     report.check("values", lambda: data_checks.value_range(data.prepare_batch(inline[0], True)))
     # Another kind of engine, such as DALI, starts no worker process, and may work on the GPU.
-    if not data.request.backend:
+    has_workers = not data.request.backend and data.cache != "device"
+    if has_workers:
         report.check("cpu data", worker_checks.on_cpu, inline)
-    if not data.request.backend and data.request.prefer.max_processes != 0:
+    if has_workers and data.request.prefer.max_processes != 0:
         _check_workers(report, data, inline)
     if runner:
         report.check("last batch", checks.last_batch, data, runner.module)

@@ -89,10 +89,8 @@ class TextData(TableData):
         )
 
     def setup_from_file(self, place: str, trained: Trained, labelled: bool) -> None:
-        self.trained, self.locations = (
-            trained,
-            replace(self.locations, root=pattern_path("input", place)),
-        )
+        self.trained = trained
+        self.read_from(place, pattern_path)
         known, keys = trained.preprocessing, self.locations.sniffer
         like = None
         if keys.text_column is keys.pair_column is keys.label_column is None:
@@ -120,6 +118,7 @@ class TextData(TableData):
 
     def read(self, limit: int | None = None) -> None:
         """Scan the files, and start the manifest and the summary. A stream has a `limit`."""
+        self.fetch_urls()
         is_sample = not self.locations.given()
         if is_sample:
             log.warning(sample.NOTE)

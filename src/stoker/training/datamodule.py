@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from stoker.arrays.data import ArrayData
 from stoker.loading.batch import to_device
@@ -59,6 +60,20 @@ class DataModule(Data, LightningDataModule):
         if not trainer or trainer.state.fn != TrainerFn.FITTING or trainer.state.stopped:
             return None
         return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.completed
+
+    def takes_prepared(self, split: str) -> bool:
+        """Only if the Trainer has the loader itself, and not something that is made from it."""
+        if not (trainer := self.trainer) or trainer.state.stopped:
+            return False
+        in_use = getattr(
+            trainer, "train_dataloader" if split == "train" else f"{split}_dataloaders"
+        )
+        return in_use is self.loaders[split] and not self.has_early_hook(trainer.lightning_module)
+
+    def has_early_hook(self, module: LightningModule) -> bool:
+        """Whether a hook of the user's is given each batch before `prepare_batch` is."""
+        own = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+        return is_overridden(own[0], module) or any(is_overridden(n, self, DataModule) for n in own)
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int

@@ -111,7 +111,7 @@ class PlainData(Data):
     def prepare_batch(self, batch: Any, train: bool) -> Any:
         return self.datamodule.on_after_batch_transfer(batch, 0)
 
-    def training_batches(self, epoch: int) -> Iterator[tuple[int, Any]]:
+    def training_batches(self, epoch: int, prepared: bool = False) -> Iterator[tuple[int, Any]]:
         if self._train_loader is None:  # It is kept, and so are its workers if they persist.
             self._train_loader = self.datamodule.train_dataloader()
         if isinstance(self._train_loader, list | tuple | Mapping):

@@ -13,6 +13,9 @@ class ImageDataModule(ImageData, DataModule):
 
     `ImageData` is what `stoker.image_loader` is made of. Its `setup` finds the images, decodes
     them once into the cache, and holds out a validation split if there is none.
+
+    For a step of your own on whole batches, define `prepare_batch(self, batch, train)`. It runs on
+    the model's device and is given `image` as bytes, which `super().prepare_batch` normalises.
     """
 
     def train_dataloader(self) -> Any:
@@ -23,14 +26,6 @@ class ImageDataModule(ImageData, DataModule):
 
     def test_dataloader(self) -> Any:
         return self.dataloader("test")
-
-    def prepare_batch(self, batch: Any, train: bool) -> Any:
-        """Finish a batch on its device. This also runs when a checkpoint scores or predicts.
-
-        `image` comes as bytes, and leaves as normalised floats, with its colours jittered in
-        training. A step of your own that works on whole batches belongs here.
-        """
-        return super().prepare_batch(batch, train)
 
 
 def image_list(**shared: Any) -> ImageDataModule:

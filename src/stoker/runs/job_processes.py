@@ -1,0 +1,124 @@
+"""A process for each job of a sweep, without waiting every time for torch to be imported.
+
+On Linux the sweep imports the libraries once, and forks. Elsewhere that is missing or unsafe, so
+several interpreters do their imports side by side while no job runs, and then wait their turn.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import psutil
+from tqdm import tqdm
+
+from stoker.loading.host import detect_host
+from stoker.private import COMPILER, run_exit_handlers
+from stoker.runs.children import PARENT, end_child, end_with_parent, start_child, supervise
+from stoker.runs.run import import_libraries
+
+MOST_WAITING = 4
+RAM_OF_ONE = 2_000_000_000  # What Windows commits for torch.
+# What every job would import later on. The user's own code is not among it, as it may crash.
+_LATER_IMPORTS = ("stoker.runs.training", "stoker.tasks.bench", COMPILER)
+
+
+class JobProcesses:
+    """Runs `job.py` again and again, each time in a process that has run nothing else."""
+
+    def __init__(self) -> None:
+        # Once torch has worked, it may have threads or a GPU, which a fork does not take along.
+        self._may_fork = sys.platform == "linux" and "torch" not in sys.modules
+        self._waiting: list[psutil.Popen] = []
+
+    def run(self, arguments: Sequence[str | Path], jobs_left: int) -> int:
+        """Returns the exit status, as `supervise` does."""
+        words = [*map(str, arguments)]
+        if self._may_fork:
+            import_for_jobs()
+            if threading.active_count() == 1:
+                return supervise(_forked(words))
+        self._waiting = [child for child in self._waiting if child.poll() is None]
+        if not self._waiting:
+            self._start_some(jobs_left)
+        return supervise(self._woken(words))
+
+    def close(self) -> None:
+        while self._waiting:
+            end_child(self._waiting.pop())
+
+    def _start_some(self, wanted: int) -> None:
+        host = detect_host()
+        count = min(wanted, host.cores, host.spare_ram // (2 * RAM_OF_ONE), MOST_WAITING)
+        with tempfile.TemporaryDirectory() as folder:
+            marks = [Path(folder, str(number)) for number in range(max(1, count))]
+            for mark in marks:
+                self._waiting.append(start_child([mark, "wait"], {}, stdin=subprocess.PIPE))
+            for child, mark in zip(self._waiting, marks, strict=True):
+                while not mark.exists() and child.poll() is None:
+                    time.sleep(0.05)
+
+    def _woken(self, words: list[str]) -> Iterator[psutil.Popen]:
+        child = self._waiting.pop()
+        with suppress(OSError), child.stdin:  # If it has died, its status will say so.
+            child.stdin.write(json.dumps(words).encode())
+        yield child
+
+
+def import_for_jobs() -> None:
+    """Import all that a job would, whatever its config."""
+    import_libraries(*_LATER_IMPORTS)
+
+
+def wait_for_job(mark: Path) -> list[str]:
+    """In a child: do the imports, say so, and return the arguments when they come."""
+    try:
+        import_for_jobs()
+        mark.mkdir()
+        return json.loads(sys.stdin.buffer.read())
+    except (KeyboardInterrupt, OSError, ValueError):  # The sweep has ended.
+        sys.exit(130)
+
+
+class _Fork(psutil.Process):
+    """A forked process, with as much of a `Popen` as `supervise` needs."""
+
+    def __init__(self, process: Any) -> None:
+        super().__init__(process.pid)
+        self.process = process
+
+    def poll(self) -> int | None:
+        return self.process.exitcode
+
+    def wait(self, timeout: float | None = None) -> int:
+        self.process.join(timeout)
+        return self.process.exitcode
+
+
+def _forked(words: list[str]) -> Iterator[Any]:
+    process = multiprocessing.get_context("fork").Process(target=_as_new_process, args=[words])
+    process.start()
+    yield _Fork(process)
+
+
+def _as_new_process(words: list[str]) -> None:
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    tqdm.set_lock(threading.RLock())  # A job that is killed must not hold the sweep's.
+    os.environ[PARENT] = str(os.getppid())
+    end_with_parent()
+    try:
+        sys.exit(import_module("stoker.job").run_role(*words))
+    finally:
+        run_exit_handlers()
