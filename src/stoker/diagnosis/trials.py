@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class TrialRunner:
 
     def model_alone(self, replayed: tuple[int, Any], seconds: float, *callbacks: Callback) -> Trial:
         trial = Trial()
-        self.fit(self._timed(replay(replayed), trial, seconds, 1), callbacks)
+        self.fit(self._timed(replay(replayed), trial, seconds, 0), callbacks)
         return trial
 
     def together(self, seconds: float, *callbacks: Callback) -> Trial:
@@ -106,8 +107,6 @@ class TrialRunner:
             trainer.fit(self.module, datamodule=fed)
 
     def _timed(self, batches: Any, trial: Trial, seconds: float, workers: int) -> Iterator[Any]:
-        # Workers finish their batches in bursts, so only whole rounds of them are counted.
-        workers = max(1, workers)
         with closing(batches):
             asked = time.perf_counter()
             _, batch = next(batches)
@@ -115,10 +114,14 @@ class TrialRunner:
             yield batch
             # What was prefetched while the first step warmed up would flatter a slow loader.
             deadline = time.perf_counter() + seconds / 3
-            for _ in range((self.data.settings.prefetch_factor or 1) + 1):
-                yield from (batch for _, batch in islice(batches, workers))
+            for _ in range((self.data.settings.prefetch_factor or 1) if workers else 0):
+                deque(islice(batches, workers), maxlen=0)
                 if time.perf_counter() > deadline:
                     break
+            # One more step lets a quick loader get ahead again, as it would be in training.
+            yield from (batch for _, batch in islice(batches, min(workers, 1)))
+            # Workers finish their batches in bursts, so only whole rounds of them are counted.
+            workers = max(1, workers)
             started = self._now()
             while not trial.samples or time.perf_counter() - started < seconds:
                 for _ in range(workers):

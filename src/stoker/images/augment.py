@@ -1,5 +1,6 @@
 """An `augment=` choice, divided into the work of the loader and the work of the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Protocol
 
@@ -12,7 +13,7 @@ from stoker.errors import UserError
 from stoker.images import device
 from stoker.images.crops import CenterCrop, Crop, PadCrop, for_model, takes_one_pass
 from stoker.images.held import FIXED_CROPS, HeldImages
-from stoker.images.one_pass import Floats, Located, make_batch
+from stoker.images.one_pass import Floats, Located, begin_batch
 from stoker.images.pixels import Pixels, Split
 from stoker.loading.batch import Batch, PreparedBatch
 from stoker.loading.resident import uploaded
@@ -97,9 +98,17 @@ class ImageFetcher:
     def suits_threads(self) -> bool:
         return self.transform.suits_threads
 
+    @property
+    def begins_quickly(self) -> bool:
+        return takes_one_pass(self.transform) and self.split.pixels.is_all_raw
+
     def __call__(self, rows: np.ndarray, seed: int) -> Batch:
         with stage("augment"):
-            images = self._images(self.split.rows[rows], seed)
+            return self.begin(rows, seed)()
+
+    def begin(self, rows: np.ndarray, seed: int) -> Callable[[], Batch]:
+        """Do all of the work but the compiled call, and return a function that does that."""
+        images, fill = self._images(self.split.rows[rows], seed)
         labels = self.split.labels[rows]
         batch = (PreparedBatch if self.floats else Batch)(
             image=torch.from_numpy(images),
@@ -107,7 +116,13 @@ class ImageFetcher:
             index=torch.from_numpy(rows.astype(np.int64)),
         )
         batch.seed = seed
-        return batch
+
+        def finish() -> Batch:
+            with stage("augment"):
+                fill()
+            return batch
+
+        return finish
 
     def why_not_held(self) -> str | None:
         if type(self.transform) in FIXED_CROPS:
@@ -134,7 +149,7 @@ class ImageFetcher:
         tensors = uploaded(fetch, len(self.split), device)
         return HeldImages(tensors, tensors.pop("image"), crop, padding)
 
-    def _images(self, rows: np.ndarray, seed: int) -> np.ndarray:
+    def _images(self, rows: np.ndarray, seed: int) -> tuple[np.ndarray, Callable[[], None]]:
         pixels, transform, rng = self.split.pixels, self.transform, np.random.default_rng(seed)
         if takes_one_pass(transform):
             images = pixels.locate(rows)
@@ -142,8 +157,8 @@ class ImageFetcher:
         else:
             made = transform(pixels, rows, rng)
             if not self.floats:
-                return made.transpose(0, 3, 1, 2)
+                return made.transpose(0, 3, 1, 2), lambda: None
             images, size, windows = Located.of(made), (made.shape[1], made.shape[2]), None
         strength = self.color_jitter
         jitter = _factors(strength, len(rows), _device_rng(seed)) if strength else None
-        return make_batch(images, size, windows, jitter, self.floats)
+        return begin_batch(images, size, windows, jitter, self.floats)

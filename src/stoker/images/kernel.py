@@ -17,7 +17,9 @@ from stoker.images.simd import (
     TILE,
     blend_many,
     blend_two,
+    clear,
     copy,
+    mirror_pixels,
     pointer,
     prefetch,
     transpose_tile,
@@ -34,14 +36,14 @@ compiled: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrap
 
 def make_batch(
     count: int,
-    images_at: int,
-    windows_at: int,
-    jitter_at: int,
-    affine_at: int,
     height: int,
     width: int,
     form: int,
     is_bgr: int,
+    images_at: int,
+    windows_at: int,
+    jitter_at: int,
+    affine_at: int,
     out: int,
     scratch: int,
     room: int,
@@ -60,7 +62,7 @@ def make_batch(
         tallest, widest = max(tallest, rows), max(widest, columns)
 
     pitch = _padded(3 * width)
-    resized = scratch + -scratch % 64
+    resized = scratch + 64 + -scratch % 64
     moved = resized + _padded(height * 3 * width)
     scales = moved + _padded(height * 3 * width)
     workspace = scales + 8 * pitch
@@ -80,17 +82,22 @@ def make_batch(
         stride = 3 * images[n, 2]
         picture = images[n, 0] + top * stride + 3 * left
         if n + 1 < count:
-            step, start = 3 * images[n + 1, 2], images[n + 1, 0] + 3 * windows[n + 1, 1]
-            length = min(3 * windows[n + 1, 3], step)
-            for row in range(windows[n + 1, 0], windows[n + 1, 0] + LANES):
-                _prefetch_row(start + row * step, length)
+            _prefetch_start(images[n + 1], windows[n + 1])
 
+        is_moved = down != 0 or right != 0
         if rows != height or columns != width:
-            mirror = flip and right == 0
+            mirror = flip and not is_moved
             _resize(picture, stride, rows, columns, mirror, resized, height, width, workspace)
-            picture, stride, flip = resized, 3 * width, flip and not mirror
-        if flip or down or right or stride != 3 * width:
-            _move(picture, stride, height, width, flip, down, right, moved)
+            picture, flip = resized, flip and not mirror
+        elif stride != 3 * width:
+            for y in range(height):
+                copy(picture + y * stride, resized + y * 3 * width, 3 * width)
+            picture = resized
+        elif flip or is_moved:
+            copy(picture, resized, height * 3 * width)
+            picture = resized
+        if flip or is_moved:
+            _move(resized, height, width, flip, down, right, moved)
             picture = moved
         if jitter_at:
             factors = carray(pointer(jitter_at + 24 * n), 3, np.float64)
@@ -124,8 +131,20 @@ def _bytes(address: int, count: int) -> np.ndarray:
 
 @compiled
 def _prefetch_row(start: int, length: int) -> None:
-    for at in range(0, min(length, 2048) + 63, 64):
+    for at in range(0, min(length, 4096) + 63, 64):
         prefetch(start + at)
+
+
+@compiled
+def _prefetch_start(image: np.ndarray, window: np.ndarray) -> None:
+    """The first strip of the image that comes next."""
+    stride, length = 3 * image[2], 3 * min(window[3], image[2])
+    start = image[0] + window[0] * stride + 3 * window[1]
+    if length == stride and length * LANES <= 4096:
+        _prefetch_row(start, length * LANES)
+    else:
+        for row in range(LANES):
+            _prefetch_row(start + row * stride, length)
 
 
 @compiled
@@ -260,30 +279,29 @@ def _triangle(pixel: int, centre: float, slope: float) -> float:
 
 @compiled
 def _move(
-    source: int,
-    stride: int,
-    height: int,
-    width: int,
-    flip: bool,
-    down: int,
-    right: int,
-    target: int,
+    source: int, height: int, width: int, flip: bool, down: int, right: int, target: int
 ) -> None:
-    """Look so far `down` and `right` in the picture, with black beyond it, and then mirror that."""
-    if down or right:
-        blank = _bytes(target, 3 * height * width)
-        for at in range(len(blank)):
-            blank[at] = 0
-    start, stop = max(0, -right), min(width, width - right)
-    length = 3 * (stop - start)
-    for y in range(max(0, -down), min(height, height - down) if length > 0 else 0):
-        row = source + (y + down) * stride + 3 * (start + right)
-        place = target + 3 * (y * width + (width - stop if flip else start))
-        if not flip:
-            copy(row, place, length)
-            continue
-        for at in range(0, length, 3):
-            copy(row + length - 3 - at, place + at, 3)
+    """Look so far `down` and `right` in the picture, with black beyond it, and then mirror that.
+
+    It writes from start to end, so whatever overshoots is written over.
+    """
+    start, stop = max(0, -right), min(width, width - right)  # The columns that are not black.
+    length, margin = 3 * (stop - start), 3 * (width - stop if flip else start)
+    for y in range(height):
+        place, done = target + 3 * y * width, 0
+        if 0 <= y + down < height and length > 0:
+            row = source + 3 * ((y + down) * width + start + right)
+            for at in range(0, margin, LANES):
+                clear(place + at)
+            if flip:
+                for at in range(0, length, TILE // 3 * 3):
+                    mirror_pixels(row + length - at, place + margin + at)
+            else:
+                for at in range(0, length, LANES):
+                    copy(row + at, place + margin + at, LANES)
+            done = margin + length
+        for at in range(done, 3 * width, LANES):
+            clear(place + at)
 
 
 @compiled

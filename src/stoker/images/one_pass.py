@@ -4,9 +4,10 @@ The compiled code trusts the addresses and shapes that it is given, so they are 
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -74,17 +75,25 @@ def windows_of(boxes: ArrayLike, flips: np.ndarray, shifts: ArrayLike = 0) -> np
     return windows
 
 
-def make_batch(
+def make_batch(images: Located, size: tuple[int, int], *steps: Any, **named: Any) -> np.ndarray:
+    """The batch that `begin_batch` describes, made at once."""
+    out, fill = begin_batch(images, size, *steps, **named)
+    fill()
+    return out
+
+
+def begin_batch(
     images: Located,
     size: tuple[int, int],
     windows: np.ndarray | None = None,
     jitter: np.ndarray | None = None,
     floats: Floats | None = None,
-) -> np.ndarray:
-    """A batch of shape NCHW. It is bytes that lie as NHWC, unless `floats` are asked for.
+) -> tuple[np.ndarray, Callable[[], None]]:
+    """An empty batch of shape NCHW, and a function that fills it, on any thread.
 
-    `windows` come from `windows_of`, and are the whole images if not given. `jitter` holds
-    factors of brightness, contrast and saturation for each image.
+    It is bytes that lie as NHWC, unless `floats` are asked for. `windows` come from `windows_of`,
+    and are the whole images if not given. `jitter` holds factors of brightness, contrast and
+    saturation for each image.
     """
     count, (height, width) = len(images.table), size
     if windows is None:
@@ -98,23 +107,23 @@ def make_batch(
     is_planar = floats is not None and not floats.channels_last
     shape = (count, 3, height, width) if is_planar else (count, height, width, 3)
     out = buffers.empty(shape, np.float32 if floats else np.uint8)
-    arguments = (
-        *(count, images.table.ctypes.data, windows.ctypes.data),
-        0 if jitter is None else jitter.ctypes.data,
-        floats.scale_and_shift.ctypes.data if floats else 0,
-        *(height, width, 2 if is_planar else 1 if floats else 0, bool(floats and floats.bgr)),
-        out.ctypes.data,
-    )
-    while (answer := kernel()(*arguments, *getattr(_thread, "room", (0, 0)))) > 0:
-        _thread.scratch = np.empty(answer + 64, np.uint8)
-        _thread.room = _thread.scratch.ctypes.data, _thread.scratch.size
-    if answer:
-        box, shape = windows[-1 - answer, :4].tolist(), images.shapes[-1 - answer].tolist()
-        raise UserError(
-            f"The crop's box {box} is empty or starts outside its image of {shape[0]} x "
-            f"{shape[1]}. `boxes` must give (top, left, height, width) inside each image."
-        )
-    return out if is_planar else out.transpose(0, 3, 1, 2)
+    arrays = images.table, windows, jitter, floats.scale_and_shift if floats else None, out
+    form, is_bgr = 2 if is_planar else 1 if floats else 0, bool(floats and floats.bgr)
+    addresses = [0 if array is None else array.ctypes.data for array in arrays]
+    call = partial(kernel(), count, height, width, form, is_bgr, *addresses)
+
+    def fill(kept_alive: object = (images, arrays)) -> None:
+        while (answer := call(*getattr(_thread, "room", (0, 0)))) > 0:
+            _thread.scratch = np.empty(answer + 64, np.uint8)
+            _thread.room = _thread.scratch.ctypes.data, _thread.scratch.size
+        if answer:
+            box, shape = windows[-1 - answer, :4].tolist(), images.shapes[-1 - answer].tolist()
+            raise UserError(
+                f"The crop's box {box} is empty or starts outside its image of {shape[0]} x "
+                f"{shape[1]}. `boxes` must give (top, left, height, width) inside each image."
+            )
+
+    return out if is_planar else out.transpose(0, 3, 1, 2), fill
 
 
 def check_image(image: np.ndarray) -> np.ndarray:

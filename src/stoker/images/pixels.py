@@ -75,6 +75,11 @@ class Pixels:
         """The cache holds the first so many rows. A fixed part beats any other under shuffling."""
         return self.entry.rows if self.entry else 0
 
+    @property
+    def is_all_raw(self) -> bool:
+        """Whether no image has to be decoded."""
+        return self.store_format == "raw" and self.cached == len(self.source)
+
     @cached_property
     def fingerprint(self) -> str:
         return self.source.fingerprint()

@@ -60,6 +60,20 @@ def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 
 
 @_instruction
+def clear(builder: ir.IRBuilder, target: ir.Value) -> None:
+    """Write `LANES` zeros."""
+    _store(builder, ir.VectorType(_BYTE, LANES)(None), target)
+
+
+@_instruction
+def mirror_pixels(builder: ir.IRBuilder, end: ir.Value, target: ir.Value) -> None:
+    """Write the `TILE // 3` pixels that lie before `end`, from the last to the first."""
+    values = _load(builder, builder.sub(end, end.type(TILE)), TILE)
+    places = [max(0, TILE - 3 * (at // 3 + 1) + at % 3) for at in range(TILE)]
+    _store(builder, _pick(builder, values, values, places), target)
+
+
+@_instruction
 def transpose_tile(
     builder: ir.IRBuilder, source: ir.Value, stride: ir.Value, target: ir.Value, pitch: ir.Value
 ) -> None:

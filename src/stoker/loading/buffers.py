@@ -30,4 +30,4 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 @lru_cache(maxsize=6)
 def _spare_blocks(nbytes: int) -> deque[memoryview]:
-    return deque(maxlen=2)
+    return deque(maxlen=4)

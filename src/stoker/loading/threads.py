@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future, wait
+from functools import partial
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any
@@ -18,7 +19,7 @@ from stoker.loading.batch import pin
 from stoker.loading.plan import Step
 from stoker.loading.settings import Settings
 
-_Task = tuple[worker.Fetcher, Step, Future]
+_Task = tuple[Callable[[Any], Any], Future]  # The function is given its thread's status buffer.
 
 
 class InlineEngine:
@@ -78,7 +79,7 @@ class ThreadEngine(InlineEngine):
         if self._stop is None:
             self._start()
         future: Future = Future()
-        self._tasks.put((self.fetchers[split], step, future))
+        self._tasks.put((_as_task(self.fetchers[split], step), future))
         return future
 
     def _start(self) -> None:
@@ -104,6 +105,15 @@ class ThreadEngine(InlineEngine):
             torch.set_num_threads(torch_threads)  # The workers also changed new threads' default.
 
 
+def _as_task(fetcher: Any, step: Step) -> Callable[[Any], Any]:
+    """Each NumPy call on a worker takes the GIL from the training thread, which costs that far
+    more than the call itself. So a fetcher that `begins_quickly` makes those calls here."""
+    if getattr(fetcher, "begins_quickly", False):
+        finish = fetcher.begin(step.rows, step.seed)
+        return lambda status_buffer: finish()
+    return partial(worker.fetch, fetcher, step, owns_globals=False)
+
+
 def _work(
     number: int,
     init: Callable[[int], object],
@@ -119,13 +129,13 @@ def _work(
             torch.cuda.set_device(gpu)
         init(number)
 
-    def make(fetcher: worker.Fetcher, step: Step) -> Any:
-        batch = worker.fetch(fetcher, step, status_buffer, owns_globals=False)
+    def make(task: Callable[[Any], Any]) -> Any:
+        batch = task(status_buffer)
         return batch if gpu is None else pin(batch)
 
     _settle(ready, start)
-    for fetcher, step, future in iter(tasks.get, None):
-        _settle(future, make, fetcher, step)
+    for task, future in iter(tasks.get, None):
+        _settle(future, make, task)
 
 
 def _settle(future: Future, function: Callable[..., Any], *arguments: Any) -> None:
