@@ -138,6 +138,10 @@ def default(bench: Bench) -> None:
     _train(bench, "The default run", "data=cifar", "loader=windows_safe")
 
 
+def held(bench: Bench) -> None:
+    _train(bench, "The default run with `data.cache=device`", "data.cache=device")
+
+
 def cifar94(bench: Bench) -> None:
     _train(bench, "`experiment=cifar94`", "experiment=cifar94")
 

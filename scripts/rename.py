@@ -47,7 +47,7 @@ PARTS = {
         "text text_stream",
         "TextData TextStreamData text_loader",
     ),
-    "images": Part(  # images/device.py stays, as it also normalises arrays of bytes.
+    "images": Part(  # images/device.py and images/compiled stay, to normalise arrays of bytes.
         """@/images/[!_d]*.py @/images/data.py @/images/decode.py @/pretrained/images.py
         @/pretrained/preprocessing.py %/data/images.py %/data/longtail.py %/networks/images.py
         @/loading/download.py conf/augment conf/data/_images.yaml

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from bucket_fixtures import s3, server  # noqa: F401
 from fixtures import PROJECT
 
 # The tests run side by side, and so do the processes that they start.

@@ -9,7 +9,7 @@ import torch
 import stoker
 from stoker import UserError
 
-from fixtures import datamodule, slow
+from fixtures import datamodule, same_batches, slow
 
 X = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
 Y = (X[:, 0] > 0).astype(np.int64)
@@ -148,3 +148,13 @@ def test_mnists_idx_files_are_read_as_torchvision_leaves_them(tmp_path):
     (raw / "train-images-idx3-ubyte").write_bytes(b"\0\0\x08\x03\0\0")
     with pytest.raises(UserError, match="idx3-ubyte cannot be read"):
         rows(tmp_path / "data")
+
+
+def test_arrays_held_on_the_device_give_the_same_batches(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.arange(1800.0).reshape(600, 3), y=np.arange(600) % 2)
+    held, usual = (
+        datamodule(tmp_path / "a.npz", "data=arrays", f"data.cache={mode}")
+        for mode in ("device", "disk")
+    )
+    assert held.summary.cache == "device"
+    assert all(same_batches([*held.loaders[s]], [*usual.loaders[s]]) for s in ("train", "val"))

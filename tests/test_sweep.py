@@ -10,7 +10,7 @@ from stoker.console import log_to_console
 from stoker.reports.ranking import Job, Ranking
 from stoker.reports.sweep import report_sweep
 
-from fixtures import PLANTED, TRAIN_PY, python, result_of, table
+from fixtures import PLANTED, TRAIN_PY, python, result_of, table, write
 
 SHORT = (*PLANTED, "trainer.max_epochs=1", "run_dir=扫 1")
 
@@ -150,3 +150,29 @@ def test_a_perfect_score_on_a_few_samples_is_not_taken_for_certain():
     for own in jobs:
         own.result["data"]["counts"]["val"] = 9
     assert [rank for _, rank in ranks(*jobs)] == [1, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["", "import torch; "], ids=["may fork", "may not"])
+def test_each_job_has_a_fresh_process_that_ends_as_usual_and_a_crash_takes_no_other(start):
+    write(
+        Path("my_data.py"),
+        """
+import atexit, os, own_data
+made = []
+
+def planted(kind):
+    made.append(kind)
+    if kind == "crash":
+        os.abort()
+    atexit.register(lambda: print("ended", made, flush=True))
+    return own_data.Planted()
+""",
+    )
+    script = f"{start}import sys; from stoker.cli import main; sys.exit(main())"
+    given = ["data=custom", "data.train._target_=my_data.planted", "+data.train.kind=a,crash,b,c"]
+    ran = python("-c", script, "-m", *given, "trainer.max_epochs=1", "run_dir=sweep")
+    statuses = [result_of(f"sweep/{number}")["status"] for number in range(4)]
+    assert ran.returncode == 1 and statuses == ["finished", "killed", "finished", "finished"]
+    ended = sorted(line for line in ran.stdout.splitlines() if line.startswith("ended"))
+    assert ended == [f"ended ['{kind}']" for kind in "abc"]

@@ -37,8 +37,8 @@ def main(conf: Path = CONF) -> int:
 
     sys.path.append(os.getcwd())  # For the user's own modules, once this is installed.
     sweeping = any(item in _SWEEP_FLAGS or item.startswith("sweep=") for item in arguments)
-    arguments = [quote_override(item, sweeping) for item in arguments if item not in _SWEEP_FLAGS]
     try:
+        arguments = [quote_override(own, sweeping) for own in arguments if own not in _SWEEP_FLAGS]
         return _sweep(arguments, conf) if sweeping else _single(arguments, conf)
     except UserError as error:
         log.error(error)

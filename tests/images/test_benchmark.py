@@ -16,7 +16,7 @@ def test_the_comparison_writes_its_table_and_chart():
     ran = python(PROJECT / "benchmarks/loaders.py", "photos", folder, only, "--rounds=1")
     assert ran.returncode == 0, ran.stderr
     rows = json.loads(Path("runs/loaders/loaders.json").read_bytes())["photos"]
-    assert [row["cached"] for row in rows.values()] == [True, False]
+    assert [row["group"] for row in rows.values()] == ["Cached", "Uncached"]
     assert "| torchvision, inline |" in ran.stdout and Path("runs/loaders/loaders.png").exists()
 
 
@@ -27,6 +27,7 @@ def test_the_gpu_benchmark_runs_on_a_cpu():
     logs = "".join(path.read_text("utf-8", "replace") for path in Path("runs/gpu").glob("*.log"))
     assert ran.returncode == 0 and rows in ran.stdout, rows + logs
     counts = {"CUDA tests": 1, "cifar94": 1, "ResNet-50": 3, "threads:": 5, "by up to 0;": 2}
+    counts["data.cache=device"] = 1
     assert {words: rows.count(words) for words in counts} == counts
 
 

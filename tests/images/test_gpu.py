@@ -44,6 +44,17 @@ def test_batches_that_are_copied_while_the_gpu_is_busy_arrive_whole(load, pets):
     assert torch.stack(sums).tolist() == expected
 
 
+@pytest.mark.parametrize("augment", ["cifar", "none"])
+def test_data_that_the_gpu_holds_gives_the_hosts_batches(load, pets, augment):
+    held, usual = (
+        load(pets, f"augment={augment}", f"data.cache={mode}", ON_DEVICE)
+        for mode in ("device", "disk")
+    )
+    for ours, theirs in zip(held.train_dataloader(), usual.train_dataloader(), strict=True):
+        assert {tensor.device.type for tensor in ours.values()} == {DEVICE}
+        assert all(torch.equal(ours[name].cpu(), theirs[name]) for name in theirs)
+
+
 def test_a_run_on_the_gpu_uses_mixed_precision(pets, capsys):
     result = train(pets, "trainer.max_epochs=8")
     assert (result["loader"]["pin_memory"], result["metrics"]["test_accuracy"]) == (IS_CUDA, 1)

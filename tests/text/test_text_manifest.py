@@ -263,3 +263,25 @@ def test_each_input_row_gets_one_output_row(trained, name, text, expected):
         assert bool(row["label"]) == bool(row["input"]) != bool(row.get("skipped"))
         line = text.split("\n")[int(row["line"]) - 1]
         assert row["input"] in line and line.startswith(row.get("id", ""))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["text", "text_stream"])
+def test_a_table_in_a_bucket_is_read_as_from_a_disk_with_its_class_file(
+    s3, load_text, tmp_path, kind
+):
+    numbered = [(text, number % 2) for number, (text, _) in enumerate(ROWS)]
+    write(tmp_path / "own/train.csv", as_csv(numbered))
+    write(tmp_path / "own/classes.txt", "even\nodd\n")
+    write(tmp_path / "own/weights.bin", "large")
+    url, local = s3.upload(tmp_path / "own"), load_text(tmp_path / "own", f"data={kind}")
+    for place in (f"{url}/train.csv", f"{url}/*.csv"):
+        data = load_text(place, f"data={kind}")
+        assert data.classes == ["even", "odd"] and rows_of(data) == rows_of(local)
+    assert s3.reads == {"own/train.csv": 1, "own/classes.txt": 1}
+
+
+@pytest.mark.parametrize("kind", ["text", "text_stream"])
+def test_texts_are_not_held_on_the_device(load_text, tmp_path, capsys, kind):
+    data = load_text(write(tmp_path / "a.csv", as_csv(ROWS)), f"data={kind}", "data.cache=device")
+    assert data.summary.cache == "disk" and "only images and arrays" in capsys.readouterr().err

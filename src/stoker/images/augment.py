@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 
 from stoker.errors import UserError
 from stoker.images import device
+from stoker.images.compiled.one_pass import Floats, Located, begin_batch
 from stoker.images.crops import CenterCrop, Crop, PadCrop, for_model, takes_one_pass
 from stoker.images.held import FIXED_CROPS, HeldImages
-from stoker.images.one_pass import Floats, Located, begin_batch
 from stoker.images.pixels import Pixels, Split
 from stoker.loading.batch import Batch, PreparedBatch
 from stoker.loading.resident import uploaded

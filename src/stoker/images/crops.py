@@ -9,8 +9,8 @@ import numpy as np
 from annotated_types import Ge, Gt, Le, Len
 from PIL import Image
 
+from stoker.images.compiled.one_pass import Located, make_batch, windows_of
 from stoker.images.device import ModelInputs
-from stoker.images.one_pass import Located, make_batch, windows_of
 from stoker.images.pixels import Pixels
 from stoker.loading import buffers
 

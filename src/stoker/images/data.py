@@ -15,11 +15,11 @@ from annotated_types import Ge, Gt
 from stoker.console import log, size
 from stoker.errors import SampleError, UserError
 from stoker.images.augment import Augment, ImageFetcher
+from stoker.images.compiled.machine_code import kernel
 from stoker.images.crops import SMALL, Crop, Size
 from stoker.images.decode import SUFFIXES, suffix_of
 from stoker.images.device import ModelInputs, normalize
 from stoker.images.listed import samples_of, shared_sources
-from stoker.images.machine_code import kernel
 from stoker.images.pixels import Pixels, Split, StoreFormat
 from stoker.images.readers import read_folders, read_new
 from stoker.images.sources import Files, Found, Listing, change_times_of
@@ -203,7 +203,7 @@ class ImageData(TableData):
         return self._loader_without_processes(plan, ImageFetcher(rows, self.augment.val))
 
     def sample_name(self, split: str, row: int) -> str:
-        return self.splits[split].name(row)
+        return self.as_given(self.splits[split].name(row))
 
     def input_rows(self, split: str) -> Iterator[InputRow]:
         part, listed = self.manifest.parts[split], self.found.splits[split].input_rows
@@ -211,7 +211,8 @@ class ImageData(TableData):
         served = {row: at for at, row in enumerate(part.rows().tolist())}
         names = map(part.name, range(len(part.codes)))
         images = (
-            InputRow(n, served.get(row), {}, causes.get(n, "")) for row, n in enumerate(names)
+            InputRow(self.as_given(n), served.get(row), {}, causes.get(n, ""))
+            for row, n in enumerate(names)
         )
         for table, record in listed:
             keys = table.keys_of(record)

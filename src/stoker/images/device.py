@@ -11,7 +11,7 @@ import torch
 from annotated_types import Gt, Len
 from torch.nn import functional
 
-from stoker.images.one_pass import Floats, Located, make_batch
+from stoker.images.compiled.one_pass import Floats, Located, make_batch
 
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 _GREY = (0.2989, 0.587, 0.114)

@@ -13,8 +13,8 @@ import simplejpeg
 
 from stoker.console import say
 from stoker.errors import SampleError
+from stoker.images.compiled.one_pass import Located, check_image
 from stoker.images.decode import Unreadable
-from stoker.images.one_pass import Located, check_image
 from stoker.images.sources import Files, Source, change_times_of
 from stoker.loading import cache
 from stoker.loading.parallel import in_parallel

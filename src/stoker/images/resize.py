@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from stoker.images.one_pass import Located, make_batch
+from stoker.images.compiled.one_pass import Located, make_batch
 
 
 def resize_into(image: np.ndarray, out: np.ndarray) -> None:

@@ -16,6 +16,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 from stoker.console import log, say, size
 from stoker.errors import UserError, some_of
@@ -43,6 +44,7 @@ class Mirror:
         # The URLs of one store share a folder, so they lie beside each other as they do there.
         store = scheme, rest.partition("/")[0], chained
         self.folder = cache_dir / f"remote-{fingerprint(*store)}"
+        self._top_url = ""
 
     def update(self, beside: NameTest | None = None, may_skip: NameTest | None = None) -> Path:
         """Bring the copy up to date, and return the local form of the URL.
@@ -53,6 +55,9 @@ class Mirror:
         bucket = Bucket(self.key, self.url)
         if self.url.startswith("file://"):
             return Path(bucket.path)
+        self._top_url = unquote(bucket.url_of(bucket.path)).removesuffix(
+            unquote(bucket.name(bucket.path))
+        )
         place = self._local(bucket.name(bucket.path), is_pattern=True)
         whole = self.folder / f"whole-{fingerprint(self.url, bool(beside))}"
         try:
@@ -75,6 +80,11 @@ class Mirror:
                 "Set data.cache_dir to another folder."
             ) from error
         return place
+
+    def url_of(self, path: str) -> str | None:
+        """That of the file which this is a copy of."""
+        inside = path.removeprefix(f"{self.folder / 'files'}{os.sep}")
+        return None if inside == path else self._top_url + inside.replace(os.sep, "/")
 
     def _follow(
         self,

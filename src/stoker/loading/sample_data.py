@@ -56,7 +56,7 @@ class SampleData(Data):
         super().__init__(loader, sampler, seed, host, cache)
         given = {"root": root, "train": train, "val": val, "test": test}
         self.urls = {key: str(text) for key, text in given.items() if is_url(text)}
-        self._mirrors: list[object] = []
+        self._mirrors: list[Any] = []
         paths = {
             key: pattern_path(f"data.{key}", text)
             for key, text in given.items()
@@ -85,6 +85,10 @@ class SampleData(Data):
 
         self._mirrors.append(mirror := Mirror(key, url, self.locations.cache_dir))
         return mirror.update(**options)
+
+    def as_given(self, name: str) -> str:
+        """A file's URL if it is the copy of one, and otherwise its name as it is."""
+        return next(filter(None, (mirror.url_of(name) for mirror in self._mirrors)), name)
 
     def read_from(self, place: str, as_path: Callable[[str, str], Path] = data_path) -> None:
         """Make `input=` the root."""

@@ -242,6 +242,8 @@ def _wanted_workers(
     if request.prefer.num_workers != "auto":
         return request.prefer.num_workers, "the preset's choice"
     if workload.small_batches and not room.start_method:
+        if host.accelerator == "cpu" and request.engine == "auto":
+            return 0, "these small batches take less time to make than to hand over"
         return 1, "a second would only slow these small batches"
     if not workload.is_cheap:
         return WORKERS_A_DEVICE, "the preset's choice"

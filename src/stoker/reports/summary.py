@@ -17,6 +17,7 @@ def say_data(data: dict[str, Any]) -> None:
         "stream": "streamed",
         "disk": f"cached on disk ({size(data['cache_bytes'])})",
         "memory": f"cached in memory ({size(data['cache_bytes'])})",
+        "device": "held on the device",
     }[data["cache"]]
     if data["cached_share"] is not None:
         cache = f"{data['cached_share']:.0%} {cache}"

@@ -76,3 +76,12 @@ def test_names_with_dots_and_fields_for_groups_and_splits(load, pets, tmp_path):
     train, val, test = (set(data.splits[split].rows.tolist()) for split in ("train", "val", "test"))
     assert test == {0, 1, 2, 3} and len(train | val) == 32 and val
     assert not {row % 9 for row in train} & {row % 9 for row in val}
+
+
+@pytest.mark.slow
+def test_shards_in_a_bucket_are_fetched_once_and_only_those_that_are_named(s3, load, pets, shards):
+    url = s3.upload(shards)
+    some = load(f"{url}/pets-train-{{000..001}}.tar", "data=webdataset", "data.val_share=0")
+    assert some.summary.counts["train"] == 20 and len(s3.reads) == 3  # With classes.txt.
+    assert_loads_like(load(url, "data=webdataset"), load(pets))
+    assert len(s3.reads) == s3.reads.total() == 6

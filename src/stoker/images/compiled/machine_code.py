@@ -71,7 +71,7 @@ def _machine() -> Any:
 def _compile() -> bytes:
     import numba
 
-    from stoker.images.kernel import SIGNATURE, make_batch
+    from stoker.images.compiled.kernel import SIGNATURE, make_batch
 
     log.debug("Compiling the image kernel for this CPU.")
     compiled = numba.cfunc(SIGNATURE, error_model="numpy")(make_batch)

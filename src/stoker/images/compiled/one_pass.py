@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stoker.errors import UserError
-from stoker.images.machine_code import kernel
+from stoker.images.compiled.machine_code import kernel
 from stoker.loading import buffers
 from stoker.loading.cache import Entry
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba import carray, njit, types
 
-from stoker.images.simd import (
+from stoker.images.compiled.simd import (
     LANES,
     TILE,
     blend_many,
