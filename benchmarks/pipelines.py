@@ -57,7 +57,8 @@ def stoker(work: Work, *typed: str, as_bytes: bool = False) -> SetUp:
     from stoker.runs.parts import make_datamodule
 
     overrides = ["data=image_folder", f"data.train={work.folder}", "data.val_share=0"]
-    overrides += [f"data.image_size={work.size}", f"data.cache_dir={work.cache.parent / 'stoker'}"]
+    folder = work.cache if _JPEG in typed else work.cache.parent / "stoker"
+    overrides += [f"data.image_size={work.size}", f"data.cache_dir={folder}"]
     overrides += [f"augment={'cifar' if work.small else 'imagenet'}", "trainer=cpu"]
     overrides += [f"augment.color_jitter={work.jitter}", f"loader.batch_size={work.batch_size}"]
     # Each in the layout that its default model takes.

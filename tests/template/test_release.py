@@ -7,6 +7,8 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -14,6 +16,7 @@ from omegaconf import OmegaConf
 import stoker
 from stoker.annotations import parameters_of
 from stoker.config.compose import compose
+from stoker.images.resize import antialiased
 from stoker.moved import MOVED
 
 from fixtures import TRAIN_PY, predict, python, result_of, slow, table, weights
@@ -39,9 +42,42 @@ def project(unpacked, monkeypatch):
     monkeypatch.syspath_prepend(unpacked)
 
 
+@pytest.fixture
+def released_rounding(monkeypatch):
+    """The release resized and jittered with OpenCV, which rounds otherwise than the compiled code.
+    Training would magnify that, and so hide any other difference."""
+
+    def apply(crop, images, rng):
+        shapes, size, made = np.array([image.shape[:2] for image in images]), crop.size, []
+        for image, (top, left, *sides, flip, down, right) in zip(
+            images, crop.windows(shapes, rng), strict=True
+        ):
+            box = image[top : top + sides[0], left : left + sides[1]]
+            is_far = max(sides) > 1.25 * size
+            box = antialiased(box, size, size) if is_far else cv2.resize(box, (size, size))
+            moved = np.pad(box, [(size, size), (size, size), (0, 0)])[size + down :, size + right :]
+            made.append(moved[:size, :size][:, :: -1 if flip else 1])
+        return np.stack(made)
+
+    def jitter(images, factors):
+        grey, made = np.array([0.2989, 0.587, 0.114]), []
+        for image, (brightness, contrast, saturation) in zip(
+            images.permute(0, 2, 3, 1).numpy(), factors, strict=True
+        ):
+            mix = contrast * (saturation * np.eye(3) + (1 - saturation) * grey)
+            offset = np.full((3, 1), (1 - contrast) * (cv2.mean(image)[:3] @ grey))
+            made.append(cv2.transform(image, brightness * np.hstack([mix, offset])))
+        return torch.from_numpy(np.stack(made)).permute(0, 3, 1, 2)
+
+    monkeypatch.setattr("stoker.images.crops.Crop.apply", apply)
+    monkeypatch.setattr("stoker.images.device.color_jitter", jitter)
+    monkeypatch.setattr("stoker.images.augment.takes_one_pass", lambda transform: False)
+    monkeypatch.setattr("stoker.images.data.ImageData.preparing", lambda data: {})
+
+
 def assert_same_run(run, released):
-    """To within rounding, as the release ran on another CPU, and resized with OpenCV."""
-    torch.testing.assert_close(weights(run), weights(released), atol=5e-3, rtol=1e-3)
+    """To within rounding, as the release ran on another CPU."""
+    torch.testing.assert_close(weights(run), weights(released), atol=1e-3, rtol=1e-3)
     drawn = [result_of(folder).get("per_class", {}).get("drawn") for folder in (run, released)]
     assert drawn[0] == drawn[1]
 
@@ -69,7 +105,7 @@ def test_a_stored_run_loads_scores_and_predicts_as_it_did(project, name, state):
 
 
 @every_run
-def test_a_stopped_run_resumes_to_where_the_release_ended(project, name, capsys):
+def test_a_stopped_run_resumes_to_where_the_release_ended(project, released_rounding, name, capsys):
     run, finished = f"runs/{name}/stopped", f"runs/{name}/finished"
     [root] = [word for word in RECORD["runs"][name]["command"] if word.startswith("data.root=")]
     result = stoker.run(f"resume={run}", root, "loader=single")
@@ -94,7 +130,7 @@ def test_a_finished_run_keeps_its_scores_and_trains_further(project, name):
 
 @every_run
 @pytest.mark.slow
-def test_a_released_command_trains_the_same_weights(project, name):
+def test_a_released_command_trains_the_same_weights(project, released_rounding, name):
     stoker.run(*RECORD["runs"][name]["command"], "loader=single", "run_dir=again")
     assert_same_run("again", f"runs/{name}/finished")
 

@@ -308,7 +308,7 @@ def _move(
 def _jitter(source: int, count: int, factors: np.ndarray, target: int) -> None:
     """Brightness, contrast and saturation are linear, so they are one blend, clipped once."""
     values, out = _bytes(source, 3 * count), _bytes(target, 3 * count)
-    reds = greens = blues = 0
+    reds = greens = blues = np.int64(0)
     for start in range(0, count, 1 << 16):  # Sums in 32 bits are twice as fast.
         part = _bytes(source + 3 * start, 3 * min(count - start, 1 << 16))
         r = g = b = np.int32(0)
