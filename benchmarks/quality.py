@@ -1,8 +1,10 @@
-"""Whether speed costs quality: the built-in crops against torchvision's.
+"""Whether speed costs quality: the built-in crops against torchvision's, and the JPEG cache.
 
 python benchmarks/quality.py aliasing photos
 python benchmarks/quality.py accuracy cifar10
 python benchmarks/quality.py accuracy cifar10 --crop resized
+python benchmarks/quality.py jpeg cifar10
+python benchmarks/quality.py jpeg ants_bees --crop resized
 """
 
 import argparse
@@ -21,6 +23,7 @@ from stoker.images.decode import decode
 from stoker.images.resize import resize_into
 
 SIZE = 224
+SMALL_RUN = ["model.name=resnet8", "model.width=8", "data.val_share=0", "loader=single"]
 
 
 def ways(image: np.ndarray) -> list[np.ndarray]:
@@ -61,13 +64,19 @@ def accuracy(folder: Path, crop: str, seeds: int, epochs: int) -> None:
         "Stoker": [] if crop == "pad" else [*resized, "augment.train.scale=[0.35,1]"],
         "torchvision": ["augment=torchvision", f"augment.train.transforms={listed}"],
     }
-    run = [
-        f"data.root={folder}",
-        "model.name=resnet8",
-        "model.width=8",
-        f"trainer.max_epochs={epochs}",
-    ]
-    run += ["data.val_share=0", "loader=single"]
+    compare([f"data.root={folder}", *SMALL_RUN, f"trainer.max_epochs={epochs}"], pipelines, seeds)
+
+
+def jpeg(folder: Path, crop: str, seeds: int, epochs: int) -> None:
+    """With `resized`, it fine-tunes the default network on photos, and scores their `val`."""
+    photos = ["data=image_folder", "data.val_share=0", f"data.train={folder / 'train'}"]
+    photos += [f"data.test={folder / 'val'}"]
+    run = [f"data.root={folder}", *SMALL_RUN] if crop == "pad" else photos
+    formats = {name: [f"data.store_format={name}"] for name in ("raw", "jpeg")}
+    compare([*run, f"trainer.max_epochs={epochs}"], formats, seeds)
+
+
+def compare(run: list[str], pipelines: dict[str, list[str]], seeds: int) -> None:
     with tempfile.TemporaryDirectory() as runs, chdir(runs):
         scores = {
             name: [
@@ -82,7 +91,7 @@ def accuracy(folder: Path, crop: str, seeds: int, epochs: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["aliasing", "accuracy"])
+    parser.add_argument("what", choices=["aliasing", "accuracy", "jpeg"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--crop", choices=["pad", "resized"], default="pad")
     parser.add_argument("--seeds", type=int, default=3)
@@ -91,4 +100,5 @@ if __name__ == "__main__":
     if args.what == "aliasing":
         aliasing(args.folder)
     else:
-        accuracy(args.folder.resolve(), args.crop, args.seeds, args.epochs)
+        measure = accuracy if args.what == "accuracy" else jpeg
+        measure(args.folder.resolve(), args.crop, args.seeds, args.epochs)

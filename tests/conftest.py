@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from stoker.images.compiled.machine_code import kernel
+
 from bucket_fixtures import s3, server  # noqa: F401
 from fixtures import PROJECT
 
@@ -20,6 +22,7 @@ settings.load_profile("quick")
 
 def pytest_collection_finish():
     """Or each full collection of garbage would walk the million objects of the imports."""
+    kernel()  # Or the first test to need it would find its message in the output.
     gc.freeze()
 
 

@@ -14,7 +14,7 @@ import stoker
 from stoker import UserError
 
 from bucket_fixtures import PAGE, checking_signatures
-from fixtures import predict, write
+from fixtures import doctor, failed, predict, write
 from image_fixtures import TINY_RUN, assert_loads_like, samples_in, write_image
 
 pytestmark = pytest.mark.slow
@@ -109,6 +109,12 @@ def test_a_run_trains_resumes_scores_and_predicts_and_stores_no_secret(s3, pets,
     assert s3.reads.total() == 45
     said = "".join([*capsys.readouterr(), *map(text_of, tmp_path.rglob("*"))])
     assert s3.secret not in said and s3.key_id not in said
+
+    elsewhere = ["task=eval", "checkpoint=run", f"data.cache_dir={tmp_path / 'other'}"]
+    with pytest.raises(UserError, match="checkpoint alone does not start a download"):
+        stoker.run(*elsewhere)
+    assert stoker.run(*elsewhere, f"data.root={url}")["metrics"] == scored["metrics"]
+    assert not failed(doctor(*run)).keys() & {"readable", "cache", "files"}
 
 
 def test_with_no_network_an_earlier_copy_serves(s3, load, pets, monkeypatch, closed_port, capsys):

@@ -83,7 +83,10 @@ def shortened(words):
 
 @pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.slow
-def test_a_command_runs(among_examples, monkeypatch, capsys, command):
+def test_a_command_runs(among_examples, monkeypatch, capsys, request, command):
+    if "s3://bucket/photos" in command:
+        url = request.getfixturevalue("s3").upload(Path("photos").resolve())
+        command = command.replace("s3://bucket/photos", url)
     words = shlex.split(command)
     if "data.root=packed" in words:
         [packing] = re.findall(r"^python scripts/(pack\.py[^#\n]*)", EVERYTHING, re.MULTILINE)

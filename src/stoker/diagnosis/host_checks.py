@@ -82,7 +82,7 @@ def cache_entries(folder: Path) -> Finding:
     sizes = {}
     for entry in filter(Path.is_dir, folder.glob("*")):
         with suppress(OSError):  # Another run may be building or removing it.
-            sizes[entry.name] = sum(file.stat().st_size for file in entry.glob("*.*"))
+            sizes[entry.name] = sum(p.stat().st_size for p in entry.rglob("*") if p.is_file())
     if not sizes:
         return Finding("pass", "empty")
     largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:10]

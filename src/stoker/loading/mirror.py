@@ -9,6 +9,7 @@ Each run lists the URL once, and fetches only the files that are new or have cha
 
 import json
 import os
+import posixpath
 import re
 import shutil
 import sys
@@ -61,17 +62,18 @@ class Mirror:
         place = self._local(bucket.name(bucket.path), is_pattern=True)
         whole = self.folder / f"whole-{fingerprint(self.url, bool(beside))}"
         try:
+            folder, listed, wanted = _listing(bucket, beside)  # Ranks do this side by side.
+        except NoAnswer as error:
+            if not whole.exists():
+                raise
+            cause = str(error).partition(". Check")[0]
+            log.warning(f"{cause}. The earlier copy is used, and may be out of date.")
+            mark_in_use(self, self.folder)
+            return place
+        try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with locked(self.folder):
                 mark_in_use(self, self.folder)
-                try:
-                    folder, listed, wanted = _listing(bucket, beside)
-                except NoAnswer as error:
-                    if not whole.exists():
-                        raise
-                    cause = str(error).partition(". Check")[0]
-                    log.warning(f"{cause}. The earlier copy is used, and may be out of date.")
-                    return place
                 self._follow(bucket, folder, listed, wanted, may_skip)
                 whole.touch()
         except OSError as error:
@@ -192,7 +194,7 @@ def _listing(
         folder, fits = folder.rpartition("/")[0], bucket.path.__eq__
     elif pattern := bucket.as_pattern():
         folder, fits = pattern
-    class_files = [f"{folder}/{name}" for name in CLASS_FILES]
+    class_files = [posixpath.join(folder, name) for name in CLASS_FILES]
     if single and not beside:  # Its folder may be huge, or closed.
         found = [single]
         with suppress(Refused):

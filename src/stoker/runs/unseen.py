@@ -10,7 +10,10 @@ from stoker.annotations import class_made_by, parameters_of
 from stoker.config.check import locate
 from stoker.config.compose import compose
 from stoker.config.plain import escaped, from_plain, to_plain
+from stoker.console import as_command
 from stoker.errors import UserError, some_of
+from stoker.loading.cache import cache_folder
+from stoker.paths import PLACE_KEYS, is_url
 from stoker.runs import parts
 from stoker.runs.stored import StoredRun
 
@@ -66,6 +69,9 @@ def own_data_config(stored: StoredRun, cfg: DictConfig) -> DictConfig:
         own |= {key: None for key in ("url", "md5", "cache_dir") if key in own}
         takes = parameters_of(locate("data", own["_target_"]))[0]
         own |= {k: v for k, v in now["data"].items() if f"data.{k}" in typed and k in takes}
+        for name, place in own.items():
+            if f"data.{name}" in PLACE_KEYS and f"data.{name}" not in typed and is_url(place):
+                _refuse_unknown_store(f"data.{name}", place, own.get("cache_dir"))
     return from_plain(now | {"data": own, "seed": stored.run["config"]["seed"]})
 
 
@@ -93,6 +99,17 @@ def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -
             f"{some_of(stored.classes)}. Name the split to score with input=PATH."
         )
     return data
+
+
+def _refuse_unknown_store(key: str, url: str, cache_dir: str | None) -> None:
+    """A checkpoint may be a stranger's, so it leads only to stores that are already in use here."""
+    from stoker.loading.mirror import Mirror
+
+    if not Mirror(key, url, cache_folder(cache_dir)).folder.exists():
+        raise UserError(
+            "A checkpoint alone does not start a download. To fetch its data, pass "
+            f"{as_command([f'{key}={url}'])}."
+        )
 
 
 @cache

@@ -7,7 +7,7 @@ worker half a second. The machine code alone loads in a twentieth of that.
 import ctypes
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import platformdirs
 from llvmlite import binding
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
-from stoker.console import log
+from stoker.console import log, say
 from stoker.paths import write_whole
 from stoker.project import NAME
 
@@ -29,7 +29,7 @@ _lock = threading.Lock()
 
 def kernel() -> Callable[..., int]:
     """`kernel.make_batch`, as a function that releases the GIL."""
-    with _lock:
+    with nullcontext() if _loaded.cache_info().currsize else _lock:
         return _loaded()
 
 
@@ -73,7 +73,7 @@ def _compile() -> bytes:
 
     from stoker.images.compiled.kernel import SIGNATURE, make_batch
 
-    log.debug("Compiling the image kernel for this CPU.")
+    say("compile", "the image code for this CPU, once")
     compiled = numba.cfunc(SIGNATURE, error_model="numpy")(make_batch)
     module, machine = binding.parse_assembly(compiled.inspect_llvm()), _machine()
     for own in (*module.functions, *module.global_variables):
