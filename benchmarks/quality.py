@@ -3,8 +3,7 @@
 python benchmarks/quality.py aliasing photos
 python benchmarks/quality.py accuracy cifar10
 python benchmarks/quality.py accuracy cifar10 --crop resized
-python benchmarks/quality.py jpeg cifar10
-python benchmarks/quality.py jpeg ants_bees --crop resized
+python benchmarks/quality.py jpeg ants_bees
 """
 
 import argparse
@@ -67,11 +66,10 @@ def accuracy(folder: Path, crop: str, seeds: int, epochs: int) -> None:
     compare([f"data.root={folder}", *SMALL_RUN, f"trainer.max_epochs={epochs}"], pipelines, seeds)
 
 
-def jpeg(folder: Path, crop: str, seeds: int, epochs: int) -> None:
-    """With `resized`, it fine-tunes the default network on photos, and scores their `val`."""
-    photos = ["data=image_folder", "data.val_share=0", f"data.train={folder / 'train'}"]
-    photos += [f"data.test={folder / 'val'}"]
-    run = [f"data.root={folder}", *SMALL_RUN] if crop == "pad" else photos
+def jpeg(folder: Path, seeds: int, epochs: int) -> None:
+    """Fine-tunes the default network on the photos in `train`, and scores those in `val`."""
+    run = ["data=image_folder", "data.val_share=0", f"data.train={folder / 'train'}"]
+    run += [f"data.test={folder / 'val'}"]
     formats = {name: [f"data.store_format={name}"] for name in ("raw", "jpeg")}
     compare([*run, f"trainer.max_epochs={epochs}"], formats, seeds)
 
@@ -99,6 +97,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if args.what == "aliasing":
         aliasing(args.folder)
+    elif args.what == "jpeg":
+        jpeg(args.folder.resolve(), args.seeds, args.epochs)
     else:
-        measure = accuracy if args.what == "accuracy" else jpeg
-        measure(args.folder.resolve(), args.crop, args.seeds, args.epochs)
+        accuracy(args.folder.resolve(), args.crop, args.seeds, args.epochs)
