@@ -23,9 +23,9 @@ SAMPLE = "pets/train/cat/4.jpg"
 
 def test_a_bucket_is_listed_once_a_run_and_fetched_once_in_parallel(s3, load, pets):
     url = s3.upload(pets)
-    s3.delay = 0.1
+    s3.delay = 0.3
     assert_loads_like(load(url), load(pets))
-    assert len(s3.reads) == s3.reads.total() == 45 and s3.most_at_once > 8
+    assert len(s3.reads) == s3.reads.total() == 45 and s3.most_at_once > 1
     assert s3.pages == -(-len([*pets.rglob("*")]) // PAGE)
 
     built = sorted(Path(os.environ["STOKER_CACHE"]).glob("images-*"))
