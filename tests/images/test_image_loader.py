@@ -57,4 +57,6 @@ def test_it_imports_neither_hydra_nor_lightning(pets):
         f"import stoker, sys; next(iter(stoker.image_loader({str(pets)!r}))); print(*sys.modules)"
     )
     imported = set(python("-c", code).stdout.split())
-    assert "cv2" in imported and not {"hydra", "omegaconf", "lightning", "torchvision"} & imported
+    assert (
+        "llvmlite" in imported and not {"hydra", "omegaconf", "lightning", "torchvision"} & imported
+    )

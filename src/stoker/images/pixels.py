@@ -49,7 +49,8 @@ class Pixels:
     def locate(self, rows: np.ndarray) -> Located:
         """Where the images lie, which with a raw cache is in that, with nothing copied."""
         entry = self._raw_entry(rows)
-        return Located.in_cache(entry, rows) if entry else Located.of(self.take(rows))
+        with stage("read"):
+            return Located.in_cache(entry, rows) if entry else Located.of(self.take(rows))
 
     def __getitem__(self, row: int) -> np.ndarray:
         name = self.source.name(row)

@@ -5,6 +5,7 @@ worker half a second. The machine code alone loads in a twentieth of that.
 """
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -35,7 +36,8 @@ def kernel() -> Callable[..., int]:
 
 def folders() -> list[Path]:
     """This is code, so it is never kept in `data.cache_dir`, which others may be able to write."""
-    return [HERE / "__pycache__", Path(platformdirs.user_cache_dir(NAME, False), "kernels")]
+    own = Path(platformdirs.user_cache_dir(NAME, False), "kernels")
+    return [own] if sys.dont_write_bytecode else [HERE / "__pycache__", own]
 
 
 @cache
