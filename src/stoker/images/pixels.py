@@ -62,8 +62,10 @@ class Pixels:
                 f"{name} cannot be read: {error}. "
                 "Replace it, or pass data.on_error=skip to go on without it."
             ) from error
-        if self.store_format == "raw" or not stored.size:
-            return stored if stored.size else _NOTHING["raw"]
+        if not stored.size:
+            return _NOTHING["raw"]
+        if self.store_format == "raw":
+            return stored
         with stage("decode"):
             return simplejpeg.decode_jpeg(stored)
 

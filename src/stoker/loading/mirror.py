@@ -35,7 +35,7 @@ _NOT_ON_WINDOWS = re.compile(
 
 
 class Mirror:
-    """`path` is where the URL's files lie after `update`. They stay for as long as this lives."""
+    """The copy of one URL. Once it is updated, its files stay for as long as this lives."""
 
     def __init__(self, key: str, url: str, cache_dir: Path) -> None:
         refuse_secret(key, url)

@@ -23,12 +23,12 @@ import psutil
 from tqdm import tqdm
 
 from stoker.loading.host import detect_host
+from stoker.loading.settings import PROCESS_RAM
 from stoker.private import COMPILER, run_exit_handlers
 from stoker.runs.children import PARENT, end_child, end_with_parent, start_child, supervise
 from stoker.runs.run import import_libraries
 
 MOST_WAITING = 4
-RAM_OF_ONE = 2_000_000_000  # What Windows commits for torch.
 # What every job would import later on. The user's own code is not among it, as it may crash.
 _LATER_IMPORTS = ("stoker.runs.training", "stoker.tasks.bench", COMPILER)
 
@@ -59,7 +59,8 @@ class JobProcesses:
 
     def _start_some(self, wanted: int) -> None:
         host = detect_host()
-        count = min(wanted, host.cores, host.spare_ram // (2 * RAM_OF_ONE), MOST_WAITING)
+        fitting = host.spare_ram // (2 * PROCESS_RAM["Windows"])  # The most that any OS needs.
+        count = min(wanted, host.cores, fitting, MOST_WAITING)
         with tempfile.TemporaryDirectory() as folder:
             marks = [Path(folder, str(number)) for number in range(max(1, count))]
             for mark in marks:
