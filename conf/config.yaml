@@ -13,6 +13,8 @@ defaults:
   - augment: cifar
   - sampler: shuffle
   - data: cifar
+  - finetune: full
+  - metrics: null
   - correction: null
   - experiment: null
   - sweep: null
@@ -22,6 +24,7 @@ defaults:
 seed: 0
 run_dir: null # runs/<date>_<time>
 resume: null # A run folder to continue. auto continues run_dir, or starts it.
+tta: null # flip also shows the network each image's mirror, when scoring and predicting.
 compile: false # Run the network through torch.compile.
 save_minutes: 10 # Between saves of last.ckpt, which is also saved after each epoch.
 checkpoint: null # A run folder or file: to score, to predict with, or to start training from.

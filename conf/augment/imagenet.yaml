@@ -13,3 +13,6 @@ val:
   default_share: 0.875 # At 224, a resize to 256 and then a centre crop.
 color_jitter: 0.4 # Brightness, contrast and saturation. 0 turns it off.
 on_device: false
+mixup: 0.0 # MixUp's alpha, such as 0.2. 0 turns each of these three off.
+cutmix: 0.0 # CutMix's alpha, such as 1.
+erase: 0.0 # The chance that an image has a box erased.

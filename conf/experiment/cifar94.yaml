@@ -1,22 +1,33 @@
 # @package _global_
-# CIFAR-10 on a GPU, aiming at 94%. Its result is not yet measured.
+# cifar_quick at full width, with the data on the GPU. It aims at 94%, and is not yet measured.
 defaults:
   - override /data: cifar
-  - override /model: cifar_resnet
+  - override /model: airbench
+
+tta: flip
 
 model:
+  name: airbench94
   width: 64
 
+augment:
+  train:
+    padding: 2
+
+module:
+  label_smoothing: 0.2
+
 optim:
-  lr: 0.4
-  weight_decay: 0.0005
+  lr: 0.2
 
 loader:
-  batch_size: 512
+  batch_size: 1000
 
 trainer:
-  max_epochs: 48
+  max_epochs: 16
+  benchmark: true
 
 data:
   val_share: 0.02
   allow_sample: false
+  cache: device

@@ -1,7 +1,7 @@
-# AdamW with warm-up and linear decay: for small pretrained text encoders.
+# AdamW with warm-up and linear decay: for pretrained text encoders.
 _target_: stoker_project.optim.adamw
 _partial_: true
-lr: 0.0003 # For BERT-base and larger, try 3e-5.
+lr: ${rate_for:text} # 0.0003 for MiniLM, and a tenth of that for BERT-base.
 weight_decay: 0.01
 warmup_share: 0.1
 decay: linear

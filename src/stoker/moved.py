@@ -41,7 +41,6 @@ MOVED = {
     "models.class_scores.Mean": "torchmetrics.MeanMetric",
     "models.classifier": f"{PACKAGE}.module",
     "models.hub": "stoker.pretrained.hub",
-    "models.mistakes": "stoker.training.mistakes",
     "models.mlp": f"{PACKAGE}.networks.mlp",
     "models.optim": f"{PACKAGE}.optim",
     "models.pretrained": _IMAGE_NETWORKS,

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 COMPILED_PREFIX = "_orig_mod."  # `torch.compile(network)` puts this into the names of its weights.
+EXTRA_STATE = "_extra_state"  # How the key of a module's `get_extra_state` ends.
 COMPILER = "torch._dynamo"  # torch imports it with the first optimiser, which takes a second.
 
 

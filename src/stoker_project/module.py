@@ -1,7 +1,7 @@
-"""The LightningModule for classification: its step, its loss and its metrics."""
+"""The LightningModule for classes, tags and values: its step, its loss and its metrics."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from annotated_types import Ge, Lt
@@ -9,26 +9,30 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, Metric
 
 from stoker import UserError, outputs_of, targets_of
 from stoker.loading.batch import Batch
 from stoker.training.batches import check_labels
-from stoker.training.class_scores import ClassScores, summarise
 from stoker.training.precision import full_precision
+from stoker.training.scores import Scores, make_scores
+
+LOSSES = {"classes": nn.CrossEntropyLoss, "tags": nn.BCEWithLogitsLoss, "values": nn.MSELoss}
 
 
 class Classifier(LightningModule):
-    """Trains `network` to give one class for each image, text or array.
+    """Trains `network` to give one class, several tags, or numbers for each sample.
 
-    The run supplies `network`, `optim`, `num_classes` and `class_counts`, and the rest comes from
-    `conf/module/classifier.yaml`. For its class reports the run reads three attributes:
-    `latest_counts`, `drawn` and `corrections`.
+    The arguments from `label_smoothing` to `metrics` come from `conf/module/classifier.yaml`, and
+    the run supplies the rest. For its reports it reads `target_kind`, `class_counts`,
+    `corrections` and `latest_counts`, and what the evaluation steps return.
     """
 
     lr: float | None = None  # Lightning's LearningRateFinder notes its choice here.
     loss_weights: torch.Tensor | None
     logit_shift: torch.Tensor
+    value_mean: torch.Tensor
+    value_std: torch.Tensor
 
     def __init__(
         self,
@@ -39,15 +43,28 @@ class Classifier(LightningModule):
         label_smoothing: Annotated[float, Ge(0), Lt(1)] = 0.0,
         class_weighting: Annotated[float, Ge(0)] = 0.0,
         logit_adjustment: Annotated[float, Ge(0)] = 0.0,
+        loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
+        metrics: dict[str, Metric | None] | None = None,
+        target_kind: Literal["classes", "tags", "values"] = "classes",
+        value_mean: list[float] | None = None,
+        value_std: list[float] | None = None,
     ) -> None:
         super().__init__()
-        self.network = network
-        self.optim = optim
-        self.class_counts = class_counts or []
+        self.network, self.optim = network, optim
+        self.target_kind, self.class_counts = target_kind, class_counts or []
+        self.loss = loss or LOSSES[target_kind]()
+        self.has_default_loss = loss is None and target_kind == "classes"
+        self.register_buffer("value_mean", torch.tensor(value_mean or [0.0]), persistent=False)
+        self.register_buffer("value_std", torch.tensor(value_std or [1.0]), persistent=False)
 
         # Two ways to make up for classes of unequal size. See docs/longtail.md.
         asked = {"class_weighting": class_weighting, "logit_adjustment": logit_adjustment}
         self.corrections = [f"module.{name}" for name, strength in asked.items() if strength]
+        if self.corrections and not self.has_default_loss:
+            raise UserError(
+                f"{self.corrections[0]} changes only the default loss for classes. Set it to 0; "
+                "correction=sqrt draws rare classes and tags more often, with any loss."
+            )
         if self.corrections and not class_counts:
             raise UserError(
                 f"{self.corrections[0]} needs the size of each class. "
@@ -63,16 +80,34 @@ class Classifier(LightningModule):
         # To look for NaN would make every step wait for the GPU. The run watches for it anyway.
         self.train_loss = MeanMetric(nan_strategy="disable")
         self.train_accuracy = MeanMetric(nan_strategy="disable")
-        self.class_scores = ClassScores(num_classes)
-        self.latest_counts: dict[str, torch.Tensor] = {}  # From the latest validation or test.
-        # How often each class has been trained on. As a buffer, DDP would copy it between ranks.
-        self.drawn = torch.zeros(num_classes, dtype=torch.int64)
+        self.class_scores: Scores = make_scores(
+            target_kind, num_classes, self.class_counts, metrics
+        )
+
+    @property
+    def latest_counts(self) -> dict[str, torch.Tensor]:
+        """For each class or tag, from the latest validation or test."""
+        return self.class_scores.counts
 
     def forward(self, batch: Any) -> torch.Tensor:
-        return outputs_of(self.network, batch)
+        """Logits, or values in their own units. The network itself gives standardised ones."""
+        outputs = outputs_of(self.network, batch)
+        if self.target_kind == "values":
+            return outputs * self.value_std + self.value_mean
+        return outputs
+
+    def compute_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """`module.loss`. After MixUp or CutMix, `labels` has a probability for each class."""
+        if self.target_kind == "values":
+            outputs, labels = (
+                (own - self.value_mean) / self.value_std for own in (outputs, labels)
+            )
+        return self.loss(outputs, labels)
 
     def training_loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """The loss that is minimised. `val_loss` and `test_loss` are plain cross-entropy."""
+        """The default for classes is smoothed and corrected here, and plain in `val_loss`."""
+        if not self.has_default_loss:
+            return self.compute_loss(logits, labels)
         # The shift explains how common each class is, so the network learns only what is left.
         logits = logits + self.logit_shift
         return cross_entropy(
@@ -80,25 +115,27 @@ class Classifier(LightningModule):
         )
 
     def training_step(self, batch: Any) -> torch.Tensor:
-        logits, labels = self(batch), self._labels(batch)
-        loss = self.training_loss(logits, labels)
+        outputs, labels = self(batch), self._labels(batch)
+        loss = self.training_loss(outputs, labels)
 
+        means = {"train_loss": self.train_loss}
         self.train_loss.update(loss.detach().expand(len(labels)))  # Once for each sample.
-        self.train_accuracy.update(logits.argmax(dim=1) == labels)
-        self.drawn = self.drawn.to(self.device).index_add_(0, labels, torch.ones_like(labels))
+        if self.target_kind == "classes":
+            means["train_accuracy"] = self.train_accuracy
+            self.train_accuracy.update(outputs.argmax(dim=1) == _likeliest(labels))
         # Lightning reads a Metric at the epoch's end, so once is enough, and logging is costly.
         if self.train_loss.update_count == 1:
-            means = {"train_loss": self.train_loss, "train_accuracy": self.train_accuracy}
             self.log_dict(means, prog_bar=True, on_step=False, on_epoch=True)
         return loss
 
     def validation_step(self, batch: Any) -> torch.Tensor:
         # In full precision, a score depends neither on the batches nor on the kind of device.
         with full_precision(self.device):
-            logits = self(batch)
-        labels = self._labels(batch)
-        self.class_scores.update(logits, labels)
-        return logits
+            outputs, labels = self(batch), self._labels(batch)
+            loss = self.compute_loss(outputs.float(), labels)
+        truth = _likeliest(labels) if self.target_kind == "classes" else labels
+        self.class_scores.update(outputs, truth, loss)
+        return outputs
 
     def test_step(self, batch: Any) -> torch.Tensor:
         return self.validation_step(batch)
@@ -111,17 +148,15 @@ class Classifier(LightningModule):
 
     def _log_scores(self, split: str) -> None:
         """The ranks have unequal shares of a split, so they meet only here, at its end."""
-        self.latest_counts = self.class_scores.compute()
-        self.class_scores.reset()
-        scores = summarise(self.latest_counts, self.class_counts)
-        for name, score in scores.items():
+        for name, score in self.class_scores.finish(split).items():
             # Every rank has the same score by now, so the largest is that score, unrounded.
-            shown = name in ("loss", "accuracy")
+            shown = name in self.class_scores.headline
             self.log(f"{split}_{name}", score, prog_bar=shown, sync_dist=True, reduce_fx="max")
 
     def predict_step(self, batch: Any) -> dict[str, torch.Tensor]:
-        """`task=predict` turns `scores` into a label, and any other entry into a column."""
-        predictions = {"scores": self(batch).float().softmax(dim=1)}
+        """`task=predict` turns `scores` into labels, and any other entry into columns."""
+        name = "values" if self.target_kind == "values" else "scores"
+        predictions = {name: self.class_scores.predictions(self(batch))}
         if isinstance(batch, dict) and "index" in batch:
             predictions["index"] = batch["index"]
         return predictions
@@ -134,28 +169,15 @@ class Classifier(LightningModule):
         self.train_loss.set_dtype(torch.float32)
         self.train_accuracy.set_dtype(torch.float32)
 
-    # The remaining hooks carry the counts for the class reports across ranks and resumes.
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["class_scores"] = self.latest_counts
-        checkpoint["drawn"] = self._drawn_by_all()
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._keep_on_first_rank(checkpoint.get("drawn", self.drawn))
-
-    def on_train_end(self) -> None:
-        self._keep_on_first_rank(self._drawn_by_all())
-
-    def _keep_on_first_rank(self, drawn: torch.Tensor) -> None:
-        self.drawn = drawn.clone() if self.trainer.is_global_zero else torch.zeros_like(drawn)
-
-    def _drawn_by_all(self) -> torch.Tensor:
-        own = self.drawn.to(self.trainer.strategy.root_device, copy=True)
-        return self.trainer.strategy.reduce(own, reduce_op="sum").cpu()
-
     def _labels(self, batch: Any) -> torch.Tensor:
         labels = targets_of(batch)
+        if self.target_kind != "classes":
+            return labels.float().reshape(len(labels), -1)
         # To look waits for a GPU, so there a Dataset's own labels are checked in one epoch only.
         if not isinstance(batch, Batch) and (self.device.type == "cpu" or not self.current_epoch):
-            check_labels(labels, len(self.drawn))
-        return labels.long()
+            check_labels(labels, len(self.logit_shift))
+        return labels if labels.ndim > 1 else labels.long()
+
+
+def _likeliest(labels: torch.Tensor) -> torch.Tensor:
+    return labels.argmax(dim=1) if labels.ndim > 1 else labels

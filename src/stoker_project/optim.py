@@ -10,6 +10,8 @@ from torch import nn, optim
 
 from stoker import UserError
 from stoker.private import allow_gradient_clipping
+from stoker.training.muon import Muon
+from stoker.training.optimizers import by_rate
 
 NonNegative = Annotated[float, Ge(0)]
 Share = Annotated[float, Ge(0), Le(1)]
@@ -27,7 +29,7 @@ def sgd(
     decay: Decay,
 ) -> OptimizerLRSchedulerConfig:
     """`optim=sgd`. The module passes the first two arguments, and the YAML file the rest."""
-    optimizer = optim.SGD(_groups(network, weight_decay), lr, momentum, nesterov=momentum > 0)
+    optimizer = optim.SGD(_groups(network, lr, weight_decay), lr, momentum, nesterov=momentum > 0)
     return _scheduled(optimizer, total_steps, warmup_share, decay)
 
 
@@ -43,9 +45,32 @@ def adamw(
     """`optim=adamw`, and the presets that build on it."""
     # Fused, the update is one pass over the weights, which counts when batches are short.
     fused = all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in network.parameters())
-    optimizer = optim.AdamW(_groups(network, weight_decay), lr, fused=fused or None)
+    optimizer = optim.AdamW(_groups(network, lr, weight_decay), lr, fused=fused or None)
     allow_gradient_clipping(optimizer)
     return _scheduled(optimizer, total_steps, warmup_share, decay)
+
+
+def muon(
+    network: nn.Module,
+    total_steps: int,
+    *,
+    lr: NonNegative,
+    bias_lr: NonNegative,
+    head_lr: NonNegative,
+    momentum: Annotated[float, Ge(0), Lt(1)],
+    weight_decay: NonNegative,
+    warmup_share: Share,
+    decay: Decay,
+) -> OptimizerLRSchedulerConfig:
+    """`optim=muon`: orthogonal steps for the convolutions, and SGD for the biases and the head."""
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    plain = {"momentum": 0.85, "weight_decay": weight_decay}
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in trained if p.ndim > 2], "orthogonal": True},
+        {"params": [p for p in trained if p.ndim == 2], "lr": head_lr, **plain},
+        {"params": [p for p in trained if p.ndim < 2], "lr": bias_lr, **plain},
+    ]
+    return _scheduled(Muon(by_rate(groups, lr), lr, momentum), total_steps, warmup_share, decay)
 
 
 def rate_factor(step: int, total_steps: int, warmup_share: float, decay: Decay) -> float:
@@ -72,13 +97,14 @@ class _Schedule(optim.lr_scheduler.LambdaLR):
         return [group["initial_lr"] * self.lr_lambdas[0](self.last_epoch) for group in groups]
 
 
-def _groups(network: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Biases and normalisation scales are not decayed."""
+def _groups(network: nn.Module, lr: float, weight_decay: float) -> list[dict[str, Any]]:
+    """Biases and normalisation scales are not decayed. `finetune=` may give layers other rates."""
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    return [
+    groups = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
         {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
     ]
+    return by_rate(groups, lr)
 
 
 def _scheduled(

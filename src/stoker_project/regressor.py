@@ -16,6 +16,8 @@ from stoker.training.precision import full_precision
 class Regressor(LightningModule):
     """`module=regressor`: trains `network` to give one or more numbers for each sample."""
 
+    target_kind = "values"  # So the labels are read as numbers, and the reports are for those.
+
     def __init__(
         self,
         network: nn.Module,
@@ -43,11 +45,15 @@ class Regressor(LightningModule):
         )
         return loss
 
-    def validation_step(self, batch: Any) -> None:
-        self.val_mae.update(*self._outputs_and_targets(batch))
+    def validation_step(self, batch: Any) -> torch.Tensor:
+        outputs, targets = self._outputs_and_targets(batch)
+        self.val_mae.update(outputs, targets)
+        return outputs
 
-    def test_step(self, batch: Any) -> None:
-        self.test_mae.update(*self._outputs_and_targets(batch))
+    def test_step(self, batch: Any) -> torch.Tensor:
+        outputs, targets = self._outputs_and_targets(batch)
+        self.test_mae.update(outputs, targets)
+        return outputs
 
     def predict_step(self, batch: Any) -> torch.Tensor:
         outputs = self(batch)

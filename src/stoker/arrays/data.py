@@ -1,7 +1,7 @@
 """Arrays of samples and targets: files -> splits -> plans and fetchers -> loaders."""
 
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,14 +16,13 @@ from stoker.arrays.targets import read_targets
 from stoker.console import say
 from stoker.errors import UserError
 from stoker.images.device import ModelInputs, with_normalized_image
-from stoker.loading.balance import Weighted
-from stoker.loading.batch import tensor_bytes
+from stoker.loading.batch import Batch, tensor_bytes
 from stoker.loading.cache import change_times, fingerprint
 from stoker.loading.data import DataSummary, Trained, no_labels
 from stoker.loading.sample_data import SampleData
 from stoker.samples.labels import NO_LABEL
 from stoker.samples.manifest import Manifest, Samples
-from stoker.samples.targets import Kind, Targets
+from stoker.samples.targets import Targets
 
 
 class ArrayData(SampleData):
@@ -38,8 +37,6 @@ class ArrayData(SampleData):
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        if self.kind == "tags":
-            raise UserError("Arrays take no data.targets=tags. Rows of 0 and 1 can be values.")
         self.keys, self.inputs = (samples_key, targets_key), inputs
 
     def setup(self, stage: str | None = None) -> None:
@@ -51,14 +48,15 @@ class ArrayData(SampleData):
         samples, stored = pairs["train"]
         say("arrays", f"samples {samples.values.shape} in {samples}, targets in {stored}")
         classes, targets = read_targets({s: y for s, (_, y) in pairs.items() if y}, self.kind)
-        if not classes and isinstance(self.sampler, Weighted):
-            raise UserError("A weighted sampler needs classes, not values. Pass sampler=shuffle.")
         self.summary = DataSummary(
             (self.locations.root or self.locations.named["train"]).stem, classes
         )
         self.summary.cache_bytes = self.settle_cache([x for x, _ in pairs.values()])
         self.summary.cache = self.cache
-        self._serve(self._fetchers(pairs, classes, targets))
+        fetchers = self._fetchers(pairs, classes, targets)
+        if not classes:
+            self.note_values(fetchers["train"].targets)
+        self._serve(fetchers)
 
     def setup_from_file(self, place: str, trained: Trained, labelled: bool) -> None:
         self.read_from(place)
@@ -67,28 +65,34 @@ class ArrayData(SampleData):
         if labelled:
             if stored is None or len(stored.values) != len(samples.values):
                 raise no_labels(place)
-            kind: Kind = "classes" if trained.classes else "values"
-            targets = read_targets({"test": stored}, kind, trained.classes)[1]
+            targets = read_targets({"test": stored}, trained.kind, trained.classes)[1]
+            outputs = trained.facts.get("num_outputs")
+            if trained.kind != "classes" and targets["test"][0].size != outputs:
+                raise UserError(
+                    f"The model has {outputs} outputs, and {stored} has the shape "
+                    f"{stored.values.shape}. Name the right array with data.targets_key."
+                )
         self.trained, self.summary = (
             trained,
             DataSummary(Path(place).name or place, trained.classes),
         )
         pairs = {"test": (samples, stored)}
-        self._serve_new(samples, lambda: self._fetchers(pairs, trained.classes, targets), trained)
+        _check_fits(samples, trained)
+        self._serve(self._fetchers(pairs, trained.classes, targets))
 
-    def setup_from_memory(self, items: Any, trained: Trained) -> None:
+    def batches_of(self, items: Any, trained: Trained) -> Iterator[Batch]:
         array: Any = SimpleNamespace(values=np.asarray(items))
-        self.summary = DataSummary("the input", trained.classes)
-        self.targets = Targets("classes", trained.classes, {})
-
-        def fetchers() -> dict[str, ArrayFetcher]:
-            count = len(array.values)
-            return {"test": ArrayFetcher(array, np.arange(count), np.full(count, NO_LABEL))}
-
-        self._serve_new(array, fetchers, trained)
+        _check_fits(array, trained)
+        rows, size = np.arange(len(array.values)), self.request.batch_size
+        fetcher = ArrayFetcher(array, rows, np.full(len(rows), NO_LABEL))
+        return (fetcher(rows[start : start + size], 0) for start in range(0, len(rows), size))
 
     def sample_name(self, split: str, row: int) -> str:
         return super().sample_name(split, row) if "train" in self.loaders else str(row)
+
+    def raw_sample(self, split: str, row: int) -> np.ndarray:
+        fetcher: Any = self.fetchers[split]
+        return np.array(fetcher.samples.values[fetcher.rows[row]])
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
         return with_normalized_image(batch, self.inputs)
@@ -103,9 +107,9 @@ class ArrayData(SampleData):
         return fingerprint(self.fingerprint(), change_times(self._every_file))
 
     def model_facts(self) -> dict[str, Any]:
-        sample = self._example["image" if "image" in self._example else "input"]
         outputs = len(self.classes) or self._example["label"].numel()
-        return super().model_facts() | {"input_shape": [*sample.shape[1:]], "num_outputs": outputs}
+        sizes = {"input_shape": _input_shape(self._example), "num_outputs": outputs}
+        return super().model_facts() | sizes
 
     def _fetchers(
         self, pairs: dict[str, Pair], classes: list[str], targets: dict[str, np.ndarray]
@@ -114,12 +118,15 @@ class ArrayData(SampleData):
         self._files = [array.path for array in next(iter(pairs.values())) if array]
         self._every_file = [array.path for pair in pairs.values() for array in pair if array]
         self.locations.tree.take(self._every_file)
-        parts = {s: _samples(x, classes, targets.get(s)) for s, (x, _) in pairs.items()}
+        kind = self.trained.kind if self.trained else self.kind
+        is_classes = bool(classes) and kind != "tags"
+        named = classes if is_classes else []
+        parts = {s: _samples(x, named, targets.get(s)) for s, (x, _) in pairs.items()}
         self.manifest = Manifest(parts, self.unused_files(is_array_file))
-        if classes:
+        if is_classes:
             self.read_labels(lambda labels: dict(zip(classes, classes, strict=True)))
         else:
-            self.targets = Targets("values", [], {})
+            self.targets = Targets("tags" if classes else "values", classes, {})
         return {
             split: ArrayFetcher(
                 pairs[source][0],
@@ -130,23 +137,29 @@ class ArrayData(SampleData):
         }
 
     def _serve(self, fetchers: dict[str, ArrayFetcher]) -> None:
-        plans = {split: self.plan(split, fetcher.targets) for split, fetcher in fetchers.items()}
+        labels = {split: fetcher.targets for split, fetcher in fetchers.items()}
+        if self.targets.kind == "tags" and "train" in labels:  # Each sample is a row of the table.
+            self.targets = replace(self.targets, table=labels["train"])
+            labels["train"] = np.arange(len(labels["train"]))
+        plans = {split: self.plan(split, own) for split, own in labels.items()}
         first = fetchers["train"] if "train" in fetchers else fetchers["test"]
         self._example = first(np.arange(1), 0)
         batch_bytes = tensor_bytes(self._example) * self.request.batch_size
         self.serve(plans, fetchers, batch_bytes, is_cheap=batch_bytes < 200_000)
 
-    def _serve_new(
-        self, array: Any, fetchers: Callable[[], dict[str, ArrayFetcher]], trained: Trained
-    ) -> None:
-        values, shape = array.values, trained.facts.get("input_shape")
-        if values.ndim and len(values) and values.dtype.kind in "biuf":
-            self._serve(fetchers())
-        if not self.loaders or self.model_facts()["input_shape"] != shape:
-            raise UserError(
-                f"This model takes an array of samples of the shape {shape}, and the input is "
-                f"{values.dtype} {values.shape}. Its first axis must count the samples."
-            )
+
+def _check_fits(array: Any, trained: Trained) -> None:
+    values, shape, first = array.values, trained.facts.get("input_shape"), np.arange(1)
+    is_numbers = values.ndim and len(values) and values.dtype.kind in "biuf"
+    if not is_numbers or _input_shape(ArrayFetcher(array, first, first)(first, 0)) != shape:
+        raise UserError(
+            f"This model takes an array of samples of the shape {shape}, and the input is "
+            f"{values.dtype} {values.shape}. Its first axis must count the samples."
+        )
+
+
+def _input_shape(batch: Batch) -> list[int]:
+    return [*batch["image" if "image" in batch else "input"].shape[1:]]
 
 
 def _samples(array: StoredArray, classes: list[str], targets: np.ndarray | None) -> Samples:

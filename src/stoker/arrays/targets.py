@@ -1,4 +1,4 @@
-"""Tell classes from values, and number the classes."""
+"""Tell classes from tags and values, and number the classes."""
 
 import numpy as np
 
@@ -6,11 +6,10 @@ from stoker.arrays.files import StoredArray
 from stoker.console import say
 from stoker.errors import UserError
 from stoker.samples.labels import label_numbers, label_of_value, order_classes
-from stoker.samples.targets import Kind
 
 
 def read_targets(
-    stored: dict[str, StoredArray], kind: Kind, classes: list[str] | None = None
+    stored: dict[str, StoredArray], kind: str, classes: list[str] | None = None
 ) -> tuple[list[str], dict[str, np.ndarray]]:
     """The class names, which are none for values, and each split's targets."""
     targets = {split: _plain(array) for split, array in stored.items()}
@@ -24,13 +23,24 @@ def read_targets(
             raise UserError(f"{stored[first]} holds text, not values. Pass data.targets=classes.")
         return [], {split: values.astype(np.float32) for split, values in targets.items()}
 
+    if kind == "tags":
+        for split, values in targets.items():
+            is_table = values.ndim == 2 and values.shape[1] == train.shape[-1]
+            if not is_table or not np.isin(values, (0, 1)).all():
+                raise UserError(
+                    f"For data.targets=tags, {stored[split]} needs a column of 0 and 1 for each "
+                    f"tag, and is {values.dtype} {values.shape}. Check data.targets_key."
+                )
+        names = [str(number) for number in range(train.shape[1])]
+        return names, {split: values.astype(np.uint8) for split, values in targets.items()}
+
     classes, labels = classes or [], {}
     for split, values in targets.items():
         values = values.argmax(axis=1) if _is_one_hot(values) else values
         if values.ndim != 1:
             raise UserError(
                 f"{stored[split]} has the shape {values.shape}, so it is not one class a sample. "
-                "For several numbers a sample, pass data.targets=values module=regressor."
+                "For several a sample, pass data.targets=tags or data.targets=values."
             )
         unique, places = np.unique(values, return_inverse=True)
         names = [label_of_value(value) for value in unique.tolist()]

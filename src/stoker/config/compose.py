@@ -16,12 +16,14 @@ from yaml import YAMLError
 
 from stoker.config.monitor import mode_of
 from stoker.config.overrides import key_of, quote_override, quoted
+from stoker.config.rates import rate_for
 from stoker.console import log
 from stoker.errors import UserError, did_you_mean
 from stoker.paths import PLACE_KEYS, refuse_secret
 from stoker.project import CONF
 
 OmegaConf.register_new_resolver("mode_of", mode_of, replace=True)
+OmegaConf.register_new_resolver("rate_for", rate_for, replace=True)
 
 
 def options(conf: Path) -> dict[str, list[Path]]:

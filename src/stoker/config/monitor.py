@@ -1,6 +1,8 @@
-"""Whether a monitored metric is better low or high."""
+"""The monitored metric: whether it is better low or high, and which one suits the targets."""
 
 import re
+
+from omegaconf import DictConfig
 
 from stoker.console import log
 from stoker.errors import UserError
@@ -11,6 +13,7 @@ _WORDS = {
         miou dice jaccard kappa mcc r2 correlation corr pearson spearman psnr ssim bleu rouge""",
 }
 _MODES = {word: mode for mode, words in _WORDS.items() for word in words.split()}
+_INSTEAD_OF_ACCURACY = {"tags": "val_map", "values": "val_mae"}
 
 
 def mode_of(metric: object) -> str | None:
@@ -36,3 +39,18 @@ def check_mode(metric: object, mode: object) -> None:
             f"monitor.mode={mode} keeps what looks like the worst {metric}. "
             f"If that is not meant, start a run with monitor.mode={usual}."
         )
+
+
+def follow_targets(cfg: DictConfig, kind: str | None) -> bool:
+    """Tags and values have no accuracy, so what watched it gets their own score instead.
+
+    This returns whether the config has changed.
+    """
+    metric = _INSTEAD_OF_ACCURACY.get(kind or "")
+    if metric is None or cfg.monitor.metric != "val_accuracy":
+        return False
+    for node in (*filter(None, (cfg.get("callbacks") or {}).values()), cfg.monitor):
+        for key in ("metric", "monitor"):
+            if node.get(key) == "val_accuracy":
+                node.update({key: metric} | ({"mode": mode_of(metric)} if "mode" in node else {}))
+    return True

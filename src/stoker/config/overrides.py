@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
@@ -14,7 +15,7 @@ from stoker.paths import PLACE_KEYS, refuse_secret
 
 # The values of these keys are text, even where they look like a number, a list or a function.
 _TEXT_KEY = re.compile(
-    r"data\.(train|val|test|url|md5|delimiter|encoding|quote|tag_separator)|resume|checkpoint|input|(.*[._])?(root|dir|path|file)"
+    r"data\.(train|val|test|url|md5|delimiter|encoding|quote|tag_separator)|resume|checkpoint|input|task\.like|(.*[._])?(root|dir|path|file)"
 )
 
 
@@ -37,6 +38,9 @@ def first_job(overrides: list[str]) -> Iterator[str]:
     for parsed in OverridesParser.create().parse_overrides(overrides):
         if not parsed.is_sweep_override():
             yield str(parsed.input_line)
+        elif parsed.is_interval_sweep():
+            sweep: Any = parsed.value()
+            yield f"{parsed.get_key_element()}={sweep.start}"
         elif parsed.value_type != ValueType.GLOB_CHOICE_SWEEP:
             yield f"{parsed.get_key_element()}={next(iter(parsed.sweep_string_iterator()))}"
 

@@ -59,13 +59,15 @@ class DaliEngine:
         pipeline = self._pipeline(files(), split == "train", first.seed % 2**31)
         with suppress(StopIteration):
             while True:
-                [images], rows = pipeline.run(), fed.popleft().rows
+                [images], (rows, seed) = pipeline.run(), fed.popleft()
                 labels, targets = rows_of.labels[rows], self.fetchers[split].targets
-                yield Batch(
+                batch = Batch(
                     image=torch.from_dlpack(images.as_tensor()).clone(),  # DALI reuses its buffer.
                     label=torch.from_numpy(labels if targets is None else targets[labels]),
                     index=torch.from_numpy(rows.astype(np.int64)),
                 )
+                batch.seed = seed
+                yield batch
 
     def explain(self, error: BaseException) -> None:
         """DALI's errors say all that is known."""

@@ -16,7 +16,7 @@ from stoker.images.decode import Unreadable, decode_file, reduced
 from stoker.images.sources import Found, Listing
 from stoker.loading.cache import fingerprint
 from stoker.loading.stages import stage
-from stoker.samples.labels import label_of_value
+from stoker.samples.labels import label_of_value, tag_set
 from stoker.samples.layout import Form, Locations, files_by_split
 from stoker.samples.splitter import split_named
 
@@ -47,7 +47,7 @@ class Reader:
             for name, key in own.items():
                 if name:
                     column = partial(self._column, handle, key)
-                    listing = self._listing(handle, key, labels)
+                    listing = self._listing(handle, key, labels, locations.sniffer.targets)
                     splits |= with_columns(listing, name, column, locations, [*files, *own])
         return found_in(locations, splits, files["train"][0].parent)
 
@@ -65,7 +65,9 @@ class Reader:
     def _column(self, handle: Handle, key: str | None, name: str) -> list[str]:
         return list(self._listing(handle, key, name).labels or ())
 
-    def _listing(self, handle: Handle, key: str | None, labels_name: str) -> Listing:
+    def _listing(
+        self, handle: Handle, key: str | None, labels_name: str, kind: str = "classes"
+    ) -> Listing:
         file, names = handle.get(), _names(handle)
         if key is None:
             raise _missing(handle, "images", self.images)
@@ -85,14 +87,13 @@ class Reader:
                 return Listing(f"{handle.path}[{key}]", source, None)
             raise _missing(handle, "labels", label_key)
         labels = file[label_key][()]
-        if labels.shape[:1] != (len(images),) or labels.size != len(images):
+        if labels.shape[:1] != (len(images),) or labels[:1].size != labels[:1].shape[-1]:
             raise UserError(
                 f"{handle.path}[{label_key}] has the shape {labels.shape}. "
-                f"It needs one label for each of the {len(images):,} images."
+                f"It needs a label, or a row of them, for each of the {len(images):,} images."
             )
-        return Listing(
-            f"{handle.path}[{key}]", source, [_text(label) for label in labels.ravel().tolist()]
-        )
+        rows = labels.reshape(len(images), -1).tolist() if len(images) else []
+        return Listing(f"{handle.path}[{key}]", source, [_label(row, kind) for row in rows])
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,21 @@ def _missing(handle: Handle, role: str, name: str) -> UserError:
         f"{handle.path} has no dataset {name}. It has {some_of(_names(handle))}. "
         f"Name the {role} with data.reader.{role}."
     )
+
+
+def _label(row: list[Any], kind: str) -> str:
+    """A row of several is values, or else a 0 or 1 for each class or tag."""
+    if len(row) == 1:
+        return _text(row[0])
+    if kind == "values":
+        return tag_set(map(_text, row))
+    if not set(row) <= {0, 1}:
+        raise UserError(
+            f"A row of the labels is {some_of(row, 5)}, and not 0 or 1 for each class or tag. "
+            "For numbers, pass data.targets=values."
+        )
+    marked = [str(number) for number, mark in enumerate(row) if mark]
+    return marked[0] if len(marked) == 1 else tag_set(marked)
 
 
 def _text(label: Any) -> str:

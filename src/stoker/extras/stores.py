@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from stoker.errors import UserError, some_of
 from stoker.images.sources import Found, Listing
 from stoker.samples.classfile import named_classes
-from stoker.samples.labels import one_spelling, order_classes
+from stoker.samples.labels import is_tag_set, one_spelling, order_classes, tag_set, tags_in
 from stoker.samples.layout import Locations
 from stoker.samples.left_out import LeftOut, Reason
 from stoker.samples.splitter import SPLITS, split_named
@@ -65,19 +66,27 @@ def found_in(locations: Locations, splits: dict[str, Listing], beside: Path) -> 
             splits["train"].labels or ()
         ):
             listing.labels = None
-        elif listing.labels and "" in listing.labels:
+        elif listing.labels and "" in listing.labels and locations.sniffer.targets != "tags":
             row = listing.labels.index("")
             sample = listing.source.name(row if listing.rows is None else listing.rows[row])
             raise UserError(
                 f"{sample} has no label. Give it one, or check the keys of data.reader."
             )
     files = [folder / "classes.txt" for folder in (locations.root, beside) if folder]
-    if not (class_file := next(filter(os.path.isfile, files), None)):
+    class_file = next(filter(os.path.isfile, files), None)
+    if not class_file or locations.sniffer.targets == "values":
         return Found(name, splits)
     locations.tree.take([class_file])
-    labels = order_classes(splits["train"].labels or (), splits["train"].where, "Check the labels.")
+    train, separator = splits["train"], locations.sniffer.tag_separator
+    used = {tag for label in train.label_names() for tag in tags_in(label, separator)}
+    labels = order_classes(used, train.where, "Check the labels.")
     names = named_classes(labels, class_file, None, "remove that file")
+
+    def named(label: str) -> str:
+        tags = [names.get(one_spelling(tag), tag) for tag in tags_in(label, separator)]
+        return tag_set(tags) if separator or is_tag_set(label) else "".join(tags)
+
     for listing in splits.values():
         if listing.labels is not None:
-            listing.labels = [names.get(one_spelling(label), label) for label in listing.labels]
+            listing.labels = [*map(cache(named), listing.labels)]
     return Found(name, splits, list(names.values()))

@@ -22,11 +22,12 @@ from stoker.images.decode import SUFFIXES, Unreadable, decode_file
 from stoker.images.sources import Found, Listing
 from stoker.loading import cache
 from stoker.loading.stages import stage
+from stoker.samples.labels import tag_set
 from stoker.samples.layout import Form, Locations, files_by_split
 
 _SHARD = re.compile(r".*\.(tar(\.(gz|bz2|xz|zst))?|tgz)", re.IGNORECASE)
 _MAX_LABEL_BYTES = 1_000_000
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,8 @@ class Reader:
             raise UserError(
                 f"{where}.{suffix} holds no label: {error}. See data.reader.label."
             ) from error
+        if isinstance(label, list):  # Tags, or values.
+            return tag_set(str(item).strip() for item in label)
         return "" if label is None else str(label).strip()
 
 

@@ -14,6 +14,7 @@ from stoker.images import device
 from stoker.images.compiled.one_pass import Floats, Located, begin_batch
 from stoker.images.crops import CenterCrop, Crop, PadCrop, for_model, takes_one_pass
 from stoker.images.held import FIXED_CROPS, HeldImages
+from stoker.images.mixing import Mixing
 from stoker.images.pixels import Pixels, Split
 from stoker.loading.batch import Batch, PreparedBatch
 from stoker.loading.resident import uploaded
@@ -39,6 +40,9 @@ class Augment:
     val: Transform  # For validation, testing and prediction alike.
     color_jitter: Annotated[float, Ge(0), Le(1)] = 0.0
     on_device: bool = False
+    mixup: Annotated[float, Ge(0)] = 0.0
+    cutmix: Annotated[float, Ge(0)] = 0.0
+    erase: Annotated[float, Ge(0), Le(1)] = 0.0
 
     def __post_init__(self) -> None:
         if self.on_device and not isinstance(self.train, Crop):
@@ -49,6 +53,11 @@ class Augment:
     @property
     def has_device_part(self) -> bool:
         return self.on_device or bool(self.color_jitter)
+
+    @property
+    def mixing(self) -> Mixing:
+        """What follows normalising."""
+        return Mixing(self.mixup, self.cutmix, self.erase)
 
     def for_model(self, inputs: device.ModelInputs) -> "Augment":
         return replace(self, train=for_model(self.train, inputs), val=for_model(self.val, inputs))

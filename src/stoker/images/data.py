@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from itertools import chain
@@ -19,20 +18,22 @@ from stoker.images.compiled.machine_code import kernel
 from stoker.images.crops import SMALL, Crop, Size
 from stoker.images.decode import SUFFIXES, suffix_of
 from stoker.images.device import ModelInputs, normalize
+from stoker.images.in_memory import InMemory
 from stoker.images.listed import samples_of, shared_sources
 from stoker.images.pixels import Pixels, Split, StoreFormat
 from stoker.images.readers import read_folders, read_new
-from stoker.images.sources import Files, Found, Listing, change_times_of
+from stoker.images.sources import Files, Found, change_times_of
 from stoker.loading.balance import long_tail
-from stoker.loading.batch import PreparedBatch
+from stoker.loading.batch import Batch, PreparedBatch
 from stoker.loading.cache import CacheUnavailable, fingerprint
 from stoker.loading.data import DataSummary, InputRow, Trained, no_labels
 from stoker.loading.host import local_ranks, node_cores
 from stoker.loading.loader import Loader
-from stoker.loading.plan import Plan, Sequential
+from stoker.loading.parallel import in_parallel
 from stoker.loading.sample_data import TableData
 from stoker.paths import data_path, is_url
 from stoker.samples.columns import Choice
+from stoker.samples.labels import NO_LABEL
 from stoker.samples.layout import Locations
 from stoker.samples.left_out import LeftOut, Reason, report_faults
 from stoker.samples.manifest import Manifest, refuse_lost_classes
@@ -94,17 +95,23 @@ class ImageData(TableData):
             self._set_up(self.reader(self.with_keys()))
 
     def setup_from_file(self, place: str, trained: Trained, labelled: bool) -> None:
+        self.read_for(trained, labelled)
         self.read_from(place)
-        self.trained = trained
         listing = read_new(self.locations, trained.label_numbers().keys(), labelled)
         if labelled and listing.labels is None:
             raise no_labels(place)
         self._set_up(Found(self.locations.dataset_name() or place, {"test": listing}))
 
-    def setup_from_memory(self, items: Any, trained: Trained) -> None:
-        files = Files([str(data_path("input", os.fspath(item))) for item in items])
-        self.trained, self.on_error = trained, "raise"  # Or the results would not line up.
-        self._set_up(Found("the input", {"test": Listing("the input", files, None)}))
+    def batches_of(self, items: Any, trained: Trained) -> Iterator[Batch]:
+        source, size = InMemory(items), self.request.batch_size
+        pixels = Pixels(source, self.store_size, self.max_megapixels, None, self.store_format)
+        rows = np.arange(len(source))
+        fetcher = ImageFetcher(Split(pixels, rows, np.full(len(rows), NO_LABEL)), self.augment.val)
+        steps = [rows[start : start + size] for start in range(0, len(rows), size)]
+        if len(steps) == 1 or not fetcher.suits_threads:
+            return (fetcher(step, 0) for step in steps)
+        options: Any = {"threads": self.host.cores, "chunk": 1, "label": "predicting"}
+        return in_parallel(lambda number: fetcher(steps[number], 0), len(steps), **options)
 
     def local_copy(self, key: str, url: str, **options: Any) -> Path:
         """A list comes with the images under its folder, unless they are said to be elsewhere."""
@@ -150,20 +157,29 @@ class ImageData(TableData):
             own, places = self._images[source]
             self.splits[name] = Split(own, rows if places is None else places[rows], labels)
         if self.imbalance and "train" in self.splits:
+            if self.targets.kind != "classes":
+                raise UserError(f"data.imbalance cuts classes, not {self.targets.kind}. Remove it.")
             train = self.splits["train"]
             self.splits["train"] = train.only(long_tail(train.labels, self.imbalance, self.seed))
         self._serve_splits()
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
-        images = batch["image"]
-        if isinstance(batch, PreparedBatch):
+        images, augment = batch["image"], self.augment
+        # A worker, or another kind of engine, may have done all but the mixing.
+        is_normalised = isinstance(batch, PreparedBatch) or (
+            self.request.backend and images.is_floating_point()
+        )
+        changes, mixes = train and augment.has_device_part, train and augment.mixing.is_on
+        if is_normalised and not mixes:
             return batch
-        if self.request.backend and images.is_floating_point():  # It has done all of this itself.
-            return batch
-        if train and self.augment.has_device_part:
-            images = self.augment.after_transfer(images, self.seed_of(batch))
+        seed = self.seed_of(batch) if changes or mixes else None
         prepared = copy.copy(batch)
-        prepared["image"] = normalize(images, self.inputs)
+        if not is_normalised:
+            images = augment.after_transfer(images, seed) if changes else images
+            prepared["image"] = normalize(images, self.inputs)
+        if mixes:
+            num_classes = len(self.classes) if self.targets.kind == "classes" else 0
+            prepared |= augment.mixing(prepared["image"], batch["label"], num_classes, seed)
         return prepared
 
     def preparing(self) -> dict[str, Any]:
@@ -199,11 +215,30 @@ class ImageData(TableData):
 
     def plain_loader(self, split: str) -> Loader:
         rows = self.splits[split]
-        plan = Plan(rows.labels, Sequential(), self.request.batch_size, self.seed, train=False)
-        return self._loader_without_processes(plan, ImageFetcher(rows, self.augment.val))
+        return self.loader_in_order(ImageFetcher(rows, self.augment.val), len(rows))
 
     def sample_name(self, split: str, row: int) -> str:
         return self.as_given(self.splits[split].name(row))
+
+    def raw_sample(self, split: str, row: int) -> Any:
+        """The file's bytes, or for a store of pixels an array."""
+        own = self.splits[split]
+        source: Any = own.pixels.source
+        encoded = source.encoded(own.rows[row]) if hasattr(source, "encoded") else b""
+        return bytes(encoded) or source.read(own.rows[row], None, self.max_megapixels)
+
+    def pictures(self, split: str, rows: np.ndarray) -> np.ndarray:
+        """These samples as evaluation crops them: NHWC bytes."""
+        own = self.splits[split]
+        return self.augment.val(own.pixels, own.rows[rows], np.random.default_rng(0))
+
+    def declared_split(self, source: str) -> tuple[str, np.ndarray, ImageFetcher]:
+        (pixels, places), used = self._images[source], self.manifest.parts[source].rows()
+        rows = used if places is None else places[used]
+        sizes = self.image_size, self.store_size, self.store_format, self.inputs
+        known = pixels.fingerprint, change_times_of(pixels.source), sizes, rows.tobytes()
+        split = Split(pixels, rows, np.zeros(len(rows), np.int64))
+        return fingerprint(*known), used, ImageFetcher(split, self.augment.val)
 
     def input_rows(self, split: str) -> Iterator[InputRow]:
         part, listed = self.manifest.parts[split], self.found.splits[split].input_rows

@@ -95,6 +95,14 @@ def decode_file(
             return _pixels(image, store_size, max_megapixels)
 
 
+def from_pillow(image: Image.Image, store_size: int | None, max_megapixels: float) -> np.ndarray:
+    """The same for an image that someone else has opened, which is left as it is."""
+    with _explained():
+        _check_size(image, max_megapixels)
+        image.load()
+        return _pixels(image, store_size, max_megapixels)
+
+
 @contextmanager
 def _without_pillows_limit() -> Iterator[None]:
     """data.max_megapixels decides instead. The limit is the whole process's, so it is lifted only
@@ -145,13 +153,17 @@ def _plain_jpeg(data: bytes, store_size: int | None, max_megapixels: float) -> n
     return _upright(reduced(pixels, store_size), orientation)
 
 
-def _pixels(image: Image.Image, store_size: int | None, max_megapixels: float) -> np.ndarray:
+def _check_size(image: Image.Image, max_megapixels: float) -> None:
     megapixels = image.width * image.height / 1e6
     if megapixels > max_megapixels:
         raise Unreadable(
             f"{image.width:,} x {image.height:,} is {megapixels:,.1f} megapixels, "
             f"above data.max_megapixels={max_megapixels:g}"
         )
+
+
+def _pixels(image: Image.Image, store_size: int | None, max_megapixels: float) -> np.ndarray:
+    _check_size(image, max_megapixels)
     image.draft(None, _reduced_size(image.width, image.height, store_size))
     image.load()
     return _upright(reduced(np.asarray(_to_rgb(image)), store_size), _orientation(image))

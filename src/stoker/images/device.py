@@ -77,7 +77,7 @@ def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
     """
     if _is_for_kernel(images):
         return _by_kernel(images, jitter=factors)
-    brightness, contrast, saturation = _upload(factors.T, images.device).view(3, -1, 1, 1, 1)
+    brightness, contrast, saturation = upload(factors.T, images.device).view(3, -1, 1, 1, 1)
     out = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     red, green, blue = out.split(1, dim=1)
     grey = (red * _GREY[0]).add_(green, alpha=_GREY[1]).add_(blue, alpha=_GREY[2])
@@ -98,7 +98,7 @@ def crop(
     maps[:, 0, 2] = (2 * left + box_width) / width - 1
     maps[:, 1, 2] = (2 * top + box_height) / height - 1
     with torch.autocast(images.device.type, enabled=False):
-        grid = functional.affine_grid(_upload(maps, images.device), [count, 3, size, size], False)
+        grid = functional.affine_grid(upload(maps, images.device), [count, 3, size, size], False)
         beyond = "zeros" if fill_black else "reflection"
         return functional.grid_sample(images.float(), grid, "bilinear", beyond, False)
 
@@ -113,7 +113,8 @@ def _by_kernel(images: torch.Tensor, **steps: Any) -> torch.Tensor:
     return torch.from_numpy(make_batch(located, (images.shape[2], images.shape[3]), **steps))
 
 
-def _upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """The values as floats on the device."""
     tensor = torch.from_numpy(np.ascontiguousarray(values, np.float32))
     # A copy from pageable memory would make Python wait for the GPU.
     return (
@@ -132,6 +133,6 @@ def _scale_and_shift(
     device: torch.device,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each as a whole image: broadcasting over runs of three channels would not vectorise."""
-    values = _upload(np.array([1 / (255 * np.array(std)), -np.array(mean) / std]), device)
+    values = upload(np.array([1 / (255 * np.array(std)), -np.array(mean) / std]), device)
     both = values.view(2, 3, 1, 1).expand(2, 3, *size).contiguous(memory_format=layout)
     return both[:1], both[1:]

@@ -56,6 +56,7 @@ def samples_of(
         own = keys[id(source)] if rows is None else keys[id(source)][rows]
         codes, labels = coded([""] * len(listing) if listing.labels is None else listing.labels)
         parts[split] = Samples(listing.where, codes, labels, _namer(source, rows), own)
+        parts[split].label_columns = listing.label_columns
         if listing.groups is not None:
             parts[split].groups = group_hashes(listing.groups, own)
             parts[split].group_column = listing.group_column

@@ -96,6 +96,7 @@ class Lists:
             self.tree.take(paths if any(map(Path.is_dir, self.locations.given())) else ())
         has_labels = first.columns.label is not None or any(labels)
         listing.labels = labels if has_labels else None
+        listing.label_columns = first.label_columns()
         if first.columns.group is not None:
             listing.groups, listing.group_column = groups, first.column_key(first.columns.group)
         if split == "train":

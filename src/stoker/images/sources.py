@@ -199,6 +199,7 @@ class Listing:
     rows: np.ndarray | None = None  # Those of `source` that have the `labels`, if not all do.
     groups: Sequence[str] | None = None  # Each sample's cell in `group_column`.
     group_column: str = ""
+    label_columns: Sequence[str] = ()
     left_out: LeftOut = field(default_factory=LeftOut)
     has_class_folders: bool = False
     is_list: bool = False

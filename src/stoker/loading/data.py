@@ -2,7 +2,7 @@
 
 import math
 import pkgutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, ClassVar, NamedTuple
@@ -54,6 +54,24 @@ class Trained:
     preprocessing: dict[str, Any]
     facts: dict[str, Any]
 
+    @property
+    def kind(self) -> str:
+        """`classes`, `tags` or `values`."""
+        return self.facts.get("target_kind", "classes" if self.classes else "values")
+
+    @property
+    def names(self) -> list[str]:
+        """Of the model's outputs: its classes, its tags or its values."""
+        count, columns = self.facts.get("num_outputs", 1), self.preprocessing.get("label_columns")
+        if self.classes or len(columns or ()) == count:
+            return self.classes or columns or []
+        return ["value"] if count == 1 else [f"value_{number}" for number in range(count)]
+
+    @property
+    def tag_separator(self) -> str:
+        """What joins a sample's tags in a cell: that of the training data, if it had one."""
+        return self.preprocessing.get("tag_separator") or "|"
+
     def label_numbers(self) -> dict[str, int]:
         """A label may be written as it was in training, or as the name that its class was given."""
         by_name = {name: number for number, name in enumerate(self.classes)}
@@ -77,6 +95,7 @@ class Data:
 
     data_option: ClassVar[str] = "arrays"  # The `data=` that reads new input for such a model.
     is_plain: ClassVar[bool] = False  # True where the loaders are a user's own DataLoaders.
+    gives_features = False
     summary: DataSummary
     settings: Settings
     seen: Seen | None = None  # Set before `setup`, where a stored run is resumed or scored.
@@ -110,8 +129,8 @@ class Data:
         """In place of `setup`: serve a file or folder to a trained model, as a test split."""
         raise NotImplementedError
 
-    def setup_from_memory(self, items: Any, trained: Trained) -> None:
-        """In place of `setup`: serve what was given in Python, as a test split with no labels."""
+    def batches_of(self, items: Any, trained: Trained) -> Iterable[Batch]:
+        """With no `setup`: batches of what was given in Python. Several threads may call this."""
         raise NotImplementedError
 
     @property
@@ -173,19 +192,34 @@ class Data:
         facts = {"num_classes": len(self.classes), "class_counts": self.summary.class_counts}
         return {name: value for name, value in facts.items() if value}
 
+    def as_trained(self) -> Trained:
+        """What a checkpoint is to record."""
+        return Trained(self.classes, self.preprocessing(), self.model_facts())
+
     def report(self) -> dict[str, Any]:
         """Further parts of `result.json`, once training has ended."""
         return {}
 
     def plain_loader(self, split: str) -> Loader:
         """Every sample of a split once, with no augmentation that can be left out."""
-        labels = np.zeros(self.summary.counts[split], np.int8)
+        return self.loader_in_order(self.fetchers[split], self.summary.counts[split])
+
+    def loader_in_order(self, fetcher: Fetcher, count: int) -> Loader:
+        """A fetcher's first so many rows, with no worker process."""
+        labels = np.zeros(count, np.int8)
         plan = Plan(labels, Sequential(), self.request.batch_size, self.seed, train=False)
-        return self._loader_without_processes(plan, self.fetchers[split])
+        return self._loader_without_processes(plan, fetcher)
 
     def sample_name(self, split: str, row: int) -> str:
         """What to call a sample in a report."""
         return f"{split} sample {row}"
+
+    def source_row(self, split: str, row: int) -> int:
+        """A sample's place in the data that it came from, which a hold-out does not change."""
+        return row
+
+    def raw_sample(self, split: str, row: int) -> Any:
+        """A sample as a user would give it to a trained model, or None if that is not known."""
 
     def input_rows(self, split: str) -> Iterator[InputRow]:
         """Every row of new input, in order, the skipped ones too. It may go on past the last."""
@@ -256,6 +290,11 @@ class Data:
         self.workload = Workload(suits_threads, batch_bytes, is_cheap, **traits)
         self.plans, self.fetchers = dict(plans), dict(fetchers)
         self.use(self.request)
+
+    def serve_features(self, fetchers: Mapping[str, Fetcher], batch_bytes: int) -> None:
+        """From here on, a batch holds a network's features, and nothing is left to prepare."""
+        self.gives_features, self.request = True, replace(self.request, backend=None)
+        self.serve({s: self.plans[s].in_order() for s in fetchers}, fetchers, batch_bytes, True)
 
     def use(self, request: LoaderRequest) -> None:
         """Serve the same batches with other loader settings."""

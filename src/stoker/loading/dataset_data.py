@@ -87,6 +87,9 @@ class DatasetData(Data):
     def model_facts(self) -> dict[str, Any]:
         return super().model_facts() | sizes_in(self._example, len(self.classes))
 
+    def source_row(self, split: str, row: int) -> int:
+        return int(self.fetchers[split].items[row])  # type: ignore[attr-defined]
+
     def _training_plan(self, fetcher: DatasetFetcher, labels: np.ndarray) -> Schedule:
         if isinstance(self.sampler, Weighted) and (labels[0] == NO_LABEL or self.batch_sampler):
             raise UserError(

@@ -1,6 +1,7 @@
 """Data whose samples are listed in a manifest: the keys and the steps that all of it shares."""
 
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,11 +11,14 @@ from annotated_types import Ge, Lt
 
 from stoker.console import log
 from stoker.errors import UserError
+from stoker.loading import cache as caching
+from stoker.loading.balance import Weighted
 from stoker.loading.cache import CacheMode, cache_folder
 from stoker.loading.data import Data, Trained
 from stoker.loading.host import Host
 from stoker.loading.plan import Sampler
 from stoker.loading.settings import LoaderRequest
+from stoker.loading.worker import Fetcher
 from stoker.paths import data_path, is_url, pattern_path, refuse_inside_data
 from stoker.samples import checks
 from stoker.samples.columns import Choice
@@ -24,7 +28,15 @@ from stoker.samples.manifest import Manifest, Seen, Selection
 from stoker.samples.sniff import Sniffer
 from stoker.samples.splitter import Splitter
 from stoker.samples.table import NO_LABEL_PROBLEM
-from stoker.samples.targets import Kind, Targets, kind_of, read_targets, targets_of_model
+from stoker.samples.targets import (
+    Kind,
+    Targets,
+    kind_of,
+    rarest_tags,
+    read_targets,
+    targets_of_model,
+    value_scales,
+)
 
 
 class SampleData(Data):
@@ -70,6 +82,7 @@ class SampleData(Data):
         )
         self.splitter, self.kind = Splitter(val_share, folds, fold, seed), targets
         self.selections: dict[str, Selection] = {}
+        self._scales: dict[str, list[float]] = {}
 
     def fetch_urls(self) -> None:
         """Copy the data that was given by URL into the cache, where the readers then find it."""
@@ -110,13 +123,7 @@ class SampleData(Data):
         parts, found = self.manifest.parts, list[str]()
         labels = {split: (list(part.counts()), part.where) for split, part in parts.items()}
         if self.trained:
-            kind = self.trained.preprocessing.get("targets", "classes")
-            if kind != "classes" and any(any(own) for own, _ in labels.values()):
-                raise UserError(
-                    f"A model of {kind} is scored only on its run's data. Leave out input=."
-                )
-            known = self.trained.classes, self.trained.label_numbers()
-            self.targets = targets_of_model(*known, *labels.get("test", ([], "")))
+            self.targets = self._targets_of_model(self.trained, *labels.get("test", ([], "")))
             return
         own, where = labels["train"]
         if not any(own):
@@ -162,23 +169,58 @@ class SampleData(Data):
         summary.unlabelled = [s for s, part in manifest.parts.items() if not any(part.labels)]
 
     def plan(self, split: str, labels: np.ndarray, lengths: np.ndarray | None = None) -> Any:
-        plan = super().plan(split, labels, lengths)
-        if self.targets.table is not None:  # These labels are rows of the table, and no classes.
-            self.summary.class_counts = []
+        if split != "train" or (table := self.targets.table) is None:
+            return super().plan(split, labels, lengths)
+        # These labels are rows of the table. A sampler is shown each sample's rarest tag.
+        self.count_targets(np.bincount(labels, minlength=len(table)))
+        counts = self.summary.class_counts
+        strata = rarest_tags(table, np.array(counts))[labels] if counts else np.zeros_like(labels)
+        plan = super().plan(split, strata, lengths)
+        self.summary.class_counts = counts
         return plan
 
+    def count_targets(self, counts: np.ndarray) -> None:
+        """Note the size of each class or tag, or the scale of the values.
+
+        `counts` says how many training samples have each label number.
+        """
+        table, used = self.targets.table, np.flatnonzero(counts)
+        if table is None:
+            self.summary.class_counts = counts.tolist()
+        elif self.targets.kind == "tags":
+            self.summary.class_counts = np.einsum("r,rt->t", counts[used], table[used]).tolist()
+        else:
+            self.note_values(table[used], counts[used])
+
+    def note_values(self, values: np.ndarray, counts: np.ndarray | None = None) -> None:
+        """Note the scale of training's values, by which a module standardises them."""
+        if isinstance(self.sampler, Weighted):
+            raise UserError(
+                "A weighted sampler needs classes or tags, not values. Pass sampler=shuffle."
+            )
+        self._scales = value_scales(values, counts)
+
     def model_facts(self) -> dict[str, Any]:
-        if (table := self.targets.table) is None:
+        if self.targets.kind == "classes":
             return super().model_facts()
-        return {"num_outputs": table[0].size}
+        # To a network, each tag and each value is one output, as a class is.
+        outputs = len(self.classes or self._scales.get("value_mean", ()))
+        facts = {"target_kind": self.targets.kind, "num_classes": outputs, "num_outputs": outputs}
+        return super().model_facts() | facts | self._scales
 
     def labels_for_checkpoint(self) -> dict[str, Any]:
-        """What new input's labels are read by."""
-        is_classes = self.targets.kind == "classes"
-        return {
-            "targets": self.targets.kind,
-            "label_numbers": self.targets.numbers if is_classes else {},
-        }
+        """What new input's labels are read by, and what its predictions are called."""
+        targets = self.targets
+        numbers = targets.numbers if targets.kind == "classes" else targets.tag_numbers
+        known: dict[str, Any] = {"targets": targets.kind, "label_numbers": numbers}
+        if targets.kind == "tags":
+            known["tag_separator"] = self.tag_separator
+        if targets.kind != "classes" and "train" in self.manifest.parts:
+            known["label_columns"] = list(self.manifest.parts["train"].label_columns)
+        return known
+
+    def source_row(self, split: str, row: int) -> int:
+        return int(self.selections[split].rows[row])
 
     def keys_of(self, split: str) -> np.ndarray | None:
         return self.manifest.keys_of(self.selections[split]) if split in self.selections else None
@@ -199,6 +241,17 @@ class SampleData(Data):
         detail = "With data.folds, a fold of the training data validates."
         self.manifest.left_out.add(part.where, Reason.OTHER_SPLIT, detail)
         self.manifest.left_out.counts[Reason.OTHER_SPLIT.value] += sum(part.counts().values()) - 1
+
+    def _targets_of_model(self, trained: Trained, labels: list[str], where: str) -> Targets:
+        separator = self.tag_separator or trained.preprocessing.get("tag_separator")
+        known = trained.kind, trained.classes, trained.label_numbers()
+        targets = targets_of_model(*known, labels, where, separator)
+        if targets.table is not None and targets.table[0].size != trained.facts["num_outputs"]:
+            raise UserError(
+                f"The model gives {trained.facts['num_outputs']} values, and {where} has "
+                f"{targets.table[0].size} a sample. Name its columns with data.label_column."
+            )
+        return targets
 
     def _note(self, check: str, warnings: Iterable[str]) -> None:
         self.findings[check] = list(warnings)
@@ -234,6 +287,7 @@ class TableData(SampleData):
             split_column=split_column,
             group_column=group_column,
             targets="tags" if tag_separator and self.kind == "auto" else self.kind,
+            tag_separator=tag_separator,
             header=header,
             delimiter=delimiter,
             quote=quote,
@@ -250,10 +304,45 @@ class TableData(SampleData):
     def cache_dir(self) -> Path:
         return self.locations.cache_dir
 
+    def read_for(self, trained: Trained, labelled: bool) -> None:
+        """Read tags and values as those of the model's training data were read."""
+        self.trained, keys = trained, self.locations.sniffer
+        if labelled and trained.kind != "classes":
+            columns = keys.label_column
+            if columns is None and len(named := trained.preprocessing.get("label_columns", ())) > 1:
+                columns = named
+            self.locations = self.with_keys(targets=trained.kind, label_column=columns)
+
     def with_keys(self, **keys: Any) -> Locations:
         """The locations, with further keys of a table."""
         sniffer = replace(self.locations.sniffer, as_first_release=self.is_first_release, **keys)
         return replace(self.locations, sniffer=sniffer)
+
+    def store(
+        self,
+        name: str,
+        arrays: Callable[[], Iterator[np.ndarray]],
+        size: int,
+        notes: dict[str, Any],
+        still_valid: Callable[[caching.Entry], bool] = lambda entry: True,
+    ) -> caching.Entry:
+        """A cache entry of about `size` bytes. With no cache, it is built in memory."""
+        if self.cache != "none":
+            empty, folder = copy.deepcopy(notes), self.cache_dir / name
+            try:
+                return caching.open_or_build(folder, arrays, lambda: size, still_valid, notes)
+            except caching.CacheUnavailable as error:
+                self.cache_failed(error, f"Holding the {name.partition('-')[0]} in memory")
+                notes.update(empty)
+        return caching.build_in_memory(arrays(), notes)
+
+    def declared_split(self, source: str) -> tuple[str, np.ndarray, Fetcher]:
+        """All the used samples of a split as it was declared, with no augmentation.
+
+        It gives a fingerprint of them, their rows in the order that is quickest to compute on, and
+        a fetcher of places in that order. None of these depends on the hold-out or on the labels.
+        """
+        raise NotImplementedError
 
     def report_faults(self, left_out: LeftOut) -> None:
         """Stop at the samples that cannot be read, or with `on_error=skip` warn of them."""

@@ -1,4 +1,4 @@
-"""How each class fared: a table, a confusion matrix, and class sizes against what was drawn."""
+"""How each class or tag fared: a table, a confusion matrix, and sizes against what was drawn."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 
 from stoker.reports.files import Reports, write_plot, write_reports
 from stoker.reports.fonts import legible
-from stoker.reports.tables import write_csv
+from stoker.reports.tables import write_columns, write_csv
 
 MAX_NAMED = 120  # With more classes than this, a plot's axes carry no names.
+_OF_TAGS = ("average_precision", "threshold")
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,17 @@ class ClassReport:
             scored = zip(self.names, self.counts["correct"], self.counts["support"], strict=True)
             recall = {name: float(hits / support) for name, hits, support in scored if support}
             part |= {"split": self.split, "recall": recall}
+        for name in filter(self.counts.__contains__, _OF_TAGS):
+            part[name] = dict(zip(self.names, self.counts[name].tolist(), strict=True))
         if self.drawn:
             part["drawn"] = dict(zip(self.names, self.drawn, strict=True))
         return part
 
     def write(self, folder: Path) -> None:
-        files: Reports = {"classes.csv": self._write_table}
+        files: Reports = {"classes.csv": lambda path: write_columns(path, self.columns())}
         if self.sizes and self.drawn:
             files["class_counts.png"] = self._plot_sizes
-        if self.counts and len(self.counts["confusion"]) > 1:
+        if len(self.counts.get("confusion", ())) > 1:
             files |= {"confusion.csv": self._write_confusion, "confusion.png": self._plot_confusion}
         write_reports(folder, files)
 
@@ -50,7 +53,8 @@ class ClassReport:
         header = ["true class, then predicted", *self.names]
         write_csv(path, header, ([name, *row] for name, row in rows))
 
-    def _write_table(self, path: Path) -> None:
+    def columns(self) -> dict[str, list[Any]]:
+        """Those of `classes.csv`."""
         numbers = list(range(len(self.names)))
         group = {label: name for name, labels in self.groups.items() for label in labels}
         columns: dict[str, list] = {
@@ -71,9 +75,9 @@ class ClassReport:
                     "precision": correct / predicted,
                     "f1": 2 * correct / (support + predicted),
                 }
+            scores |= {name: self.counts[name] for name in _OF_TAGS if name in self.counts}
             columns |= {name: values.tolist() for name, values in scores.items()}
-        columns = {name: values for name, values in columns.items() if values}
-        write_csv(path, list(columns), zip(*columns.values(), strict=True))
+        return {name: values for name, values in columns.items() if values}
 
     def _plot_sizes(self, path: Path) -> None:
         order, edges = self._order(), np.arange(len(self.names) + 1) - 0.5

@@ -1,4 +1,4 @@
-"""The plot of a run's metrics by epoch."""
+"""The plots of a run's metrics by epoch, and of the loss by learning rate."""
 
 import re
 from pathlib import Path
@@ -30,3 +30,18 @@ def plot_curves(epochs: list[dict[str, float]], best_epoch: int | None, path: Pa
         axes.grid(alpha=0.3)
         axes.legend()
     write_plot(path, figure, dpi=120)
+
+
+def plot_rates(rates: list[float], losses: list[float], suggestion: float, path: Path) -> None:
+    """The loss against a rising learning rate."""
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.add_subplot(
+        xscale="log", xlabel="learning rate", ylabel="training loss, smoothed"
+    )
+    axes.plot(rates, losses)
+    axes.axvline(suggestion, color="darkred", linestyle=":", label=f"optim.lr={suggestion}")
+    fall = max(losses[0] - min(losses), 0.1 * abs(losses[0]))
+    axes.set_ylim(min(losses) - 0.1 * fall, losses[0] + fall)  # The end may be far above the rest.
+    axes.grid(alpha=0.3)
+    axes.legend()
+    write_plot(path, figure)

@@ -21,10 +21,12 @@ def say_data(data: dict[str, Any]) -> None:
     }[data["cache"]]
     if data["cached_share"] is not None:
         cache = f"{data['cached_share']:.0%} {cache}"
-    classes = f"{len(data['classes']):,} classes" if data["classes"] else "no classes"
+    kind = data["targets"] or "classes"
+    classes = f"{len(data['classes']):,} {kind}" if data["classes"] else "no classes"
+    classes = "values" if kind == "values" else classes
     say("data", f"{data['name']}: {counts or 'of unknown size'}, {classes}, {cache}")
     if data["classes"]:
-        say("classes", some_of((" ".join(name.split())[:40] for name in data["classes"]), 5))
+        say(kind, some_of((" ".join(name.split())[:40] for name in data["classes"]), 5))
 
 
 def say_loader(settings: Settings) -> None:
@@ -42,7 +44,7 @@ def say_result(result: dict[str, Any], main_metrics: dict[str, float], why_no_be
     log.info("")
     say("result", f"{scores or 'no scores'} ({chosen})")
     sizes, split = data["class_counts"], result.get("per_class", {}).get("split")
-    if split and sizes and max(sizes) >= 2 * min(sizes):
+    if split and sizes and max(sizes) >= 2 * min(sizes) and data["targets"] != "tags":
         names = [
             "balanced_accuracy",
             "macro_f1",

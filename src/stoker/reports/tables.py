@@ -5,11 +5,12 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from stoker.paths import write_whole
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?")
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -23,8 +24,17 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
         text.detach()
 
 
+def write_columns(path: Path, columns: dict[str, list[Any]]) -> None:
+    """The same, from each column's name and values."""
+    write_csv(path, list(columns), zip(*columns.values(), strict=True))
+
+
+def is_formula(text: str) -> bool:
+    """Whether a spreadsheet would run this cell."""
+    return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)
+
+
 def _cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.6g}" if value == value else ""
-    is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
-    return f"'{value}" if is_formula else value
+    return f"'{value}" if isinstance(value, str) and is_formula(value) else value

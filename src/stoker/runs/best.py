@@ -10,8 +10,10 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from stoker.console import log
 from stoker.errors import UserError, some_of
+from stoker.private import EXTRA_STATE
 from stoker.runs.stored import StoredRun
 from stoker.training.checkpoints import Checkpoints
+from stoker.training.recorder import Recorder
 from stoker.training.saving import save_checkpoint
 
 
@@ -22,23 +24,28 @@ def recall_best(
     data: Any,
     scorer: Trainer,
     callbacks: Iterable[Callback],
+    recorder: Recorder,
 ) -> None:
     """Tell `saver` of the best so far. `module` is a spare one, as its weights are replaced.
 
     Scoring again notices every kind of change: to labels, files, transforms or a Dataset's code.
     """
     best = _best_or_last(last)
+    restore = LambdaCallback(on_validation_start=lambda *_: best.restore(module))
+    scorer.callbacks = [restore, recorder]  # type: ignore[attr-defined]
     noted = best.checkpoint["callbacks"].get(saver.state_key, {})
     if noted and noted["best_epoch"] is None:  # Nothing has been validated yet.
         if best is not last:
             return
     elif best is last:
         log.warning("best.ckpt is missing, so the best is chosen anew, from the latest weights on.")
-        _note(saver, best, _validate(best, module, data, scorer))
+        _note(saver, best, _validate(module, data, scorer))
+        recorder.keep_as_best()
     else:
         saver.best_metrics = before = noted.get("best_metrics", {})
         saver.best_epoch = best.checkpoint["epoch"] + 1
-        now = _validate(best, module, data, scorer)
+        now = _validate(module, data, scorer)
+        recorder.keep_as_best()
         if not now:
             if not str(saver.metric).startswith("train"):
                 log.warning(
@@ -61,6 +68,11 @@ def recall_best(
     if scorer.is_global_zero:
         states = best.checkpoint["callbacks"] | {saver.state_key: saver.state_dict()}
         scores = {"callbacks": states, "class_scores": getattr(module, "latest_counts", {})}
+        # With them go the thresholds that this validation has chosen.
+        extra = {k: v for k, v in module.state_dict().items() if k.endswith(EXTRA_STATE)}
+        scores["state_dict"] = best.checkpoint["state_dict"] | (
+            extra if scores["class_scores"] else {}
+        )
         save_checkpoint(best.checkpoint | scores, last.path.with_name("best.ckpt"))
 
 
@@ -69,13 +81,10 @@ def _note(saver: Checkpoints, best: StoredRun, metrics: dict[str, float]) -> Non
         saver.best_metrics, saver.best_epoch = metrics, best.checkpoint["epoch"] + 1
 
 
-def _validate(
-    stored: StoredRun, module: LightningModule, data: Any, scorer: Trainer
-) -> dict[str, float]:
+def _validate(module: LightningModule, data: Any, scorer: Trainer) -> dict[str, float]:
     can_validate = data.can_score("val") and is_overridden("validation_step", module)
     if not can_validate or not scorer.limit_val_batches:
         return {}
-    scorer.callbacks = [LambdaCallback(on_validation_start=lambda *_: stored.restore(module))]  # type: ignore[attr-defined]
     scores = scorer.validate(module, datamodule=data.datamodule, verbose=False)
     return scorer.strategy.broadcast({k: v for each in scores for k, v in each.items()})
 

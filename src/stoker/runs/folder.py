@@ -19,16 +19,25 @@ from omegaconf import DictConfig
 from stoker.config.plain import escaped, to_plain
 from stoker.console import log
 from stoker.errors import UserError, some_of
-from stoker.paths import absolute, is_url, refuse_inside_data, write_text
+from stoker.paths import PLACE_KEYS, absolute, is_url, refuse_inside_data, write_text
 
 FORMAT_VERSION = 1
-_DATA_PATHS = ("root", "train", "val", "test", "image_dir")
+_DATA_PATHS = [key.removeprefix("data.") for key in PLACE_KEYS if key.startswith("data.")]
 ABSOLUTE_KEYS = (*_DATA_PATHS, "class_file", "cache_dir")  # Of `data`, once a config is stored.
 # All that a task may replace in its folder. Logs are only added to.
 _RUN_FILES = """config.yaml provenance.json result.json metrics.csv metrics-new.csv curves.png
     classes.csv class_counts.png confusion.csv confusion.png mistakes.csv predictions.csv
-    predictions.npz batches.png left_out.csv""".split()  # noqa: SIM905
-_SWEEP_FILES = ("multirun.yaml", "sweep.csv", "sweep.png")
+    predictions.npz batches.png left_out.csv report.html values.csv values.png held_out.csv
+    submission.csv lr_find.csv lr_find.png model.onnx model.onnx.data model.safetensors model.json
+    tokenizer.json predict.py preprocess.py huggingface""".split()  # noqa: SIM905
+_SWEEP_FILES: tuple[str, ...] = (
+    "multirun.yaml",
+    "sweep.csv",
+    "sweep.png",
+    "search.json",
+    "report.html",
+)
+_SWEEP_FILES += ("out_of_fold.csv", "suspects.csv")
 LOCK_WAIT_S = 15
 
 
@@ -129,6 +138,20 @@ def last_checkpoint(folder: Path) -> Path:
 def holds_run(folder: Path) -> bool:
     """Whether a folder has a checkpoint or a finished result."""
     return any(folder.glob("checkpoints/*.ckpt")) or read_result(folder).get("status") == "finished"
+
+
+def finished_jobs(folder: Path) -> list[Path]:
+    """Those of the sweep that last ran in a folder. Jobs that it no longer has are left out."""
+    with suppress(OSError, ValueError):
+        token = (folder / ".sweep").read_text("utf-8")
+        jobs = {path.parent: read_json(path) for path in folder.glob("*/job.json")}
+        # The first release did not note which command was the last.
+        own = [
+            path for path, job in jobs.items() if job.get("sweep") == (token or job.get("sweep"))
+        ]
+        finished = (path for path in own if read_result(path).get("status") == "finished")
+        return sorted(finished, key=lambda path: (len(path.name), path.name))
+    return []
 
 
 def refuse_inside_own_data(key: str, folder: Path, cfg: DictConfig) -> None:

@@ -35,13 +35,17 @@ from stoker.loading.data import Data
 from stoker.loading.host import detect_host, usable_cores
 from stoker.loading.worker import seeded_globals
 from stoker.samples.manifest import Seen
+from stoker.training.class_counts import kind_learnt_by
 from stoker.training.devices import device_type, first_device
+from stoker.training.finetune import Full
 from stoker.training.optimizers import TorchOptim
 from stoker.training.plain_data import PlainData
 from stoker.training.trainer import one_device_trainer
+from stoker.training.tta import add_mirrored_view
 
 # What a network or a module can learn only from the data.
 FACTS = {"num_classes", "class_counts", "input_shape", "num_outputs", "tokenizer"}
+FACTS |= {"target_kind", "value_mean", "value_std"}
 WORKER_KEYS = {"num_workers", "prefetch_factor", "pin_memory", "persistent_workers"}
 
 
@@ -168,16 +172,12 @@ def make_network(cfg: DictConfig, data: Data | None) -> nn.Module | None:
     """That of `model`, or None if the module builds its own."""
     if "network" not in wanted_by(cfg, "module"):
         return None
-    if data and data.summary.targets in ("tags", "values") and data.data_option != "arrays":
-        raise UserError(
-            f"This data has {data.summary.targets}, and the built-in networks for images and texts "
-            "learn one class a sample. Pass data.targets=classes with one data.label_column, or "
-            "use a module of your own that builds its network."
-        )
     return build(cfg, "model", data.model_facts() if data else {})
 
 
-def make_module(cfg: DictConfig, data: Any = None, network: Any = None) -> LightningModule:
+def make_module(
+    cfg: DictConfig, data: Any = None, network: Any = None, finetune: Full | None = None
+) -> LightningModule:
     """The module, with as much of the network, the optimiser and the data's facts as it names."""
     wanted = wanted_by(cfg, "module")
     network = make_network(cfg, data) if network is None else network
@@ -185,6 +185,11 @@ def make_module(cfg: DictConfig, data: Any = None, network: Any = None) -> Light
     if "optim" in wanted:
         offered["optim"] = make_optim(cfg)
     module = build_module(cfg, offered)
+    if data:
+        _check_kind(module, data)
+    (finetune or make_finetune(cfg)).prepare(network)
+    if cfg.get("tta"):
+        add_mirrored_view(network, offered)
     if not suits_channels_last(device_type(cfg.trainer.accelerator)):
         module.to(memory_format=torch.contiguous_format)
     if cfg.get("compile"):
@@ -198,7 +203,7 @@ def make_module(cfg: DictConfig, data: Any = None, network: Any = None) -> Light
 
 def build_module(cfg: DictConfig, offered: dict[str, Any]) -> LightningModule:
     """The object under `module`, and nothing more."""
-    module = build(cfg, "module", offered)
+    module = build(_with_sized_metrics(cfg, offered), "module", offered)
     if not isinstance(module, LightningModule):
         raise UserError("module._target_ must make a lightning.pytorch.LightningModule.")
     return module
@@ -214,6 +219,18 @@ def feed(module: LightningModule, data: Any) -> None:
     reads_keys = re.search(r"batch\[[\"']", source)
     converts = is_overridden("on_after_batch_transfer", module)
     data.gives_pairs = bool(unpacks) and not reads_keys and not converts
+
+
+def make_finetune(cfg: DictConfig) -> Full:
+    """The choice of `finetune=`."""
+    return build(cfg, "finetune") if cfg.get("finetune") else Full()
+
+
+def settle_targets(cfg: DictConfig) -> None:
+    """A module that learns only values has its labels read as values."""
+    learns = getattr(target_of(cfg, "module"), "target_kind", None)
+    if learns == "values" and cfg.data.get("targets") == "auto" and not is_plain_data(cfg):
+        cfg.data.targets = learns
 
 
 def make_optim(cfg: DictConfig) -> Any:
@@ -257,6 +274,40 @@ def make_trial_runner(cfg: DictConfig, data: Any) -> TrialRunner:
     if (device := first_device(cfg.trainer.accelerator, cfg.trainer.devices)).type == "cuda":
         torch.cuda.set_device(device)  # The loader also runs outside any Trainer.
     return TrialRunner(make_module(cfg, data), data, trainer_options(cfg))
+
+
+def _check_kind(module: LightningModule, data: Data) -> None:
+    learns, has = kind_learnt_by(module), data.summary.targets or (data.classes and "classes")
+    if learns and has and learns != has:
+        raise UserError(
+            f"{type(module).__name__} learns {learns}, and this data has {has}. Pass "
+            f"data.targets={learns} if that is what the labels are. Otherwise use "
+            "module=classifier, and let any subclass of it pass on `**kwargs`."
+        )
+
+
+def _with_sized_metrics(cfg: DictConfig, facts: dict[str, Any]) -> DictConfig:
+    """Each of `module.metrics` gets the task and the size that it names and has no setting for."""
+    metrics = cfg.module.get("metrics")
+    if not isinstance(metrics, DictConfig) or not metrics:
+        return cfg
+    size = facts.get("num_classes") or facts.get("num_outputs")
+    kind = facts.get("target_kind", "classes" if "num_classes" in facts else "values")
+    known = {
+        "classes": {"task": "multiclass", "num_classes": size},
+        "tags": {"task": "multilabel", "num_labels": size},
+        "values": {"num_outputs": size},
+    }[kind]
+    module = to_plain(cfg.module)
+    for name, node in module["metrics"].items():
+        if not isinstance(node, dict) or not size:
+            continue
+        target = target_of(cfg, f"module.metrics.{name}")
+        names = _parameters(target)[0]
+        if "task" in names and (kind == "values" or (kind == "tags" and "num_labels" not in names)):
+            raise UserError(f"module.metrics.{name} cannot score {kind}. Choose another metric.")
+        module["metrics"][name] = {k: v for k, v in known.items() if k in names} | node
+    return from_plain({"module": module})
 
 
 def _partial(cfg: DictConfig, key: str) -> partial[Any]:

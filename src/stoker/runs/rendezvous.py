@@ -74,7 +74,7 @@ class Rendezvous:
 
 
 @contextmanager
-def setting_up_together() -> Iterator[None]:
+def setting_up_together(what: str = "set up their data") -> Iterator[None]:
     """Wait for every rank to get this far. The process group would give up after 30 minutes."""
     if not _held:
         yield
@@ -87,6 +87,4 @@ def setting_up_together() -> Iterator[None]:
         with suppress(RuntimeError):  # The first rank may be gone already.
             rendezvous.store.set("failure", f"Rank {rendezvous.rank} failed to set up: {cause}")
         raise
-    rendezvous.wait_for_all(
-        "set up their data", SET_UP_S, "Another node may be building its cache."
-    )
+    rendezvous.wait_for_all(what, SET_UP_S, "Another node may be building its cache.")

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from stoker.config.compose import compose, refuse_secrets, without_default_augment
 from stoker.config.overrides import key_of, on_top_of, text_of
 from stoker.config.plain import escaped, from_plain, leaves, to_plain, with_changes
+from stoker.config.rates import USUAL, rate_for
 from stoker.config.upgrade import upgraded
 from stoker.console import log, say
 from stoker.errors import UserError
@@ -21,7 +22,7 @@ from stoker.paths import absolute, data_path
 from stoker.runs.folder import ABSOLUTE_KEYS, last_checkpoint, read_result, save_result
 
 _ONE_COMMAND = ("resume", "run_dir", "sweep")  # These say where and how, and are not remembered.
-_FIXED = ("seed", "model", "optim", "monitor")
+_FIXED = ("seed", "model", "optim", "monitor", "finetune")
 _NEW_RUN = "To start a new run from its weights instead, pass checkpoint={folder}."
 
 
@@ -29,10 +30,10 @@ def with_saved_overrides(overrides: list[str]) -> list[str]:
     """A command's overrides, after those that its run or checkpoint calls for."""
     typed = {key_of(override): text_of(override) for override in overrides}
     checkpoint = typed.get("checkpoint")
-    if checkpoint and typed.get("task") in ("eval", "predict") and "data" not in typed:
-        from stoker.runs.stored import StoredRun
+    if checkpoint and typed.get("task") in ("eval", "predict", "export") and "data" not in typed:
+        from stoker.runs.stored import StoredRun, models_in
 
-        stored = StoredRun(checkpoint)
+        stored = StoredRun(models_in(checkpoint)[0])
         if stored.run["is_plain_data"] and "input" not in typed:
             # These are keys of the run's own data module, which no config file here has.
             overrides = [re.sub(r"^\+*data\.", "++stored_data.", item) for item in overrides]
@@ -78,7 +79,7 @@ def folder_to_continue(cfg: DictConfig, job_folder: Path | None) -> Path | None:
 
 def started(cfg: DictConfig) -> DictConfig:
     """A new run's config. One that starts from a checkpoint takes that checkpoint's network."""
-    if not cfg.checkpoint or not cfg.task.get("trains"):
+    if not cfg.checkpoint or not (cfg.task.get("trains") or "steps" in cfg.task):
         return cfg
     from stoker.runs.stored import StoredRun
 
@@ -88,9 +89,18 @@ def started(cfg: DictConfig) -> DictConfig:
         sizes = {}
         if "image_size" in stored.node("model"):
             sizes["image_size"] = cfg.data.get("image_size")
+        defaults = {rate_for(kind, cfg): kind for kind in USUAL}
         with open_dict(cfg):
             cfg.model = escaped(stored.node("model") | sizes | own)
             cfg.inputs = escaped(stored.node("inputs"))
+        # A sweep has resolved the default rate already, for the model that this one replaces.
+        has_default = cfg.optim.get("_target_", "").endswith(".adamw") and "optim.lr" not in typed
+        if (
+            has_default
+            and not OmegaConf.is_interpolation(cfg.optim, "lr")
+            and cfg.optim.lr in defaults
+        ):
+            cfg.optim.lr = rate_for(defaults[cfg.optim.lr], cfg)
     return cfg
 
 

@@ -134,6 +134,9 @@ def _begin(cfg: DictConfig, job_folder: Path | None, held: ExitStack) -> DictCon
     is_resumed = folder is not None and last_checkpoint(folder).exists()
     cfg = resume.continued(cfg, folder) if folder and is_resumed else resume.started(cfg)
     check_config(cfg)
+    from stoker.runs.parts import settle_targets
+
+    settle_targets(cfg)
     if "RANK" not in os.environ:
         ranks.ranks_to_start(cfg)  # A mistake here is to leave no folder behind.
     if job_folder:

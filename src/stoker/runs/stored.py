@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from omegaconf import DictConfig
@@ -23,13 +24,19 @@ from stoker.loading.data import Trained
 from stoker.moved import current_name
 from stoker.paths import data_path
 from stoker.private import COMPILED_PREFIX
-from stoker.runs.parts import build, build_module, wanted_by
+from stoker.runs.folder import finished_jobs
+from stoker.runs.parts import build, build_module, typed_keys, wanted_by
 from stoker.runs.weights import load_weights
 from stoker.samples.manifest import Seen
 from stoker.training.saving import FORMAT_VERSION
+from stoker.training.tta import add_mirrored_view
 
 _IN_YAML = re.compile(rf"""(?:{"|".join(NAMES_CODE)}): *["']?([\w.]+)""")
-_TRANSFORM = re.compile(r"(albumentations|torchvision\.transforms(\.v2)?)\.[A-Z]\w*")
+# Transforms, losses and metrics that only compute.
+_HARMLESS = re.compile(
+    r"(albumentations|torchvision\.transforms(\.v2)?|torchmetrics(\.classification|\.regression)?)"
+    r"\.[A-Z]\w*|torch\.nn\.\w+Loss"
+)
 # Stored text is never interpolated, so a path may hold `${`. No honest one calls a resolver.
 _CALLS_RESOLVER = re.compile(r"\$\{[\w.]+:")
 _FOR_TRAINING = re.compile("opt|sched")  # Such as a module's `optimizer` and `scheduler`.
@@ -73,6 +80,7 @@ class StoredRun:
         self.classes: list[str] = self.run["classes"]
         self.preprocessing: dict[str, Any] = self.run["preprocessing"]
         self.network_path: str | None = self.run["network_path"]  # None if the module made its own.
+        self.tta: str | None = self.run["config"].get("tta")
         self._tokenizer: Any = None
         self._in_conf = _targets_in_conf()
 
@@ -120,6 +128,18 @@ class StoredRun:
         """What a data module needs to read new input as the training data was read."""
         return Trained(self.classes, self.preprocessing, self.facts())
 
+    def thresholds(self) -> np.ndarray:
+        """The probability from which each tag is given."""
+        stored = self.checkpoint.get("class_scores", {}).get("threshold")
+        return np.full(len(self.classes), 0.5, np.float32) if stored is None else stored.numpy()
+
+    def follow(self, cfg: DictConfig) -> "StoredRun":
+        """Take on what a command says about using it."""
+        self.allowed |= set(cfg.allow_targets)
+        if cfg.get("tta") or "tta" in typed_keys(cfg):
+            self.tta = cfg.tta
+        return self
+
     def seen(self) -> Seen:
         """Which samples the run trained on and held out, as far as it has recorded that."""
         stored = self.checkpoint.get("samples", {"is_first_release": True})
@@ -134,7 +154,10 @@ class StoredRun:
 
     def network(self) -> nn.Module:
         """The network of `model`, not yet with its weights."""
-        return self.empty_network(self.node("model"), self.facts())
+        network = self.empty_network(self.node("model"), self.facts())
+        if self.tta:
+            add_mirrored_view(network, self.facts())
+        return network
 
     def module(self) -> LightningModule:
         """The module, not yet with its weights. It cannot train, so no optimiser is imported."""
@@ -144,6 +167,8 @@ class StoredRun:
                 settings[key] = None
         cfg = from_plain({"module": self._vetted(settings)})
         network = self.network() if "network" in wanted_by(cfg, "module") else None
+        if self.tta and network is None:
+            add_mirrored_view(None, {})
         return build_module(cfg, self.facts() | {"network": network, "optim": None})
 
     def restore(self, module: LightningModule) -> None:
@@ -167,7 +192,7 @@ class StoredRun:
             raise UserError(
                 f"{self.path} has an interpolation in its setting {key}, so it is not used."
             )
-        if key not in NAMES_CODE or not isinstance(node, str) or _TRANSFORM.fullmatch(node):
+        if key not in NAMES_CODE or not isinstance(node, str) or _HARMLESS.fullmatch(node):
             return node
         if node not in map(current_name, self.allowed | self._in_conf):
             raise NotAllowed(
@@ -203,11 +228,21 @@ def _in_current_format(run: dict[str, Any]) -> dict[str, Any]:
 
 def named_checkpoint(cfg: DictConfig) -> StoredRun:
     """The one that `checkpoint=` names."""
-    if not cfg.checkpoint:
+    return StoredRun(_named(cfg.checkpoint)).follow(cfg)
+
+
+def models_in(checkpoint: str | None) -> list[Path]:
+    """The runs of a sweep that have finished, or else the one place that is named."""
+    place = data_path("checkpoint", _named(checkpoint))
+    return [job for job in finished_jobs(place) if (job / "checkpoints").is_dir()] or [place]
+
+
+def _named(checkpoint: str | None) -> str:
+    if not checkpoint:
         raise UserError(
             "Say which model to use, with checkpoint=PATH: a run folder or a .ckpt file."
         )
-    return StoredRun(cfg.checkpoint, cfg.allow_targets)
+    return checkpoint
 
 
 def _checkpoint_in(place: Path) -> Path:
@@ -217,6 +252,11 @@ def _checkpoint_in(place: Path) -> Path:
         for path in (place / "checkpoints" / name, place / name):
             if path.exists():
                 return path
+    if jobs := finished_jobs(place):
+        raise UserError(
+            f"{place} is a sweep, and only task=predict averages its models. Name one of its "
+            f"jobs, such as {jobs[0]}."
+        )
     raise UserError(f"{place} holds no checkpoint. Name a run folder, or a .ckpt file.")
 
 

@@ -2,8 +2,8 @@
 
 import signal
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,13 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 from torch import nn
 
+from stoker.config.monitor import follow_targets
 from stoker.config.plain import to_plain
 from stoker.console import is_first_rank, log, own_command, say
+from stoker.errors import UserError
 from stoker.loading.balance import Deferred
 from stoker.loading.stages import traced
+from stoker.loading.worker import seeded_globals
 from stoker.private import expect_unused_parameters, stored_logger_step
 from stoker.project import PACKAGE
 from stoker.reports.advice import verdict
@@ -34,17 +37,21 @@ from stoker.reports.left_out import write_left_out
 from stoker.reports.summary import say_data, say_loader, say_result
 from stoker.runs import parts
 from stoker.runs.best import recall_best
-from stoker.runs.classes import class_report, say_balance
+from stoker.runs.classes import say_balance
 from stoker.runs.folder import last_checkpoint, read_result, save_config, save_finished, storable
 from stoker.runs.rendezvous import setting_up_together
+from stoker.runs.reports import RunReports
 from stoker.runs.resume import check_resume_requirements
+from stoker.runs.starting import network_for, start_from
 from stoker.runs.stored import StoredRun, storable_samples
-from stoker.runs.weights import load_weights
 from stoker.training.batch_norm import refuse_without_gpus
 from stoker.training.checkpoints import Checkpoints
+from stoker.training.class_counts import ClassCounts
 from stoker.training.metrics_file import MetricsFile
 from stoker.training.plain_data import count_samples
+from stoker.training.probe import Probe
 from stoker.training.progress import EpochLog
+from stoker.training.recorder import Recorder
 from stoker.training.repeatability import FrozenWeights, SharedBuffers, StepSeeds
 from stoker.training.resources import ResourceMonitor
 from stoker.training.saving import Provenance
@@ -103,12 +110,15 @@ class TrainingRun:
         self._saver.interval_s = 60 * cfg.save_minutes
         self._saver.enabled = options.get("enable_checkpointing") is not False
 
-        own: list[Callback] = [*parts.make_callbacks(cfg), *options.pop("callbacks", ())]
-        if resumed:  # It would run again, and make Lightning forget the checkpoint.
-            own = [callback for callback in own if not isinstance(callback, LearningRateFinder)]
-        self._saver.make_room_for(own)
-        callbacks = [StepSeeds(cfg.seed), SharedBuffers(), FrozenWeights(), RateLog(), self._speed]
-        callbacks += [self._resources, self._history, self._provenance, *own, self._saver]
+        self._finetune, self._counts = parts.make_finetune(cfg), ClassCounts()
+        self._recorder = Recorder()
+        self._saver.on_best = self._recorder.keep_as_best
+
+        self._listed = self._usable(parts.make_callbacks(cfg))
+        own = [*self._listed, *self._usable(options.pop("callbacks", ()))]
+        callbacks = [StepSeeds(cfg.seed), SharedBuffers(), FrozenWeights(), self._finetune]
+        callbacks += [RateLog(), self._speed, self._resources, self._counts, self._recorder]
+        callbacks += [self._history, self._provenance, *own, self._saver]
         first_step = stored_logger_step(resumed.checkpoint) if resumed else 0
         loggers = [MetricsFile(self.run_dir, first_step), *self._trackers]
         options = {"logger": loggers, **options, "enable_checkpointing": True}
@@ -128,6 +138,7 @@ class TrainingRun:
             seen = self._source.seen() if self._source and self.last_checkpoint else None
             self.data = data = parts.make_datamodule(cfg, inputs, trainer, seen=seen)
         self._cleanup.enter_context(closing(data))
+        self._follow_targets()
         self._provenance.samples = storable_samples(data.seen_in_training())
         write_left_out(data.left_out, self.run_dir)
         self._result = parts.describe(data, self.run_dir)  # Now, as the files may change later.
@@ -150,17 +161,22 @@ class TrainingRun:
     def build_module(self) -> LightningModule:
         """The module under `module`, with the weights of `checkpoint=` if that is given."""
         network = self._make_network()
-        module = self._early_module or parts.make_module(self.cfg, self.data, network)
+        module = self._early_module or parts.make_module(
+            self.cfg, self.data, network, self._finetune
+        )
         self.module, path = module, _path_of(network, module)
         if self._source and not self.last_checkpoint:
-            self._start_from(self._source, network)
+            start_from(self._source, module, network, self.data)
         self._source = None  # It holds a copy of the weights.
+        if isinstance(self._finetune, Probe):
+            self._use_features(self._finetune)
         if self.trainer.precision == "64-true":  # Lightning converts only after loading weights.
             module.double()
         if not module.automatic_optimization:  # Each optimiser trains only its own part.
             expect_unused_parameters(self.trainer.strategy)
         self._say_model(network)
         facts = self.data.model_facts()
+        self._counts.start(module, len(self.data.classes))
         self._provenance.facts = {
             "config": storable(self.cfg),
             "classes": self.data.classes,
@@ -170,7 +186,7 @@ class TrainingRun:
             "model_facts": {name: value for name, value in facts.items() if name != "tokenizer"},
             "definition": getattr(network, "definition", None),
             "network_path": path,
-            "network_suffices": path is not None and not _has_own_prediction(module),
+            "network_suffices": path is not None and not _needs_module(module, facts),
             "resume_requirements": self._requirements,
         }
         return module
@@ -178,7 +194,8 @@ class TrainingRun:
     @property
     def can_test(self) -> bool:
         """Whether there is a test split with labels, and a `test_step` to score it."""
-        return self.data.can_score("test") and is_overridden("test_step", self.module)
+        has_step = is_overridden("test_step", self.module) and self.trainer.limit_test_batches != 0
+        return self.data.can_score("test") and has_step
 
     def load_best_weights(self) -> None:
         """Put those of `best.ckpt` into the module. With checkpoints off, the final ones stay."""
@@ -189,6 +206,9 @@ class TrainingRun:
         """Save `result.json`, say how the run went, and write the reports."""
         data, saver, history = self.data, self._saver, self._history
         data.close()
+        split = "test" if test_scores else "val"
+        validated = self._recorder.columns("best" if saver.enabled else "val")
+        scored = self._recorder.columns("test") if test_scores else validated
         if not self.trainer.is_global_zero:
             return {}
         metrics = history.metrics_at(saver.best_epoch) | saver.best_metrics
@@ -203,11 +223,13 @@ class TrainingRun:
         result["monitor"]["value"] = metrics.get(monitored) if monitored else None
         result["devices"] = self.trainer.world_size
 
-        split, counts = "test" if test_scores else "val", getattr(self.module, "latest_counts", {})
+        counts = getattr(self.module, "latest_counts", {})
         if not test_scores and saver.enabled:
             counts = self._best().checkpoint.get("class_scores", {})
-        if report := class_report(self.module, data.classes, split, counts):
-            result["per_class"] = report.per_class()
+        drawn = getattr(self.module, "drawn", self._counts.drawn).tolist()
+        reports = RunReports(data, data.as_trained(), self.module, split, counts, drawn)
+        reports.take(scored, self._recorder)
+        result |= reports.result()
         result["speed"] = self._speed_figures()
         result["verdict"] = verdict(result, cache_is_off=self.cfg.data.get("cache") == "none")
         save_finished(self.run_dir, result)
@@ -215,8 +237,9 @@ class TrainingRun:
         say_result(result, history.main(metrics), saver.why_no_best())
         curves = partial(plot_curves, [*map(history.main, history.epochs)], saver.best_epoch)
         write_reports(self.run_dir, {"curves.png": curves})
-        if report:
-            report.write(self.run_dir)
+        if validated and self.cfg.data.get("folds"):
+            reports.write_held_out(validated, self.cfg.data.fold, self.run_dir)
+        reports.write(result, history.main(metrics), self.run_dir)
         return result
 
     def say_stopped(self) -> None:
@@ -226,6 +249,36 @@ class TrainingRun:
             say("stopped", f"saved at step {self.trainer.global_step:,}. To go on, run\n{command}")
         else:
             say("stopped", "nothing was saved, as trainer.enable_checkpointing=false")
+
+    def _usable(self, callbacks: Iterable[Callback]) -> list[Callback]:
+        # On a resume the rate finder would run again, and make Lightning forget the checkpoint.
+        own = [
+            c for c in callbacks if not (self.last_checkpoint and isinstance(c, LearningRateFinder))
+        ]
+        self._saver.make_room_for(own)
+        return own
+
+    def _follow_targets(self) -> None:
+        """Only the data can tell which score is to be monitored, if the command does not."""
+        cfg, callbacks = self.cfg, self.trainer.callbacks  # type: ignore[attr-defined]
+        is_free = "monitor.metric" not in parts.typed_keys(cfg)
+        is_free &= "target_kind" in parts.wanted_by(cfg, "module")
+        if is_free and follow_targets(cfg, self.data.summary.targets):
+            self._saver.watch(cfg.monitor.metric, cfg.monitor.mode)
+            for old, new in zip(self._listed, self._usable(parts.make_callbacks(cfg)), strict=True):
+                callbacks[callbacks.index(old)] = new
+            if is_first_rank():
+                save_config(cfg, self.run_dir)
+
+    def _use_features(self, probe: Probe) -> None:
+        cfg, data = to_plain(self.cfg), self.data
+        if cfg["data"].get("imbalance") and data.imbalance:
+            raise UserError("finetune=probe cannot cut classes. Pass data.imbalance=null.")
+        settings = cfg["model"], cfg["data"].get("augment", {}).get("val"), cfg.get("tta")
+        with setting_up_together("computed their features"):
+            probe.use_features(data, self.trainer.strategy.root_device, settings)
+        self._result["loader"] = parts.describe(data, self.run_dir)["loader"]
+        say("probe", "the last layer trains on cached features, so nothing is augmented")
 
     def _best(self) -> StoredRun:
         return StoredRun(self._saver.best_model_path)
@@ -260,24 +313,13 @@ class TrainingRun:
             save_config(self.cfg, self.run_dir)
         spare = parts.make_module(self.cfg, data, self._make_network())
         scorer = scoring_trainer(self._options, self.run_dir)
-        recall_best(self._saver, last, spare, data, scorer, trainer.callbacks)  # type: ignore[attr-defined]
+        recall_best(self._saver, last, spare, data, scorer, trainer.callbacks, self._recorder)  # type: ignore[attr-defined]
         data.datamodule.trainer = trainer
 
     def _make_network(self) -> nn.Module | None:
-        if self._source and "network" in parts.wanted_by(self.cfg, "module"):
-            return self._source.empty_network(to_plain(self.cfg.model), self.data.model_facts())
-        return parts.make_network(self.cfg, self.data)
-
-    def _start_from(self, source: StoredRun, network: nn.Module | None) -> None:
-        outputs = source.facts().get("num_outputs"), self.data.model_facts().get("num_outputs")
-        new_head = source.classes != self.data.classes
-        new_head |= not self.data.classes and outputs[0] != outputs[1]
-        if network is not None and source.network_path is not None:
-            load_weights(network, source.weights(f"{source.network_path}."), new_head)
-        else:
-            load_weights(self.module, source.weights(), new_head)
-        head = ", with a new head for these classes" if new_head else ""
-        say("weights", f"from {source.path}{head}")
+        # Some heads have a new layer before the last. Every seed is to share a probe's features.
+        with seeded_globals(0) if isinstance(self._finetune, Probe) else nullcontext():
+            return network_for(self.cfg, self.data, self._source)
 
     def _say_model(self, network: nn.Module | None) -> None:
         cfg, trainer, known = self.cfg, self.trainer, self.data.preprocessing()
@@ -292,10 +334,15 @@ class TrainingRun:
         if network is not None:
             name = known.get("model") or cfg.model.get("name", type(network).__name__)
         is_lazy = nn.parameter.is_lazy
-        weights = sum(own.numel() for own in self.module.parameters() if not is_lazy(own))
+        weights = [own for own in self.module.parameters() if not is_lazy(own)]
+        total = sum(own.numel() for own in weights)
+        trained = sum(own.numel() for own in weights if own.requires_grad)
         device = trainer.strategy.root_device
         where = f"{trainer.world_size} x {device.type}" if trainer.world_size > 1 else device
-        say("model", f"{name}: {weights:,} parameters, on {where}, precision {trainer.precision}")
+        say("model", f"{name}: {total:,} parameters, on {where}, precision {trainer.precision}")
+        rate = cfg.optim.get("lr") if "optim" in parts.wanted_by(cfg, "module") else None
+        at = "" if rate is None else f", at optim.lr={rate}"
+        say("trains", f"{'all ' if trained == total else ''}{trained:,} parameters{at}")
         size, used = known.get("size"), known.get("image_size")
         if network is not None and size and used and size != used:
             say("", f"It was pretrained at data.image_size={size}, not {used}.")
@@ -315,8 +362,10 @@ def _path_of(network: nn.Module | None, module: LightningModule) -> str | None:
     return next((path for path, part in module.named_modules() if part is network), None)
 
 
-def _has_own_prediction(module: LightningModule) -> bool:
-    """Whether predicting takes code that the project's own modules do not have."""
+def _needs_module(module: LightningModule, facts: dict[str, Any]) -> bool:
+    """Whether predicting takes more than the network: a scale, or a user's own code."""
+    if "value_mean" in facts and hasattr(module, "value_mean"):
+        return True
     homes = {getattr(type(module), name).__module__ for name in ("predict_step", "forward")}
     is_built_in = homes <= {f"{PACKAGE}.module", f"{PACKAGE}.regressor"}
     return is_overridden("predict_step", module) and not is_built_in

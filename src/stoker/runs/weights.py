@@ -5,6 +5,7 @@ from torch import nn
 
 from stoker.errors import UserError, some_of
 from stoker.private import COMPILED_PREFIX
+from stoker.training.finetune import last_layer
 
 
 def load_weights(network: nn.Module, weights: dict[str, torch.Tensor], new_head: bool) -> None:
@@ -12,9 +13,9 @@ def load_weights(network: nn.Module, weights: dict[str, torch.Tensor], new_head:
     own = network.state_dict()
     own_names = {name.replace(COMPILED_PREFIX, ""): name for name in own}
     weights = {own_names.get(name, name): tensor for name, tensor in weights.items()}
-    layers = [n for n, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    if new_head and layers:
-        head = [name for name in own if name.rpartition(".")[0] == layers[-1]]
+    if new_head:
+        layer = last_layer(network)
+        head = [name for name in own if name.rpartition(".")[0] == layer]
         weights = weights | {name: own[name] for name in head}
     odd = own.keys() ^ weights.keys()
     for name in own.keys() & weights.keys():

@@ -29,6 +29,9 @@ class Samples:
     keys: np.ndarray | None = None
     groups: np.ndarray | None = None  # A hash of each sample's cell in `group_column`.
     group_column: str = ""
+    label_columns: Sequence[
+        str
+    ] = ()  # Their names, if the samples come from a table with a header.
     labels_from: Literal["folders", "first words", ""] = ""
     inner_folders: list[str] = field(default_factory=list)  # Those inside its class folders.
     used: np.ndarray | None = None  # Whether each sample is, once any has been left out.

@@ -34,6 +34,7 @@ class Sniffer(ColumnKeys):
     """What is known before a file is opened: what the user said, and what training showed."""
 
     targets: str = "auto"
+    tag_separator: str | None = None
     header: bool | None = None
     delimiter: str | None = None
     quote: str | None = None

@@ -103,6 +103,9 @@ class Table:
         """What a user would type to name a column."""
         return self.names[at] if self.names else str(at)
 
+    def label_columns(self) -> list[str]:
+        return [self.names[at] for at in self.columns.labels()] if self.names else []
+
     def keys_of(self, record: Record) -> dict[str, object]:
         """What joins a prediction to its row of this table."""
         if self.files:

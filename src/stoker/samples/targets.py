@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -29,6 +29,11 @@ class Targets:
     classes: list[str]  # The names of the classes or of the tags.
     numbers: dict[str, int]
     table: np.ndarray | None = None  # 0 or 1 for each tag, or the values.
+    tag_numbers: dict[str, int] = field(default_factory=dict)  # Each tag's, as it is written.
+
+    def of(self, labels: np.ndarray) -> np.ndarray:
+        """What a batch holds for samples of these label numbers."""
+        return labels if self.table is None else self.table[labels]
 
 
 def kind_of(labels: Iterable[str], typed: Kind, separator: str | None, where: str) -> str:
@@ -69,19 +74,48 @@ def read_targets(
     if kind == "classes":
         return Targets(kind, classes, numbers)
     tags_of = {label: tags for own in parts.values() for label, tags in own.items()}
-    table = np.zeros((len(tags_of), len(classes)), np.uint8)
-    for row, tags in enumerate(tags_of.values()):
-        table[row, [numbers[tag] for tag in tags]] = 1
-    return Targets(kind, classes, {label: row for row, label in enumerate(tags_of)}, table)
+    return replace(_tags(classes, numbers, tags_of), tag_numbers=numbers)
 
 
 def targets_of_model(
-    classes: list[str], known: dict[str, int], labels: list[str], where: str
+    kind: str,
+    classes: list[str],
+    known: dict[str, int],
+    labels: list[str],
+    where: str,
+    separator: str | None,
 ) -> Targets:
     """For new samples, whose labels have to be among those that are `known` to a model."""
-    strange = [label for label in labels if label and one_spelling(label) not in known]
+    if not any(labels):
+        return Targets(kind, classes, {"": NO_LABEL})
+    if kind == "values":
+        return _values({"test": (labels, where)})
+    tags_of = {label: tags_in(label, separator) if kind == "tags" else [label] for label in labels}
+    numbers = {n: known.get(one_spelling(n), NO_LABEL) for own in tags_of.values() for n in own}
+    strange = [name for name, number in numbers.items() if name and number == NO_LABEL]
     label_numbers(strange, classes, "test", where)  # It refuses them by name.
-    return Targets("classes", classes, {x: known.get(one_spelling(x), NO_LABEL) for x in labels})
+    return _tags(classes, numbers, tags_of) if kind == "tags" else Targets(kind, classes, numbers)
+
+
+def value_scales(values: np.ndarray, counts: np.ndarray | None = None) -> dict[str, list[float]]:
+    """The mean and deviation of each column, where each row stands for `counts` samples."""
+    values = values.reshape(len(values), -1).astype(np.float64)
+    mean = np.average(values, axis=0, weights=counts)
+    std = np.sqrt(np.average((values - mean) ** 2, axis=0, weights=counts))
+    return {"value_mean": mean.tolist(), "value_std": np.where(std > 0, std, 1).tolist()}
+
+
+def rarest_tags(table: np.ndarray, tag_counts: np.ndarray) -> np.ndarray:
+    """Each row's rarest tag. Rows that have none get a number of their own."""
+    order = np.argsort(tag_counts, kind="stable")
+    return np.where(table.any(axis=1), order[table[:, order].argmax(axis=1)], len(order))
+
+
+def _tags(classes: list[str], numbers: dict[str, int], tags_of: dict[str, list[str]]) -> Targets:
+    table = np.zeros((len(tags_of), len(classes)), np.uint8)
+    for row, tags in enumerate(tags_of.values()):
+        table[row, [numbers[tag] for tag in tags]] = 1
+    return Targets("tags", classes, {label: row for row, label in enumerate(tags_of)}, table)
 
 
 def _values(labels: dict[str, tuple[list[str], str]]) -> Targets:

@@ -24,6 +24,7 @@ from stoker.loading.settings import Workload, resolve
 from stoker.reports.batches import plot_batches
 from stoker.reports.files import write_reports
 from stoker.reports.left_out import write_left_out
+from stoker.runs.cards import batch_cards
 from stoker.runs.parts import build, describe, make_datamodule, make_trial_runner
 from stoker.training.batches import targets_of
 from stoker.training.devices import cuda_fault, device_type, named_devices
@@ -147,12 +148,9 @@ def _show_batches(data: Any, run_dir: Path) -> Finding:
             labels = targets.long().tolist() if data.classes and targets.ndim == 1 else []
             labels = labels if all(0 <= label < len(data.classes) for label in labels) else []
         pictures = [tensor for tensor in tensors_in(batch) if tensor.ndim == 4]
-        if tokenizer := getattr(data, "tokenizer", None):
-            for ids, mask, label in zip(
-                batch["input_ids"][:4], batch["attention_mask"], labels, strict=False
-            ):
-                text = tokenizer.decode(ids[mask.bool()].tolist())[:200]
-                lines.append(f"{split}, {data.classes[label]}: {text!r}")
+        if hasattr(data, "tokenizer"):
+            cards = batch_cards(data, data.as_trained(), batch, split)[:4]
+            lines += [f"{split}, {card.caption}: {card.text[:200]!r}" for card in cards]
         elif pictures:
             shown = pictures[0][:16].to("cpu", torch.float32)
             is_bgr = data.preprocessing().get("bgr")

@@ -2,8 +2,6 @@
 
 import re
 from contextlib import closing
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +12,15 @@ from omegaconf import DictConfig
 
 from stoker.console import log, say
 from stoker.errors import UserError
-from stoker.loading.data import Data
-from stoker.reports.files import write_reports
 from stoker.reports.left_out import write_left_out
-from stoker.reports.tables import write_csv
 from stoker.runs import parts
-from stoker.runs.classes import class_report
 from stoker.runs.folder import save_finished
 from stoker.runs.rendezvous import setting_up_together
+from stoker.runs.reports import RunReports
 from stoker.runs.stored import StoredRun, named_checkpoint
 from stoker.runs.unseen import has_dataloader, own_data, read_input
 from stoker.samples.splitter import is_among
-from stoker.training.mistakes import Mistake, Mistakes
+from stoker.training.recorder import Recorder
 from stoker.training.trainer import make_trainer, quiet_lightning
 
 SHOWN = 5
@@ -35,14 +30,14 @@ SHOWN = 5
 def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     """Run the module's `test_step` on the test split, or failing that its `validation_step`."""
     stored = named_checkpoint(cfg)
-    module, mistakes = stored.module(), Mistakes()
+    module, recorder = stored.module(), Recorder()
 
     def restore(*arguments: Any) -> None:
         stored.restore(module)  # Only now, as the module may make its layers in `setup`.
 
     callbacks = [LambdaCallback(on_test_start=restore, on_validation_start=restore)]
     options = parts.trainer_options(cfg) | {"logger": False, "enable_checkpointing": False}
-    trainer = make_trainer(options, run_dir, [*callbacks, mistakes])
+    trainer = make_trainer(options, run_dir, [*callbacks, recorder])
     trainer.strategy.connect(module)
     with setting_up_together():
         data, split = _data(cfg, stored, trainer)
@@ -52,8 +47,8 @@ def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         samples = "the samples" if count is None else f"{count:,} samples"
         say("data", f"{data.summary.name}: {samples} of its {split} split")
         trained_on = _count_trained_on(stored, data, split)
-        mistakes.enabled = hasattr(module, "latest_counts") and not data.is_plain
         metrics = _score(trainer, data, split)
+    columns = recorder.columns("test") or recorder.columns("val")
     if not trainer.is_global_zero:
         return {}
 
@@ -64,14 +59,12 @@ def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     )
     say("result", ", ".join(f"{name} {score:.4f}" for name, score in metrics.items()) + caveat)
     write_left_out(data.left_out, run_dir)
-    if report := class_report(module, stored.classes, split, getattr(module, "latest_counts", {})):
-        report = replace(report, drawn=[])  # This task has trained on nothing.
-        result["per_class"] = report.per_class()
-        save_finished(run_dir, result)
-        if mistakes.enabled:
-            write = partial(_write_mistakes, mistakes.most_confident, data, split, report.names)
-            write_reports(run_dir, {"mistakes.csv": write})
-        report.write(run_dir)
+    counts = getattr(module, "latest_counts", {})
+    reports = RunReports(data, stored.trained(), module, split, counts, drawn=[])
+    reports.take(columns, recorder)
+    result |= reports.result()
+    save_finished(run_dir, result)
+    reports.write(result, metrics, run_dir, said=SHOWN)
     say("saved", str(run_dir))
     if data.summary.is_sample:
         say("SAMPLE", str(data.summary.sample_note))
@@ -138,14 +131,3 @@ def _score(trainer: Trainer, data: Any, split: str) -> dict[str, float]:
     run = trainer.test if step == "test" else trainer.validate
     scores = run(module, datamodule=data.datamodule, verbose=False)
     return {re.sub(f"^{step}", split, name): v for each in scores for name, v in each.items()}
-
-
-def _write_mistakes(
-    mistakes: list[Mistake], data: Data, split: str, names: list[str], path: Path
-) -> None:
-    rows = [
-        (data.sample_name(split, m.row), names[m.label], names[m.guess], m.score) for m in mistakes
-    ]
-    for sample, label, guess, score in rows[:SHOWN]:
-        say("mistake", f"{label} taken for {guess} ({score:.1%}): {sample[-120:]!r}")
-    write_csv(path, ["input", "label", "predicted", "score"], rows)

@@ -1,6 +1,5 @@
 """Text classification data: files -> scan -> manifest -> cached tokens -> plans -> loaders."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -8,11 +7,13 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import torch
 from annotated_types import Ge
 
 from stoker.console import log
 from stoker.errors import UserError
 from stoker.loading import cache as caching
+from stoker.loading.batch import Batch
 from stoker.loading.data import DataSummary, InputRow, Trained, no_labels
 from stoker.loading.host import node_cores
 from stoker.loading.sample_data import TableData
@@ -24,12 +25,11 @@ from stoker.samples.labels import NO_LABEL
 from stoker.samples.left_out import NO_ROWS
 from stoker.samples.manifest import Manifest
 from stoker.samples.table import Columns, Reader, Record, Table
-from stoker.samples.targets import Targets
 from stoker.samples.tree import CLASS_FILES
 from stoker.text import sample
 from stoker.text.collate import PadCollate
 from stoker.text.readers import read_new, read_texts
-from stoker.text.scan import PIECE_RECORDS, Scan
+from stoker.text.scan import Scan
 from stoker.text.tokenizer import TextInputs, Tokenizer
 from stoker.text.tokens import TextFetcher, token_rows, tokenise
 
@@ -77,7 +77,7 @@ class TextData(TableData):
         self.choose_tokenizer(lambda row: in_training[row])
         # With a cache, one rank tokenises while the others wait.
         threads = self.host.cores if self.cache == "none" else node_cores()
-        tokens = {
+        self._tokens = tokens = {
             source: tokenise(self.scans[source], self.tokenizer, self.store, threads)
             for source in self.manifest.parts
         }
@@ -89,7 +89,7 @@ class TextData(TableData):
         )
 
     def setup_from_file(self, place: str, trained: Trained, labelled: bool) -> None:
-        self.trained = trained
+        self.read_for(trained, labelled)
         self.read_from(place, pattern_path)
         known, keys = trained.preprocessing, self.locations.sniffer
         like = None
@@ -106,15 +106,22 @@ class TextData(TableData):
         self._list({"test": scan})
         self.summary = DataSummary(Path(place).name or place, trained.classes)
         _, rows, numbers = self.split().get("test", ("", np.empty(0), np.empty(0)))
-        self._serve_new(scan.pieces.read, len(scan.pieces), rows, numbers, trained)
+        self._use_tokenizer(trained.facts["tokenizer"])
+        tokens = token_rows(scan.pieces, self.tokenizer, self.host.cores, {"truncated": 0})
+        test = caching.build_in_memory(tokens, {}), rows, numbers
+        self._serve_tokens({"test": test} if len(rows) else {})
 
-    def setup_from_memory(self, items: Any, trained: Trained) -> None:
-        records = _records_of(items, trained)
-        pieces = [records[at : at + PIECE_RECORDS] for at in range(0, len(records), PIECE_RECORDS)]
-        self.summary = DataSummary("the input", trained.classes)
-        self.targets = Targets("classes", trained.classes, {})
-        rows, labels = np.arange(len(records)), np.full(len(records), NO_LABEL)
-        self._serve_new(pieces.__getitem__, len(pieces), rows, labels, trained)
+    def batches_of(self, items: Any, trained: Trained) -> Iterator[Batch]:
+        self._use_tokenizer(trained.facts["tokenizer"])
+        records = _records_of([items] if isinstance(items, str) else items, trained)
+        order = np.argsort([len(record.shown()) for record in records], kind="stable")
+        for start in range(0, len(order), self.request.batch_size):
+            rows = order[start : start + self.request.batch_size]
+            tokens, _ = self.tokenizer.encode([records[row] for row in rows])
+            batch = self.collate.stack(tokens, self.tokenizer.has_types)
+            batch["index"] = torch.from_numpy(rows)
+            batch["label"] = torch.full((len(rows),), NO_LABEL)
+            yield batch
 
     def read(self, limit: int | None = None) -> None:
         """Scan the files, and start the manifest and the summary. A stream has a `limit`."""
@@ -169,23 +176,6 @@ class TextData(TableData):
             max_length=tokenizer.max_length,
         )
 
-    def store(
-        self,
-        name: str,
-        arrays: Callable[[], Iterator[np.ndarray]],
-        size: int,
-        notes: dict[str, Any],
-    ) -> caching.Entry:
-        if self.cache != "none":
-            empty = copy.deepcopy(notes)
-            try:
-                folder = self.cache_dir / name
-                return caching.open_or_build(folder, arrays, lambda: size, notes=notes)
-            except caching.CacheUnavailable as error:
-                self.cache_failed(error, "Holding the tokens in memory")
-                notes.update(empty)
-        return caching.build_in_memory(arrays(), notes)
-
     def batch_bytes(self) -> int:
         return self.request.batch_size * self.tokenizer.max_length * 24
 
@@ -210,8 +200,20 @@ class TextData(TableData):
         return caching.fingerprint([scan.version for scan in self.scans.values()])
 
     def sample_name(self, split: str, row: int) -> str:
-        source, rows, _ = self.selections[split]
-        return self.manifest.parts[source].name(rows[row])
+        return self._record(split, row).shown()
+
+    def raw_sample(self, split: str, row: int) -> str | tuple[str, str]:
+        record = self._record(split, row)
+        return record.text if record.pair is None else (record.text, record.pair)
+
+    def declared_split(self, source: str) -> tuple[str, np.ndarray, TextFetcher]:
+        rows, tokens = self.manifest.parts[source].rows(), self._tokens[source]
+        rows = rows[np.argsort(tokens.shapes[rows, 0], kind="stable")]  # For the least padding.
+        known = self.scans[source].version, self.tokenizer.as_plain_values(), rows.tobytes()
+        no_labels, lengths = np.zeros(len(rows), np.int64), tokens.shapes[rows, 0]
+        has_types = self.tokenizer.has_types
+        fetcher = TextFetcher(tokens, rows, no_labels, lengths, self.collate, has_types)
+        return caching.fingerprint(*known), rows, fetcher
 
     def input_rows(self, split: str) -> Iterator[InputRow]:
         tables, row = self.scans[split].tables, 0
@@ -227,6 +229,8 @@ class TextData(TableData):
 
     def count_tokens(self, batch: Any) -> None:
         """Note how much of a training batch is padding, and how many of its texts were cut."""
+        if self.gives_features:
+            return
         mask = batch["attention_mask"].numpy()
         self.tally["texts"] += len(mask)
         self.tally["truncated"] += getattr(batch, "truncated", 0)
@@ -245,19 +249,6 @@ class TextData(TableData):
         }
         return {"text": text}
 
-    def _serve_new(
-        self,
-        read: Callable[[int], list[Record]],
-        pieces: int,
-        rows: np.ndarray,
-        labels: np.ndarray,
-        trained: Trained,
-    ) -> None:
-        self._use_tokenizer(trained.facts["tokenizer"])
-        tokens = token_rows(read, pieces, self.tokenizer, self.host.cores, {"truncated": 0})
-        test = caching.build_in_memory(tokens, {}), rows, labels
-        self._serve_tokens({"test": test} if len(rows) else {})
-
     def _serve_tokens(self, parts: dict[str, tuple[caching.Entry, np.ndarray, np.ndarray]]) -> None:
         """Each split is some rows of a scan's tokens, and their labels."""
         plans, fetchers = {}, {}
@@ -274,6 +265,9 @@ class TextData(TableData):
                 self.targets.table,
             )
         self.serve(plans, fetchers, self.batch_bytes(), is_cheap=True)
+
+    def _record(self, split: str, row: int) -> Record:
+        return self.scans[self.selections[split].source].pieces.record(self.source_row(split, row))
 
     def _sample_folder(self) -> Path:
         with suppress(OSError):

@@ -88,6 +88,7 @@ class Scan:
         samples = Samples(self.where, codes.view(np.int64), self.label_names(), self._text, keys)
         if groups and first.columns.group is not None:
             samples.groups, samples.group_column = groups[0], first.column_key(first.columns.group)
+        samples.label_columns = first.label_columns()
         if first.files:
             samples.labels_from = "folders"
         elif first.dialect and first.dialect.delimiter == " ":

@@ -28,6 +28,7 @@ from stoker.loading.plan import (
 )
 from stoker.loading.stages import stage
 from stoker.samples.splitter import Splitter
+from stoker.samples.targets import Targets
 from stoker.seeds import Purpose, seed_for
 from stoker.text.collate import PadCollate
 from stoker.text.scan import Piece, Pieces, changed
@@ -74,7 +75,7 @@ class PieceFetcher:
     pieces: Pieces
     members: Membership
     tokenizer: Tokenizer
-    numbers: dict[str, int]  # The class of each label.
+    targets: Targets
 
     def places(self, number: int) -> np.ndarray:
         """Where the split's records are in a piece."""
@@ -91,12 +92,12 @@ class PieceFetcher:
             piece, records = self.pieces.pieces[number], self.pieces.read(number)
         places = self.places(number)[start:stop].tolist()
         records = [records[place] for place in places]
-        if any(record.label not in self.numbers for record in records):
+        if any(record.label not in self.targets.numbers for record in records):
             raise changed(self.pieces.tables[piece.table])
         with stage("tokenise"):
             encoded = self.tokenizer.encode(records)
         return [
-            Sample(tokens, self.numbers[record.label], piece.first_row + place, cut)
+            Sample(tokens, self.targets.numbers[record.label], piece.first_row + place, cut)
             for place, record, tokens, cut in zip(places, records, *encoded, strict=True)
         ]
 
@@ -175,7 +176,8 @@ class TextStream(IterableDataset):
         tokens, labels, rows, cut = zip(*samples, strict=True)
         with stage("collate"):
             batch = self.collate.stack(tokens, self.fetcher.tokenizer.has_types)
-        batch["label"], batch["index"] = torch.tensor(labels), torch.tensor(rows)
+        batch["label"] = torch.from_numpy(self.fetcher.targets.of(np.array(labels, np.int64)))
+        batch["index"] = torch.tensor(rows)
         batch.truncated = sum(cut)
         return len(samples), batch
 

@@ -13,6 +13,7 @@ from stoker.loading.loader import Loader
 from stoker.loading.plan import Sequential, Shuffle
 from stoker.loading.settings import Positive
 from stoker.samples.manifest import Selection
+from stoker.samples.table import Record
 from stoker.text.data import TextData
 from stoker.text.scan import Scan
 from stoker.text.stream import Membership, PieceFetcher, TextStream
@@ -43,8 +44,6 @@ class TextStreamData(TextData):
         if self.loaders:
             return
         self.read(CHECKED_ROWS)
-        if self.targets.table is not None:
-            raise UserError("data=text_stream takes one class a text. Use data=text for this data.")
         self.set_validation_aside()
         members = self._members()
         scan, starts = self.scans["train"], [p.first_row for p in self.scans["train"].pieces.pieces]
@@ -57,9 +56,7 @@ class TextStreamData(TextData):
         self.choose_tokenizer(in_training)
         self._warn_if_sorted(scan)
         fetchers = {
-            split: PieceFetcher(
-                self.scans[source].pieces, own, self.tokenizer, self.targets.numbers
-            )
+            split: PieceFetcher(self.scans[source].pieces, own, self.tokenizer, self.targets)
             for split, (source, own) in members.items()
         }
         self._sources = {split: source for split, (source, _) in members.items()}
@@ -81,19 +78,23 @@ class TextStreamData(TextData):
                     bucket=self.bucket,
                     steps_per_epoch=self.steps_per_epoch if train else None,
                 )
-        self.summary.cache, self.summary.class_counts = "stream", [0] * len(self.classes)
-        counts = self.manifest.parts["train"].counts()
+        self.summary.cache, table = "stream", self.targets.table
+        counts = np.zeros(len(self.classes if table is None else table), np.int64)
         share = 1 if members["train"][1].splitter is None else 1 - self.splitter.share()
-        for label, count in counts.items():
-            self.summary.class_counts[self.targets.numbers[label]] += round(count * share)
+        for label, count in self.manifest.parts["train"].counts().items():
+            counts[self.targets.numbers[label]] += max(1, round(count * share))
+        self.count_targets(counts)
         self.serve(self.streams, fetchers, self.batch_bytes())
 
     def plain_loader(self, split: str) -> Loader:
         stream = replace(self.streams[split], train=False, buffer=0, steps_per_epoch=None)
         return self._loader_without_processes(stream.in_order(), stream.fetcher)
 
-    def sample_name(self, split: str, row: int) -> str:
-        return self.manifest.parts[self._sources[split]].name(row)
+    def source_row(self, split: str, row: int) -> int:
+        return row
+
+    def declared_split(self, source: str) -> Any:
+        raise UserError("data=text_stream keeps nothing for each text. Use data=text.")
 
     def truncated_share(self) -> float:
         return self.tally["truncated"] / max(1, self.tally["texts"])
@@ -102,6 +103,9 @@ class TextStreamData(TextData):
         for split in self.streams.keys() & self.plans.keys():
             self.plans[split].close()  # type: ignore[attr-defined]
         super().close(error)
+
+    def _record(self, split: str, row: int) -> Record:
+        return self.scans[self._sources[split]].pieces.record(row)
 
     def _members(self) -> dict[str, tuple[str, Membership]]:
         """Each split's scan, and which of its records are that split's."""

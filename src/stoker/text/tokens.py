@@ -1,6 +1,6 @@
 """Tokenise a split once, and make batches from the cached tokens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,9 +13,8 @@ from stoker.loading.batch import Batch
 from stoker.loading.cache import Entry, entry_name
 from stoker.loading.parallel import in_parallel
 from stoker.loading.stages import stage
-from stoker.samples.table import Record
 from stoker.text.collate import PadCollate
-from stoker.text.scan import Scan, Store
+from stoker.text.scan import Pieces, Scan, Store
 from stoker.text.tokenizer import Tokenizer
 
 
@@ -25,7 +24,7 @@ def tokenise(scan: Scan, tokenizer: Tokenizer, store: Store, threads: int) -> En
 
     def arrays() -> Iterator[np.ndarray]:
         say("cache", f"tokenising {len(scan):,} texts of {scan.where}")
-        yield from token_rows(scan.pieces.read, len(scan.pieces), tokenizer, threads, notes)
+        yield from token_rows(scan.pieces, tokenizer, threads, notes)
         scan.pieces.close()
 
     contents = tokenizer.definition.encode(), tokenizer.max_length, tokenizer.has_types
@@ -35,16 +34,15 @@ def tokenise(scan: Scan, tokenizer: Tokenizer, store: Store, threads: int) -> En
 
 
 def token_rows(
-    read: Callable[[int], list[Record]],
-    pieces: int,
+    pieces: Pieces,
     tokenizer: Tokenizer,
     threads: int,
     notes: dict[str, Any],
 ) -> Iterator[np.ndarray]:
     """The tokens of each record of each piece, in order. Those that are cut count in `notes`."""
     encoded = in_parallel(
-        lambda piece: tokenizer.encode(read(piece)),
-        pieces,
+        lambda piece: tokenizer.encode(pieces.read(piece)),
+        len(pieces),
         threads=threads,
         chunk=1,
         label="tokenising",

@@ -50,10 +50,20 @@ def targets_of(batch: Any) -> torch.Tensor:
     )
 
 
+def own_targets_of(batch: Any) -> torch.Tensor:
+    """The same, as they were before any MixUp or CutMix."""
+    is_mixed = isinstance(batch, Mapping) and "own_label" in batch
+    return batch["own_label"] if is_mixed else targets_of(batch)
+
+
 def check_labels(labels: Any, num_classes: int) -> None:
-    """Refuse what is not one class number a sample."""
+    """Refuse what is neither one class number a sample, nor a probability for each class."""
     if not isinstance(labels, torch.Tensor):
         fault = f"labels such as {labels!r:.60}"
+    elif labels.is_floating_point() and labels.shape[1:] == (num_classes,):
+        if labels.min() >= 0 and (labels.sum(dim=1) - 1).abs().max() < 0.02:
+            return
+        fault = "rows of labels that are no probabilities"
     elif labels.ndim != 1:
         fault = f"labels of the shape {[*labels.shape[1:]]} for each sample"
     else:

@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,8 +34,9 @@ class Checkpoints(Checkpoint):
     def __init__(
         self, folder: Path, metric: str | None, mode: Literal["min", "max"], history: EpochLog
     ) -> None:
-        self.folder, self.metric, self.sign = folder, metric, 1 if mode == "max" else -1
-        self.history = history
+        self.folder, self.history = folder, history
+        self.watch(metric, mode)
+        self.on_best: Callable[[], None] = lambda: None
         self.best_metrics: dict[str, float] = {}
         self.best_epoch: int | None = None  # From 1.
         self.signals, self._losses = StopSignals(), LossWatch()
@@ -48,6 +49,10 @@ class Checkpoints(Checkpoint):
     def best_model_path(self) -> str:
         """Lightning looks here for `ckpt_path="best"`."""
         return str(self.folder / "best.ckpt")
+
+    def watch(self, metric: str | None, mode: str) -> None:
+        self.metric, self.sign = metric, 1 if mode == "max" else -1
+        self.history.monitored = metric or ""
 
     def monitored(self, logged: Iterable[str]) -> str | None:
         """The metric that chooses the best, if these are the ones that are logged."""
@@ -168,6 +173,8 @@ class Checkpoints(Checkpoint):
             )
         if self.enabled:
             trainer.save_checkpoint(self.folder / f"{name}.ckpt", weights_only=False)
+        if name == "best":
+            self.on_best()
         self._saved_at = time.monotonic()
 
     def _agree(self, *values: int) -> list[int]:

@@ -25,10 +25,14 @@ class ClassScores(Metric):
         side = num_classes if num_classes <= MAX_CONFUSION_CLASSES else 1
         self.add_state("confusion", torch.zeros(side, side, dtype=torch.int64), "sum")
 
-    def update(self, logits: torch.Tensor, labels: torch.Tensor) -> None:
+    def update(
+        self, logits: torch.Tensor, labels: torch.Tensor, loss: torch.Tensor | None = None
+    ) -> None:
+        """`loss` is the batch's mean, and by default its cross-entropy."""
         guesses, ones = logits.argmax(dim=1), torch.ones_like(labels)
+        loss = cross_entropy(logits.float(), labels) if loss is None else loss.float()
         # `bf16-true` converts a metric's state too, and a sum in bfloat16 soon stops growing.
-        self.loss = self.loss.float() + cross_entropy(logits.float(), labels, reduction="sum")
+        self.loss = self.loss.float() + loss * len(labels)
         self.support.index_add_(0, labels, ones)
         self.predicted.index_add_(0, guesses, ones)
         self.correct.index_add_(0, labels, (guesses == labels).long())

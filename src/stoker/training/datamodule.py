@@ -84,7 +84,8 @@ class DataModule(Data, LightningDataModule):
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         trainer = self.trainer
         with stage("prepare"):
-            batch = self.prepare_batch(batch, train=bool(trainer and trainer.training))
+            if not self.gives_features:
+                batch = self.prepare_batch(batch, train=bool(trainer and trainer.training))
         if not trainer:
             return batch
         # Lightning has done this for `bf16-true` already, but while the images were bytes.

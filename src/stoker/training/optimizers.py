@@ -1,4 +1,4 @@
-"""A `torch.optim` class and its scheduler, as the `optim` that a module is given."""
+"""Rates by layer, and a `torch.optim` class with its scheduler as the `optim` of a module."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,6 +9,19 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from stoker.errors import UserError
+
+
+def by_rate(groups: list[dict[str, Any]], lr: float) -> list[dict[str, Any]]:
+    """Divide an optimiser's groups by the share of `lr` that `finetune=` has given each weight."""
+    divided = []
+    for group in groups:
+        by_scale: dict[float, list[nn.Parameter]] = {}
+        for weight in group["params"]:
+            by_scale.setdefault(getattr(weight, "rate_scale", 1), []).append(weight)
+        rate = group.get("lr", lr)
+        parts = [group | {"params": own, "lr": rate * scale} for scale, own in by_scale.items()]
+        divided += parts or [group]
+    return divided
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,8 @@ class TorchOptim:
     def __call__(self, network: nn.Module | Iterable[Any], total_steps: int | None = None) -> Any:
         if isinstance(network, nn.Module):
             network = [weight for weight in network.parameters() if weight.requires_grad]
+            if lr := self.optimizer.keywords.get("lr"):
+                network = by_rate([{"params": network}], lr)
         try:
             optimizer = self.optimizer(network)
             if self.scheduler is None:
@@ -41,7 +56,7 @@ class TorchOptim:
                 raise ValueError("ReduceLROnPlateau needs a metric to watch. Set monitor.metric.")
             defaults["mode"], config["monitor"] = self.mode, self.metric
         if make.func is lr_scheduler.OneCycleLR:
-            defaults["max_lr"] = optimizer.defaults["lr"]
+            defaults["max_lr"] = [group["lr"] for group in optimizer.param_groups]
             if "epochs" not in make.keywords:
                 defaults["total_steps"] = total_steps
         if make.func in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR):

@@ -75,7 +75,7 @@ class EpochLog(Callback):
 
     def __init__(self, monitored: str | None) -> None:
         self.epochs: list[dict[str, float]] = []
-        self._monitored, self._marked = monitored or "", set[str]()
+        self.monitored, self._marked = monitored or "", set[str]()
         self._batches = 0
         self._before: dict[str, Any] = {}
 
@@ -92,7 +92,7 @@ class EpochLog(Callback):
 
     def main(self, metrics: dict[str, float]) -> dict[str, float]:
         """The monitored metric and those logged with `prog_bar=True`, or all if none is."""
-        shown = {_quantity(name) for name in (*self._marked, self._monitored)}
+        shown = {_quantity(name) for name in (*self._marked, self.monitored)}
         return {k: v for k, v in metrics.items() if not self._marked or _quantity(k) in shown}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

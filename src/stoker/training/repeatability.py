@@ -40,11 +40,16 @@ class SharedBuffers(Callback):
     """DDP shares batch norm's statistics at a rank's first validation batch, if it has one."""
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        wrapped = trainer.strategy.model
-        if isinstance(wrapped, DistributedDataParallel):
-            for buffer in pl_module.buffers():
-                dist.broadcast(buffer, src=0)
-            wrapped.require_forward_param_sync = False
+        share_buffers(trainer, pl_module)
+
+
+def share_buffers(trainer: Trainer, module: LightningModule) -> None:
+    """Give every rank the first one's buffers now, and not at its next batch."""
+    wrapped = trainer.strategy.model
+    if isinstance(wrapped, DistributedDataParallel):
+        for buffer in module.buffers():
+            dist.broadcast(buffer, src=0)
+        wrapped.require_forward_param_sync = False
 
 
 class FrozenWeights(Callback):

@@ -48,6 +48,7 @@ _HARMLESS = [
     "The '.*_dataloader' does not have many workers",  # The run's verdict says if that matters.
     "The ``compute`` method of metric .* was called before",  # A rank had no share of a split.
     "Using DistributedSampler with the dataloaders",
+    "Found .* module.* in eval mode at the start of training",  # A frozen part's batch norm.
     "Grad strides do not match bucket view strides",
     "The number of training batches .* is smaller than the logging interval",
     "`isinstance\\(treespec, LeafSpec\\)` is deprecated",

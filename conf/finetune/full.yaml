@@ -1,0 +1,2 @@
+# All of the network trains, at one rate.
+_target_: stoker.training.finetune.Full

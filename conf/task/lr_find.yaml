@@ -1,0 +1,3 @@
+# Plot the loss against a rising learning rate, and suggest one.
+_target_: stoker.tasks.lr_find.lr_find
+steps: 100

@@ -1,0 +1,74 @@
+"""What a model made of each sample of a split, and which samples it got most wrong."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+MAX_COLUMNS = 100  # With more classes than this, only the best and the true one's scores are kept.
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Every array has a row for each sample."""
+
+    kind: str
+    names: list[str]  # Of the classes, the tags or the values.
+    rows: np.ndarray  # In the split.
+    truth: np.ndarray
+    scores: np.ndarray  # Probabilities, or the predicted values.
+    thresholds: np.ndarray | float
+    separator: str  # Of tags.
+    guesses: Any = None  # These three are for classes.
+    guess_scores: Any = None
+    label_scores: Any = None
+
+    @cached_property
+    def doubt(self) -> np.ndarray:
+        """How far the model is from each label. It is 0 where the two agree.
+
+        For classes this is the guess's lead over the label, for tags the largest gap to a tag
+        that was got wrong, and for values the largest error in standard deviations.
+        """
+        if self.kind == "classes":
+            return self.guess_scores - self.label_scores
+        gaps = np.abs(self.scores - self.truth)
+        if self.kind == "tags":
+            return (gaps * ((self.scores >= self.thresholds) != self.truth)).max(axis=1)
+        spread = self.truth.std(axis=0)
+        return (gaps / np.where(spread > 0, spread, 1)).max(axis=1)
+
+    def most_confident_mistakes(self, count: int) -> list[int]:
+        """Their places here, from the worst."""
+        is_wrong = self.guesses != self.truth if self.kind == "classes" else self.doubt > 0
+        wrong = np.flatnonzero(is_wrong)
+        return wrong[np.argsort(-self._confidence[wrong], kind="stable")[:count]].tolist()
+
+    def cells(self, at: int) -> tuple[Any, Any, float]:
+        """A sample's label, the prediction, and the score of its class or else its `doubt`."""
+        truth, scores, score = self.truth[at], self.scores[at], float(self._confidence[at])
+        if self.kind == "classes":
+            return self.names[truth], self.names[self.guesses[at]], score
+        if self.kind == "tags":
+            return self._tags(truth), self._tags(scores >= self.thresholds), score
+        return _numbers(truth), _numbers(scores), score
+
+    def verdict(self, at: int) -> str:
+        """A mistake in words."""
+        label, guess, score = self.cells(at)
+        if self.kind == "values":
+            return f"{_numbers(self.truth[at], 4)} taken for {_numbers(self.scores[at], 4)}"
+        return f"{label or 'no tag'} taken for {guess or 'no tag'} ({score:.1%})"
+
+    @property
+    def _confidence(self) -> np.ndarray:
+        return self.guess_scores if self.kind == "classes" else self.doubt
+
+    def _tags(self, marks: np.ndarray) -> str:
+        return self.separator.join(self.names[number] for number in np.flatnonzero(marks))
+
+
+def _numbers(values: np.ndarray, digits: int = 7) -> Any:
+    texts = [f"{value:.{digits}g}" for value in values.tolist()]
+    return float(texts[0]) if len(texts) == 1 else f"[{', '.join(texts)}]"

@@ -1,0 +1,86 @@
+"""`report.html`: one file that opens offline. Whatever is put into its templates stays text."""
+
+import base64
+import io
+import math
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from stoker.console import size
+from stoker.paths import write_text
+
+MAX_ROWS, MAX_LEFT_OUT, MAX_SIDE = 200, 20, 224
+
+
+class Card(NamedTuple):
+    """One sample: what to say of it, its name or text, and its HWC bytes if it is an image."""
+
+    caption: str
+    text: str
+    picture: np.ndarray | None = None
+
+
+def write_run_page(
+    path: Path,
+    result: dict[str, Any],
+    left_out: Sequence[Any],
+    columns: dict[str, list[Any]],
+    **shown: Any,
+) -> None:
+    """`columns` are the scores by class. The plots are those that lie beside `path`."""
+    columns = {name: own for name, own in columns.items() if name not in ("number", "group")}
+    rows = list(zip(*columns.values(), strict=True))
+    if "f1" in columns:  # The weakest first, and those that the split lacks last.
+        rows = [rows[at] for at in np.argsort(columns["f1"], kind="stable")]
+    table = {"header": list(columns), "rows": rows[:MAX_ROWS], "count": len(rows)}
+    write_page(
+        path, "run.html", result=result, table=table, left_out=left_out[:MAX_LEFT_OUT], **shown
+    )
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    """Fill one of the templates, and write it whole or not at all."""
+
+    def plot(name: str) -> str | None:
+        file = path.with_name(name)
+        return _data_url("png", file.read_bytes()) if file.exists() else None
+
+    page = _templates().get_template(template)
+    write_text(path, page.render(name=path.parent.name, plot=plot, **values))
+
+
+@cache
+def _templates() -> Any:
+    import jinja2
+
+    folder = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
+    templates = jinja2.Environment(
+        loader=folder, autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters |= {"cell": _cell, "picture": _picture, "size": size}
+    return templates
+
+
+def _cell(value: object) -> object:
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return ""
+    if isinstance(value, float):
+        return f"{value:.4f}" if 0.001 <= abs(value) < 1000 or not value else f"{value:.4g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)[:300]
+
+
+def _picture(pixels: np.ndarray) -> str:
+    image, file = Image.fromarray(np.ascontiguousarray(pixels)), io.BytesIO()
+    image.thumbnail((MAX_SIDE, MAX_SIDE))
+    kind = "png" if max(image.size) <= 64 else "jpeg"  # Small ones are shown enlarged.
+    image.save(file, kind, quality=85)
+    return _data_url(kind, file.getvalue())
+
+
+def _data_url(kind: str, contents: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(contents).decode()}"

@@ -1,0 +1,64 @@
+"""Samples as `report.html` shows them: a picture or a text, with a caption."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.errors import UserError
+from stoker.loading.batch import tensors_in
+from stoker.loading.data import Trained
+from stoker.reports.page import Card
+from stoker.training.batches import inputs_of, targets_of
+
+
+def sample_cards(data: Any, split: str, rows: np.ndarray, captions: list[str]) -> list[Card]:
+    """These rows of a split. Images are cropped as for evaluation."""
+    has_pictures = hasattr(data, "pictures") and len(rows)
+    pictures = data.pictures(split, rows) if has_pictures else [None] * len(rows)
+    names = (data.sample_name(split, row) for row in rows.tolist())
+    return [Card(*parts) for parts in zip(captions, names, pictures, strict=True)]
+
+
+def batch_cards(data: Any, trained: Trained, batch: Any, split: str) -> list[Card]:
+    """A batch as the model is given it, with the normalising undone."""
+    captions: list[str] = []
+    with suppress(UserError, AttributeError, TypeError, IndexError):  # A user's may hold anything.
+        captions = [_caption(target, trained) for target in targets_of(batch)]
+    if data.gives_features and hasattr(batch, "keys"):
+        return sample_cards(data, split, batch["index"].numpy(), captions)
+
+    cards = []
+    if tokenizer := getattr(data, "tokenizer", None):
+        texts = inputs_of(batch) if batch else {"input_ids": (), "attention_mask": ()}
+        pairs = zip(texts["input_ids"], texts["attention_mask"], strict=True)
+        cards = [Card("", tokenizer.decode(ids[mask.bool()].tolist())) for ids, mask in pairs]
+    elif images := [t for t in tensors_in(batch) if t.ndim == 4 and t.shape[1] in (1, 3)]:
+        cards = [Card("", "", own) for own in _pictures(images[0].float(), trained.preprocessing)]
+    elif tensors := tensors_in(inputs_of(batch) if captions else batch):
+        rows = torch.atleast_1d(tensors[0]).double().numpy()
+        cards = [Card("", np.array2string(row, 80, 3, threshold=12)) for row in rows]
+    if len(captions) == len(cards):
+        cards = [card._replace(caption=text) for card, text in zip(cards, captions, strict=True)]
+    return cards
+
+
+def _pictures(images: torch.Tensor, preprocessing: dict[str, Any]) -> np.ndarray:
+    values = images.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
+    if "mean" in preprocessing:
+        values = values * preprocessing["std"] + preprocessing["mean"]
+    else:
+        values = (values - values.min()) / max(np.ptp(values), 1e-9)
+    values = values[..., ::-1] if preprocessing.get("bgr") else values
+    return (255 * values.clip(0, 1)).round().astype(np.uint8)
+
+
+def _caption(target: torch.Tensor, trained: Trained) -> str:
+    if not trained.classes:
+        return ", ".join(f"{value:.4g}" for value in target.flatten()[:6].tolist())
+    if not target.ndim:
+        return trained.classes[int(target)]
+    shares = {trained.classes[n]: float(target[n]) for n in target.nonzero()[:6, 0].tolist()}
+    named = (name if share > 0.995 else f"{name} {share:.0%}" for name, share in shares.items())
+    return ", ".join(named) or "no tag"

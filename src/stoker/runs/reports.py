@@ -1,0 +1,150 @@
+"""What a run or an evaluation writes about the split that it scored, `report.html` among it."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.console import log, say
+from stoker.loading.data import Trained
+from stoker.reports.classes import ClassReport
+from stoker.reports.files import Reports, write_reports
+from stoker.reports.outcomes import MAX_COLUMNS, Outcomes
+from stoker.reports.page import Card, write_run_page
+from stoker.reports.tables import write_csv
+from stoker.reports.values import ValueReport
+from stoker.runs.cards import batch_cards, sample_cards
+from stoker.runs.folder import read_json
+from stoker.training.class_counts import kind_learnt_by
+from stoker.training.class_scores import size_groups
+from stoker.training.recorder import Columns, Recorder
+from stoker.training.scores import value_scores
+
+LISTED, PICTURED = 100, 24  # Of the mistakes: in mistakes.csv, and on the page.
+
+
+class RunReports:
+    """`counts` are the module's for the split. `drawn` is empty if nothing was trained."""
+
+    def __init__(
+        self,
+        data: Any,
+        trained: Trained,
+        module: Any,
+        split: str,
+        counts: dict[str, torch.Tensor],
+        drawn: list[int],
+    ) -> None:
+        self.data, self.trained, self.split = data, trained, split
+        self.kind = kind_learnt_by(module)
+        # torchmetrics takes the axes off a tensor of one element, also in stored checkpoints.
+        self.counts = {name: np.atleast_1d(values.numpy()) for name, values in counts.items()}
+        self.scores: ClassReport | ValueReport | None = None
+        self.outcomes: Outcomes | None = None
+        if self.kind != "values" and hasattr(module, "latest_counts"):
+            sizes, count = module.class_counts, len(self.counts.get("support", drawn))
+            names = trained.classes or [str(number) for number in range(count)]
+            groups = size_groups(sizes) if len(set(sizes)) > 1 else {}
+            drawn = drawn if any(drawn) else []
+            self.scores = ClassReport(names, sizes, drawn, groups, split, self.counts)
+
+    def take(self, columns: Columns | None, recorder: Recorder) -> None:
+        """Add what was recorded of the split's samples, if anything was."""
+        self.recorder = recorder
+        self.outcomes = own = self._outcomes(columns) if columns else None
+        if own and self.kind == "values":
+            each = value_scores(torch.from_numpy(own.scores), torch.from_numpy(own.truth))
+            self.scores = ValueReport(own, {k: v.tolist() for k, v in each.items()}, self.split)
+
+    def result(self) -> dict[str, Any]:
+        """Their parts of `result.json`."""
+        if isinstance(self.scores, ValueReport):
+            return {"per_value": self.scores.per_value()}
+        return {"per_class": self.scores.per_class()} if self.scores else {}
+
+    def write_held_out(self, columns: Columns, fold: int, folder: Path) -> None:
+        """A fold's share of `out_of_fold.csv`."""
+        own, data = self._outcomes(columns), self.data
+        has_columns = 1 < own.scores.shape[1] <= MAX_COLUMNS
+        prefix = "predicted" if own.kind == "values" else "score"
+        named = [f"{prefix}_{name}" for name in own.names] if has_columns else []
+        rows = (
+            [
+                data.sample_name("val", row),
+                *own.cells(at),
+                float(own.doubt[at]),
+                data.source_row("val", row),
+                fold,
+                *(own.scores[at].tolist() if has_columns else ()),
+            ]
+            for at, row in enumerate(own.rows.tolist())
+        )
+        header = ["input", "label", "predicted", "score", "doubt", "row", "fold", *named]
+        write_reports(folder, {"held_out.csv": partial(write_csv, header=header, rows=rows)})
+
+    def write(
+        self, result: dict[str, Any], headline: dict[str, float], folder: Path, said: int = 0
+    ) -> None:
+        """The tables and plots, and then the page that shows them. `said` mistakes are printed."""
+        self._warn_if_collapsed()
+        if self.scores:
+            self.scores.write(folder)
+        files: Reports = {"report.html": partial(self._write_page, result, headline)}
+        if self.outcomes:
+            files = {"mistakes.csv": partial(self._write_mistakes, self.outcomes, said)} | files
+        write_reports(folder, files)
+
+    def _outcomes(self, columns: Columns) -> Outcomes:
+        names, width = self.trained.names, columns["scores"].shape[1]
+        if isinstance(self.scores, ClassReport):
+            names = self.scores.names
+        elif len(names) != width:  # A module of the user's may give any number.
+            names = [f"value_{number}" for number in range(width)]
+        separator = self.trained.tag_separator
+        thresholds = self.counts.get("threshold", 0.5)
+        return Outcomes(
+            str(self.kind), names, thresholds=thresholds, separator=separator, **columns
+        )
+
+    def _write_mistakes(self, own: Outcomes, said: int, path: Path) -> None:
+        worst = own.most_confident_mistakes(LISTED)
+        # In the data's own order, a table is read only once.
+        names = {at: self.data.sample_name(self.split, int(own.rows[at])) for at in sorted(worst)}
+        for at in worst[:said]:
+            say("mistake", f"{own.verdict(at)}: {names[at][-120:]!r}")
+        rows = ([names[at], *own.cells(at)] for at in worst)
+        write_csv(path, ["input", "label", "predicted", "score"], rows)
+
+    def _write_page(self, result: dict[str, Any], headline: dict[str, float], path: Path) -> None:
+        data, own, mistakes = self.data, self.outcomes, list[Card]()
+        if own:
+            worst = own.most_confident_mistakes(PICTURED)
+            mistakes = sample_cards(data, self.split, own.rows[worst], [*map(own.verdict, worst)])
+        starts = read_json(path.with_name("provenance.json")).get("starts", [])
+        write_run_page(
+            path,
+            result,
+            headline=headline,
+            commands=[start["command"] for start in starts],
+            left_out=data.left_out.listed,
+            batch=batch_cards(
+                data, self.trained, self.recorder.first_batch, self.recorder.first_split
+            ),
+            batch_split=self.recorder.first_split,
+            split=self.split,
+            columns=self.scores.columns() if self.scores else {},
+            mistakes=mistakes,
+        )
+
+    def _warn_if_collapsed(self) -> None:
+        if self.kind != "classes" or not self.counts or not isinstance(self.scores, ClassReport):
+            return
+        guessed, present = (np.flatnonzero(self.counts[n]) for n in ("predicted", "support"))
+        if len(guessed) == 1 and len(present) > 1:
+            log.warning(
+                f"The model predicts {self.scores.names[guessed[0]]!r} for every {self.split} "
+                "sample. A rate that is too high does that, as does too little training. "
+                "task=lr_find suggests a rate, and finetune=probe needs none."
+            )

@@ -1,0 +1,38 @@
+"""Start a module from a checkpoint's network and weights."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from omegaconf import DictConfig
+from torch import nn
+
+from stoker.config.plain import to_plain
+from stoker.console import say
+from stoker.runs import parts
+from stoker.runs.stored import StoredRun
+from stoker.runs.weights import load_weights
+
+
+def network_for(cfg: DictConfig, data: Any, source: StoredRun | None) -> nn.Module | None:
+    """That of `model`. Nothing is downloaded for one whose weights are to come from `source`."""
+    if source and "network" in parts.wanted_by(cfg, "module"):
+        return source.empty_network(to_plain(cfg.model), data.model_facts())
+    return parts.make_network(cfg, data)
+
+
+def start_from(
+    source: StoredRun, module: LightningModule, network: nn.Module | None, data: Any
+) -> None:
+    """Load the weights, with a new last layer if the data has other targets."""
+    before, now = source.trained(), data.as_trained()
+    new_head = (before.kind, len(before.names), before.classes) != (
+        now.kind,
+        len(now.names),
+        now.classes,
+    )
+    if network is not None and source.network_path is not None:
+        load_weights(network, source.weights(f"{source.network_path}."), new_head)
+    else:
+        load_weights(module, source.weights(), new_head)
+    head = f", with a new head for these {now.kind}" if new_head else ""
+    say("weights", f"from {source.path}{head}")

@@ -1,0 +1,95 @@
+"""`task=lr_find`: train for a few steps at a rising rate, plot the loss, and suggest a rate."""
+
+import math
+import tempfile
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import seed_everything
+from lightning.pytorch.tuner import Tuner
+from omegaconf import DictConfig
+
+from stoker.console import log, say
+from stoker.errors import UserError
+from stoker.reports.curves import plot_rates
+from stoker.reports.files import Reports, write_reports
+from stoker.reports.tables import write_columns
+from stoker.runs import parts
+from stoker.runs.folder import save_finished
+from stoker.runs.starting import network_for, start_from
+from stoker.runs.stored import named_checkpoint
+from stoker.training.probe import Probe
+from stoker.training.trainer import one_device_trainer, quiet_lightning
+
+LOWEST, HIGHEST = 1e-7, 10.0
+BETA = 0.98  # Lightning reports a moving average of the loss, with this decay.
+
+
+@quiet_lightning()
+def lr_find(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    """The suggestion is a tenth of the rate at which the loss was lowest."""
+    if isinstance(parts.make_finetune(cfg), Probe):
+        raise UserError(
+            "A probe trains in seconds, so sweep its rate: -m optim.lr=0.0003,0.001,0.003"
+        )
+    stored = named_checkpoint(cfg) if cfg.checkpoint else None
+    with closing(parts.make_datamodule(cfg, stored and stored.inputs())) as data:
+        rates, losses = _range_test(cfg, data, stored)
+    result = parts.describe(data, run_dir)
+
+    lowest = int(np.argmin(losses))
+    if np.median(losses[:10]) - losses[lowest] < 0.05 * abs(losses[lowest]):
+        log.warning("The loss hardly fell at any rate. Try more task.steps, or run task=doctor.")
+    suggestion = float(f"{rates[lowest] / 10:.1g}")
+    result["lr_find"] = {"suggestion": suggestion, "lowest_loss_at": rates[lowest]}
+    save_finished(run_dir, result)
+    files: Reports = {
+        "lr_find.csv": partial(write_columns, columns={"lr": rates, "loss": losses}),
+        "lr_find.png": partial(plot_rates, rates, losses, suggestion),
+    }
+    write_reports(run_dir, files)
+    say(
+        "result", f"the loss was lowest at a rate of {rates[lowest]:.1g}; try optim.lr={suggestion}"
+    )
+    say("saved", str(run_dir / "lr_find.png"))
+    return result
+
+
+def _range_test(cfg: DictConfig, data: Any, stored: Any) -> tuple[list[float], list[float]]:
+    seed_everything(cfg.seed, verbose=False)
+    network = network_for(cfg, data, stored)
+    module = parts.make_module(cfg, data, network)
+    if stored:
+        start_from(stored, module, network, data)
+    steps = cfg.task.steps
+    say("finding", f"up to {steps} steps, at rates from {LOWEST:g} to {HIGHEST:g}")
+    with tempfile.TemporaryDirectory() as folder:  # Lightning saves the weights, to put them back.
+        limits = {"max_epochs": -1, "max_steps": steps, "check_val_every_n_epoch": steps + 1}
+        trainer = one_device_trainer(
+            parts.trainer_options(cfg) | limits | {"default_root_dir": folder}
+        )
+        found = Tuner(trainer).lr_find(
+            module,
+            datamodule=data.datamodule,
+            min_lr=LOWEST,
+            max_lr=HIGHEST,
+            num_training=steps,
+            early_stop_threshold=2.0,
+            update_attr=False,
+        )
+    results = found.results if found else {"lr": [], "loss": []}
+    averages = [loss for loss in results["loss"] if math.isfinite(loss)]
+    if len(averages) < 10:
+        raise UserError("The loss was not finite even at the lowest rates. Run task=doctor.")
+    return results["lr"][: len(averages)], _centred(np.array(averages)).tolist()
+
+
+def _centred(averages: np.ndarray) -> np.ndarray:
+    """Lightning's average lags by some fifty steps, which is four decades. This one does not."""
+    sums = averages * (1 - BETA ** np.arange(2, len(averages) + 2))
+    losses = (sums - BETA * np.concatenate([[0], sums[:-1]])) / (1 - BETA)
+    window = np.hanning(len(averages) // 20 * 2 + 3)
+    return np.convolve(losses, window, "same") / np.convolve(np.ones_like(losses), window, "same")

@@ -1,0 +1,93 @@
+"""Keep what the model made of each sample that it scored, and one batch as it was given."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from stoker.loading.batch import Batch, map_tensors
+from stoker.reports.outcomes import MAX_COLUMNS
+from stoker.training.batches import targets_of
+from stoker.training.class_counts import kind_learnt_by
+from stoker.training.gathering import from_every_rank
+
+SHOWN = 12
+Columns = dict[str, Any]  # By the names of the fields of `Outcomes`.
+
+
+class Recorder(Callback):
+    """Scores are kept for a module that says what it learns, on one of the engine's loaders."""
+
+    def __init__(self) -> None:
+        self.first_batch: Any = None
+        self.first_split = ""
+        self._passes: dict[str, list[Columns] | None] = {}
+        self._batches: list[Columns] | None = None
+
+    def keep_as_best(self) -> None:
+        """The latest validation is that of the best weights."""
+        self._passes["best"] = self._passes.get("val")
+
+    def columns(self, name: str) -> Columns | None:
+        """Those of the `best` or latest `val`, or of `test`. Every rank has to call this."""
+        shares = from_every_rank(self._passes.get(name))
+        if None in shares or not (batches := [batch for share in shares for batch in share]):
+            return None
+        joined = {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+        order = np.argsort(joined["rows"])
+        return {key: values[order] for key, values in joined.items()}
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int
+    ) -> None:
+        self._keep_if_first(batch, "train")
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loader: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        is_known = kind_learnt_by(pl_module) and hasattr(loader, "plan")
+        self._batches = [] if is_known else None
+        self._steps = loader.plan.steps(0) if is_known else iter(())
+
+    def on_test_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *others: Any
+    ) -> None:
+        self._keep_if_first(batch, "test" if trainer.testing else "val")
+        if self._batches is None or not torch.is_tensor(outputs) or outputs.ndim != 2:
+            self._batches = None
+            return
+        rows = batch["index"] if isinstance(batch, Batch) else torch.tensor(next(self._steps).rows)
+        columns = _columns(kind_learnt_by(pl_module), outputs.float(), targets_of(batch))
+        self._batches.append({"rows": rows.clone(), **columns})
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        on_host = map_tensors(self._batches, lambda tensor: tensor.numpy(force=True))  # type: ignore[arg-type, return-value]
+        self._passes["test" if trainer.testing else "val"] = on_host
+
+    on_validation_start = on_test_start
+    on_validation_batch_end = on_test_batch_end  # type: ignore[assignment]
+    on_validation_end = on_test_end
+
+    def _keep_if_first(self, batch: Any, split: str) -> None:
+        if not self.first_split:
+            some = map_tensors(
+                batch, lambda t: t[:SHOWN].detach().to("cpu", copy=True) if t.ndim else t
+            )
+            self.first_batch, self.first_split = some, split
+
+
+def _columns(kind: str | None, outputs: torch.Tensor, targets: torch.Tensor) -> Columns:
+    if kind == "values":
+        return {"scores": outputs, "truth": targets.float().reshape(outputs.shape).clone()}
+    if kind == "tags":
+        return {"scores": outputs.sigmoid(), "truth": targets.bool()}
+    labels = targets.argmax(dim=1) if targets.ndim > 1 else targets.long().clone()
+    scores = outputs.softmax(dim=1)
+    best, guesses = scores.max(dim=1)
+    return {
+        "scores": scores if scores.shape[1] <= MAX_COLUMNS else scores.new_empty(len(scores), 0),
+        "truth": labels,
+        "guesses": guesses,
+        "guess_scores": best,
+        "label_scores": scores.gather(1, labels[:, None])[:, 0],
+    }

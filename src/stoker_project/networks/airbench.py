@@ -1,0 +1,80 @@
+"""A small network that learns in a few epochs, after Keller Jordan's cifar10-airbench.
+
+His paper, arXiv 2404.00498, measures what each of its ideas is worth. It trains with `optim=muon`.
+"""
+
+from typing import Annotated, Literal
+
+import torch
+from annotated_types import Ge, Lt
+from torch import nn
+from torch.nn import functional
+
+# The channels of the three blocks, as multiples of `width`.
+WIDTHS = {"airbench_small": (1, 2, 4), "airbench94": (1, 4, 4)}
+
+
+class Airbench(nn.Module):
+    """A whitening layer, three blocks of two convolutions, and a head."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        name: Literal["airbench_small", "airbench94"] = "airbench_small",
+        width: Annotated[int, Ge(1)] = 32,
+        dropout: Annotated[float, Ge(0), Lt(1)] = 0.0,
+    ) -> None:
+        super().__init__()
+        layers, channels = [Whitening(), nn.ReLU(inplace=True)], 24
+        for outputs in (width * multiple for multiple in WIDTHS[name]):
+            layers += [_conv(channels, outputs), nn.MaxPool2d(2), _norm(outputs), nn.GELU()]
+            layers += [_conv(outputs, outputs), _norm(outputs), nn.GELU()]
+            channels = outputs
+        self.features = nn.Sequential(*layers)
+        self.dropout, self.head = nn.Dropout(dropout), nn.Linear(channels, num_classes, bias=False)
+        nn.init.normal_(self.head.weight)
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        features = self.dropout(self.features(images).amax(dim=(2, 3)))
+        return self.head(features) * (2 / self.head.in_features)
+
+
+class Whitening(nn.Module):
+    """Fixed filters that make the twelve values of a 2 x 2 patch uncorrelated and equally large.
+
+    They are set from the first training batch. Each has its negative beside it, for the ReLU.
+    """
+
+    filters: torch.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("filters", torch.zeros(24, 3, 2, 2))
+        self._is_set = False
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        if self.training and not self._is_set:
+            if not self.filters.any():  # A checkpoint has its own.
+                self.filters.copy_(_whitening_filters(images))
+            self._is_set = True
+        return functional.conv2d(images, self.filters)
+
+
+def _whitening_filters(images: torch.Tensor) -> torch.Tensor:
+    patches = functional.unfold(images[:256].cpu().double(), 2).transpose(1, 2).reshape(-1, 12)
+    variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
+    filters = (directions / (variances + 5e-4).sqrt()).T.reshape(12, 3, 2, 2)
+    return torch.cat([filters, -filters])
+
+
+def _conv(inputs: int, outputs: int) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    nn.init.dirac_(conv.weight[:inputs])  # It starts by passing its input on, which learns faster.
+    return conv
+
+
+def _norm(channels: int) -> nn.BatchNorm2d:
+    norm = nn.BatchNorm2d(channels, momentum=0.4)
+    norm.weight.requires_grad_(False)
+    return norm
