@@ -10,6 +10,7 @@ from fixtures import PROJECT
 ENGINE = PROJECT / "src/stoker"
 LAYERS = [
     "tasks",
+    "export",
     "runs",
     "config",
     "diagnosis",

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,16 @@ from omegaconf import DictConfig, OmegaConf
 
 from stoker.config.compose import CONF, compose, explained, own_conf
 from stoker.config.help import help_text
-from stoker.config.overrides import first_job, quote_override
+from stoker.config.overrides import as_typed, first_job, quote_override
 from stoker.console import COMMAND, as_command, log, log_to_console
 from stoker.errors import UserError
 from stoker.loading.main_guard import exit_if_unguarded
-from stoker.paths import write_text
 from stoker.runs.folder import claimed, refuse_if_taken_from_sweep
 from stoker.runs.resume import with_overrides_noted, with_saved_overrides
 from stoker.runs.run import exit_status, import_libraries, run_task
 
 _SWEEP_FLAGS = {"-m", "--multirun"}
+_GRID = "hydra/sweeper=basic"  # A trial is a sweep of its own, over any seeds and folds.
 
 
 def main(conf: Path = CONF) -> int:
@@ -66,33 +67,49 @@ def _sweep(arguments: list[str], conf: Path) -> int:
     if first.resume not in (None, "auto"):
         raise UserError("To go on with a sweep, give its command again, with its run_dir.")
     with claimed(first.run_dir, first, refuse_if_taken_from_sweep) as folder:
-        return _run_sweep(folder, arguments, conf)
+        return _run_sweep(folder, first, arguments, conf)
 
 
-def _run_sweep(folder: Path, arguments: list[str], conf: Path) -> int:
+def _run_sweep(folder: Path, first: DictConfig, arguments: list[str], conf: Path) -> int:
     from stoker.reports.sweep import report_sweep
+    from stoker.runs.search import Search
     from stoker.runs.sweep import Sweep
 
-    write_text(folder / ".sweep", "")  # The folder is a sweep's, even if no job gets to start.
-    sweep = Sweep(folder)
+    sweep, typed, settings = Sweep(folder), _overrides(arguments), HydraConfig.get()
+    sweeper = settings.runtime.choices["hydra/sweeper"]
+    is_local = settings.runtime.choices["hydra/launcher"] == "basic"
+    # Any sweeper but the grid may go by what each job returns, so none of its jobs can wait.
+    run_now = not is_local or sweeper not in ("basic", "search")
 
-    def add(cfg: DictConfig) -> None:
-        state = HydraConfig.get()
-        is_local = state.runtime.choices["hydra/launcher"] == "basic"
-        own: Any = OmegaConf.to_container(state.overrides.task)
-        sweep.add(with_overrides_noted(cfg, own), state.job.num, own, run_now=not is_local)
+    def run_jobs(arguments: list[str]) -> None:
+        before = len(sweep.jobs())
 
-    place = [quote_override(f"hydra.sweep.dir={sweep.folder}", False), "hydra.sweep.subdir=."]
-    try:
+        def add(cfg: DictConfig) -> float | None:
+            state = HydraConfig.get()
+            own: Any = OmegaConf.to_container(state.overrides.task)
+            return sweep.add(with_overrides_noted(cfg, own), before + state.job.num, own, run_now)
+
+        place = [quote_override(f"hydra.sweep.dir={folder}", False), "hydra.sweep.subdir=."]
         _hydra(add, ["-m", *_among_overrides(place, arguments)], conf)
         sweep.run_waiting()
+
+    sweep.begin()
+    try:
+        with sweep.in_this_process() if is_local else nullcontext():
+            if sweeper == "search":
+                search = Search(sweep, typed, settings.sweeper.params or {}, first.seed)
+                search.run(settings.sweeper.n_trials, lambda own: run_jobs([*own, _GRID]))
+                search.test_winner(first.trainer.limit_test_batches)
+            else:
+                run_jobs(arguments)
     finally:
         if jobs := sweep.jobs():
-            report_sweep(jobs, sweep.folder)
-    return int(not all(job.finished for job in jobs))
+            report_sweep(jobs, folder, [*map(as_typed, typed)], is_search=sweeper == "search")
+    # To find settings that fail is part of a search.
+    return int(not (any if sweeper == "search" else all)(job.finished for job in jobs))
 
 
-def _hydra(job: Callable[[DictConfig], None], arguments: list[str], conf: Path) -> None:
+def _hydra(job: Callable[[DictConfig], Any], arguments: list[str], conf: Path) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise its errors, not print them and exit.
     sys.argv[1:] = _among_overrides(own_conf(arguments, conf), arguments)
     with explained(arguments, conf):

@@ -79,6 +79,19 @@ def log_to_console() -> None:
     log.propagate = False
 
 
+@contextmanager
+def quiet_console() -> Iterator[None]:
+    """Show only errors, for a step that would repeat what has been said."""
+    consoles = [handler for handler in log.handlers if isinstance(handler, _Console)]
+    try:
+        for console in consoles:
+            console.setLevel(logging.ERROR)
+        yield
+    finally:
+        for console in consoles:
+            console.setLevel(logging.INFO)
+
+
 class _File(logging.FileHandler):
     """A log that cannot be written, as on a full disk, ends no run and hides no other error."""
 

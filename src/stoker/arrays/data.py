@@ -88,7 +88,9 @@ class ArrayData(SampleData):
         return (fetcher(rows[start : start + size], 0) for start in range(0, len(rows), size))
 
     def sample_name(self, split: str, row: int) -> str:
-        return super().sample_name(split, row) if "train" in self.loaders else str(row)
+        if "train" not in self.loaders:
+            return str(row)
+        return f"{self.selections[split].source} sample {self.source_row(split, row)}"
 
     def raw_sample(self, split: str, row: int) -> np.ndarray:
         fetcher: Any = self.fetchers[split]

@@ -116,6 +116,10 @@ def _explain(error: Exception, overrides: Sequence[str], conf: Path) -> str:
             )
         hint = _suggest_key(key, overrides, conf) or " See --help, or --cfg job for every key."
         return f"There is no setting {key}.{hint} To add a new key, write +{key}=..."
+    if "does not support sweep type" in message:
+        return (
+            f"A grid takes lists and range(...). To search an interval, add sweep=search. {message}"
+        )
     if message.startswith("Ambiguous value for argument"):
         return f"{message.splitlines()[0]}. To sweep over several values, add -m."
     return message.partition("\n\nConfig search path")[0]

@@ -87,6 +87,10 @@ class DatasetData(Data):
     def model_facts(self) -> dict[str, Any]:
         return super().model_facts() | sizes_in(self._example, len(self.classes))
 
+    def sample_name(self, split: str, row: int) -> str:
+        whose = split if split in self.datasets else "train"
+        return f"{whose} sample {self.source_row(split, row)}"
+
     def source_row(self, split: str, row: int) -> int:
         return int(self.fetchers[split].items[row])  # type: ignore[attr-defined]
 

@@ -36,8 +36,11 @@ class PredictionTable:
                 cells = [self._cell(f"{name}/{r}", v) for r, v in zip(rows, values, strict=True)]
                 self._columns[name].append((rows, cells))
 
-    def write(self, inputs: Iterable[InputRow]) -> None:
-        """A line for each of `inputs`: its name, its outputs, its keys, and why it was skipped."""
+    def write(self, inputs: Iterable[InputRow]) -> list[InputRow]:
+        """A line for each of `inputs`: its name, its outputs, its keys, and why it was skipped.
+
+        This returns those that it took, as `inputs` may go on for ever.
+        """
         table = np.full((self.count, len(self._columns)), "", object)
         for number, batches in enumerate(self._columns.values()):
             for rows, cells in batches:
@@ -55,6 +58,7 @@ class PredictionTable:
             return [own.name, *outputs, *(own.keys.get(key, "") for key in keys), *why]
 
         write_csv(self.path, ["input", *self._columns, *keys, *last], map(line, lines))
+        return lines
 
     def _cell(self, key: str, value: Any) -> Any:
         if isinstance(value, dict):  # Such as a detector's boxes, labels and scores.

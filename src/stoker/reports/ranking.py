@@ -1,11 +1,14 @@
-"""Rank a sweep's jobs: average over seeds, and call a difference within noise a tie."""
+"""Rank a sweep's jobs: average over seeds and folds, and call a difference within noise a tie."""
 
 import math
 import statistics
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 SPEED_NOISE = 0.03  # At least, as a share: a run cannot see how the host drifts between runs.
+REPEATS = ("seed", "data.fold")  # Jobs that differ only in these are no rivals.
 _RESOLVED = ["engine", "num_workers", "prefetch_factor", "pin_memory", "persistent_workers"]
 _RESOLVED += ["start_method", "batch_size", "drop_last", "timeout", "worker_init_fn"]
 
@@ -40,7 +43,7 @@ class Job:
 
 @dataclass
 class Entry:
-    """The jobs that differ only in their seed."""
+    """The jobs that differ only in their seed or their fold."""
 
     settings: dict[str, str]
     jobs: list[Job]
@@ -58,15 +61,24 @@ class Entry:
     def mean(self, name: str) -> float | None:
         return statistics.fmean(values) if (values := self.values(name)) else None
 
+    def scores(self, prefix: str) -> dict[str, list[float]]:
+        """Each job's value of every metric whose name starts so."""
+        found: dict[str, list[float]] = {}
+        for job in self.finished:
+            for name, value in job.result.get("metrics", {}).items():
+                if name.startswith(prefix) and value is not None:
+                    found.setdefault(name, []).append(value)
+        return found
+
 
 class Ranking:
     """A sweep's entries from best to worst. Those that tie share a rank."""
 
-    def __init__(self, jobs: list[Job]) -> None:
-        self._jobs = jobs
+    def __init__(self, jobs: list[Job], is_search: bool = False) -> None:
+        self._jobs, self.is_search = jobs, is_search
         keys = dict.fromkeys(key for job in jobs for key in job.settings)
         self.swept = [key for key in keys if len({job.settings.get(key) for job in jobs}) > 1]
-        self.keys = [key for key in self.swept if key != "seed"]
+        self.keys = [key for key in self.swept if key.lstrip("+") not in REPEATS]
         groups: dict[tuple[str, ...], list[Job]] = {}
         for job in jobs:
             groups.setdefault(tuple(job.settings.get(k, "") for k in self.keys), []).append(job)
@@ -76,13 +88,17 @@ class Ranking:
             (job.result["monitor"] for job in jobs if "monitor" in job.result), {}
         )
         self.metric: str = monitor.get("metric") or "metric"
-        self.only_loader = bool(self.keys) and all(map(is_loader_key, self.keys))
+        self.only_loader = bool(self.keys) and not is_search and all(map(is_loader_key, self.keys))
         alike = all(j.result.get("monitor", monitor).get("metric") == self.metric for j in jobs)
         scored = alike and any(entry.values("metric") for entry in entries)
         self.by = "metric" if scored and not self.only_loader else "samples_per_s"
         self.sign = -1 if self.by == "metric" and monitor["mode"] == "min" else 1
 
         ranked = [entry for entry in entries if entry.values(self.by)]
+        if any(key.lstrip("+") == "data.fold" for key in self.swept):
+            # Folds differ in how hard they are, so a mean over some is no rival to one over all.
+            most = max((len(entry.values(self.by)) for entry in ranked), default=0)
+            ranked = [entry for entry in ranked if len(entry.values(self.by)) == most]
         if self.only_loader:
             first: dict[str, Entry] = {}
             for entry in ranked:
@@ -103,7 +119,9 @@ class Ranking:
         return [entry for entry in self.entries if entry.rank == 1]
 
     def simplest(self) -> Entry:
-        """Of the first rank: the cheapest loader, if loaders differ, or else the first job."""
+        """Of the first rank: the cheapest loader, a search's best, or else the first job."""
+        if self.is_search:
+            return self.entries[0]
 
         def cost(entry: Entry) -> tuple[Any, ...]:
             loader, place = entry.finished[0].resolved(), self._jobs.index(entry.jobs[0])
@@ -131,6 +149,8 @@ class Ranking:
             if len(values) > 1
         ]
         pooled = math.sqrt(statistics.fmean(spreads)) if spreads else 0.0
+        if not by_speed and (paired := self._spread_beyond_folds(entries)) is not None:
+            pooled = paired
         for entry in entries:
             values = self._repeats[id(entry.same_as or entry)]
             mean = statistics.fmean(values)
@@ -143,6 +163,22 @@ class Ranking:
                 share = (mean * scored + 2) / (scored + 4)  # Agresti-Coull: 9 of 9 is not certain.
                 spread = math.sqrt(share * (1 - share) / max(1, scored))
             entry.error = spread / math.sqrt(len(values))
+
+    def _spread_beyond_folds(self, entries: list[Entry]) -> float | None:
+        """A hard fold is hard for every rival, so that part of the spread is no noise."""
+        if len(entries) < 2 or not any(key.lstrip("+") == "data.fold" for key in self.swept):
+            return None
+        repeats = [key for key in self.swept if key not in self.keys]
+        by_repeat = [
+            {tuple(map(job.settings.get, repeats)): job.figure("metric") for job in entry.finished}
+            for entry in entries
+        ]
+        if len(by_repeat[0]) < 2 or any(own.keys() != by_repeat[0].keys() for own in by_repeat):
+            return None
+        table = np.array([[own[repeat] for repeat in by_repeat[0]] for own in by_repeat], float)
+        rest = table - table.mean(axis=0) - table.mean(axis=1, keepdims=True) + table.mean()
+        spread = math.sqrt((rest**2).sum() / ((len(table) - 1) * (table.shape[1] - 1)))
+        return spread if math.isfinite(spread) else None
 
 
 def is_loader_key(key: str) -> bool:

@@ -1,9 +1,12 @@
-"""A sweep's answer: a table in the console, `sweep.csv` and `sweep.png`."""
+"""A sweep's answer: a table in the console, `sweep.csv`, `sweep.png` and `report.html`."""
 
 import io
-from collections.abc import Callable
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 from rich import box
@@ -11,9 +14,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stoker.console import as_command, log, say, size
+from stoker.console import as_command, log, own_command, say, size
 from stoker.reports.files import Reports, write_plot, write_reports
+from stoker.reports.folds import write_out_of_fold
 from stoker.reports.fonts import legible, literal
+from stoker.reports.page import write_page
 from stoker.reports.ranking import Entry, Job, Ranking
 from stoker.reports.tables import write_csv
 
@@ -26,49 +31,87 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 
 
-def report_sweep(jobs: list[Job], folder: Path) -> None:
-    """Show the ranked table and the winner, and write `sweep.csv` and `sweep.png`."""
-    ranking = Ranking(jobs)
-    log.info(f"\n{_table(ranking)}")
+def report_sweep(
+    jobs: list[Job], folder: Path, typed: Sequence[str] = (), is_search: bool = False
+) -> None:
+    """Show the ranked table and the answer, and write the files. `typed` are the overrides."""
+    ranking = Ranking(jobs, is_search)
+    header, rows = _table(ranking)
+    log.info(f"\n{_as_text(header, rows)}")
+    failures = []
     for job in jobs:
         if not job.finished:
             cause = job.result.get("error", "").partition("\n")[0]
-            say(job.result["status"], f"job {job.name}: {cause}")
+            failures.append((job.result["status"], f"job {job.name}: {cause}"))
+    answer = [*failures, *(_answer(ranking) if ranking.winners() else ())]
     if ranking.winners():
-        _say_answer(ranking)
+        answer += write_out_of_fold(ranking.simplest(), folder)
+    winning = _winning_command(ranking, typed) if is_search and ranking.winners() else None
+    page: dict[str, Any] = {
+        "winning": winning,
+        "command": own_command(["-m", *typed]),
+        "answer": answer,
+        "header": header,
+        "rows": rows,
+    }
     files: Reports = {
         "sweep.csv": partial(_write_csv, ranking),
         "sweep.png": partial(_plot, ranking),
+        "report.html": partial(write_page, template="sweep.html", **page),
     }
     write_reports(folder, files)
+    for topic, text in answer:
+        say(topic, text)
     if (folder / "sweep.csv").exists():
         say("saved", str(folder / "sweep.csv"))
+    if winning:
+        say("command", winning)
 
 
-def _say_answer(ranking: Ranking) -> None:
+def _answer(ranking: Ranking) -> Iterator[tuple[str, str]]:
     ranked, first = [entry for entry in ranking.entries if entry.rank], ranking.winners()
-    say("ranked", f"by {ranking.metric if ranking.by == 'metric' else 'speed'}")
-    if not ranking.keys:
+    best = ranking.simplest()
+    chosen = as_command(f"{key}={_unquoted(value)}" for key, value in best.settings.items())
+    if ranking.keys:
+        yield "ranked", f"by {ranking.metric if ranking.by == 'metric' else 'speed'}"
+        if len(first) > 1:
+            which = f"all {len(first)}" if len(first) > 2 else "both"
+            which = which if len(first) == len(ranked) else f"the best {len(first)}"
+            yield "tie", f"{which} are within noise of each other"
+        if ranking.is_search:
+            yield "winner", f"{chosen} ({ranking.metric} {best.mean(ranking.by):.4f})"
+        elif len(first) > 1:
+            yield "keep", f"{chosen} (the {'simplest' if ranking.only_loader else 'first'} of them)"
+        elif len(ranked) > 1 and not any(entry.error for entry in ranked):
+            yield "leader", f"{chosen} (its lead may be noise: add seed=0,1,2 to tell)"
+        else:
+            yield "winner", chosen
+    if ranking.by != "metric":
         return
-    chosen = as_command(f"{k}={_unquoted(v)}" for k, v in ranking.simplest().settings.items())
-    if len(first) > 1:
-        which = f"all {len(first)}" if len(first) > 2 else "both"
-        which = which if len(first) == len(ranked) else f"the best {len(first)}"
-        say("tie", f"{which} are within noise of each other")
-        say("keep", f"{chosen} (the {'simplest' if ranking.only_loader else 'first'} of them)")
-    elif len(ranked) > 1 and not any(entry.error for entry in ranked):
-        say("leader", f"{chosen} (its lead may be noise: add seed=0,1,2 to tell)")
-    else:
-        say("winner", chosen)
+    tested = best.scores(re.sub(r"^val", "test", ranking.metric)) or best.scores("test")
+    if len(values := best.values("metric")) > 1:
+        for name, own in ({ranking.metric: values} | tested).items():
+            spread = (
+                f"a standard deviation of {statistics.stdev(own):.4f}" if own[1:] else "no spread"
+            )
+            yield "mean", f"{name} {statistics.fmean(own):.4f}, with {spread} over {len(own)} jobs"
+    elif ranking.is_search and tested:
+        yield "test", ", ".join(f"{name} {own[0]:.4f}" for name, own in tested.items())
 
 
-def _table(ranking: Ranking) -> str:
+def _winning_command(ranking: Ranking, typed: Sequence[str]) -> str:
+    """One run of the winner's settings, on the first of any seeds or folds."""
+    job = ranking.simplest().finished[0]
+    added = {"trainer.limit_test_batches"} - {item.partition("=")[0] for item in typed}
+    own = {key: value for key, value in job.settings.items() if key not in {"run_dir", *added}}
+    own |= dict(item.split("=", 1) for item in typed if item.startswith("trainer.limit_test_"))
+    return own_command(f"{key}={value}" if value else key for key, value in own.items())
+
+
+def _table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
     figures = {n: f for n, f in _FIGURES.items() if any(e.values(n) for e in ranking.entries)}
     titles = [title or ranking.metric for title, _ in figures.values()]
-    table = Table(box=box.ASCII2, show_edge=False, pad_edge=False)
-    keys = [key.removeprefix("loader.") for key in ranking.keys]
-    for title in ("rank", "job", *keys, "resolved to", *titles, "note"):
-        table.add_column(Text(title), justify="right" if title in titles else "left")
+    keys, rows = [key.removeprefix("loader.") for key in ranking.keys], []
     for entry in ranking.entries:
         shown = []
         for name, (_, form) in figures.items():
@@ -84,13 +127,28 @@ def _table(ranking: Ranking) -> str:
         rank = f"{entry.rank}{'=' * tied}" if entry.rank else "-"
         jobs, resolved = ",".join(job.name for job in entry.jobs), _resolved(entry.finished[:1])
         values = [_unquoted(value) for value in entry.settings.values()]
-        table.add_row(*map(Text, (rank, jobs, *values, resolved, *shown, ", ".join(notes))))
+        rows.append([rank, jobs, *values, resolved, *shown, ", ".join(notes)])
+    return ["rank", "job", *keys, "resolved to", *titles, "note"], rows
+
+
+def _as_text(header: list[str], rows: list[list[str]]) -> str:
+    table = Table(box=box.ASCII2, show_edge=False, pad_edge=False)
+    figures = range(header.index("resolved to") + 1, len(header) - 1)
+    for at, title in enumerate(header):
+        table.add_column(Text(title), justify="right" if at in figures else "left")
+    for row in rows:
+        table.add_row(*map(Text, row))
     text = io.StringIO()
     Console(file=text, width=1000, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def _write_csv(ranking: Ranking, path: Path) -> None:
+    def shown_scores(entry: Entry, job: Job) -> dict[str, float]:
+        """A search that has grown may have tested an earlier winner."""
+        is_hidden = ranking.is_search and entry is not ranking.entries[0]
+        return {} if is_hidden else job.result.get("metrics", {})
+
     titles = [ranking.metric if name == "metric" else name for name in _FIGURES]
     header = ["rank", "job", "status", *ranking.swept, "resolved_to", "same_as", *titles]
     tests = sorted(
@@ -111,7 +169,7 @@ def _write_csv(ranking: Ranking, path: Path) -> None:
             _resolved([job] * job.finished),
             entry.same_as.jobs[0].name if entry.same_as else None,
             *map(job.figure, _FIGURES),
-            *map(job.result.get("metrics", {}).get, tests),
+            *map(shown_scores(entry, job).get, tests),
             job.result.get("error"),
             job.note,
         ]
@@ -129,12 +187,15 @@ def _plot(ranking: Ranking, path: Path) -> None:
         xlabel=f"{title}; green ties for first place, and lines show the noise"
     )
     for row, entry in enumerate(entries):
+        colour = "seagreen" if entry.rank == 1 else "darkgrey"
         if (mean := entry.mean(ranking.by)) is None:
-            axes.text(0, row, f" {entry.jobs[0].result['status']}", va="center", color="darkred")
+            status, place = f" {entry.jobs[0].result['status']}", axes.get_yaxis_transform()
+            axes.text(0, row, status, va="center", color="darkred", transform=place)
+        elif ranking.by == "metric":  # Bars from zero would all look alike.
+            axes.plot(values := entry.values("metric"), [row] * len(values), "|", color=colour)
+            axes.errorbar(mean, row, xerr=entry.error, fmt="o", color=colour)
         else:
-            axes.barh(
-                row, mean, xerr=entry.error, color="seagreen" if entry.rank == 1 else "silver"
-            )
+            axes.barh(row, mean, xerr=entry.error, color=colour)
     labels, fonts = legible([_label(entry) for entry in entries], limit=70)
     axes.set_yticks(range(len(entries)), labels, family=fonts, size=9)
     axes.set_ylim(len(entries) - 0.4, -0.6)
@@ -145,7 +206,7 @@ def _label(entry: Entry) -> str:
     named = (
         f"{key.removeprefix('loader.')}={_unquoted(v)[-30:]}" for key, v in entry.settings.items()
     )
-    return " ".join(named) or "all seeds"
+    return " ".join(named) or "all jobs"
 
 
 def _resolved(jobs: list[Job]) -> str:

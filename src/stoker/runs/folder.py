@@ -156,7 +156,7 @@ def finished_jobs(folder: Path) -> list[Path]:
 
 def refuse_inside_own_data(key: str, folder: Path, cfg: DictConfig) -> None:
     """Refuse to write among the data that the config names."""
-    data = [cfg.data.get(name) for name in _DATA_PATHS] + [cfg.get("input")]
+    data = [cfg.data.get(name) for name in _DATA_PATHS] + [cfg.get("input"), cfg.task.get("like")]
     paths = [path for path in data if isinstance(path, str)]
     refuse_inside_data(key, folder, paths)
     for path in map(absolute, paths):

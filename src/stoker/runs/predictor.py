@@ -1,7 +1,7 @@
 """A checkpoint's module, ready to predict. `stoker.load` returns one."""
 
-import os
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -26,18 +26,21 @@ Outputs = dict[str, Any]  # By name, an array or a list with one entry a sample.
 
 
 class Predictions(NamedTuple):
-    """The likeliest class of each input, and its probability."""
+    """Each input's likeliest class and its probability, or a list of its tags and of theirs."""
 
-    labels: list[str]
-    scores: list[float]
+    labels: list[Any]
+    scores: list[Any]
 
 
 class Predictor:
-    """Takes image paths, texts, pairs of texts or an array: whatever the model was trained on."""
+    """Takes images, texts, pairs of texts or an array: whatever the model was trained on.
+
+    Several threads may call it. They decode side by side, and take turns at the network.
+    """
 
     def __init__(self, stored: StoredRun, cfg: DictConfig, trainer: Trainer | None = None) -> None:
-        stored.allowed |= set(cfg.allow_targets)
-        self.stored, self.cfg, self.classes = stored, cfg, stored.classes
+        self.stored, self.cfg, self.classes = stored.follow(cfg), cfg, stored.classes
+        self.trained, self.thresholds = stored.trained(), stored.thresholds()
         self.device = first_device(cfg.trainer.accelerator, cfg.trainer.devices)
         self.trainer = trainer or predicting_trainer(stored, cfg)
         self.module = module = self.trainer.lightning_module
@@ -50,25 +53,19 @@ class Predictor:
         module.float().to(self.device).eval()
         path = "network" if type(module) is _NetworkOnly else stored.network_path
         self.network = module if path is None else module.get_submodule(path)
+        self._lock, self._reader = threading.RLock(), None
 
     def __call__(self, inputs: Any) -> Predictions:
-        if hasattr(inputs, "__len__") and not isinstance(inputs, str) and not len(inputs):
+        if isinstance(inputs, list | tuple | np.ndarray) and not len(inputs):
             return Predictions([], [])
-        found: dict[int, tuple[str, float]] = {}
-        for rows, outputs in self.batches(self._served(inputs)):
-            if not self.has_scores(outputs):
-                raise UserError("This model gives numbers, not labels. Call its `outputs` method.")
-            found.update(zip(rows, zip(*self.labels_of(outputs), strict=True), strict=True))
-        labels, scores = zip(*(found[row] for row in sorted(found)), strict=True)
-        return Predictions(list(labels), list(scores))
+        outputs = self._in_order(inputs)
+        if not self.has_scores(outputs):
+            raise UserError("This model gives numbers, not labels. Call its `outputs` method.")
+        return self.labels_of(outputs)
 
     def outputs(self, inputs: Any) -> np.ndarray:
-        """A row for each input: each class's probability, or else the module's first output."""
-        found: dict[int, Any] = {}
-        for rows, outputs in self.batches(self._served(inputs)):
-            values = outputs["scores"] if "scores" in outputs else next(iter(outputs.values()))
-            found.update(zip(rows, values, strict=True))
-        return np.stack([found[row] for row in sorted(found)])
+        """A row for each input: each class's or tag's probability, or else the first output."""
+        return main_output(self._in_order(inputs))
 
     def has_scores(self, outputs: Outputs) -> bool:
         """Whether `outputs` holds a score for each class."""
@@ -76,26 +73,55 @@ class Predictor:
         return bool(self.classes) and shape[1:] == (len(self.classes),)
 
     def labels_of(self, outputs: Outputs) -> Predictions:
-        """The best of each sample's scores."""
+        """The best of each sample's scores, or for tags all that reach their thresholds."""
         scores = outputs["scores"]
+        if self.trained.kind == "tags":
+            chosen = [np.flatnonzero(row) for row in scores >= self.thresholds]
+            tags = [[self.classes[tag] for tag in own] for own in chosen]
+            return Predictions(
+                tags, [r[own].tolist() for r, own in zip(scores, chosen, strict=True)]
+            )
         labels = [self.classes[label] for label in scores.argmax(axis=1)]
         return Predictions(labels, scores.max(axis=1).tolist())
 
     def batches(self, data: Any, split: str = "test") -> Iterator[tuple[list[int], Outputs]]:
         """Each batch's outputs, after the rows that they are for. Texts come sorted by length."""
-        module, done = self.module, 0
-        parts.feed(module, data)
-        data.datamodule.trainer, self.trainer.datamodule = self.trainer, data.datamodule  # type: ignore[attr-defined]
+        self._attach(data)
         loaders = data.dataloaders(split)
+        with closing(data), progress_bar("predicting", _length(loaders), unit="batch") as bar:
+            for rows, outputs in self._outputs_of(data, loaders):
+                yield rows, outputs
+                bar.update()
+
+    def reader(self) -> Any:
+        """The data module that makes batches of what is given in Python."""
+        with self._lock:
+            if self._reader is None:
+                self._reader = self._attach(data_for_input(self.stored, self.cfg))
+            return self._reader
+
+    def step(self, batch: Any, index: int = 0, loader: int | None = None) -> Any:
+        """What the module makes of a batch that is prepared and on its device."""
+        if is_overridden("predict_step", self.module):
+            return call_step(self.module.predict_step, batch, index, loader)
+        return self._default_step(batch)
+
+    def _attach(self, data: Any) -> Any:
+        parts.feed(self.module, data)
+        data.datamodule.trainer, self.trainer.datamodule = self.trainer, data.datamodule  # type: ignore[attr-defined]
+        return data
+
+    def _in_order(self, items: Any) -> Outputs:
+        data = self.reader()
+        return joined(self._outputs_of(data, [data.batches_of(items, self.trained)]))
+
+    def _outputs_of(self, data: Any, loaders: list[Any]) -> Iterator[tuple[list[int], Outputs]]:
+        module, done = self.module, 0
+        with self._lock:
+            module.on_predict_start()
+            module.on_predict_epoch_start()
         # The loader's threads pin memory for whichever GPU is the current one.
-        current = torch.cuda.device(self.device if self.device.type == "cuda" else -1)
-        module.on_predict_start()
-        module.on_predict_epoch_start()
-        with (
-            current,
-            closing(data),
-            progress_bar("predicting", _length(loaders), unit="batch") as bar,
-        ):
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
             for number, loader in enumerate(loaders):
                 for index, batch in enumerate(loader):
                     rows = batch["index"].tolist() if isinstance(batch, Batch) else None
@@ -103,30 +129,20 @@ class Predictor:
                     rows = rows or list(range(done, done + _count(outputs)))
                     done += _count(outputs, len(rows))
                     yield rows, outputs
-                    bar.update()
-        module.on_predict_epoch_end()
-        module.on_predict_end()
-
-    def _served(self, items: Any) -> Any:
-        data = data_for_input(self.stored, self.cfg)
-        items = [items] if isinstance(items, str | os.PathLike) else items
-        data.setup_from_memory(items, self.stored.trained())
-        return data
+        with self._lock:
+            module.on_predict_epoch_end()
+            module.on_predict_end()
 
     def _step(self, data: Any, batch: Any, index: int, loader: int | None) -> Outputs:
         def hook(name: str) -> Any:
             owner = data.datamodule if is_overridden(name, data.datamodule) else self.module
             return getattr(owner, name)
 
-        with torch.inference_mode(), full_precision(self.device):
+        with self._lock, torch.inference_mode(), full_precision(self.device):
             batch = hook("on_before_batch_transfer")(batch, loader or 0)
             batch = hook("transfer_batch_to_device")(batch, self.device, loader or 0)
             batch = hook("on_after_batch_transfer")(batch, loader or 0)
-            if is_overridden("predict_step", self.module):
-                output = call_step(self.module.predict_step, batch, index, loader)
-            else:
-                output = self._default_step(batch)
-        return self._named(output)
+            return self._named(self.step(batch, index, loader))
 
     def _default_step(self, batch: Any) -> Any:
         """A module's `forward` may give anything. The run's network gives logits for classes."""
@@ -135,7 +151,11 @@ class Predictor:
             return output
         if not self.classes:
             return output.reshape(len(output), -1)
-        return output.softmax(dim=1) if output.shape[1:] == (len(self.classes),) else output
+        if output.shape[1:] != (len(self.classes),):
+            return output
+        return {
+            "scores": output.sigmoid() if self.trained.kind == "tags" else output.softmax(dim=1)
+        }
 
     def _named(self, output: Any) -> Outputs:
         if isinstance(output, tuple):
@@ -158,9 +178,8 @@ class _NetworkOnly(LightningModule):
 
 def predicting_trainer(stored: StoredRun, cfg: DictConfig) -> Trainer:
     """A Trainer that holds the checkpoint's module, for hooks that look at `self.trainer`."""
-    stored.allowed |= set(cfg.allow_targets)
     try:
-        module = stored.module()
+        module = stored.follow(cfg).module()
     except NotAllowed as error:
         if not stored.run["network_suffices"]:
             raise
@@ -171,6 +190,28 @@ def predicting_trainer(stored: StoredRun, cfg: DictConfig) -> Trainer:
     trainer.strategy.connect(module)
     module.trainer, trainer.predicting = trainer, True
     return trainer
+
+
+def joined(batches: Iterable[tuple[list[int], Outputs]]) -> Outputs:
+    """The outputs of all these batches, in the order of their rows."""
+    listed = list(batches)
+    order = np.argsort([row for rows, _ in listed for row in rows])
+    whole: Outputs = {}
+    for name, first in listed[0][1].items() if listed else ():
+        parts = [outputs[name] for _, outputs in listed]
+        if isinstance(first, np.ndarray):
+            whole[name] = np.concatenate(parts)[order]
+        else:
+            items = [item for part in parts for item in part]
+            whole[name] = [items[at] for at in order]
+    return whole
+
+
+def main_output(outputs: Outputs) -> np.ndarray:
+    """The scores if there are any, and otherwise the first output."""
+    if not outputs:
+        raise UserError("There is nothing to return: no input was given, or the module gives none.")
+    return np.asarray(outputs["scores"] if "scores" in outputs else next(iter(outputs.values())))
 
 
 def _on_host(value: Any) -> Any:

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import math
 import random
 import time
 import uuid
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -15,8 +17,8 @@ from filelock import FileLock
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from stoker.config.overrides import key_of
-from stoker.config.plain import to_plain
+from stoker.config.overrides import key_of, on_top_of
+from stoker.config.plain import leaves, to_plain
 from stoker.config.upgrade import upgraded, with_model_crops
 from stoker.console import log, log_to_console, log_to_file
 from stoker.paths import write_text
@@ -29,6 +31,9 @@ FORMAT_VERSION = 2
 WARM_UP_SECONDS = 60
 _ANSWER = ".answer.json"
 _OUTDATED = "outdated"
+# Keys that the first release lacked, and the value at which each changes nothing.
+_ADDED: dict[str, Any] = dict.fromkeys(("tta", "loss", "like")) | {"metrics": {}, "scores": "best"}
+_ADDED |= {"mixup": 0, "cutmix": 0, "erase": 0, "_target_": "stoker.training.finetune.Full"}
 _NOT_RUN = {"status": "not run"}
 
 
@@ -41,24 +46,56 @@ class Sweep:
     waiting: list[Path] = field(default_factory=list)
     _processes: JobProcesses | None = None  # For the jobs that no launcher has taken.
 
-    def add(self, cfg: DictConfig, number: int, overrides: list[str], run_now: bool) -> None:
+    def add(
+        self, cfg: DictConfig, number: int, overrides: list[str], run_now: bool
+    ) -> float | None:
+        """With `run_now`, this returns the job's monitored metric, which is NaN if it failed."""
         log_to_console()
         cfg.run_dir = None
         config = _resolved(cfg)
         job = {"format_version": FORMAT_VERSION, "key": _key(config), "sweep": self.token}
         folder = self._place(job | {"number": number, "overrides": overrides, "config": config})
-        if run_now:
-            self._run(folder)
-        else:
+        if not run_now:
             self.waiting.append(folder)
+            return None
+        folder = self._run(folder)
+        result = read_result(folder)
+        value = result["monitor"]["value"] if "monitor" in result else None
+        value = (
+            result.get("speed", {}).get("samples_per_s")
+            if "seconds" in config.get("task", {})
+            else value
+        )
+        return math.nan if value is None else value
+
+    def begin(self) -> None:
+        """Mark the folder as a sweep's, even if no job gets to start, and as this command's."""
+        write_text(self.folder / ".sweep", self.token)
+
+    @contextmanager
+    def in_this_process(self) -> Iterator[None]:
+        """Jobs that no launcher takes are started from here, and share its imports."""
+        with closing(JobProcesses()) as self._processes:
+            yield
+
+    def run_again(self, job: Job, change: str, value: Any) -> None:
+        """Resume a finished job, with one `trainer` key changed."""
+        folder = self.folder / job.name
+        config = read_json(folder / "job.json")["config"]
+        config["trainer"][change] = value
+        config["overrides"] = on_top_of(
+            config["overrides"], [f"trainer.{change}={json.dumps(value)}"]
+        )
+        write_text(path := folder / ".again.json", json.dumps({"config": config}))
+        self._child(folder, "job", path.name)
+        path.unlink()
 
     def run_waiting(self) -> None:
         # In a mixed order, a host that warms up or slows down favours no swept value.
         random.Random(0).shuffle(self.waiting)
-        with closing(JobProcesses()) as self._processes:
-            while self.waiting:
-                self._run(self.waiting[0])
-                del self.waiting[0]
+        while self.waiting:
+            self._run(self.waiting[0])
+            del self.waiting[0]
 
     def jobs(self) -> list[Job]:
         found = [(job, path) for path, job in self._all().items() if job["sweep"] == self.token]
@@ -67,21 +104,24 @@ class Sweep:
             for job, path in sorted(found, key=lambda item: item[0]["number"])
         ]
 
-    def _run(self, folder: Path) -> None:
+    def _run(self, folder: Path) -> Path:
+        """This returns where the job's result is, which is elsewhere if it had to run anew."""
         job, result = read_json(folder / "job.json"), read_result(folder)
         shown = " ".join(item for item in job["overrides"] if _is_choice(item))
         if result.get("status") == "finished":
             before, now = result.get("data", {}), self._data_now(folder, job["config"])
             if not now or _holds_the_same(before, now):
                 log.info(f"\njob {folder.name}: {shown} (finished earlier)")
-                return _note_any_doubt(folder, job, before, now)
+                _note_any_doubt(folder, job, before, now)
+                return folder
             log.warning(f"Job {folder.name} ran on other classes or counts, so it is run anew.")
             _save(folder, job | {"key": _OUTDATED, "sweep": None})
             folder = self._place(job)
         log.info(f"\njob {folder.name}: {shown}")
         config = job["config"]
         if "unresolved" in config:
-            return _note_failure(folder, "failed", config["unresolved"])
+            _note_failure(folder, "failed", config["unresolved"])
+            return folder
         (folder / "result.json").unlink(missing_ok=True)
         compares_speed = "seconds" in config["task"] or any(
             is_loader_key(key_of(override)) for override in job["overrides"]
@@ -92,11 +132,12 @@ class Sweep:
         if status and read_result(folder).get("status", "running") == "running":
             cause = f"signal {-status}" if status < 0 else f"exit status {status}"
             _note_failure(folder, "killed", f"The job ended with {cause}. Memory may have run out.")
+        return folder
 
-    def _child(self, folder: Path, role: str) -> int:
+    def _child(self, folder: Path, role: str, file: str = "job.json") -> int:
         if self._processes is None:
-            return run_children([folder / "job.json", role], [{}])
-        return self._processes.run([folder / "job.json", role], len(self.waiting) + (role != "job"))
+            return run_children([folder / file, role], [{}])
+        return self._processes.run([folder / file, role], len(self.waiting) + (role != "job"))
 
     def _warm_up(self, folder: Path, config: dict[str, Any]) -> None:
         """Or the first job would read its files from the disk, and the later ones from RAM."""
@@ -192,7 +233,9 @@ def _key(config: dict[str, Any]) -> str:
     config = upgraded(config) | {"overrides": None, "run_dir": None}
     # A key that a later release has added does not make another job, while it is not set.
     data = {k: v for k, v in config.get("data", {}).items() if v not in (None, "auto")}
-    return _digest(config | {"data": {"fold": 0, "store_format": "raw"} | data})
+    config |= {"data": {"fold": 0, "store_format": "raw"} | data}
+    is_set = {key: own for key, own in leaves(config).items() if own != _ADDED.get(key[-1], ...)}
+    return _digest({".".join(map(str, key)): own for key, own in is_set.items()})
 
 
 def _keys_of(job: dict[str, Any]) -> set[str]:

@@ -221,6 +221,8 @@ class TrainingRun:
         monitored = saver.monitored(metrics)
         result["monitor"] = {**self.cfg.monitor, "metric": monitored}
         result["monitor"]["value"] = metrics.get(monitored) if monitored else None
+        if folds := None if data.is_plain else self.cfg.data.get("folds"):
+            result["fold"] = {"number": self.cfg.data.fold, "of": folds}
         result["devices"] = self.trainer.world_size
 
         counts = getattr(self.module, "latest_counts", {})
@@ -237,7 +239,7 @@ class TrainingRun:
         say_result(result, history.main(metrics), saver.why_no_best())
         curves = partial(plot_curves, [*map(history.main, history.epochs)], saver.best_epoch)
         write_reports(self.run_dir, {"curves.png": curves})
-        if validated and self.cfg.data.get("folds"):
+        if validated and folds:
             reports.write_held_out(validated, self.cfg.data.fold, self.run_dir)
         reports.write(result, history.main(metrics), self.run_dir)
         return result

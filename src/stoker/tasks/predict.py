@@ -1,57 +1,128 @@
 """`task=predict`: write what a checkpoint's module predicts for each sample."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Trainer
 from omegaconf import DictConfig
 
-from stoker.console import log, say
+from stoker.console import log, quiet_console, say
 from stoker.errors import UserError
+from stoker.paths import data_path
 from stoker.reports.left_out import write_left_out
 from stoker.reports.predictions import PredictionTable
+from stoker.reports.submission import Answers, Submission
 from stoker.runs import parts
-from stoker.runs.predictor import Predictions, Predictor, predicting_trainer
-from stoker.runs.stored import StoredRun, named_checkpoint
+from stoker.runs.predictor import (
+    Outputs,
+    Predictions,
+    Predictor,
+    joined,
+    main_output,
+    predicting_trainer,
+)
+from stoker.runs.stored import StoredRun, models_in
 from stoker.runs.unseen import has_dataloader, own_data, read_input
 from stoker.training.devices import device_count
 from stoker.training.trainer import quiet_lightning
 
 __all__ = ["Predictions", "Predictor", "predict"]
+_TAKEN = ("input", "line", "id", "file", "skipped", "output")  # Names of other columns.
 
 
 @quiet_lightning()
 def predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
-    """Predict on `input`, or on what an ordinary data module gives."""
-    stored = named_checkpoint(cfg)
-    trainer = predicting_trainer(stored, cfg)
-    data, split = _data(stored, cfg, trainer)
-    predictor = Predictor(stored, cfg, trainer)
+    """Predict on `input`, or on what a data module gives. A sweep's models are averaged."""
+    like = cfg.task.get("like")
+    sample = Submission(data_path("task.like", like), cfg.data.get("encoding")) if like else None
+    first, *others = models_in(cfg.checkpoint)
+    predictor, data, split = _ready(first, cfg)
     if device_count(cfg.trainer.accelerator, cfg.trainer.devices) > 1:
         log.warning(f"task=predict runs in one process, so it uses only {predictor.device}.")
 
+    batches: Iterable[tuple[list[int], Outputs]] = predictor.batches(data, split)
+    if others or sample:
+        whole = _averaged(predictor, joined(batches), others, cfg)
+        batches = [(list(range(len(main_output(whole)))), whole)]
     with ExitStack() as files:
         table = PredictionTable(run_dir / "predictions.csv", files)
-        for rows, outputs in predictor.batches(data, split):
-            if predictor.has_scores(outputs):
-                labels, scores = predictor.labels_of(outputs)
-                del outputs["scores"]
-                outputs = {"label": labels, "score": scores, **outputs}
-            table.add(rows, outputs)
-    table.write(data.input_rows(split))
+        for rows, outputs in batches:
+            table.add(rows, _columns(predictor, outputs, cfg.task.get("scores") == "all"))
+    inputs = table.write(data.input_rows(split))
     write_left_out(data.left_out, run_dir)
+
+    source = Path(first).parent if others else predictor.stored.path
+    by = f"the mean of the {1 + len(others)} models of {source}" if others else source
     skipped = f"; {table.skipped:,} skipped" if table.skipped else ""
-    say("saved", f"{table.path}: {table.count:,} predictions by {stored.path}{skipped}")
-    return parts.describe(data, run_dir) | {
-        "checkpoint": str(stored.path),
-        "predictions": str(table.path),
-    }
+    say("saved", f"{table.path}: {table.count:,} predictions by {by}{skipped}")
+    result = {"checkpoint": str(source), "models": 1 + len(others), "predictions": str(table.path)}
+    if sample:
+        answers = Answers(predictor.trained, main_output(whole), predictor.thresholds)
+        path = run_dir / "submission.csv"
+        sample.write(path, inputs, answers, wants_scores=cfg.task.scores == "all")
+        result["submission"] = str(path)
+    return parts.describe(data, run_dir) | result
+
+
+def _ready(place: Path, cfg: DictConfig) -> tuple[Predictor, Any, str]:
+    stored = StoredRun(place)
+    trainer = predicting_trainer(stored, cfg)
+    data, split = _data(stored, cfg, trainer)
+    return Predictor(stored, cfg, trainer), data, split
+
+
+def _averaged(first: Predictor, total: Outputs, others: list[Path], cfg: DictConfig) -> Outputs:
+    """One model is held at a time. The thresholds of `first` become the mean of theirs."""
+    if not others:
+        return total
+    if odd := [name for name, own in total.items() if np.asarray(own).dtype.kind != "f"]:
+        raise UserError(f"The `{odd[0]}` of predict_step cannot be averaged. Name one job instead.")
+    thresholds = [first.thresholds]
+    for number, place in enumerate(others, 2):
+        say("model", f"{number} of {1 + len(others)}: {place}")
+        with quiet_console():  # Each reads the same input.
+            other, data, split = _ready(place, cfg)
+        outputs = joined(other.batches(data, split))
+        if _layout(other, outputs) != _layout(first, total):
+            raise UserError(
+                f"{place} and {first.stored.path} predict different classes, values or samples, "
+                "so they cannot be averaged. Name one job instead."
+            )
+        total = {name: total[name] + outputs[name] for name in total}
+        thresholds.append(other.thresholds)
+    first.thresholds = np.mean(thresholds, axis=0)
+    return {name: values / len(thresholds) for name, values in total.items()}
+
+
+def _layout(predictor: Predictor, outputs: Outputs) -> tuple[Any, ...]:
+    shapes = {name: np.shape(values) for name, values in outputs.items()}
+    return predictor.trained.kind, predictor.trained.names, shapes
+
+
+def _columns(predictor: Predictor, outputs: Outputs, all_scores: bool) -> Outputs:
+    """Scores become labels, and values a column each."""
+    trained, rest = predictor.trained, dict(outputs)
+    if predictor.has_scores(outputs):
+        (labels, scores), every = predictor.labels_of(outputs), rest.pop("scores")
+        best: Outputs = {"label": labels, "score": scores}
+        if trained.kind == "tags":
+            best = {"label": [trained.tag_separator.join(tags) for tags in labels]}
+        named = zip(trained.names, every.T, strict=True) if all_scores else ()
+        return best | {f"score_{name}": column for name, column in named} | rest
+    if np.shape(rest.get("values", []))[1:] == (len(trained.names),):
+        names = [f"predicted_{name}" if name in _TAKEN else name for name in trained.names]
+        return dict(zip(names, rest.pop("values").T, strict=True)) | rest
+    return rest
 
 
 def _data(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tuple[Any, str]:
-    if cfg.input:
-        return read_input(stored, cfg, cfg.input, labelled=False), "test"
+    # A sample submission is itself a list of images, by their ids.
+    lists_images = stored.preprocessing.get("kind") == "images" and cfg.task.get("like")
+    if place := cfg.input or lists_images:
+        return read_input(stored, cfg, place, labelled=False), "test"
     if stored.run["is_plain_data"] or parts.is_plain_data(cfg):
         split = "predict" if has_dataloader(stored, cfg, "predict") else "test"
         data = own_data(stored, cfg, trainer, split)

@@ -13,7 +13,7 @@ from stoker.errors import UserError
 
 def by_rate(groups: list[dict[str, Any]], lr: float) -> list[dict[str, Any]]:
     """Divide an optimiser's groups by the share of `lr` that `finetune=` has given each weight."""
-    divided = []
+    divided: list[dict[str, Any]] = []
     for group in groups:
         by_scale: dict[float, list[nn.Parameter]] = {}
         for weight in group["params"]:

@@ -125,7 +125,7 @@ class _Features:
         own = {id(weight) for weight in self.layer.parameters()}
         tensors = self.network.state_dict(keep_vars=True).values()
         return [
-            xxh3_128_hexdigest(tensor.detach().cpu().flatten().view(torch.uint8).numpy())
+            xxh3_128_hexdigest(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
             for tensor in tensors
             if torch.is_tensor(tensor) and id(tensor) not in own
         ]

@@ -1,0 +1,1 @@
+"""A model for use without this project: its files, its scripts, and the check of both."""

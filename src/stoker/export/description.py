@@ -1,0 +1,78 @@
+"""`model.json`, `tokenizer.json` and the scripts: all that an exported network needs beside it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import UserError
+from stoker.paths import write_text
+from stoker.runs.predictor import Predictor
+
+FORMAT_VERSION = 1
+_SCRIPTS = Path(__file__).with_name("scripts")
+
+
+def write_description(
+    predictor: Predictor, inputs: dict[str, Any], width: Any, folder: Path
+) -> None:
+    """`inputs` are the tensors of one batch, and `width` is the shape of one sample's outputs."""
+    trained, facts = predictor.trained, predictor.trained.facts
+    is_named = width == (len(trained.names),)
+    description: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "targets": trained.kind if is_named else "values",
+        "names": trained.names if is_named else [],
+        "tta": predictor.stored.tta,
+    }
+    if trained.kind == "tags":
+        description["thresholds"] = predictor.thresholds.tolist()
+    if hasattr(predictor.module, "value_mean") and trained.kind == "values":
+        description |= {name: facts[name] for name in ("value_mean", "value_std")}
+    kind = trained.preprocessing.get("kind", "arrays")
+    settings = {"images": _of_images, "text": _of_text, "arrays": _of_arrays}[kind]
+    description[kind] = settings(predictor, inputs)
+    if kind == "text":
+        write_text(folder / "tokenizer.json", whole_tokenizer(facts["tokenizer"]).to_str())
+    write_text(folder / "model.json", json.dumps(description, indent=2) + "\n")
+    copy_script(f"{kind}.py", folder / "preprocess.py")
+
+
+def copy_script(name: str, path: Path) -> None:
+    """Write one of `scripts` to a path."""
+    write_text(path, (_SCRIPTS / name).read_text("utf-8"))
+
+
+def whole_tokenizer(tokenizer: Any) -> Any:
+    """A `tokenizers.Tokenizer` that also cuts and pads as the run's batches did."""
+    if not hasattr(tokenizer.backend, "enable_padding"):
+        raise UserError(
+            f"The tokenizer of {tokenizer.name} exists only as Python code of transformers, so it "
+            "cannot be exported. Predict with stoker.load, or choose another model.name."
+        )
+    backend = type(tokenizer.backend).from_str(tokenizer.definition)
+    backend.enable_truncation(tokenizer.max_length)
+    token = backend.id_to_token(tokenizer.pad_id)
+    backend.enable_padding(direction=tokenizer.pad_side, pad_id=tokenizer.pad_id, pad_token=token)
+    return backend
+
+
+def _of_images(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Any but a built-in crop is taken for a resize and a centre crop, and then checked."""
+    known, crop = predictor.trained.preprocessing, predictor.reader().augment.val
+    settings = {key: known.get(key) for key in ("store_size", "mean", "std")}
+    settings |= {"store_format": known.get("store_format", "raw"), "bgr": known.get("bgr", False)}
+    settings |= {"size": inputs["image"].shape[-1], "share": getattr(crop, "share", 1.0)}
+    settings["crops_first"] = hasattr(crop, "boxes") and not hasattr(crop, "inputs")
+    usual = {"interpolation": "bilinear", "squash": False, "rounds_down": False}
+    return settings | {k: getattr(getattr(crop, "inputs", None), k, v) for k, v in usual.items()}
+
+
+def _of_text(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
+    has_pairs = predictor.trained.preprocessing["columns"][1] is not None
+    return {"inputs": list(inputs), "pairs": has_pairs}
+
+
+def _of_arrays(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
+    if "image" in inputs:
+        return {key: predictor.trained.preprocessing[key] for key in ("mean", "std")}
+    return {"dtype": str(inputs["input"].dtype).removeprefix("torch.")}

@@ -1,0 +1,134 @@
+"""Write a network as ONNX, as safetensors, or as a folder for `from_pretrained`."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker.console import log
+from stoker.errors import UserError
+from stoker.export.description import whole_tokenizer
+from stoker.runs.predictor import Predictor
+from stoker.training.finetune import last_layer
+
+
+class WholeModel(nn.Module):
+    """From the network's inputs to what `task=predict` gets: probabilities, or values in units."""
+
+    def __init__(self, predictor: Predictor, names: list[str], gives_pairs: bool) -> None:
+        super().__init__()
+        self.module, self.step = predictor.module, predictor.step
+        self.names, self.gives_pairs = names, gives_pairs
+
+    def forward(self, inputs: list[torch.Tensor]) -> torch.Tensor:
+        batch: Any = dict(zip(self.names, inputs, strict=True))
+        if self.gives_pairs:
+            batch = (batch if len(inputs) > 1 else inputs[0]), inputs[0].new_zeros(len(inputs[0]))
+        outputs = self.step(batch)
+        if isinstance(outputs, Mapping):
+            return outputs["scores"] if "scores" in outputs else next(iter(outputs.values()))
+        return outputs[0] if isinstance(outputs, tuple) else outputs
+
+
+def write_onnx(model: WholeModel, inputs: dict[str, torch.Tensor], folder: Path) -> None:
+    """The batch size is free, and so is the length of texts."""
+    free = {0: "batch", 1: "length"} if "input_ids" in inputs else {0: "batch"}
+    # The exporter would take a size of 1 for fixed.
+    examples = [torch.cat([tensor[:2]] * 2).contiguous() for tensor in inputs.values()]
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program: Any = torch.onnx.export(
+                model.eval(),
+                (examples,),
+                input_names=list(inputs),
+                output_names=["outputs"],
+                dynamic_shapes=([free] * len(inputs),),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        log.debug("The exporter failed.", exc_info=error)
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(
+            f"torch cannot turn this model into ONNX: {cause}\nThe whole error is in run.log. "
+            "task.format=safetensors writes the weights instead."
+        ) from error
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # They hold tracebacks, with the paths of this machine.
+    program.save(folder / "model.onnx")
+
+
+def write_safetensors(network: nn.Module, folder: Path) -> None:
+    """The network's weights and buffers, under the names that its own `state_dict` has."""
+    from safetensors.torch import save_file
+
+    tensors = {k: v for k, v in network.state_dict().items() if torch.is_tensor(v)}
+    separate = {k: v.cpu().clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
+    save_file(separate, folder / "model.safetensors")
+
+
+def write_huggingface(predictor: Predictor, description: dict[str, Any], folder: Path) -> None:
+    """If the network is one of transformers: it, its labels, and its tokenizer or processor."""
+    models = (own for own in predictor.network.modules() if hasattr(own, "save_pretrained"))
+    if (original := next(models, None)) is None:
+        return
+    import transformers
+
+    from stoker.pretrained.hub import from_hub
+
+    model: Any = copy.deepcopy(original)
+    names, problems = (
+        description["names"],
+        {"tags": "multi_label_classification", "values": "regression"},
+    )
+    model.config.id2label = dict(enumerate(names))
+    model.config.label2id = {name: number for number, name in enumerate(names)}
+    model.config.problem_type = problems.get(description["targets"], "single_label_classification")
+    if "value_mean" in description:
+        _unstandardise(model.get_submodule(last_layer(model)), description)
+    companion = None
+    if tokenizer := predictor.trained.facts.get("tokenizer"):
+        backend = whole_tokenizer(tokenizer)
+        companion = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=backend,
+            pad_token=backend.padding["pad_token"],
+            padding_side=tokenizer.pad_side,
+            model_max_length=tokenizer.max_length,
+            model_input_names=description["text"]["inputs"],
+        )
+    elif (images := description.get("images")) and not images["bgr"]:
+        companion = _processor(images)
+    with from_hub(str(folder), "a folder"):
+        for part in filter(None, (model, companion)):
+            part.save_pretrained(folder / "huggingface")
+
+
+def _unstandardise(layer: Any, description: dict[str, Any]) -> None:
+    """Make the last layer give values in their own units, as no module follows it there."""
+    mean, std = (layer.weight.new_tensor(description[n]) for n in ("value_mean", "value_std"))
+    if layer.bias is None:
+        log.warning("The Hugging Face model gives standardised values. model.json has the scales.")
+        return
+    layer.weight.data *= std[:, None]
+    layer.bias.data = layer.bias.data * std + mean
+
+
+def _processor(images: dict[str, Any]) -> Any:
+    from PIL import Image
+    from transformers import BitImageProcessor  # It resizes, crops and normalises, and no more.
+
+    side = int(images["size"] / images["share"] + 1e-6)
+    return BitImageProcessor(
+        size={"height": side, "width": side} if images["squash"] else {"shortest_edge": side},
+        resample=Image.Resampling[images["interpolation"].upper()],
+        crop_size=images["size"],
+        image_mean=images["mean"],
+        image_std=images["std"],
+    )

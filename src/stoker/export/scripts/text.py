@@ -1,0 +1,35 @@
+"""From texts to what the network takes, as in training. It needs NumPy and tokenizers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+SETTINGS = json.loads(Path(__file__).with_name("model.json").read_bytes())["text"]
+TOKENIZER = Tokenizer.from_file(
+    str(Path(__file__).with_name("tokenizer.json"))
+)  # It cuts and pads.
+
+
+def samples_in(path: Path) -> list[Any]:
+    """Each line of a UTF-8 file is a text, or for a model of pairs two texts with a tab between."""
+    lines = path.read_text("utf-8-sig").rstrip("\n").split("\n")
+    return [tuple(line.split("\t")) if SETTINGS["pairs"] else line for line in lines]
+
+
+def batch(texts: list[Any]) -> dict[str, np.ndarray]:
+    """Each of `texts` is a text, or a tuple of two."""
+    if any((1 if isinstance(own, str) else len(own)) != 1 + SETTINGS["pairs"] for own in texts):
+        raise ValueError(f"This model takes {'pairs of' if SETTINGS['pairs'] else 'single'} texts.")
+    stripped = [
+        own.strip() if isinstance(own, str) else tuple(map(str.strip, own)) for own in texts
+    ]
+    encoded = TOKENIZER.encode_batch(stripped)
+    inputs = {
+        "input_ids": [own.ids for own in encoded],
+        "attention_mask": [own.attention_mask for own in encoded],
+        "token_type_ids": [own.type_ids for own in encoded],
+    }
+    return {name: np.array(inputs[name], np.int64) for name in SETTINGS["inputs"]}

@@ -1,0 +1,166 @@
+"""`submission.csv`: predictions in the rows and columns of a competition's sample submission."""
+
+import csv
+import io
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.console import log, say
+from stoker.errors import UserError, some_of
+from stoker.loading.data import InputRow, Trained
+from stoker.paths import write_text
+from stoker.reports.tables import is_formula
+from stoker.samples.labels import is_number, label_of_cell, one_spelling
+from stoker.samples.textfile import read_text
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A model's probabilities or values, with a row for each sample that it was given."""
+
+    trained: Trained
+    scores: np.ndarray
+    thresholds: np.ndarray
+
+    def labels(self) -> list[str]:
+        """Classes and tags as the training data wrote them, even if a file has named them."""
+        written = {number: label for label, number in self.trained.label_numbers().items()}
+        if self.trained.kind == "classes":
+            return [written[number] for number in self.scores.argmax(axis=1).tolist()]
+        separator = self.trained.preprocessing.get("tag_separator") or " "
+        chosen = (np.flatnonzero(row).tolist() for row in self.scores >= self.thresholds)
+        return [separator.join(written[tag] for tag in tags) for tags in chosen]
+
+    def places_of(self, names: list[str]) -> list[int] | None:
+        """The output that each of these columns is named after, if every one is."""
+        known = {name: at for at, name in enumerate(self.trained.names)}
+        known |= {k: at for k, at in self.trained.label_numbers().items() if k and at >= 0}
+        places = [known.get(one_spelling(name.strip())) for name in names]
+        return None if None in places else places  # type: ignore[return-value]
+
+
+class Submission:
+    """A sample submission: a header, a column of ids, and the columns to fill."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        lines = io.StringIO(read_text(path, encoding).lstrip("\ufeff \n"))
+        if not (first := lines.readline()).strip().lower().startswith("sep="):  # Excel's hint.
+            lines.seek(0)
+        self.source, self.delimiter = path, max(",;\t|", key=first.count)
+        try:
+            reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
+            rows = [row for row in reader if "".join(row).strip()]
+        except csv.Error as error:
+            raise UserError(f"task.like={path} is no CSV file: {error}.") from error
+        self.header, *self.rows = rows or [[]]
+        while self.header and not self.header[-1].strip():  # A spreadsheet leaves empty columns.
+            self.header.pop()
+        if len(self.header) < 2 or not self.rows:
+            raise UserError(
+                f"task.like={path} needs a header, and rows with an id and then the columns to "
+                "fill. Give the competition's sample_submission.csv."
+            )
+
+    def write(
+        self, path: Path, inputs: list[InputRow], answers: Answers, wants_scores: bool
+    ) -> None:
+        """Every row of the sample, in its order. An id with no prediction is an error."""
+        places = self._places(inputs)
+        cells, what = self._cells(answers, wants_scores)
+        rows = [[row[0], *cells[at]] for row, at in zip(self.rows, places, strict=True)]
+        # A scorer compares the cells as they are, so none is changed for a spreadsheet's sake.
+        if odd := [c for row in rows for c in row if isinstance(c, str) and is_formula(c)]:
+            log.warning(f"Do not open {path} in a spreadsheet, which would run {odd[0]!r}.")
+        text = io.StringIO()
+        csv.writer(text, delimiter=self.delimiter, lineterminator="\n").writerows(
+            [self.header, *rows]
+        )
+        write_text(path, text.getvalue())
+        say("saved", f"{path}: {len(rows):,} rows, with {what}")
+        if unused := len(cells) - len(set(places)):
+            log.warning(f"{unused:,} predictions are for no id of {self.source.name}.")
+
+    def _places(self, inputs: list[InputRow]) -> list[int]:
+        """The prediction for each of the sample's rows."""
+        ids = [row[0].strip() for row in self.rows]
+        by_id: dict[str, list[InputRow]] = defaultdict(list)
+        for given in inputs:
+            for name in _names_of(given):
+                by_id[name].append(given)
+        found = [by_id.get(key) or by_id.get(label_of_cell(key), []) for key in ids]
+        is_table = "line" in inputs[0].keys or inputs[0].name == "0"  # The second is an array.
+        if is_table and not any("id" in own.keys for own in inputs) and len(inputs) == len(ids):
+            say(
+                "", f"The input has no ids, so its rows are taken to be those of {self.source.name}"
+            )
+            found = [[own] for own in inputs]
+
+        if missing := [key for key, own in zip(ids, found, strict=True) if not own]:
+            raise UserError(
+                f"The input lacks {len(missing):,} of the ids in {self.source}: "
+                f"{some_of(missing, 5)}. Give the whole test set as input=, and for a table name "
+                "its data.id_column."
+            )
+        for key, own in zip(ids, found, strict=True):
+            if len(names := {row.name for row in own}) > 1:
+                raise UserError(
+                    f"The id {key} could be {some_of(sorted(names), 2)}. Give only one."
+                )
+            if own[0].row is None:
+                raise UserError(
+                    f"The id {key} has no prediction: {own[0].skipped}. A submission needs every "
+                    "row, so mend that one. The others are in predictions.csv."
+                )
+        return [own[0].row or 0 for own in found]
+
+    def _cells(self, answers: Answers, wants_scores: bool) -> tuple[list[list[Any]], str]:
+        """What follows the id for each prediction, and what that is."""
+        trained, columns = answers.trained, self.header[1:]
+        scores = answers.scores.reshape(len(answers.scores), -1)
+        places, is_one = answers.places_of(columns), len(columns) == 1
+        what = "values" if trained.kind == "values" else "probabilities"
+        if trained.kind == "values" and places is None and len(columns) == scores.shape[1]:
+            is_named = len(trained.preprocessing.get("label_columns", ())) > 1
+            places = None if is_named else list(range(len(columns)))
+        elif is_one and trained.kind == "classes" and scores.shape[1] == 2:
+            if wants_scores or self._has_fractions():
+                places = places or [1]
+                what = f"the probability of {trained.names[places[0]]!r}"
+            else:
+                what = "labels (task.scores=all gives a probability instead)"
+                return [[label] for label in answers.labels()], what
+        elif is_one and trained.kind != "values" and places is None:
+            return [[label] for label in answers.labels()], "labels"
+        if places is None:
+            raise UserError(
+                f"{self.source} has the columns {some_of(columns, 8)}, and the model gives "
+                f"{some_of(trained.names, 8)}. It needs one column for the label, or a column "
+                "named after each of those. The predictions are in predictions.csv."
+            )
+        return [[f"{value:.7g}" for value in row] for row in scores[:, places].tolist()], what
+
+    def _has_fractions(self) -> bool:
+        cells = (row[1].strip() for row in self.rows if len(row) > 1)
+        return any(is_number(cell) and float(cell.replace(",", ".")) % 1 for cell in cells)
+
+
+def _names_of(row: InputRow) -> set[str]:
+    """What a sample submission may call a row of the input."""
+    if "id" in row.keys and not os.path.isabs(str(row.keys["id"])):
+        names = {str(row.keys["id"])}
+        return names | {label_of_cell(name) for name in names} | _endings(row.name)
+    return _endings(str(row.keys.get("id", row.name)))
+
+
+def _endings(name: str) -> set[str]:
+    """For a file: its name, alone and with one folder or two, with and without its suffix."""
+    if not os.path.isabs(name) and "://" not in name:
+        return set()
+    parts = name.replace(os.sep, "/").split("/")
+    endings = {"/".join(parts[-count:]) for count in (1, 2, 3)}
+    return endings | {os.path.splitext(ending)[0] for ending in endings}

@@ -1,0 +1,149 @@
+"""`sweep=search`: Optuna chooses each trial of a sweep from how the earlier ones did.
+
+Hydra's own plugin for it needs Optuna 2, and forgets its trials when it is killed. Here the sweep's
+folder is the record: `search.json` lists the trials, and each job's folder holds its score.
+"""
+
+import json
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from annotated_types import Ge
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, ValueType
+
+from stoker.annotations import check_value
+from stoker.config.overrides import key_of, on_top_of
+from stoker.console import log, say
+from stoker.errors import UserError, library
+from stoker.paths import write_text
+from stoker.reports.ranking import REPEATS, Ranking
+from stoker.runs.folder import read_json
+from stoker.runs.sweep import Sweep
+
+FORMAT_VERSION = 1
+RANDOM_TRIALS = 5  # Before the scores begin to guide the choice.
+MAX_DRAWS = 200  # In search of settings that have not been tried.
+_OF_SEARCH = ("hydra.sweeper.", "hydra/sweeper", "sweep")
+NO_TEST = "trainer.limit_test_batches=0"
+
+
+class Search:
+    """`overrides` are the command's. Those that are ranges or lists are searched."""
+
+    def __init__(
+        self, sweep: Sweep, overrides: list[str], params: Mapping[str, Any], seed: int
+    ) -> None:
+        self.optuna = library("optuna", "search")
+        self.optuna.logging.set_verbosity(self.optuna.logging.ERROR)
+        self.sweep, self.seed = sweep, seed
+        own = [item for item in overrides if not key_of(item).startswith(_OF_SEARCH)]
+        parsed = OverridesParser.create().parse_overrides(
+            on_top_of([f"{key}={value}" for key, value in params.items()], own)
+        )
+        searched = [o for o in parsed if o.is_sweep_override() and o.key_or_group not in REPEATS]
+        if not searched:
+            raise UserError(
+                'sweep=search needs a range to search, such as "optim.lr=interval(0.01,0.3)".'
+            )
+        self.space = {o.get_key_element(): self._distribution(o) for o in searched}
+        self.ranges = sorted(str(o.input_line) for o in searched)
+        self.fixed = [str(o.input_line) for o in parsed if o not in searched]
+
+    def run(self, count: int, run_trial: Callable[[list[str]], None]) -> None:
+        """`run_trial` sweeps over overrides. It skips the jobs that have finished earlier."""
+        check_value("hydra.sweeper.n_trials", count, Annotated[int, Ge(1)])
+        trials, scores = self._earlier_trials(), list[float]()
+        while len(scores) < max(count, len(trials)):
+            if len(scores) == len(trials):
+                if (trial := self._next(trials, scores)) is None:
+                    say("search", f"all {len(trials)} settings have been tried")
+                    break
+                trials.append(trial)
+                record = {"format_version": FORMAT_VERSION, "ranges": self.ranges, "trials": trials}
+                write_text(self.sweep.folder / "search.json", json.dumps(record, indent=2))
+            before, chosen = len(self.sweep.jobs()), trials[len(scores)]
+            log.info(f"\ntrial {len(scores) + 1} of {max(count, len(trials))}")
+            run_trial(on_top_of(self.fixed, [*(f"{k}={v}" for k, v in chosen.items()), NO_TEST]))
+            scores.append(self._score_since(before))
+
+    def test_winner(self, limit_test_batches: float | None) -> None:
+        """No trial sees the test split, so that it cannot sway the choice."""
+        ranking = Ranking(self.sweep.jobs(), is_search=True)
+        for job in ranking.entries[0].finished if ranking.winners() else ():
+            has_test = job.result.get("data", {}).get("counts", {}).get("test") != 0
+            is_tested = any(name.startswith("test") for name in job.result.get("metrics", ()))
+            if has_test and not is_tested and "monitor" in job.result:
+                log.info(f"\njob {job.name}: testing the winner")
+                self.sweep.run_again(job, "limit_test_batches", limit_test_batches)
+
+    def _distribution(self, override: Override) -> Any:
+        kinds: Any = self.optuna.distributions
+        sweep: Any = override.value()
+        if not override.is_interval_sweep():
+            if override.value_type == ValueType.GLOB_CHOICE_SWEEP:
+                raise UserError(
+                    f"A search takes no glob. List the options of {override.key_or_group}."
+                )
+            if not override.is_range_sweep() or sweep.shuffle or not isinstance(sweep.step, int):
+                return kinds.CategoricalDistribution([*override.sweep_string_iterator()])
+            steps = range(int(sweep.start), int(sweep.stop), sweep.step)
+            ends, is_log = (min(steps, default=1), max(steps, default=0)), "log" in sweep.tags
+            options = {"step": abs(sweep.step), "log": is_log}
+        else:
+            ends, options = (sweep.start, sweep.end), {"log": "log" in sweep.tags}
+        is_whole = all(isinstance(end, int) for end in ends)
+        try:
+            return (kinds.IntDistribution if is_whole else kinds.FloatDistribution)(
+                *ends, **options
+            )
+        except ValueError as error:
+            raise UserError(f"{override.input_line} cannot be searched: {error}") from error
+
+    def _earlier_trials(self) -> list[dict[str, Any]]:
+        record = read_json(self.sweep.folder / "search.json")
+        if record.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+            raise UserError(f"{self.sweep.folder} was made by a newer version. Upgrade to go on.")
+        if record and record["ranges"] != self.ranges:
+            raise UserError(
+                f"{self.sweep.folder} holds a search over {' '.join(record['ranges'])}. Give those "
+                "ranges to go on with it, or choose another run_dir."
+            )
+        return record.get("trials", [])
+
+    def _next(self, trials: list[dict[str, Any]], scores: list[float]) -> dict[str, Any] | None:
+        """It follows from the seed and the scores so far, so a kill does not change the search."""
+        optuna, seed = self.optuna, (self.seed * 100_003 + len(trials)) % 2**32
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        # A trial that failed counts as the worst, so that the search moves away from it.
+        for trial, score in zip(trials, scores, strict=True):
+            known = optuna.trial.create_trial(params=trial, distributions=self.space, value=score)
+            study.add_trial(known)
+        for draw in range(MAX_DRAWS):
+            if draw == 1:  # Its favourite has been tried.
+                study.sampler = optuna.samplers.RandomSampler(seed)
+            drawn = {k: self._rounded(k, v) for k, v in study.ask(self.space).params.items()}
+            if drawn not in trials:
+                return drawn
+        return None
+
+    def _rounded(self, key: str, value: Any) -> Any:
+        """Four digits are enough, and make a command that can be read."""
+        if not isinstance(value, float):
+            return value
+        short, ends = float(f"{value:.4g}"), self.space[key]
+        return short if ends.low <= short <= ends.high else value
+
+    def _score_since(self, before: int) -> float:
+        """The mean over a trial's seeds and folds, with the sign at which higher is better."""
+        jobs = self.sweep.jobs()[before:]
+        ranking = Ranking(jobs, is_search=True)
+        if any(job.finished and "monitor" in job.result for job in jobs) and ranking.by != "metric":
+            if not any(job.result["monitor"]["metric"] for job in jobs if job.finished):
+                raise UserError("A search needs a score to go by. Set monitor.metric.")
+            return -math.inf
+        values = [job.figure(ranking.by) if job.finished else None for job in jobs]
+        return -math.inf if None in values else ranking.sign * statistics.fmean(values)  # type: ignore[arg-type]

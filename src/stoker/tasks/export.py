@@ -1,0 +1,120 @@
+"""`task=export`: write a model for use elsewhere, and check that it predicts the same."""
+
+import json
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig
+
+from stoker.console import say
+from stoker.errors import UserError, library
+from stoker.export import check, formats
+from stoker.export.description import copy_script, write_description
+from stoker.paths import rename
+from stoker.runs.predictor import Predictor, predicting_trainer
+from stoker.runs.stored import named_checkpoint
+from stoker.runs.unseen import own_data, read_input
+from stoker.training.batches import inputs_of
+from stoker.training.trainer import quiet_lightning
+
+CHECKED = 64
+
+
+@quiet_lightning()
+def export(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    """The files appear in the run folder only once they have passed the check."""
+    is_onnx = cfg.task.format == "onnx"
+    for name in ("onnx", "onnxscript", "onnxruntime") if is_onnx else ():
+        library(name, "export")
+    cfg.trainer.accelerator, cfg.trainer.devices = "cpu", 1
+    stored = named_checkpoint(cfg)
+    trainer = predicting_trainer(stored, cfg)
+    samples = _real_samples(cfg, stored, trainer)
+    predictor = Predictor(stored, cfg, trainer)
+    expected, inputs = predictor.outputs(samples), _network_inputs(predictor, samples)
+
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=run_dir) as name:
+        draft = Path(name)
+        write_description(predictor, inputs, expected.shape[1:], draft)
+        description = json.loads((draft / "model.json").read_bytes())
+        model = formats.WholeModel(predictor, list(inputs), predictor.reader().gives_pairs)
+        if is_onnx:
+            formats.write_onnx(model, inputs, draft)
+            copy_script("predict.py", draft / "predict.py")
+        else:
+            formats.write_safetensors(predictor.network, draft)
+        found = _from_raw_files(draft, description, samples, inputs, predictor, model)
+        checked = check.compare(expected, found, description)
+        formats.write_huggingface(predictor, description, draft)
+        files = sorted(path.name for path in draft.iterdir())
+        for file in files:
+            rename(draft / file, run_dir / file)
+
+    ties, script = checked["near_ties_changed"], "predict.py" if is_onnx else "preprocess.py"
+    say(
+        "checked",
+        f"{checked['samples']} real samples through {script}: "
+        f"the largest difference from task=predict is {checked['largest_difference']:.2g}"
+        + (f", and {ties} near ties came out the other way" if ties else ""),
+    )
+    say("saved", f"{run_dir}: {', '.join(files)}")
+    about = {"format": cfg.task.format, "files": files, **checked}
+    return {"run_dir": str(run_dir), "checkpoint": str(stored.path), "export": about}
+
+
+def _real_samples(cfg: DictConfig, stored: Any, trainer: Any) -> Any:
+    """Some of `input`, or else of the run's own held-out data, as a user would give them."""
+    if cfg.input:
+        data = read_input(stored, cfg, cfg.input, labelled=False)
+    else:
+        data = own_data(stored, cfg, trainer, "fit")
+    with closing(data):
+        split = next(split for split in ("val", "test", "train") if data.dataloaders(split))
+        if stored.preprocessing or cfg.input:
+            rows = _rows_to_check(data, split)
+            return [data.raw_sample(split, row) for row in rows]
+        # A Dataset's files are its own affair, so the export starts from its tensors.
+        inputs = inputs_of(data.prepare_batch(next(iter(data.dataloaders(split)[0])), False))
+    if not torch.is_tensor(inputs):
+        raise UserError("task=export needs a network that takes one tensor, or the built-in texts.")
+    return list(inputs[:CHECKED].numpy())
+
+
+def _rows_to_check(data: Any, split: str) -> list[int]:
+    count = data.summary.counts[split]
+    return np.linspace(0, count - 1, min(count, CHECKED)).round().astype(int).tolist()
+
+
+def _network_inputs(predictor: Predictor, samples: list[Any]) -> dict[str, torch.Tensor]:
+    """The first batch of the samples, as the network takes it."""
+    reader = predictor.reader()
+    batch = reader.prepare_batch(next(iter(reader.batches_of(samples, predictor.trained))), False)
+    return {name: tensor for name, tensor in batch.items() if name not in ("label", "index")}
+
+
+def _from_raw_files(
+    folder: Path,
+    description: dict[str, Any],
+    samples: list[Any],
+    inputs: dict[str, torch.Tensor],
+    predictor: Predictor,
+    model: formats.WholeModel,
+) -> np.ndarray:
+    """The outputs that a user of the exported files gets."""
+    preprocess, script = check.scripts_in(folder)
+    files = check.as_files(samples, predictor.trained.preprocessing.get("kind", ""))
+    if images := description.get("images"):
+        ours = inputs["image"].numpy()
+        check.check_pixels(ours, preprocess.batch(files[: len(ours)])["image"], images["std"])
+    if script:  # A first batch of one shows that the size is free.
+        return np.concatenate([script.outputs(part) for part in (files[:1], files[1:]) if part])
+    from safetensors.torch import load_file
+
+    predictor.network.load_state_dict(load_file(folder / "model.safetensors"))
+    with torch.inference_mode():
+        batches = (preprocess.batch([file]).values() for file in files)
+        return np.concatenate([model([*map(torch.from_numpy, own)]).numpy() for own in batches])
