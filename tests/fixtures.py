@@ -184,8 +184,9 @@ def assert_resumes_exactly(command, stops):
     resumed = stoker.run("resume=cut", "loader.engine=processes", "loader.num_workers=1")
     assert same_weights("whole", "cut") and same_weights("whole", "cut", "best")
     assert scores("cut") == scores("whole")
-    for key in ("best_epoch", "per_class", "monitor"):
-        assert resumed[key] == whole[key]
+    for key in ("best_epoch", "per_class", "per_value", "monitor"):
+        assert resumed.get(key) == whole.get(key)
+    assert table("cut/mistakes.csv") == table("whole/mistakes.csv")
 
 
 def predict(checkpoint, source, *overrides):
@@ -198,3 +199,31 @@ def keep_only_checkpoint(command, scratch, checkpoint):
     places = (f"run_dir={run}", f"data.cache_dir={scratch / 'cache'}")
     stoker.run(*command, *places, "monitor={metric: val_loss, mode: min}", "trainer.max_epochs=8")
     shutil.copy(run / "checkpoints/best.ckpt", checkpoint)
+
+
+def points(path="points.npz", kind="classes", count=120, noisy=0):
+    """Rows of three numbers, with targets that follow from them. The first `noisy` are wrong."""
+    x = np.random.default_rng(0).normal(size=(count, 3)).astype(np.float32)
+    y = {"classes": x.argmax(1), "tags": (x > [0, 0.5, 1]).astype(int)}.get(kind)
+    y = x[:, :2] * [1000, 0.01] + [50_000, 0] if y is None else y
+    y[:noisy] = x[:noisy].argmin(1) if noisy else y[:0]
+    test = count // 4
+    np.savez(path, x_train=x[:-test], y_train=y[:-test], x_test=x[-test:], y_test=y[-test:])
+    np.save(Path(path).with_name("new.npy"), x[-test:])
+    options = ("model.width=16", "model.depth=1", "optim.lr=0.03", "loader.batch_size=16")
+    typed = [f"data.targets={kind}"] * (kind == "tags")
+    return ("data=arrays", f"data.root={path}", *typed, *options, "data.val_share=0.25"), y[-test:]
+
+
+def exported(checkpoint, *overrides, folder="out"):
+    result = stoker.run("task=export", f"checkpoint={checkpoint}", f"run_dir={folder}", *overrides)
+    return result["export"]
+
+
+def script_answers(*files, folder="out"):
+    """What the exported script prints, where neither the engine nor torch can be imported."""
+    for name in ("stoker", "torch"):
+        write(Path("blocked", f"{name}.py"), "raise ImportError('not installed')")
+    ran = python(f"{folder}/predict.py", *files, PYTHONPATH="blocked")
+    assert ran.returncode == 0, ran.stderr
+    return [json.loads(line) for line in ran.stdout.splitlines()]

@@ -43,6 +43,7 @@ def test_every_report_is_written_for_any_number_of_classes(count, capsys):
     assert Path("r/confusion.png").exists() == Path("e/confusion.csv").exists() == (count == 2)
     assert all(Image.open(f"r/{name}.png").width > 400 for name in ("curves", "class_counts"))
     assert Path("e/mistakes.csv").exists()
+    assert all(Path(run, "report.html").stat().st_size < 1e6 for run in "re")
 
 
 def test_a_report_that_fails_costs_neither_the_result_nor_the_other_reports(monkeypatch, capsys):

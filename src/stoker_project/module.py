@@ -14,6 +14,7 @@ from torchmetrics import MeanMetric, Metric
 from stoker import UserError, outputs_of, targets_of
 from stoker.loading.batch import Batch
 from stoker.training.batches import check_labels
+from stoker.training.finetune import start_at_shares
 from stoker.training.precision import full_precision
 from stoker.training.scores import Scores, make_scores
 
@@ -46,6 +47,7 @@ class Classifier(LightningModule):
         loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
         metrics: dict[str, Metric | None] | None = None,
         target_kind: Literal["classes", "tags", "values"] = "classes",
+        tag_shares: list[float] | None = None,
         value_mean: list[float] | None = None,
         value_std: list[float] | None = None,
     ) -> None:
@@ -54,6 +56,8 @@ class Classifier(LightningModule):
         self.target_kind, self.class_counts = target_kind, class_counts or []
         self.loss = loss or LOSSES[target_kind]()
         self.has_default_loss = loss is None and target_kind == "classes"
+        if tag_shares:
+            start_at_shares(network, tag_shares)
         self.register_buffer("value_mean", torch.tensor(value_mean or [0.0]), persistent=False)
         self.register_buffer("value_std", torch.tensor(value_std or [1.0]), persistent=False)
 

@@ -159,8 +159,7 @@ def test_tags_come_from_cells_lists_and_fasttext_lines(load_text, tmp_path, caps
         f"{o['text']} {' '.join('__label__' + t for t in o['labels'])}\n" for o in objects
     )
     assert tags_of(write(tmp_path / "a.txt", lines)) == tags
-    with pytest.raises(UserError, match="This data has tags"):
-        stoker.run(*TINY, f"data.root={tmp_path / 'a.txt'}")
+    assert stoker.run(*TINY, f"data.root={tmp_path / 'a.txt'}")["monitor"]["metric"] == "val_map"
 
 
 def test_first_words_are_no_labels(load_text, tmp_path):

@@ -189,6 +189,7 @@ class SampleData(Data):
             self.summary.class_counts = counts.tolist()
         elif self.targets.kind == "tags":
             self.summary.class_counts = np.einsum("r,rt->t", counts[used], table[used]).tolist()
+            self._scales = {"tag_shares": (self.summary.class_counts / counts.sum()).tolist()}
         else:
             self.note_values(table[used], counts[used])
 

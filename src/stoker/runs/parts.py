@@ -45,7 +45,7 @@ from stoker.training.tta import add_mirrored_view
 
 # What a network or a module can learn only from the data.
 FACTS = {"num_classes", "class_counts", "input_shape", "num_outputs", "tokenizer"}
-FACTS |= {"target_kind", "value_mean", "value_std"}
+FACTS |= {"target_kind", "tag_shares", "value_mean", "value_std"}
 WORKER_KEYS = {"num_workers", "prefetch_factor", "pin_memory", "persistent_workers"}
 
 

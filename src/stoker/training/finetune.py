@@ -110,3 +110,13 @@ def last_layer(network: nn.Module) -> str:
     """The name of the last dense or convolutional layer, or that of the network itself."""
     kinds = nn.Linear | nn.Conv2d
     return ["", *(name for name, own in network.named_modules() if isinstance(own, kinds))][-1]
+
+
+def start_at_shares(network: nn.Module, shares: list[float]) -> None:
+    """Make a new last layer give each tag as often as it occurs.
+
+    Otherwise the first steps all push towards "no tag", and can flatten a pretrained network.
+    """
+    bias = getattr(network.get_submodule(last_layer(network)), "bias", None)
+    if bias is not None and not nn.parameter.is_lazy(bias) and len(bias) == len(shares):
+        bias.data.copy_(bias.new_tensor(shares).logit(eps=1e-4))

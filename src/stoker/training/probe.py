@@ -68,8 +68,7 @@ class Probe(Head):
         self._mean = some.mean(dim=0).to(device) * (self.layer.bias is not None)
         self._spread = float((some - self._mean.cpu()).square().mean().sqrt()) * features.gain or 1
         self.network.forward = partial(_last_layer_only, self.layer, features.gain)
-        for weight in self.layer.parameters():  # Or what the samples do not decide would be noise.
-            nn.init.zeros_(weight)
+        nn.init.zeros_(self.layer.weight)  # Or what the samples do not decide would be noise.
 
     def on_before_optimizer_step(self, *arguments: Any) -> None:
         weight, bias = self.layer.weight, self.layer.bias
