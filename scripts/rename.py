@@ -50,7 +50,8 @@ PARTS = {
     "images": Part(  # images/device.py and images/compiled stay, to normalise arrays of bytes.
         """@/images/[!_d]*.py @/images/data.py @/images/decode.py @/pretrained/images.py
         @/pretrained/preprocessing.py %/data/images.py %/data/longtail.py %/networks/images.py
-        @/loading/download.py conf/augment conf/data/_images.yaml
+        %/networks/airbench.py conf/model/airbench.yaml conf/optim/muon.yaml docs/competition.md
+        conf/experiment/cifar_quick.yaml @/loading/download.py conf/augment conf/data/_images.yaml
         conf/model/cifar_resnet.yaml conf/model/timm.yaml conf/model/torchvision.yaml
         conf/model/huggingface.yaml conf/experiment/cifar94.yaml conf/experiment/photos.yaml
         conf/experiment/longtail.yaml tests/images docs/images.md benchmarks/[!st]*.py

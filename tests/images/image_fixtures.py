@@ -75,3 +75,13 @@ every_way = pytest.mark.parametrize(
     ],
     ids=str,
 )
+
+
+def tiny_vit(folder):
+    from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
+
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
+    config = ViTConfig(image_size=16, patch_size=8, num_hidden_layers=1, **sizes)
+    ViTForImageClassification(config).save_pretrained(folder)
+    ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
+    return folder

@@ -17,13 +17,14 @@ from stoker import cli
 from stoker.config.compose import CONF, compose, options
 
 from fixtures import PROJECT, TRAIN_PY, write
-from image_fixtures import write_dataset
+from image_fixtures import tiny_vit, write_dataset
 from text_fixtures import as_csv, reviews, tiny_bert
 
 PAGES = [*sorted(PROJECT.glob("README*.md")), *sorted(PROJECT.glob("docs/*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
-# The recipes change the project as they go, and so have a test of their own.
-EVERYTHING = "\n".join(text for page, text in TEXTS.items() if page.name != "recipes.md")
+# The recipes change the project as they go, and so have tests of their own.
+RECIPES = ("recipes.md", "competition.md")
+EVERYTHING = "\n".join(text for page, text in TEXTS.items() if page.name not in RECIPES)
 LINES = re.findall(r"^(?:.*&& )?python train\.py\b([^#\n]*)", EVERYTHING, re.MULTILINE)
 COMMANDS = sorted({line.strip() for line in LINES})
 
@@ -39,6 +40,9 @@ def examples(tmp_path_factory):
     write(folder / "labels.csv", as_csv(listed, ("path", "label")))
     visits = [(*row, at % 5) for at, row in enumerate(listed)]
     write(folder / "visits.csv", as_csv(visits, ("path", "label", "patient_id")))
+    plants = [(path, at, at % 7) for at, (path, _) in enumerate(listed)]
+    write(folder / "plants.csv", as_csv(plants, ("path", "height", "mass")))
+    write(folder / "tagged.csv", as_csv([(text, f"{label};film") for text, label in reviews(40)]))
     for name in ("reviews", "tickets", "banking77/train"):
         write(folder / f"{name}.csv", as_csv(reviews(40, longest=90)))
     lines = (f'{{"text": "{text}", "label": "{label}"}}\n' for text, label in reviews(40))
@@ -48,6 +52,7 @@ def examples(tmp_path_factory):
     np.savez(folder / "spectra.npz", x=np.arange(40.0)[:, None], y=np.arange(40) % 2)
     write(folder / "conf/loader/tuned.yaml", "# Written by task=tune\ndefaults: [auto]")
     tiny_bert(folder / "bert")
+    tiny_vit(folder / "vit")
     places = (f"run_dir={folder / 'runs/mine'}", f"data.cache_dir={folder / 'cache'}")
     stoker.run(f"data.root={photos}", "model.width=4", "experiment=smoke", *places)
     return folder
@@ -63,8 +68,10 @@ def among_examples(examples, monkeypatch):
 
 def shortened(words):
     """One job of a sweep, two batches, small images, and nothing to download."""
-    words = [word if "[" in word else word.partition(",")[0] for word in words]
-    settings = [word for word in words if "=" in word]
+    words = [word if re.search(r"[\[(]", word) else word.partition(",")[0] for word in words]
+    words = [re.sub("n_trials=.*", "n_trials=1", word) for word in words]
+    words = [word.replace("facebook/dinov2-small", "vit") for word in words]
+    settings = [word for word in words if "=" in word and "(" not in word]
     if not settings or any(word.startswith("resume=") and "auto" not in word for word in words):
         return words
     cfg = compose(settings)
@@ -74,6 +81,8 @@ def shortened(words):
     swept = HydraConfig.get().sweeper.params or {}
     short += [f"{key}={values.partition(',')[0]}" for key, values in swept.items()]
     short += ["task.seconds=0.3"] * ("seconds" in cfg.task)
+    short += ["task.steps=20"] * ("steps" in cfg.task)
+    short += ["data.image_size=16"] * (cfg.model.get("name") == "vit")
     short += ["data.root=photos"] * ("url" in cfg.data and not cfg.data.root)
     short += ["model.pretrained=false", "data.image_size=32"] * ("pretrained" in cfg.model)
     short += ["model.name=bert", "optim.lr=0.01"] * ("train_embeddings" in cfg.model)
@@ -113,7 +122,9 @@ def test_every_key_and_option_exists():
     configs = [compose([f"{group}={path.stem}"]) for group in groups for path in groups[group]]
     parents = "|".join({*groups, "monitor", "inputs"} - {"sweep"})
     keys = set(re.findall(rf"[` ]((?:{parents})(?:\.[a-z_]+)+)[`=]", EVERYTHING))
-    keys = {key for key in keys if not key.endswith(".py")}
+    keys = {
+        key for key in keys if not key.endswith((".py", ".csv", ".json", ".onnx", ".safetensors"))
+    }
     keys -= {"data.left_out", "data.overlap"}  # These are in result.json.
     assert len(keys) > 40
     assert not [

@@ -15,12 +15,14 @@ examples:
   {command} data=image_folder data.root=photos trainer.max_epochs=5
   {command} data=image_list data.root=labels.csv model.name=resnet50.a1_in1k
   {command} data=text data.root=reviews.csv
+  {command} data=image_folder data.root=photos finetune=probe
   {command} task=doctor data=image_folder data.root=photos
   {command} -m task=bench loader.num_workers=0,2,4
 
 common keys:
-  data.root  data.image_size  data.cache  data.on_error  loader.batch_size  loader.num_workers
-  compile  model.name  optim.lr  trainer.max_epochs  trainer.accelerator  seed  run_dir
+  data.root  data.targets  data.image_size  data.cache  data.on_error  loader.batch_size
+  compile  tta  model.name  optim.lr  trainer.max_epochs  trainer.accelerator  seed  run_dir
+  loader.num_workers  monitor.metric
 """
 
 

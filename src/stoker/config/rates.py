@@ -12,6 +12,7 @@ from stoker.paths import absolute
 
 USUAL = {"images": 1e-3, "text": 3e-4}  # For ResNets and their like, and for small text encoders.
 HEAD_RATE = 1e-3
+VALUES_RATE = 1e-4  # At most, for texts. At its usual rate, MiniLM gives every text one value.
 # The first pattern that a model's name holds decides.
 _FAMILIES = {
     "images": {
@@ -38,7 +39,8 @@ def rate_for(kind: str, _root_: DictConfig) -> float:
     name, families = _family_name(str(setting("model.name")), is_text), _FAMILIES[kind]
     if is_text != (kind == "text"):  # The optimiser was chosen for another kind of network.
         return USUAL[kind]
-    return next((rate for own, rate in families.items() if re.search(own, name)), USUAL[kind])
+    rate = next((rate for own, rate in families.items() if re.search(own, name)), USUAL[kind])
+    return min(rate, VALUES_RATE) if is_text and setting("data.targets") == "values" else rate
 
 
 def _family_name(name: str, is_text: bool) -> str:

@@ -81,8 +81,6 @@ def write_huggingface(predictor: Predictor, description: dict[str, Any], folder:
         return
     import transformers
 
-    from stoker.pretrained.hub import from_hub
-
     model: Any = copy.deepcopy(original)
     names, problems = (
         description["names"],
@@ -105,9 +103,9 @@ def write_huggingface(predictor: Predictor, description: dict[str, Any], folder:
         )
     elif (images := description.get("images")) and not images["bgr"]:
         companion = _processor(images)
-    with from_hub(str(folder), "a folder"):
-        for part in filter(None, (model, companion)):
-            part.save_pretrained(folder / "huggingface")
+    transformers.logging.disable_progress_bar()
+    for part in filter(None, (model, companion)):
+        part.save_pretrained(folder / "huggingface")
 
 
 def _unstandardise(layer: Any, description: dict[str, Any]) -> None:
