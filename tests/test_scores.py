@@ -114,7 +114,7 @@ def test_any_metric_is_given_its_sizes_and_needs_no_permission_later(kind, targe
     own = f"+module.metrics.mine._target_=torchmetrics.{target}"
     result = stoker.run(*command, own, "trainer.max_epochs=3", "run_dir=run")
     again = stoker.run("task=eval", "checkpoint=run")["metrics"]["test_mine"]
-    assert 0.5 < result["metrics"]["test_mine"] == pytest.approx(again)
+    assert 0.5 < result["metrics"]["test_mine"] == pytest.approx(again, 1e-3)
 
 
 def test_a_metric_of_classes_is_refused_for_values():

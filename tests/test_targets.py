@@ -110,5 +110,5 @@ def test_the_suggested_rate_trains_well():
     found = stoker.run("task=lr_find", *command, "run_dir=r")["lr_find"]
     losses = [float(row["loss"]) for row in table("r/lr_find.csv")]
     assert 1e-3 <= found["suggestion"] <= 0.3 and min(losses) < 0.7 * losses[0]
-    trained = stoker.run(*command, f"optim.lr={found['suggestion']}", "trainer.max_epochs=3")
+    trained = stoker.run(*command, f"optim.lr={found['suggestion']}")
     assert trained["metrics"]["test_accuracy"] > 0.85

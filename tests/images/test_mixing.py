@@ -51,7 +51,7 @@ def test_the_mixed_batches_do_not_depend_on_the_loader(load, pets):
 def test_a_run_with_every_recipe_resumes_exactly(pets, own):
     recipes = ("augment=strong", "callbacks=ema", "tta=flip", own, "model.width=4")
     base = [word for word in TINY_RUN if not (word.startswith("model=") and "model=" in own)]
-    assert_resumes_exactly(["data=image_folder", f"data.root={pets}", *base, *recipes], [1, 3, 2])
+    assert_resumes_exactly(["data=image_folder", f"data.root={pets}", *base, *recipes], [1, 3, 6])
 
 
 def test_the_average_is_what_is_saved_and_the_mirror_is_used_until_it_is_turned_off(pets):

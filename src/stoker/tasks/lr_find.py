@@ -1,8 +1,10 @@
 """`task=lr_find`: train for a few steps at a rising rate, plot the loss, and suggest a rate."""
 
+import io
 import math
+import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, redirect_stderr
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,7 +68,8 @@ def _range_test(cfg: DictConfig, data: Any, stored: Any) -> tuple[list[float], l
         start_from(stored, module, network, data)
     steps = cfg.task.steps
     say("finding", f"up to {steps} steps, at rates from {LOWEST:g} to {HIGHEST:g}")
-    with tempfile.TemporaryDirectory() as folder:  # Lightning saves the weights, to put them back.
+    no_bar = redirect_stderr(sys.stderr if sys.stderr.isatty() else io.StringIO())  # In a pipe.
+    with no_bar, tempfile.TemporaryDirectory() as folder:  # Lightning saves the weights there.
         limits = {"max_epochs": -1, "max_steps": steps, "check_val_every_n_epoch": steps + 1}
         trainer = one_device_trainer(
             parts.trainer_options(cfg) | limits | {"default_root_dir": folder}
