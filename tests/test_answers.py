@@ -104,8 +104,8 @@ def test_a_search_closes_in_and_goes_on_as_if_it_had_never_stopped():
 
 def test_a_search_tries_nothing_twice_and_does_not_search_seeds():
     trials = searched("s", "x=range(0,3)", "k=a,b", "seed=0,1")
-    assert len(trials) == len({(trial["x"], trial["k"]) for trial in trials}) == 6
-    assert {trial["seed"] for trial in trials} == {"0,1"}
+    assert len({(trial["x"], trial["k"]) for trial in trials}) == 6
+    assert [trial["seed"] for trial in trials] == ["0", "1"] * 6
     with pytest.raises(UserError, match="needs a range"):
         searched("t", "seed=0,1")
 

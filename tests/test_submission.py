@@ -58,6 +58,7 @@ def test_rows_of_a_table_are_found_by_id_and_else_taken_in_order():
         ("id,p,q\na,0,0\n", VALUES, FILES, "has the columns p, q"),
         ("id,y\na,0\n", CLASSES, [FILES[0]._replace(row=None, skipped="empty")], "no prediction"),
         ("id,y\na,0\n", CLASSES, [FILES[0], InputRow(f"{FILES[0].name[:-3]}png", 1)], "could be"),
+        ("y,id\na,1\na,2\n", CLASSES, FILES, "must hold the ids"),
         ("id\na\n", CLASSES, FILES, "needs a header"),
     ],
 )

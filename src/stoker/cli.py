@@ -22,7 +22,6 @@ from stoker.runs.resume import with_overrides_noted, with_saved_overrides
 from stoker.runs.run import exit_status, import_libraries, run_task
 
 _SWEEP_FLAGS = {"-m", "--multirun"}
-_GRID = "hydra/sweeper=basic"  # A trial is a sweep of its own, over any seeds and folds.
 
 
 def main(conf: Path = CONF) -> int:
@@ -78,30 +77,30 @@ def _run_sweep(folder: Path, first: DictConfig, arguments: list[str], conf: Path
     sweep, typed, settings = Sweep(folder), _overrides(arguments), HydraConfig.get()
     sweeper = settings.runtime.choices["hydra/sweeper"]
     is_local = settings.runtime.choices["hydra/launcher"] == "basic"
-    # Any sweeper but the grid may go by what each job returns, so none of its jobs can wait.
-    run_now = not is_local or sweeper not in ("basic", "search")
+    if sweeper == "search" and not is_local:
+        raise UserError("sweep=search runs its trials here, in turn. Leave out hydra/launcher.")
 
-    def run_jobs(arguments: list[str]) -> None:
-        before = len(sweep.jobs())
+    def add(cfg: DictConfig) -> float | None:
+        state = HydraConfig.get()
+        own: Any = OmegaConf.to_container(state.overrides.task)
+        # Any sweeper but the grid may go by what each job returns, so none of its jobs can wait.
+        run_now = not is_local or sweeper != "basic"
+        return sweep.add(with_overrides_noted(cfg, own), state.job.num, own, run_now)
 
-        def add(cfg: DictConfig) -> float | None:
-            state = HydraConfig.get()
-            own: Any = OmegaConf.to_container(state.overrides.task)
-            return sweep.add(with_overrides_noted(cfg, own), before + state.job.num, own, run_now)
+    def add_trial(own: list[str]) -> None:
+        sweep.add(with_overrides_noted(compose(own, conf), own), len(sweep.jobs()), own, True)
 
-        place = [quote_override(f"hydra.sweep.dir={folder}", False), "hydra.sweep.subdir=."]
-        _hydra(add, ["-m", *_among_overrides(place, arguments)], conf)
-        sweep.run_waiting()
-
+    place = [quote_override(f"hydra.sweep.dir={folder}", False), "hydra.sweep.subdir=."]
     sweep.begin()
     try:
         with sweep.in_this_process() if is_local else nullcontext():
             if sweeper == "search":
                 search = Search(sweep, typed, settings.sweeper.params or {}, first.seed)
-                search.run(settings.sweeper.n_trials, lambda own: run_jobs([*own, _GRID]))
+                search.run(settings.sweeper.n_trials, add_trial)
                 search.test_winner(first.trainer.limit_test_batches)
             else:
-                run_jobs(arguments)
+                _hydra(add, ["-m", *_among_overrides(place, arguments)], conf)
+                sweep.run_waiting()
     finally:
         if jobs := sweep.jobs():
             report_sweep(jobs, folder, [*map(as_typed, typed)], is_search=sweeper == "search")

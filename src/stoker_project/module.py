@@ -13,7 +13,8 @@ from torchmetrics import MeanMetric, Metric
 
 from stoker import UserError, outputs_of, targets_of
 from stoker.loading.batch import Batch
-from stoker.training.batches import check_labels
+from stoker.training.batches import check_labels, class_numbers
+from stoker.training.class_counts import with_batch_counted
 from stoker.training.finetune import start_at_shares
 from stoker.training.precision import full_precision
 from stoker.training.scores import Scores, make_scores
@@ -26,7 +27,7 @@ class Classifier(LightningModule):
 
     The arguments from `label_smoothing` to `metrics` come from `conf/module/classifier.yaml`, and
     the run supplies the rest. For its reports it reads `target_kind`, `class_counts`,
-    `corrections` and `latest_counts`, and what the evaluation steps return.
+    `corrections`, `latest_counts` and `drawn`, and what the evaluation steps return.
     """
 
     lr: float | None = None  # Lightning's LearningRateFinder notes its choice here.
@@ -87,11 +88,9 @@ class Classifier(LightningModule):
         self.class_scores: Scores = make_scores(
             target_kind, num_classes, self.class_counts, metrics
         )
-
-    @property
-    def latest_counts(self) -> dict[str, torch.Tensor]:
-        """For each class or tag, from the latest validation or test."""
-        return self.class_scores.counts
+        self.latest_counts: dict[str, torch.Tensor] = {}  # From the latest validation or test.
+        # How often each class has been trained on. As a buffer, DDP would copy it between ranks.
+        self.drawn = torch.zeros(num_classes, dtype=torch.int64)
 
     def forward(self, batch: Any) -> torch.Tensor:
         """Logits, or values in their own units. The network itself gives standardised ones."""
@@ -126,7 +125,8 @@ class Classifier(LightningModule):
         self.train_loss.update(loss.detach().expand(len(labels)))  # Once for each sample.
         if self.target_kind == "classes":
             means["train_accuracy"] = self.train_accuracy
-            self.train_accuracy.update(outputs.argmax(dim=1) == _likeliest(labels))
+            self.train_accuracy.update(outputs.argmax(dim=1) == class_numbers(labels))
+        self.drawn = with_batch_counted(self.drawn, batch, self.target_kind)
         # Lightning reads a Metric at the epoch's end, so once is enough, and logging is costly.
         if self.train_loss.update_count == 1:
             self.log_dict(means, prog_bar=True, on_step=False, on_epoch=True)
@@ -137,7 +137,7 @@ class Classifier(LightningModule):
         with full_precision(self.device):
             outputs, labels = self(batch), self._labels(batch)
             loss = self.compute_loss(outputs.float(), labels)
-        truth = _likeliest(labels) if self.target_kind == "classes" else labels
+        truth = class_numbers(labels) if self.target_kind == "classes" else labels
         self.class_scores.update(outputs, truth, loss)
         return outputs
 
@@ -152,7 +152,9 @@ class Classifier(LightningModule):
 
     def _log_scores(self, split: str) -> None:
         """The ranks have unequal shares of a split, so they meet only here, at its end."""
-        for name, score in self.class_scores.finish(split).items():
+        scores = self.class_scores.finish(split)
+        self.latest_counts = self.class_scores.counts
+        for name, score in scores.items():
             # Every rank has the same score by now, so the largest is that score, unrounded.
             shown = name in self.class_scores.headline
             self.log(f"{split}_{name}", score, prog_bar=shown, sync_dist=True, reduce_fx="max")
@@ -179,9 +181,5 @@ class Classifier(LightningModule):
             return labels.float().reshape(len(labels), -1)
         # To look waits for a GPU, so there a Dataset's own labels are checked in one epoch only.
         if not isinstance(batch, Batch) and (self.device.type == "cpu" or not self.current_epoch):
-            check_labels(labels, len(self.logit_shift))
+            check_labels(labels, len(self.drawn))
         return labels if labels.ndim > 1 else labels.long()
-
-
-def _likeliest(labels: torch.Tensor) -> torch.Tensor:
-    return labels.argmax(dim=1) if labels.ndim > 1 else labels

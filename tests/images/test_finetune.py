@@ -12,7 +12,7 @@ from stoker.config.compose import compose
 from stoker.runs.parts import build
 from stoker.training.finetune import Head
 
-from fixtures import checkpoint, slow, stop, stopping_at, weights, write
+from fixtures import checkpoint, same_weights, slow, stop, stopping_at, weights, write
 from image_fixtures import TINY_RUN, write_dataset, write_image
 
 
@@ -66,6 +66,12 @@ def test_a_probe_computes_features_once_and_its_checkpoint_is_an_ordinary_one(pr
     from_files = stoker.run("task=eval", "checkpoint=r")["metrics"]
     assert from_files["test_loss"] == pytest.approx(metrics["test_loss"], abs=1e-4)
     assert probe("seed=1", "data.folds=3", "data.fold=1")[1] == 0
+
+    stop(
+        *tuning(root, pretrained, "finetune=probe", "optim.lr=0.05", "run_dir=cut", stopping_at(2))
+    )
+    stoker.run("resume=cut")
+    assert same_weights("r", "cut") and "computing" not in capsys.readouterr().out
 
     full = stoker.run(*tuning(root, "r", "optim.lr=0.00001", "run_dir=full"))
     assert full["metrics"]["test_accuracy"] > 0.8 and changed("full", pretrained) > HEAD

@@ -32,7 +32,8 @@ def test_several_values_keep_the_names_of_their_columns(pets):
     def colour(name):
         return ",".join(map(str, COLOURS[name][:2]))
 
-    train, test = (listed(pets, split, "red,green", colour) for split in ("train", "test"))
+    train = listed(pets, "train", "red,green", colour)
+    test = listed(pets, "test", "label,red,green", lambda name: f"7,{colour(name)}")
     command = ("data=image_list", f"data.train={train}", "data.label_column=[red,green]", *TINY_RUN)
     own = ("data.targets=values", "augment=cifar", "optim=adamw", "optim.lr=0.03")
     stoker.run(*command, *own, "trainer.max_epochs=5", "run_dir=r")

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -43,6 +44,17 @@ def first_job(overrides: list[str]) -> Iterator[str]:
             yield f"{parsed.get_key_element()}={sweep.start}"
         elif parsed.value_type != ValueType.GLOB_CHOICE_SWEEP:
             yield f"{parsed.get_key_element()}={next(iter(parsed.sweep_string_iterator()))}"
+
+
+def every_job(overrides: list[str]) -> Iterator[list[str]]:
+    """The overrides of each job of a grid over lists and ranges."""
+    choices = [
+        [f"{own.get_key_element()}={value}" for value in own.sweep_string_iterator()]
+        if own.is_sweep_override()
+        else [str(own.input_line)]
+        for own in OverridesParser.create().parse_overrides(overrides)
+    ]
+    return map(list, product(*choices))
 
 
 def quoted(value: str) -> str:

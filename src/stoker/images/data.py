@@ -96,6 +96,9 @@ class ImageData(TableData):
 
     def setup_from_file(self, place: str, trained: Trained, labelled: bool) -> None:
         self.read_for(trained, labelled)
+        columns = trained.preprocessing.get("label_columns")  # Any number could pass for a value.
+        if labelled and columns and self.locations.sniffer.label_column is None:
+            self.locations = self.with_keys(label_column=columns)
         self.read_from(place)
         listing = read_new(self.locations, trained.label_numbers().keys(), labelled)
         if labelled and listing.labels is None:

@@ -306,13 +306,10 @@ class TableData(SampleData):
         return self.locations.cache_dir
 
     def read_for(self, trained: Trained, labelled: bool) -> None:
-        """Read tags and values as those of the model's training data were read."""
-        self.trained, keys = trained, self.locations.sniffer
+        """Read tags and values as such, whatever the labels look like."""
+        self.trained = trained
         if labelled and trained.kind != "classes":
-            columns = keys.label_column
-            if columns is None and len(named := trained.preprocessing.get("label_columns", ())) > 1:
-                columns = named
-            self.locations = self.with_keys(targets=trained.kind, label_column=columns)
+            self.locations = self.with_keys(targets=trained.kind)
 
     def with_keys(self, **keys: Any) -> Locations:
         """The locations, with further keys of a table."""

@@ -3,7 +3,7 @@
 import csv
 import io
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,12 @@ class Submission:
             raise UserError(
                 f"task.like={path} needs a header, and rows with an id and then the columns to "
                 "fill. Give the competition's sample_submission.csv."
+            )
+        [(key, count)] = Counter(row[0].strip() for row in self.rows).most_common(1)
+        if count > 1:
+            raise UserError(
+                f"The first column of task.like={path} has {key!r} {count:,} times. It must hold "
+                "the ids, each of them once."
             )
 
     def write(

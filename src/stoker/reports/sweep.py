@@ -102,10 +102,10 @@ def _answer(ranking: Ranking) -> Iterator[tuple[str, str]]:
 def _winning_command(ranking: Ranking, typed: Sequence[str]) -> str:
     """One run of the winner's settings, on the first of any seeds or folds."""
     job = ranking.simplest().finished[0]
-    added = {"trainer.limit_test_batches"} - {item.partition("=")[0] for item in typed}
-    own = {key: value for key, value in job.settings.items() if key not in {"run_dir", *added}}
-    own |= dict(item.split("=", 1) for item in typed if item.startswith("trainer.limit_test_"))
-    return own_command(f"{key}={value}" if value else key for key, value in own.items())
+    left_out = ("run_dir", "sweep", "trainer.limit_test_batches")  # No trial was tested.
+    own = [item for item in job.overrides if item.partition("=")[0] not in left_out]
+    own += [item for item in typed if item.startswith(left_out[-1])]
+    return own_command(re.sub(r"='([\w.:-]*[/\\][\w./\\-]*)'$", r"=\1", item) for item in own)
 
 
 def _table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:

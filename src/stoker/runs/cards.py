@@ -17,7 +17,8 @@ def sample_cards(data: Any, split: str, rows: np.ndarray, captions: list[str]) -
     """These rows of a split. Images are cropped as for evaluation."""
     has_pictures = hasattr(data, "pictures") and len(rows)
     pictures = data.pictures(split, rows) if has_pictures else [None] * len(rows)
-    names = (data.sample_name(split, row) for row in rows.tolist())
+    by_row = {row: data.sample_name(split, row) for row in sorted(rows.tolist())}  # One reading.
+    names = map(by_row.__getitem__, rows.tolist())
     return [Card(*parts) for parts in zip(captions, names, pictures, strict=True)]
 
 

@@ -26,7 +26,7 @@ LISTED, PICTURED = 100, 24  # Of the mistakes: in mistakes.csv, and on the page.
 
 
 class RunReports:
-    """`counts` are the module's for the split. `drawn` is empty if nothing was trained."""
+    """`counts` are the module's for the split. An evaluation is no run, and has drawn nothing."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class RunReports:
         module: Any,
         split: str,
         counts: dict[str, torch.Tensor],
-        drawn: list[int],
+        is_run: bool = True,
     ) -> None:
         self.data, self.trained, self.split = data, trained, split
         self.kind = kind_learnt_by(module)
@@ -44,10 +44,10 @@ class RunReports:
         self.scores: ClassReport | ValueReport | None = None
         self.outcomes: Outcomes | None = None
         if self.kind != "values" and hasattr(module, "latest_counts"):
-            sizes, count = module.class_counts, len(self.counts.get("support", drawn))
-            names = trained.classes or [str(number) for number in range(count)]
+            sizes, drawn = module.class_counts, module.drawn.tolist()
+            names = trained.classes or [str(number) for number in range(len(drawn))]
             groups = size_groups(sizes) if len(set(sizes)) > 1 else {}
-            drawn = drawn if any(drawn) else []
+            drawn = drawn if any(drawn) and is_run else []
             self.scores = ClassReport(names, sizes, drawn, groups, split, self.counts)
 
     def take(self, columns: Columns | None, recorder: Recorder) -> None:

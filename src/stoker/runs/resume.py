@@ -79,7 +79,7 @@ def folder_to_continue(cfg: DictConfig, job_folder: Path | None) -> Path | None:
 
 def started(cfg: DictConfig) -> DictConfig:
     """A new run's config. One that starts from a checkpoint takes that checkpoint's network."""
-    if not cfg.checkpoint or not (cfg.task.get("trains") or "steps" in cfg.task):
+    if not cfg.checkpoint or not (cfg.task.get("trains") or cfg.task.get("takes_network")):
         return cfg
     from stoker.runs.stored import StoredRun
 

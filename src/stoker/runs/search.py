@@ -15,7 +15,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 
 from stoker.annotations import check_value
-from stoker.config.overrides import key_of, on_top_of
+from stoker.config.overrides import every_job, key_of, on_top_of
 from stoker.console import log, say
 from stoker.errors import UserError, library
 from stoker.paths import write_text
@@ -26,7 +26,6 @@ from stoker.runs.sweep import Sweep
 FORMAT_VERSION = 1
 RANDOM_TRIALS = 5  # Before the scores begin to guide the choice.
 MAX_DRAWS = 200  # In search of settings that have not been tried.
-_OF_SEARCH = ("hydra.sweeper.", "hydra/sweeper", "sweep")
 NO_TEST = "trainer.limit_test_batches=0"
 
 
@@ -39,7 +38,7 @@ class Search:
         self.optuna = library("optuna", "search")
         self.optuna.logging.set_verbosity(self.optuna.logging.ERROR)
         self.sweep, self.seed = sweep, seed
-        own = [item for item in overrides if not key_of(item).startswith(_OF_SEARCH)]
+        own = [item for item in overrides if not key_of(item).startswith("hydra")]
         parsed = OverridesParser.create().parse_overrides(
             on_top_of([f"{key}={value}" for key, value in params.items()], own)
         )
@@ -52,8 +51,8 @@ class Search:
         self.ranges = sorted(str(o.input_line) for o in searched)
         self.fixed = [str(o.input_line) for o in parsed if o not in searched]
 
-    def run(self, count: int, run_trial: Callable[[list[str]], None]) -> None:
-        """`run_trial` sweeps over overrides. It skips the jobs that have finished earlier."""
+    def run(self, count: int, run_job: Callable[[list[str]], None]) -> None:
+        """`run_job` adds a job to the sweep and runs it, unless it has finished earlier."""
         check_value("hydra.sweeper.n_trials", count, Annotated[int, Ge(1)])
         trials, scores = self._earlier_trials(), list[float]()
         while len(scores) < max(count, len(trials)):
@@ -66,7 +65,9 @@ class Search:
                 write_text(self.sweep.folder / "search.json", json.dumps(record, indent=2))
             before, chosen = len(self.sweep.jobs()), trials[len(scores)]
             log.info(f"\ntrial {len(scores) + 1} of {max(count, len(trials))}")
-            run_trial(on_top_of(self.fixed, [*(f"{k}={v}" for k, v in chosen.items()), NO_TEST]))
+            own = [*(f"{key}={value}" for key, value in chosen.items()), NO_TEST]
+            for overrides in every_job(on_top_of(self.fixed, own)):  # Any seeds and folds.
+                run_job(overrides)
             scores.append(self._score_since(before))
 
     def test_winner(self, limit_test_batches: float | None) -> None:

@@ -69,8 +69,9 @@ class Sweep:
         return math.nan if value is None else value
 
     def begin(self) -> None:
-        """Mark the folder as a sweep's, even if no job gets to start, and as this command's."""
-        write_text(self.folder / ".sweep", self.token)
+        """Mark the folder as a sweep's, even if no job gets to start."""
+        if not (self.folder / ".sweep").exists():
+            write_text(self.folder / ".sweep", "")
 
     @contextmanager
     def in_this_process(self) -> Iterator[None]:
@@ -173,6 +174,9 @@ class Sweep:
             free = (path for path in numbered if not path.is_file() and not any(path.glob("*")))
             folder = next(earlier, None) or next(free)
             folder.mkdir(exist_ok=True)
+            write_text(
+                self.folder / ".sweep", self.token
+            )  # The jobs that count are this command's.
             _save(folder, job | {"config": job["config"] | {"run_dir": str(folder)}})
         return folder
 

@@ -110,14 +110,13 @@ class TrainingRun:
         self._saver.interval_s = 60 * cfg.save_minutes
         self._saver.enabled = options.get("enable_checkpointing") is not False
 
-        self._finetune, self._counts = parts.make_finetune(cfg), ClassCounts()
-        self._recorder = Recorder()
+        self._finetune, self._recorder = parts.make_finetune(cfg), Recorder()
         self._saver.on_best = self._recorder.keep_as_best
 
         self._listed = self._usable(parts.make_callbacks(cfg))
         own = [*self._listed, *self._usable(options.pop("callbacks", ()))]
         callbacks = [StepSeeds(cfg.seed), SharedBuffers(), FrozenWeights(), self._finetune]
-        callbacks += [RateLog(), self._speed, self._resources, self._counts, self._recorder]
+        callbacks += [RateLog(), self._speed, self._resources, ClassCounts(), self._recorder]
         callbacks += [self._history, self._provenance, *own, self._saver]
         first_step = stored_logger_step(resumed.checkpoint) if resumed else 0
         loggers = [MetricsFile(self.run_dir, first_step), *self._trackers]
@@ -167,16 +166,17 @@ class TrainingRun:
         self.module, path = module, _path_of(network, module)
         if self._source and not self.last_checkpoint:
             start_from(self._source, module, network, self.data)
-        self._source = None  # It holds a copy of the weights.
         if isinstance(self._finetune, Probe):
+            if self._source and self.last_checkpoint:  # Lightning would load them only later.
+                module.load_state_dict(self._source.checkpoint["state_dict"])
             self._use_features(self._finetune)
+        self._source = None  # It holds a copy of the weights.
         if self.trainer.precision == "64-true":  # Lightning converts only after loading weights.
             module.double()
         if not module.automatic_optimization:  # Each optimiser trains only its own part.
             expect_unused_parameters(self.trainer.strategy)
         self._say_model(network)
         facts = self.data.model_facts()
-        self._counts.start(module, len(self.data.classes))
         self._provenance.facts = {
             "config": storable(self.cfg),
             "classes": self.data.classes,
@@ -228,8 +228,7 @@ class TrainingRun:
         counts = getattr(self.module, "latest_counts", {})
         if not test_scores and saver.enabled:
             counts = self._best().checkpoint.get("class_scores", {})
-        drawn = getattr(self.module, "drawn", self._counts.drawn).tolist()
-        reports = RunReports(data, data.as_trained(), self.module, split, counts, drawn)
+        reports = RunReports(data, data.as_trained(), self.module, split, counts)
         reports.take(scored, self._recorder)
         result |= reports.result()
         result["speed"] = self._speed_figures()

@@ -60,7 +60,7 @@ def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     say("result", ", ".join(f"{name} {score:.4f}" for name, score in metrics.items()) + caveat)
     write_left_out(data.left_out, run_dir)
     counts = getattr(module, "latest_counts", {})
-    reports = RunReports(data, stored.trained(), module, split, counts, drawn=[])
+    reports = RunReports(data, stored.trained(), module, split, counts, is_run=False)
     reports.take(columns, recorder)
     result |= reports.result()
     save_finished(run_dir, result)

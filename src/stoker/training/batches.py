@@ -50,10 +50,9 @@ def targets_of(batch: Any) -> torch.Tensor:
     )
 
 
-def own_targets_of(batch: Any) -> torch.Tensor:
-    """The same, as they were before any MixUp or CutMix."""
-    is_mixed = isinstance(batch, Mapping) and "own_label" in batch
-    return batch["own_label"] if is_mixed else targets_of(batch)
+def class_numbers(labels: torch.Tensor) -> torch.Tensor:
+    """Each sample's class, which for a row of probabilities is the likeliest."""
+    return labels.argmax(dim=1) if labels.ndim > 1 else labels.long()
 
 
 def check_labels(labels: Any, num_classes: int) -> None:

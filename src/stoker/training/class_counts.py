@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 
-from stoker.training.batches import own_targets_of
+from stoker.training.batches import class_numbers, targets_of
 
 
 def kind_learnt_by(module: Any) -> str | None:
@@ -16,48 +16,46 @@ def kind_learnt_by(module: Any) -> str | None:
     return getattr(module, "target_kind", "classes" if hasattr(module, "latest_counts") else None)
 
 
+def with_batch_counted(drawn: torch.Tensor, batch: Any, kind: str) -> torch.Tensor:
+    """How often each class or tag has been trained on, with this batch too."""
+    if kind == "values":
+        return drawn
+    labels = (
+        batch["own_label"]
+        if isinstance(batch, dict) and "own_label" in batch
+        else targets_of(batch)
+    )
+    if kind == "tags":
+        return drawn.to(labels.device) + labels.long().sum(0)
+    labels = class_numbers(labels)
+    return drawn.to(labels.device).index_add(0, labels, torch.ones_like(labels))
+
+
 class ClassCounts(Callback):
-    """Counts how often each class or tag is trained on, for a module that keeps `latest_counts`."""
+    """For a module that has `latest_counts` and `drawn`, of which each rank counts its own."""
 
-    drawn = torch.zeros(0, dtype=torch.int64)  # On this rank.
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        if _has_counts(module):
+            checkpoint["class_scores"] = module.latest_counts
+            checkpoint["drawn"] = _drawn_by_all(trainer, module)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, index: int
-    ) -> None:
-        if not len(self.drawn):
-            return
-        labels, drawn = own_targets_of(batch), self.drawn.to(pl_module.device)
-        if kind_learnt_by(pl_module) == "tags":
-            self.drawn = drawn + labels.long().sum(0)
-        else:
-            labels = labels.argmax(dim=1) if labels.ndim > 1 else labels.long()
-            self.drawn = drawn.index_add(0, labels, torch.ones_like(labels))
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        if _has_counts(module):
+            _keep_on_first_rank(trainer, module, checkpoint.get("drawn", module.drawn))
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if len(self.drawn):
-            checkpoint["class_scores"] = pl_module.latest_counts
-            checkpoint["drawn"] = self._drawn_by_all(trainer)
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if _has_counts(module):
+            _keep_on_first_rank(trainer, module, _drawn_by_all(trainer, module))
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        self._keep_on_first_rank(trainer, checkpoint.get("drawn", self.drawn))
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if len(self.drawn):
-            self._keep_on_first_rank(trainer, self._drawn_by_all(trainer))
+def _has_counts(module: Any) -> bool:
+    return hasattr(module, "latest_counts") and hasattr(module, "drawn")
 
-    def start(self, module: LightningModule, num_classes: int) -> None:
-        """A module that has a `drawn` of its own counts for itself."""
-        counts = hasattr(module, "latest_counts") and not hasattr(module, "drawn")
-        self.drawn = torch.zeros(num_classes if counts else 0, dtype=torch.int64)
 
-    def _keep_on_first_rank(self, trainer: Trainer, drawn: torch.Tensor) -> None:
-        if len(self.drawn):
-            self.drawn = drawn.clone() if trainer.is_global_zero else torch.zeros_like(drawn)
+def _keep_on_first_rank(trainer: Trainer, module: Any, drawn: torch.Tensor) -> None:
+    module.drawn = drawn.clone() if trainer.is_global_zero else torch.zeros_like(drawn)
 
-    def _drawn_by_all(self, trainer: Trainer) -> torch.Tensor:
-        own = self.drawn.to(trainer.strategy.root_device, copy=True)
-        return trainer.strategy.reduce(own, reduce_op="sum").cpu()
+
+def _drawn_by_all(trainer: Trainer, module: Any) -> torch.Tensor:
+    own = module.drawn.to(trainer.strategy.root_device, copy=True)
+    return trainer.strategy.reduce(own, reduce_op="sum").cpu()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from fractions import Fraction
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
@@ -143,8 +144,10 @@ class _Features:
 
     def _note_gain(self, outputs: torch.Tensor, of_layer: torch.Tensor) -> None:
         fits = outputs.shape == of_layer.shape
-        if fits and of_layer.any():
-            self.gain = float(f"{outputs.norm() / of_layer.norm():.3g}")
+        if fits and of_layer.any():  # As a fraction it is free of rounding, and so resumes alike.
+            self.gain = float(
+                Fraction(float(outputs.norm() / of_layer.norm())).limit_denominator(4096)
+            )
         if not fits or not torch.allclose(outputs, self.gain * of_layer, 1e-3, 1e-4):
             raise UserError(
                 "finetune=probe needs a network whose outputs are those of its last layer, and "

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from stoker.console import log
+from stoker.errors import UserError
 from stoker.loading.batch import Batch, map_tensors
 from stoker.reports.outcomes import MAX_COLUMNS
-from stoker.training.batches import targets_of
+from stoker.training.batches import class_numbers, targets_of
 from stoker.training.class_counts import kind_learnt_by
 from stoker.training.gathering import from_every_rank
 
@@ -57,8 +59,16 @@ class Recorder(Callback):
             self._batches = None
             return
         rows = batch["index"] if isinstance(batch, Batch) else torch.tensor(next(self._steps).rows)
-        columns = _columns(kind_learnt_by(pl_module), outputs.float(), targets_of(batch))
-        self._batches.append({"rows": rows.clone(), **columns})
+        try:
+            columns = _columns(kind_learnt_by(pl_module), outputs.float(), targets_of(batch))
+            self._batches.append({"rows": rows.clone(), **columns})
+        except (
+            UserError,
+            AttributeError,
+            RuntimeError,
+        ) as error:  # A subclass's own kind of batch.
+            log.debug("The samples' scores are not kept.", exc_info=error)
+            self._batches = None
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         on_host = map_tensors(self._batches, lambda tensor: tensor.numpy(force=True))  # type: ignore[arg-type, return-value]
@@ -81,7 +91,7 @@ def _columns(kind: str | None, outputs: torch.Tensor, targets: torch.Tensor) -> 
         return {"scores": outputs, "truth": targets.float().reshape(outputs.shape).clone()}
     if kind == "tags":
         return {"scores": outputs.sigmoid(), "truth": targets.bool()}
-    labels = targets.argmax(dim=1) if targets.ndim > 1 else targets.long().clone()
+    labels = class_numbers(targets).clone()
     scores = outputs.softmax(dim=1)
     best, guesses = scores.max(dim=1)
     return {
