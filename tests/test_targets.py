@@ -112,3 +112,9 @@ def test_the_suggested_rate_trains_well():
     assert 1e-3 <= found["suggestion"] <= 0.3 and min(losses) < 0.7 * losses[0]
     trained = stoker.run(*command, f"optim.lr={found['suggestion']}")
     assert trained["metrics"]["test_accuracy"] > 0.85
+
+
+@pytest.mark.parametrize(("kind", "own"), [("values", "seed=0"), ("classes", "callbacks=ema")])
+def test_three_digits_are_refused_where_they_would_spoil_the_result(kind, own):
+    with pytest.raises(UserError, match=r"trainer\.precision=bf16-mixed"):
+        stoker.run(*points(kind=kind)[0], own, "trainer.precision=bf16-true")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import stoker
 from stoker.images.mixing import Mixing
 
-from fixtures import assert_resumes_exactly, checkpoint, same_batches
+from fixtures import assert_resumes_exactly, checkpoint, doctor, failed, same_batches
 from image_fixtures import TINY_RUN
 
 LABELS = torch.tensor([0, 1, 2, 0])
@@ -74,3 +74,9 @@ def test_the_average_is_what_is_saved_and_the_mirror_is_used_until_it_is_turned_
 def test_the_quick_recipe_learns(pets):
     command = ("experiment=cifar_quick", f"data.root={pets}", "loader.batch_size=8")
     assert stoker.run(*command, "trainer.max_epochs=4")["metrics"]["test_accuracy"] == 1
+
+
+@pytest.mark.slow
+def test_the_doctor_does_not_take_mixed_labels_for_a_model_that_cannot_learn(pets):
+    command = ("data=image_folder", f"data.root={pets}", *TINY_RUN, "loader=notebook")
+    assert not failed(doctor(*command, "augment=cifar", "augment.mixup=100"))

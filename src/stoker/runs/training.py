@@ -49,6 +49,7 @@ from stoker.training.checkpoints import Checkpoints
 from stoker.training.class_counts import ClassCounts
 from stoker.training.metrics_file import MetricsFile
 from stoker.training.plain_data import count_samples
+from stoker.training.precision import refuse_half_precision
 from stoker.training.probe import Probe
 from stoker.training.progress import EpochLog
 from stoker.training.recorder import Recorder
@@ -173,6 +174,8 @@ class TrainingRun:
         self._source = None  # It holds a copy of the weights.
         if self.trainer.precision == "64-true":  # Lightning converts only after loading weights.
             module.double()
+        if self.data.summary.targets == "values" and hasattr(module, "value_mean"):
+            refuse_half_precision(self.trainer.precision, "values in their own units")
         if not module.automatic_optimization:  # Each optimiser trains only its own part.
             expect_unused_parameters(self.trainer.strategy)
         self._say_model(network)

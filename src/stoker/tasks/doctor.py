@@ -120,8 +120,20 @@ def _check_pipeline(report: _Report, cfg: DictConfig, data: Data, run_dir: Path)
         _check_workers(report, data, inline)
     if runner:
         report.check("last batch", checks.last_batch, data, runner.module)
-        report.check("learning", overfits, runner, inline[0])
+        report.check("learning", _overfits_unmixed, runner, inline[0])
     report.check("picture", _show_batches, data, run_dir)
+
+
+def _overfits_unmixed(runner: Any, batch: Any) -> Finding:
+    """The loss on mixed labels cannot fall far, however well the model learns."""
+    augment: Any = getattr(runner.data, "augment", None)
+    if not hasattr(augment, "mixing"):
+        return overfits(runner, batch)
+    runner.data.augment = replace(augment, mixup=0, cutmix=0)
+    try:
+        return overfits(runner, batch)
+    finally:
+        runner.data.augment = augment
 
 
 def _check_workers(report: _Report, data: Any, inline: list[Any]) -> None:

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from stoker.private import EXTRA_STATE
+from stoker.training.precision import refuse_half_precision
 from stoker.training.repeatability import share_buffers
 
 
@@ -19,6 +20,7 @@ class Ema(WeightAveraging):
         super().__init__(multi_avg_fn=partial(_average, decay))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        refuse_half_precision(trainer.precision, "an average of the weights")
         # The average stays on the device that the module is on now.
         super().setup(trainer, pl_module.to(trainer.strategy.root_device), stage)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins import Precision
 
+from stoker.errors import UserError
 from stoker.loading.batch import Batch
 
 
@@ -35,3 +36,12 @@ def keep_batch_seeds(plugin: Precision) -> None:
         return converted
 
     plugin.convert_input = convert_input  # type: ignore[method-assign]
+
+
+def refuse_half_precision(precision: str, what: str) -> None:
+    """For what three digits would spoil."""
+    if precision.endswith("16-true"):
+        raise UserError(
+            f"trainer.precision={precision} keeps too few digits for {what}. "
+            f"Pass trainer.precision={precision.replace('true', 'mixed')}."
+        )

@@ -1,6 +1,6 @@
 """A small network that learns in a few epochs, after Keller Jordan's cifar10-airbench.
 
-His paper, arXiv 2404.00498, measures what each of its ideas is worth. It trains with `optim=muon`.
+The whitening layer and training by Muon (`optim=muon`) are his ideas: see arXiv 2404.00498.
 """
 
 from typing import Annotated, Literal
