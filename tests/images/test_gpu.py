@@ -112,3 +112,11 @@ def test_two_gpus_share_batch_norm_and_resume(pets):
     stop(*command, "trainer.devices=2", "trainer.sync_batchnorm=true", stopping_at(2, rank=1))
     result = stoker.run("resume=r")
     assert (result["devices"], sum(result["per_class"]["drawn"].values())) == (2, 2 * 33)
+
+
+@pytest.mark.parametrize("finetune", ["gradual", "probe"])
+def test_the_recipes_train_on_the_gpu_and_score_as_on_the_cpu(pets, finetune):
+    recipes = ("augment=strong", "callbacks=ema", "tta=flip", "metrics=[auc,kappa]")
+    trained = train(pets, *recipes, f"finetune={finetune}", "run_dir=r")["metrics"]
+    on_cpu = stoker.run("task=eval", "checkpoint=r", "trainer.accelerator=cpu")["metrics"]
+    assert trained["test_loss"] == pytest.approx(on_cpu["test_loss"], abs=1e-3)
