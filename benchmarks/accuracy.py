@@ -1,9 +1,10 @@
-"""What an answer costs: CPU time to accuracy, the finding of wrong labels, and one prediction.
+"""What an answer costs: CPU time to accuracy, finding wrong labels, a prediction and a report.
 
 python benchmarks/accuracy.py cifar cifar10
 python benchmarks/accuracy.py probe ants_bees
 python benchmarks/accuracy.py suspects cifar10
 python benchmarks/accuracy.py serving ants_bees
+python benchmarks/accuracy.py reports
 """
 
 import argparse
@@ -18,6 +19,7 @@ import time
 from contextlib import chdir
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -117,11 +119,37 @@ def serving(root: Path, seeds: int) -> None:
     print(f"{whole:.1f} ms a call, against {least:.1f} ms: {whole / least:.2f} times")
 
 
+def reports(root: Path, seeds: int) -> None:
+    """All the tables, plots and the page of a run, against the rest of it. The data is made up."""
+    import stoker
+    from stoker.runs.reports import RunReports
+
+    rng = np.random.default_rng(0)
+    for count, classes in ((1_000_000, 10), (42_000, 21_000)):
+        x, y = rng.random((3, count, 8), np.float32), np.arange(count) % classes
+        splits = zip(("train", "val", "test"), x, strict=True)
+        arrays = {f"{k}_{split}": v for split, own in splits for k, v in (("x", own), ("y", y))}
+        np.savez(f"{count}.npz", **arrays)
+        data = "data=arrays", f"data.root={count}.npz", "loader.batch_size=1024"
+        marks = [time.perf_counter()]
+
+        def write(*given: Any, plain: Any = RunReports.write, marks: Any = marks) -> None:
+            marks.append(time.perf_counter())
+            plain(*given)
+            marks.append(time.perf_counter())
+
+        with mock.patch.object(RunReports, "write", write):
+            stoker.run(*data, "trainer.max_epochs=1", f"run_dir={count}")
+        rest, own = np.diff(marks)
+        size = Path(f"{count}/report.html").stat().st_size / 1000
+        print(f"| {count:,} | {classes:,} | {size:.0f} kB | {own:.1f} s | {rest:.0f} s |")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cifar, probe, suspects, serving)}
+    parts = {part.__name__: part for part in (cifar, probe, suspects, serving, reports)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=parts)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder", type=Path, nargs="?", default=Path())
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     place = arguments.folder.resolve()

@@ -26,7 +26,8 @@ ENGINE = ROOT / "src/stoker"
 FOLDERS = ("src", "conf", "tests", "docs", "notebooks", "benchmarks", "scripts", ".ci", ".github")
 FILES = ("train.py", "pyproject.toml", "constraints.txt", ".gitignore")
 TEXT = {".py", ".yaml", ".yml", ".md", ".ipynb", ".toml", ".txt", ".sbatch", ""}
-TEMPLATE_ONLY = "README.zh-CN.md docs/rename.md docs/run.png scripts/rename.py tests/template"
+TEMPLATE_ONLY = """README.zh-CN.md docs/rename.md docs/run.png docs/report.png scripts/rename.py
+    tests/template"""
 
 
 class Part(NamedTuple):
@@ -55,8 +56,8 @@ PARTS = {
         conf/model/cifar_resnet.yaml conf/model/timm.yaml conf/model/torchvision.yaml
         conf/model/huggingface.yaml conf/experiment/cifar94.yaml conf/experiment/photos.yaml
         conf/experiment/longtail.yaml tests/images docs/images.md benchmarks/[!st]*.py
-        benchmarks/scaling.py benchmarks/tables.py benchmarks/tuning.py
-        notebooks/first_look.ipynb notebooks/sampling_and_padding.ipynb""",
+        conf/callbacks/progressive_resizing.yaml benchmarks/scaling.py benchmarks/tables.py
+        benchmarks/tuning.py notebooks/first_look.ipynb notebooks/sampling_and_padding.ipynb""",
         "albumentations pillow-heif simplejpeg timm torchvision",
         "cifar image_folder image_list longtail",
         "ImageData image_loader",

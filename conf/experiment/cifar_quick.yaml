@@ -3,6 +3,7 @@
 defaults:
   - override /data: cifar
   - override /model: airbench
+  - override /callbacks: progressive_resizing
 
 tta: flip
 
@@ -14,4 +15,4 @@ module:
   label_smoothing: 0.2
 
 trainer:
-  max_epochs: 2
+  max_epochs: 3

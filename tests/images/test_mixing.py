@@ -1,4 +1,4 @@
-"""MixUp, CutMix, erasing, averaged weights and the mirrored view."""
+"""MixUp, CutMix, erasing, progressive resizing, averaged weights and the mirrored view."""
 
 import numpy as np
 import pytest
@@ -49,7 +49,9 @@ def test_the_mixed_batches_do_not_depend_on_the_loader(load, pets):
 @pytest.mark.slow
 @pytest.mark.parametrize("own", ["finetune=gradual", "finetune=probe", "model=airbench"])
 def test_a_run_with_every_recipe_resumes_exactly(pets, own):
-    recipes = ("augment=strong", "callbacks=ema", "tta=flip", own, "model.width=4")
+    callbacks = "callbacks=[ema,progressive_resizing]" if "model=" in own else "callbacks=ema"
+    recipes = ("augment=strong", callbacks, "tta=flip", own, "model.width=4")
+    recipes += ("data.image_size=32",) * ("model=" in own)
     base = [word for word in TINY_RUN if not (word.startswith("model=") and "model=" in own)]
     assert_resumes_exactly(["data=image_folder", f"data.root={pets}", *base, *recipes], [1, 3, 6])
 
@@ -68,6 +70,22 @@ def test_the_average_is_what_is_saved_and_the_mirror_is_used_until_it_is_turned_
     mean = torch.tensor(np.log(one).mean(axis=0)).softmax(0)
     np.testing.assert_allclose(both, [mean, mean], atol=1e-5)
     assert np.abs(one[0] - one[1]).max() > 1e-5
+
+
+def test_only_the_first_training_steps_see_smaller_images(pets):
+    sizes = {True: [], False: []}
+
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Conv2d) and module.in_channels == 3:
+            sizes[module.training].append(inputs[0].shape[2:])
+
+    command = ("data=image_folder", f"data.root={pets}", *TINY_RUN, "trainer.max_steps=5")
+    resizing = ("callbacks=progressive_resizing", "callbacks.progressive_resizing.scale=0.5")
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        stoker.run(*command, *resizing)
+    assert sizes[True] == [(8, 8)] * 3 + [(16, 16)] * 2 and set(sizes[False]) == {(16, 16)}
+    with pytest.raises(stoker.UserError, match="A probe trains on features"):
+        stoker.run(*command, *resizing, "finetune=probe")
 
 
 @pytest.mark.slow

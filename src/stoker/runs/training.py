@@ -117,8 +117,8 @@ class TrainingRun:
         self._listed = self._usable(parts.make_callbacks(cfg))
         own = [*self._listed, *self._usable(options.pop("callbacks", ()))]
         callbacks = [StepSeeds(cfg.seed), SharedBuffers(), FrozenWeights(), self._finetune]
-        callbacks += [RateLog(), self._speed, self._resources, ClassCounts(), self._recorder]
-        callbacks += [self._history, self._provenance, *own, self._saver]
+        callbacks += [RateLog(), self._speed, self._resources, ClassCounts()]
+        callbacks += [self._history, self._provenance, *own, self._recorder, self._saver]
         first_step = stored_logger_step(resumed.checkpoint) if resumed else 0
         loggers = [MetricsFile(self.run_dir, first_step), *self._trackers]
         options = {"logger": loggers, **options, "enable_checkpointing": True}
