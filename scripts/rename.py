@@ -56,8 +56,9 @@ PARTS = {
         conf/model/cifar_resnet.yaml conf/model/timm.yaml conf/model/torchvision.yaml
         conf/model/huggingface.yaml conf/experiment/cifar94.yaml conf/experiment/photos.yaml
         conf/experiment/longtail.yaml tests/images docs/images.md benchmarks/[!st]*.py
-        conf/callbacks/progressive_resizing.yaml benchmarks/scaling.py benchmarks/tables.py
-        benchmarks/tuning.py notebooks/first_look.ipynb notebooks/sampling_and_padding.ipynb""",
+        conf/callbacks/progressive_resizing.yaml @/training/progressive.py benchmarks/scaling.py
+        benchmarks/tables.py benchmarks/tuning.py notebooks/first_look.ipynb
+        notebooks/sampling_and_padding.ipynb""",
         "albumentations pillow-heif simplejpeg timm torchvision",
         "cifar image_folder image_list longtail",
         "ImageData image_loader",
