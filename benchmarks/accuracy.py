@@ -86,7 +86,7 @@ def suspects(root: Path, seeds: int) -> None:
         rows = [("path", "label"), *zip(paths, classes[labels], strict=True)]
         csv.writer(file, lineterminator="\n").writerows(rows)
     data = ["data=image_list", f"data.root={listed}", "data.image_size=32", "augment=cifar"]
-    run = ["experiment=cifar_quick", "loader.batch_size=128", "trainer.max_epochs=1"]
+    run = ["experiment=cifar_quick", "trainer.max_epochs=1"]
     folder, _ = train("-m", *data, *run, "data.folds=3", "data.fold=0,1,2")
     with open(folder / "suspects.csv", encoding="utf-8-sig", newline="") as file:
         found = np.isin([int(own["row"]) for own in csv.DictReader(file)], changed)

@@ -14,5 +14,12 @@ augment:
 module:
   label_smoothing: 0.2
 
+optim:
+  lr: 0.12
+
+loader:
+  batch_size: 256
+
 trainer:
   max_epochs: 3
+  check_val_every_n_epoch: ${.max_epochs} # The rate falls to zero, so the last epoch is the best.
