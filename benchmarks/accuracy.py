@@ -46,23 +46,23 @@ def row(title: str, scores: list[float], seconds: list[float], default: float) -
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def cifar(root: Path, seeds: int) -> None:
+def cifar(root: Path, seeds: int, *overrides: str) -> None:
     """The default run stands between the quick ones, as the host's speed may drift."""
-    data = f"data.root={root}"
-    train(data, "experiment=smoke")  # Fills the cache.
-    quick = [train(data, "experiment=cifar_quick")]
-    folder, default = train(data)
+    data = f"data.root={root}", *overrides
+    train(*data, "experiment=smoke")  # Fills the cache.
+    quick = [train(*data, "experiment=cifar_quick")]
+    folder, default = train(*data)
     row("The default run", [metrics(folder)["test_accuracy"]], [default], default)
-    quick += [train(data, "experiment=cifar_quick", f"seed={seed}") for seed in range(1, seeds)]
+    quick += [train(*data, "experiment=cifar_quick", f"seed={seed}") for seed in range(1, seeds)]
     folders, seconds = map(list, zip(*quick, strict=True))
     row("`cifar_quick`", [metrics(own)["test_accuracy"] for own in folders], seconds, default)
     plain = [train("task=eval", f"checkpoint={own}", "tta=null")[0] for own in folders]
     row("With no mirror", [metrics(own)["test_accuracy"] for own in plain], seconds, default)
 
 
-def probe(root: Path, seeds: int) -> None:
+def probe(root: Path, seeds: int, *overrides: str) -> None:
     """The images are cached beforehand, and the features are not until a probe's first run."""
-    data = ["data=image_folder", f"data.root={root}", "data.cache_dir=cache"]
+    data = ["data=image_folder", f"data.root={root}", "data.cache_dir=cache", *overrides]
     train(*data, "experiment=smoke")
     folder, default = train(*data)
     row("The default run", [metrics(folder)["val_accuracy"]], [default], default)
@@ -146,12 +146,15 @@ def reports(root: Path, seeds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cifar, probe, suspects, serving, reports)}
+    parts: dict[str, Any] = {
+        part.__name__: part for part in (cifar, probe, suspects, serving, reports)
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=parts)
     parser.add_argument("folder", type=Path, nargs="?", default=Path())
+    parser.add_argument("overrides", nargs="*", help="for every run of cifar or probe")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     place = arguments.folder.resolve()
     with tempfile.TemporaryDirectory() as runs, chdir(runs):
-        parts[arguments.what](place, arguments.seeds)
+        parts[arguments.what](place, arguments.seeds, *arguments.overrides)
