@@ -90,10 +90,10 @@ def test_in_a_sweep_a_failed_rank_ends_its_job_and_leaves_no_process():
     ]
 
 
-def by_srun(*overrides, cpus=None):
+def by_srun(*overrides, cpus=None, script=TRAIN_PY):
     """Two ranks with SLURM's variables, each bound to one of `cpus` if those are given."""
     env = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0", "MASTER_PORT": str(free_port())}
-    command = [sys.executable, TRAIN_PY, *PLANTED, CPU, "trainer.max_epochs=1", *overrides]
+    command = [sys.executable, script, *PLANTED, CPU, "trainer.max_epochs=1", *overrides]
     return together(
         (
             ["taskset", "-c", str(cpus[n]), *command] if cpus else command,
@@ -109,6 +109,25 @@ def test_a_failed_rank_leaves_without_waiting_for_the_process_group():
         f"+trainer.callbacks=[{failing}, {{_target_: planted.hang_at_exit}}]"
     )
     assert statuses == [1, 1] and "ZeroDivisionError" in output
+
+
+LISTS_THREADS_AT_EXIT = """
+import atexit, pathlib, sys
+import stoker
+
+threads = pathlib.Path("/proc/self/task")
+atexit.register(lambda: print("left:", *(path.read_bytes() for path in threads.glob("*/comm"))))
+stoker.run(*sys.argv[1:])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads from /proc")
+def test_a_finished_rank_leaves_no_thread_of_gloo_to_abort_it():
+    Path("own.py").write_text(LISTS_THREADS_AT_EXIT, "ascii")
+    statuses, output = by_srun(script="own.py")
+    left = [line for line in output.splitlines() if line.startswith("left:")]
+    assert statuses == [0, 0] and len(left) == 2, output
+    assert "gloo" not in "".join(left)
 
 
 def test_a_rank_that_fails_to_set_up_its_data_ends_the_one_that_waits_for_it():

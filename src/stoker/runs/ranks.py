@@ -45,6 +45,15 @@ def leaving_at_once_on_failure() -> Iterator[None]:
         raise
 
 
+def end_process_group() -> None:
+    """Lightning does this at exit for NCCL only. A thread of gloo's that still holds a tensor when
+    Python finalises aborts the process, and a finished run would then count as failed."""
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 def _leave(status: int) -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):

@@ -1,5 +1,6 @@
 """What every task gets: a run folder with its config, log and `result.json`."""
 
+import atexit
 import gc
 import os
 import traceback
@@ -72,6 +73,7 @@ def run_job(cfg: DictConfig) -> dict[str, Any]:
 
 def run_rank(cfg: DictConfig) -> dict[str, Any]:
     """Run the task as one rank of several."""
+    atexit.register(ranks.end_process_group)
     with ranks.leaving_at_once_on_failure():
         return run_here(cfg)
 
