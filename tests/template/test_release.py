@@ -131,7 +131,9 @@ def test_a_finished_run_keeps_its_scores_and_trains_further(project, name):
 @every_run
 @pytest.mark.slow
 def test_a_released_command_trains_the_same_weights(project, released_rounding, name):
-    stoker.run(*RECORD["runs"][name]["command"], "loader=single", "run_dir=again")
+    """A pretrained ViT now has a lower default rate, so it is given the one that it had."""
+    rate = ["optim.lr=0.001"] if name == "pretrained" else []
+    stoker.run(*RECORD["runs"][name]["command"], *rate, "loader=single", "run_dir=again")
     assert_same_run("again", f"runs/{name}/finished")
 
 
