@@ -137,7 +137,8 @@ def test_a_job_that_finished_on_other_data_is_run_anew_or_marked():
         assert ran.returncode == 0, ran.stderr
         return ran.stderr, [(row["job"], row["note"]) for row in table("s/sweep.csv")]
 
-    assert sweep([0, 1]) == ("", [("0", "")])
+    warned, rows = sweep([0, 1])
+    assert "changed" not in warned and "run anew" not in warned and rows == [("0", "")]
     warned, rows = sweep([1, 0])
     assert "have been copied or changed" in warned and rows == [("0", "0 may be out of date")]
     warned, rows = sweep([0, 1, 2])

@@ -13,7 +13,7 @@ from fixtures import exported, predict, script_answers, slow, weights, write
 from text_fixtures import as_csv, reviews, tiny_bert
 
 ROWS = reviews(200, longest=60)
-SCRATCH = ("model=text_scratch", "model.width=16", "optim.lr=0.03", "trainer.max_epochs=3")
+SCRATCH = ("model=text_scratch", "model.width=16", "optim.lr=0.03", "trainer.max_epochs=8")
 
 
 def tagged():
