@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -135,10 +136,11 @@ def test_a_job_that_finished_on_other_data_is_run_anew_or_marked():
         command = ("data=arrays", "data.root=a.npz", "trainer.max_epochs=1", "run_dir=s")
         ran = python(TRAIN_PY, "-m", *command)
         assert ran.returncode == 0, ran.stderr
-        return ran.stderr, [(row["job"], row["note"]) for row in table("s/sweep.csv")]
+        # These labels cannot be learnt, so the model may well predict one class.
+        warned = re.sub(r"warning: The model predicts '\d' for every .*\n", "", ran.stderr)
+        return warned, [(row["job"], row["note"]) for row in table("s/sweep.csv")]
 
-    warned, rows = sweep([0, 1])
-    assert "changed" not in warned and "run anew" not in warned and rows == [("0", "")]
+    assert sweep([0, 1]) == ("", [("0", "")])
     warned, rows = sweep([1, 0])
     assert "have been copied or changed" in warned and rows == [("0", "0 may be out of date")]
     warned, rows = sweep([0, 1, 2])
