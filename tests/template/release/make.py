@@ -33,6 +33,18 @@ RUNS = {
     "own_model": ("data=spectra data.root=data model=mine module=mine", "data/classes.npz"),
     "own_crop": (f"{SMALL} augment=corner sampler=backwards", "data/pets/test"),
 }
+TINY_TEXT = "data=text model=text_scratch model.width=4"
+# What the first release could not do, and data that later releases split or decode otherwise.
+LATER_RUNS = {
+    "visits": (
+        "data=image_list data.root=data/visits.csv data.image_size=16 model=cifar_resnet "
+        "model.width=2 data.val_share=0.3",
+        "data/visits.csv",
+    ),
+    "deep": (SMALL.replace("data/pets", "data/scans"), "data/scans"),
+    "deep_arrays": ("data=arrays data.root=data/scans.npz model.width=4", "data/scans.npz"),
+    "spaced_tags": (f"{TINY_TEXT} data.root=data/tagged.csv data.targets=tags", "data/tagged.csv"),
+}
 SWEEP = f"-m {SMALL} experiment=tiny optim.lr=0.1,0.2 run_dir=runs/sweep"
 
 
@@ -54,6 +66,26 @@ def write_data():
     config = ViTConfig(image_size=16, patch_size=8, num_hidden_layers=1, **sizes)
     ViTForImageClassification(config).save_pretrained("vit")
     ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained("vit")
+
+
+def write_later_data():
+    import numpy as np
+
+    from fixtures import write
+    from image_fixtures import write_image
+    from text_fixtures import as_csv, reviews
+
+    photos = sorted(Path("data/pets/train").glob("*/*"))
+    visits = [(p.relative_to("data"), p.parent.name, n % 5, n % 3) for n, p in enumerate(photos)]
+    write(Path("data/visits.csv"), as_csv(visits, ("path", "label", "patient_id", "fold")))
+    scans = np.random.default_rng(0).integers(0, 9000, (10, 16, 16), np.uint16).repeat(2, axis=0)
+    labels = np.arange(20) // 10
+    for number, (scan, label) in enumerate(zip(scans, labels, strict=True)):
+        write_image(Path(f"data/scans/{label}/{number}.png"), scan)
+    np.savez("data/scans.npz", x=scans[:, :4, :4], y=labels)
+    tags = ["red", "blue", "red blue"]
+    rows = [(text, tags[n % 3]) for n, (text, _) in enumerate(reviews(30, longest=5))]
+    write(Path("data/tagged.csv"), as_csv(rows))
 
 
 def train_py(command, status=0):
@@ -130,6 +162,9 @@ def make(commit, folder):
     record = names()
     shutil.copytree(HERE / "own", folder, dirs_exist_ok=True)
     write_data()
+    if commit != "1b46b99":
+        write_later_data()
+        RUNS.update(LATER_RUNS)
     record |= {"runs": make_runs(), "sweep": SWEEP.split()}
 
     for path in Path("runs").rglob("provenance.json"):
