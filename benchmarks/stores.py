@@ -1,9 +1,8 @@
-"""Measure the stores, a cache that holds only a part, slow storage, and a very large folder.
+"""Measure the stores, a cache that holds only a part, and slow storage.
 
     python benchmarks/stores.py table photos
     python benchmarks/stores.py lru   photos
     python benchmarks/stores.py slow  photos
-    python benchmarks/stores.py scale scratch    # Generates 1.43 million tiny files there.
 
 Rates are of normalised float batches of 32 at 224 pixels, with random resized crop and flip.
 """
@@ -13,11 +12,8 @@ import contextlib
 import functools
 import importlib.util
 import io
-import json
 import runpy
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -25,8 +21,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
-from PIL import Image
 
 import stoker
 from stoker.images.sources import Files
@@ -89,10 +83,10 @@ class Counted(Files):
 
     reads, delay = 0, 0.0
 
-    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
+    def read(self, *arguments: Any) -> np.ndarray:
         self.reads += 1
         time.sleep(self.delay)
-        return super().read(row, store_size, max_megapixels)
+        return super().read(*arguments)
 
 
 def counted(data: Any) -> Counted:
@@ -137,79 +131,9 @@ def slow(folder: Path) -> None:
         print(f"| {workers} | {count / (time.perf_counter() - started):,.0f} |")
 
 
-def scale(scratch: Path) -> None:
-    encoded = io.BytesIO()
-    Image.new("RGB", (8, 8), "teal").save(encoded, "BMP")
-    for each in (130, 1300):
-        for label in range(1000):
-            if not (folder := scratch / f"{each}" / f"n{label:08d}").exists():
-                folder.mkdir(parents=True)
-                for number in range(each):
-                    (folder / f"n{label:08d}_{number}.bmp").write_bytes(encoded.getvalue())
-    for each in (130, 1300):
-        with tempfile.TemporaryDirectory() as cache:
-            command = [sys.executable, __file__, "one", scratch / f"{each}", "--cache", cache]
-            cold, *runs = (json.loads(subprocess.check_output(command)) for _ in range(4))
-        warm = sorted(runs, key=lambda run: run["set_up"])[1]
-        workers = ", ".join(f"{used / 1e6:.0f}" for used in warm["worker"])
-        print(
-            f"| {1000 * each:,} | {warm['scan']:.1f} s | {cold['set_up'] - cold['scan']:.0f} s "
-            f"| {warm['set_up'] - warm['scan']:.1f} s | {warm['private'] / 1e6:,.0f} MB "
-            f"| {warm['index'] / 1000 / each:.0f} | {workers} MB |",
-            flush=True,
-        )
-
-
-def one(folder: Path, cache: str) -> None:
-    """Set up once, in a process of its own. Then three epochs, with a forked worker."""
-    from stoker.config.compose import compose
-    from stoker.runs.parts import build
-
-    cfg = compose(
-        [
-            *PLAIN,
-            *FOLDER,
-            f"data.root={folder}",
-            f"data.cache_dir={cache}",
-            "augment=cifar",
-            "data.image_size=8",
-            "loader.batch_size=1024",
-            "loader.engine=processes",
-            "loader.num_workers=1",
-        ]
-    )
-    data, figures = build(cfg, "data", loader=build(cfg, "loader")), {}
-    reader, process = data.reader, psutil.Process()
-
-    def timed_reader(locations: Any) -> Any:
-        found = reader(locations)
-        figures["scan"] = time.perf_counter() - started
-        return found
-
-    data.reader, started, before = timed_reader, time.perf_counter(), process.memory_full_info().uss
-    with contextlib.redirect_stdout(io.StringIO()):
-        data.setup()
-    figures |= {
-        "set_up": time.perf_counter() - started,
-        "private": process.memory_full_info().uss - before,
-    }
-    split = data.splits["train"]
-    parts = [vars(split), vars(split.pixels.source), vars(split.pixels.entry)]
-    held = (value for part in parts for name, value in part.items() if name != "values")
-    figures["index"] = sum(memoryview(v).nbytes for v in held if isinstance(v, bytes | np.ndarray))
-    figures["worker"] = []
-    for _ in range(3):
-        sum(1 for _ in data.train_dataloader())
-        maps = max(process.children(), key=lambda child: child.memory_info().rss).memory_maps()
-        figures["worker"].append(sum(m.private_dirty for m in maps if not m.path.startswith("/")))
-    data.close()
-    print(json.dumps(figures))
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["table", "lru", "slow", "scale", "one"])
+    parser.add_argument("what", choices=["table", "lru", "slow"])
     parser.add_argument("folder", type=lambda text: Path(text).resolve())
-    parser.add_argument("--cache", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    globals()[arguments.what](arguments.folder, *filter(None, [arguments.cache]))
+    globals()[arguments.what](arguments.folder)

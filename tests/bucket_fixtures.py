@@ -8,6 +8,7 @@ import time
 import uuid
 from collections import Counter
 from contextlib import contextmanager
+from urllib.parse import parse_qs
 
 import pytest
 
@@ -44,6 +45,7 @@ class Server:
         self.delay = self.active = self.most_at_once = 0
         self.drops = lambda key: False  # Whether to hang up halfway through this object.
         self.hides = lambda key: False  # Whether to list it, and then not have it.
+        self.refuses = lambda key: None  # A status and a code, for a key or a listing's prefix.
 
     def upload(self, folder):
         """A new bucket that holds the folder. Returns the folder's URL."""
@@ -63,6 +65,10 @@ class Server:
 
     def answer(self, environ, start_response):
         key = environ["PATH_INFO"].lstrip("/").partition("/")[2]
+        if refusal := self.refuses(key or parse_qs(environ["QUERY_STRING"]).get("prefix", [""])[0]):
+            start_response(f"{refusal[0]} Refused", [("Content-Type", "application/xml")])
+            body = f"<Error><Code>{refusal[1]}</Code><Message>No.</Message></Error>"
+            return [] if environ["REQUEST_METHOD"] == "HEAD" else [body.encode()]
         if environ["REQUEST_METHOD"] != "GET" or not key:
             query = environ["QUERY_STRING"]
             self.pages += "list-type" in query and "max-keys" not in query

@@ -42,6 +42,12 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def no_change_times(monkeypatch):
+    """As on Windows, where only a file's size and its time of modification show an overwrite."""
+    monkeypatch.setattr("stoker.loading.stamps._last_change", lambda stat: 0)
+
+
+@pytest.fixture
 def closed_port():
     """A port of this machine that is held, and on which nothing listens."""
     with socket.socket() as held:

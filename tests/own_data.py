@@ -100,3 +100,17 @@ class Classes(torch.utils.data.Dataset):
 
     def __getitem__(self, item):
         return torch.tensor([item / 100]), self.targets[item]
+
+
+class Patients(Planted):
+    def __getitem__(self, item):
+        image, label = super().__getitem__(item)
+        return {"image": image, "age": torch.tensor([9.0 * label]), "label": label}
+
+
+class ByAge(torch.nn.Linear):
+    def __init__(self, num_classes, **sizes):
+        super().__init__(1, num_classes)
+
+    def forward(self, image, age=None):
+        return super().forward(torch.zeros(len(image), 1) if age is None else age - 4)

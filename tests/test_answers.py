@@ -106,6 +106,7 @@ def test_a_search_tries_nothing_twice_and_does_not_search_seeds():
     trials = searched("s", "x=range(0,3)", "k=a,b", "seed=0,1")
     assert len({(trial["x"], trial["k"]) for trial in trials}) == 6
     assert [trial["seed"] for trial in trials] == ["0", "1"] * 6
+    assert {trial["x"] for trial in searched("f", "x=range(0.5,3.5)")} == {"0.5", "1.5", "2.5"}
     with pytest.raises(UserError, match="needs a range"):
         searched("t", "seed=0,1")
 

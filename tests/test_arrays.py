@@ -127,7 +127,7 @@ def test_classes_values_and_images_all_train(tmp_path):
 
     assert score("val_accuracy", x=X, y=Y) >= 0.9
     assert score("val_mae", "module=regressor", x=X, y=2 * X[:, :2]) < 0.6
-    grey = np.broadcast_to(Y[:, None, None] * 200, (200, 8, 8)).astype(np.uint8)
+    grey = (Y[:, None, None] * 200 + np.random.default_rng(0).random((200, 8, 8)) * 9).astype("u1")
     assert score("val_accuracy", "trainer.max_epochs=3", x=grey, y=Y) == 1
 
 

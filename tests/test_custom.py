@@ -8,7 +8,7 @@ import torch
 import stoker
 from stoker import UserError
 
-from fixtures import PLANTED, slow
+from fixtures import PLANTED, slow, table
 from own_data import Points
 
 POINTS = ("data=custom", "data.train._target_=own_data.Points", "loader.batch_size=8")
@@ -142,3 +142,31 @@ def test_a_dataset_from_a_notebook_cell_gets_threads_or_the_reason_why_not(
 def test_a_label_that_is_no_class_number_is_named(label, message):
     with pytest.raises(UserError, match=message):
         stoker.run(*PLANTED, "loader=single", f"+data.train.label={label}")
+
+
+def test_a_network_is_given_the_further_tensors_that_it_names_and_the_rest_are_said(capsys):
+    command = (*PLANTED, "data.train._target_=own_data.Patients", "loader=single", "optim.lr=0.3")
+    result = stoker.run(*command, "model._target_=own_data.ByAge", "trainer.max_epochs=1")
+    assert result["metrics"]["val_accuracy"] == 1 and "not given" not in capsys.readouterr().out
+    stoker.run(*command, "model.width=4", "trainer.max_epochs=1")
+    assert "the network is not given `age`" in capsys.readouterr().out
+
+
+def test_a_hold_out_that_shares_random_transforms_is_warned_of(custom, capsys):
+    custom("data.train._target_=own_data.Planted", "loader=single")
+    assert not capsys.readouterr().err
+    custom("loader=single")
+    assert "scored with training's random transforms" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_run_predicts_on_its_own_test_dataset_or_on_one_that_is_named():
+    def predicted(*keys):
+        allowed = "allow_targets=[own_data.Points,own_data.Classes]"
+        result = stoker.run("task=predict", "checkpoint=r", allowed, "loader=single", *keys)
+        return len(table(result["predictions"]))
+
+    test = "data.test={_target_:own_data.Points,count:7}"
+    stoker.run(*POINTS, test, "loader=single", "trainer.max_epochs=1", "run_dir=r")
+    assert predicted() == 7
+    assert predicted("+data.test._target_=own_data.Points", "+data.test.count=11") == 11

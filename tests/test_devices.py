@@ -67,7 +67,25 @@ def test_a_task_of_one_process_takes_the_named_gpu_if_torch_can_use_it(monkeypat
         devices.first_device("auto", [4])
 
 
-@pytest.mark.filterwarnings("ignore:.*device_type of 'cuda'", "ignore:CUDA is not available")
+no_gpu_needed = pytest.mark.filterwarnings(
+    "ignore:.*device_type of 'cuda'", "ignore:CUDA is not available"
+)
+
+
+@no_gpu_needed
+@pytest.mark.parametrize("choices", [("tf32", "ieee"), ("ieee", "ieee"), ("tf32", "tf32")])
+def test_scoring_works_with_the_new_precision_flags_and_restores_them(choices):
+    conv, rnn = torch.backends.cudnn.conv, torch.backends.cudnn.rnn
+    conv.fp32_precision, rnn.fp32_precision = choices
+    try:
+        with full_precision(torch.device("cuda")):
+            assert conv.fp32_precision == rnn.fp32_precision == "ieee"
+        assert (conv.fp32_precision, rnn.fp32_precision) == choices
+    finally:
+        torch.backends.cudnn.allow_tf32 = True
+
+
+@no_gpu_needed
 def test_tf32_is_off_for_scores_and_on_again_for_training():
     assert torch.backends.cudnn.allow_tf32
     with full_precision(torch.device("cuda")):

@@ -162,6 +162,8 @@ def test_a_run_that_waits_says_what_to_try():
     assert result["verdict"] == verdict(result, False)
     result["speed"] |= {"wait_share": 0.5, "training_s": 100, "first_batch_s": 1}
     assert "held training back. Try loader.num_workers=2" in verdict(result, False)
+    result["speed"] |= {"training_s": 0.5, "first_batch_s": 0.01}
+    assert "too short to matter" in verdict(result, False)
     result["speed"] |= {"wait_share": 0.01, "gpu_utilization": 0.4}
     assert "only 40% busy" in verdict(result, False)
     result["speed"]["gpu_utilization"] = 0.9

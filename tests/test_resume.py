@@ -63,7 +63,7 @@ def test_auto_starts_and_then_continues_and_a_named_run_never_starts():
     [
         ("loader.batch_size=4", "batch size changed from 8 to 4"),
         ("data.classes=[a,b]", "classes changed"),
-        ("data.val_share=0.5", "number of training samples changed"),
+        ("data.val_share=0.5", "hold-out changed from a share of 0.1 to a share of 0.5"),
         ("optim.lr=1", r"optim\.lr from 0\.001 to 1"),
     ],
 )

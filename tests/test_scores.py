@@ -7,12 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics as sk
+from torchmetrics import AUROC
 
 import stoker
 from stoker import UserError
 from stoker.training.scores import make_scores
 
-from fixtures import CPU, TRAIN_PY, needs_gloo, points, python, result_of, slow
+from fixtures import CPU, TRAIN_PY, needs_gloo, points, python, result_of, slow, table
 
 ALL = "metrics=[auc,f1,kappa]"
 
@@ -132,3 +133,42 @@ def test_a_loss_of_ones_own_serves_training_and_validation():
     assert metrics["train_loss"] < 0.29  # Smoothed cross-entropy cannot be.
     with pytest.raises(UserError, match="only the default loss"):
         stoker.run(*command, loss, "module.class_weighting=1")
+
+
+def test_a_class_that_a_split_lacks_has_no_part_in_its_auc():
+    scores = make_scores("classes", 3, [], {"auc": AUROC("multiclass", num_classes=3)})
+    logits = np.float32([[2, 0, 0], [0, 2, 0]] * 3)
+    assert scored("classes", logits, np.arange(6) % 2, scores=scores)[1]["auc"] == 1
+    assert np.isnan(scored("classes", logits, np.zeros(6, int), scores=scores)[1]["auc"])
+
+
+def test_a_value_that_does_not_vary_has_no_part_in_the_correlations():
+    values = np.arange(12, dtype=np.float32).reshape(6, 2)
+    assert scored("values", values, values * [1, 0])[1]["pearson"] == pytest.approx(1)
+    assert np.isnan(scored("values", values, values * 0)[1]["spearman"])
+
+
+def test_a_score_that_does_not_exist_is_no_number_and_picks_no_epoch(capsys):
+    x = np.arange(24, dtype=np.float32)[:, None] / 24
+    np.savez("a.npz", x_train=x[:20], y_train=np.arange(20) % 2, x_val=x[20:], y_val=[1] * 4)
+    command = ("data=arrays", "data.root=a.npz", "model.width=4", "trainer.max_epochs=3")
+    watching = ("metrics=auc", "monitor.metric=val_auc", "callbacks=early_stopping")
+    result = stoker.run(*command, *watching, "callbacks.early_stopping.patience=1", "run_dir=r")
+    assert (
+        result["metrics"]["val_auc"] is result["best_epoch"] is result["monitor"]["value"] is None
+    )
+    assert [row["val_auc"] for row in table("r/metrics.csv") if row["val_loss"]] == [""] * 3
+    said = capsys.readouterr().out
+    assert "val_auc n/a" in said and "as val_auc does not exist for these samples" in said
+
+
+def test_kappa_asks_for_the_order_of_grades_that_are_words():
+    command, truth = points()
+    words = np.array(["low", "medium", "high"])
+    arrays = {k: words[own] if k[0] == "y" else own for k, own in np.load("points.npz").items()}
+    np.savez("points.npz", **arrays)
+    command += (ALL, "trainer.max_epochs=1", "optim.lr=0.01")
+    with pytest.raises(UserError, match=r"(?s)by name: high, low, medium.*data\.classes="):
+        stoker.run(*command)
+    result = stoker.run(*command, "data.classes=[low,medium,high]", "run_dir=run")
+    assert_like_sklearn(result["metrics"], truth)

@@ -116,6 +116,16 @@ def test_a_plain_trainer_gets_each_epoch_and_resumes_at_the_step(step):
     assert fit(f"step={step}.ckpt") == whole[step:]
 
 
+def test_a_plain_trainer_predicts_every_sample():
+    class Echo(pl.LightningModule):
+        def predict_step(self, batch):
+            return batch[0][:, 0]
+
+    trainer = pl.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    predicted = trainer.predict(Echo(), points(20, batch_size=8, shuffle=False))
+    assert torch.cat(predicted).tolist() == [*range(20)]
+
+
 @needs_gloo
 @pytest.mark.slow
 def test_under_torchrun_the_ranks_share_each_step():

@@ -1,9 +1,7 @@
 import json
 import os
-import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 from PIL import Image
 
@@ -127,25 +125,6 @@ def test_the_table_works_with_other_launchers(launcher):
     rows = {row["loader.num_workers"]: row for row in table("扫 1/sweep.csv")}
     assert rows["0"]["resolved_to"] == "no workers" and "x 1, 2 ahead" in rows["1"]["resolved_to"]
     assert json.loads(Path("扫 1/1/result.json").read_bytes())["status"] == "finished"
-
-
-@pytest.mark.slow
-def test_a_job_that_finished_on_other_data_is_run_anew_or_marked():
-    def sweep(labels):
-        np.savez("a.npz", x=np.arange(30.0)[:, None], y=np.resize(labels, 30))
-        command = ("data=arrays", "data.root=a.npz", "trainer.max_epochs=1", "run_dir=s")
-        ran = python(TRAIN_PY, "-m", *command)
-        assert ran.returncode == 0, ran.stderr
-        # These labels cannot be learnt, so the model may well predict one class.
-        warned = re.sub(r"warning: The model predicts '\d' for every .*\n", "", ran.stderr)
-        return warned, [(row["job"], row["note"]) for row in table("s/sweep.csv")]
-
-    assert sweep([0, 1]) == ("", [("0", "")])
-    warned, rows = sweep([1, 0])
-    assert "have been copied or changed" in warned and rows == [("0", "0 may be out of date")]
-    warned, rows = sweep([0, 1, 2])
-    assert "run anew" in warned and rows == [("1", "")]
-    assert [len(result_of(f"s/{job}")["data"]["classes"]) for job in "01"] == [2, 3]
 
 
 def test_a_perfect_score_on_a_few_samples_is_not_taken_for_certain():

@@ -8,6 +8,7 @@ from PIL import Image
 
 import stoker
 from stoker import UserError
+from stoker.tasks.lr_find import lowest_loss
 
 from fixtures import (
     CPU,
@@ -98,7 +99,7 @@ def test_the_regressor_reads_whole_numbers_as_values_and_never_as_class_numbers(
 
 
 def test_a_model_that_predicts_one_class_is_warned_of(capsys):
-    np.savez("a.npz", x=np.zeros((40, 2), np.float32), y=np.arange(40) % 2)
+    np.savez("a.npz", x=np.arange(80, dtype=np.float32).reshape(40, 2) * 1e-9, y=np.arange(40) % 2)
     stoker.run("data=arrays", "data.root=a.npz", "model.width=4", "trainer.max_epochs=1")
     assert "for every val sample" in capsys.readouterr().err
 
@@ -112,6 +113,14 @@ def test_the_suggested_rate_trains_well():
     assert 1e-3 <= found["suggestion"] <= 0.3 and min(losses) < 0.7 * losses[0]
     trained = stoker.run(*command, f"optim.lr={found['suggestion']}")
     assert trained["metrics"]["test_accuracy"] > 0.85
+
+
+def test_a_rate_is_suggested_only_where_the_loss_fell_by_more_than_luck():
+    noises = np.random.default_rng(0).normal(0.7, 0.1, (50, 100))
+    assert not any(lowest_loss(noise)[2] for noise in noises)
+    dip = 0.4 * np.exp(-(((np.arange(100) - 70) / 10) ** 2))
+    found = [lowest_loss(noise - dip) for noise in noises]
+    assert all(has_fallen and abs(step - 70) < 10 for _, step, has_fallen in found)
 
 
 @pytest.mark.parametrize(("kind", "own"), [("values", "seed=0"), ("classes", "callbacks=ema")])

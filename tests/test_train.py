@@ -4,13 +4,14 @@ import multiprocessing
 import threading
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 import stoker
 from stoker import UserError
 
-from fixtures import PLANTED, checkpoint, logged
+from fixtures import PLANTED, checkpoint, logged, table
 
 
 def train(*overrides):
@@ -106,3 +107,18 @@ def test_an_epoch_that_is_not_validated_shows_no_validation_score(capsys):
         (True, True),
         (True, False),
     ]
+
+
+def test_a_smoke_run_scores_a_drawn_part_and_says_that_it_measures_nothing(capsys):
+    x = np.random.default_rng(0).normal(size=(400, 2)).astype(np.float32)
+    np.savez(
+        "a.npz",
+        x_train=x[:40],
+        y_train=np.arange(40) % 2,
+        x_val=x[40:],
+        y_val=np.arange(360) // 180,
+    )
+    command = ("data=arrays", "data.root=a.npz", "model.width=4", "loader.batch_size=8")
+    stoker.run(*command, "experiment=smoke", "run_dir=r")
+    assert "so they do not measure the model" in capsys.readouterr().out
+    assert all(int(row["val_count"]) for row in table("r/classes.csv"))

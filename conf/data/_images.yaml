@@ -7,6 +7,7 @@ image_dir: null # Where the listed paths start. Looked for beside the list.
 image_size: 224
 store_size: auto # The shorter side that photos are reduced to: 8/7 of image_size. null keeps them whole.
 store_format: raw # Or jpeg, for a cache a ninth of the size. It changes pixels a little.
+pixel_range: auto # [black, white] for images of more than 8 bits. auto takes training's extremes.
 max_megapixels: 120
 cache: auto # Or memory, disk, device or none.
 cache_dir: null # $STOKER_CACHE, or the user's cache folder.

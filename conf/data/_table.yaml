@@ -3,9 +3,9 @@
 label_column: null # A name, a number from 0, or a list of them.
 id_column: null # What names a sample in predictions.
 split_column: null # false passes over one that would be found.
-group_column: null # What must not cross a split, such as a patient.
+group_column: null # What must not cross a split, such as a patient. false passes over one.
+fold_column: null # The table's own folds. false passes over one that would be found.
 tag_separator: null # Divides a label into tags.
-ignore_labels: null # A list of labels whose samples are left out.
 header: null # true or false.
 delimiter: null # tab, comma, semicolon, pipe, space, or the mark itself.
 quote: null # double, single or none.

@@ -1,9 +1,10 @@
 """The command line: arguments -> config -> task, and each expected error as one message."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ from stoker.config.overrides import as_typed, first_job, quote_override
 from stoker.console import COMMAND, as_command, log, log_to_console
 from stoker.errors import UserError
 from stoker.loading.main_guard import exit_if_unguarded
+from stoker.paths import write_text
 from stoker.runs.folder import claimed, refuse_if_taken_from_sweep
 from stoker.runs.resume import with_overrides_noted, with_saved_overrides
 from stoker.runs.run import exit_status, import_libraries, run_task
+from stoker.secrets import hidden
 
 _SWEEP_FLAGS = {"-m", "--multirun"}
 
@@ -52,7 +55,9 @@ def _single(arguments: list[str], conf: Path) -> int:
     typed = _overrides(arguments)
     overrides, configs = with_saved_overrides(typed), list[DictConfig]()
     flags = [item for item in arguments if item not in typed]
-    _hydra(configs.append, [*overrides, *flags], conf)
+    with redirect_stdout(io.StringIO()) as printed:
+        _hydra(configs.append, [*overrides, *flags], conf)
+    print(hidden(printed.getvalue()), end="")
     if not configs:  # Hydra has printed the config, or the like.
         return 0
     import_libraries()
@@ -80,8 +85,15 @@ def _run_sweep(folder: Path, first: DictConfig, arguments: list[str], conf: Path
     if sweeper == "search" and not is_local:
         raise UserError("sweep=search runs its trials here, in turn. Leave out hydra/launcher.")
 
+    if not is_local and (secret := next((own for own in typed if hidden(own) != own), None)):
+        raise UserError(
+            f"{secret} holds a secret, and a launcher stores its jobs' commands. Put it in an "
+            "environment variable, and write ${oc.env:NAME} in its place."
+        )
+
     def add(cfg: DictConfig) -> float | None:
         state = HydraConfig.get()
+        _hide_secrets_in(folder / "multirun.yaml")
         own: Any = OmegaConf.to_container(state.overrides.task)
         # Any sweeper but the grid may go by what each job returns, so none of its jobs can wait.
         run_now = not is_local or sweeper != "basic"
@@ -102,10 +114,18 @@ def _run_sweep(folder: Path, first: DictConfig, arguments: list[str], conf: Path
                 _hydra(add, ["-m", *_among_overrides(place, arguments)], conf)
                 sweep.run_waiting()
     finally:
+        _hide_secrets_in(folder / "multirun.yaml")
         if jobs := sweep.jobs():
             report_sweep(jobs, folder, [*map(as_typed, typed)], is_search=sweeper == "search")
     # To find settings that fail is part of a search.
     return int(not (any if sweeper == "search" else all)(job.finished for job in jobs))
+
+
+def _hide_secrets_in(path: Path) -> None:
+    """Hydra writes this file itself."""
+    with suppress(FileNotFoundError):
+        if (text := path.read_text("utf-8")) != (clean := hidden(text)):
+            write_text(path, clean)
 
 
 def _hydra(job: Callable[[DictConfig], Any], arguments: list[str], conf: Path) -> None:

@@ -14,7 +14,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from stoker.secrets import hidden
+
 log = logging.getLogger(__package__)
+_HAS_QUOTES = re.compile(r"""(?=.*')[^"$`\\!]*""")  # And nothing that acts within double ones.
 COMMAND = "STOKER_COMMAND"  # Tells a child process how the user starts this program.
 
 
@@ -37,33 +40,44 @@ def size(count: float) -> str:
     return f"{count:.3g} TB"
 
 
+def figure(score: float | None) -> str:
+    """A score of any size with enough digits. One that does not exist is no number."""
+    if score is None or score != score:
+        return "n/a"
+    if abs(score) >= 1000:
+        return f"{score:.7g}"
+    return f"{score:.4f}" if abs(score) >= 0.01 or not score else f"{score:.4g}"
+
+
 def as_command(words: Iterable[str]) -> str:
     """Words as this OS's shell wants them, so that each stays one word and none is run."""
     if os.name != "nt":
-        return shlex.join(words)
+        return " ".join(f'"{w}"' if _HAS_QUOTES.fullmatch(w) else shlex.quote(w) for w in words)
     return " ".join(w if re.fullmatch(r"[\w=.:/\\+-]+", w) else f'"{w}"' for w in words)
 
 
 def own_command(arguments: Iterable[str]) -> str:
     """The command that runs this program with these arguments."""
-    return f"{os.environ.get(COMMAND, 'python train.py')} {as_command(arguments)}".strip()
+    words = as_command(map(hidden, arguments))
+    return f"{os.environ.get(COMMAND, 'python train.py')} {words}".strip()
 
 
 def progress_bar(label: str, total: int | None, **options: Any) -> tqdm:
     """A bar with the time left. It shows on terminals and in notebooks, and stays out of pipes."""
-    hidden = False if "ipykernel" in sys.modules else None
-    hidden = hidden if is_first_rank() else True
-    return tqdm(desc=label, total=total, disable=hidden, leave=False, dynamic_ncols=True, **options)
+    is_off = False if "ipykernel" in sys.modules else None
+    is_off = is_off if is_first_rank() else True
+    return tqdm(desc=label, total=total, disable=is_off, leave=False, dynamic_ncols=True, **options)
 
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.ERROR and not is_first_rank():
             return
+        text = hidden(record.getMessage())
         if record.levelno >= logging.WARNING:
-            tqdm.write(f"{record.levelname.lower()}: {record.getMessage()}", file=sys.stderr)
+            tqdm.write(f"{record.levelname.lower()}: {text}", file=sys.stderr)
         else:
-            tqdm.write(record.getMessage(), file=sys.stdout)
+            tqdm.write(text, file=sys.stdout)
             sys.stdout.flush()
 
 
@@ -98,6 +112,9 @@ class _File(logging.FileHandler):
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):
             super().emit(record)
+
+    def format(self, record: logging.LogRecord) -> str:
+        return hidden(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):

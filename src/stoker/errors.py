@@ -1,13 +1,37 @@
 """The errors that a user can fix without reading a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
+from stoker.console import as_command
+from stoker.secrets import hidden
+
 
 class UserError(Exception):
     """A mistake in the config or data. The message names the thing, the cause and the fix."""
+
+    def __str__(self) -> str:
+        return hidden(super().__str__())
+
+
+class Ambiguous(UserError):
+    """The data can be read in several ways. `readings` has the overrides that choose each."""
+
+    def __init__(self, found: str, readings: dict[str, list[str]] | None = None) -> None:
+        self.found, self.readings = found, readings or {}
+        super().__init__(self._with_lines(lambda keys: f"pass {as_command(keys)}"))
+
+    def with_commands(self, command: Callable[[list[str]], str]) -> UserError:
+        """The same error, with a whole command below each reading."""
+        return UserError(
+            self._with_lines(lambda keys: f"pass {as_command(keys)}\n  {command(keys)}")
+        )
+
+    def _with_lines(self, advice: Callable[[list[str]], str]) -> str:
+        lines = (f"{reading}, {advice(keys)}" for reading, keys in self.readings.items())
+        return "\n".join([self.found, *lines])
 
 
 class SampleError(UserError):

@@ -16,14 +16,17 @@ def run_role(file: str, role: str) -> int:
     from stoker.config.plain import from_plain
     from stoker.runs.job_processes import wait_for_job
     from stoker.runs.run import exit_status, import_libraries, run_job, run_rank
-    from stoker.runs.sweep import describe_data, warm_up
+    from stoker.runs.sweep import warm_up
+    from stoker.runs.sweep_state import describe_data
+    from stoker.secrets import kept_from_libraries
 
     if role == "wait":
         file, role = wait_for_job(Path(file))
     import_libraries()
-    cfg = from_plain(json.loads(Path(file).read_bytes())["config"])
+    config = json.loads(Path(file).read_bytes())["config"]
     roles = {"job": run_job, "rank": run_rank, "warm": warm_up, "describe": describe_data}
-    return exit_status(lambda: roles[role](cfg), quiet=role == "rank")
+    with kept_from_libraries(config):
+        return exit_status(lambda: roles[role](from_plain(config)), quiet=role == "rank")
 
 
 if __name__ == "__main__":

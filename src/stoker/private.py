@@ -89,3 +89,9 @@ def stored_logger_step(checkpoint: dict[str, Any]) -> int:
 def expect_unused_parameters(strategy: Any) -> None:
     """Tell DDP that a backward pass may reach only some of the weights."""
     getattr(strategy, "_ddp_kwargs", {}).setdefault("find_unused_parameters", True)
+
+
+def lists_folder_by_folder(filesystem: Any) -> bool:
+    """Whether an fsspec file system has no way of its own to list a whole tree."""
+    name = "_find" if filesystem.async_impl else "find"
+    return getattr(type(filesystem), name).__module__ in ("fsspec.spec", "fsspec.asyn")

@@ -18,6 +18,7 @@ from stoker.training.class_counts import with_batch_counted
 from stoker.training.finetune import start_at_shares
 from stoker.training.precision import full_precision
 from stoker.training.scores import Scores, make_scores
+from stoker.training.values import Scale, loss_without_gaps, with_all_digits
 
 LOSSES = {"classes": nn.CrossEntropyLoss, "tags": nn.BCEWithLogitsLoss, "values": nn.MSELoss}
 
@@ -33,8 +34,6 @@ class Classifier(LightningModule):
     lr: float | None = None  # Lightning's LearningRateFinder notes its choice here.
     loss_weights: torch.Tensor | None
     logit_shift: torch.Tensor
-    value_mean: torch.Tensor
-    value_std: torch.Tensor
 
     def __init__(
         self,
@@ -59,8 +58,8 @@ class Classifier(LightningModule):
         self.has_default_loss = loss is None and target_kind == "classes"
         if tag_shares:
             start_at_shares(network, tag_shares)
-        self.register_buffer("value_mean", torch.tensor(value_mean or [0.0]), persistent=False)
-        self.register_buffer("value_std", torch.tensor(value_std or [1.0]), persistent=False)
+        self.scale = Scale(value_mean or [0.0], value_std or [1.0])
+        self.value_mean, self.value_std = self.scale.mean, self.scale.std
 
         # Two ways to make up for classes of unequal size. See docs/longtail.md.
         asked = {"class_weighting": class_weighting, "logit_adjustment": logit_adjustment}
@@ -95,17 +94,14 @@ class Classifier(LightningModule):
     def forward(self, batch: Any) -> torch.Tensor:
         """Logits, or values in their own units. The network itself gives standardised ones."""
         outputs = outputs_of(self.network, batch)
-        if self.target_kind == "values":
-            return outputs * self.value_std + self.value_mean
-        return outputs
+        return self.scale.restored(outputs) if self.target_kind == "values" else outputs
 
     def compute_loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """`module.loss`. After MixUp or CutMix, `labels` has a probability for each class."""
-        if self.target_kind == "values":
-            outputs, labels = (
-                (own - self.value_mean) / self.value_std for own in (outputs, labels)
-            )
-        return self.loss(outputs, labels)
+        """`module.loss`. Values are standardised for it, and their gaps are masked."""
+        if self.target_kind != "values":
+            return self.loss(outputs, labels)
+        outputs, labels = (self.scale.standardised(own).float() for own in (outputs, labels))
+        return loss_without_gaps(self.loss, outputs, labels)
 
     def training_loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """The default for classes is smoothed and corrected here, and plain in `val_loss`."""
@@ -113,13 +109,23 @@ class Classifier(LightningModule):
             return self.compute_loss(logits, labels)
         # The shift explains how common each class is, so the network learns only what is left.
         logits = logits + self.logit_shift
-        return cross_entropy(
+        loss = cross_entropy(
             logits, labels, self.loss_weights, label_smoothing=self.label_smoothing
         )
+        if self.loss_weights is not None and labels.ndim > 1:  # Only for class numbers does torch
+            return loss / (labels * self.loss_weights).sum(dim=1).mean()  # divide by the weights.
+        return loss
 
     def training_step(self, batch: Any) -> torch.Tensor:
         outputs, labels = self(batch), self._labels(batch)
-        loss = self.training_loss(outputs, labels)
+        if isinstance(batch, dict) and "other_label" in batch and self.target_kind == "classes":
+            # After MixUp or CutMix, the losses of both labels are blended, so that any loss works.
+            own, other = (
+                self.training_loss(outputs, batch[k]) for k in ("own_label", "other_label")
+            )
+            loss = own + batch["other_share"][0] * (other - own)
+        else:
+            loss = self.training_loss(outputs, labels)
 
         means = {"train_loss": self.train_loss}
         self.train_loss.update(loss.detach().expand(len(labels)))  # Once for each sample.
@@ -136,7 +142,7 @@ class Classifier(LightningModule):
         # In full precision, a score depends neither on the batches nor on the kind of device.
         with full_precision(self.device):
             outputs, labels = self(batch), self._labels(batch)
-            loss = self.compute_loss(outputs.float(), labels)
+            loss = self.compute_loss(with_all_digits(outputs), labels)
         truth = class_numbers(labels) if self.target_kind == "classes" else labels
         self.class_scores.update(outputs, truth, loss)
         return outputs
@@ -178,7 +184,8 @@ class Classifier(LightningModule):
     def _labels(self, batch: Any) -> torch.Tensor:
         labels = targets_of(batch)
         if self.target_kind != "classes":
-            return labels.float().reshape(len(labels), -1)
+            labels = with_all_digits(labels) if self.target_kind == "values" else labels.float()
+            return labels.reshape(len(labels), -1)
         # To look waits for a GPU, so there a Dataset's own labels are checked in one epoch only.
         if not isinstance(batch, Batch) and (self.device.type == "cpu" or not self.current_epoch):
             check_labels(labels, len(self.drawn))

@@ -11,6 +11,7 @@ from torchmetrics import MeanAbsoluteError
 
 from stoker import outputs_of, targets_of
 from stoker.training.precision import full_precision
+from stoker.training.values import loss_without_gaps
 
 
 class Regressor(LightningModule):
@@ -34,7 +35,7 @@ class Regressor(LightningModule):
 
     def training_step(self, batch: Any) -> torch.Tensor:
         outputs, targets = self._outputs_and_targets(batch)
-        loss = self.loss(outputs, targets)
+        loss = loss_without_gaps(self.loss, outputs, targets)
         self.log(
             "train_loss",
             loss,
@@ -47,12 +48,12 @@ class Regressor(LightningModule):
 
     def validation_step(self, batch: Any) -> torch.Tensor:
         outputs, targets = self._outputs_and_targets(batch)
-        self.val_mae.update(outputs, targets)
+        self.val_mae.update(outputs[~targets.isnan()], targets[~targets.isnan()])
         return outputs
 
     def test_step(self, batch: Any) -> torch.Tensor:
         outputs, targets = self._outputs_and_targets(batch)
-        self.test_mae.update(outputs, targets)
+        self.test_mae.update(outputs[~targets.isnan()], targets[~targets.isnan()])
         return outputs
 
     def predict_step(self, batch: Any) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Images that tests generate, and ways to look at what was loaded from them."""
 
 import os
+from zlib import crc32
 
 import numpy as np
 import pytest
@@ -27,12 +28,12 @@ def write_image(path, pixels=None, **options):
 
 def write_tree(root, *paths):
     for path in paths:
-        write_image(root / path)
+        write_image(root / path, smooth(20, 24, seed=crc32(f"{root.name}/{path}".encode())))
     return root
 
 
-def write_dataset(root, counts=(("train", 12), ("test", 3))):
-    rng = np.random.default_rng(0)
+def write_dataset(root, counts=(("train", 12), ("test", 3)), seed=0):
+    rng = np.random.default_rng(seed)
     for split, count in counts:
         for name, colour in COLOURS.items():
             for number in range(count):

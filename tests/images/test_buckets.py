@@ -92,6 +92,19 @@ def test_wrong_credentials_are_named_and_never_shown(s3, pets, monkeypatch, caps
     assert secret not in said and s3.secret not in said
 
 
+def test_an_expired_token_stops_the_run_although_there_is_an_earlier_copy(s3, load, pets):
+    load(url := s3.upload(pets))
+    s3.refuses = lambda key: (400, "ExpiredToken")
+    with pytest.raises(UserError, match="Check the credentials"):
+        load(url)
+
+
+def test_credentials_that_reach_only_one_folder_are_enough(s3, load, pets):
+    url = s3.upload(pets)
+    s3.refuses = lambda key: None if key.startswith("pets/") else (403, "AccessDenied")
+    assert_loads_like(load(url), load(pets))
+
+
 def text_of(path):
     return path.read_bytes().decode("latin-1") if path.is_file() else ""
 

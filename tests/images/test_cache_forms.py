@@ -182,8 +182,7 @@ def test_an_interrupted_build_goes_on_from_where_it_stopped(load, interrupted, f
 
 
 @pytest.mark.parametrize("change", ["short", "lost", "swapped"])
-def test_a_draft_that_no_longer_holds_is_not_built_on(load, interrupted, change, monkeypatch):
-    monkeypatch.setattr(Files, "change_times", lambda self: "")  # As on Windows.
+def test_a_draft_that_no_longer_holds_is_not_built_on(load, interrupted, change, no_change_times):
     root, draft, rows = interrupted()
     if change == "short":
         (draft / "values.bin").write_bytes(b"odd")

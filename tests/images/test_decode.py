@@ -210,7 +210,7 @@ def test_the_quick_way_for_jpegs_gives_pillows_pixels(
     Image.fromarray(noise(*shape)).convert(mode).save(
         file, "JPEG", exif=exif or b"", subsampling=subsampling, progressive=progressive
     )
-    by_pillow = decoding._pixels(Image.open(file), store_size, 120)
+    by_pillow = decoding._pixels(Image.open(file), store_size, decoding.AS_VIEWED)
     assert np.array_equal(decoding._plain_jpeg(file.getvalue(), store_size, 120), by_pillow)
 
 

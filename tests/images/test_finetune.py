@@ -60,7 +60,7 @@ def test_a_probe_computes_features_once_and_its_checkpoint_is_an_ordinary_one(pr
         result = stoker.run(*tuning(root, source, "finetune=probe", *overrides))
         return result["metrics"], capsys.readouterr().out.count("computing the features")
 
-    root = write_dataset(Path("../pets").resolve())
+    root = write_dataset(Path("../pets").resolve(), seed=1)
     metrics, computed = probe("optim.lr=0.05", "run_dir=r")
     assert computed == 2 and metrics["test_accuracy"] == 1 and changed("r", pretrained) == HEAD
     from_files = stoker.run("task=eval", "checkpoint=r")["metrics"]

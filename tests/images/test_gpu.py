@@ -116,7 +116,7 @@ def test_two_gpus_share_batch_norm_and_resume(pets):
 
 @pytest.mark.parametrize("finetune", ["gradual", "probe"])
 def test_the_recipes_train_on_the_gpu_and_score_as_on_the_cpu(pets, finetune):
-    recipes = ("augment=strong", "callbacks=ema", "tta=flip", "metrics=[auc,kappa]")
+    recipes = ("augment=strong", "callbacks=ema", "tta=flip", "metrics=[auc,f1]")
     trained = train(pets, *recipes, f"finetune={finetune}", "run_dir=r")["metrics"]
     on_cpu = stoker.run("task=eval", "checkpoint=r", "trainer.accelerator=cpu")["metrics"]
     assert trained["test_loss"] == pytest.approx(on_cpu["test_loss"], abs=1e-3)

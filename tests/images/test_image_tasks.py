@@ -198,7 +198,7 @@ def test_a_run_learns_and_fills_its_folder(pets):
     assert "33 train / 3 val / 9 test" in Path("run/run.log").read_text(encoding="utf-8")
     assert yaml.safe_load(Path("run/config.yaml").read_bytes())["augment"]["val"]["size"] == 16
     stored = checkpoint("best")["run"]
-    assert (stored["format_version"], stored["classes"]) == (2, ["bird", "cat", "dog"])
+    assert (stored["format_version"], stored["classes"]) == (3, ["bird", "cat", "dog"])
     assert (stored["preprocessing"]["store_size"], stored["config"]["model"]["width"]) == (18, 4)
     assert {path: path.stat().st_mtime_ns for path in pets.rglob("*")} == before
 
@@ -284,7 +284,7 @@ def test_an_edited_file_is_pointed_out(capsys):
     stop(f"data.root={root}", *IMAGES, "trainer.max_epochs=1", "run_dir=r", stopping_at(1))
     shutil.copy(root / "train/cat/1.png", root / "train/cat/3.png")
     stoker.run("resume=r")
-    assert "training files were moved or changed" in capsys.readouterr().err
+    assert "The training data has changed" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -306,7 +306,7 @@ def test_a_run_with_only_the_first_keys_of_format_1_resumes_and_predicts(pets):
     Path("r/config.yaml").write_text(yaml.safe_dump(config), encoding="utf-8")
     for path in Path("r/checkpoints").iterdir():
         old = torch.load(path)
-        del old["drawn"], old["class_scores"], old["run"]["preprocessing"]["kind"]
+        del old["drawn"], old["class_scores"], old["samples"], old["run"]["preprocessing"]["kind"]
         old["run"] = {key: old["run"][key] for key in ("classes", "preprocessing")}
         old["run"] |= {"format_version": 1, "config": config}
         old["callbacks"] = {

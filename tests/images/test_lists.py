@@ -64,8 +64,9 @@ def test_a_legacy_encoding_is_asked_for_and_never_guessed(read):
 
 
 def test_labels_are_ordinary_strings(read):
-    assert read(f'{A},NA\n{B},null\n{C},"big, old"\n').classes == ["NA", "big, old", "null"]
-    assert read(f'{A}\t12" disc\n{B}\tNone\n').classes == ['12" disc', "None"]
+    typed = "data.targets=classes"
+    assert read(f'{A},NA\n{B},null\n{C},"big, old"\n', typed).classes == ["NA", "big, old", "null"]
+    assert read(f'{A}\t12" disc\n{B}\tNone\n', typed).classes == ['12" disc', "None"]
     assert read(f"{A},0\n{B},1\n").classes == ["0", "1"]
     assert read(f"file,breed\n{A},0\n{B},1\n").classes == ["0", "1"]
 

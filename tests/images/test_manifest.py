@@ -78,7 +78,7 @@ def test_no_path_and_no_group_is_on_both_sides(pets, rows, keys, seed):
     rows = [(0, 0), (11, 1), *rows]
     text = "".join(f"{files[n]},{files[n].parent.name},p{patient}\n" for n, patient in rows)
     listed = write(Path("a.csv"), "path,label,patient\n" + text)
-    data = loaded(listed, val_share=0.3, seed=seed, **keys)
+    data = loaded(listed, val_share=0.3, seed=seed, **{"group_column": False} | keys)
     names = names_in(data)
     assert not set(names["train"]) & set(names.get("val", ()))
     assert sum(map(len, names.values())) + sum(data.summary.left_out.values()) == len(rows)
@@ -184,14 +184,13 @@ def test_each_row_of_a_list_gets_a_prediction_or_a_reason(trained, pets):
 
 @pytest.mark.slow
 def test_the_doctor_shows_the_manifests_findings(pets):
-    text = "".join(
-        f"{p},{p.parent.name.replace('cat', 'n/a')},{p.stem}\n" for p in pets.glob("train/*/*")
-    )
-    listed = write(Path("d/train.csv"), "path,label,patient_id\n" + text)
+    files = [*pets.glob("train/*/*")] * 2
+    text = "".join(f"{p},{p.parent.name.replace('cat', 'Dog')}\n" for p in files)
+    listed = write(Path("d/train.csv"), "path,label\n" + text)
     write(Path("d/extra.csv"), text)
     checks = doctor("data=image_list", f"data.root={listed.parent}", *TINY_RUN, "loader=notebook")[
         "checks"
     ]
     found = {name: check["text"] for name, check in checks.items() if check["status"] == "warn"}
-    assert "data.ignore_labels" in found["labels"] and "extra.csv" in found["files"]
-    assert "data.group_column=patient_id" in found["splits"]
+    assert "'Dog' and 'dog'" in found["labels"] and "extra.csv" in found["files"]
+    assert "36 of the 72 samples" in found["splits"]

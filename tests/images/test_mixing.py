@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import stoker
 from stoker.images.mixing import Mixing
 
-from fixtures import assert_resumes_exactly, checkpoint, doctor, failed, same_batches
-from image_fixtures import TINY_RUN
+from fixtures import assert_resumes_exactly, checkpoint, doctor, failed, same_batches, slow
+from image_fixtures import TINY_RUN, write_tree
 
 LABELS = torch.tensor([0, 1, 2, 0])
 # Each image is white in the colour of its class.
@@ -26,6 +26,27 @@ def test_a_label_has_the_shares_that_its_image_has(seed, strengths):
     assert torch.equal(images, IMAGES) and torch.equal(mixed["own_label"], LABELS)
     tags = Mixing(*strengths, 0)(images, torch.eye(3, dtype=torch.uint8)[LABELS], 0, seed)
     assert torch.equal(tags["label"], mixed["label"])
+
+
+@pytest.mark.parametrize(
+    "loss", ["correction=class_weighted", slow("+module.loss._target_=torch.nn.MultiMarginLoss")]
+)
+def test_next_to_no_mixing_leaves_any_loss_as_it_is(tmp_path, loss):
+    root = write_tree(tmp_path / "d", *(f"{n % 4 > 0}/{n}.png" for n in range(24)))
+    command = ("data=image_folder", f"data.root={root}", *TINY_RUN, "trainer.max_epochs=1", loss)
+    plain, mixed = (
+        stoker.run(*command, "optim.lr=1e-9", "augment=cifar", f"augment.mixup={alpha}")["metrics"]
+        for alpha in (0, 0.0001)
+    )
+    assert mixed["train_loss"] == pytest.approx(plain["train_loss"], rel=1e-2)
+
+
+def test_classes_that_mirror_each_other_stop_a_run_that_flips(tmp_path):
+    root = write_tree(tmp_path / "d", *(f"turn_{side}/1.png" for side in ("left", "right")))
+    command = ("data=image_folder", f"data.root={root}", *TINY_RUN, "trainer.max_epochs=1")
+    with pytest.raises(stoker.UserError, match="would turn 'turn_left' into 'turn_right'"):
+        stoker.run(*command)
+    assert stoker.run(*command, "augment.train.flip=0")["status"] == "finished"
 
 
 def test_erasing_takes_one_box_from_about_its_share_of_the_images():

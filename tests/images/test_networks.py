@@ -8,7 +8,8 @@ from stoker.config.compose import compose
 from stoker.runs.parts import build
 from stoker.training.batch_norm import SyncBatchNorm
 
-from fixtures import slow
+from fixtures import noise, slow
+from image_fixtures import tiny_vit
 
 
 @pytest.mark.parametrize(
@@ -75,3 +76,25 @@ def test_sync_batchnorm_keeps_the_activations_and_the_names_of_the_weights(name)
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in network.modules())
     assert torch.equal(network(images), before) and [*network.state_dict()] == names
     assert torch.equal(plugin.revert(network)(images), before)
+
+
+@pytest.mark.slow
+def test_a_network_that_ignores_the_size_that_it_is_given_asks_for_its_own():
+    model = ["model=timm", "model.pretrained=false", "model.name=efficientformer_l1"]
+    with pytest.raises(UserError, match=r"needs data\.image_size=224"):
+        build(compose([*model, "data.image_size=96"]), "model", num_classes=2)
+
+
+@pytest.mark.slow
+def test_a_vit_that_was_trained_at_another_size_is_exported_for_that_size(pets):
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    model = ("model=huggingface", f"model.name={tiny_vit('vit')}", "data.image_size=32")
+    stoker.run("data=image_folder", f"data.root={pets}", *model, "experiment=smoke", "run_dir=r")
+    stoker.run("task=export", "task.format=safetensors", "checkpoint=r", "run_dir=out")
+    inputs = AutoImageProcessor.from_pretrained("out/huggingface")(
+        noise(32, 32), return_tensors="pt"
+    )
+    logits = AutoModelForImageClassification.from_pretrained("out/huggingface")(**inputs).logits
+    expected = stoker.load("r").outputs([noise(32, 32)])
+    assert logits.softmax(1).detach().numpy() == pytest.approx(expected, abs=1e-4)

@@ -3,6 +3,7 @@
 import io
 import json
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -163,6 +164,25 @@ def test_a_hugging_face_repository_has_its_images_and_class_names_in_parquet(loa
     [batch] = data.train_dataloader()
     assert data.classes == ["night", "dusk", "day"] and data.summary.unlabelled == ["test"]
     assert batch["label"].tolist() == (batch["image"][:, 0, 0, 0] // 100).tolist() == [2, 0, 1, 2]
+
+
+@pytest.mark.parametrize("stored", [(True, True), (False, False), (False, True)], ids=str)
+def test_an_image_in_parquet_is_its_bytes_or_else_its_path(load, root, stored):
+    rows = []
+    for label in range(6):
+        path = write_image(root / f"images/{label}.png", np.full((16, 16, 3), label, np.uint8))
+        image = {"bytes": None, "path": f"images/{path.name}"}
+        if stored[label % 2]:
+            image = {"bytes": path.read_bytes(), "path": "gone.png"}
+        rows.append({"source_path": f"/elsewhere/{label}.jpg", "image": image, "label": label})
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), root / "train.parquet")
+    [batch] = load(root, *LIST, "augment=none", "sampler=sequential").train_dataloader()
+    assert batch["label"].tolist() == batch["image"][:, 0, 0, 0].tolist() == [*range(6)]
+
+
+def test_the_address_that_an_image_came_from_is_not_its_path(load, root):
+    text = "url,saved_as,label\n" + lines("https://a.invalid/x{0}.jpg,{0}.jpg,{1}")
+    assert labels_by_file(load(write(write_tree(root, *FILES) / "a.csv", text), *LIST)) == FILES
 
 
 def test_a_workbook_with_a_title_and_a_total(load, root):

@@ -20,7 +20,7 @@ from fixtures import PROJECT, TRAIN_PY, write
 from image_fixtures import tiny_vit, write_dataset
 from text_fixtures import as_csv, reviews, tiny_bert
 
-PAGES = [*sorted(PROJECT.glob("README*.md")), *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [*sorted(PROJECT.glob("[CR]*.md")), *sorted(PROJECT.glob("docs/*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
 # The recipes change the project as they go, and so have tests of their own.
 RECIPES = ("recipes.md", "competition.md")
@@ -125,7 +125,7 @@ def test_every_key_and_option_exists():
     keys = {
         key for key in keys if not key.endswith((".py", ".csv", ".json", ".onnx", ".safetensors"))
     }
-    keys -= {"data.left_out", "data.overlap"}  # These are in result.json.
+    keys -= {"data.left_out", "data.overlap", "data.version"}  # These are in result.json.
     assert len(keys) > 40
     assert not [
         key for key in keys if all(OmegaConf.select(c, key, default=...) is ... for c in configs)

@@ -22,30 +22,49 @@ from stoker.moved import MOVED
 from fixtures import TRAIN_PY, predict, python, result_of, slow, table, weights
 
 FOLDER = Path(__file__).with_name("release")
-with zipfile.ZipFile(FOLDER / "1b46b99.zip") as archive:
-    RECORD = json.loads(archive.read("record.json"))
-QUICK = ("images", "own_model")
-every_run = pytest.mark.parametrize("name", [n if n in QUICK else slow(n) for n in RECORD["runs"]])
+FIRST, SECOND = "1b46b99", "2275635"
+RECORDS = {
+    commit: json.loads(zipfile.Path(FOLDER / f"{commit}.zip", "record.json").read_bytes())
+    for commit in (FIRST, SECOND)
+}
+RUNS = [(commit, name) for commit, record in RECORDS.items() for name in record["runs"]]
+QUICK = [(FIRST, "images"), (FIRST, "own_model"), (SECOND, "deep")]
+every_release = pytest.mark.parametrize("commit", RECORDS)
+every_run = pytest.mark.parametrize(
+    ("commit", "name"), [run if run in QUICK else slow(*run) for run in RUNS]
+)
+
+
+@pytest.fixture
+def commit():
+    return FIRST
 
 
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
-    folder = shutil.copytree(FOLDER / "own", tmp_path_factory.mktemp("release") / "project")
-    shutil.unpack_archive(FOLDER / "1b46b99.zip", folder)
-    return folder
+    home = tmp_path_factory.mktemp("releases")
+    for commit in RECORDS:
+        shutil.unpack_archive(FOLDER / f"{commit}.zip", home / commit)
+    return home
 
 
 @pytest.fixture
-def project(unpacked, monkeypatch):
-    """The user's folder, as the current one. It has moved since the runs were made."""
-    shutil.copytree(unpacked, Path.cwd(), dirs_exist_ok=True)
-    monkeypatch.syspath_prepend(unpacked)
+def record(commit, unpacked, monkeypatch):
+    """What a release noted. The user's folder, which has moved since, becomes the current one."""
+    for folder in (FOLDER / "own", unpacked / commit):
+        shutil.copytree(folder, Path.cwd(), dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(
+        shutil.copytree(FOLDER / "own", unpacked / "own", dirs_exist_ok=True)
+    )
+    return RECORDS[commit]
 
 
 @pytest.fixture
-def released_rounding(monkeypatch):
-    """The release resized and jittered with OpenCV, which rounds otherwise than the compiled code.
-    Training would magnify that, and so hide any other difference."""
+def released_rounding(commit, monkeypatch):
+    """The first release resized and jittered with OpenCV, which rounds otherwise than the compiled
+    code. Training would magnify that, and so hide any other difference."""
+    if commit != FIRST:
+        return
 
     def apply(crop, images, rng):
         shapes, size, made = np.array([image.shape[:2] for image in images]), crop.size, []
@@ -92,22 +111,22 @@ def fields(value, prefix=""):
 
 @every_run
 @pytest.mark.parametrize("state", ["finished", slow("stopped")])
-def test_a_stored_run_loads_scores_and_predicts_as_it_did(project, name, state):
-    run, source = f"runs/{name}/{state}", RECORD["runs"][name]["input"]
-    expected = RECORD["runs"][name][state]
+def test_a_stored_run_loads_scores_and_predicts_as_it_did(record, name, state):
+    run, source = f"runs/{name}/{state}", record["runs"][name]["input"]
+    expected = record["runs"][name][state]
     assert stoker.load(run).classes == result_of(f"runs/{name}/finished")["data"]["classes"]
     scored = stoker.run("task=eval", f"checkpoint={run}", f"input={source}")
     assert scored["metrics"] == pytest.approx(expected["metrics"], abs=1e-4)
     for row, before in zip(predict(run, source), expected["predictions"], strict=True):
-        number = "score" if "score" in before else "output_0"
         assert (Path(row["input"]).name, row.get("label")) == (before["input"], before.get("label"))
-        assert float(row[number]) == pytest.approx(float(before[number]), abs=1e-4)
+        for number in before.keys() & {"score", "output_0"}:
+            assert float(row[number]) == pytest.approx(float(before[number]), abs=1e-4)
 
 
 @every_run
-def test_a_stopped_run_resumes_to_where_the_release_ended(project, released_rounding, name, capsys):
+def test_a_stopped_run_resumes_to_where_the_release_ended(record, released_rounding, name, capsys):
     run, finished = f"runs/{name}/stopped", f"runs/{name}/finished"
-    [root] = [word for word in RECORD["runs"][name]["command"] if word.startswith("data.root=")]
+    [root] = [word for word in record["runs"][name]["command"] if word.startswith("data.root=")]
     result = stoker.run(f"resume={run}", root, "loader=single")
     assert "other scores" not in capsys.readouterr().err
     assert_same_run(run, finished)
@@ -117,10 +136,10 @@ def test_a_stopped_run_resumes_to_where_the_release_ended(project, released_roun
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RECORD["runs"])
-def test_a_finished_run_keeps_its_scores_and_trains_further(project, name):
+@every_run
+def test_a_finished_run_keeps_its_scores_and_trains_further(record, name):
     run = f"runs/{name}/finished"
-    [root] = [word for word in RECORD["runs"][name]["command"] if word.startswith("data.root=")]
+    [root] = [word for word in record["runs"][name]["command"] if word.startswith("data.root=")]
     before, again = result_of(run), stoker.run(f"resume={run}", root, "loader=single")
     assert again["best_epoch"] == before["best_epoch"]
     assert again["metrics"] == pytest.approx(before["metrics"], abs=1e-4)
@@ -128,20 +147,21 @@ def test_a_finished_run_keeps_its_scores_and_trains_further(project, name):
     assert torch.load(f"{run}/checkpoints/last.ckpt")["epoch"] == 2
 
 
-@every_run
 @pytest.mark.slow
-def test_a_released_command_trains_the_same_weights(project, released_rounding, name):
+@pytest.mark.parametrize("name", RECORDS[FIRST]["runs"])
+def test_a_released_command_trains_the_same_weights(record, released_rounding, name):
     """A pretrained ViT now has a lower default rate, so it is given the one that it had."""
     rate = ["optim.lr=0.001"] if name == "pretrained" else []
-    stoker.run(*RECORD["runs"][name]["command"], *rate, "loader=single", "run_dir=again")
+    stoker.run(*record["runs"][name]["command"], *rate, "loader=single", "run_dir=again")
     assert_same_run("again", f"runs/{name}/finished")
 
 
 @pytest.mark.slow
-def test_a_stored_sweep_skips_its_finished_job_and_resumes_its_stopped_one(project):
+@every_release
+def test_a_stored_sweep_skips_its_finished_job_and_resumes_its_stopped_one(record):
     before = {result_of(job)["status"]: job for job in Path("runs/sweep").glob("[0-9]")}
     kept = (before["finished"] / "result.json").read_bytes()
-    ran = python(TRAIN_PY, *RECORD["sweep"])
+    ran = python(TRAIN_PY, *record["sweep"])
     assert ran.returncode == 0, ran.stderr
     assert ran.stdout.count("(finished earlier)") == ran.stdout.count("resume  from step") == 1
     assert (before["finished"] / "result.json").read_bytes() == kept
@@ -149,17 +169,19 @@ def test_a_stored_sweep_skips_its_finished_job_and_resumes_its_stopped_one(proje
     assert sorted((row["job"], row["status"]) for row in rows) == [(n, "finished") for n in "01"]
 
 
-def test_a_stored_preset_gives_its_settings(project):
+@every_release
+def test_a_stored_preset_gives_its_settings(record):
     preset = OmegaConf.load("conf/loader/tuned.yaml")
-    data = stoker.datamodule(*RECORD["runs"]["images"]["command"], "loader=tuned")
+    data = stoker.datamodule(*record["runs"]["images"]["command"], "loader=tuned")
     assert preset.tuned_for.format_version == 1
     assert (data.settings.engine, data.settings.num_workers) == (preset.engine, preset.num_workers)
     assert data.settings.reasons["num_workers"] == "as asked"
 
 
-def test_every_import_path_and_target_resolves_and_takes_its_arguments():
-    assert len(RECORD["paths"]) > 40
-    for path, parameters in RECORD["paths"].items():
+@every_release
+def test_every_import_path_and_target_resolves_and_takes_its_arguments(commit):
+    assert len(RECORDS[commit]["paths"]) > 40
+    for path, parameters in RECORDS[commit]["paths"].items():
         found = pkgutil.resolve_name(path)
         if parameters:  # A parameter may now be one that `**shared` passes on.
             taken = {*inspect.signature(found).parameters, *parameters_of(found)[0]}
@@ -167,22 +189,33 @@ def test_every_import_path_and_target_resolves_and_takes_its_arguments():
 
 
 @pytest.mark.slow
-def test_every_option_still_has_its_keys():
-    for choice, keys in RECORD["keys"].items():
+@every_release
+def test_every_option_still_has_its_keys(commit):
+    for choice, keys in RECORDS[commit]["keys"].items():
         assert set(keys) <= fields(OmegaConf.to_container(compose([choice]))), choice
 
 
-def test_a_checkpoint_of_a_renamed_release_predicts(project):
+@pytest.mark.slow
+@pytest.mark.parametrize("commit", [SECOND])
+@pytest.mark.parametrize("name", ["images", "arrays", "text"])
+def test_a_run_that_starts_from_a_stored_one_validates_on_none_of_its_samples(record, name):
+    run, command = f"runs/{name}/finished", record["runs"][name]["command"]
+    held = result_of(run)["data"]["counts"]["val"]
+    started = stoker.run(*command, f"checkpoint={run}", "seed=7", "data.val_share=0.5")
+    assert started["data"]["counts"]["val"] == held
+
+
+def test_a_checkpoint_of_a_renamed_release_predicts(record):
     """The first release was one package, and a rename changed every `_target_`."""
-    path, source = "runs/images/finished/checkpoints/best.ckpt", RECORD["runs"]["images"]["input"]
+    path, source = "runs/images/finished/checkpoints/best.ckpt", record["runs"]["images"]["input"]
     stored = torch.load(path)
     config = json.dumps(stored["run"]["config"]).replace('"stoker.', '"birdwatch.')
     torch.save(stored | {"run": stored["run"] | {"config": json.loads(config)}}, "renamed.ckpt")
     assert predict("renamed.ckpt", source) == predict(path, source)
 
 
-def test_a_stored_network_predicts_where_its_module_is_not_known(project, capsys):
-    run, source = "runs/own_model/finished", RECORD["runs"]["own_model"]["input"]
+def test_a_stored_network_predicts_where_its_module_is_not_known(record, capsys):
+    run, source = "runs/own_model/finished", record["runs"]["own_model"]["input"]
     expected = predict(run, source)
     Path("conf/module/mine.yaml").unlink()
     assert predict(run, source) == expected and "network alone" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Every row is accounted for, none is on both sides, and the labels are what they seem."""
 
 import json
+import os
 import re
 import shlex
 from pathlib import Path
@@ -96,17 +97,34 @@ def test_unread_tables_overlap_and_repeats_are_warned_of(load_text, tmp_path, ca
 
 
 @pytest.mark.parametrize("kind", ["text", "text_stream"])
-def test_a_column_of_patients_gets_a_hint_that_keeps_them_apart(load_text, tmp_path, capsys, kind):
+def test_a_column_of_patients_keeps_each_on_one_side(load_text, tmp_path, capsys, kind):
+    def on_both_sides(*keys):
+        data = load_text(path, f"data={kind}", "data.val_share=0.3", *keys)
+        train, val = ({patients[text] for text, _ in rows_of(data, s)} for s in ("train", "val"))
+        assert val
+        return train & val
+
     rows = [(text, label, at % 20) for at, (text, label) in enumerate(ROWS)]
     path = write(tmp_path / "a.csv", as_csv(rows, ("text", "label", "patient_id")))
-    patients, keys = (
-        {text: patient for text, _, patient in rows},
-        [f"data={kind}", "data.val_share=0.3"],
-    )
-    load_text(path, *keys)
-    data = load_text(path, *keys, *advice_in(capsys.readouterr().err))
-    train, val = ({patients[text] for text, _ in rows_of(data, s)} for s in ("train", "val"))
-    assert val and not train & val and "patient_id" not in capsys.readouterr().err
+    patients = {text: patient for text, _, patient in rows}
+    assert not on_both_sides()
+    said = capsys.readouterr()
+    assert "share their patient_id stay on one side" in said.out and not said.err
+    assert on_both_sides("data.group_column=false")
+
+
+@pytest.mark.parametrize("kind", ["text", "text_stream"])
+def test_a_column_of_folds_is_obeyed(load_text, tmp_path, kind):
+    def held(*keys):
+        return rows_of(load_text(path, f"data={kind}", *keys), "val")
+
+    rows = [(*row, at % 3 + 1) for at, row in enumerate(ROWS)]
+    path = write(tmp_path / "a.csv", as_csv(rows, ("text", "label", "kfold")))
+    assert held("data.folds=3", "data.fold=2") == ROWS[2::3]
+    assert held("data.val_share=0.1") == ROWS[::3]
+    assert held("data.folds=3", "data.fold=2", "data.fold_column=false") != ROWS[2::3]
+    with pytest.raises(UserError, match=r"the column kfold has 3 folds"):
+        held("data.folds=5")
 
 
 @pytest.mark.parametrize("kind", ["text", "text_stream"])
@@ -120,12 +138,12 @@ def test_folds_validate_each_row_once_and_keep_repeats_together(load_text, tmp_p
 
 @pytest.mark.parametrize("kind", ["text", "text_stream"])
 @pytest.mark.parametrize("mark", ["-", "NaN", "n/a", "#DIV/0!"])
-def test_a_mark_for_missing_gets_the_command_that_leaves_it_out(
-    load_text, tmp_path, capsys, mark, kind
-):
+def test_a_mark_for_missing_gets_the_command_that_leaves_it_out(load_text, tmp_path, mark, kind):
     path = write(tmp_path / "a.csv", as_csv([*ROWS, ("unsure", mark), ("no idea", mark)]))
-    assert mark in load_text(path, f"data={kind}").classes
-    data = load_text(path, f"data={kind}", *advice_in(capsys.readouterr().err))
+    with pytest.raises(UserError, match="a mark for a missing label") as raised:
+        load_text(path, f"data={kind}")
+    assert mark in load_text(path, f"data={kind}", "data.targets=classes").classes
+    data = load_text(path, f"data={kind}", *advice_in(str(raised.value)))
     assert rows_of(data) == ROWS and data.summary.left_out == {"has one of data.ignore_labels": 2}
 
 
@@ -139,7 +157,7 @@ def test_scores_are_no_classes(load_text, tmp_path):
     assert len(load_text(path, "data.targets=classes").classes) == 60
 
 
-def test_tags_come_from_cells_lists_and_fasttext_lines(load_text, tmp_path, capsys):
+def test_tags_come_from_cells_lists_and_fasttext_lines(load_text, tmp_path):
     def tags_of(path, *keys):
         data = load_text(path, "sampler=sequential", "data.bucket=false", *keys)
         rows = torch.cat([batch["label"] for batch in data.train_dataloader()]).tolist()
@@ -151,8 +169,9 @@ def test_tags_come_from_cells_lists_and_fasttext_lines(load_text, tmp_path, caps
         tmp_path / "a.tsv",
         "".join(f"{x}\t{','.join(y)}\n" for x, y in zip(texts, tags, strict=True)),
     )
-    load_text(cells)
-    assert tags_of(cells, *advice_in(capsys.readouterr().err)) == tags
+    with pytest.raises(UserError, match="look like sets of 3 tags") as raised:
+        load_text(cells)
+    assert tags_of(cells, *advice_in(str(raised.value))) == tags
     objects = [{"text": x, "labels": y} for x, y in zip(texts, tags, strict=True)]
     assert tags_of(write(tmp_path / "a.json", json.dumps(objects))) == tags
     lines = "".join(
@@ -284,3 +303,33 @@ def test_a_table_in_a_bucket_is_read_as_from_a_disk_with_its_class_file(
 def test_texts_are_not_held_on_the_device(load_text, tmp_path, capsys, kind):
     data = load_text(write(tmp_path / "a.csv", as_csv(ROWS)), f"data={kind}", "data.cache=device")
     assert data.summary.cache == "disk" and "only images and arrays" in capsys.readouterr().err
+
+
+def test_a_file_of_lines_for_each_class(load_text, tmp_path):
+    for name in ("neg", "pos"):
+        write(tmp_path / f"d/{name}.txt", "".join(f"{t}\n" for t, own in ROWS if own == name))
+    assert sorted(rows_of(load_text(tmp_path / "d"))) == sorted(ROWS)
+
+
+def test_a_class_that_a_fold_leaves_on_one_side_is_named(load_text, tmp_path, capsys):
+    rows = [(*row, at % 6) for at, row in enumerate(ROWS)] + [(t, "odd", 6) for t, _ in OTHERS]
+    path = write(tmp_path / "a.csv", as_csv(rows, ("text", "label", "author")))
+    for fold in (0, 1):
+        load_text(path, "data.folds=2", f"data.fold={fold}")
+    warned = capsys.readouterr().err
+    assert "Every sample of odd is held out" in warned and "No sample of odd validates" in warned
+
+
+@pytest.mark.parametrize("kind", ["text", "text_stream"])
+def test_a_table_that_is_replaced_at_the_same_size_and_time_is_noticed(
+    load_text, tmp_path, no_change_times, kind
+):
+    for rows in (ROWS, ROWS[::-1]):
+        os.utime(write(tmp_path / "a.csv", as_csv(rows)), (1000, 1000))
+        assert rows_of(load_text(tmp_path / "a.csv", f"data={kind}")) == rows
+
+
+def test_samples_are_named_as_they_were_read_after_the_table_is_saved_again(load_text, tmp_path):
+    data = load_text(path := write(tmp_path / "a.csv", as_csv(ROWS)))
+    write(path, as_csv(sorted(ROWS)))
+    assert [data.sample_name("train", row) for row in range(60)] == [text for text, _ in ROWS]

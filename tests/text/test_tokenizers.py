@@ -123,3 +123,18 @@ def test_mistakes_with_the_model_name_the_way_out(bert, table, tmp_path):
         train(table, "model.name=no/such/folder")
     with pytest.raises(UserError, match=r"data\.max_length=99 is more than the 64"):
         train(table, f"model.name={bert}", "data.max_length=99")
+
+
+@pytest.mark.slow
+def test_a_model_with_nested_settings_finds_the_end_of_a_padded_text(table):
+    from transformers import Gemma3Config, Gemma3ForSequenceClassification
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 1}
+    text = sizes | {"vocab_size": 64, "num_key_value_heads": 1, "head_dim": 8, "pad_token_id": None}
+    config = Gemma3Config(text_config=text, vision_config=sizes | {"image_size": 16})
+    Gemma3ForSequenceClassification(config).save_pretrained(tiny_bert("nested"))
+    train(table, "model.name=nested", "run_dir=r")
+    predictor = stoker.load("r")
+    padded = predictor.outputs(["good film", "a very dull plot it was"])[0]
+    assert padded == pytest.approx(predictor.outputs(["good film"])[0], abs=1e-5)

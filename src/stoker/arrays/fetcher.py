@@ -8,6 +8,7 @@ import torch
 
 from stoker.arrays.files import StoredArray
 from stoker.errors import UserError
+from stoker.images.depth import Range, to_bytes
 from stoker.loading.batch import Batch, tensor_bytes
 from stoker.loading.resident import HeldRows, uploaded
 from stoker.loading.stages import stage
@@ -22,6 +23,7 @@ class ArrayFetcher:
     samples: StoredArray
     rows: np.ndarray
     targets: np.ndarray
+    pixel_range: Range | None = None  # Set if the samples are images of more than 8 bits.
 
     def __call__(self, rows: np.ndarray, seed: int) -> Batch:
         with stage("read"):
@@ -30,8 +32,10 @@ class ArrayFetcher:
             label=torch.from_numpy(self.targets[rows]),
             index=torch.from_numpy(rows.astype(np.int64)),
         )
-        if (images := _as_images(values)) is not None:
-            batch["image"] = images
+        if self.pixel_range or form_of(values) == "bytes":
+            batch["image"] = _as_images(
+                to_bytes(values, self.pixel_range) if self.pixel_range else values
+            )
             return batch
         is_float = values.dtype.kind == "f"
         values = values.astype(np.float32 if is_float else np.int64, copy=False)
@@ -53,13 +57,18 @@ class ArrayFetcher:
         return HeldRows(uploaded(lambda rows: self(rows, 0), len(self.rows), device))
 
 
-def _as_images(values: np.ndarray) -> torch.Tensor | None:
+def form_of(values: np.ndarray) -> str:
+    """`bytes` or `deep` for whole numbers that are shaped as images, and otherwise `numbers`."""
+    has_colours = values.ndim == 4 and {1, 3} & {values.shape[1], values.shape[3]}
+    is_grey = values.ndim == 3 and values.dtype in (np.uint8, np.uint16)
+    if values.dtype.kind in "iu" and (has_colours or is_grey):
+        return "bytes" if values.dtype == np.uint8 else "deep"
+    return "numbers"
+
+
+def _as_images(values: np.ndarray) -> torch.Tensor:
     """Bytes that are NHW, NHWC or NCHW, as three-channel NCHW."""
-    if values.dtype != np.uint8 or values.ndim not in (3, 4):
-        return None
     images = torch.from_numpy(values[..., None] if values.ndim == 3 else values)
     if images.shape[3] in (1, 3):
         images = images.permute(0, 3, 1, 2)
-    if images.shape[1] == 1:
-        images = images.repeat(1, 3, 1, 1)
-    return images if images.shape[1] == 3 else None
+    return images.repeat(1, 3, 1, 1) if images.shape[1] == 1 else images

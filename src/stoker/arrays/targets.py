@@ -1,65 +1,70 @@
-"""Tell classes from tags and values, and number the classes."""
+"""Tell classes from tags and values, and read each from an array."""
 
 import numpy as np
 
 from stoker.arrays.files import StoredArray
 from stoker.console import say
 from stoker.errors import UserError
-from stoker.samples.labels import label_numbers, label_of_value, order_classes
+from stoker.samples.labels import label_of_value
 
 
-def read_targets(
-    stored: dict[str, StoredArray], kind: str, classes: list[str] | None = None
-) -> tuple[list[str], dict[str, np.ndarray]]:
-    """The class names, which are none for values, and each split's targets."""
-    targets = {split: _plain(array) for split, array in stored.items()}
-    first, train = next(iter(targets.items()))
-    if kind == "auto":
-        kind = "classes" if _is_one_hot(train) or _looks_like_classes(train) else "values"
-        if train.dtype.kind == "f" or kind == "values":
-            say("targets", f"taken as {kind}; data.targets changes that")
-    if kind == "values":
-        if train.dtype.kind not in "biuf":
-            raise UserError(f"{stored[first]} holds text, not values. Pass data.targets=classes.")
-        return [], {split: values.astype(np.float32) for split, values in targets.items()}
+def kind_of(array: StoredArray, typed: str) -> str:
+    """What `data.targets` comes to for these training targets."""
+    if typed != "auto":
+        return typed
+    values = _plain(array)
+    kind = "classes" if _is_one_hot(values) or _looks_like_classes(values) else "values"
+    if values.dtype.kind == "f" or kind == "values":
+        say("targets", f"taken as {kind}; data.targets changes that")
+    return kind
 
-    if kind == "tags":
-        for split, values in targets.items():
-            is_table = values.ndim == 2 and values.shape[1] == train.shape[-1]
-            if not is_table or not np.isin(values, (0, 1)).all():
-                raise UserError(
-                    f"For data.targets=tags, {stored[split]} needs a column of 0 and 1 for each "
-                    f"tag, and is {values.dtype} {values.shape}. Check data.targets_key."
-                )
-        names = [str(number) for number in range(train.shape[1])]
-        return names, {split: values.astype(np.uint8) for split, values in targets.items()}
 
-    classes, labels = classes or [], {}
-    for split, values in targets.items():
-        values = values.argmax(axis=1) if _is_one_hot(values) else values
-        if values.ndim != 1:
-            raise UserError(
-                f"{stored[split]} has the shape {values.shape}, so it is not one class a sample. "
-                "For several a sample, pass data.targets=tags or data.targets=values."
-            )
-        unique, places = np.unique(values, return_inverse=True)
-        names = [label_of_value(value) for value in unique.tolist()]
-        classes = classes or order_classes(names, str(stored[split]), "Check data.targets_key.")
-        numbers = label_numbers(names, classes, split, str(stored[split]))
-        labels[split] = np.array([numbers[name] for name in names], np.int64)[places]
-    return classes, labels
+def classes_in(array: StoredArray) -> tuple[np.ndarray, list[str]]:
+    """Each sample's label, as a place in a list of the different ones, and that list."""
+    values = _plain(array)
+    values = values.argmax(axis=1) if _is_one_hot(values) else values
+    if values.ndim != 1:
+        raise UserError(
+            f"{array} has the shape {values.shape}, so it is not one class a sample. "
+            "For several a sample, pass data.targets=tags or data.targets=values."
+        )
+    unique, places = np.unique(values, return_inverse=True)
+    return places, [label_of_value(value) for value in unique.tolist()]
+
+
+def marks_in(array: StoredArray) -> np.ndarray:
+    """Whether each sample has each tag. "No" is 0 throughout, or -1 throughout."""
+    values = _plain(array)
+    if values.ndim != 2 or not any(np.isin(values, (no, 1)).all() for no in (0, -1)):
+        raise UserError(
+            f"For data.targets=tags, {array} needs a column of 0 and 1 for each tag, and is "
+            f"{values.dtype} {values.shape}. Check data.targets_key."
+        )
+    return values > 0
+
+
+def values_in(array: StoredArray) -> np.ndarray:
+    """Each sample's values, of which some may be NaN."""
+    values = _plain(array)
+    if values.dtype.kind not in "biuf":
+        raise UserError(f"{array} holds text, not values. Pass data.targets=classes.")
+    return values
 
 
 def _plain(array: StoredArray) -> np.ndarray:
     values = array.values
-    if values.dtype.kind == "f" and not np.isfinite(values).all():
-        row = np.argwhere(~np.isfinite(values))[0, 0]
-        raise UserError(f"{array} has NaN or infinity in row {row}. Remove or fill such rows.")
+    if values.dtype.kind == "f":
+        rows = values.reshape(len(values), -1)
+        if (is_bad := np.isinf(rows).any(axis=1) | np.isnan(rows).all(axis=1)).any():
+            raise UserError(
+                f"{array} has NaN or infinity in row {is_bad.argmax()}. Remove or fill such rows."
+            )
     return values[:, 0] if values.shape[1:] == (1,) else values
 
 
 def _is_one_hot(values: np.ndarray) -> bool:
-    return values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()  # type: ignore[return-value]
+    is_marks = values.ndim == 2 and np.isin(values, (0, 1)).all()
+    return bool(is_marks and (values.sum(axis=1) == 1).all())
 
 
 def _looks_like_classes(values: np.ndarray) -> bool:

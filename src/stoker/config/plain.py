@@ -5,6 +5,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from stoker.secrets import MASK
+
 
 def to_plain(cfg: DictConfig) -> dict[str, Any]:
     """The config as dicts and lists, with its interpolations resolved."""
@@ -34,6 +36,12 @@ def leaves(values: dict[str, Any], prefix: tuple[str, ...] = ()) -> dict[tuple[s
         is_group = isinstance(value, dict) and value
         found |= leaves(value, (*prefix, key)) if is_group else {(*prefix, key): value}
     return found
+
+
+def hidden_keys(values: dict[str, Any]) -> list[str]:
+    """The settings of a stored config from which a secret was taken out."""
+    found = (key for key, value in leaves(values).items() if MASK in str(value))
+    return [".".join(map(str, key)) for key in found if key != ("overrides",)]
 
 
 def with_changes(

@@ -56,7 +56,8 @@ def of_manifest(data: Data, name: str) -> Finding:
         return Finding("warn", "\n".join(warnings))
     passed = {
         "labels": "they look like what they are taken for",
-        "splits": "no path, text or group is on both sides",
+        "splits": "no sample or group is on both sides",
+        "pixels": "no band, page or range of values is left out",
         "files": f"all are used, but for {data.left_out.counts.total():,} that hold no sample",
     }
     return Finding("pass", passed[name])

@@ -61,6 +61,7 @@ def _of_images(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
     known, crop = predictor.trained.preprocessing, predictor.reader().augment.val
     settings = {key: known.get(key) for key in ("store_size", "mean", "std")}
     settings |= {"store_format": known.get("store_format", "raw"), "bgr": known.get("bgr", False)}
+    settings |= {"pixel_range": known.get("pixel_range"), "has_alpha": known.get("has_alpha", True)}
     settings |= {"size": inputs["image"].shape[-1], "share": getattr(crop, "share", 1.0)}
     settings["crops_first"] = hasattr(crop, "boxes") and not hasattr(crop, "inputs")
     usual = {"interpolation": "bilinear", "squash": False, "rounds_down": False}
@@ -74,5 +75,6 @@ def _of_text(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
 
 def _of_arrays(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
     if "image" in inputs:
-        return {key: predictor.trained.preprocessing[key] for key in ("mean", "std")}
+        known = predictor.trained.preprocessing
+        return {key: known.get(key) for key in ("mean", "std", "pixel_range")}
     return {"dtype": str(inputs["input"].dtype).removeprefix("torch.")}

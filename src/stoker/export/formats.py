@@ -4,6 +4,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +104,8 @@ def write_huggingface(predictor: Predictor, description: dict[str, Any], folder:
         )
     elif (images := description.get("images")) and not images["bgr"]:
         companion = _processor(images)
+        if getattr(predictor.network, "options", {}).get("interpolate_pos_encoding"):
+            model = _for_size(model, images["size"])
     transformers.logging.disable_progress_bar()
     for part in filter(None, (model, companion)):
         part.save_pretrained(folder / "huggingface")
@@ -116,6 +119,32 @@ def _unstandardise(layer: Any, description: dict[str, Any]) -> None:
         return
     layer.weight.data *= std[:, None]
     layer.bias.data = layer.bias.data * std + mean
+
+
+@torch.no_grad()
+def _for_size(model: Any, size: int) -> Any:
+    """A ViT that was trained at another size, with its positions interpolated once and for all."""
+    image = torch.rand(1, 3, size, size)
+    expected = model(pixel_values=image, interpolate_pos_encoding=True).logits
+    with suppress(ValueError, RuntimeError):
+        if torch.allclose(model(pixel_values=image).logits, expected, atol=1e-4):
+            return model
+    with suppress(ValueError, RuntimeError, AttributeError, TypeError):
+        config, weights = copy.deepcopy(model.config), model.state_dict()
+        getattr(config, "vision_config", config).image_size = size
+        resized = type(model)(config).eval()
+        for name, own in resized.state_dict().items():
+            if own.shape != weights[name].shape:
+                part = model.get_submodule(name.partition(".position_embedding")[0])
+                tokens = own.reshape(1, -1, own.shape[-1])
+                weights[name] = part.interpolate_pos_encoding(tokens, size, size).reshape(own.shape)
+        resized.load_state_dict(weights)
+        if torch.allclose(resized(pixel_values=image).logits, expected, atol=1e-4):
+            return resized
+    log.warning(
+        "Call the Hugging Face model with interpolate_pos_encoding=True, as it was trained."
+    )
+    return model
 
 
 def _processor(images: dict[str, Any]) -> Any:

@@ -128,8 +128,8 @@ class DaliEngine:
 
 def _encoded(pixels: Pixels, row: int) -> np.ndarray:
     """An ordinary JPEG as it is. DALI misreads or refuses much else, so that is decoded here."""
-    with suppress(AttributeError, OSError, SyntaxError, Unreadable):
-        data = pixels.source.encoded(row)  # type: ignore[attr-defined]
+    with suppress(OSError, SyntaxError, Unreadable):
+        data = b"" if pixels.source.holds_pixels else pixels.source.encoded(row)
         with JpegImageFile(io.BytesIO(data)) as image:
             fits = image.width * image.height <= pixels.max_megapixels * 1e6
             fits = fits and pixels.store_format == "raw"

@@ -3,18 +3,11 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stoker.loading.cache import change_times, fingerprint
-
-
-def stamp(paths: Iterable[Path]) -> str:
-    """What changes when a file does."""
-    return fingerprint(
-        [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    )
+from stoker.loading.stamps import stamp
 
 
 class Handle:
@@ -22,7 +15,6 @@ class Handle:
 
     def __init__(self, path: Path, open_store: Callable[[Path], Any]) -> None:
         self.path, self.open_store, self.version = path, open_store, stamp([path])
-        self.changed = change_times([path])
         self._held: _Held | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -32,7 +24,7 @@ class Handle:
         if self._held is None or not self._held.close.alive:
             with _lock:
                 # LMDB lets a process open a file only once, so all who read it share a handle.
-                held, version = _open.get(self.path), f"{self.version} {self.changed}"
+                held, version = _open.get(self.path), self.version
                 if held and held.version != version:
                     held.close()
                 if not held or not held.close.alive:

@@ -1,8 +1,9 @@
 """Images and labels as two datasets of an HDF5 file."""
 
-import io
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from PIL import Image
 from stoker.errors import UserError, library, some_of
 from stoker.extras.handles import Handle
 from stoker.extras.stores import found_in, only_store, with_columns
-from stoker.images.decode import Unreadable, decode_file, reduced
-from stoker.images.sources import Found, Listing
+from stoker.images.decode import AS_VIEWED, Unreadable, reduced
+from stoker.images.depth import Levels
+from stoker.images.sources import Found, Listing, Source
 from stoker.loading.cache import fingerprint
 from stoker.loading.stages import stage
 from stoker.samples.labels import label_of_value, tag_set
@@ -81,28 +83,33 @@ class Reader:
                 f"{handle.path}[{key}] is {images.dtype} {images.shape}. It must be uint8 images, "
                 "grey or RGB, or image files as rows of bytes."
             )
-        source = Dataset(handle, key, len(images))
+        _check_filters(handle, key)
+        source = Dataset(handle, key, len(images), not is_encoded)
         if label_key not in names:
             if "test" in (split_named(key), split_named(handle.path.stem)):
                 return Listing(f"{handle.path}[{key}]", source, None)
             raise _missing(handle, "labels", label_key)
+        _check_filters(handle, label_key)
         labels = file[label_key][()]
         if labels.shape[:1] != (len(images),) or labels[:1].size != labels[:1].shape[-1]:
             raise UserError(
                 f"{handle.path}[{label_key}] has the shape {labels.shape}. "
                 f"It needs a label, or a row of them, for each of the {len(images):,} images."
             )
+        if kind != "values" and labels[0:1].size > 1 and np.isin(labels, (-1, 1)).all():
+            labels = labels > 0
         rows = labels.reshape(len(images), -1).tolist() if len(images) else []
         return Listing(f"{handle.path}[{key}]", source, [_label(row, kind) for row in rows])
 
 
 @dataclass(frozen=True)
-class Dataset:
+class Dataset(Source):
     """The images of one HDF5 dataset, by row."""
 
     handle: Handle
     key: str
     count: int
+    holds_pixels: bool = False
 
     def __len__(self) -> int:
         return self.count
@@ -111,13 +118,14 @@ class Dataset:
         return f"{self.handle.path}[{self.key}], row {row}"
 
     def encoded(self, row: int) -> bytes:
-        """Empty if the images are stored as pixels."""
-        return self._row(row).tobytes() if self.handle.get().dataset(self.key).ndim == 1 else b""
+        return self._row(row).tobytes()
 
-    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
+    def read(
+        self, row: int, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED
+    ) -> np.ndarray:
+        if not self.holds_pixels:
+            return super().read(row, store_size, max_megapixels, levels)
         values = self._row(row)
-        if values.ndim == 1:
-            return decode_file(io.BytesIO(values.tobytes()), store_size, max_megapixels)
         if values.ndim == 3 and values.shape[2] not in (1, 3):
             values = values.transpose(1, 2, 0)
         image = Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
@@ -125,9 +133,6 @@ class Dataset:
 
     def fingerprint(self) -> str:
         return fingerprint(self.handle.version, self.key)
-
-    def change_times(self) -> list[int]:
-        return self.handle.changed
 
     def _row(self, row: int) -> np.ndarray:
         try:
@@ -140,12 +145,25 @@ class Dataset:
 
 def _open(path: Path) -> Any:
     h5py = library("h5py", "hdf5")
+    with suppress(ImportError):
+        import_module("hdf5plugin")  # It registers Blosc, Zstandard, LZ4 and other filters.
     try:
         file = h5py.File(path, "r", locking=False, rdcc_nbytes=CHUNK_CACHE_BYTES)
     except OSError as error:
         raise UserError(f"{path} cannot be opened as HDF5: {error}. Copy it again.") from error
     file.dataset = cache(file.__getitem__)  # A dataset forgets its chunks when it is let go.
     return file
+
+
+def _check_filters(handle: Handle, key: str) -> None:
+    settings = handle.get()[key].id.get_create_plist()
+    for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
+        if not library("h5py", "hdf5").h5z.filter_avail(code):
+            raise UserError(
+                f"{handle.path}[{key}] is compressed with the filter {code} "
+                f"{name.decode(errors='replace')[:40]}, which h5py lacks. Most are in a plugin: "
+                "python -m pip install hdf5plugin"
+            )
 
 
 def _names(handle: Handle) -> list[str]:

@@ -1,17 +1,14 @@
 """Encoded images and their labels in an LMDB database. docs/stores.md gives the key layout."""
 
-import io
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from stoker.errors import UserError, library, some_of
 from stoker.extras.handles import Handle
 from stoker.extras.stores import found_in, only_store, with_columns
-from stoker.images.decode import Unreadable, decode_file
-from stoker.images.sources import Found, Listing
+from stoker.images.decode import Unreadable
+from stoker.images.sources import Found, Listing, Source
 from stoker.loading.cache import fingerprint
 from stoker.loading.stages import stage
 from stoker.samples.layout import Form, Locations, files_by_split
@@ -79,7 +76,7 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class Database:
+class Database(Source):
     """The encoded images of one LMDB database, by row."""
 
     handle: Handle
@@ -100,14 +97,8 @@ class Database:
             raise Unreadable("there is no such key")
         return data
 
-    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
-        return decode_file(io.BytesIO(self.encoded(row)), store_size, max_megapixels)
-
     def fingerprint(self) -> str:
         return fingerprint(self.handle.version, self.image_key, self.count)
-
-    def change_times(self) -> list[int]:
-        return self.handle.changed
 
 
 def _is_database(path: str) -> bool:

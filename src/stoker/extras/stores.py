@@ -24,9 +24,12 @@ def with_columns(
 ) -> dict[str, Listing]:
     """A store's split, with its groups. With `data.split_column`, the splits that are in it."""
     keys = locations.sniffer
-    if keys.group_column is not None and split != "test":
+    if keys.group_column not in (None, False) and split != "test":
         listing.group_column = str(keys.group_column)
         listing.groups = column(listing.group_column)
+    if keys.fold_column not in (None, False) and split == "train":
+        listing.fold_column = str(keys.fold_column)
+        listing.folds = column(listing.fold_column)
     if keys.split_column in (None, False) or split != "train":
         return {split: listing}
     marks = column(str(keys.split_column))
@@ -41,10 +44,9 @@ def with_columns(
             for row in rows:
                 listing.left_out.add(listing.source.name(row), Reason.OTHER_SPLIT)
             continue
-        labels, groups = (
-            own and [own[row] for row in rows] for own in (listing.labels, listing.groups)
-        )
-        splits[name] = replace(listing, rows=np.array(rows, np.int64), labels=labels, groups=groups)
+        cells = {key: getattr(listing, key) for key in ("labels", "groups", "folds")}
+        cells = {key: own and [own[row] for row in rows] for key, own in cells.items()}
+        splits[name] = replace(listing, rows=np.array(rows, np.int64), **cells)
         splits[name].left_out = listing.left_out if name == "train" else LeftOut()
     return splits
 

@@ -7,7 +7,6 @@ import re
 import tarfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -16,12 +15,12 @@ import numpy as np
 
 from stoker.console import progress_bar
 from stoker.errors import UserError, library
-from stoker.extras.handles import stamp
 from stoker.extras.stores import found_in, with_columns
-from stoker.images.decode import SUFFIXES, Unreadable, decode_file
-from stoker.images.sources import Found, Listing
+from stoker.images.decode import SUFFIXES, Unreadable
+from stoker.images.sources import Found, Listing, Source
 from stoker.loading import cache
 from stoker.loading.stages import stage
+from stoker.loading.stamps import stamp
 from stoker.samples.labels import tag_set
 from stoker.samples.layout import Form, Locations, files_by_split
 
@@ -54,13 +53,10 @@ class Reader:
 
     def _source(self, shards: list[Path], locations: Locations, label: str) -> "Shards":
         """The shards' images, indexed along with the part or field that `label` names."""
-        reader, index = replace(self, label=label), None
-        if locations.may_write:
-            with suppress(cache.CacheUnavailable):  # Caching the pixels will say so.
-                versions = stamp(shards), cache.change_times(shards), reader, INDEX_VERSION
-                folder = locations.cache_dir / cache.entry_name("shards", shards[0], *versions)
-                index = cache.open_or_build(folder, lambda: reader.index(shards), lambda: 0)
-        return Shards(shards, index or cache.build_in_memory(reader.index(shards), {}))
+        reader, version = replace(self, label=label), stamp(shards)
+        name = cache.entry_name("shards", shards[0], version, reader, INDEX_VERSION)
+        index = cache.open_or_hold(locations.in_cache(name), lambda: reader.index(shards))
+        return Shards(shards, index, version)
 
     def index(self, shards: list[Path]) -> Iterator[np.ndarray]:
         """For each sample: its shard, its image's place and name, and its label."""
@@ -136,11 +132,12 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class Shards:
+class Shards(Source):
     """The encoded images inside tar shards, by row."""
 
     paths: list[Path]
     index: cache.Entry
+    version: str
 
     def __len__(self) -> int:
         return self.index.rows
@@ -165,14 +162,8 @@ class Shards:
         except OSError as error:
             raise Unreadable(error.strerror) from error
 
-    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
-        return decode_file(io.BytesIO(self.encoded(row)), store_size, max_megapixels)
-
     def fingerprint(self) -> str:
-        return cache.fingerprint(stamp(self.paths), self.index.values.tobytes())
-
-    def change_times(self) -> list[int]:
-        return cache.change_times(self.paths)
+        return cache.fingerprint(self.version, self.index.values.tobytes())
 
 
 def _by_sample(members: list[tarfile.TarInfo]) -> Iterator[tuple[str, dict[str, tarfile.TarInfo]]]:

@@ -19,6 +19,8 @@ from stoker.images.pixels import Pixels, Split
 from stoker.loading.batch import Batch, PreparedBatch
 from stoker.loading.resident import uploaded
 from stoker.loading.stages import stage
+from stoker.samples.tags import TagTable
+from stoker.samples.values import ValueTable
 
 
 class Transform(Protocol):
@@ -99,7 +101,7 @@ class ImageFetcher:
 
     split: Split
     transform: Transform
-    targets: np.ndarray | None = None  # Tags or values, of which a label is then a row.
+    targets: TagTable | ValueTable | None = None  # Tags or values, of which a label is then a row.
     floats: Floats | None = None
     color_jitter: float = 0.0
 

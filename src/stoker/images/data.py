@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,12 +16,15 @@ from stoker.images.augment import Augment, ImageFetcher
 from stoker.images.compiled.machine_code import kernel
 from stoker.images.crops import SMALL, Crop, Size
 from stoker.images.decode import SUFFIXES, suffix_of
+from stoker.images.depth import Levels, TypedRange
 from stoker.images.device import ModelInputs, normalize
 from stoker.images.in_memory import InMemory
 from stoker.images.listed import samples_of, shared_sources
 from stoker.images.pixels import Pixels, Split, StoreFormat
+from stoker.images.places import places_of
 from stoker.images.readers import read_folders, read_new
-from stoker.images.sources import Files, Found, change_times_of
+from stoker.images.sources import Files, Found, Placed, Source, common_folder
+from stoker.images.survey import Survey, survey
 from stoker.loading.balance import long_tail
 from stoker.loading.batch import Batch, PreparedBatch
 from stoker.loading.cache import CacheUnavailable, fingerprint
@@ -33,6 +35,7 @@ from stoker.loading.parallel import in_parallel
 from stoker.loading.sample_data import TableData
 from stoker.paths import data_path, is_url
 from stoker.samples.columns import Choice
+from stoker.samples.digests import digest_of
 from stoker.samples.labels import NO_LABEL
 from stoker.samples.layout import Locations
 from stoker.samples.left_out import LeftOut, Reason, report_faults
@@ -61,6 +64,7 @@ class ImageData(TableData):
         image_size: Size = 224,
         store_size: Size | Literal["auto"] | None = "auto",
         store_format: StoreFormat = "raw",
+        pixel_range: TypedRange = "auto",
         max_megapixels: Annotated[float, Gt(0)] = 120,
         cache_disk_gb: Annotated[float, Gt(0)] | None = None,
         cache_ram_gb: Annotated[float, Gt(0)] | None = None,
@@ -87,7 +91,7 @@ class ImageData(TableData):
             self.augment = augment.for_model(inputs)
         self.imbalance, self.image_size, self.max_megapixels = imbalance, image_size, max_megapixels
         self.store_size = round(image_size * 8 / 7) if store_size == "auto" else store_size
-        self.store_format = store_format
+        self.store_format, self.pixel_range = store_format, pixel_range
 
     def setup(self, stage: str | None = None) -> None:
         if not self.loaders:
@@ -107,7 +111,7 @@ class ImageData(TableData):
 
     def batches_of(self, items: Any, trained: Trained) -> Iterator[Batch]:
         source, size = InMemory(items), self.request.batch_size
-        pixels = Pixels(source, self.store_size, self.max_megapixels, None, self.store_format)
+        pixels = self._pixels(source, Levels.of_model(trained.preprocessing))
         rows = np.arange(len(source))
         fetcher = ImageFetcher(Split(pixels, rows, np.full(len(rows), NO_LABEL)), self.augment.val)
         steps = [rows[start : start + size] for start in range(0, len(rows), size)]
@@ -131,19 +135,22 @@ class ImageData(TableData):
         for listing in found.splits.values():
             left_out.extend(listing.left_out)
             left_out.add_faults(listing.bad_lines)
-        parts, folder = samples_of(listings, sources, self.seen)
-        self.manifest = Manifest(parts, left_out, folder)
-        if self.on_error == "raise":  # Before the images are decoded, which takes long.
+        self.manifest = Manifest({}, left_out)
+        if self.on_error == "raise" and "train" in listings and len(listings["train"]):
+            self.report_faults(left_out)  # Before the images are read, which takes long.
+        surveys = self._survey(sources)
+        for split, listing in listings.items():
+            self.manifest.parts[split] = samples_of(listing, sources[split], surveys[split].digests)
+        if self.seen.keys_are_places:
+            keys, self.manifest.folder = places_of(sources, self.seen.folder)
+            for split, part in self.manifest.parts.items():
+                part.places = keys[split]
+        if self.on_error == "raise":
             self.report_faults(left_out)
         self.manifest.ignore(self.ignored | ({"-1"} if found.class_names else set()))
         fixed = found.class_names or {name: name for name in found.classes or ()}
-        self.read_labels(lambda labels: fixed)
+        self.read_labels(lambda labels: fixed, are_named=bool(fixed))
 
-        pixels = {
-            id(own): Pixels(own, self.store_size, self.max_megapixels, None, self.store_format)
-            for own, _ in sources.values()
-        }
-        self._images = {split: (pixels[id(own)], rows) for split, (own, rows) in sources.items()}
         cache_bytes = self._fill_cache()
         self._drop_unreadable()
         self.summary = DataSummary(
@@ -165,6 +172,39 @@ class ImageData(TableData):
             train = self.splits["train"]
             self.splits["train"] = train.only(long_tail(train.labels, self.imbalance, self.seed))
         self._serve_splits()
+
+    def _survey(self, sources: dict[str, Placed]) -> dict[str, Survey]:
+        """Look at each split's images, settle how they are decoded, and say what that loses."""
+        folder = None if self.cache == "none" else self.cache_dir
+        whole, threads = dict[int, Survey](), self._threads(node_cores())
+        for split, (source, rows) in sources.items():
+            if id(source) not in whole:
+                place = self._place_in_cache(split, source, rows)
+                whole[id(source)] = survey(source, self.max_megapixels, threads, folder, place)
+        surveys = {split: whole[id(source)][rows] for split, (source, rows) in sources.items()}
+        if self.trained or not self.seen.is_new_run:
+            self.levels = Levels.of_model((self.trained or self.seen).preprocessing)
+        else:
+            self.levels = surveys["train"].levels(self.pixel_range)
+        if surveys:
+            records = np.concatenate([own.records for own in surveys.values()])
+            self.note("pixels", Survey(records).account(self.levels))
+        pixels = {
+            id(own): self._pixels(own, self.levels, digest_of(whole[id(own)].digests))
+            for own, _ in sources.values()
+        }
+        self._images = {split: (pixels[id(own)], rows) for split, (own, rows) in sources.items()}
+        return surveys
+
+    def _pixels(self, source: Source, levels: Levels, digest: str = "") -> Pixels:
+        sizes = self.store_size, self.max_megapixels
+        return Pixels(source, *sizes, None, self.store_format, levels, digest)
+
+    def _place_in_cache(self, split: str, source: Source, rows: np.ndarray | None) -> str:
+        """Lists have other names, and share the cache of the folder that they draw on."""
+        if rows is not None and isinstance(source, Files):
+            return common_folder(source.folders)
+        return self.found.splits[split].where
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
         images, augment = batch["image"], self.augment
@@ -198,23 +238,8 @@ class ImageData(TableData):
 
     def preprocessing(self) -> dict[str, Any]:
         sizes = {key: getattr(self, key) for key in ("image_size", "store_size", "store_format")}
-        return {"kind": "images", **sizes, **asdict(self.inputs), **self.labels_for_checkpoint()}
-
-    def fingerprint(self) -> str:
-        listing, labels = self.found.splits["train"], self.splits["train"].labels.tobytes()
-        keys = self.keys_of("train")
-        if listing.is_list and keys is not None and not self.is_first_release:
-            return fingerprint(keys.tobytes(), labels)  # Its source may hold other images too.
-        return fingerprint(listing.source.fingerprint(), labels)
-
-    def version(self) -> str:
-        parts = (
-            (split.pixels.fingerprint, change_times_of(split.pixels.source), split.labels.tobytes())
-            for split in self.splits.values()
-        )
-        listed = [split.rows.tobytes() for split in self.splits.values()]
-        is_list = any(listing.is_list for listing in self.found.splits.values())
-        return fingerprint(*chain.from_iterable(parts), *(listed if is_list else ()))
+        pixels = sizes | self.levels.for_checkpoint() | asdict(self.inputs)
+        return {"kind": "images", **pixels, **self.labels_for_checkpoint()}
 
     def plain_loader(self, split: str) -> Loader:
         rows = self.splits[split]
@@ -226,9 +251,8 @@ class ImageData(TableData):
     def raw_sample(self, split: str, row: int) -> Any:
         """The file's bytes, or for a store of pixels an array."""
         own = self.splits[split]
-        source: Any = own.pixels.source
-        encoded = source.encoded(own.rows[row]) if hasattr(source, "encoded") else b""
-        return bytes(encoded) or source.read(own.rows[row], None, self.max_megapixels)
+        source, place = own.pixels.source, own.rows[row]
+        return source.read(place, None, math.inf) if source.holds_pixels else source.encoded(place)
 
     def pictures(self, split: str, rows: np.ndarray) -> np.ndarray:
         """These samples as evaluation crops them: NHWC bytes."""
@@ -239,7 +263,7 @@ class ImageData(TableData):
         (pixels, places), used = self._images[source], self.manifest.parts[source].rows()
         rows = used if places is None else places[used]
         sizes = self.image_size, self.store_size, self.store_format, self.inputs
-        known = pixels.fingerprint, change_times_of(pixels.source), sizes, rows.tobytes()
+        known = pixels.digest, self.levels, sizes, rows.tobytes()
         split = Split(pixels, rows, np.zeros(len(rows), np.int64))
         return fingerprint(*known), used, ImageFetcher(split, self.augment.val)
 
@@ -294,9 +318,7 @@ class ImageData(TableData):
             for split, (own, places) in self._images.items():
                 if len(own.source) and not any(own is other for other in pixels):
                     pixels.append(own)
-                    # Lists have other names, and share the cache of the folder that they draw on.
-                    is_shared = places is not None and isinstance(own.source, Files)
-                    where = own.source.folder() if is_shared else self.found.splits[split].where  # type: ignore[attr-defined]
+                    where = self._place_in_cache(split, own.source, places)
                     own.fill_cache(self.cache_dir, threads, where, left)
                     left -= own.entry.nbytes if own.entry else 0
         except CacheUnavailable as error:

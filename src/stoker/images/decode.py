@@ -1,19 +1,20 @@
-"""One way from an image file to upright 8-bit RGB, as a viewer would show it."""
+"""One way from an image file to upright 8-bit RGB."""
 
 import io
 import os
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
-from typing import BinaryIO
+from functools import cache, partial
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
+from stoker.images.depth import Levels, Range, to_bytes
 from stoker.images.resize import antialiased
 from stoker.loading.stages import stage
 
@@ -39,6 +40,10 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_BITS_PER_SAMPLE = 258  # A TIFF tag.
+AS_VIEWED = Levels()
+
+T = TypeVar("T")
 
 
 class Unreadable(Exception):
@@ -64,43 +69,81 @@ def is_image(path: str) -> bool:
         return False
 
 
-def decode(path: str, store_size: int | None, max_megapixels: float) -> np.ndarray:
-    """The file's pixels as HWC, with the shorter side reduced to `store_size` if it is longer."""
+def open_image(path: str) -> BinaryIO:
+    """The file, which if it is small has been read by one call."""
     suffix = suffix_of(path)
     if suffix in _UNSUPPORTED:
         raise Unreadable(f"{suffix} files are not supported; convert it to PNG or JPEG")
-    with _explained(), stage("read"), open(path, "rb", buffering=0) as file:
-        is_small = os.fstat(file.fileno()).st_size < _READ_AT_ONCE
-        source = io.BytesIO(file.readall()) if is_small else io.BufferedReader(file)
-        return decode_file(source, store_size, max_megapixels, suffix)
+    with explained(), stage("read"):
+        file = io.FileIO(path)
+        if os.fstat(file.fileno()).st_size >= _READ_AT_ONCE:
+            return io.BufferedReader(file)
+        with file:
+            return io.BytesIO(file.readall())
+
+
+def decode(
+    path: str, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED
+) -> np.ndarray:
+    """The file's pixels as HWC, with the shorter side reduced to `store_size` if it is longer."""
+    with open_image(path) as file:
+        return decode_file(file, store_size, max_megapixels, levels)
 
 
 def decode_file(
-    file: BinaryIO, store_size: int | None, max_megapixels: float, suffix: str = ""
+    file: BinaryIO, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED
 ) -> np.ndarray:
     """The same for an open file, or for bytes from a store."""
-    with _explained(), stage("decode"):
-        start = file.read(12)
-        if not start:
-            raise Unreadable("the file is empty")
-        if start.startswith(b"\xff\xd8\xff") and isinstance(file, io.BytesIO):
+    with explained(), stage("decode"):
+        if isinstance(file, io.BytesIO) and (data := file.getvalue()).startswith(b"\xff\xd8\xff"):
             with suppress(Exception):  # Pillow forgives more, and names what it does not.
-                return _plain_jpeg(file.getvalue(), store_size, max_megapixels)
-        formats: tuple[str, ...] = _FORMATS
-        if start[4:11] in (b"ftyphei", b"ftyphev", b"ftypmif"):
-            formats += _heic_format(required=suffix != ".avif")
-        with suppress(*_TOO_LARGE_FOR_PILLOW), Image.open(file, formats=formats) as image:
-            return _pixels(image, store_size, max_megapixels)
-        with _without_pillows_limit(), Image.open(file, formats=formats) as image:
-            return _pixels(image, store_size, max_megapixels)
+                return _plain_jpeg(data, store_size, max_megapixels)
+        return look_at(file, max_megapixels, partial(_pixels, store_size=store_size, levels=levels))
 
 
-def from_pillow(image: Image.Image, store_size: int | None, max_megapixels: float) -> np.ndarray:
-    """The same for an image that someone else has opened, which is left as it is."""
-    with _explained():
-        _check_size(image, max_megapixels)
-        image.load()
-        return _pixels(image, store_size, max_megapixels)
+def look_at(file: BinaryIO, max_megapixels: float, look: Callable[[Image.Image], T]) -> T:
+    """What `look` makes of a file's image, if that is within the limit."""
+    start = file.read(32)
+    if not start:
+        raise Unreadable("the file is empty")
+    formats: tuple[str, ...] = _FORMATS
+    if start[4:11] in (b"ftyphei", b"ftyphev", b"ftypmif"):
+        formats += _heic_format(required=b"avif" not in start)
+    with suppress(*_TOO_LARGE_FOR_PILLOW), Image.open(file, formats=formats) as image:
+        return look(_within_limit(image, max_megapixels))
+    with _without_pillows_limit(), Image.open(file, formats=formats) as image:
+        return look(_within_limit(image, max_megapixels))
+
+
+def from_pillow(
+    image: Image.Image, store_size: int | None, max_megapixels: float, levels: Levels
+) -> np.ndarray:
+    """As `decode`, for an image that someone else has opened, which is left as it is."""
+    with explained():
+        _within_limit(image, max_megapixels).load()
+        return _pixels(image, store_size, levels)
+
+
+def has_deep_colour(image: Image.Image) -> bool:
+    """Whether this is a file that is yet to be loaded, of which Pillow would keep 8 bits in 16."""
+    if image.mode not in ("RGB", "RGBA") or not (tiles := getattr(image, "tile", None)):
+        return False
+    if image.format == "PPM":
+        return tiles[0].codec_name == "ppm" and tiles[0].args[-1] > 255
+    bits = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, ())
+    return 16 in bits or (image.format == "PNG" and ";16" in tiles[0].args)
+
+
+def deep_values(image: Image.Image) -> np.ndarray | None:
+    """The pixels of an image of more than 8 bits, as HW or as HWC."""
+    if has_deep_colour(image):
+        return _deep_colours(image.fp)  # type: ignore[attr-defined]
+    if not image.mode.startswith(("I", "F")):
+        return None
+    values = np.asarray(image)
+    if not np.isfinite(values).all():
+        raise Unreadable("some of its values are NaN or infinite; fill them in")
+    return values
 
 
 @contextmanager
@@ -116,7 +159,8 @@ def _without_pillows_limit() -> Iterator[None]:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
+    """Turn the errors of reading an image into `Unreadable`."""
     try:
         yield
     except UnidentifiedImageError as error:
@@ -153,20 +197,20 @@ def _plain_jpeg(data: bytes, store_size: int | None, max_megapixels: float) -> n
     return _upright(reduced(pixels, store_size), orientation)
 
 
-def _check_size(image: Image.Image, max_megapixels: float) -> None:
+def _within_limit(image: Image.Image, max_megapixels: float) -> Image.Image:
     megapixels = image.width * image.height / 1e6
     if megapixels > max_megapixels:
         raise Unreadable(
             f"{image.width:,} x {image.height:,} is {megapixels:,.1f} megapixels, "
             f"above data.max_megapixels={max_megapixels:g}"
         )
+    return image
 
 
-def _pixels(image: Image.Image, store_size: int | None, max_megapixels: float) -> np.ndarray:
-    _check_size(image, max_megapixels)
+def _pixels(image: Image.Image, store_size: int | None, levels: Levels) -> np.ndarray:
     image.draft(None, _reduced_size(image.width, image.height, store_size))
-    image.load()
-    return _upright(reduced(np.asarray(_to_rgb(image)), store_size), _orientation(image))
+    rgb = _to_rgb(_to_eight_bits(image, levels.pixel_range), levels.has_alpha)
+    return _upright(reduced(np.asarray(rgb), store_size), _orientation(image))
 
 
 def _orientation(image: Image.Image) -> int:
@@ -186,33 +230,46 @@ def _reduced_size(side: int, other: int, store_size: int | None) -> tuple[int, i
     return round(side * scale), round(other * scale)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
+def _to_rgb(image: Image.Image, has_alpha: bool) -> Image.Image:
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         from PIL import ImageCms
 
         with suppress(ImageCms.PyCMSError):
             profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB") or image
-    if image.has_transparency_data:
+    if image.has_transparency_data and (has_alpha or image.mode not in ("RGBA", "LA")):
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scale deep grey down. Pillow's `convert` would clip it to white."""
-    values = np.asarray(image, np.float32)
+def _to_eight_bits(image: Image.Image, ends: Range | None) -> Image.Image:
+    """With no `ends`, the values span their type. Pillow's `convert` would clip grey to white."""
+    values = deep_values(image) if ends or not has_deep_colour(image) else None
+    image.load()
+    if values is None:
+        return image
     white = 1 if image.mode == "F" else 65535
-    if not 0 <= values.min() <= values.max() <= white:
+    if not ends and not 0 <= values.min() <= values.max() <= white:
         raise Unreadable(
             f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}, "
-            "so its black and white are unknown; rescale it"
+            "so its black and white are unknown; rescale it, or train with data.pixel_range"
         )
-    grey = np.rint(values * (255 / white)).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
+    pixels = to_bytes(values, ends or (0, white))
+    if values.shape[2:] == (4,):
+        pixels[..., 3] = values[..., 3] >> 8
+    elif values.ndim == 2 and "transparency" in image.info:
+        pixels[values == image.info["transparency"]] = 255
+    return Image.fromarray(pixels)
+
+
+def _deep_colours(file: BinaryIO) -> np.ndarray:
+    import cv2
+
+    file.seek(0)
+    values = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None or values.dtype != np.uint16 or values.ndim != 3:
+        raise Unreadable("its 16-bit bands cannot be decoded; save it with three or four")
+    return values[..., [2, 1, 0, 3][: values.shape[2]]]
 
 
 @cache

@@ -9,13 +9,22 @@ import torch
 from PIL import Image
 
 from stoker.errors import UserError
-from stoker.images.decode import Unreadable, decode, decode_file, from_pillow
+from stoker.images.decode import (
+    AS_VIEWED,
+    Unreadable,
+    decode,
+    decode_file,
+    from_pillow,
+    has_deep_colour,
+)
+from stoker.images.depth import Levels, Range, to_bytes
+from stoker.images.sources import Source
 from stoker.paths import data_path
 
 _CHANNELS = (1, 3, 4)
 
 
-class InMemory:
+class InMemory(Source):
     """A source of one image or of several, each of which is read as its file would be."""
 
     def __init__(self, items: Any) -> None:
@@ -29,20 +38,19 @@ class InMemory:
     def name(self, row: int) -> str:
         return self.items[row] if isinstance(self.items[row], str) else f"Input {row}"
 
-    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
+    def read(
+        self, row: int, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED
+    ) -> np.ndarray:
         item = self.items[row]
         try:
             if isinstance(item, str):
-                return decode(item, store_size, max_megapixels)
+                return decode(item, store_size, max_megapixels, levels)
             if isinstance(item, bytes):
-                return decode_file(io.BytesIO(item), store_size, max_megapixels)
-            image = item if isinstance(item, Image.Image) else _as_pillow(item)
-            return from_pillow(image, store_size, max_megapixels)
+                return decode_file(io.BytesIO(item), store_size, max_megapixels, levels)
+            image = item if isinstance(item, Image.Image) else _as_pillow(item, levels.pixel_range)
+            return from_pillow(image, store_size, max_megapixels, levels)
         except Unreadable as error:  # To skip it would leave the results out of line.
             raise UserError(f"{self.name(row)} cannot be read: {error}.") from error
-
-    def fingerprint(self) -> str:
-        raise NotImplementedError("These images are never cached.")
 
 
 def _kept(item: Any) -> Any:
@@ -51,15 +59,16 @@ def _kept(item: Any) -> Any:
         return str(data_path("input", os.fsdecode(item)))
     if isinstance(item, bytearray | memoryview):
         return bytes(item)
-    # A large JPEG is decoded at a fraction of its size, which only its file allows.
+    # Only its file gives a large JPEG at a fraction of its size, or colours of 16 bits.
     is_undecoded = isinstance(item, Image.Image) and getattr(item, "tile", None) and not item.tell()
-    if is_undecoded and item.format in ("JPEG", "MPO") and item.fp and not item.decoderconfig:
+    needs_file = is_undecoded and (item.format in ("JPEG", "MPO") or has_deep_colour(item))
+    if needs_file and item.fp and not item.decoderconfig:
         item.fp.seek(0)
         return item.fp.read()
     return item.read() if hasattr(item, "read") else item
 
 
-def _as_pillow(item: Any) -> Image.Image:
+def _as_pillow(item: Any, ends: Range | None) -> Image.Image:
     is_tensor = isinstance(item, torch.Tensor)
     if is_tensor:
         item = (item.float() if item.is_floating_point() else item).numpy(force=True)
@@ -80,7 +89,17 @@ def _as_pillow(item: Any) -> Image.Image:
         or not item.size
     ):
         raise Unreadable(f"its shape, {item.shape}, is not that of one grey, RGB or RGBA image")
-    if item.dtype.kind == "f" and 0 <= item.min() <= item.max() <= 1:
+    is_unit = item.dtype.kind == "f" and 0 <= item.min() <= item.max() <= 1
+    if ends and item.dtype != np.uint8 and item.dtype.kind in "iuf":
+        if not np.isfinite(item).all() or (is_unit and item.any() and ends[1] - ends[0] > 16):
+            raise Unreadable(
+                f"it is {item.dtype} from {item.min()} to {item.max()}, and the model was trained "
+                f"on values from {ends[0]:g} to {ends[1]:g}; give it in those units"
+            )
+        deep, item = item, to_bytes(item, ends)
+        if deep.dtype == np.uint16 and deep.shape[2:] == (4,):
+            item[..., 3] = deep[..., 3] >> 8
+    elif is_unit:
         item = np.rint(item * 255).astype(np.uint8)
     if item.dtype != np.uint8 and (item.dtype != np.uint16 or item.ndim > 2):
         raise Unreadable(

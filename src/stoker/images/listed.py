@@ -6,14 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from stoker.images.decode import SUFFIXES, suffix_of
-from stoker.images.sources import Files, Listing, Source, common_folder
-from stoker.samples.manifest import Samples, Seen, coded, group_hashes
+from stoker.images.sources import Files, Listing, Placed, Source
+from stoker.samples.manifest import Samples, coded, fold_numbers, group_hashes
 from stoker.samples.tree import Tree
-
-Placed = tuple[Source, np.ndarray | None]  # A source, and each sample's row in it if they differ.
 
 
 def shared_sources(listings: dict[str, Listing], tree: Tree | None) -> dict[str, Placed]:
@@ -38,62 +35,24 @@ def shared_sources(listings: dict[str, Listing], tree: Tree | None) -> dict[str,
     return placed
 
 
-def samples_of(
-    listings: dict[str, Listing], sources: dict[str, Placed], seen: Seen | None
-) -> tuple[dict[str, Samples], str]:
-    """Each split's samples, and the folder that the paths in their keys start from."""
-    if "train" in listings:
-        source, rows = sources["train"]
-        folder = source.folder(rows) if isinstance(source, Files) else _folder_of_store(source)
-    else:
-        folder = _trained_folder(seen, sources["test"][0]) if seen and sources else ""
-    keys: dict[int, np.ndarray] = {}
-    parts = {}
-    for split, listing in listings.items():
-        source, rows = sources[split]
-        if id(source) not in keys:
-            keys[id(source)] = _keys(source, folder)
-        own = keys[id(source)] if rows is None else keys[id(source)][rows]
-        codes, labels = coded([""] * len(listing) if listing.labels is None else listing.labels)
-        parts[split] = Samples(listing.where, codes, labels, _namer(source, rows), own)
-        parts[split].label_columns = listing.label_columns
-        if listing.groups is not None:
-            parts[split].groups = group_hashes(listing.groups, own)
-            parts[split].group_column = listing.group_column
-        if listing.has_class_folders and isinstance(source, Files):
-            parts[split].labels_from = "folders"
-            classes = set(labels)
-            parts[split].inner_folders = [
-                path
-                for path in source.folders()
-                if os.path.basename(os.path.dirname(path)) in classes
-            ]
-        # The arrays replace these lists, which forked workers would copy.
-        listing.labels, listing.groups = None if listing.labels is None else (), None
-    return parts, folder
+def samples_of(listing: Listing, placed: Placed, digests: np.ndarray) -> Samples:
+    """A split's samples. Their arrays replace the listing's lists, which forked workers copy."""
+    codes, labels = coded([""] * len(listing) if listing.labels is None else listing.labels)
+    part = Samples(listing.where, codes, labels, _namer(*placed), digests)
+    part.label_columns = listing.label_columns
+    if listing.groups is not None:
+        part.groups, part.group_column = group_hashes(listing.groups, digests), listing.group_column
+    if listing.folds is not None:
+        part.folds, part.fold_column = fold_numbers(listing.folds), listing.fold_column
+    if listing.has_class_folders and isinstance(source := placed[0], Files):
+        part.labels_from, classes = "folders", set(labels)
+        part.inner_folders = [
+            path for path in source.folders if os.path.basename(os.path.dirname(path)) in classes
+        ]
+    listing.labels = None if listing.labels is None else ()
+    listing.groups = listing.folds = None
+    return part
 
 
 def _namer(source: Source, rows: np.ndarray | None) -> Callable[[int], str]:
     return source.name if rows is None else lambda row: source.name(rows[row])
-
-
-def _keys(source: Source, folder: str) -> np.ndarray:
-    """A hash of each image's path from `folder`, so that it holds when the data is moved."""
-    if isinstance(source, Files):
-        return source.keys(folder)
-    names = (source.name(row).removeprefix(folder) for row in range(len(source)))
-    return np.fromiter(map(xxh3_64_intdigest, map(os.fsencode, names)), np.uint64, len(source))
-
-
-def _folder_of_store(source: Source) -> str:
-    ends = [source.name(row) for row in {0, len(source) - 1} if len(source)]
-    return common_folder([*map(os.path.dirname, ends)])
-
-
-def _trained_folder(seen: Seen, source: Source) -> str:
-    """If the training data has moved, new input may lie in it under a folder of the same name."""
-    if not seen.folder or os.path.exists(seen.folder) or not len(source):
-        return seen.folder
-    name = f"{os.sep}{os.path.basename(seen.folder)}{os.sep}"
-    above, found, _ = os.path.realpath(source.name(0)).rpartition(name)
-    return above + found[:-1] if found else seen.folder

@@ -8,9 +8,9 @@ from array import array
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,12 +19,13 @@ from stoker.errors import UserError
 from stoker.images.decode import SUFFIXES, suffix_of
 from stoker.images.sources import Encoded, Files, Listing, Source
 from stoker.loading import cache
+from stoker.loading.stamps import stamp
+from stoker.samples.columnar import columnar_rows
 from stoker.samples.layout import SEARCH_DEPTH, Form, Locations
 from stoker.samples.left_out import NO_ROWS, Reason
-from stoker.samples.rows import parquet_rows
 from stoker.samples.sniff import ImageNames, Sniffer
 from stoker.samples.splitter import split_named
-from stoker.samples.table import Reader, Record, Table
+from stoker.samples.table import Reader, Record, Table, class_names_in
 from stoker.samples.tree import is_table
 
 _SUFFIX = rf"(?i:{'|'.join(map(re.escape, sorted(SUFFIXES)))})"
@@ -62,6 +63,7 @@ class Lists:
         labels: list[str] = []
         paths: list[str] = []
         groups: list[str] = []
+        folds: list[str] = []
         rows, start = array("q"), 0
         for table in tables:
             records = list(Reader(table).records)
@@ -82,6 +84,7 @@ class Lists:
                 else:
                     labels.append(record.label)
                     groups.append(record.group)
+                    folds.append(record.fold)
                     paths.append(path or "")
                     rows.append(start + record.line - 1)
                 if table.every_row and problem not in NO_ROWS:
@@ -99,8 +102,10 @@ class Lists:
         listing.label_columns = first.label_columns()
         if first.columns.group is not None:
             listing.groups, listing.group_column = groups, first.column_key(first.columns.group)
+        if first.columns.fold is not None:
+            listing.folds, listing.fold_column = folds, first.column_key(first.columns.fold)
         if split == "train":
-            self.class_names = first.class_names()
+            self.class_names = class_names_in(tables)
         return listing
 
     def _labelled(self, table: Table, records: list[Record], split: str) -> list[Record]:
@@ -168,22 +173,25 @@ class Lists:
 
         def images() -> Iterator[np.ndarray]:
             for table in tables:
-                for row in parquet_rows(table.path, [table.names[table.columns.text]]):
-                    [cell] = row.cells
-                    yield np.frombuffer(
-                        (cell.get("bytes") if isinstance(cell, dict) else cell) or b"", np.uint8
-                    )
+                for row in columnar_rows(table.path, [table.names[table.columns.text]]):
+                    yield np.frombuffer(self._contents(row.cells[0], table), np.uint8)
 
-        paths = [table.path for table in tables]
-        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-        identity = cache.fingerprint(stamps, tables[0].columns.text)
-        name = cache.entry_name("shards", paths[0], identity, cache.change_times(paths))
-        entry = None
-        if self.locations.may_write:
-            with suppress(cache.CacheUnavailable):  # Caching the pixels will say so.
-                size = sum(size for _, size, _ in stamps)
-                entry = cache.open_or_build(self.locations.cache_dir / name, images, lambda: size)
-        return Encoded(entry or cache.build_in_memory(images(), {}), paths, identity)
+        paths, locations = [table.path for table in tables], self.locations
+        identity = cache.fingerprint(stamp(paths), tables[0].columns.text, locations.image_dir)
+        folder = locations.in_cache(cache.entry_name("shards", paths[0], identity))
+        size = sum(path.stat().st_size for path in paths)
+        return Encoded(cache.open_or_hold(folder, images, size), paths, identity)
+
+    def _contents(self, cell: Any, table: Table) -> bytes:
+        """Among images that are stored, Hugging Face may give some by their paths alone."""
+        if not isinstance(cell, dict):
+            return cell or b""
+        if cell["bytes"] or not cell["path"]:
+            return cell["bytes"] or b""
+        starts = filter(None, (self.locations.image_dir, table.path.parent, self.locations.root))
+        if path := next(filter(None, (_locate(start, cell["path"]) for start in starts)), None):
+            return Path(path).read_bytes()
+        return b""
 
 
 class _Index:

@@ -42,8 +42,15 @@ class Mixing:
             share = rng.beta(self.mixup, self.mixup)
             share = min(share, 1 - share)
             images = images.lerp(_partners(images), share)
-        soft = (one_hot(labels, num_classes) if num_classes else labels).to(images.dtype)
-        return {"image": images, "label": soft.lerp(_partners(soft), share), "own_label": labels}
+        soft = one_hot(labels, num_classes) if num_classes else labels
+        soft = soft if soft.is_floating_point() else soft.to(images.dtype)
+        return {
+            "image": images,
+            "label": soft.lerp(_partners(soft), share),
+            "own_label": labels,
+            "other_label": _partners(labels),
+            "other_share": images.new_full((len(images),), share),
+        }
 
 
 def _partners(values: torch.Tensor) -> torch.Tensor:

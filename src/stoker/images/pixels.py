@@ -14,15 +14,15 @@ import simplejpeg
 from stoker.console import say
 from stoker.errors import SampleError
 from stoker.images.compiled.one_pass import Located, check_image
-from stoker.images.decode import Unreadable
-from stoker.images.sources import Files, Source, change_times_of
+from stoker.images.decode import AS_VIEWED, Unreadable
+from stoker.images.depth import Levels
+from stoker.images.sources import Source
 from stoker.loading import cache
 from stoker.loading.parallel import in_parallel
 from stoker.loading.stages import stage
 from stoker.loading.worker import working_on
 
 DECODER_VERSION = 2  # Raise this when a change to decoding alters any pixel.
-SPOT_CHECKS = 32
 JPEG_QUALITY, JPEG_SUBSAMPLING = 90, "420"  # A checkpoint's store_format=jpeg means these.
 JPEG_MAX_SIDE = 65_500
 StoreFormat = Literal["raw", "jpeg"]
@@ -39,6 +39,8 @@ class Pixels:
     max_megapixels: float
     entry: cache.Entry | None = None
     store_format: StoreFormat = "raw"
+    levels: Levels = AS_VIEWED
+    digest: str = ""  # Of the source's contents, by which the cache knows them.
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """NHWC if the cache knows that all images have one size, and otherwise a list of HWC."""
@@ -83,16 +85,10 @@ class Pixels:
         """Whether no image has to be decoded."""
         return self.store_format == "raw" and self.cached == len(self.source)
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return self.source.fingerprint()
-
     def fill_cache(self, folder: Path, threads: int, where: str, budget: float = math.inf) -> None:
         """Open this source's cache entry, and first decode into it what fits, if need be."""
         decoder = self.store_size, float(self.max_megapixels), DECODER_VERSION, PIL.__version__
         encoder = [JPEG_QUALITY, simplejpeg.__version__] if self.store_format == "jpeg" else []
-        changed = change_times_of(self.source)
-        inodes = self.source.inodes() if isinstance(self.source, Files) else np.empty(0, np.uint16)
 
         def decode_all() -> Iterator[np.ndarray]:
             say("cache", f"decoding {len(self.source):,} images of {where}, once")
@@ -107,8 +103,7 @@ class Pixels:
 
         def still_holds(entry: cache.Entry) -> bool:
             # A file can become readable with no change to it: a permission, a new codec.
-            is_whole = all(map(self._fault, entry.empty_rows()))
-            return is_whole and self._moved_files_match(entry, inodes)
+            return all(map(self._fault, entry.empty_rows()))
 
         def still_valid(entry: cache.Entry) -> bool:
             room = min(budget, entry.nbytes + cache.disk_room(folder))
@@ -117,15 +112,14 @@ class Pixels:
             )
             return not is_cramped and still_holds(entry)
 
-        contents = self.fingerprint, changed, decoder, budget, *encoder
+        contents = self.digest, self.levels, decoder, budget, *encoder
         self.entry = cache.open_or_build(
             folder / cache.entry_name("images", where, *contents),
             decode_all,
             self.expected_bytes,
             still_valid,
-            {"inodes": inodes.tobytes().hex()},
-            budget,
-            decode_rest,
+            budget=budget,
+            rest=decode_rest,
         )
 
     def unreadable(self, threads: int, only_cached: bool = False) -> dict[int, str]:
@@ -135,16 +129,6 @@ class Pixels:
             rest = enumerate(self._decode_from(self.cached, threads), self.cached)
             rows += [row for row, image in rest if not image.size]
         return {row: self._fault(row) or "it could not be read at first" for row in rows}
-
-    def _moved_files_match(self, entry: cache.Entry, inodes: np.ndarray) -> bool:
-        """A file with a new number was swapped for another, or is on a mount that makes numbers
-        up. No time shows a swap on Windows, or that of whole folders, so a few are decoded."""
-        before = np.frombuffer(bytes.fromhex(entry.notes.get("inodes", "")), np.uint16)
-        if len(before) != len(inodes):
-            return False
-        moved = np.flatnonzero((before != inodes)[: entry.rows])
-        sample = moved[:: max(1, len(moved) // SPOT_CHECKS)]
-        return all(np.array_equal(entry[row], self._try(row)) for row in sample)
 
     def _decode_from(self, start: int, threads: int) -> Iterator[np.ndarray]:
         budget = 4_000_000 if self.store_format == "raw" else 400_000
@@ -166,7 +150,7 @@ class Pixels:
 
     def _decode(self, row: int) -> np.ndarray:
         """An image in the form in which it is stored."""
-        image = self.source.read(row, self.store_size, self.max_megapixels)
+        image = self.source.read(row, self.store_size, self.max_megapixels, self.levels)
         if self.store_format == "raw":
             return check_image(image)
         if max(image.shape) > JPEG_MAX_SIDE:

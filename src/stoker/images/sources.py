@@ -2,48 +2,60 @@
 
 import io
 import os
-from array import array
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import count, pairwise
+from itertools import pairwise
 from pathlib import Path
-from stat import S_ISLNK
-from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import BinaryIO
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
-from stoker.images.decode import decode, decode_file, reduced
-from stoker.loading.cache import Entry, change_times, fingerprint
+from stoker.images.decode import AS_VIEWED, decode_file, open_image, reduced
+from stoker.images.depth import Levels
+from stoker.loading.cache import Entry
+from stoker.loading.stamps import stamp
 from stoker.samples.left_out import LeftOut
 from stoker.samples.table import Record, Table
 
 _SEPARATOR = os.fsencode(os.sep)
-_ABSENT: Any = SimpleNamespace(st_size=0, st_mtime_ns=0, st_ctime_ns=0, st_ino=0)
 
 
-class Source(Protocol):
-    """Images by row. One that reads files also has `change_times`, for the cache to go by."""
+class Source:
+    """Images by row. A subclass gives their files as `encoded`, or has a `read` of its own."""
 
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        raise NotImplementedError
 
     def name(self, row: int) -> str:
         """What to call this image in a message."""
-
-    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
-        """HWC, 8-bit RGB. Raises `Unreadable`."""
+        raise NotImplementedError
 
     def fingerprint(self) -> str:
-        """Changes whenever the images do."""
+        """Quick to get, and changes whenever the images may have."""
+        raise NotImplementedError
+
+    @property
+    def holds_pixels(self) -> bool:
+        """Whether the images are stored decoded, so that there are no files."""
+        return False
+
+    def encoded(self, row: int) -> bytes:
+        raise NotImplementedError
+
+    def open(self, row: int) -> BinaryIO:
+        return io.BytesIO(self.encoded(row))
+
+    def read(
+        self, row: int, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED
+    ) -> np.ndarray:
+        """HWC, 8-bit RGB. Raises `Unreadable`."""
+        with self.open(row) as file:
+            return decode_file(file, store_size, max_megapixels, levels)
 
 
-def change_times_of(source: Source) -> object:
-    """When a source's files last changed, if it has files."""
-    return source.change_times() if hasattr(source, "change_times") else None
+Placed = tuple[Source, np.ndarray | None]  # A source, and each sample's row in it if they differ.
 
 
 def common_folder(folders: list[str]) -> str:
@@ -53,16 +65,7 @@ def common_folder(folders: list[str]) -> str:
     return ""
 
 
-class _Stamps(NamedTuple):
-    files: str  # Changes with any path, size or time.
-    changed: str
-    inodes: np.ndarray
-    names: np.ndarray  # A hash of each file's real name and its size.
-    folder_numbers: np.ndarray  # Each file's place in `folders`.
-    folders: list[str]  # Real paths.
-
-
-class Files:
+class Files(Source):
     """Image files. The paths are one block of bytes: forked workers would copy a list of them."""
 
     def __init__(self, paths: Sequence[str]) -> None:
@@ -77,70 +80,28 @@ class Files:
     def name(self, row: int) -> str:
         return os.fsdecode(self._paths[self._offsets[row] : self._offsets[row + 1]])
 
-    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
-        return decode(self.name(row), store_size, max_megapixels)
+    def open(self, row: int) -> BinaryIO:
+        return open_image(self.name(row))
 
     def encoded(self, row: int) -> bytes:
-        with open(self.name(row), "rb") as file:
-            return file.read()
+        return Path(self.name(row)).read_bytes()
 
     def fingerprint(self) -> str:
-        return self._stamps.files
-
-    def change_times(self) -> str:
-        return self._stamps.changed
-
-    def inodes(self) -> np.ndarray:
-        """A short hash of each file's number, which goes with it when it is renamed."""
-        return self._stamps.inodes
-
-    def folders(self) -> list[str]:
-        """The real folders that the files lie in."""
-        return self._stamps.folders
-
-    def folder(self, rows: np.ndarray | None = None) -> str:
-        """The innermost real folder that holds these files, or all."""
-        stamps = self._stamps
-        numbers = stamps.folder_numbers if rows is None else stamps.folder_numbers[rows]
-        return common_folder([stamps.folders[n] for n in np.flatnonzero(np.bincount(numbers))])
-
-    def keys(self, start: str) -> np.ndarray:
-        """A hash of each file's size, and of its real path from the folder `start`."""
-        stamps = self._stamps
-        inside = (
-            os.fsencode((own + os.sep).removeprefix(start + os.sep)) for own in stamps.folders
-        )
-        folders = [xxh3_64_intdigest(path.replace(b"\\", b"/")) for path in inside]
-        return stamps.names ^ np.array(folders, np.uint64)[stamps.folder_numbers]
+        return stamp(self._every_path())
 
     @cached_property
-    def _stamps(self) -> _Stamps:
-        values, paths = array("q"), self._paths
-        folders: dict[bytes, int] = defaultdict(count().__next__)
-        for start, stop in pairwise(self._offsets.data):
-            try:
-                stat = os.lstat(path := paths[start:stop])
-                if S_ISLNK(stat.st_mode):
-                    stat, path = os.stat(path), os.path.realpath(path)
-            except OSError:
-                stat = _ABSENT  # Reading it will give the reason.
-            folder, _, name = path.rpartition(_SEPARATOR)
-            size, times = stat.st_size, (stat.st_mtime_ns, stat.st_ctime_ns)
-            key = xxh3_64_intdigest(name, size) >> 1
-            values.fromlist([size, *times, stat.st_ino % 65521, key, folders[folder]])
-        table = np.asarray(values).reshape(-1, 6)
-        return _Stamps(
-            fingerprint(paths, self._offsets.tobytes(), table[:, :2].tobytes()),
-            fingerprint(table[:, 2].tobytes()),
-            table[:, 3].astype(np.uint16),
-            table[:, 4].astype(np.uint64),
-            table[:, 5].astype(np.int32),
-            [os.fsdecode(os.path.realpath(folder)) for folder in folders],
-        )
+    def folders(self) -> list[str]:
+        """The real folders that the files lie in."""
+        folders = dict.fromkeys(path.rpartition(_SEPARATOR)[0] for path in self._every_path())
+        return [os.fsdecode(os.path.realpath(folder)) for folder in folders]
+
+    def _every_path(self) -> list[bytes]:
+        paths = self._paths
+        return [paths[start:stop] for start, stop in pairwise(self._offsets.data)]
 
 
 @dataclass(frozen=True)
-class Encoded:
+class Encoded(Source):
     """Image files that were held in a table, and have been copied end to end."""
 
     entry: Entry
@@ -157,18 +118,12 @@ class Encoded:
     def encoded(self, row: int) -> bytes:
         return self.entry[row].tobytes()
 
-    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
-        return decode_file(io.BytesIO(self.encoded(row)), store_size, max_megapixels)
-
     def fingerprint(self) -> str:
         return self.identity
 
-    def change_times(self) -> list[int]:
-        return change_times(self.tables)
-
 
 @dataclass
-class Arrays:
+class Arrays(Source):
     """Images that are already decoded, as NHWC."""
 
     pixels: np.ndarray
@@ -181,7 +136,11 @@ class Arrays:
     def name(self, row: int) -> str:
         return f"{self.title}, image {row}"
 
-    def read(self, row: int, store_size: int | None, max_megapixels: float) -> np.ndarray:
+    @property
+    def holds_pixels(self) -> bool:
+        return True
+
+    def read(self, row: int, store_size: int | None, *unused: object) -> np.ndarray:
         return reduced(self.pixels[row], store_size)
 
     def fingerprint(self) -> str:
@@ -199,6 +158,8 @@ class Listing:
     rows: np.ndarray | None = None  # Those of `source` that have the `labels`, if not all do.
     groups: Sequence[str] | None = None  # Each sample's cell in `group_column`.
     group_column: str = ""
+    folds: Sequence[str] | None = None  # Likewise, in `fold_column`.
+    fold_column: str = ""
     label_columns: Sequence[str] = ()
     left_out: LeftOut = field(default_factory=LeftOut)
     has_class_folders: bool = False

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from stoker.samples.digests import digest_of
+
 
 class Batch(dict[str, torch.Tensor]):
     """A dict of tensors that carries the seed for whatever augmentation the device has to do."""
@@ -51,6 +53,14 @@ def same_tensors(left: Any, right: Any) -> bool:
     return len(ours) == len(theirs) and all(
         a.shape == b.shape and ((a == b) | ((a != a) & (b != b))).all()
         for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def batch_digest(batch: Any) -> str:
+    """The digest of a batch's dense tensors."""
+    dense = (t for t in tensors_in(batch) if t.layout == torch.strided and not t.is_nested)
+    return digest_of(
+        *(t.detach().cpu().flatten().contiguous().view(torch.uint8).numpy() for t in dense)
     )
 
 

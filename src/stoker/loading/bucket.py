@@ -4,6 +4,8 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -12,11 +14,14 @@ import fsspec
 from fsspec.utils import glob_translate
 
 from stoker.errors import UserError, library
+from stoker.loading.web_page import links_under
 from stoker.paths import DISK_FULL
+from stoker.private import lists_folder_by_folder
 
 THREADS = 32  # A request is mostly waiting.
 BLOCK = 8 << 20  # A larger file is read in blocks, and so can go on from where it stopped.
 WAITS_S = (0.2, 1, 3)  # Before each further try. The clients of most stores also retry.
+SILENCE_S = 60  # How long a web server may send nothing. A download has no other limit.
 _VERSIONS = ["ETag", "etag", "generation", "blob_id", "CRC", "mtime", "last_modified", "modify"]
 _VERSIONS += ["Last-Modified", "created"]
 _PATTERN = re.compile(r"[*?{[]")
@@ -50,6 +55,10 @@ class Bucket:
             library("s3fs", "s3")
             own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             options["config_kwargs"] = {"max_pool_connections": THREADS} | own
+        if web := re.search(r"(?:^|::)(https?)://", url):
+            timeout = library("aiohttp", "s3").ClientTimeout(sock_connect=30, sock_read=SILENCE_S)
+            own = fsspec.config.conf.get(web[1], {}).get("client_kwargs", {})
+            options[web[1]] = {"client_kwargs": {"timeout": timeout} | own}
         try:
             self.fs, path = self._ask(url, lambda: fsspec.url_to_fs(url, **options), tries=False)
         except NoAnswer as error:
@@ -72,30 +81,64 @@ class Bucket:
         if not self.name(path) or (self.is_web and path == self.path and self.url.endswith("/")):
             return None
 
-        def look() -> dict[str, Any]:
-            try:
-                return self.fs.info(path)
-            except FileNotFoundError as error:
-                if isinstance(error.__cause__, OSError):  # HTTP says so of a dead server too.
-                    raise ConnectionError(error.__cause__) from error
-                return {"type": "nothing"}
-
-        info = self._ask(self.url_of(path), look)
+        info = self._info(path)
         is_file = info["type"] == "file" and info.get("mimetype") != "text/html"
         return _remote_file(path, info) if is_file else None
 
     def files_under(self, folder: str) -> list[RemoteFile]:
-        """All of them, by one listing."""
-        start = f"{folder}/" if self.is_web else folder
-        listed = self._ask(self.url_of(folder), lambda: self.fs.find(start, detail=True))
-        # Consoles mark a folder with an empty object, and a web page links to its own sortings.
-        found = (
+        """All of them. A folder that cannot be listed is an error."""
+        if lists_folder_by_folder(self.fs):
+            listed = self._walk(folder)
+        else:
+            listed = self._ask(self.url_of(folder), lambda: self.fs.find(folder, detail=True))
+        return [
             _remote_file(path, info)
-            for path, info in listed.items()
-            if info["type"] == "file" and not path.endswith("/")
-            if not (self.is_web and "?" in path)
-        )
-        return [own if own.size is not None else self.file(own.path) or own for own in found]
+            for path, info in sorted(listed.items())
+            if info["type"] == "file" and not path.endswith("/")  # Consoles mark folders so.
+        ]
+
+    def _walk(self, top: str) -> dict[str, dict[str, Any]]:
+        """fsspec's own walk passes over a folder that gives an error."""
+        found: dict[str, dict[str, Any]] = {}
+        folders, pool = [top], ThreadPoolExecutor(self.threads)
+        try:
+            while folders:
+                listed = (entry for own in pool.map(self._entries, folders) for entry in own)
+                level = {own["name"]: own for own in listed if own["name"] not in (top, *folders)}
+                found |= zip(level, pool.map(self._with_size, level.values()), strict=True)
+                folders = [path for path in level if found[path]["type"] == "directory"]
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return found
+
+    def _entries(self, folder: str) -> list[dict[str, Any]]:
+        if not self.is_web:
+            return self._ask(self.url_of(folder), lambda: self.fs.ls(folder, detail=True))
+        url = f"{folder.rstrip('/')}/"
+        links = links_under(url, self._ask(url, lambda: self.fs.cat_file(url)))
+        return [{"name": own, "type": "directory" if own[-1] == "/" else "file"} for own in links]
+
+    def _with_size(self, entry: dict[str, Any]) -> dict[str, Any]:
+        """A web page gives none. A file that is gone or closed is named once it is fetched."""
+        if entry["type"] == "file" and entry.get("size") is None:
+            with suppress(Refused):
+                info = self._info(path := entry["name"])
+                if info.get("mimetype") == "text/html" and "." not in path.rpartition("/")[2]:
+                    return entry | {"type": "directory"}
+                return info if info["type"] == "file" else entry
+        return entry
+
+    def _info(self, path: str) -> dict[str, Any]:
+        def look() -> dict[str, Any]:
+            try:
+                return self.fs.info(path)
+            except FileNotFoundError as error:
+                cause = error.__cause__  # For a web server, fsspec says so of any failure.
+                if self.is_web and cause and getattr(cause, "status", None) not in (404, 410):
+                    raise cause from None
+                return {"type": "nothing"}
+
+        return self._ask(self.url_of(path), look)
 
     def as_pattern(self) -> tuple[str, Callable[[str], object]] | None:
         """If `path` is a pattern: the folder that it starts from, and a test of a file's path."""
@@ -168,6 +211,10 @@ def _remote_file(path: str, info: dict[str, Any]) -> RemoteFile:
 
 def _refusal(url: str, error: Exception) -> Refused | None:
     is_denied = isinstance(error, PermissionError) or "Credential" in type(error).__name__
+    # S3 answers an expired token with 400, and to a HEAD it gives no reason.
+    answer = getattr(error.__cause__, "response", None)
+    code = answer.get("Error", {}).get("Code") if isinstance(answer, dict) else None
+    is_denied |= code in ("400", "ExpiredToken", "InvalidToken", "TokenRefreshRequired")
     if is_denied or getattr(error.__cause__ or error, "status", None) in (401, 403):
         return Refused(
             f"{url} may not be read ({str(error).rstrip('.')}). Check the credentials, such as "

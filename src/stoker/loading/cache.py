@@ -17,7 +17,7 @@ import os
 import shutil
 import time
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import count
@@ -61,14 +61,6 @@ def fingerprint(*parts: object) -> str:
         data = part if isinstance(part, bytes) else ascii(part).encode()
         digest.update(len(data).to_bytes(8, "little") + data)
     return digest.hexdigest()
-
-
-def change_times(paths: Iterable[Path]) -> list[int]:
-    """For an entry's name. Unlike size and time, these tell of a file that took another's place.
-
-    Device and inode numbers would too, but many network mounts make them up anew each time.
-    """
-    return [path.stat().st_ctime_ns for path in paths]
 
 
 class Mappable(Protocol):
@@ -229,6 +221,21 @@ def open_or_build(
             return mark_in_use(_Published(folder), folder)
     except OSError as error:
         raise CacheUnavailable(folder.parent, error.strerror or str(error)) from error
+
+
+def open_or_hold(
+    folder: Path | None,
+    arrays: Callable[[], Iterator[np.ndarray]],
+    expected_bytes: int = 0,
+    still_valid: Callable[[Entry], bool] = lambda entry: True,
+    notes: dict[str, Any] | None = None,
+) -> Entry:
+    """As `open_or_build`, but with no `folder`, or none that can be used, it is held in memory."""
+    notes = {} if notes is None else notes
+    if folder:
+        with suppress(CacheUnavailable):
+            return open_or_build(folder, arrays, lambda: expected_bytes, still_valid, notes)
+    return build_in_memory(arrays(), notes)
 
 
 def entry_name(kind: str, place: object, *contents: object) -> str:

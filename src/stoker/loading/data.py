@@ -20,9 +20,10 @@ from stoker.loading.plan import Plan, Sampler, Schedule, Sequential
 from stoker.loading.resident import ResidentEngine, why_not_resident
 from stoker.loading.settings import LoaderRequest, Preferences, Settings, Workload, resolve
 from stoker.loading.worker import Fetcher
+from stoker.samples.hold_out import Seen
 from stoker.samples.labels import NO_LABEL
 from stoker.samples.left_out import LeftOut
-from stoker.samples.manifest import Seen
+from stoker.samples.splitter import Splitter
 
 
 @dataclass
@@ -77,6 +78,11 @@ class Trained:
         by_name = {name: number for number, name in enumerate(self.classes)}
         return by_name | self.preprocessing.get("label_numbers", {})
 
+    def class_labels(self) -> dict[str, str]:
+        """For each class's name, its label as the training data wrote it."""
+        numbers = self.label_numbers().items()
+        return {self.classes[number]: label for label, number in numbers if number != NO_LABEL}
+
 
 class InputRow(NamedTuple):
     """One row of what a model is given to predict on."""
@@ -98,7 +104,7 @@ class Data:
     gives_features = False
     summary: DataSummary
     settings: Settings
-    seen: Seen | None = None  # Set before `setup`, where a stored run is resumed or scored.
+    seen = Seen()  # Set before `setup`, where a checkpoint is resumed, scored or started from.
 
     def __init__(
         self,
@@ -136,11 +142,6 @@ class Data:
     @property
     def classes(self) -> list[str]:
         return self.summary.classes
-
-    @property
-    def is_first_release(self) -> bool:
-        """Whether this goes on with a run of the first release, whose splits it then keeps."""
-        return self.seen is not None and self.seen.is_first_release
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
         """Finish a batch on its device. Under a Trainer, this is called after the transfer."""
@@ -180,11 +181,11 @@ class Data:
         return {}
 
     def fingerprint(self) -> str | None:
-        """Changes when the training data does, so that a resumed run can say so."""
+        """The digest of the training data, by which a resumed run knows that it has changed."""
         return None
 
     def version(self) -> str | None:
-        """Changes when any split does, so that a sweep can tell which jobs are out of date."""
+        """The digest of every split, by which a sweep knows which jobs to run again."""
         return self.fingerprint()
 
     def model_facts(self) -> dict[str, Any]:
@@ -226,12 +227,29 @@ class Data:
         return (InputRow(self.sample_name(split, row), row) for row in count())
 
     def keys_of(self, split: str) -> np.ndarray | None:
-        """A hash of each of a split's samples, if they can be told apart."""
+        """The key of each of a split's samples, if they can be told apart."""
+        return None
+
+    def exact_values(self, split: str, rows: np.ndarray) -> np.ndarray | None:
+        """These samples' values with all their digits, if the data has them at hand."""
         return None
 
     def seen_in_training(self) -> Seen:
         """For a checkpoint, which keeps its hold-out and knows what it was trained on."""
-        return Seen(is_first_release=self.is_first_release)
+        return Seen(began_with=self.seen.began_with)
+
+    def splitter_for_run(self, splitter: Splitter) -> Splitter:
+        """A starting checkpoint that does not list its samples lends its seed to the hold-out."""
+        return splitter if self.seen.seed is None else replace(splitter, seed=self.seen.seed)
+
+    def _with_earlier_samples(self, now: Seen) -> Seen:
+        """Add what the weights were trained on before, when the data may have been other."""
+        earlier = [keys for keys in (self.seen.trained, self.seen.inherited) if keys is not None]
+        trained = now.trained
+        if trained is not None and earlier:
+            trained = np.unique(np.concatenate([trained, *earlier]))
+        kept = {"inherited": self.seen.inherited, "seed": self.seen.seed}
+        return replace(now, trained=trained, began_with=self.seen.began_with, **kept)  # type: ignore[arg-type]
 
     def on_sample_error(self, error: SampleError) -> None:
         """A chance to raise a fuller error when a sample turns out to be unreadable."""

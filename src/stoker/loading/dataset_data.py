@@ -1,8 +1,10 @@
 """Any map-style Dataset. Its batches pass through untouched."""
 
+import os
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,18 +12,24 @@ import torch
 from annotated_types import Ge, Lt
 from torch.utils.data import IterableDataset, Subset, default_collate
 
+from stoker.console import log
 from stoker.errors import UserError, some_of
 from stoker.loading.balance import Weighted
-from stoker.loading.batch import tensor_bytes
-from stoker.loading.data import Data, DataSummary
+from stoker.loading.batch import batch_digest, same_tensors, tensor_bytes
+from stoker.loading.data import Data, DataSummary, InputRow
 from stoker.loading.datasets import BatchSamplerPlan, DatasetFetcher, TorchSampler
 from stoker.loading.host import Host
 from stoker.loading.pickling import is_defined_in_notebook
 from stoker.loading.plan import Schedule
 from stoker.loading.settings import LoaderRequest
+from stoker.loading.stamps import sampled_contents
 from stoker.loading.worker import fetch_here
+from stoker.paths import absolute
+from stoker.samples.digests import digest_of
+from stoker.samples.hold_out import HoldOut, Seen
 from stoker.samples.labels import NO_LABEL
 from stoker.samples.splitter import Splitter
+from stoker.samples.tree import Tree
 
 
 class DatasetData(Data):
@@ -35,7 +43,7 @@ class DatasetData(Data):
         train: Any,
         val: Any = None,
         test: Any = None,
-        root: str | None = None,  # Only for the Datasets' own settings to refer to.
+        root: str | None = None,  # For the Datasets' own settings to refer to.
         val_share: Annotated[float, Ge(0), Lt(1)] = 0.1,
         folds: Annotated[int, Ge(2)] | None = None,
         fold: Annotated[int, Ge(0)] = 0,
@@ -49,7 +57,7 @@ class DatasetData(Data):
         given = {"train": train, "val": val, "test": test}
         self.datasets = {split: _checked(split, d) for split, d in given.items() if d is not None}
         self.splitter, self.batch_sampler = Splitter(val_share, folds, fold, seed), batch_sampler
-        self.collate = _named("collate_fn", collate_fn) or default_collate
+        self.collate, self.root = _named("collate_fn", collate_fn) or default_collate, root
         names = range(classes) if isinstance(classes, int) else classes or classes_of(train)
         note = getattr(train, "sample_note", None)
         self.summary = DataSummary(
@@ -65,8 +73,11 @@ class DatasetData(Data):
         parts = {split: (d, np.arange(len(d))) for split, d in self.datasets.items()}
         if "val" in parts and self.splitter.folds:
             raise UserError("data.val and data.folds both choose what validates. Remove one.")
+        # To load every sample would take too long, so a sample is known by its place.
+        self._digest = digest_of(type(train).__name__, labels)
         if "val" not in parts:
-            held = self.splitter.held(labels.clip(0))
+            hold_out = HoldOut(self.splitter_for_run(self.splitter), self.seen)
+            held = hold_out.held(labels.clip(0), self._keys(np.arange(len(train))))
             parts |= {"train": (train, np.flatnonzero(~held)), "val": (train, np.flatnonzero(held))}
         fetchers = {s: DatasetFetcher(*p, self.collate) for s, p in parts.items() if len(p[1])}
 
@@ -75,9 +86,11 @@ class DatasetData(Data):
             if split != "train":
                 plans[split] = self.plan(split, np.full(len(fetcher.items), NO_LABEL))
         plans["train"] = self._training_plan(fetchers["train"], labels[fetchers["train"].items])
-        rows = np.arange(min(2, self.summary.counts["train"]))
+        rows = np.arange(min(2, len(train)))
         # Through a copy, so that the fetcher also finds transforms that are made on first use.
-        self._example = fetch_here(replace(fetchers["train"]), rows)
+        self._example = fetch_here(replace(fetchers["train"], items=rows), rows)
+        if "val" in fetchers and "val" not in self.datasets:
+            self._warn_if_augmented(replace(fetchers["train"], items=rows), rows)
         batch_bytes = tensor_bytes(self._example) * self.request.batch_size // len(rows)
         defined_in_notebook = any(
             map(is_defined_in_notebook, [*self.datasets.values(), self.collate])
@@ -87,12 +100,50 @@ class DatasetData(Data):
     def model_facts(self) -> dict[str, Any]:
         return super().model_facts() | sizes_in(self._example, len(self.classes))
 
+    def fingerprint(self) -> str:
+        return self._digest
+
+    def version(self) -> str:
+        """A Dataset's contents show only in its labels, its first samples and some of its files."""
+        root, files = absolute(self.root) if self.root else None, list[str]()
+        if root and root.exists():
+            files = list(Tree().files_under(root)) if root.is_dir() else [str(root)]
+        sizes = [len(dataset) for dataset in self.datasets.values()]
+        contents = len(files), sampled_contents([*map(os.fsencode, files)])
+        return digest_of(self._digest, self.classes, sizes, batch_digest(self._example), contents)
+
+    def keys_of(self, split: str) -> np.ndarray | None:
+        fetcher: Any = self.fetchers.get(split)
+        is_of_training = fetcher is not None and fetcher.dataset is self.datasets["train"]
+        return self._keys(fetcher.items) if is_of_training else None
+
+    def seen_in_training(self) -> Seen:
+        if "val" in self.datasets:
+            return self._with_earlier_samples(Seen(self.keys_of("train")))
+        held_by = self.splitter.describe(is_grouped=False)
+        now = Seen(self.keys_of("train"), self.keys_of("val"), held_by=held_by)
+        return self._with_earlier_samples(now)
+
+    def input_rows(self, split: str) -> Iterator[InputRow]:
+        return islice(super().input_rows(split), self.summary.counts[split])
+
     def sample_name(self, split: str, row: int) -> str:
         whose = split if split in self.datasets else "train"
         return f"{whose} sample {self.source_row(split, row)}"
 
     def source_row(self, split: str, row: int) -> int:
         return int(self.fetchers[split].items[row])  # type: ignore[attr-defined]
+
+    def _keys(self, items: np.ndarray) -> np.ndarray:
+        return items.astype(np.uint64) + np.uint64(int(self._digest[-15:], 16))
+
+    def _warn_if_augmented(self, fetcher: DatasetFetcher, rows: np.ndarray) -> None:
+        if not same_tensors(self._example, fetch_here(fetcher, rows, seed=1)):
+            log.warning(
+                f"{self.summary.name} gives a sample differently each time, so the part that is "
+                "held out is scored with training's random transforms. For steady scores, give "
+                "data.val a Dataset that has none."
+            )
 
     def _training_plan(self, fetcher: DatasetFetcher, labels: np.ndarray) -> Schedule:
         if isinstance(self.sampler, Weighted) and (labels[0] == NO_LABEL or self.batch_sampler):

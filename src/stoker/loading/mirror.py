@@ -188,17 +188,33 @@ def _listing(
     bucket: Bucket, beside: NameTest | None
 ) -> tuple[str | None, list[RemoteFile], list[RemoteFile]]:
     """The folder that was listed, if any; all that is in it; and the files that are needed."""
-    folder, single = bucket.path, bucket.file(bucket.path)
+    try:
+        folder, single = bucket.path, bucket.file(bucket.path)
+    except Refused:  # Credentials may reach all that is under a folder, but not its own name.
+        if not bucket.as_pattern() and (listed := bucket.files_under(bucket.path)):
+            return bucket.path, listed, listed
+        if not bucket.as_pattern():
+            raise
+        folder, single = bucket.path, None
     fits: Callable[[str], object] = bool
     if single:
-        folder, fits = folder.rpartition("/")[0], bucket.path.__eq__
+        folder, name = folder.rpartition("/")[0], bucket.name(bucket.path)
+        fits = lambda path: bucket.name(path) == name  # noqa: E731
     elif pattern := bucket.as_pattern():
         folder, fits = pattern
     class_files = [posixpath.join(folder, name) for name in CLASS_FILES]
     if single and not beside:  # Its folder may be huge, or closed.
-        found = [single]
-        with suppress(Refused):
-            found += filter(None, map(bucket.file, sorted({*class_files} - {bucket.path})))
+        found, closed = [single], []
+        for path in sorted({*class_files} - {bucket.path}):
+            try:
+                found += filter(None, [bucket.file(path)])
+            except Refused:
+                closed.append(posixpath.basename(path))
+        if closed and not found[1:]:
+            log.warning(
+                f"If there is a class file beside {bucket.url}, it is not used: the store does "
+                f"not let {some_of(closed)} be read."
+            )
         return None, found, found
     listed = bucket.files_under(folder)
     if not any(fits(file.path) for file in listed):

@@ -114,7 +114,7 @@ class Plan:
             yield from zip(self.batch_sizes()[start:], batches, strict=True)
 
     def in_order(self) -> "Plan":
-        return replace(self, lengths=None)
+        return replace(self, lengths=None, sampler=self.sampler if self.train else Sequential())
 
     def _step_sizes(self) -> tuple[int, list[int]]:
         count = self.sampler.count(self.labels)

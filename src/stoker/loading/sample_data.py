@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from annotated_types import Ge, Lt
 
-from stoker.console import log
-from stoker.errors import UserError
+from stoker.console import log, say
+from stoker.errors import Ambiguous, UserError
 from stoker.loading import cache as caching
 from stoker.loading.balance import Weighted
 from stoker.loading.cache import CacheMode, cache_folder
@@ -20,23 +20,27 @@ from stoker.loading.plan import Sampler
 from stoker.loading.settings import LoaderRequest
 from stoker.loading.worker import Fetcher
 from stoker.paths import data_path, is_url, pattern_path, refuse_inside_data
-from stoker.samples import checks
+from stoker.samples import checks, label_checks
 from stoker.samples.columns import Choice
+from stoker.samples.digests import digest_of
+from stoker.samples.hold_out import HoldOut, Seen
+from stoker.samples.labels import NO_LABEL
 from stoker.samples.layout import Locations
 from stoker.samples.left_out import LeftOut, Reason, report_faults
-from stoker.samples.manifest import Manifest, Seen, Selection
+from stoker.samples.manifest import Manifest, Samples, Selection
 from stoker.samples.sniff import Sniffer
-from stoker.samples.splitter import Splitter
+from stoker.samples.splitter import Splitter, is_among
 from stoker.samples.table import NO_LABEL_PROBLEM
+from stoker.samples.tags import TagFormat, TagTable, are_rows_of_marks, separator_of_tags
 from stoker.samples.targets import (
     Kind,
     Targets,
     kind_of,
-    rarest_tags,
     read_targets,
-    targets_of_model,
-    value_scales,
+    tags_or_classes_of_model,
+    values_of_model,
 )
+from stoker.samples.values import ValueTable, value_scales
 
 
 class SampleData(Data):
@@ -45,8 +49,9 @@ class SampleData(Data):
     manifest: Manifest
     targets: Targets
     trained: Trained | None = None  # Set where this is new input for a model.
-    is_grouped = False
-    tag_separator: str | None = None
+    hold_out: HoldOut
+    has_typed_groups = False
+    tag_format = TagFormat()
 
     def __init__(
         self,
@@ -61,6 +66,8 @@ class SampleData(Data):
         folds: Annotated[int, Ge(2)] | None = None,
         fold: Annotated[int, Ge(0)] = 0,
         targets: Kind = "auto",
+        classes: list[str | int | float] | None = None,
+        ignore_labels: list[str | int] | None = None,
         cache: CacheMode = "auto",
         seed: int = 0,
         host: Host | None = None,
@@ -81,6 +88,8 @@ class SampleData(Data):
             may_write=cache != "none",
         )
         self.splitter, self.kind = Splitter(val_share, folds, fold, seed), targets
+        self.class_order = None if classes is None else [*map(str, classes)]
+        self.ignored = {*map(str, ignore_labels or ())}
         self.selections: dict[str, Selection] = {}
         self._scales: dict[str, list[float]] = {}
 
@@ -115,15 +124,18 @@ class SampleData(Data):
         self.locations.tree.forget()  # Forked workers would copy its lists.
         return left_out
 
-    def read_labels(self, class_names: Callable[[list[str]], dict[str, str]]) -> None:
+    def read_labels(
+        self, class_names: Callable[[list[str]], dict[str, str]], are_named: bool = False
+    ) -> None:
         """Check that the labels are what they seem, and number them.
 
         `class_names` may give a name to each of training's labels, in the order of the classes.
+        `are_named` says that it will.
         """
         parts, found = self.manifest.parts, list[str]()
         labels = {split: (list(part.counts()), part.where) for split, part in parts.items()}
         if self.trained:
-            self.targets = self._targets_of_model(self.trained, *labels.get("test", ([], "")))
+            self.targets = self._targets_of_model(self.trained, parts.get("test"))
             return
         own, where = labels["train"]
         if not any(own):
@@ -132,35 +144,72 @@ class SampleData(Data):
                 "or name another with data.label_column. If a column marks the splits, mark some "
                 "rows train, or pass data.split_column=false."
             )
-        kind = kind_of(own, self.kind, self.tag_separator, where)
+        if self.kind in ("auto", "tags") and self.seen.began_with > 2:
+            self.tag_format = self._tag_format_of(own)
+        kind = kind_of(own, self.kind, self.tag_format, where)
         if kind == "classes":
-            if self.kind == "auto":
-                found += checks.of_labels(
-                    self.manifest, self.locations.root, may_stop=not self.seen
-                )
-            found += checks.of_spelling(self.manifest)
-        self._note("labels", found)
-        self.targets = read_targets(kind, labels, self.tag_separator, class_names)
+            if self.kind == "auto" and not self.class_order:
+                root, may_stop = self.locations.root, self.seen.is_new_run
+                found += label_checks.of_labels(self.manifest, root, are_named, may_stop)
+            found += label_checks.of_spelling(self.manifest)
+        self.note("labels", found)
+        self.targets = read_targets(kind, labels, self.tag_format, class_names, self.class_order)
 
     def split(self) -> dict[str, Selection]:
         """Make the hold-out, check the outcome, and enter all that was found in the summary."""
-        self.set_validation_aside()
-        self.selections = self.manifest.split(
-            self.targets, self.splitter, self.is_grouped, self.seen
-        )
+        self.choose_hold_out()
+        if self.seen.inherited is not None and "train" in self.manifest.parts:
+            self.manifest.leave_out_of_validation(self.seen.inherited)
+        self.selections = self.manifest.split(self.targets, self.hold_out)
         self.account_for(self.selections)
         return self.selections
+
+    def choose_hold_out(self) -> None:
+        """Settle how training is divided, if nothing else validates."""
+        # The data as it was read, whatever this run goes on to leave out of it.
+        self._digests = {split: part.digest() for split, part in self.manifest.parts.items()}
+        self._set_validation_aside()
+        if self.seen.is_new_run and self.seen.keys_are_places:
+            self._know_inherited_by_content()
+        splitter, train = self.splitter_for_run(self.splitter), self.manifest.parts.get("train")
+        self.hold_out = HoldOut(splitter, self.seen)
+        if not train or "val" in self.manifest.parts or not splitter.share():
+            return
+        if self.has_typed_groups and train.groups is None:
+            raise UserError(f"{train.where} has no columns, so data.group_column cannot apply.")
+        is_current = self.seen.began_with > 2
+        if is_current and len(folds := self.own_folds(train)) > 1:
+            chosen = splitter.among_own_folds(folds, train.fold_column)
+            self.hold_out = replace(self.hold_out, own_folds=chosen)
+            say(
+                "split",
+                f"fold {', '.join(map(str, chosen))} of the column {train.fold_column} validates; "
+                "data.fold_column=false draws a split instead",
+            )
+        elif self.has_typed_groups or (is_current and _has_groups(train)):
+            self.hold_out = replace(self.hold_out, is_grouped=True)
+            if not self.has_typed_groups:
+                self._refuse_too_few_groups(train)
+                say(
+                    "split",
+                    f"samples that share their {train.group_column} stay on one side; "
+                    "data.group_column=false draws them one by one",
+                )
+
+    def own_folds(self, train: Samples) -> list[int]:
+        """The numbers in the training table's column of folds, if it has one."""
+        return [] if train.folds is None else np.unique(train.folds[train.folds >= 0]).tolist()
 
     def account_for(self, splits: dict[str, Selection]) -> None:
         """Check the splits, and enter what was found and what was left out in the summary."""
         manifest, summary = self.manifest, self.summary
         shared = checks.overlap(manifest, splits)
-        found = list(checks.of_splits(manifest, splits, shared, self.is_grouped))
-        if self.is_grouped and self.splitter.share() and "train" in splits and "val" not in splits:
-            found.append("There are too few groups to hold one out, so nothing validates.")
-        self._note("splits", found)
+        found = list(checks.of_splits(manifest, splits, shared, self.has_typed_groups))
+        if "train" in splits and "val" not in manifest.parts and self.splitter.share():
+            found += self._check_hold_out(splits)
+        self.note("splits", found)
         manifest.left_out.say_ordinary()
-        self._note("files", checks.of_files(manifest))
+        self.note("files", checks.of_files(manifest))
         self.left_out, summary.targets = manifest.left_out, self.targets.kind
         summary.left_out = dict(manifest.left_out.counts)
         summary.skipped = summary.left_out.get(Reason.UNREADABLE, 0)
@@ -173,8 +222,9 @@ class SampleData(Data):
             return super().plan(split, labels, lengths)
         # These labels are rows of the table. A sampler is shown each sample's rarest tag.
         self.count_targets(np.bincount(labels, minlength=len(table)))
-        counts = self.summary.class_counts
-        strata = rarest_tags(table, np.array(counts))[labels] if counts else np.zeros_like(labels)
+        counts, strata = self.summary.class_counts, np.zeros_like(labels)
+        if isinstance(table, TagTable):
+            strata = table.rarest(np.array(counts), if_none=len(counts))[labels]
         plan = super().plan(split, strata, lengths)
         self.summary.class_counts = counts
         return plan
@@ -187,19 +237,15 @@ class SampleData(Data):
         table, used = self.targets.table, np.flatnonzero(counts)
         if table is None:
             self.summary.class_counts = counts.tolist()
-        elif self.targets.kind == "tags":
-            self.summary.class_counts = np.einsum("r,rt->t", counts[used], table[used]).tolist()
+        elif isinstance(table, TagTable):
+            self.summary.class_counts = table.counts(counts).tolist()
             self._scales = {"tag_shares": (self.summary.class_counts / counts.sum()).tolist()}
-        else:
-            self.note_values(table[used], counts[used])
-
-    def note_values(self, values: np.ndarray, counts: np.ndarray | None = None) -> None:
-        """Note the scale of training's values, by which a module standardises them."""
-        if isinstance(self.sampler, Weighted):
+        elif isinstance(self.sampler, Weighted):
             raise UserError(
                 "A weighted sampler needs classes or tags, not values. Pass sampler=shuffle."
             )
-        self._scales = value_scales(values, counts)
+        else:
+            self._scales = value_scales(table.values[used], counts[used])
 
     def model_facts(self) -> dict[str, Any]:
         if self.targets.kind == "classes":
@@ -215,7 +261,8 @@ class SampleData(Data):
         numbers = targets.numbers if targets.kind == "classes" else targets.tag_numbers
         known: dict[str, Any] = {"targets": targets.kind, "label_numbers": numbers}
         if targets.kind == "tags":
-            known["tag_separator"] = self.tag_separator
+            known["tag_separator"] = self.tag_format.separator
+            known["tags_are_marks"] = self.tag_format.has_marks
         if targets.kind != "classes" and "train" in self.manifest.parts:
             known["label_columns"] = list(self.manifest.parts["train"].label_columns)
         return known
@@ -226,15 +273,80 @@ class SampleData(Data):
     def keys_of(self, split: str) -> np.ndarray | None:
         return self.manifest.keys_of(self.selections[split]) if split in self.selections else None
 
-    def seen_in_training(self) -> Seen:
-        trained, is_held_out = self.keys_of("train"), "val" not in self.manifest.parts
-        if trained is not None and self.seen and self.seen.trained is not None:
-            trained = np.union1d(trained, self.seen.trained)  # Its files may have changed.
-        held = self.keys_of("val") if is_held_out else None
-        held_by = self.splitter.describe(self.is_grouped) if is_held_out else ""
-        return Seen(trained, held, self.manifest.folder, held_by, self.is_first_release)
+    def exact_values(self, split: str, rows: np.ndarray) -> np.ndarray | None:
+        table, is_known = self.targets.table, split in self.selections
+        if is_known and isinstance(table, ValueTable):
+            return table.values[self.selections[split].labels[rows]]
+        return None
 
-    def set_validation_aside(self) -> None:
+    def fingerprint(self) -> str | None:
+        return self._digests.get("train")
+
+    def version(self) -> str:
+        return digest_of(sorted(self._digests.items()), self.targets.classes)
+
+    def seen_in_training(self) -> Seen:
+        parts, is_held_out = self.manifest.parts, "val" not in self.manifest.parts
+        reserved = [
+            self.keys_of(split) for split in parts.keys() & self.selections.keys() - {"train"}
+        ]
+        now = Seen(
+            trained=self.keys_of("train"),
+            held=self.keys_of("val") if is_held_out else None,
+            reserved=np.sort(np.concatenate(reserved)) if reserved else None,  # type: ignore[arg-type]
+            held_by=self.held_by() if is_held_out else "",
+            keys_are_places=self.seen.keys_are_places,
+            folder=self.manifest.folder,
+        )
+        return self._with_earlier_samples(now)
+
+    def held_by(self) -> str:
+        """The settings that chose the hold-out."""
+        if self.splitter.share():
+            return self.hold_out.describe()
+        return self.splitter.describe(self.has_typed_groups)
+
+    def _check_hold_out(self, splits: dict[str, Selection]) -> Iterator[str]:
+        hold_out, train = self.hold_out, self.manifest.parts["train"]
+        if "val" not in splits or not len(splits["val"].rows):
+            if hold_out.is_grouped and not self.has_typed_groups and self.seen.is_new_run:
+                raise _too_few_groups(train)
+            if hold_out.is_grouped:
+                yield "There are too few groups to hold one out, so nothing validates."
+            elif len(train.codes) > 2 * len(train.labels):
+                yield "The samples of each class are identical, so nothing validates."
+            return
+        if self.seen.inherited is not None and is_among(train.keys, self.seen.inherited).any():
+            say("split", "no sample that the starting checkpoint was trained on validates")
+        if self.targets.kind == "classes" and self.selections:
+            yield from checks.of_classes(splits, self.targets.classes)
+
+    def _refuse_too_few_groups(self, train: Samples) -> None:
+        assert train.groups is not None
+        if len(np.unique(train.groups)) < (self.splitter.folds or 2):
+            raise _too_few_groups(train)
+
+    def _know_inherited_by_content(self) -> None:
+        """A run that starts from a checkpoint of format 2 has today's keys from the start."""
+        inherited = self.seen.inherited
+        for part in self.manifest.parts.values():
+            if inherited is not None and part.places is not None:
+                inherited = np.append(inherited, part.digests[is_among(part.places, inherited)])
+            part.places = None
+        self.seen = replace(self.seen, inherited=inherited, keys_are_places=False)
+
+    def _tag_format_of(self, labels: list[str]) -> TagFormat:
+        if are_rows_of_marks(labels):
+            say("tags", "each label is a row of marks, so a tag is named by its place, from 0")
+            return TagFormat(has_marks=True)
+        if self.kind == "tags" and not self.tag_format.separator:
+            separator = separator_of_tags(labels)
+            if separator:
+                say("tags", f"{separator!r} divides them; data.tag_separator names another mark")
+            return TagFormat(separator)
+        return self.tag_format
+
+    def _set_validation_aside(self) -> None:
         """Folds take the place of a validation split that the data has."""
         if not self.splitter.folds or "val" not in self.manifest.parts:
             return
@@ -243,18 +355,24 @@ class SampleData(Data):
         self.manifest.left_out.add(part.where, Reason.OTHER_SPLIT, detail)
         self.manifest.left_out.counts[Reason.OTHER_SPLIT.value] += sum(part.counts().values()) - 1
 
-    def _targets_of_model(self, trained: Trained, labels: list[str], where: str) -> Targets:
-        separator = self.tag_separator or trained.preprocessing.get("tag_separator")
-        known = trained.kind, trained.classes, trained.label_numbers()
-        targets = targets_of_model(*known, labels, where, separator)
-        if targets.table is not None and targets.table[0].size != trained.facts["num_outputs"]:
-            raise UserError(
-                f"The model gives {trained.facts['num_outputs']} values, and {where} has "
-                f"{targets.table[0].size} a sample. Name its columns with data.label_column."
-            )
-        return targets
+    def _targets_of_model(self, trained: Trained, part: Samples | None) -> Targets:
+        if part is None or not any(labels := list(part.counts())):
+            return Targets(trained.kind, trained.classes, {"": NO_LABEL})
+        if trained.kind == "values":
+            columns = list(part.label_columns)
+            return values_of_model(trained.names, trained.facts, labels, columns, part.where)
+        known = trained.preprocessing
+        tags = TagFormat(
+            self.tag_format.separator or known.get("tag_separator"),
+            known.get("tags_are_marks", False) and are_rows_of_marks(labels),
+        )
+        numbers = trained.label_numbers()
+        return tags_or_classes_of_model(
+            trained.kind, trained.classes, numbers, labels, part.where, tags
+        )
 
-    def _note(self, check: str, warnings: Iterable[str]) -> None:
+    def note(self, check: str, warnings: Iterable[str]) -> None:
+        """Give the warnings of one check, and keep them for `task=doctor`."""
         self.findings[check] = list(warnings)
         for text in self.findings[check]:
             log.warning(text)
@@ -269,9 +387,9 @@ class TableData(SampleData):
         label_column: Choice | list[int | str] = None,
         id_column: Choice = None,
         split_column: Choice | Literal[False] = None,
-        group_column: Choice = None,
+        group_column: Choice | Literal[False] = None,
+        fold_column: Choice | Literal[False] = None,
         tag_separator: str | None = None,
-        ignore_labels: list[str | int] | None = None,
         header: bool | None = None,
         delimiter: str | None = None,
         quote: str | None = None,
@@ -287,6 +405,7 @@ class TableData(SampleData):
             id_column=id_column,
             split_column=split_column,
             group_column=group_column,
+            fold_column=fold_column,
             targets="tags" if tag_separator and self.kind == "auto" else self.kind,
             tag_separator=tag_separator,
             header=header,
@@ -298,8 +417,9 @@ class TableData(SampleData):
         self.locations = replace(self.locations, cache_dir=cache_folder(cache_dir), sniffer=sniffer)
         if self.locations.may_write:
             refuse_inside_data("data.cache_dir", self.cache_dir, self.locations.given())
-        self.is_grouped, self.tag_separator = group_column is not None, tag_separator
-        self.ignored, self.on_error = {*map(str, ignore_labels or ())}, on_error
+        self.has_typed_groups = group_column is not None and group_column is not False
+        self.tag_format = TagFormat(tag_separator)
+        self.on_error = on_error
 
     @property
     def cache_dir(self) -> Path:
@@ -308,12 +428,13 @@ class TableData(SampleData):
     def read_for(self, trained: Trained, labelled: bool) -> None:
         """Read tags and values as such, whatever the labels look like."""
         self.trained = trained
+        self.locations = self.with_keys(class_labels=trained.class_labels())
         if labelled and trained.kind != "classes":
             self.locations = self.with_keys(targets=trained.kind)
 
     def with_keys(self, **keys: Any) -> Locations:
         """The locations, with further keys of a table."""
-        sniffer = replace(self.locations.sniffer, as_first_release=self.is_first_release, **keys)
+        sniffer = replace(self.locations.sniffer, began_with=self.seen.began_with, **keys)
         return replace(self.locations, sniffer=sniffer)
 
     def store(
@@ -349,3 +470,19 @@ class TableData(SampleData):
         if train and not len(train.codes) and all(f.endswith(NO_LABEL_PROBLEM) for f in faults):
             return  # Its label column is empty, which `read_labels` says more plainly.
         report_faults(faults, self.on_error == "skip", count)
+
+
+def _has_groups(train: Samples) -> bool:
+    """Whether a column that looks like one of groups gives two samples the same value."""
+    return train.groups is not None and len(np.unique(train.groups)) < len(np.unique(train.digests))
+
+
+def _too_few_groups(train: Samples) -> Ambiguous:
+    return Ambiguous(
+        f"The column {train.group_column} looks like groups that must not cross a split, and it "
+        "has too few of them to validate on some and to train on every class.",
+        {
+            "If its groups may cross": ["data.group_column=false"],
+            "To validate on nothing": ["data.val_share=0", "data.folds=null", "data.fold=0"],
+        },
+    )

@@ -32,6 +32,8 @@ class StandaloneLoader:
     Once `torch.distributed` is initialised, it gives this rank's share of every step.
     """
 
+    batch_sampler = None  # Lightning's prediction loop looks for one.
+
     def __init__(self, data: Data, split: str, device: Device = None, dataset: Any = None) -> None:
         data.device = torch.device(device or "cpu")
         data.setup()

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from stoker.loading.cache import change_times, entry_name, fingerprint
+from stoker.loading.cache import entry_name, fingerprint
 from stoker.loading.plan import Shuffle
+from stoker.loading.stamps import stamp
 from stoker.loading.standalone import Device, StandaloneLoader, make_data
 from stoker.paths import absolute
 from stoker.pretrained.tokenizers import choose_tokenizer, stored_tokenizer
@@ -50,8 +51,7 @@ def _cached_tokenizer(
         rows = data.selections["train"].rows
         make, made_from = scratch_inputs().tokenizer, (data.version(), fingerprint(rows.tobytes()))
     elif files := _model_files(name):
-        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-        made_from = stamps, change_times(files), data.scans["train"].tables[0].columns.pair is None
+        made_from = stamp(files), data.scans["train"].tables[0].columns.pair is None
     else:  # It has yet to be downloaded.
         return make(sample, max_length)
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-MATERIAL_WAIT = 0.05
+MATERIAL_WAIT = 0.05  # Of the time.
+LEAST_WAIT_S = 1.0
 BUSY_GPU = 0.8
 
 
@@ -19,6 +20,8 @@ def verdict(result: dict[str, Any], cache_is_off: bool) -> str:
         )
     if waited - speed["first_batch_s"] < MATERIAL_WAIT * speed["training_s"]:
         return "the wait was mostly for the first batch, which a longer run would not notice"
+    if waited - speed["first_batch_s"] < LEAST_WAIT_S:
+        return "the wait for data was too short to matter"
     ideas = []
     if cache_is_off:
         ideas.append("data.cache=auto")

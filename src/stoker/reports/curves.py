@@ -32,16 +32,19 @@ def plot_curves(epochs: list[dict[str, float]], best_epoch: int | None, path: Pa
     write_plot(path, figure, dpi=120)
 
 
-def plot_rates(rates: list[float], losses: list[float], suggestion: float, path: Path) -> None:
+def plot_rates(
+    rates: list[float], losses: list[float], suggestion: float | None, path: Path
+) -> None:
     """The loss against a rising learning rate."""
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.add_subplot(
         xscale="log", xlabel="learning rate", ylabel="training loss, smoothed"
     )
     axes.plot(rates, losses)
-    axes.axvline(suggestion, color="darkred", linestyle=":", label=f"optim.lr={suggestion}")
+    if suggestion:
+        axes.axvline(suggestion, color="darkred", linestyle=":", label=f"optim.lr={suggestion}")
+        axes.legend()
     fall = max(losses[0] - min(losses), 0.1 * abs(losses[0]))
     axes.set_ylim(min(losses) - 0.1 * fall, losses[0] + fall)  # The end may be far above the rest.
     axes.grid(alpha=0.3)
-    axes.legend()
     write_plot(path, figure)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from stoker.reports.tables import number
+
 MAX_COLUMNS = 100  # With more classes than this, only the best and the true one's scores are kept.
 
 
@@ -36,8 +38,8 @@ class Outcomes:
         gaps = np.abs(self.scores - self.truth)
         if self.kind == "tags":
             return (gaps * ((self.scores >= self.thresholds) != self.truth)).max(axis=1)
-        spread = self.truth.std(axis=0)
-        return (gaps / np.where(spread > 0, spread, 1)).max(axis=1)
+        spread = np.ma.masked_invalid(self.truth).std(axis=0).filled(0)
+        return np.nan_to_num(gaps / np.where(spread > 0, spread, 1)).max(axis=1)
 
     def most_confident_mistakes(self, count: int) -> list[int]:
         """Their places here, from the worst."""
@@ -58,7 +60,7 @@ class Outcomes:
         """A mistake in words."""
         label, guess, score = self.cells(at)
         if self.kind == "values":
-            return f"{_numbers(self.truth[at], 4)} taken for {_numbers(self.scores[at], 4)}"
+            return f"{label} taken for {_numbers(_rounded(self.scores[at], self.truth[at]))}"
         return f"{label or 'no tag'} taken for {guess or 'no tag'} ({score:.1%})"
 
     @property
@@ -66,9 +68,17 @@ class Outcomes:
         return self.guess_scores if self.kind == "classes" else self.doubt
 
     def _tags(self, marks: np.ndarray) -> str:
-        return self.separator.join(self.names[number] for number in np.flatnonzero(marks))
+        return self.separator.join(self.names[tag] for tag in np.flatnonzero(marks))
 
 
-def _numbers(values: np.ndarray, digits: int = 7) -> Any:
-    texts = [f"{value:.{digits}g}" for value in values.tolist()]
-    return float(texts[0]) if len(texts) == 1 else f"[{', '.join(texts)}]"
+def _numbers(values: np.ndarray) -> str:
+    texts = [number(value) or "nan" for value in values]
+    return texts[0] if len(texts) == 1 else f"[{', '.join(texts)}]"
+
+
+def _rounded(values: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """To as many digits as show how far each is from the truth."""
+    with np.errstate(all="ignore"):
+        shared = np.nan_to_num(np.log10(np.abs(values / (values - truth)))).clip(0, 11)
+    pairs = zip(values.tolist(), (4 + shared).astype(int), strict=True)
+    return np.array([float(f"{value:.{digits}g}") for value, digits in pairs])

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from stoker.console import size
+from stoker.console import figure, size
 from stoker.paths import write_text
+from stoker.reports.private_paths import without_folders
 
 MAX_ROWS, MAX_LEFT_OUT, MAX_SIDE = 200, 20, 224
 
@@ -38,9 +39,8 @@ def write_run_page(
     if "f1" in columns:  # The weakest first, and those that the split lacks last.
         rows = [rows[at] for at in np.argsort(columns["f1"], kind="stable")]
     table = {"header": list(columns), "rows": rows[:MAX_ROWS], "count": len(rows)}
-    write_page(
-        path, "run.html", result=result, table=table, left_out=left_out[:MAX_LEFT_OUT], **shown
-    )
+    first = [[*map(without_folders, row)] for row in left_out[:MAX_LEFT_OUT]]
+    write_page(path, "run.html", result=result, table=table, left_out=first, **shown)
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
@@ -63,6 +63,7 @@ def _templates() -> Any:
         loader=folder, autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters |= {"cell": _cell, "picture": _picture, "size": size}
+    templates.filters["without_folders"] = without_folders
     return templates
 
 
@@ -70,7 +71,7 @@ def _cell(value: object) -> object:
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ""
     if isinstance(value, float):
-        return f"{value:.4f}" if 0.001 <= abs(value) < 1000 or not value else f"{value:.4g}"
+        return figure(value)
     return f"{value:,}" if isinstance(value, int) else str(value)[:300]
 
 

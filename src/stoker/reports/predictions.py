@@ -44,7 +44,7 @@ class PredictionTable:
         table = np.full((self.count, len(self._columns)), "", object)
         for number, batches in enumerate(self._columns.values()):
             for rows, cells in batches:
-                table[rows, number] = cells.tolist() if isinstance(cells, np.ndarray) else cells
+                table[rows, number] = np.fromiter(cells, object)
         lines = list(takewhile(lambda own: own.row is None or own.row < self.count, inputs))
         self.skipped = sum(own.row is None for own in lines)
         keys = [
@@ -66,7 +66,7 @@ class PredictionTable:
         if not isinstance(value, np.ndarray):
             return str(value) if isinstance(value, list) else value
         if not value.ndim:
-            return value.item()
+            return value[()]
         if self._archive is None:
             file = self._files.enter_context(write_whole(self.path.with_suffix(".npz")))
             self._archive = self._files.enter_context(zipfile.ZipFile(file, "w"))

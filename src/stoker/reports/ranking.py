@@ -20,7 +20,6 @@ class Job:
     name: str
     overrides: list[str]
     result: dict[str, Any]
-    note: str | None = None
 
     @property
     def settings(self) -> dict[str, str]:

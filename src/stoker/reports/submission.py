@@ -14,7 +14,7 @@ from stoker.console import log, say
 from stoker.errors import UserError, some_of
 from stoker.loading.data import InputRow, Trained
 from stoker.paths import write_text
-from stoker.reports.tables import is_formula
+from stoker.reports.tables import is_formula, number
 from stoker.samples.labels import is_number, label_of_cell, one_spelling
 from stoker.samples.textfile import read_text
 
@@ -29,9 +29,9 @@ class Answers:
 
     def labels(self) -> list[str]:
         """Classes and tags as the training data wrote them, even if a file has named them."""
-        written = {number: label for label, number in self.trained.label_numbers().items()}
+        written = {at: label for label, at in self.trained.label_numbers().items()}
         if self.trained.kind == "classes":
-            return [written[number] for number in self.scores.argmax(axis=1).tolist()]
+            return [written[at] for at in self.scores.argmax(axis=1).tolist()]
         separator = self.trained.preprocessing.get("tag_separator") or " "
         chosen = (np.flatnonzero(row).tolist() for row in self.scores >= self.thresholds)
         return [separator.join(written[tag] for tag in tags) for tags in chosen]
@@ -148,7 +148,7 @@ class Submission:
                 f"{some_of(trained.names, 8)}. It needs one column for the label, or a column "
                 "named after each of those. The predictions are in predictions.csv."
             )
-        return [[f"{value:.7g}" for value in row] for row in scores[:, places].tolist()], what
+        return [[*map(number, row)] for row in scores[:, places]], what
 
     def _has_fractions(self) -> bool:
         cells = (row[1].strip() for row in self.rows if len(row) > 1)

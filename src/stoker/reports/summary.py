@@ -4,7 +4,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from stoker.console import log, say, size
+from stoker.console import figure, log, say, size
 from stoker.errors import some_of
 from stoker.loading.settings import Settings
 
@@ -35,14 +35,18 @@ def say_loader(settings: Settings) -> None:
     log.debug(f"loader  {settings.describe()}")
 
 
-def say_result(result: dict[str, Any], main_metrics: dict[str, float], why_no_best: str) -> None:
-    """The scores, the speed and the verdict of a training run."""
+def say_result(
+    result: dict[str, Any], main_metrics: dict[str, float], why_no_best: str, note: str = ""
+) -> None:
+    """The scores, any `note` on them, the speed and the verdict of a training run."""
     data, speed, best = result["data"], result["speed"], result["best_epoch"]
     held_out = {k: v for k, v in main_metrics.items() if not k.startswith("train")}
-    scores = ", ".join(f"{name} {value:.4f}" for name, value in (held_out or main_metrics).items())
+    scores = ", ".join(f"{k} {figure(value)}" for k, value in (held_out or main_metrics).items())
     chosen = f"best epoch, {best}" if best else f"final weights, as {why_no_best}"
     log.info("")
     say("result", f"{scores or 'no scores'} ({chosen})")
+    if note:
+        say("", note)
     sizes, split = data["class_counts"], result.get("per_class", {}).get("split")
     if split and sizes and max(sizes) >= 2 * min(sizes) and data["targets"] != "tags":
         names = [
@@ -59,11 +63,10 @@ def say_result(result: dict[str, Any], main_metrics: dict[str, float], why_no_be
     if data["skipped"]:
         say("skipped", f"{data['skipped']:,} unreadable, listed in left_out.csv")
     if text := result.get("text"):
-        say(
-            "tokens",
-            f"{text['real_token_share']:.1%} of those trained on were real, not padding; "
-            f"{text['truncated_share']:.1%} of texts were cut to {text['max_length']} tokens",
-        )
+        share = text["real_token_share"]
+        real = "" if share is None else f"{share:.1%} of those trained on were real, not padding; "
+        cut = f"{text['truncated_share']:.1%} of texts were cut to {text['max_length']} tokens"
+        say("tokens", real + cut)
     say(
         "speed",
         f"{speed['samples_per_s']:,.0f} samples/s, waited for data {speed['wait_share']:.2%} of "

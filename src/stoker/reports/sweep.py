@@ -14,11 +14,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stoker.console import as_command, log, own_command, say, size
+from stoker.console import as_command, figure, log, own_command, say, size
 from stoker.reports.files import Reports, write_plot, write_reports
 from stoker.reports.folds import write_out_of_fold
 from stoker.reports.fonts import legible, literal
 from stoker.reports.page import write_page
+from stoker.reports.private_paths import without_folders
 from stoker.reports.ranking import Entry, Job, Ranking
 from stoker.reports.tables import write_csv
 
@@ -27,7 +28,7 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "wait_share": ("wait", "{:.1%}".format),
     "first_batch_s": ("first batch", "{:.2f} s".format),
     "peak_memory_bytes": ("memory", size),
-    "metric": ("", "{:.4f}".format),
+    "metric": ("", figure),
 }
 
 
@@ -52,7 +53,7 @@ def report_sweep(
         "command": own_command(["-m", *typed]),
         "answer": answer,
         "header": header,
-        "rows": rows,
+        "rows": [[*map(without_folders, row)] for row in rows],
     }
     files: Reports = {
         "sweep.csv": partial(_write_csv, ranking),
@@ -79,7 +80,7 @@ def _answer(ranking: Ranking) -> Iterator[tuple[str, str]]:
             which = which if len(first) == len(ranked) else f"the best {len(first)}"
             yield "tie", f"{which} are within noise of each other"
         if ranking.is_search:
-            yield "winner", f"{chosen} ({ranking.metric} {best.mean(ranking.by):.4f})"
+            yield "winner", f"{chosen} ({ranking.metric} {figure(best.mean(ranking.by))})"
         elif len(first) > 1:
             yield "keep", f"{chosen} (the {'simplest' if ranking.only_loader else 'first'} of them)"
         elif len(ranked) > 1 and not any(entry.error for entry in ranked):
@@ -92,11 +93,14 @@ def _answer(ranking: Ranking) -> Iterator[tuple[str, str]]:
     if len(values := best.values("metric")) > 1:
         for name, own in ({ranking.metric: values} | tested).items():
             spread = (
-                f"a standard deviation of {statistics.stdev(own):.4f}" if own[1:] else "no spread"
+                f"a standard deviation of {figure(statistics.stdev(own))}"
+                if own[1:]
+                else "no spread"
             )
-            yield "mean", f"{name} {statistics.fmean(own):.4f}, with {spread} over {len(own)} jobs"
+            mean = figure(statistics.fmean(own))
+            yield "mean", f"{name} {mean}, with {spread} over {len(own)} jobs"
     elif ranking.is_search and tested:
-        yield "test", ", ".join(f"{name} {own[0]:.4f}" for name, own in tested.items())
+        yield "test", ", ".join(f"{name} {figure(own[0])}" for name, own in tested.items())
 
 
 def _winning_command(ranking: Ranking, typed: Sequence[str]) -> str:
@@ -122,7 +126,6 @@ def _table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
             shown.append(cell)
         notes = [f"{job.name} {job.result['status']}" for job in entry.jobs if not job.finished]
         notes += [f"same settings as {entry.same_as.jobs[0].name}"] if entry.same_as else []
-        notes += [job.note for job in entry.jobs if job.note]
         tied = sum(other.rank == entry.rank for other in ranking.entries) > 1
         rank = f"{entry.rank}{'=' * tied}" if entry.rank else "-"
         jobs, resolved = ",".join(job.name for job in entry.jobs), _resolved(entry.finished[:1])
@@ -171,21 +174,18 @@ def _write_csv(ranking: Ranking, path: Path) -> None:
             *map(job.figure, _FIGURES),
             *map(shown_scores(entry, job).get, tests),
             job.result.get("error"),
-            job.note,
         ]
         for entry in ranking.entries
         for job in entry.jobs
     )
-    write_csv(path, [*header, *tests, "error", "note"], rows)
+    write_csv(path, [*header, *tests, "error"], rows)
 
 
 def _plot(ranking: Ranking, path: Path) -> None:
     entries = ranking.entries[:60]
-    figure = Figure(figsize=(10, 1.5 + 0.32 * len(entries)), layout="constrained")
+    plot = Figure(figsize=(10, 1.5 + 0.32 * len(entries)), layout="constrained")
     title = literal(ranking.metric) if ranking.by == "metric" else "samples a second"
-    axes = figure.add_subplot(
-        xlabel=f"{title}; green ties for first place, and lines show the noise"
-    )
+    axes = plot.add_subplot(xlabel=f"{title}; green ties for first place, and lines show the noise")
     for row, entry in enumerate(entries):
         colour = "seagreen" if entry.rank == 1 else "darkgrey"
         if (mean := entry.mean(ranking.by)) is None:
@@ -199,12 +199,13 @@ def _plot(ranking: Ranking, path: Path) -> None:
     labels, fonts = legible([_label(entry) for entry in entries], limit=70)
     axes.set_yticks(range(len(entries)), labels, family=fonts, size=9)
     axes.set_ylim(len(entries) - 0.4, -0.6)
-    write_plot(path, figure)
+    write_plot(path, plot)
 
 
 def _label(entry: Entry) -> str:
     named = (
-        f"{key.removeprefix('loader.')}={_unquoted(v)[-30:]}" for key, v in entry.settings.items()
+        f"{key.removeprefix('loader.')}={without_folders(_unquoted(value))[-30:]}"
+        for key, value in entry.settings.items()
     )
     return " ".join(named) or "all jobs"
 

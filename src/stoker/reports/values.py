@@ -7,6 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from stoker import console
 from stoker.reports.files import write_plot, write_reports
 from stoker.reports.fonts import legible
 from stoker.reports.outcomes import Outcomes
@@ -46,10 +47,9 @@ class ValueReport:
             axes = figure.add_subplot(down, across, at + 1)
             truth, predicted = own.truth[some, at], own.scores[some, at]
             axes.plot(truth, predicted, ".", alpha=0.25 if len(truth) > 300 else 0.7)
-            axes.axline((truth[0], truth[0]), slope=1, color="grey", linestyle=":")
-            figures = (
-                f"MAE {self.scores['mae'][at]:.3g}, Spearman {self.scores['spearman'][at]:.3f}"
-            )
+            axes.axline((predicted[0], predicted[0]), slope=1, color="grey", linestyle=":")
+            mae, spearman = (console.figure(self.scores[key][at]) for key in ("mae", "spearman"))
+            figures = f"MAE {mae}, Spearman {spearman}"
             axes.set_title(f"{name}: {figures}", family=fonts, size=10)
             axes.set(xlabel=f"true, in the {self.split} split", ylabel="predicted")
         write_plot(path, figure)

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from stoker.console import log
+from stoker.console import figure, log
 from stoker.errors import UserError, some_of
 from stoker.private import EXTRA_STATE
 from stoker.runs.stored import StoredRun
@@ -77,7 +77,7 @@ def recall_best(
 
 
 def _note(saver: Checkpoints, best: StoredRun, metrics: dict[str, float]) -> None:
-    if saver.monitored(metrics) in metrics:
+    if not np.isnan(metrics.get(saver.monitored(metrics) or "", np.nan)):
         saver.best_metrics, saver.best_epoch = metrics, best.checkpoint["epoch"] + 1
 
 
@@ -100,8 +100,10 @@ def _best_or_last(last: StoredRun) -> StoredRun:
 def _changes(before: dict[str, float], now: dict[str, float]) -> str:
     """The scores that differ by more than the rounding of another kind of device would explain."""
     changed = (
-        f"{name} from {before[name]:.4f} to {now[name]:.4f}"
+        f"{name} from {figure(before[name])} to {figure(now[name])}"
         for name in sorted(before.keys() & now.keys())
-        if not np.isclose(before[name], now[name], rtol=1e-3, atol=1e-6, equal_nan=True)
+        # Errors are in the values' own units, which may be tiny.
+        for slack in [0 if name.endswith(("mae", "rmse")) else 1e-6]
+        if not np.isclose(before[name], now[name], rtol=1e-3, atol=slack, equal_nan=True)
     )
     return some_of(changed, 4)

@@ -57,7 +57,9 @@ def _pictures(images: torch.Tensor, preprocessing: dict[str, Any]) -> np.ndarray
 
 def _caption(target: torch.Tensor, trained: Trained) -> str:
     if not trained.classes:
-        return ", ".join(f"{value:.4g}" for value in target.flatten()[:6].tolist())
+        return ", ".join(f"{value:.7g}" for value in target.flatten()[:6].tolist())
+    if target.shape not in ((), (len(trained.classes),)):  # Such as a mask.
+        return ""
     if not target.ndim:
         return trained.classes[int(target)]
     shares = {trained.classes[n]: float(target[n]) for n in target.nonzero()[:6, 0].tolist()}

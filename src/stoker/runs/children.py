@@ -1,8 +1,10 @@
 """Run a job in processes of its own, so that nothing leaks from it and a kill takes only it."""
 
+import json
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +17,15 @@ import psutil
 PARENT = "STOKER_PARENT_PID"
 _STOPS = (130, 143)
 _OWN_GROUP: dict[str, Any] = {"start_new_session": os.name == "posix"}
+
+
+@contextmanager
+def handed_over(config: dict[str, Any]) -> Iterator[Path]:
+    """A file for `job.py` to read. It may hold secrets, so only this user can, and not for long."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "config.json")
+        path.write_text(json.dumps({"config": config}), "utf-8")
+        yield path
 
 
 def run_children(arguments: Sequence[str | Path], environments: Sequence[dict[str, str]]) -> int:

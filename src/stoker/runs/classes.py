@@ -1,11 +1,63 @@
 """The parts of a task that only classification has."""
 
+import re
+from collections.abc import Collection
+from itertools import pairwise
 from typing import Any
 
 from stoker.console import log, say
+from stoker.errors import Ambiguous, some_of
 from stoker.loading.balance import Weighted
 from stoker.loading.data import Data
 from stoker.samples.labels import is_heavily_imbalanced
+
+_SIDE = re.compile("left|right|左|右|counter-?(?=clockwise)|anti-?(?=clockwise)")
+
+
+def check_flip(data: Any, typed: Collection[str]) -> None:
+    """A mirror turns some classes into each other. Where their names show that, the run asks."""
+    crop = getattr(getattr(data, "augment", None), "train", None)
+    if not getattr(crop, "flip", 0) or "augment.train.flip" in typed:
+        return
+    alike: dict[str, list[str]] = {}
+    for name in data.classes:
+        alike.setdefault(_SIDE.sub("", name.lower()), []).append(name)
+    sided = (own for own in alike.values() if len({name.lower() for name in own}) > 1)
+    if data.seen.is_new_run and (pair := next(sided, None)):
+        raise Ambiguous(
+            f"Training mirrors images at random, which would turn {pair[0]!r} into {pair[1]!r}.",
+            {
+                "To leave the flip off": ["augment.train.flip=0"],
+                "If a mirror does not change them": [f"augment.train.flip={crop.flip}"],  # type: ignore[union-attr]
+            },
+        )
+    say("augment", "training mirrors images at random; augment.train.flip=0 stops that")
+
+
+def refuse_unordered_grades(data: Any, module: Any) -> None:
+    """A weighted kappa needs the classes in the order of the grades, and names do not give that."""
+    classes = data.classes
+    kappas = (own for own in module.modules() if "Kappa" in type(own).__name__)
+    if len(classes) < 3 or not any(getattr(own, "weights", None) for own in kappas):
+        return
+    is_by_name = any(classes == sorted(classes, key=key) for key in (str, str.casefold))
+    if not is_by_name or getattr(data, "class_order", None) or _are_numbered(classes):
+        return
+    found = (
+        f"Kappa weighs a mistake by the order of the classes, which is by name: {some_of(classes)}."
+    )
+    if not hasattr(data, "class_order") or not data.seen.is_new_run:
+        log.warning(f"{found} Its scores mean nothing unless that is the order of the grades.")
+        return
+    listed = f"data.classes=[{','.join(map(repr, classes))}]"
+    raise Ambiguous(found, {"With the list put in the order of the grades": [listed]})
+
+
+def _are_numbered(classes: list[str]) -> bool:
+    """As `grade1` and `grade2` are, or `A` and `B`."""
+    numbers = [re.search(r"-?\d+(\.\d+)?", name) for name in classes]
+    rise = all(a and b and float(a[0]) < float(b[0]) for a, b in pairwise(numbers))
+    return rise or "".join(classes).upper() == "ABCDEFGH"[: len(classes)]
 
 
 def say_balance(data: Data, module: Any) -> None:

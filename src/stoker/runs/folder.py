@@ -20,6 +20,7 @@ from stoker.config.plain import escaped, to_plain
 from stoker.console import log
 from stoker.errors import UserError, some_of
 from stoker.paths import PLACE_KEYS, absolute, is_url, refuse_inside_data, write_text
+from stoker.secrets import cleaned, hidden
 
 FORMAT_VERSION = 1
 _DATA_PATHS = [key.removeprefix("data.") for key in PLACE_KEYS if key.startswith("data.")]
@@ -114,14 +115,14 @@ def in_use(folder: Path) -> Iterator[None]:
 
 
 def storable(cfg: DictConfig) -> dict[str, Any]:
-    """The config as plain values, whose paths hold from any folder."""
+    """The config as plain values, with no secret, and with paths that hold from any folder."""
     cfg = copy.deepcopy(cfg)
     for name in ABSOLUTE_KEYS:
         text = cfg.data.get(name)
         is_path = isinstance(text, str) and not is_url(text)
         if is_path and (os.path.exists(absolute(text)) or re.search(r"[*?{]", text)):
             cfg.data[name] = escaped(str(absolute(text)))
-    return to_plain(cfg)
+    return cleaned(to_plain(cfg))
 
 
 def save_config(cfg: DictConfig, folder: Path) -> None:
@@ -133,6 +134,22 @@ def save_config(cfg: DictConfig, folder: Path) -> None:
 def last_checkpoint(folder: Path) -> Path:
     """Where a run keeps the checkpoint that it resumes from."""
     return folder / "checkpoints" / "last.ckpt"
+
+
+def checkpoint_in(place: Path) -> Path:
+    """A run folder's best checkpoint, or the file that is named."""
+    if not place.is_dir():
+        return place
+    for name in ("best.ckpt", "last.ckpt"):
+        for path in (place / "checkpoints" / name, place / name):
+            if path.exists():
+                return path
+    if jobs := finished_jobs(place):
+        raise UserError(
+            f"{place} is a sweep, and only task=predict averages its models. Name one of its "
+            f"jobs, such as {jobs[0]}."
+        )
+    raise UserError(f"{place} holds no checkpoint. Name a run folder, or a .ckpt file.")
 
 
 def holds_run(folder: Path) -> bool:
@@ -183,6 +200,7 @@ def read_result(folder: Path) -> dict[str, Any]:
 
 def save_result(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
     """Write `result.json`, and return it as it would be read."""
+    result = result | ({"error": hidden(result["error"])} if "error" in result else {})
     text = json.dumps({"format_version": FORMAT_VERSION, **_finite(result)}, indent=2)
     write_text(folder / "result.json", f"{text}\n")
     return json.loads(text)

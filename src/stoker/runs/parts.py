@@ -34,7 +34,7 @@ from stoker.images.device import suits_channels_last
 from stoker.loading.data import Data
 from stoker.loading.host import detect_host, usable_cores
 from stoker.loading.worker import seeded_globals
-from stoker.samples.manifest import Seen
+from stoker.samples.hold_out import Seen
 from stoker.training.class_counts import kind_learnt_by
 from stoker.training.devices import device_type, first_device
 from stoker.training.finetune import Full
@@ -145,7 +145,7 @@ def make_datamodule(
         data.setup(stage)
     else:
         data = build_data(cfg, inputs)
-        data.seen = seen
+        data.seen = seen or Seen()
         _suit_own_network(cfg, data)
         data.setup()
     for warning in data.settings.warnings:

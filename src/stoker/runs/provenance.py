@@ -20,7 +20,7 @@ from stoker.console import own_command
 from stoker.loading.host import usable_cores
 from stoker.paths import write_text
 from stoker.project import CONF, NAME
-from stoker.runs.folder import last_checkpoint, read_json
+from stoker.runs.folder import last_checkpoint, read_json, storable
 
 FORMAT_VERSION = 1
 
@@ -32,7 +32,7 @@ def record_start(cfg: DictConfig, folder: Path) -> None:
     place = f"{'resume' if last_checkpoint(folder).exists() else 'run_dir'}={folder}"
     start = {
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
-        "command": own_command([*map(as_typed, cfg.overrides), place]),
+        "command": own_command([*map(as_typed, storable(cfg)["overrides"]), place]),
         "folder": os.getcwd(),
         "git": _checkout(CONF.parent if (CONF.parent / "train.py").exists() else Path()),
         "installed_from": _installed_from(),

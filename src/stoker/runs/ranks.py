@@ -1,7 +1,6 @@
 """Runs on many devices: finding the ranks that a launcher started, or starting them."""
 
 import atexit
-import json
 import os
 import socket
 import sys
@@ -14,9 +13,8 @@ from omegaconf import DictConfig
 
 from stoker.config.plain import to_plain
 from stoker.errors import UserError, status_of
-from stoker.paths import write_text
 from stoker.runs import slurm
-from stoker.runs.children import run_children
+from stoker.runs.children import handed_over, run_children
 from stoker.runs.folder import read_result, save_result
 
 
@@ -88,17 +86,14 @@ def run_ranks(cfg: DictConfig, folder: Path, count: int) -> dict[str, Any]:
         probe.bind(("127.0.0.1", 0))
         rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     rendezvous |= {"USE_LIBUV": "0"} if os.name == "nt" else {}  # torch for Windows lacks it.
-    job = folder / ".ranks.json"
-    write_text(job, json.dumps({"config": to_plain(cfg)}))
-    try:
+    with handed_over(to_plain(cfg)) as job:
         status = run_children(
             [job, "rank"], [rendezvous | _rank(n, count, n, 1) for n in range(count)]
         )
-    finally:
-        job.unlink()
     result = read_result(folder)
     if status and result.get("status") == "running":
-        result = save_result(folder, {"status": "failed", "error": f"A rank ended with {status}."})
+        failure = {"status": "failed", "error": f"A rank ended with {status}."}
+        result = save_result(folder, result | failure)
     if status in (130, -2):
         raise KeyboardInterrupt
     if status in (143, -15):

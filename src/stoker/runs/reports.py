@@ -53,7 +53,7 @@ class RunReports:
     def take(self, columns: Columns | None, recorder: Recorder) -> None:
         """Add what was recorded of the split's samples, if anything was."""
         self.recorder = recorder
-        self.outcomes = own = self._outcomes(columns) if columns else None
+        self.outcomes = own = self._outcomes(columns, self.split) if columns else None
         if own and self.kind == "values":
             each = value_scores(torch.from_numpy(own.scores), torch.from_numpy(own.truth))
             self.scores = ValueReport(own, {k: v.tolist() for k, v in each.items()}, self.split)
@@ -66,7 +66,7 @@ class RunReports:
 
     def write_held_out(self, columns: Columns, fold: int, folder: Path) -> None:
         """A fold's share of `out_of_fold.csv`."""
-        own, data = self._outcomes(columns), self.data
+        own, data = self._outcomes(columns, "val"), self.data
         has_columns = 1 < own.scores.shape[1] <= MAX_COLUMNS
         prefix = "predicted" if own.kind == "values" else "score"
         named = [f"{prefix}_{name}" for name in own.names] if has_columns else []
@@ -77,7 +77,7 @@ class RunReports:
                 float(own.doubt[at]),
                 data.source_row("val", row),
                 fold,
-                *(own.scores[at].tolist() if has_columns else ()),
+                *(own.scores[at] if has_columns else ()),
             ]
             for at, row in enumerate(own.rows.tolist())
         )
@@ -96,7 +96,13 @@ class RunReports:
             files = {"mistakes.csv": partial(self._write_mistakes, self.outcomes, said)} | files
         write_reports(folder, files)
 
-    def _outcomes(self, columns: Columns) -> Outcomes:
+    def _outcomes(self, columns: Columns, split: str) -> Outcomes:
+        exact, truth = self.data.exact_values(split, columns["rows"]), columns["truth"]
+        if exact is not None and exact.size == truth.size:
+            exact = exact.reshape(truth.shape)
+            # A hook of the user's may have turned the labels into something else.
+            if np.array_equal(exact.astype(truth.dtype), truth, equal_nan=True):
+                columns = columns | {"truth": exact if exact.dtype.kind == "f" else exact * 1.0}
         names, width = self.trained.names, columns["scores"].shape[1]
         if isinstance(self.scores, ClassReport):
             names = self.scores.names

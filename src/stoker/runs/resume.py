@@ -8,18 +8,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from stoker.config.compose import compose, refuse_secrets, without_default_augment
 from stoker.config.overrides import key_of, on_top_of, text_of
-from stoker.config.plain import escaped, from_plain, leaves, to_plain, with_changes
+from stoker.config.plain import escaped, from_plain, hidden_keys, leaves, to_plain, with_changes
 from stoker.config.rates import USUAL, rate_for
 from stoker.config.upgrade import upgraded
 from stoker.console import log, say
-from stoker.errors import UserError
+from stoker.errors import UserError, some_of
 from stoker.paths import absolute, data_path
 from stoker.runs.folder import ABSOLUTE_KEYS, last_checkpoint, read_result, save_result
+from stoker.samples.digests import is_digest
+from stoker.samples.hold_out import Seen
+from stoker.samples.splitter import is_among
+from stoker.secrets import MASK, cleaned
 
 _ONE_COMMAND = ("resume", "run_dir", "sweep")  # These say where and how, and are not remembered.
 _FIXED = ("seed", "model", "optim", "monitor", "finetune")
@@ -34,7 +39,8 @@ def with_saved_overrides(overrides: list[str]) -> list[str]:
         from stoker.runs.stored import StoredRun, models_in
 
         stored = StoredRun(models_in(checkpoint)[0])
-        if stored.run["is_plain_data"] and "input" not in typed:
+        has_own_keys = stored.run["is_plain_data"] or not stored.preprocessing
+        if has_own_keys and "input" not in typed and not _names_arrays(stored, typed):
             # These are keys of the run's own data module, which no config file here has.
             overrides = [re.sub(r"^\+*data\.", "++stored_data.", item) for item in overrides]
         return [f"data={stored.data_option}", *overrides]
@@ -44,6 +50,14 @@ def with_saved_overrides(overrides: list[str]) -> list[str]:
             _stored_config(_folder_of(absolute(named))).get("overrides", []), overrides
         )
     return overrides
+
+
+def _names_arrays(stored: Any, typed: dict[str, str | None]) -> bool:
+    """For a model of a Dataset, `data.root` and `data.test` may name arrays, as `input` does."""
+    from stoker.arrays.files import is_array_file  # It imports torch, which `--help` does not.
+
+    places = (typed.get(key) or "" for key in ("data.root", "data.test"))
+    return not stored.run["is_plain_data"] and any(map(is_array_file, places))
 
 
 def with_overrides_noted(cfg: DictConfig, overrides: list[str]) -> DictConfig:
@@ -115,9 +129,11 @@ def continued(cfg: DictConfig, folder: Path) -> DictConfig:
     except UserError:  # It names an option that is gone, which this command has replaced.
         composed = stored
     config = now | with_changes(stored, _with_moved_paths(composed, stored), now)
-    config |= {"task": now["task"], "run_id": stored.get("run_id")}
+    config = _with_secrets(config, now) | {"task": now["task"], "run_id": stored.get("run_id")}
+    if keys := hidden_keys(config):
+        raise UserError(f"A run folder keeps no secret. To go on, pass {some_of(keys)} again.")
     config["overrides"] = on_top_of(earlier, now["overrides"])
-    before, after = leaves(stored), leaves(config)
+    before, after = leaves(cleaned(stored)), leaves(cleaned(config))
     changed = [key for key in before if key in after and before[key] != after[key]]
     changed = [key for key in changed if key[0] not in (*_ONE_COMMAND, "overrides", "task")]
     listed = ", ".join(f"{'.'.join(key)} from {before[key]} to {after[key]}" for key in changed)
@@ -136,16 +152,38 @@ def continued(cfg: DictConfig, folder: Path) -> DictConfig:
 def check_resume_requirements(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
     """Compare what fixes the run's batches with what the checkpoint noted of it."""
     for name, value in now.items():
-        if name != "data" and before.get(name, value) != value:
+        is_unknown = name == "hold-out" and not before.get(name)
+        if name != "data" and not is_unknown and before.get(name, value) != value:
             raise UserError(
                 f"The run cannot go on: its {name} changed from {str(before[name])[:200]} to "
                 f"{str(value)[:200]}, so its steps and its schedule would no longer line up. "
                 + _NEW_RUN.format(folder=folder)
             )
-    if before.get("data", now["data"]) != now["data"]:
-        log.warning(
-            "The training files were moved or changed since the checkpoint. If their contents "
-            "differ, the run goes on with other samples, and held-out ones may be trained on."
+    if has_changed(before.get("data"), now["data"]):
+        log.warning("The training data has changed since the checkpoint. The run goes on with it.")
+
+
+def has_changed(before: object, now: object) -> bool:
+    """Whether two fingerprints are known to differ. Those of older runs say nothing of contents."""
+    return is_digest(before) and before != now
+
+
+def refuse_training_on_held_out(before: Seen, data: Any, is_changed: bool, folder: Path) -> None:
+    """No sample that has validated or tested the run may now train it."""
+    keys, cause = data.keys_of("train"), None
+    if keys is None or before.trained is None:
+        if is_changed and before.held_by and data.splitter.share():
+            cause = "its data has changed, and it keeps no list of the samples that it held out"
+    elif scored := [own for own in (before.held, before.reserved) if own is not None]:
+        has_moved = is_among(keys, np.concatenate(scored)) & ~is_among(keys, before.trained)
+        if has_moved.any():
+            example = data.sample_name("train", int(has_moved.argmax()))[-100:]
+            cause = (
+                f"{has_moved.sum():,} samples that it held out would now train, such as {example!r}"
+            )
+    if cause:
+        raise UserError(
+            f"The run cannot go on: {cause}. Restore the data. {_NEW_RUN.format(folder=folder)}"
         )
 
 
@@ -163,6 +201,13 @@ def result_kept_if_refused(folder: Path) -> Iterator[None]:
         if result.get("status") == "finished" and before and stamps() == before:
             save_result(folder, result)
         raise
+
+
+def _with_secrets(stored: Any, now: Any) -> Any:
+    """Take what was hidden from today's config, which has it from a file or the environment."""
+    if isinstance(stored, dict) and isinstance(now, dict):
+        return {key: _with_secrets(value, now.get(key, value)) for key, value in stored.items()}
+    return now if MASK in str(stored) else stored
 
 
 def _with_moved_paths(composed: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import sys
 import traceback
 import uuid
 from collections.abc import Callable
@@ -16,9 +17,10 @@ from hydra.utils import get_method
 from omegaconf import DictConfig
 
 from stoker.config.check import check_config
+from stoker.config.overrides import as_typed, on_top_of
 from stoker.config.plain import escaped, from_plain, to_plain
-from stoker.console import is_first_rank, log, log_to_console, log_to_file
-from stoker.errors import UserError
+from stoker.console import is_first_rank, log, log_to_console, log_to_file, own_command
+from stoker.errors import Ambiguous, UserError
 from stoker.paths import DISK_FULL, WriteError
 from stoker.runs import ranks, resume
 from stoker.runs.folder import (
@@ -33,6 +35,7 @@ from stoker.runs.folder import (
 )
 from stoker.runs.provenance import record_start
 from stoker.runs.rendezvous import Rendezvous
+from stoker.secrets import hidden, kept_from_libraries
 
 
 def import_libraries(*others: str) -> None:
@@ -83,7 +86,7 @@ def run_here(cfg: DictConfig) -> dict[str, Any]:
     folder, first = Path(cfg.run_dir), is_first_rank()
     with log_to_file(folder / ("run.log" if first else f"rank{os.environ['RANK']}.log")):
         try:
-            result = {"status": "finished", **get_method(cfg.task._target_)(cfg, folder)}
+            result = {"status": "finished", **_call_task(cfg, folder)}
         except BaseException as error:
             log.debug("The run ended early.", exc_info=error)
             note_early_end(folder, error)
@@ -98,13 +101,25 @@ def run_here(cfg: DictConfig) -> dict[str, Any]:
         raise
 
 
+def _call_task(cfg: DictConfig, folder: Path) -> dict[str, Any]:
+    def command(keys: list[str]) -> str:
+        return own_command(on_top_of([*map(as_typed, cfg.overrides)], keys))
+
+    try:
+        with kept_from_libraries(to_plain(cfg)):
+            return get_method(cfg.task._target_)(cfg, folder)
+    except Ambiguous as question:
+        raise question.with_commands(command) from None
+
+
 def note_early_end(folder: Path, error: BaseException) -> None:
     """The first rank to fail names the cause. The others then only find it gone."""
-    if read_result(folder).get("status", "running") == "running":
+    if (result := read_result(folder)).get("status", "running") == "running":
         status = "failed" if isinstance(error, Exception) else "stopped"
+        data = {"data": result["data"]} if "data" in result else {}
         mistake = {"is_mistake": True} if isinstance(error, UserError) else {}
         with suppress(OSError):  # A full disk may be the very cause.
-            save_result(folder, {"status": status, "error": str(error), **mistake})
+            save_result(folder, {"status": status, "error": str(error), **mistake, **data})
 
 
 def exit_status(work: Callable[[], dict[str, Any] | None], quiet: bool = False) -> int:
@@ -124,7 +139,7 @@ def exit_status(work: Callable[[], dict[str, Any] | None], quiet: bool = False) 
         if isinstance(error, OSError) and error.errno in DISK_FULL:  # Such as a tracker's files.
             log.error(f"{error}. Make room on the disk, or choose another run_dir.")
             return 2
-        traceback.print_exc()
+        print(hidden(traceback.format_exc()), end="", file=sys.stderr)
         return 1
     return 2 if result and result["status"] == "failed" else 0
 
@@ -151,6 +166,8 @@ def _begin(cfg: DictConfig, job_folder: Path | None, held: ExitStack) -> DictCon
     if not is_resumed:  # A resumed run stores its config once it is accepted.
         save_config(cfg, folder)
     held.enter_context(resume.result_kept_if_refused(folder))
-    speed = read_result(folder).get("speed")  # For a resumed run that has no step left to time.
-    save_result(folder, {"status": "running", **({"speed": speed} if speed else {})})
+    # A resumed run may have no step left to time, or may end before it has read its data.
+    earlier = read_result(folder) if is_resumed else {}
+    kept = {name: part for name, part in earlier.items() if name in ("speed", "data")}
+    save_result(folder, {"status": "running", **kept})
     return cfg

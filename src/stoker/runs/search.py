@@ -88,9 +88,12 @@ class Search:
                 raise UserError(
                     f"A search takes no glob. List the options of {override.key_or_group}."
                 )
-            if not override.is_range_sweep() or sweep.shuffle or not isinstance(sweep.step, int):
+            is_whole = override.is_range_sweep() and all(
+                isinstance(own, int) for own in (sweep.start, sweep.stop, sweep.step)
+            )
+            if not is_whole or sweep.shuffle:
                 return kinds.CategoricalDistribution([*override.sweep_string_iterator()])
-            steps = range(int(sweep.start), int(sweep.stop), sweep.step)
+            steps = range(sweep.start, sweep.stop, sweep.step)
             ends, is_log = (min(steps, default=1), max(steps, default=0)), "log" in sweep.tags
             options = {"step": abs(sweep.step), "log": is_log}
         else:
@@ -146,5 +149,6 @@ class Search:
             if not any(job.result["monitor"]["metric"] for job in jobs if job.finished):
                 raise UserError("A search needs a score to go by. Set monitor.metric.")
             return -math.inf
-        values = [job.figure(ranking.by) if job.finished else None for job in jobs]
-        return -math.inf if None in values else ranking.sign * statistics.fmean(values)  # type: ignore[arg-type]
+        values = [value for job in jobs if (value := job.figure(ranking.by)) is not None]
+        is_scored = values and all(job.finished for job in jobs)
+        return ranking.sign * statistics.fmean(values) if is_scored else -math.inf

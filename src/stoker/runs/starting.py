@@ -7,10 +7,11 @@ from omegaconf import DictConfig
 from torch import nn
 
 from stoker.config.plain import to_plain
-from stoker.console import say
+from stoker.console import log, say
 from stoker.runs import parts
 from stoker.runs.stored import StoredRun
 from stoker.runs.weights import load_weights
+from stoker.samples.splitter import is_among
 
 
 def network_for(cfg: DictConfig, data: Any, source: StoredRun | None) -> nn.Module | None:
@@ -18,6 +19,24 @@ def network_for(cfg: DictConfig, data: Any, source: StoredRun | None) -> nn.Modu
     if source and "network" in parts.wanted_by(cfg, "module"):
         return source.empty_network(to_plain(cfg.model), data.model_facts())
     return parts.make_network(cfg, data)
+
+
+def count_inherited(data: Any) -> int:
+    """How many test samples the starting checkpoint was trained on. None of those validates."""
+    seen, keys = data.seen, data.keys_of("test")
+    if seen.seed is not None and seen.is_new_run and data.can_score("val"):
+        log.warning(
+            f"The checkpoint does not list its samples, so its seed, {seen.seed}, draws any "
+            "hold-out. With other data or another split, it may have been trained on some of it."
+        )
+    if seen.inherited is None or keys is None:
+        return 0
+    if count := int(is_among(keys, seen.inherited).sum()):
+        log.warning(
+            f"The starting checkpoint was trained on {count:,} of the {len(keys):,} test samples, "
+            "so the test scores flatter it."
+        )
+    return count
 
 
 def start_from(

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -24,10 +24,10 @@ from stoker.loading.data import Trained
 from stoker.moved import current_name
 from stoker.paths import data_path
 from stoker.private import COMPILED_PREFIX
-from stoker.runs.folder import finished_jobs
+from stoker.runs.folder import checkpoint_in, finished_jobs
 from stoker.runs.parts import build, build_module, typed_keys, wanted_by
 from stoker.runs.weights import load_weights
-from stoker.samples.manifest import Seen
+from stoker.samples.hold_out import Seen
 from stoker.training.saving import FORMAT_VERSION
 from stoker.training.tta import add_mirrored_view
 
@@ -60,7 +60,7 @@ class StoredRun:
 
     def __init__(self, place: str | Path, allowed: Iterable[str] = ()) -> None:
         """`place` is a checkpoint, or a run folder, whose best is taken."""
-        self.path, self.allowed = _checkpoint_in(data_path("checkpoint", str(place))), set(allowed)
+        self.path, self.allowed = checkpoint_in(data_path("checkpoint", str(place))), set(allowed)
         try:
             with zipfile.ZipFile(self.path) as archive:
                 if archive.testzip():  # torch.load looks at no checksum.
@@ -140,11 +140,19 @@ class StoredRun:
             self.tta = cfg.tta
         return self
 
-    def seen(self) -> Seen:
+    def seen(self, purpose: Literal["start", "resume", "score"]) -> Seen:
         """Which samples the run trained on and held out, as far as it has recorded that."""
-        stored = self.checkpoint.get("samples", {"is_first_release": True})
+        stored: Any = dict(self.checkpoint.get("samples", {"is_first_release": True}))
+        if self.run["format_version"] < 3:
+            stored["began_with"] = 1 if stored.pop("is_first_release", False) else 2
+            stored["keys_are_places"] = stored.get("trained") is not None
         keys = {k: v.numpy().view("uint64") for k, v in stored.items() if torch.is_tensor(v)}
-        return Seen(**stored | keys)
+        seen = Seen(**stored | keys, purpose=purpose, preprocessing=self.preprocessing)
+        if purpose != "start":
+            return seen
+        if seen.trained is None:
+            return Seen(seed=self.run["config"]["seed"] if seen.seed is None else seen.seed)
+        return Seen(inherited=seen.trained, keys_are_places=seen.keys_are_places)
 
     def empty_network(self, model: dict[str, Any], facts: dict[str, Any]) -> nn.Module:
         """The network of these settings, with nothing downloaded for it."""
@@ -204,9 +212,10 @@ class StoredRun:
 
 def storable_samples(seen: Seen) -> dict[str, Any]:
     """What `StoredRun.seen` reads. A checkpoint may hold tensors, and no arrays."""
-    keys = {"trained": seen.trained, "held": seen.held}
-    return vars(seen) | {
-        k: torch.from_numpy(v.view("int64")) for k, v in keys.items() if v is not None
+    return {
+        name: torch.from_numpy(own.view("int64")) if isinstance(own, np.ndarray) else own
+        for name, own in vars(seen).items()
+        if name not in ("purpose", "preprocessing")
     }
 
 
@@ -243,21 +252,6 @@ def _named(checkpoint: str | None) -> str:
             "Say which model to use, with checkpoint=PATH: a run folder or a .ckpt file."
         )
     return checkpoint
-
-
-def _checkpoint_in(place: Path) -> Path:
-    if not place.is_dir():
-        return place
-    for name in ("best.ckpt", "last.ckpt"):
-        for path in (place / "checkpoints" / name, place / name):
-            if path.exists():
-                return path
-    if jobs := finished_jobs(place):
-        raise UserError(
-            f"{place} is a sweep, and only task=predict averages its models. Name one of its "
-            f"jobs, such as {jobs[0]}."
-        )
-    raise UserError(f"{place} holds no checkpoint. Name a run folder, or a .ckpt file.")
 
 
 def _targets_in_conf() -> set[str]:

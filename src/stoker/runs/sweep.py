@@ -23,13 +23,14 @@ from stoker.config.upgrade import upgraded, with_model_crops
 from stoker.console import log, log_to_console, log_to_file
 from stoker.paths import write_text
 from stoker.reports.ranking import Job, is_loader_key
-from stoker.runs.children import run_children
-from stoker.runs.folder import read_json, read_result, save_result
+from stoker.runs.children import handed_over, run_children
+from stoker.runs.folder import last_checkpoint, read_json, read_result, save_result
 from stoker.runs.job_processes import JobProcesses
+from stoker.runs.sweep_state import ANSWER, has_same_data, has_same_start, start_of
+from stoker.secrets import cleaned
 
 FORMAT_VERSION = 2
 WARM_UP_SECONDS = 60
-_ANSWER = ".answer.json"
 _OUTDATED = "outdated"
 # Keys that the first release lacked, and the value at which each changes nothing.
 _ADDED: dict[str, Any] = dict.fromkeys(("tta", "loss", "like")) | {"metrics": {}, "scores": "best"}
@@ -45,6 +46,7 @@ class Sweep:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # Tells this command's jobs.
     waiting: list[Path] = field(default_factory=list)
     _processes: JobProcesses | None = None  # For the jobs that no launcher has taken.
+    _configs: dict[Path, dict[str, Any]] = field(default_factory=dict)  # With their secrets.
 
     def add(
         self, cfg: DictConfig, number: int, overrides: list[str], run_now: bool
@@ -54,12 +56,13 @@ class Sweep:
         cfg.run_dir = None
         config = _resolved(cfg)
         job = {"format_version": FORMAT_VERSION, "key": _key(config), "sweep": self.token}
-        folder = self._place(job | {"number": number, "overrides": overrides, "config": config})
+        job |= {"number": number, "overrides": overrides, "start": start_of(config)}
+        folder = self._place(job | {"config": config})
         if not run_now:
             self.waiting.append(folder)
             return None
         folder = self._run(folder)
-        result = read_result(folder)
+        result = _result(folder, read_json(folder / "job.json"))
         value = result["monitor"]["value"] if "monitor" in result else None
         value = (
             result.get("speed", {}).get("samples_per_s")
@@ -82,14 +85,12 @@ class Sweep:
     def run_again(self, job: Job, change: str, value: Any) -> None:
         """Resume a finished job, with one `trainer` key changed."""
         folder = self.folder / job.name
-        config = read_json(folder / "job.json")["config"]
+        config = self._configs[folder]
         config["trainer"][change] = value
         config["overrides"] = on_top_of(
             config["overrides"], [f"trainer.{change}={json.dumps(value)}"]
         )
-        write_text(path := folder / ".again.json", json.dumps({"config": config}))
-        self._child(folder, "job", path.name)
-        path.unlink()
+        self._child(folder, "job")
 
     def run_waiting(self) -> None:
         # In a mixed order, a host that warms up or slows down favours no swept value.
@@ -101,7 +102,7 @@ class Sweep:
     def jobs(self) -> list[Job]:
         found = [(job, path) for path, job in self._all().items() if job["sweep"] == self.token]
         return [
-            Job(path.name, job["overrides"], read_result(path) or _NOT_RUN, job.get("note"))
+            Job(path.name, job["overrides"], _result(path, job))
             for job, path in sorted(found, key=lambda item: item[0]["number"])
         ]
 
@@ -109,21 +110,29 @@ class Sweep:
         """This returns where the job's result is, which is elsewhere if it had to run anew."""
         job, result = read_json(folder / "job.json"), read_result(folder)
         shown = " ".join(item for item in job["overrides"] if _is_choice(item))
-        if result.get("status") == "finished":
-            before, now = result.get("data", {}), self._data_now(folder, job["config"])
-            if not now or _holds_the_same(before, now):
-                log.info(f"\njob {folder.name}: {shown} (finished earlier)")
-                _note_any_doubt(folder, job, before, now)
+        config, is_finished = self._configs[folder], result.get("status") == "finished"
+        # A job that scores or predicts is quick, and its input is not `data`, so it always runs.
+        has_own_data = not config.get("checkpoint") or config["task"].get("trains")
+        if has_own_data and (is_finished or last_checkpoint(folder).exists()):
+            before = result.get("data", {})
+            now = self._once(folder, "describe", [config["data"], config["seed"], before])
+            if "counts" not in now:
+                cause = now.get("error", "The process that read it ended early.")
+                log.error(f"Job {folder.name} is kept, but its data cannot be read. {cause}")
+                _save(folder, job | {"error": cause})
                 return folder
-            log.warning(f"Job {folder.name} ran on other classes or counts, so it is run anew.")
-            _save(folder, job | {"key": _OUTDATED, "sweep": None})
-            folder = self._place(job)
+            if not has_same_data(folder, before, now):
+                log.warning(f"Job {folder.name} ran on other data, so it is run anew.")
+                _save(folder, job | {"key": _OUTDATED, "sweep": None})
+                folder = self._place(job | {"config": config})
+            elif is_finished:
+                log.info(f"\njob {folder.name}: {shown} (finished earlier)")
+                return folder
         log.info(f"\njob {folder.name}: {shown}")
-        config = job["config"]
         if "unresolved" in config:
             _note_failure(folder, "failed", config["unresolved"])
             return folder
-        (folder / "result.json").unlink(missing_ok=True)
+        save_result(folder, {"status": "running", **_data_of(folder)})
         compares_speed = "seconds" in config["task"] or any(
             is_loader_key(key_of(override)) for override in job["overrides"]
         )
@@ -135,30 +144,25 @@ class Sweep:
             _note_failure(folder, "killed", f"The job ended with {cause}. Memory may have run out.")
         return folder
 
-    def _child(self, folder: Path, role: str, file: str = "job.json") -> int:
-        if self._processes is None:
-            return run_children([folder / file, role], [{}])
-        return self._processes.run([folder / file, role], len(self.waiting) + (role != "job"))
+    def _child(self, folder: Path, role: str) -> int:
+        with handed_over(self._configs[folder]) as file:
+            if self._processes is None:
+                return run_children([file, role], [{}])
+            return self._processes.run([file, role], len(self.waiting) + (role != "job"))
 
     def _warm_up(self, folder: Path, config: dict[str, Any]) -> None:
         """Or the first job would read its files from the disk, and the later ones from RAM."""
         self._once(folder, "warm", config["data"])
-
-    def _data_now(self, folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-        """The `data` part of the result that this job would give today. Empty if unknown."""
-        if config["checkpoint"] and not config["task"].get("trains"):  # Its data is not `data`.
-            return {}
-        return self._once(folder, "describe", [config["data"], config["seed"]])
 
     def _once(self, folder: Path, role: str, settings: Any) -> dict[str, Any]:
         """What a child of this role answers. Jobs that have the same `settings` share one child."""
         path = self.folder / f".{role}-{_digest(settings)}"
         with FileLock(f"{path}.lock"):
             if read_json(path).get("sweep") != self.token:
-                (folder / _ANSWER).unlink(missing_ok=True)
+                (folder / ANSWER).unlink(missing_ok=True)
                 self._child(folder, role)
-                answer = read_json(folder / _ANSWER)
-                (folder / _ANSWER).unlink(missing_ok=True)
+                answer = read_json(folder / ANSWER)
+                (folder / ANSWER).unlink(missing_ok=True)
                 write_text(path, json.dumps({"sweep": self.token, "answer": answer}))
             return read_json(path)["answer"]
 
@@ -169,6 +173,7 @@ class Sweep:
                 folder
                 for folder, other in self._all().items()
                 if job["key"] in _keys_of(other) and other["sweep"] != self.token
+                if has_same_start(folder, other, job)
             )
             numbered = (self.folder / str(number) for number in count(job["number"]))
             free = (path for path in numbered if not path.is_file() and not any(path.glob("*")))
@@ -177,7 +182,8 @@ class Sweep:
             write_text(
                 self.folder / ".sweep", self.token
             )  # The jobs that count are this command's.
-            _save(folder, job | {"config": job["config"] | {"run_dir": str(folder)}})
+            self._configs[folder] = job["config"] | {"run_dir": str(folder)}
+            _save(folder, job | {"config": self._configs[folder]})
         return folder
 
     def _all(self) -> dict[Path, dict[str, Any]]:
@@ -197,44 +203,26 @@ def warm_up(cfg: DictConfig) -> None:
                 break
 
 
-def describe_data(cfg: DictConfig) -> None:
-    """Say what the data holds today. The sweep warns if there is no answer."""
-    from stoker.runs.parts import describe, make_datamodule
-
-    log.disabled, folder = True, Path(cfg.run_dir)
-    with suppress(Exception), closing(make_datamodule(cfg)) as data:
-        write_text(folder / _ANSWER, json.dumps(describe(data, folder)["data"]))
+def _result(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
+    """A result that cannot be checked against today's data is not reported."""
+    if "error" in job:
+        return {"status": "failed", "error": job["error"]}
+    return read_result(folder) or _NOT_RUN
 
 
-def _holds_the_same(before: dict[str, Any], now: dict[str, Any]) -> bool:
-    """A count is None if it is not known before the split is used."""
-    counts = before.get("counts", {})
-    return all(before.get(name) == now[name] for name in ("classes", "class_counts")) and all(
-        count in (None, counts.get(split)) for split, count in now["counts"].items()
-    )
-
-
-def _note_any_doubt(
-    folder: Path, job: dict[str, Any], before: dict[str, Any], now: dict[str, Any]
-) -> None:
-    """A copy of the data looks changed too, so this alone throws no finished job away."""
-    if not now or "version" not in before:
-        doubt = "its data cannot be compared with today's"
-    elif before["version"] != now["version"]:
-        doubt = "its data's files have been copied or changed since"
-    else:
-        return
-    log.warning(f"Job {folder.name} may be out of date: {doubt}. Delete {folder} to run it anew.")
-    _save(folder, job | {"note": f"{folder.name} may be out of date"})
+def _data_of(folder: Path) -> dict[str, Any]:
+    """The part of a result that says what the job's checkpoint was trained on."""
+    result = read_result(folder) if last_checkpoint(folder).exists() else {}
+    return {"data": result["data"]} if "data" in result else {}
 
 
 def _save(folder: Path, job: dict[str, Any]) -> None:
-    write_text(folder / "job.json", json.dumps(job, indent=2))
+    write_text(folder / "job.json", json.dumps(cleaned(job), indent=2))
 
 
 def _key(config: dict[str, Any]) -> str:
     """What a job is, however it was typed and wherever it runs."""
-    config = upgraded(config) | {"overrides": None, "run_dir": None}
+    config = cleaned(upgraded(config)) | {"overrides": None, "run_dir": None}
     # A key that a later release has added does not make another job, while it is not set.
     data = {k: v for k, v in config.get("data", {}).items() if v not in (None, "auto")}
     config |= {"data": {"fold": 0, "store_format": "raw"} | data}
@@ -268,4 +256,4 @@ def _digest(value: Any) -> str:
 def _note_failure(folder: Path, status: str, message: str) -> None:
     with log_to_file(folder / "run.log"):
         log.error(message)
-    save_result(folder, {"status": status, "error": message})
+    save_result(folder, {"status": status, "error": message, **_data_of(folder)})

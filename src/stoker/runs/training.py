@@ -37,13 +37,21 @@ from stoker.reports.left_out import write_left_out
 from stoker.reports.summary import say_data, say_loader, say_result
 from stoker.runs import parts
 from stoker.runs.best import recall_best
-from stoker.runs.classes import say_balance
-from stoker.runs.folder import last_checkpoint, read_result, save_config, save_finished, storable
+from stoker.runs.classes import check_flip, refuse_unordered_grades, say_balance
+from stoker.runs.folder import (
+    last_checkpoint,
+    read_result,
+    save_config,
+    save_finished,
+    save_result,
+    storable,
+)
 from stoker.runs.rendezvous import setting_up_together
 from stoker.runs.reports import RunReports
-from stoker.runs.resume import check_resume_requirements
-from stoker.runs.starting import network_for, start_from
+from stoker.runs.resume import check_resume_requirements, has_changed, refuse_training_on_held_out
+from stoker.runs.starting import count_inherited, network_for, start_from
 from stoker.runs.stored import StoredRun, storable_samples
+from stoker.secrets import cleaned
 from stoker.training.batch_norm import refuse_without_gpus
 from stoker.training.checkpoints import Checkpoints
 from stoker.training.class_counts import ClassCounts
@@ -59,7 +67,13 @@ from stoker.training.saving import Provenance
 from stoker.training.speed import SpeedMonitor
 from stoker.training.stopping import Stopped
 from stoker.training.trackers import RateLog, tracking
-from stoker.training.trainer import make_trainer, planned_epochs, quiet_lightning, scoring_trainer
+from stoker.training.trainer import (
+    limit_note,
+    make_trainer,
+    planned_epochs,
+    quiet_lightning,
+    scoring_trainer,
+)
 
 
 @contextmanager
@@ -122,6 +136,8 @@ class TrainingRun:
         first_step = stored_logger_step(resumed.checkpoint) if resumed else 0
         loggers = [MetricsFile(self.run_dir, first_step), *self._trackers]
         options = {"logger": loggers, **options, "enable_checkpointing": True}
+        if cleaned(settings := to_plain(cfg)) != settings:  # A module's arguments may hold secrets.
+            options["enable_autolog_hparams"] = False
         self.trainer = make_trainer(options, self.run_dir, callbacks)
         if options.get("sync_batchnorm"):
             refuse_without_gpus(self.trainer)
@@ -135,7 +151,8 @@ class TrainingRun:
             trainer.strategy.connect(self._early_module)
         with setting_up_together():
             inputs = self._source.inputs() if self._source else None
-            seen = self._source.seen() if self._source and self.last_checkpoint else None
+            purpose: Any = "resume" if self.last_checkpoint else "start"
+            seen = self._source.seen(purpose) if self._source else None
             self.data = data = parts.make_datamodule(cfg, inputs, trainer, seen=seen)
         self._cleanup.enter_context(closing(data))
         self._follow_targets()
@@ -144,6 +161,7 @@ class TrainingRun:
         self._result = parts.describe(data, self.run_dir)  # Now, as the files may change later.
         say_data(self._result["data"])
         say_loader(data.settings)
+        check_flip(data, parts.typed_keys(cfg))
         data.datamodule.trainer = trainer  # From here on, its loaders are this rank's.
         self._requirements = self._resume_requirements()
         if data.is_plain:
@@ -156,6 +174,10 @@ class TrainingRun:
             data.sampler.epochs = planned_epochs(trainer, len(data.train_dataloader()))
         if self._source and self.last_checkpoint:
             self._prepare_resume(self._source)
+        if self._source and (count := count_inherited(data)):
+            self._result["trained_on"] = count
+        if trainer.is_global_zero:  # For a sweep to know the data of a job that is stopped.
+            save_result(self.run_dir, read_result(self.run_dir) | {"data": self._result["data"]})
         return data.datamodule
 
     def build_module(self) -> LightningModule:
@@ -172,6 +194,7 @@ class TrainingRun:
                 module.load_state_dict(self._source.checkpoint["state_dict"])
             self._use_features(self._finetune)
         self._source = None  # It holds a copy of the weights.
+        refuse_unordered_grades(self.data, module)
         if self.trainer.precision == "64-true":  # Lightning converts only after loading weights.
             module.double()
         if self.data.summary.targets == "values" and hasattr(module, "value_mean"):
@@ -238,7 +261,8 @@ class TrainingRun:
         result["verdict"] = verdict(result, cache_is_off=self.cfg.data.get("cache") == "none")
         save_finished(self.run_dir, result)
 
-        say_result(result, history.main(metrics), saver.why_no_best())
+        note = limit_note(self.trainer, data, split)
+        say_result(result, history.main(metrics), saver.why_no_best(metrics), note)
         curves = partial(plot_curves, [*map(history.main, history.epochs)], saver.best_epoch)
         write_reports(self.run_dir, {"curves.png": curves})
         if validated and folds:
@@ -305,7 +329,9 @@ class TrainingRun:
     def _prepare_resume(self, last: StoredRun) -> None:
         data, trainer = self.data, self.trainer
         before = {"classes": last.classes, **last.run["resume_requirements"]}
+        is_changed = has_changed(before.get("data"), self._requirements["data"])
         check_resume_requirements(before, self._requirements, self.run_dir)
+        refuse_training_on_held_out(last.seen("resume"), data, is_changed, self.run_dir)
         say("resume", f"from step {last.checkpoint['global_step']:,} of {last.path}")
         if data.is_plain and last.is_mid_epoch and not data.keeps_position():
             log.warning(

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from stoker.annotations import class_made_by, parameters_of
 from stoker.config.check import locate
 from stoker.config.compose import compose
-from stoker.config.plain import escaped, from_plain, to_plain
+from stoker.config.plain import escaped, from_plain, hidden_keys, to_plain
 from stoker.console import as_command
 from stoker.errors import UserError, some_of
 from stoker.loading.cache import cache_folder
@@ -32,7 +32,7 @@ def data_for_input(stored: StoredRun, cfg: DictConfig) -> Any:
     fixed |= {"cache": "none", "sampler": {"_target_": "stoker.loading.plan.Sequential"}}
     fixed |= {key: stored.preprocessing.get(key) for key in ("image_size", "store_size")}
     fixed |= {"store_format": stored.preprocessing.get("store_format", "raw")}
-    fixed |= {"group_column": None, "folds": None, "fold": 0}
+    fixed |= dict.fromkeys(("group_column", "fold_column", "folds", "classes")) | {"fold": 0}
     if data.get("ignore_labels") is None:  # What training ignored is no class of this model.
         fixed["ignore_labels"] = stored.run["config"]["data"].get("ignore_labels")
     if "augment" in data:
@@ -50,7 +50,7 @@ def read_input(stored: StoredRun, cfg: DictConfig, place: str, labelled: bool) -
             "its own files. In place of input=, set that data module's keys, as in data.KEY=PATH."
         )
     data = data_for_input(stored, cfg)
-    data.seen = stored.seen()
+    data.seen = stored.seen("score")
     data.setup_from_file(place, stored.trained(), labelled)
     return data
 
@@ -60,9 +60,8 @@ def own_data_config(stored: StoredRun, cfg: DictConfig) -> DictConfig:
     now, typed = to_plain(cfg), parts.typed_keys(cfg)
     if parts.is_plain_data(cfg):  # The command names a data module of the user's.
         own = now["data"]
-    elif stored.run["is_plain_data"]:
-        changes = escaped(now.get("stored_data", {}))
-        own = OmegaConf.to_object(OmegaConf.merge(escaped(stored.node("data")), changes))
+    elif stored.run["is_plain_data"] or "stored_data" in now:
+        own = _with_changes(stored.node("data"), now.get("stored_data", {}))
     else:
         own = stored.node("data")
         # Where to download from and where to write are never for a checkpoint to say.
@@ -72,7 +71,21 @@ def own_data_config(stored: StoredRun, cfg: DictConfig) -> DictConfig:
         for name, place in own.items():
             if f"data.{name}" in PLACE_KEYS and f"data.{name}" not in typed and is_url(place):
                 _refuse_unknown_store(f"data.{name}", place, own.get("cache_dir"))
+    if keys := hidden_keys({"data": own}):
+        raise UserError(f"A checkpoint keeps no secret. Pass {some_of(keys)} again.")
     return from_plain(now | {"data": own, "seed": stored.run["config"]["seed"]})
+
+
+def _with_changes(stored: dict[str, Any], changes: dict[str, Any]) -> Any:
+    """A Dataset that is named anew inherits no settings from another."""
+    kept = {
+        key: own
+        for key, own in stored.items()
+        if not isinstance(own, dict)
+        or not isinstance(changes.get(key), dict)
+        or changes[key].get("_target_", own.get("_target_")) == own.get("_target_")
+    }
+    return OmegaConf.to_object(OmegaConf.merge(escaped(kept), escaped(changes)))
 
 
 def has_dataloader(stored: StoredRun, cfg: DictConfig, split: str) -> bool:
@@ -86,7 +99,7 @@ def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -
     """The run's own data, or the ordinary data module that the command names, set up."""
     try:
         own = own_data_config(stored, cfg)
-        data = parts.make_datamodule(own, stored.inputs(), trainer, stage, stored.seen())
+        data = parts.make_datamodule(own, stored.inputs(), trainer, stage, stored.seen("score"))
     except UserError as error:
         if stored.run["is_plain_data"] or parts.is_plain_data(cfg):
             raise

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Literal, NoReturn
 
 from stoker.errors import UserError
+from stoker.samples.hold_out import LATEST
 from stoker.samples.labels import is_number
 from stoker.samples.splitter import split_named
-from stoker.samples.table import FLAGS, Columns, as_label
+from stoker.samples.table import IMAGE_BYTES, Columns, as_label
+from stoker.samples.tags import are_marks
 
 # A name in an earlier set wins over one in a later set.
 _TEXT = [
@@ -26,16 +28,17 @@ _IMAGE_LABEL = [{"label", "labels"}, {"class", "classname", "labelname", "catego
 _PAIRS = [("premise", "hypothesis"), ("question", "sentence"), ("text", "textpair")]
 _PAIRS += [("texta", "textb"), ("1string", "2string")]
 _PAIRS += [(f"{name}1", f"{name}2") for name in ("sentence", "question", "text")]
-_INDEX = {"id", "index", "idx", "no", "unnamed0"}
+_INDEX = {"id", "index", "idx", "no", "unnamed0", "indexlevel0", "nulldaskindex"}
 _KNOWN = set().union(*_TEXT, *_LABEL, *_PAIRS, _INDEX)
 _SPLIT = {"split", "set", "subset", "partition"}  # With these, any one split's name is enough.
 _IMAGE_SPLIT = {*_SPLIT, "dataset", "phase"}
 _FLAG = re.compile(r"(is|in|for|usefor)?(train|val|test|holdout)(id|idation|ing)?(set|image|img)?")
+_PERSON = "patient|subject|participant|person|user|author|writer|reviewer|speaker|customer"
 _GROUP = re.compile(
-    "(patient|subject|participant|person|user|author|writer|reviewer|speaker|customer|lesion|study"
-    "|case|session|video|slide|scene|group|family|document|conversation|dialog|dialogue|thread)"
-    "(id|no|number|name)?"
+    f"(({_PERSON})|lesion|study|case|session|video|slide|scene|group|family|document"
+    "|conversation|dialog|dialogue|thread)(id|no|number|name)?"
 )
+_FOLD = re.compile(r"(k|cv|val|valid|test|strat)?folds?(id|idx|index|no|number)?")
 
 Choice = int | str | None  # A column's name, or its number from 0.
 Needs = Literal["labels", "maybe", "nothing"]  # What a split has to have beside its samples.
@@ -51,19 +54,17 @@ class ColumnKeys:
     label_column: Choice | Sequence[int | str] = None
     id_column: Choice = None
     split_column: Choice | Literal[False] = None
-    group_column: Choice = None
-    # A run of the first release goes on with the splits and the class names that it had.
-    as_first_release: bool = False
+    group_column: Choice | Literal[False] = None
+    fold_column: Choice | Literal[False] = None
+    began_with: int = LATEST  # As in `Seen`: a stored run keeps the splits that it had.
+
+    def typed(self) -> list[int | str]:
+        choices = [self.text_column, self.pair_column, self.path_column, self.id_column]
+        choices += [self.split_column, self.group_column, self.fold_column]
+        return [choice for own in (*choices, self.label_column) for choice in _listed(own)]
 
     def typed_names(self) -> list[str]:
-        choices = [
-            self.text_column,
-            self.pair_column,
-            self.path_column,
-            *_listed(self.label_column),
-        ]
-        choices += [self.id_column, self.split_column, self.group_column]
-        return [choice for choice in choices if isinstance(choice, str)]
+        return [choice for choice in self.typed() if isinstance(choice, str)]
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,13 @@ class Column:
         return self.key in _INDEX or (counts_rows and len(self.values) > 2)
 
     def is_binary(self) -> bool:
-        return bool(self.values) and all(as_label(v).lower() in FLAGS for v in set(self.values))
+        return bool(self.values) and are_marks({as_label(v).lower() for v in set(self.values)})
+
+    def numbers_folds(self) -> bool:
+        are_numbered = all(
+            re.fullmatch(r"(fold)?[-_ ]?\d+", as_label(v), re.I) for v in self.values
+        )
+        return bool(_FOLD.fullmatch(self.key) and self.values) and are_numbered
 
     def names_splits(self) -> bool:
         kinds = set(self.values)
@@ -124,6 +131,7 @@ class Chooser:
     rows: int | None  # How many the table has, if the first rows are all of them.
     known_labels: Collection[str] = ()
     is_image: Callable[[str], bool] | None = None  # Given for a list of images.
+    image_exists: Callable[[str], bool] = bool
     found: dict[str, list[int]] = field(default_factory=dict)
 
     def choose(self) -> Columns:
@@ -133,6 +141,7 @@ class Chooser:
         self._typed("id", keys.id_column, is_optional=self.needs == "maybe")
         self._typed("label", keys.label_column, is_optional=self.needs != "labels")
         self._typed("group", keys.group_column, is_optional=self.needs != "labels")
+        self._typed("fold", keys.fold_column, is_optional=bool(self.known_labels))
         if keys.split_column is not False:
             self._typed("split", keys.split_column, is_optional=bool(self.known_labels))
             usual = _IMAGE_SPLIT if self.is_image else _SPLIT
@@ -158,28 +167,28 @@ class Chooser:
             self._find_label_by_contents()
         if "label" not in self.found and self.needs == "labels" and not self.is_image:
             self._refuse("no column looks like labels", "label")
-        if keys.split_column is None and not keys.as_first_release and self.needs != "nothing":
+        if keys.split_column is None and keys.began_with > 1 and self.needs != "nothing":
             self._find_split_by_contents()
-        self._take(
-            "group", [c for c in self._free() if _GROUP.fullmatch(c.key) and not c.is_unique()][:1]
-        )
-        ids = [
-            c for c in self._free() if c.key in _INDEX or (c.key.endswith("id") and c.is_unique())
-        ]
+        if keys.fold_column is None:
+            self._take("fold", [column for column in self._free() if column.numbers_folds()])
+        free = self._free()
+        if keys.group_column is None:
+            self._take("group", self._most_like_groups(free))
+        ids = [c for c in free if c.key in _INDEX or (c.key.endswith("id") and c.is_unique())]
         self._take("id", sorted(ids, key=lambda column: column.key != "id")[:1])
-
         if self.needs == "nothing":
             self.found = {r: at for r, at in self.found.items() if r in (sample, "pair", "id")}
         one = {role: places[0] for role, places in self.found.items()}
         labels = tuple(self.found.get("label", ()))
         label = labels if len(labels) > 1 else one.get("label")
-        return Columns(one[sample], one.get("pair"), label, *map(one.get, ("split", "id", "group")))
+        others = map(one.get, ("split", "id", "group", "fold"))
+        return Columns(one[sample], one.get("pair"), label, *others)
 
     def _typed(
         self, role: str, choices: Choice | Sequence[int | str], is_optional: bool = False
     ) -> None:
         # The column that names a sample, or its group, may have another role as well.
-        is_shared = role in ("id", "group")
+        is_shared = role in ("id", "group", "fold")
         chosen = [_chosen(self.columns if is_shared else self._free(), c) for c in _listed(choices)]
         for choice, columns in zip(_listed(choices), chosen, strict=True):
             if len(columns) > 1:
@@ -200,11 +209,22 @@ class Chooser:
         """Row numbers and labels may happen to be the ids of images too, but of fewer."""
         ids = self.found.get("id", [])
         free = [c for c in self.columns if c in self._free() or c.at in ids]
+        if stored := [column for column in free if IMAGE_BYTES in column.values]:
+            return stored[:1]  # A path beside them is mostly one on their author's machine.
         hits = [
             (sum(map(is_image, set(c.values[:200]))), c.key not in ("", "unnamed0")) for c in free
         ]
         best = [c for c, own in zip(free, hits, strict=True) if own[0] and own == max(hits)]
-        return best[:1] if all("." in column.values[0] for column in best) else best
+        if len(best) > 1 and all("." in column.values[0] for column in best):
+            return [max(best, key=lambda c: sum(map(self.image_exists, c.values[:20])))]
+        return best
+
+    def _most_like_groups(self, columns: list[Column]) -> list[Column]:
+        """A person comes first, as all of a patient's studies or a user's sessions go together."""
+        named = [(column, _GROUP.fullmatch(column.key)) for column in columns if column.values]
+        # In a long table, the first rows may show no repeat.
+        found = [(c, match) for c, match in named if match and not (self.rows and c.is_unique())]
+        return [column for column, _ in sorted(found, key=lambda pair: not pair[1][2])][:1]
 
     def _find_label_by_contents(self) -> None:
         # Beside a header that names no label, an unlabelled split may have any other columns.
@@ -226,7 +246,7 @@ class Chooser:
         tests: list[Callable[[Column], object]] = [
             lambda c: not c.names_splits(),
             lambda c: not c.flag() or (has_marks and split_named(c.name, exactly=True)),
-            lambda c: not _GROUP.fullmatch(c.key),
+            lambda c: not _GROUP.fullmatch(c.key) and not c.numbers_folds(),
             lambda c: all(as_label(value) in self.known_labels for value in c.values),
         ]
         for is_likely in tests:
@@ -293,7 +313,9 @@ def is_text_name(cell: str) -> bool:
 
 
 def _listed(choices: Choice | Sequence[int | str]) -> list[int | str]:
-    return [choices] if isinstance(choices, int | str) else list(choices or ())
+    if choices is None or choices is False:
+        return []
+    return [choices] if isinstance(choices, int | str) else list(choices)
 
 
 def _chosen(columns: list[Column], choice: int | str) -> list[Column]:

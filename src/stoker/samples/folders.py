@@ -113,7 +113,7 @@ class ClassFolders:
 
     def _splits_among_classes(self, folders: list[Path]) -> dict[str, Path]:
         held = [folder for folder in folders if is_held_out_name(folder.name)]
-        if self.locations.sniffer.as_first_release or len(folders) - len(held) < 2:
+        if self.locations.sniffer.began_with == 1 or len(folders) - len(held) < 2:
             return {}
         return by_split(held, self.locations.named)
 

@@ -7,7 +7,13 @@ from collections.abc import Iterable, Sequence
 from stoker.errors import UserError, some_of
 
 NO_LABEL = -1
-_NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+([eE][-+][0-9]+)?")
+FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*|,[0-9]+)?|[.,][0-9]+)([eE][-+]?[0-9]{1,3})?")
+_GAP = re.compile(
+    r"-+|\u2013|\u2014|\?+|nan|n/?a|n\.a\.|<na>|null|nil|none|missing|unsup|unlabell?ed"
+    r"|#[a-z/0]+[!?]|#n/a",
+    re.IGNORECASE,
+)
 _WHOLE_NUMBER = re.compile(r"\A(-?[0-9]+)\.0+\Z")
 
 
@@ -19,6 +25,11 @@ def is_integer(label: str) -> bool:
 def is_number(cell: str) -> bool:
     """Whether a cell holds a number."""
     return _NUMBER.fullmatch(cell) is not None
+
+
+def marks_a_gap(cell: str) -> bool:
+    """Whether a cell holds what people and programs write where they have no label."""
+    return _GAP.fullmatch(cell) is not None
 
 
 def tag_set(tags: Iterable[str]) -> str:

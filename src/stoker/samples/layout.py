@@ -16,7 +16,12 @@ Name = TypeVar("Name")
 
 SEARCH_DEPTH = 3  # How many folders down from data.root a table or a store is looked for.
 # A shard's number or hash. That of a fold or a split names a rival, and no further part.
-_SHARD_NUMBER = re.compile(r"-[0-9a-f]{16}(?=\.)|((?:fold|split)[-_]?[0-9]+)|[0-9]+", re.I)
+_SHARD_NUMBER = re.compile(
+    r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){4}[0-9a-f]{8}|-[0-9a-f]{16}(?=\.)"
+    r"|((?:fold|split)[-_]?[0-9]+)|[0-9]+",
+    re.I,
+)
+_SPLIT_PARTITION = re.compile(r"(split|set|subset|partition|dataset|phase)=", re.I)
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,10 @@ class Locations:
         while not path.exists():  # A pattern.
             path = path.parent
         return path.name if path.is_dir() else path.name.partition(".")[0]
+
+    def in_cache(self, name: str) -> Path | None:
+        """The folder for a cache entry of this name, unless nothing may be written."""
+        return self.cache_dir / name if self.may_write else None
 
     def given(self) -> list[Path]:
         return [*filter(None, [self.root]), *self.named.values()]
@@ -198,10 +207,16 @@ def _nearest(files: list[Path], form: Form) -> list[Path]:
 
 
 def _shards(paths: list[Path]) -> list[list[Path]]:
-    """Files of one folder whose names differ only in their numbers are parts of one table."""
+    """Files whose names differ only in their numbers are parts of one table.
+
+    They lie in one folder, or in the partitions of one, such as `label=cat` and `label=dog`.
+    """
 
     def pattern(path: Path) -> Path:
-        return path.with_name(_SHARD_NUMBER.sub(lambda match: match[1] or "#", path.name))
+        folder = path.parent
+        while _is_partition(folder) and path.suffix == ".parquet":
+            folder = folder.parent
+        return folder / _SHARD_NUMBER.sub(lambda match: match[1] or "#", path.name)
 
     return list(_by_name(paths, pattern).values())
 
@@ -209,9 +224,14 @@ def _shards(paths: list[Path]) -> list[list[Path]]:
 def _split_in(root: Path, path: Path) -> tuple[str | None, Path]:
     """The split that a file is in, and the outermost folder or file whose name says so."""
     for place in reversed([path, *path.parents[: len(path.parts) - len(root.parts) - 1]]):
-        if split := split_named(_stem(place)):
+        if not _is_partition(place) and (split := split_named(_stem(place))):
             return split, place
     return None, path
+
+
+def _is_partition(folder: Path) -> bool:
+    """Whether it holds the rows that have one value in a column, other than that of the splits."""
+    return "=" in folder.name and not _SPLIT_PARTITION.match(folder.name)
 
 
 def _stem(path: Path) -> str:

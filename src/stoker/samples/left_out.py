@@ -24,6 +24,7 @@ class Reason(StrEnum):
     UNUSED_SAMPLE = "in no class, list or split that is read"
     OTHER_SPLIT = "marked for a split that comes from elsewhere"
     OTHER_GROUP = "held out with its group, but repeats a training sample"
+    TRAINED_ON = "in validation, but the starting checkpoint was trained on it"
     EMPTY = "has nothing to predict on"
     # The rest are ordinary, and get no warning.
     IGNORED_LABEL = "has one of data.ignore_labels"

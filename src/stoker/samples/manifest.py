@@ -4,6 +4,7 @@ Every kind of data lists its samples here, split by split as they were declared.
 numbers the labels, makes the hold-out, and has `checks.py` look at the outcome.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -12,8 +13,10 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from stoker.errors import UserError, some_of
+from stoker.samples.digests import digest_of
+from stoker.samples.hold_out import HoldOut, nothing_left_to_validate
 from stoker.samples.left_out import LeftOut, Reason
-from stoker.samples.splitter import Splitter, is_among
+from stoker.samples.splitter import is_among
 from stoker.samples.targets import Targets
 
 
@@ -25,17 +28,30 @@ class Samples:
     codes: np.ndarray  # Each sample's label, as a place in `labels`.
     labels: list[str]  # As they were written. An empty one means that there is none.
     name: Callable[[int], str]  # A sample's path, or its text.
-    # A hash of what each sample is: its text, or its path and size. Equal ones are repeats.
-    keys: np.ndarray | None = None
+    digests: np.ndarray  # Of each sample's inputs. Samples that have the same one are identical.
+    places: np.ndarray | None = None  # What a checkpoint of format 2 knows them by, if not that.
     groups: np.ndarray | None = None  # A hash of each sample's cell in `group_column`.
     group_column: str = ""
-    label_columns: Sequence[
-        str
-    ] = ()  # Their names, if the samples come from a table with a header.
+    folds: np.ndarray | None = None  # Each sample's number in `fold_column`, or else -1.
+    fold_column: str = ""
+    label_columns: Sequence[str] = ()  # Their names, if the samples come with a header.
     labels_from: Literal["folders", "first words", ""] = ""
     inner_folders: list[str] = field(default_factory=list)  # Those inside its class folders.
     used: np.ndarray | None = None  # Whether each sample is, once any has been left out.
     whole_counts: dict[str, int] | None = None  # Of a stream, whose arrays hold only its start.
+
+    # A digest of what these arrays lack: the rest of a stream, or an array of tags or values.
+    further: str = ""
+
+    @property
+    def keys(self) -> np.ndarray:
+        """What the run's checkpoints know each sample by."""
+        return self.digests if self.places is None else self.places
+
+    def digest(self) -> str:
+        """That of the samples in their order, with their targets, groups and folds."""
+        columns = self.digests, self.codes, self.groups, self.folds, self.used
+        return digest_of(*columns, "\n".join(self.labels), self.label_columns, self.further)
 
     def rows(self) -> np.ndarray:
         return np.arange(len(self.codes)) if self.used is None else np.flatnonzero(self.used)
@@ -64,24 +80,13 @@ class Selection(NamedTuple):
     labels: np.ndarray
 
 
-@dataclass(frozen=True)
-class Seen:
-    """What a checkpoint knows of its data: the keys that were trained on, and those held out."""
-
-    trained: np.ndarray | None = None
-    held: np.ndarray | None = None
-    folder: str = ""  # Where the paths in the keys start.
-    held_by: str = ""  # The settings that chose the hold-out.
-    is_first_release: bool = False  # It recorded neither, and held out row by row.
-
-
 @dataclass
 class Manifest:
     """A dataset's samples, and everything under its root that is not one."""
 
     parts: dict[str, Samples]
     left_out: LeftOut = field(default_factory=LeftOut)
-    folder: str = ""  # Where the paths in the keys start.
+    folder: str = ""  # Where the paths in the samples' `places` start.
     doubts: list[str] = field(default_factory=list)  # Of the readers, on what they made of a file.
 
     def ignore(self, labels: Collection[str]) -> None:
@@ -94,9 +99,16 @@ class Manifest:
                 ignored = sum(part.whole_counts.pop(label, 0) for label in labels)
                 self.left_out.counts += {Reason.IGNORED_LABEL.value: ignored - len(rows)}
 
-    def split(
-        self, targets: Targets, splitter: Splitter, is_grouped: bool, seen: Seen | None
-    ) -> dict[str, Selection]:
+    def leave_out_of_validation(self, trained: np.ndarray) -> None:
+        """Leave these keys out of a validation split that the data has."""
+        if part := self.parts.get("val"):
+            rows = part.rows()
+            is_trained = is_among(part.keys[rows], trained)
+            if is_trained.all():
+                raise nothing_left_to_validate()
+            self._leave_out(part, rows[is_trained], Reason.TRAINED_ON)
+
+    def split(self, targets: Targets, hold_out: HoldOut) -> dict[str, Selection]:
         """The splits that are served. If none validates, one is held out of training."""
         splits = {}
         for name, part in self.parts.items():
@@ -105,11 +117,14 @@ class Manifest:
         if "train" in splits and "val" not in splits:
             _, rows, labels = splits.pop("train")
             part = self.parts["train"]
-            strata = labels if targets.table is None else _strata(targets.table)[labels]
-            held = self._held(part, strata, splitter, is_grouped, seen)
+            strata = labels if targets.table is None else targets.table.strata()[labels]
+            groups, folds = (
+                None if c is None else part.of_used(c) for c in (part.groups, part.folds)
+            )
+            keys = part.of_used(part.keys)
+            held = hold_out.held(strata, keys, groups, folds)
             kept = ~held
-            if is_grouped and part.keys is not None:
-                keys = part.of_used(part.keys)
+            if hold_out.is_grouped:
                 repeats = held & is_among(keys, keys[kept])
                 self._leave_out(part, rows[repeats], Reason.OTHER_GROUP)
                 held &= ~repeats
@@ -117,31 +132,8 @@ class Manifest:
             splits["val"] = Selection("train", rows[held], labels[held])
         return {name: split for name, split in splits.items() if len(split.rows)}
 
-    def keys_of(self, split: Selection) -> np.ndarray | None:
-        keys = self.parts[split.source].keys
-        return None if keys is None else keys[split.rows]
-
-    def _held(
-        self,
-        part: Samples,
-        strata: np.ndarray,
-        splitter: Splitter,
-        is_grouped: bool,
-        seen: Seen | None,
-    ) -> np.ndarray:
-        keys = None if part.keys is None else part.of_used(part.keys)
-        if seen and seen.is_first_release:
-            return splitter.held(strata)
-        # A stored run keeps its hold-out, even if the rows have been sorted since.
-        is_stored = seen is not None and seen.held_by == splitter.describe(is_grouped)
-        if is_stored and seen and seen.held is not None and keys is not None and len(seen.held):
-            held = is_among(keys, seen.held)
-            if 2 * held.sum() >= len(seen.held):
-                return held
-        if is_grouped and part.groups is None:
-            raise UserError(f"{part.where} has no columns, so data.group_column cannot apply.")
-        units = part.of_used(part.groups) if is_grouped and part.groups is not None else keys
-        return splitter.held(strata, units)
+    def keys_of(self, split: Selection) -> np.ndarray:
+        return self.parts[split.source].keys[split.rows]
 
     def _leave_out(self, part: Samples, rows: Iterable[int], reason: Reason) -> None:
         rows = list(rows)
@@ -163,6 +155,13 @@ def group_hashes(groups: Sequence[str], keys: np.ndarray) -> np.ndarray:
     return np.where(own == 0, keys, own)
 
 
+def fold_numbers(cells: Sequence[str]) -> np.ndarray:
+    """The number in each of a fold column's cells, such as `3` or `fold-3`. With none, it is -1."""
+    found = {cell: re.search(r"(^-)?[0-9]{1,9}$", cell) for cell in set(cells)}
+    numbers = {cell: max(-1, int(match[0])) if match else -1 for cell, match in found.items()}
+    return np.fromiter(map(numbers.__getitem__, cells), np.int64, len(cells))
+
+
 def refuse_lost_classes(before: Collection[str], part: Samples) -> None:
     """`before` are the labels that training had until its unreadable samples were left out."""
     if lost := sorted(set(before) - part.counts().keys()):
@@ -170,11 +169,3 @@ def refuse_lost_classes(before: Collection[str], part: Samples) -> None:
             f"No readable training image is left for {some_of(lost)}. "
             "Replace the images, or remove the class."
         )
-
-
-def _strata(table: np.ndarray) -> np.ndarray:
-    """A set of tags counts as its rarest one, and a value as its fifth of the range."""
-    if table.dtype == np.uint8:
-        return np.where(table, table.sum(axis=0), np.inf).argmin(axis=1)
-    first = table.reshape(len(table), -1)[:, 0]
-    return np.argsort(np.argsort(first)) * 5 // len(first)

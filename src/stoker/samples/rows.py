@@ -90,31 +90,6 @@ def json_array_rows(lines: Lines, keys: Sequence[str] | None) -> Iterator[Row]:
     return (_json_row(number, record, keys) for number, record in enumerate(records, 1))
 
 
-def parquet_rows(path: Path, columns: Sequence[str] | None) -> Iterator[Row]:
-    """With no `columns`, a row's one cell is a dict of them all."""
-    arrow, parquet = library("pyarrow", "parquet"), library("pyarrow.parquet", "parquet")
-    number = 0
-    try:
-        with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for batch in file.iter_batches(256, columns=columns, use_threads=False):
-                for record in batch.to_pylist():
-                    number += 1
-                    yield Row(number, [record] if columns is None else [record[n] for n in columns])
-    except (OSError, arrow.ArrowException) as error:
-        raise UserError(f"{path} cannot be read: {error}. Check that it is whole.") from error
-
-
-def parquet_class_names(path: Path, column: str) -> list[str]:
-    """The names that Hugging Face's `datasets` has stored for a column of numbered labels."""
-    metadata = library("pyarrow.parquet", "parquet").read_schema(path).metadata or {}
-    try:
-        feature = json.loads(metadata[b"huggingface"])["info"]["features"][column]
-        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-        return [str(name) for name in feature["names"]]
-    except (LookupError, TypeError, ValueError, AttributeError):
-        return []
-
-
 def sheet_rows(path: Path, sheet: int | str | None) -> Iterator[Row]:
     """The rows of a workbook's sheet, as the text that a CSV of it would hold."""
     calamine = library("python_calamine", "excel")

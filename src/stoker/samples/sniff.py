@@ -1,25 +1,41 @@
 """Find a table's format from its first rows, and read each split from the tables that hold it."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from stoker.console import say
 from stoker.errors import UserError
+from stoker.paths import is_url
+from stoker.samples import columnar
 from stoker.samples import rows as cut
 from stoker.samples.columns import Chooser, Column, ColumnKeys, Needs
 from stoker.samples.delimiter import EXCEL_HINT, DelimitedFile, Reading, reading_of
 from stoker.samples.header import header_of_list, named_header, typed_header, unfamiliar_header
+from stoker.samples.labels import FLAGS
 from stoker.samples.rows import SAMPLE_ROWS, Dialect, Row, first_rows
 from stoker.samples.splitter import SPLITS, split_named
-from stoker.samples.table import DELIMITERS, Columns, Table, as_label, as_text, split_of_path
+from stoker.samples.table import (
+    DELIMITERS,
+    IMAGE_BYTES,
+    Columns,
+    Table,
+    as_label,
+    as_text,
+    class_names_in,
+    image_or_value,
+    split_of_path,
+)
 from stoker.samples.textfile import first_bytes, open_lines
 
 _QUOTES = {"double": '"', "single": "'", "none": ""}
 _OTHER_JSON = re.compile(r'\[\s*\[\s*"|\{\s*\n|\{"[^"]*":\{"0":')
-_IMAGE = "(image)"  # Stands for the bytes of one, among a column's values.
+
+
+class NoRecords(UserError):
+    """A table has no rows."""
 
 
 class ImageNames(NamedTuple):
@@ -46,11 +62,12 @@ class Sniffer(ColumnKeys):
     like: Table | None = None  # The training table, whose form other splits most likely share.
     labels: Collection[str] = ()  # Training's.
 
+    class_labels: Mapping[str, str] = field(default_factory=dict)  # Training's, by their names.
+
     def table(self, path: Path) -> Table:
-        start = first_bytes(path, 4)
-        if start == b"PAR1":
-            return self._keyed(path, "parquet", first_rows(cut.parquet_rows(path, None)))
-        if start == b"PK\x03\x04" and path.suffix.lower() in (".xlsx", ".xlsm"):
+        if columnar.is_columnar(path):
+            return self._columnar(path)
+        if first_bytes(path, 4) == b"PK\x03\x04" and path.suffix.lower() in (".xlsx", ".xlsm"):
             rows = first_rows(r for r in cut.sheet_rows(path, self.sheet) if not r.is_blank())
             reading = reading_of(Dialect("\t", len(rows[0].cells) if rows else 1), rows)
             return replace(self._with_header(path, reading), kind="sheet", sheet=self.sheet)
@@ -70,14 +87,21 @@ class Sniffer(ColumnKeys):
                 table = self._delimited(path, EXCEL_HINT.fullmatch(next(lines, "").strip("\n")))
         return replace(table, encoding=lines.encoding)
 
-    def _keyed(
-        self, path: Path, kind: Literal["jsonl", "json", "parquet"], rows: list[Row]
-    ) -> Table:
+    def _columnar(self, path: Path) -> Table:
+        names = tuple(columnar.column_names(path))
+        sampled = columnar.columns_to_sample(path, self.typed(), bool(self.images))
+        rows = columnar.columnar_rows(path, sampled)
+        if self.images:
+            rows = (Row(row.line, [*map(image_or_value, row.cells)]) for row in rows)
+        records = [dict(zip(sampled, row.cells, strict=True)) for row in first_rows(rows)]
+        cells = [[record.get(name) for name in names] for record in records]
+        is_image = self._image_test(path, cells) if cells else None
+        return self._table(path, "columnar", names, cells, is_image)
+
+    def _keyed(self, path: Path, kind: Literal["jsonl", "json"], rows: list[Row]) -> Table:
         records = [row.cells[0] for row in rows if not row.problem]
         names = tuple(dict.fromkeys(key for record in records for key in record))[:1000]
         cells = [[record.get(name) for name in names] for record in records]
-        if self.images and kind == "parquet":
-            cells = [[*map(_image_or_value, row)] for row in cells]
         return self._table(path, kind, names, cells, self._image_test(path, cells))
 
     def _delimited(self, path: Path, hint: re.Match[str] | None) -> Table:
@@ -135,7 +159,7 @@ class Sniffer(ColumnKeys):
         dialect: Dialect | None = None,
     ) -> Table:
         if not rows or not rows[0]:
-            raise UserError(f"{path} holds no records. Each needs a sample and a label.")
+            raise NoRecords(f"{path} holds no records. Each needs a sample and a label.")
         columns = [
             Column(at, names[at] if names else "", [*filter(None, (as_text(r[at]) for r in rows))])
             for at in range(len(rows[0]))
@@ -147,23 +171,35 @@ class Sniffer(ColumnKeys):
         else:
             is_whole = len(rows) < SAMPLE_ROWS - 100 and path.stat().st_size < 4_000_000
             keys, count = self._keys_for(columns, dialect), len(rows) if is_whole else None
-            chosen = Chooser(path, columns, keys, self.needs, count, self.labels, is_image).choose()
+            exists = self.images.is_id if self.images else bool
+            chooser = Chooser(path, columns, keys, self.needs, count, self.labels, is_image, exists)
+            chosen = chooser.choose()
         if self._has_splits_in_paths(path, columns[chosen.text]) and chosen.split is None:
             chosen = chosen._replace(split=chosen.text)
         labels = [as_label(row[at]) for row in rows[:-1] for at in chosen.labels()[:1]]
         holds: Any = "paths" if is_image else "texts"
+        marks = [[as_label(row[at]).lower() for at in chosen.labels()] for row in rows]
+        marks = marks if len(chosen.labels()) > 1 else []
         return Table(
             path,
             kind,
             names,
             chosen,
             dialect=dialect,
-            holds="images" if is_image and _IMAGE in columns[chosen.text].values else holds,
+            holds="images" if is_image and IMAGE_BYTES in columns[chosen.text].values else holds,
             usual_labels=tuple(sorted(set(labels))),
-            targets=self.targets,
+            targets=self._targets(marks),
+            no_is_minus_one={mark for row in marks for mark in row} - {"1", ""} == {"-1"},
             flag=None if chosen.split is None else _flag_of(columns[chosen.split]),
             every_row=self.needs == "nothing",
         )
+
+    def _targets(self, marks: list[list[str]]) -> str:
+        """Columns of marks that overlap are tags, so a row in which all are blank has none."""
+        if self.targets != "auto" or self.began_with < 3:
+            return self.targets
+        overlap = any(sum(FLAGS.get(mark, False) for mark in row) > 1 for row in marks)
+        return "tags" if overlap or (self.like and self.like.targets == "tags") else "auto"
 
     def _keys_for(self, columns: list[Column], dialect: Dialect | None) -> ColumnKeys:
         """The user's keys, or else those that read this table as training's was read."""
@@ -189,9 +225,7 @@ class Sniffer(ColumnKeys):
 
     def _has_splits_in_paths(self, path: Path, paths: Column) -> bool:
         """Whether one table lists the images of folders such as `train/` and `test/`."""
-        is_wanted = (
-            self.lists_all_splits and self.split_column is None and not self.as_first_release
-        )
+        is_wanted = self.lists_all_splits and self.split_column is None and self.began_with > 1
         if not is_wanted or self.like or split_named(path.stem):
             return False
         splits = set(map(split_of_path, paths.values))
@@ -202,7 +236,8 @@ class Sniffer(ColumnKeys):
 
     def _has_suffix(self, cell: str) -> bool:
         assert self.images
-        return cell == _IMAGE or re.search(rf"{self.images.suffix}$", cell) is not None
+        has_suffix = re.search(rf"{self.images.suffix}$", cell) is not None
+        return cell == IMAGE_BYTES or (has_suffix and not is_url(cell))
 
     def _image_test(
         self, path: Path, rows: Sequence[Sequence[Any]]
@@ -245,11 +280,12 @@ def read_splits(
     tables: dict[str, list[Table]] = {}
     for split in SPLITS:
         if split in files:
-            tables[split] = _tables(files[split], replace(sniffer, needs=_needs(split)))
+            tables[split] = _tables(files[split], replace(sniffer, needs=_needs(split)), split)
         elif split not in elsewhere:
             tables[split] = [t for t in tables.get("train", ()) if t.columns.split is not None]
         if split == "train" and split in files:
-            sniffer = replace(sniffer, like=tables[split][0])
+            named = {name: label for label, name in class_names_in(tables[split]).items()}
+            sniffer = replace(sniffer, like=tables[split][0], class_labels=named)
         if not tables.get(split):
             continue
         own = [_share_of(table, split, files, elsewhere) for table in tables[split]]
@@ -271,7 +307,7 @@ def read_input(
     paths: list[Path], sniffer: Sniffer, read: Callable[[list[Table], str], Part]
 ) -> Part:
     """Tables for a trained model. Of several splits in one, test is scored, or else val."""
-    tables = _tables(paths, sniffer)
+    tables = _tables(paths, sniffer, "test")
     for split in ("test", "val") if any(t.columns.split is not None for t in tables) else ():
         others = tuple(other for other in SPLITS if other != split)
         if len(part := read([replace(t, only=split, counts=others) for t in tables], "test")):
@@ -288,7 +324,7 @@ def _read_part(
 ) -> Part:
     part = read(tables, split)
     # Benchmarks hide their test labels by leaving them empty, or by writing -1.
-    is_class = "-1" in known and not tables[0].class_names()
+    is_class = "-1" in known and not tables[0].class_names
     is_hidden = set(part.label_names()) <= (set() if is_class else {"-1"})
     if split == "test" and is_hidden and tables[0].columns.label is not None:
         return read([replace(t, columns=t.columns._replace(label=None)) for t in tables], split)
@@ -312,17 +348,42 @@ def _share_of(
     return replace(table, only=split, counts=unread if split == readers[0] else None)
 
 
-def _tables(paths: list[Path], sniffer: Sniffer) -> list[Table]:
-    first = sniffer.table(paths[0])
+def _tables(paths: list[Path], sniffer: Sniffer, split: str) -> list[Table]:
+    """The parts of one split. Spark and Dask write one with no rows for an empty partition."""
+    tables: list[Table] = []
+    labels = dict(sniffer.class_labels) or {label: label for label in sniffer.labels}
+    for path in paths:
+        try:
+            table = (replace(sniffer, like=tables[0]) if tables else sniffer).table(path)
+        except NoRecords:
+            if tables or path != paths[-1]:
+                continue
+            raise
+        tables.append(_with_class_names(table, labels, may_add=split == "train"))
+    first = tables[0]
     more = f" (and {len(paths) - 1:,} more files)" if len(paths) > 1 else ""
     say("file", first.describe() + more)
-    tables = [first, *map(replace(sniffer, like=first).table, paths[1:])]
     for table in tables:
         if (table.columns.label is None) != (first.columns.label is None):
             raise UserError(
                 f"Only one of {first.path} and {table.path} has labels. Leave the other out."
             )
     return tables
+
+
+def _with_class_names(table: Table, labels: dict[str, str], may_add: bool) -> Table:
+    """Each file numbers its classes by itself. `labels` has training's label for each name."""
+    if table.kind != "columnar" or not isinstance(table.columns.label, int):
+        return table
+    names = columnar.stored_class_names(table.path, table.names[table.columns.label])
+    if may_add:
+        for name in names:
+            labels.setdefault(name, str(len(labels)))
+    if labels.keys().isdisjoint(names) and all(map(str.isdecimal, labels)):
+        own = [str(number) for number in range(len(names))]  # Training has nothing but numbers.
+    else:  # A name that training lacks is refused later on, and must not pass for a number.
+        own = [labels.get(name, repr(name) if name.isdecimal() else name) for name in names]
+    return replace(table, class_names=tuple(zip(own, names, strict=True)))
 
 
 def _needs(split: str) -> Needs:
@@ -332,9 +393,3 @@ def _needs(split: str) -> Needs:
 def _flag_of(column: Column) -> tuple[str, str] | None:
     """A column of yes and no that was typed marks validation, unless its name says otherwise."""
     return column.flag() or (("train", "val") if column.is_binary() else None)
-
-
-def _image_or_value(cell: Any) -> Any:
-    """Hugging Face stores an image as its bytes and its path."""
-    is_image = isinstance(cell.get("bytes") if isinstance(cell, dict) else cell, bytes)
-    return _IMAGE if is_image and (isinstance(cell, dict) or not cell.isascii()) else cell

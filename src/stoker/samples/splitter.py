@@ -58,13 +58,19 @@ class Splitter:
         """About how much is held out."""
         return 1 / self.folds if self.folds else self.val_share
 
-    def held(self, labels: np.ndarray, units: np.ndarray | None = None) -> np.ndarray:
-        """Whether each row is held out. Rows that have the same unit stay on one side."""
+    def held(
+        self, labels: np.ndarray, units: np.ndarray | None = None, barred: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Whether each row is held out. Rows that have the same unit stay on one side.
+
+        `barred` marks the rows of the units that may not be held out.
+        """
+        barred = np.zeros(len(labels), bool) if barred is None else barred
         if units is None:
-            return self._of_rows(labels)
+            return self._of_rows(labels, barred)
         if not self.folds:
             # A few repeats go to training, so that the rest of the seed's hold-out stays as it is.
-            held = self._of_rows(labels)
+            held = self._of_rows(labels, barred)
             is_divided = is_among(units, units[held]) & ~held
             repeats = held & is_among(units, units[is_divided])
             if repeats.sum() <= 0.05 * held.sum():
@@ -75,16 +81,28 @@ class Splitter:
         strata = np.full(len(firsts), len(order))
         np.minimum.at(strata, numbers, np.argsort(order).take(labels))
         if self.folds:
-            return self._of_folds(strata, np.bincount(numbers))[numbers]
-        held = self._of_rows(strata)
+            return self._of_folds(strata, np.bincount(numbers))[numbers] & ~barred
+        held = self._of_rows(strata, barred[firsts])
         if self.val_share and not held.any():  # No two units are of one class.
-            held = self._of_rows(np.zeros_like(strata))
+            held = self._of_rows(np.zeros_like(strata), barred[firsts])
         is_lost = np.bincount(labels, ~held[numbers]) == 0
         _, first_rows = (
             np.unique(labels, return_index=True) if is_lost.any() else ((), np.empty(0, int))
         )
         held[numbers[first_rows[is_lost[labels[first_rows]]]]] = False
         return held[numbers]
+
+    def among_own_folds(self, folds: list[int], column: str) -> tuple[int, ...]:
+        """Which of the folds in a table's column validate: `fold`, or about `val_share` of them."""
+        if not self.folds:
+            count = min(max(round(len(folds) * self.val_share), 1), len(folds) - 1)
+            return tuple(folds[:count])
+        if len(folds) != self.folds:
+            raise UserError(
+                f"data.folds={self.folds}, and the column {column} has {len(folds)} folds. Pass "
+                f"data.folds={len(folds)} to use those, or data.fold_column=false to draw others."
+            )
+        return (folds[self.fold],)
 
     def held_in_piece(self, number: int, start: int, rows: int) -> np.ndarray:
         """For a stream, whose rows are never all in hand: so many of each piece, by chance."""
@@ -105,15 +123,16 @@ class Splitter:
     def _salt(self) -> np.ndarray:
         return seed_for(Purpose.HOLD_OUT, self.seed).generate_state(1, np.uint64)
 
-    def _of_rows(self, labels: np.ndarray) -> np.ndarray:
+    def _of_rows(self, labels: np.ndarray, barred: np.ndarray) -> np.ndarray:
         if self.folds:
-            return self._of_folds(labels, np.ones(len(labels), np.int8))
+            return self._of_folds(labels, np.ones(len(labels), np.int8)) & ~barred
         rng = np.random.default_rng(seed_for(Purpose.HOLD_OUT, self.seed))
         held = np.zeros(len(labels), bool)
         for rows in rows_by_class(labels) if self.val_share else ():
             if len(rows) > 1:  # Every class keeps at least one row.
                 count = min(max(round(len(rows) * self.val_share), 1), len(rows) - 1)
-                held[rng.choice(rows, count, replace=False)] = True
+                free = rows[~barred[rows]]
+                held[rng.choice(free, min(count, len(free)), replace=False)] = True
         return held
 
     def _of_folds(self, strata: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -9,21 +9,23 @@ from typing import Any, Literal, NamedTuple
 
 from stoker.errors import UserError, some_of
 from stoker.samples import rows as cut
-from stoker.samples.labels import label_of_cell, tag_set
+from stoker.samples.columnar import columnar_rows
+from stoker.samples.labels import FLAGS, label_of_cell, tag_set
 from stoker.samples.left_out import Reason
 from stoker.samples.rows import FASTTEXT, Dialect, Row
 from stoker.samples.splitter import split_named
 from stoker.samples.textfile import MAX_RECORD, Lines, first_bytes, open_lines, read_text
 
 NO_LABEL_PROBLEM, NO_TEXT_PROBLEM = "it has no label", "it has no text"
+_NO_MARK_PROBLEM = "its label's columns are blank; if that means no tag, pass data.targets=tags"
 DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
-FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
+IMAGE_BYTES = "(image)"  # Stands for the bytes of one, among a column's values.
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|合计|总计)\b:?( *\(?\d+\)?)?", re.I)
 _KINDS = {
     "jsonl": "JSON Lines",
     "json": "a JSON array",
-    "parquet": "Parquet",
+    "columnar": "Parquet or Arrow",
     "sheet": "a workbook",
 }
 
@@ -38,6 +40,7 @@ class Record(NamedTuple):
     problem: str | None = None  # A `Reason` if the row is no sample, or else what is wrong with it.
     id: str = ""
     group: str = ""
+    fold: str = ""
 
     def shown(self) -> str:
         return self.text if self.pair is None else f"{self.text} | {self.pair}"
@@ -53,6 +56,8 @@ class Columns(NamedTuple):
     id: int | None = None
     group: int | None = None  # One that was typed, or else one whose name suggests groups.
 
+    fold: int | None = None
+
     def labels(self) -> Sequence[int]:
         return [self.label] if isinstance(self.label, int) else self.label or []
 
@@ -62,7 +67,7 @@ class Table:
     """A file, and all that is needed to read its records. A folder of texts counts as one too."""
 
     path: Path
-    kind: Literal["delimited", "jsonl", "json", "parquet", "sheet", "folder"]
+    kind: Literal["delimited", "jsonl", "json", "columnar", "sheet", "folder"]
     names: tuple[str, ...]  # Of the columns; empty if there is no header.
     columns: Columns
     encoding: str | None = None
@@ -70,10 +75,14 @@ class Table:
     sheet: int | str | None = None
     header_line: int = 0  # Titles come before it.
     first_line: int = 1
-    files: tuple[str, ...] = ()  # Those of a folder, which all have the label in `usual_labels`.
+    files: tuple[str, ...] = ()  # Those of a folder.
+    label: str | None = None  # Of every record, in the folder or the file of one class.
     holds: Literal["texts", "paths", "images"] = "texts"
     usual_labels: tuple[str, ...] = ()  # Those of the first rows.
     targets: str = "auto"
+    no_is_minus_one: bool = False  # Its columns of tags hold 1 and -1, in place of 1 and 0.
+    # For each number that the file has stored a name for: training's label for it, and the name.
+    class_names: tuple[tuple[str, str], ...] = ()
     flag: tuple[str, str] | None = None  # The splits that a flag such as is_valid means: no, yes.
     only: str | None = None  # The split whose rows to take, if there is a column of splits.
     # If several splits are read from this file, one counts its faults, and the rows of these.
@@ -87,14 +96,14 @@ class Table:
             name = {value: key for key, value in DELIMITERS.items()}.get(mark, repr(mark))
             header = f"a header, data from line {self.first_line}" if self.names else "no header"
             form = f"{f'{name}-separated' if mark else 'lines'}, {self.encoding}, {header}"
-        roles = self.columns._asdict() | {"label": self.columns.labels(), "group": None}
+        roles = {role: [at] for role, at in self.columns._asdict().items() if at is not None}
         roles = {"text" if self.holds == "texts" else self.holds: roles.pop("text")} | roles
-        found = [
-            f"{role} in {', '.join(map(self.column_name, [at] if isinstance(at, int) else at[:9]))}"
-            for role, at in roles.items()
-            if at not in (None, [])
-        ]
-        return f"{self.path.name}: {form}; {', '.join(found)}"
+        roles |= {"label": list(self.columns.labels())} if "label" in roles else {}
+        found = [f"{role} in {some_of(map(self.column_name, at), 9)}" for role, at in roles.items()]
+        used = {at for places in roles.values() for at in places}
+        unused = [repr(name) for at, name in enumerate(self.names) if name and at not in used]
+        rest = f"; not used: {some_of(unused, 9)}" if unused else ""
+        return f"{self.path.name}: {form}; {', '.join(found)}{rest}"
 
     def column_name(self, at: int) -> str:
         return repr(self.names[at]) if self.names else f"column {at}"
@@ -121,13 +130,6 @@ class Table:
         if self.files:
             return self.files[line - 1]
         return f"{self.path}, {'line' if self.kind in ('delimited', 'jsonl') else 'row'} {line}"
-
-    def class_names(self) -> dict[str, str]:
-        """The names that a Parquet file has stored for its numbered labels, if any."""
-        if self.kind != "parquet" or not isinstance(self.columns.label, int):
-            return {}
-        names = cut.parquet_class_names(self.path, self.names[self.columns.label])
-        return {str(number): name for number, name in enumerate(names)}
 
     def paths(self) -> list[Path]:
         return [*map(Path, self.files)] or [self.path]
@@ -170,7 +172,7 @@ class Reader:
         self.records.close()
 
     def _of_folder(self) -> Iterator[Record]:
-        [label] = self.table.usual_labels
+        label = self.table.label or ""
         for path in self.table.files[self._files_read :]:
             self._files_read += 1
             try:
@@ -182,8 +184,8 @@ class Reader:
 
     def _of_file(self, position: int) -> Iterator[Record]:
         table = self.table
-        if table.kind == "parquet":
-            yield from self._records(_parquet_rows(table))
+        if table.kind == "columnar":
+            yield from self._records(_columnar_rows(table))
         elif table.kind == "sheet":
             rows = cut.sheet_rows(table.path, table.sheet)
             yield from self._records(
@@ -203,7 +205,10 @@ class Reader:
                 line = next(lines, "")
                 if number < (table.header_line or table.first_line) and line.strip(" \t,;|\n"):
                     yield Row(number, [], Reason.COMMENT if line.startswith("#") else Reason.TITLE)
-        if table.dialect:
+        if table.dialect and table.label is not None:
+            rows = cut.delimited_rows(lines, table.dialect)
+            yield from (Row(line, [*cells, table.label]) for line, cells, _ in rows)
+        elif table.dialect:
             yield from self._whole(cut.delimited_rows(lines, table.dialect, table.every_row))
         else:
             read = cut.json_rows if table.kind == "jsonl" else cut.json_array_rows
@@ -239,7 +244,7 @@ class Reader:
 
     def _records(self, rows: Iterator[Row]) -> Iterator[Record]:
         table = self.table
-        text_at, pair_at, label_at, split_at, id_at, group_at = table.columns
+        text_at, pair_at, label_at, split_at, id_at, group_at, fold_at = table.columns
         needs_label = label_at is not None and table.targets != "tags"
         # This loop sees millions of rows. The cells of a delimited file are known to be text.
         text_of: Callable[[Any], str] = str.strip if table.dialect else as_text
@@ -273,14 +278,16 @@ class Reader:
                 if label and _TOTAL.fullmatch(label):
                     text = label
             elif needs_label and not label:
-                problem = problem or NO_LABEL_PROBLEM
+                may_be_tags = not has_one_label and table.targets == "auto"
+                problem = problem or (_NO_MARK_PROBLEM if may_be_tags else NO_LABEL_PROBLEM)
             elif not table.dialect:
                 problem = problem or _typed_problem(table, line, cells, f"{text}{pair}{label}")
             elif "\n" in text and self._holds_rows(text):
                 self._swallowing.append(line)
             name = "" if id_at is None else text_of(cells[id_at])
             group = "" if group_at is None else label_of_cell(as_text(cells[group_at]))
-            yield Record(line, text, pair, label, problem, name, group)
+            fold = "" if fold_at is None else label_of_cell(as_text(cells[fold_at]))
+            yield Record(line, text, pair, label, problem, name, group, fold)
 
     def _with_last_rows_marked(self, records: Iterator[Record]) -> Generator[Record, None, None]:
         """A total counts as one only at the very end, and blank rows only before it."""
@@ -302,7 +309,7 @@ class Reader:
 
     def _is_total(self, record: Record) -> bool:
         dialect, text = self.table.dialect, record.text
-        if not dialect or dialect.width < 2:
+        if not dialect or dialect.width < 2 or self.table.label is not None:
             return False
         if text and not text[0].isdigit():
             return _TOTAL.fullmatch(text) is not None
@@ -324,12 +331,13 @@ class Reader:
             return "", None
         if table.targets == "values":
             return tag_set(marks.values()), None
-        if odd := [at for at, mark in marks.items() if (mark or "0").lower() not in FLAGS]:
+        no, allowed = ("-1", ("1", "-1")) if table.no_is_minus_one else ("0", FLAGS)
+        if odd := [at for at, mark in marks.items() if mark and mark.lower() not in allowed]:
             return "", (
-                f"{table.column_name(odd[0])} is {marks[odd[0]]!r}, and not 0 or 1; for numbers, "
-                "pass data.targets=values"
+                f"{table.column_name(odd[0])} is {marks[odd[0]]!r}, and not {no} or 1; for "
+                "numbers, pass data.targets=values"
             )
-        chosen = [at for at, mark in marks.items() if mark and FLAGS[mark.lower()]]
+        chosen = [at for at, mark in marks.items() if FLAGS.get(mark.lower())]
         tags = [table.names[at] if table.names else str(at) for at in chosen]
         return tags[0] if len(tags) == 1 else tag_set(tags), None
 
@@ -362,15 +370,36 @@ def split_of_path(path: str) -> str | None:
     return split_named(folder, exactly=True) if slash else None
 
 
-def _parquet_rows(table: Table) -> Iterator[Row]:
-    """Only the columns that are needed are read, and images are not among them."""
-    text, pair, _, *others = table.columns
+def class_names_in(tables: Sequence[Table]) -> dict[str, str]:
+    """The name that these files have stored for each label, if any."""
+    return {label: name for table in tables for label, name in table.class_names}
+
+
+def image_or_value(cell: Any) -> Any:
+    """`IMAGE_BYTES` for those of an image. Hugging Face stores either its bytes or its path."""
+    if isinstance(cell, dict) and "bytes" in cell:
+        return IMAGE_BYTES if cell["bytes"] else cell.get("path")
+    return IMAGE_BYTES if isinstance(cell, bytes) and not cell.isascii() else cell
+
+
+def _columnar_rows(table: Table) -> Iterator[Row]:
+    """Only the columns that are needed are read, and stored images are not among them."""
+    text, pair, label, *others = table.columns
     used = [None if table.holds == "images" else text, pair, *table.columns.labels(), *others]
     places = sorted({at for at in used if at is not None})
-    for line, values, _ in cut.parquet_rows(table.path, [table.names[at] for at in places]):
+    labels = {number: own for number, (own, _) in enumerate(table.class_names)}
+
+    def relabelled(cell: Any) -> Any:
+        return [*map(relabelled, cell)] if isinstance(cell, list) else labels.get(cell, cell)
+
+    for line, values, _ in columnar_rows(table.path, [table.names[at] for at in places]):
         cells = [None] * len(table.names)
         for at, value in zip(places, values, strict=True):
             cells[at] = value
+        if labels and isinstance(label, int):
+            cells[label] = relabelled(cells[label])
+        if table.holds == "paths":
+            cells[text] = image_or_value(cells[text])
         yield Row(line, cells)
 
 

@@ -1,24 +1,25 @@
 """From labels as they were written to what a model learns: classes, tags or values."""
 
-import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 
 from stoker.errors import UserError, some_of
 from stoker.samples.labels import (
     NO_LABEL,
-    is_number,
     is_tag_set,
     label_numbers,
     one_spelling,
     order_classes,
     tags_in,
 )
+from stoker.samples.tags import TagFormat, TagTable
+from stoker.samples.values import ValueTable, parse_values, value_scales, value_table
 
 Kind = Literal["auto", "classes", "tags", "values"]
+Labels = dict[str, tuple[list[str], str]]  # For each split: its different labels, and its place.
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Targets:
     kind: str
     classes: list[str]  # The names of the classes or of the tags.
     numbers: dict[str, int]
-    table: np.ndarray | None = None  # 0 or 1 for each tag, or the values.
+    table: TagTable | ValueTable | None = None
     tag_numbers: dict[str, int] = field(default_factory=dict)  # Each tag's, as it is written.
 
     def of(self, labels: np.ndarray) -> np.ndarray:
@@ -36,10 +37,10 @@ class Targets:
         return labels if self.table is None else self.table[labels]
 
 
-def kind_of(labels: Iterable[str], typed: Kind, separator: str | None, where: str) -> str:
+def kind_of(labels: Iterable[str], typed: Kind, tags: TagFormat, where: str) -> str:
     """What `data.targets` comes to. Lists, and columns of 0 and 1 that overlap, are tags."""
     sets = [label for label in labels if is_tag_set(label)]
-    if typed == "auto" and (separator or any(map(tags_in, sets))):
+    if typed == "auto" and (tags.separator or tags.has_marks or any(map(tags_in, sets))):
         return "tags"
     if typed in ("auto", "classes") and sets:
         raise UserError(
@@ -51,92 +52,109 @@ def kind_of(labels: Iterable[str], typed: Kind, separator: str | None, where: st
 
 def read_targets(
     kind: str,
-    labels: dict[str, tuple[list[str], str]],
-    separator: str | None,
+    labels: Labels,
+    tags: TagFormat,
     class_names: Callable[[list[str]], dict[str, str]],
+    order: Sequence[str] | None = None,
 ) -> Targets:
-    """`labels` holds each split's labels and its place. `class_names` may name and order them."""
+    """`class_names` may name and order training's labels. `order` is that of `data.classes`."""
     if kind == "values":
-        return _values(labels)
+        numbers, values = _values(labels)
+        scales = value_scales(values[[numbers[label] for label in labels["train"][0]]])
+        return Targets(kind, [], numbers, value_table(values, scales))
     parts = {
-        split: {label: tags_in(label, separator) if kind == "tags" else [label] for label in own}
-        for split, (own, _) in labels.items()
+        split: {label: tags.tags(label) if kind == "tags" else [label] for label in different}
+        for split, (different, _) in labels.items()
     }
-    names = {split: {n for tags in own.values() for n in tags if n} for split, own in parts.items()}
+    written = {
+        split: {n for row in part.values() for n in row if n} for split, part in parts.items()
+    }
     advice = "Check data.label_column. If that is one class's folder, give the folder above it."
-    order = order_classes(names["train"], labels["train"][1], advice)
-    named = class_names(order)
-    order = list(named) or order
+    found = order_classes(written["train"], labels["train"][1], advice)
+    names = _in_order(class_names(found) or dict(zip(found, found, strict=True)), order)
+    # A file may have a class's name where another has its number.
+    known = {name: number for number, name in enumerate(names.values())}
+    known |= {label: number for number, label in enumerate(names)}
     numbers = {"": NO_LABEL}
     for split, (_, where) in labels.items():
-        numbers |= label_numbers(names[split], order, split, where)
-    classes = list(named.values()) or order
+        numbers |= _numbers(written[split], known, list(names.values()), split, where)
     if kind == "classes":
-        return Targets(kind, classes, numbers)
-    tags_of = {label: tags for own in parts.values() for label, tags in own.items()}
-    return replace(_tags(classes, numbers, tags_of), tag_numbers=numbers)
+        return Targets(kind, list(names.values()), numbers)
+    tags_of = {label: row for part in parts.values() for label, row in part.items()}
+    return _tags(list(names.values()), numbers, tags_of)
 
 
-def targets_of_model(
+def tags_or_classes_of_model(
     kind: str,
     classes: list[str],
     known: dict[str, int],
     labels: list[str],
     where: str,
-    separator: str | None,
+    tags: TagFormat,
 ) -> Targets:
     """For new samples, whose labels have to be among those that are `known` to a model."""
-    if not any(labels):
-        return Targets(kind, classes, {"": NO_LABEL})
-    if kind == "values":
-        return _values({"test": (labels, where)})
-    tags_of = {label: tags_in(label, separator) if kind == "tags" else [label] for label in labels}
-    numbers = {n: known.get(one_spelling(n), NO_LABEL) for own in tags_of.values() for n in own}
-    strange = [name for name, number in numbers.items() if name and number == NO_LABEL]
-    label_numbers(strange, classes, "test", where)  # It refuses them by name.
+    tags_of = {label: tags.tags(label) if kind == "tags" else [label] for label in labels}
+    written = {name for row in tags_of.values() for name in row if name}
+    numbers = {"": NO_LABEL} | _numbers(written, known, classes, "test", where)
     return _tags(classes, numbers, tags_of) if kind == "tags" else Targets(kind, classes, numbers)
 
 
-def value_scales(values: np.ndarray, counts: np.ndarray | None = None) -> dict[str, list[float]]:
-    """The mean and deviation of each column, where each row stands for `counts` samples."""
-    values = values.reshape(len(values), -1).astype(np.float64)
-    mean = np.average(values, axis=0, weights=counts)
-    std = np.sqrt(np.average((values - mean) ** 2, axis=0, weights=counts))
-    return {"value_mean": mean.tolist(), "value_std": np.where(std > 0, std, 1).tolist()}
+def values_of_model(
+    names: list[str], facts: dict[str, Any], labels: list[str], columns: Sequence[str], where: str
+) -> Targets:
+    """For new samples. Columns that have the `names` of the model's values go by those."""
+    numbers, values = _values({"test": (labels, where)})
+    if values[0].size != len(names):
+        raise UserError(
+            f"The model gives {len(names)} values, and {where} has {values[0].size} a sample. "
+            "Name its columns with data.label_column."
+        )
+    if len(names) > 1 and set(columns) == set(names):
+        values = values[:, [columns.index(name) for name in names]]
+    elif any(c in names and c != name for c, name in zip(columns, names, strict=False)):
+        raise UserError(
+            f"The model gives {some_of(names)}, and {where} is read as {some_of(columns)}. "
+            "List the columns in the model's order with data.label_column."
+        )
+    return Targets("values", [], numbers, value_table(values, facts))
 
 
-def rarest_tags(table: np.ndarray, tag_counts: np.ndarray) -> np.ndarray:
-    """Each row's rarest tag. Rows that have none get a number of their own."""
-    order = np.argsort(tag_counts, kind="stable")
-    return np.where(table.any(axis=1), order[table[:, order].argmax(axis=1)], len(order))
+def _in_order(names: dict[str, str], order: Sequence[str] | None) -> dict[str, str]:
+    if order is None:
+        return names
+    labels, order = {name: label for label, name in names.items()}, [*map(one_spelling, order)]
+    if sorted(order) != sorted(labels):
+        raise UserError(
+            f"data.classes lists {some_of(order)}, and the data has {some_of(labels, 100)}. "
+            "List each of those once, in the order that you want."
+        )
+    return {labels[name]: name for name in order}
+
+
+def _numbers(
+    written: set[str], known: dict[str, int], classes: list[str], split: str, where: str
+) -> dict[str, int]:
+    numbers = {label: known.get(one_spelling(label), NO_LABEL) for label in written}
+    unknown = [label for label, number in numbers.items() if number == NO_LABEL]
+    label_numbers(unknown, classes, split, where)  # It refuses them by name.
+    return numbers
 
 
 def _tags(classes: list[str], numbers: dict[str, int], tags_of: dict[str, list[str]]) -> Targets:
-    table = np.zeros((len(tags_of), len(classes)), np.uint8)
-    for row, tags in enumerate(tags_of.values()):
-        table[row, [numbers[tag] for tag in tags]] = 1
-    return Targets("tags", classes, {label: row for row, label in enumerate(tags_of)}, table)
+    rows = [sorted({numbers[tag] for tag in tags}) for tags in tags_of.values()]
+    places = {label: row for row, label in enumerate(tags_of)}
+    return Targets("tags", classes, places, TagTable.of_lists(rows, len(classes)), numbers)
 
 
-def _values(labels: dict[str, tuple[list[str], str]]) -> Targets:
+def _values(labels: Labels) -> tuple[dict[str, int], np.ndarray]:
+    """Each label's row, and the rows."""
     rows: dict[str, list[float]] = {}
-    for own, where in labels.values():
-        cells = {label: label.split("\0")[is_tag_set(label) :] for label in own if label}
-        if odd := [repr(cell) for row in cells.values() for cell in row if not is_number(cell)]:
-            raise UserError(
-                f"data.targets=values needs numbers, and {where} has {some_of(odd, 5)}. Mend them, "
-                "or leave them out with data.ignore_labels."
-            )
-        if odd := [cell for row in cells.values() for cell in row if re.search(r",\d{3}$", cell)]:
-            raise UserError(
-                f"In {where}, {odd[0]} could be read in two ways. Write it with no comma."
-            )
-        rows |= {label: [float(c.replace(",", ".")) for c in row] for label, row in cells.items()}
+    for different, where in labels.values():
+        rows |= parse_values(different, where)
     if len(widths := set(map(len, rows.values()))) != 1:
         raise UserError(
             f"The samples have {some_of(sorted(widths)) or 'no'} values. Give each as many."
         )
     rows[""] = [np.nan] * min(widths)
-    table = np.array(list(rows.values()), np.float32)
-    numbers = {label: row for row, label in enumerate(rows)}
-    return Targets("values", [], numbers, table[:, 0] if widths == {1} else table)
+    values = np.array(list(rows.values()), np.float64)
+    return {label: row for row, label in enumerate(rows)}, values[:, 0] if widths == {1} else values

@@ -14,10 +14,12 @@ from stoker.samples.left_out import LeftOut, Reason
 MAX_DEPTH = 100
 CLASS_FILES = ("class.txt", "classes.txt", "class_names.txt", "label_names.txt", "labels.txt")
 _TABLE = re.compile(
-    r"\.(csv|tsv|tab|txt|lst|list|jsonl?|ndjson|parquet|xlsx|train|valid|dev|test)(\.gz)?$", re.I
+    r"\.(csv|tsv|tab|txt|lst|list|jsonl?|ndjson|parquet|arrow|xlsx|train|valid|dev|test)(\.gz)?$",
+    re.I,
 )
 _NOTES = re.compile(
-    r"(readme|licen[cs]e|changelog|citation|dataset[_-](infos?|dict|metadata)|.*submission)(\b|_).*",
+    r"(readme|licen[cs]e|changelog|citation|dataset[_-](infos?|dict|metadata)|.*submission)(\b|_).*"
+    r"|state\.json|cache-\w+\.arrow",  # These two lie in a folder that `save_to_disk` wrote.
     re.I,
 )
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "lost+found", "icon\r"}

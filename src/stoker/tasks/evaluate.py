@@ -10,18 +10,19 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 
-from stoker.console import log, say
+from stoker.console import figure, log, say
 from stoker.errors import UserError
 from stoker.reports.left_out import write_left_out
 from stoker.runs import parts
 from stoker.runs.folder import save_finished
 from stoker.runs.rendezvous import setting_up_together
 from stoker.runs.reports import RunReports
+from stoker.runs.resume import has_changed
 from stoker.runs.stored import StoredRun, named_checkpoint
 from stoker.runs.unseen import has_dataloader, own_data, read_input
 from stoker.samples.splitter import is_among
 from stoker.training.recorder import Recorder
-from stoker.training.trainer import make_trainer, quiet_lightning
+from stoker.training.trainer import limit_note, make_trainer, quiet_lightning
 
 SHOWN = 5
 
@@ -57,7 +58,9 @@ def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     caveat = (
         f" (NOT held out: {trained_on:,} of these samples were trained on)" if trained_on else ""
     )
-    say("result", ", ".join(f"{name} {score:.4f}" for name, score in metrics.items()) + caveat)
+    say("result", ", ".join(f"{name} {figure(own)}" for name, own in metrics.items()) + caveat)
+    if note := limit_note(trainer, data, split):
+        say("", note)
     write_left_out(data.left_out, run_dir)
     counts = getattr(module, "latest_counts", {})
     reports = RunReports(data, stored.trained(), module, split, counts, is_run=False)
@@ -92,21 +95,18 @@ def _data(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> tuple[Any, st
 
 def _count_trained_on(stored: StoredRun, data: Any, split: str) -> int | None:
     """How many of a split's samples the checkpoint was trained on, or None if that is not known."""
-    trained, keys, is_own = stored.seen().trained, data.keys_of(split), "train" in data.loaders
+    seen, keys, is_own = stored.seen("score"), data.keys_of(split), "train" in data.loaders
+    trained = seen.trained
     before = stored.run["resume_requirements"].get("data")
-    has_changed = is_own and before is not None and before != data.fingerprint()
-    if has_changed:
-        log.warning("The training files were moved or changed since this checkpoint was saved.")
-    # If most of the run's own training samples are new to it, their keys say nothing.
-    is_lost = (
-        has_changed
-        and trained is not None
-        and is_among(data.keys_of("train"), trained).mean() < 0.5
-    )
+    if is_changed := is_own and has_changed(before, data.fingerprint()):
+        log.warning("The training data has changed since this checkpoint was saved.")
+    # Keys that are places say nothing of other data, nor of data that has been rearranged.
+    is_lost = not stored.preprocessing and (is_changed or not is_own)
+    if is_own and seen.keys_are_places and trained is not None:
+        is_lost = is_among(data.keys_of("train"), trained).mean() < 0.5
     if trained is None or keys is None or is_lost:
-        if not data.is_plain and (
-            has_changed or not is_own or (before is None and stored.preprocessing)
-        ):
+        is_unsure = is_changed or is_lost or not is_own or (before is None and stored.preprocessing)
+        if is_unsure and not data.is_plain:
             log.warning("This checkpoint cannot tell whether it was trained on these samples.")
         return None
     if count := int(is_among(keys, trained).sum()):

@@ -32,20 +32,18 @@ BETA = 0.98  # Lightning reports a moving average of the loss, with this decay.
 
 @quiet_lightning()
 def lr_find(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
-    """The suggestion is a tenth of the rate at which the loss was lowest."""
+    """The suggestion is a tenth of the rate at which the loss was lowest, if that was no luck."""
     if isinstance(parts.make_finetune(cfg), Probe):
         raise UserError(
             "A probe trains in seconds, so sweep its rate: -m optim.lr=0.0003,0.001,0.003"
         )
     stored = named_checkpoint(cfg) if cfg.checkpoint else None
     with closing(parts.make_datamodule(cfg, stored and stored.inputs())) as data:
-        rates, losses = _range_test(cfg, data, stored)
+        rates, each_step = _range_test(cfg, data, stored)
     result = parts.describe(data, run_dir)
 
-    lowest = int(np.argmin(losses))
-    if np.median(losses[:10]) - losses[lowest] < 0.05 * abs(losses[lowest]):
-        log.warning("The loss hardly fell at any rate. Try more task.steps, or run task=doctor.")
-    suggestion = float(f"{rates[lowest] / 10:.1g}")
+    losses, lowest, has_fallen = lowest_loss(each_step)
+    suggestion = float(f"{rates[lowest] / 10:.1g}") if has_fallen else None
     result["lr_find"] = {"suggestion": suggestion, "lowest_loss_at": rates[lowest]}
     save_finished(run_dir, result)
     files: Reports = {
@@ -53,14 +51,37 @@ def lr_find(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         "lr_find.png": partial(plot_rates, rates, losses, suggestion),
     }
     write_reports(run_dir, files)
-    say(
-        "result", f"the loss was lowest at a rate of {rates[lowest]:.1g}; try optim.lr={suggestion}"
-    )
+    if suggestion:
+        say(
+            "result",
+            f"the loss was lowest at a rate of {rates[lowest]:.1g}; try optim.lr={suggestion}",
+        )
+    else:
+        log.warning(
+            "The loss hardly fell at any rate, so none is suggested. Try more task.steps or a "
+            "larger loader.batch_size, or run task=doctor."
+        )
     say("saved", str(run_dir / "lr_find.png"))
     return result
 
 
-def _range_test(cfg: DictConfig, data: Any, stored: Any) -> tuple[list[float], list[float]]:
+def lowest_loss(losses: np.ndarray) -> tuple[list[float], int, bool]:
+    """The smoothed losses, the step of the lowest, and whether it fell by more than noise would."""
+    window, ones = np.hanning(len(losses) // 20 * 2 + 3), np.ones_like(losses)
+    weights = np.convolve(ones, window, "same")
+    smooth = np.convolve(losses, window, "same") / weights
+    start = losses[: max(5, len(losses) // 5)]  # These rates are too low to change anything.
+    lowest, noise = int(smooth.argmin()), np.diff(losses[: 2 * len(start)]).std() / math.sqrt(2)
+    variance = np.convolve(ones, window**2, "same")[lowest] / weights[lowest] ** 2 + 1 / len(start)
+    least = max(3.5 * noise * math.sqrt(variance), 0.05 * abs(smooth[lowest]))
+    return (
+        smooth.tolist(),
+        lowest,
+        bool(lowest >= len(start) and start.mean() - smooth[lowest] > least),
+    )
+
+
+def _range_test(cfg: DictConfig, data: Any, stored: Any) -> tuple[list[float], np.ndarray]:
     seed_everything(cfg.seed, verbose=False)
     network = network_for(cfg, data, stored)
     module = parts.make_module(cfg, data, network)
@@ -87,12 +108,10 @@ def _range_test(cfg: DictConfig, data: Any, stored: Any) -> tuple[list[float], l
     averages = [loss for loss in results["loss"] if math.isfinite(loss)]
     if len(averages) < 10:
         raise UserError("The loss was not finite even at the lowest rates. Run task=doctor.")
-    return results["lr"][: len(averages)], _centred(np.array(averages)).tolist()
+    return results["lr"][: len(averages)], _each_step(np.array(averages))
 
 
-def _centred(averages: np.ndarray) -> np.ndarray:
-    """Lightning's average lags by some fifty steps, which is four decades. This one does not."""
+def _each_step(averages: np.ndarray) -> np.ndarray:
+    """Undo Lightning's average, which lags by some fifty steps, or four decades of the rate."""
     sums = averages * (1 - BETA ** np.arange(2, len(averages) + 2))
-    losses = (sums - BETA * np.concatenate([[0], sums[:-1]])) / (1 - BETA)
-    window = np.hanning(len(averages) // 20 * 2 + 3)
-    return np.convolve(losses, window, "same") / np.convolve(np.ones_like(losses), window, "same")
+    return (sums - BETA * np.concatenate([[0], sums[:-1]])) / (1 - BETA)

@@ -24,12 +24,13 @@ from stoker.samples.columns import Choice
 from stoker.samples.labels import NO_LABEL
 from stoker.samples.left_out import NO_ROWS
 from stoker.samples.manifest import Manifest
-from stoker.samples.table import Columns, Reader, Record, Table
+from stoker.samples.table import Columns, Reader, Record, Table, class_names_in
 from stoker.samples.tree import CLASS_FILES
 from stoker.text import sample
 from stoker.text.collate import PadCollate
+from stoker.text.kept import KeptTexts
 from stoker.text.readers import read_new, read_texts
-from stoker.text.scan import Scan
+from stoker.text.scan import Scan, changed, digests_of
 from stoker.text.tokenizer import TextInputs, Tokenizer
 from stoker.text.tokens import TextFetcher, token_rows, tokenise
 
@@ -81,6 +82,7 @@ class TextData(TableData):
             source: tokenise(self.scans[source], self.tokenizer, self.store, threads)
             for source in self.manifest.parts
         }
+        self._texts = {source: KeptTexts(self.scans[source], self.store) for source in tokens}
         self.summary.cache_bytes = self.settle_cache(list(tokens.values()))
         self.summary.cache = self.cache
         self._truncated_share = tokens["train"].notes["truncated"] / len(in_training)
@@ -109,6 +111,8 @@ class TextData(TableData):
         self._use_tokenizer(trained.facts["tokenizer"])
         tokens = token_rows(scan.pieces, self.tokenizer, self.host.cores, {"truncated": 0})
         test = caching.build_in_memory(tokens, {}), rows, numbers
+        self._texts = {"test": KeptTexts(scan, self.store)}
+        self._input_rows = [] if labelled else _input_rows(scan)
         self._serve_tokens({"test": test} if len(rows) else {})
 
     def batches_of(self, items: Any, trained: Trained) -> Iterator[Batch]:
@@ -148,16 +152,30 @@ class TextData(TableData):
             manifest.left_out.extend(scan.left_out)
             manifest.doubts += scan.doubts
         self.report_faults(manifest.left_out)
-        has_names = not (self.trained or self.is_first_release)
-        stored = scans["train"].tables[0].class_names() if has_names else {}
+        has_names = not self.trained and self.seen.began_with > 1
+        stored = class_names_in(scans["train"].tables) if has_names else {}
         self.ignored |= {"-1"} if stored else set()  # It is Hugging Face's mark for no label.
         manifest.ignore(self.ignored)
         encoding, way_out = self.locations.sniffer.encoding, "pass data.class_file=null"
         self.read_labels(
             lambda labels: (
                 named_classes(labels, class_file, encoding, way_out) if class_file else stored
-            )
+            ),
+            are_named=bool(class_file or stored),
         )
+        if class_file:
+            self._refuse_other_numbering(class_file)
+
+    def _refuse_other_numbering(self, class_file: Path) -> None:
+        numbers = self.targets.tag_numbers or self.targets.numbers
+        places = {name: number for number, name in enumerate(self.targets.classes)}
+        for table in (table for scan in self.scans.values() for table in scan.tables):
+            for label, name in table.class_names:
+                if name in places and numbers.get(label, places[name]) != places[name]:
+                    raise UserError(
+                        f"{table.path} calls the label {label} {name!r}, and {class_file} gives "
+                        "that name to another. Correct the file, or pass data.class_file=null."
+                    )
 
     def choose_tokenizer(self, in_training: Callable[[int], Any]) -> None:
         def training_records(count: int) -> list[Record]:
@@ -193,12 +211,6 @@ class TextData(TableData):
             "columns": list(table.columns),
         }
 
-    def fingerprint(self) -> str:
-        return self.scans["train"].key
-
-    def version(self) -> str:
-        return caching.fingerprint([scan.version for scan in self.scans.values()])
-
     def sample_name(self, split: str, row: int) -> str:
         return self._record(split, row).shown()
 
@@ -209,23 +221,14 @@ class TextData(TableData):
     def declared_split(self, source: str) -> tuple[str, np.ndarray, TextFetcher]:
         rows, tokens = self.manifest.parts[source].rows(), self._tokens[source]
         rows = rows[np.argsort(tokens.shapes[rows, 0], kind="stable")]  # For the least padding.
-        known = self.scans[source].version, self.tokenizer.as_plain_values(), rows.tobytes()
+        known = self.scans[source].texts_digest, self.tokenizer.as_plain_values(), rows.tobytes()
         no_labels, lengths = np.zeros(len(rows), np.int64), tokens.shapes[rows, 0]
         has_types = self.tokenizer.has_types
         fetcher = TextFetcher(tokens, rows, no_labels, lengths, self.collate, has_types)
         return caching.fingerprint(*known), rows, fetcher
 
     def input_rows(self, split: str) -> Iterator[InputRow]:
-        tables, row = self.scans[split].tables, 0
-        for table in tables:
-            file = {"file": table.path.name} if tables[1:] else {}
-            with closing(Reader(table)) as reader:
-                for record in (own for own in reader.records if own.problem not in NO_ROWS):
-                    keys = file | table.keys_of(record)
-                    yield InputRow(
-                        record.shown(), None if record.problem else row, keys, record.problem or ""
-                    )
-                    row += not record.problem
+        return iter(self._input_rows)
 
     def count_tokens(self, batch: Any) -> None:
         """Note how much of a training batch is padding, and how many of its texts were cut."""
@@ -241,10 +244,11 @@ class TextData(TableData):
         return self._truncated_share
 
     def report(self) -> dict[str, Any]:
+        real, tokens = self.tally["real_tokens"], self.tally["tokens"]
         text = {
             "model": self.tokenizer.name,
             "max_length": self.tokenizer.max_length,
-            "real_token_share": self.tally["real_tokens"] / max(1, self.tally["tokens"]),
+            "real_token_share": real / tokens if tokens else None,  # A probe trains on no tokens.
             "truncated_share": self.truncated_share(),
         }
         return {"text": text}
@@ -267,7 +271,7 @@ class TextData(TableData):
         self.serve(plans, fetchers, self.batch_bytes(), is_cheap=True)
 
     def _record(self, split: str, row: int) -> Record:
-        return self.scans[self.selections[split].source].pieces.record(self.source_row(split, row))
+        return self._texts[self.selections[split].source].record(self.source_row(split, row))
 
     def _sample_folder(self) -> Path:
         with suppress(OSError):
@@ -280,6 +284,23 @@ class TextData(TableData):
         root, first = self.locations.root, self.scans["train"].tables[0]
         folder = root if root and root.is_dir() else first.path.parent
         return next(filter(Path.is_file, (folder / name for name in CLASS_FILES)), None)
+
+
+def _input_rows(scan: Scan) -> list[InputRow]:
+    """Every row of the tables to predict on, read before the model starts on them."""
+    rows, count = list[InputRow](), 0
+    for table in scan.tables:
+        file = {"file": table.path.name} if scan.tables[1:] else {}
+        with closing(Reader(table)) as reader:
+            records = [record for record in reader.records if record.problem not in NO_ROWS]
+        digests = digests_of([record for record in records if not record.problem])
+        if not np.array_equal(digests, scan.columns[1, count : count + len(digests)]):
+            raise changed(table)
+        for record in records:
+            place, keys = None if record.problem else count, file | table.keys_of(record)
+            rows.append(InputRow(record.shown(), place, keys, record.problem or ""))
+            count += not record.problem
+    return rows
 
 
 def _records_of(items: Any, trained: Trained) -> list[Record]:

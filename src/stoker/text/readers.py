@@ -12,6 +12,7 @@ from stoker.samples.sniff import read_input, read_splits
 from stoker.samples.splitter import split_named
 from stoker.samples.table import Columns, Table
 from stoker.samples.tree import is_table
+from stoker.text.class_files import class_files_in
 from stoker.text.scan import Scan, Store
 
 TABLES = Form(
@@ -41,7 +42,12 @@ def read_texts(locations: Locations, store: Store) -> dict[str, Scan]:
         split: Scan(_folder_tables(folders, place, split, held if split == "train" else ()), store)
         for split, place in in_folders.items()
     }
-    named = {split: path for split, path in locations.named.items() if split not in in_folders}
+    scans |= {
+        split: Scan(tables, store)
+        for split, tables in _class_files(locations).items()
+        if split not in scans
+    }
+    named = {split: path for split, path in locations.named.items() if split not in scans}
     sniffer = locations.sniffer
     if "train" in scans:
         sniffer = replace(sniffer, labels=scans["train"].label_names())
@@ -53,7 +59,7 @@ def read_texts(locations: Locations, store: Store) -> dict[str, Scan]:
     else:
         files = files_by_split(replace(locations, named=named), TABLES)
         files = {split: paths for split, paths in files.items() if split not in scans}
-    scans |= read_splits(files, sniffer, lambda tables, _: Scan(tables, store), in_folders)
+    scans |= read_splits(files, sniffer, lambda tables, _: Scan(tables, store), list(scans))
     first = scans["train"].tables[0]
     for table in (table for scan in scans.values() for table in scan.tables):
         if (table.columns.pair is None) != (first.columns.pair is None):
@@ -72,9 +78,26 @@ def read_new(locations: Locations, store: Store) -> Scan:
         folders = ClassFolders(locations, _is_text, "texts")
         place = folders.to_score(path, sniffer.labels) if sniffer.needs == "maybe" else [("", path)]
         return Scan(_folder_tables(folders, place, "test", ()), store)
+    if sniffer.needs == "maybe":
+        found = _class_files(replace(locations, named={}))
+        if tables := found.get("test") or (found.get("train") if len(found) == 1 else None):
+            return Scan(tables, store)
     files = files_to_score(path, TABLES, locations.tree)
     locations.tree.take(files)
     return read_input(files, sniffer, lambda tables, _: Scan(tables, store))
+
+
+def _class_files(locations: Locations) -> dict[str, list[Table]]:
+    """The splits that are folders with a file of plain lines for each class."""
+    root, places = locations.root, dict(locations.named)
+    if root and root.is_dir():
+        folders = locations.tree.subfolders(root)
+        inside = {split_named(path.name, exactly=True): path for path in folders}
+        places = (
+            {s: p for s, p in inside.items() if s} if "train" in inside else {"train": root}
+        ) | places
+    found = {split: class_files_in(place, locations) for split, place in places.items()}
+    return {split: tables for split, tables in found.items() if tables}
 
 
 def _has_class_folders(locations: Locations, folder: Path) -> bool:
@@ -110,6 +133,7 @@ def _folder_tables(
             Columns(0, None, 1 if name else None, None),
             folders.locations.sniffer.encoding,
             files=tuple(files),
+            label=name,
             usual_labels=(name,),
             every_row=folders.locations.sniffer.needs == "nothing",
         )

@@ -14,17 +14,18 @@ from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128
 
 from stoker.console import progress_bar
 from stoker.errors import UserError
-from stoker.loading.cache import Entry, change_times, entry_name, fingerprint
+from stoker.loading.cache import Entry, entry_name, fingerprint
+from stoker.loading.stamps import stamp
 from stoker.loading.worker import working_on
 from stoker.samples.left_out import LeftOut, Omission
-from stoker.samples.manifest import Samples, group_hashes
+from stoker.samples.manifest import Samples, fold_numbers, group_hashes
 from stoker.samples.table import Reader, Record, Table
 
-READER_VERSION = 3  # Raise this when a change to reading alters any record.
+READER_VERSION = 4  # Raise this when a change to reading alters any record.
 PIECE_RECORDS, PIECE_CHARACTERS = 512, 250_000
 MAX_CLASSES = 100_000
 MAX_LISTED = 100_000  # Of the rows that are left out. The rest are only counted.
@@ -41,6 +42,7 @@ class Piece(NamedTuple):
     skip: int  # The good records before it in its table.
     first_row: int  # In the split.
     rows: int
+    texts: int  # The digest of its texts, which shows if the file has changed since.
 
 
 class Scan:
@@ -48,27 +50,27 @@ class Scan:
 
     def __init__(self, tables: list[Table], store: Store) -> None:
         paths = [path for table in tables for path in table.paths()]
-        stamps = [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, paths)]
-        self.key = fingerprint([*map(str, paths)], stamps)
-        self.version = fingerprint(
-            READER_VERSION, PIECE_RECORDS, tables, stamps, change_times(paths)
-        )
-        self.file_bytes = sum(size for size, _ in stamps)
+        version = fingerprint(READER_VERSION, PIECE_RECORDS, tables, stamp(paths))
+        self.file_bytes = sum(map(os.path.getsize, paths))
         notes: dict[str, Any] = {}
         entry = store(
-            entry_name("labels", [(table.path, table.only) for table in tables], self.version),
+            entry_name("labels", [(table.path, table.only) for table in tables], version),
             lambda: _scan(tables, notes),
             self.file_bytes // 3,
             notes,
         )
         self.tables, notes = tables, entry.notes
-        # For each row: its label as a place in `counts`, its key, and maybe its group.
-        self.columns = entry.values.view(np.uint64).reshape(-1, 2 + self._has_groups()).T
+        # For each row: its label as a place in `counts`, its digest, and any group and fold.
+        self.columns = entry.values.view(np.uint64).reshape(-1, _width(tables)).T
         self.entry = entry
+        self.digest: str = notes["digest"]  # Of all those columns.
+        self.folds: list[int] = notes["folds"]  # Those that a column of folds numbers.
         self.counts: dict[str, int] = notes["counts"]  # Of each label.
         self.left_out = LeftOut(Counter(notes["left_out"]), [Omission(*o) for o in notes["listed"]])
         self.doubts: list[str] = notes["doubts"]
         self.pieces = Pieces(tables, [Piece(*piece) for piece in notes["pieces"]])
+
+        self.texts_digest = fingerprint([piece.texts for piece in self.pieces.pieces])
 
     def __len__(self) -> int:
         return self.columns.shape[1]
@@ -84,11 +86,14 @@ class Scan:
 
     def samples(self, limit: int | None = None) -> Samples:
         """Its part of the manifest, or with a `limit` the start of that."""
-        first, (codes, keys, *groups) = self.tables[0], self.columns[:, :limit]
+        first, (codes, keys, *others) = self.tables[0], self.columns[:, :limit]
         samples = Samples(self.where, codes.view(np.int64), self.label_names(), self._text, keys)
-        if groups and first.columns.group is not None:
-            samples.groups, samples.group_column = groups[0], first.column_key(first.columns.group)
-        samples.label_columns = first.label_columns()
+        if first.columns.group is not None:
+            samples.groups, samples.group_column = others[0], first.column_key(first.columns.group)
+        if first.columns.fold is not None:
+            samples.folds = others[-1].view(np.int64)
+            samples.fold_column = first.column_key(first.columns.fold)
+        samples.label_columns, samples.further = first.label_columns(), self.digest
         if first.files:
             samples.labels_from = "folders"
         elif first.dialect and first.dialect.delimiter == " ":
@@ -98,9 +103,6 @@ class Scan:
 
     def _text(self, row: int) -> str:
         return self.pieces.record(row).shown()
-
-    def _has_groups(self) -> bool:
-        return self.tables[0].columns.group is not None
 
 
 @dataclass
@@ -133,7 +135,7 @@ class Pieces:
                 rest, given = _good(Reader(table)), 0
             records = list(islice(rest, piece.skip - given, piece.skip - given + piece.rows))
             self._open[me] = rest, piece.table, piece.skip + piece.rows
-        if len(records) != piece.rows:
+        if len(records) != piece.rows or xxh3_64_intdigest(digests_of(records).data) != piece.texts:
             raise changed(table)
         return records
 
@@ -161,6 +163,17 @@ def changed(table: Table) -> UserError:
     return UserError(f"{table.path} changed while it was being read. Run the command again.")
 
 
+def digests_of(records: Sequence[Record]) -> np.ndarray:
+    """The digest of each record's text, or pair of texts."""
+    texts = map(str.encode, map(Record.shown, records))
+    return np.fromiter(map(xxh3_64_intdigest, texts), np.uint64, len(records))
+
+
+def _width(tables: list[Table]) -> int:
+    columns = tables[0].columns
+    return 2 + (columns.group is not None) + (columns.fold is not None)
+
+
 def _good(reader: Reader) -> Iterator[Record]:
     with closing(reader):
         yield from (record for record in reader.records if not record.problem)
@@ -169,19 +182,27 @@ def _good(reader: Reader) -> Iterator[Record]:
 def _scan(tables: list[Table], notes: dict[str, Any]) -> Iterator[np.ndarray]:
     codes: dict[str, int] = defaultdict(count().__next__)
     counts, left_out, row = Counter[str](), LeftOut(limit=MAX_LISTED), 0
+    digest, folds = xxh3_128(), set[int]()
     notes |= {"pieces": [], "doubts": []}
     with progress_bar("reading", None, unit=" rows", unit_scale=True) as bar:
         for number, table in enumerate(tables):
             skip = 0
             for position, records in _by_piece(table, left_out, notes["doubts"]):
-                notes["pieces"].append(Piece(number, position, skip, row, len(records)))
-                _, texts, pairs, labels, _, _, groups = zip(*records, strict=True)
-                shown = texts if pairs[0] is None else map(Record.shown, records)
-                keys = np.fromiter(map(xxh3_64_intdigest, map(str.encode, shown)), np.uint64)
+                keys = digests_of(records)
+                piece = Piece(
+                    number, position, skip, row, len(records), xxh3_64_intdigest(keys.data)
+                )
+                notes["pieces"].append(piece)
+                _, _, _, labels, _, _, groups, fold_cells = zip(*records, strict=True)
                 columns = [np.fromiter(map(codes.__getitem__, labels), np.uint64), keys]
                 if tables[0].columns.group is not None:
                     columns.append(group_hashes(groups, keys))
-                yield np.stack(columns, axis=1)
+                if tables[0].columns.fold is not None:
+                    numbers = fold_numbers(fold_cells)
+                    folds.update(numbers[numbers >= 0].tolist())
+                    columns.append(numbers.view(np.uint64))
+                digest.update((rows := np.stack(columns, axis=1)).data)
+                yield rows
                 skip, row = skip + len(records), row + len(records)
                 counts.update(labels)
                 bar.update(len(records))
@@ -192,6 +213,7 @@ def _scan(tables: list[Table], notes: dict[str, Any]) -> Iterator[np.ndarray]:
                         "pass data.targets=tags or values."
                     )
     notes |= {"counts": counts, "left_out": left_out.counts, "listed": left_out.listed}
+    notes |= {"digest": digest.hexdigest(), "folds": sorted(folds)}
 
 
 def _by_piece(

@@ -48,21 +48,30 @@ class Sample(NamedTuple):
 class Membership:
     """Which of a scan's records are one split's. It looks at a piece at a time."""
 
-    scan: Entry  # For each record: its label's place among the scan's, its key and maybe its group.
+    scan: Entry  # It has the `columns` of a `Scan`.
     ignored: tuple[int, ...] = ()
     splitter: Splitter | None = None  # Given where validation is a share of training's records.
     held: bool = False  # Whether this split is the share that is held out, or the rest.
     unit: int | None = None  # The column whose equal values stay on one side, if any has to.
 
+    own_folds: tuple[int, ...] | None = None  # Those of a table's fold column that validate.
+    barred: np.ndarray | None = None  # The digests of the texts that may not validate, in order.
+
     def of_piece(self, number: int, piece: Piece) -> np.ndarray:
         """Whether each of the piece's records is in this split."""
         columns, splitter = self.scan[number].T, self.splitter
         is_used = ~np.isin(columns[0], self.ignored) if self.ignored else np.ones(piece.rows, bool)
+        if self.barred is not None:
+            places = self.barred.searchsorted(columns[1])
+            is_used &= self.barred.take(places, mode="clip") != columns[1]
         if splitter is None:
             return is_used
-        if self.unit is not None:
-            return is_used & (splitter.held_by_hash(columns[self.unit]) == self.held)
-        held = splitter.held_in_piece(number, piece.first_row, piece.rows)
+        if self.own_folds is not None:
+            held = np.isin(columns[-1].view(np.int64), self.own_folds)
+        elif self.unit is not None:
+            held = splitter.held_by_hash(columns[self.unit])
+        else:
+            held = splitter.held_in_piece(number, piece.first_row, piece.rows)
         return is_used & (held == self.held)
 
 

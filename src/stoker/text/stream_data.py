@@ -12,7 +12,9 @@ from stoker.errors import UserError
 from stoker.loading.loader import Loader
 from stoker.loading.plan import Sequential, Shuffle
 from stoker.loading.settings import Positive
-from stoker.samples.manifest import Selection
+from stoker.samples.hold_out import nothing_left_to_validate
+from stoker.samples.left_out import Reason
+from stoker.samples.manifest import Samples, Selection
 from stoker.samples.table import Record
 from stoker.text.data import TextData
 from stoker.text.scan import Scan
@@ -44,7 +46,7 @@ class TextStreamData(TextData):
         if self.loaders:
             return
         self.read(CHECKED_ROWS)
-        self.set_validation_aside()
+        self.choose_hold_out()
         members = self._members()
         scan, starts = self.scans["train"], [p.first_row for p in self.scans["train"].pieces.pieces]
         trained = lru_cache(1)(lambda n: members["train"][1].of_piece(n, scan.pieces.pieces[n]))
@@ -60,6 +62,8 @@ class TextStreamData(TextData):
             for split, (source, own) in members.items()
         }
         self._sources = {split: source for split, (source, _) in members.items()}
+        if "val" in fetchers and self.seen.inherited is not None:
+            fetchers["val"] = self._without_inherited(fetchers["val"], self.seen.inherited)
         self.account_for({s: self._first_rows(self._sources[s], f) for s, f in fetchers.items()})
 
         request = self.request
@@ -90,6 +94,9 @@ class TextStreamData(TextData):
         stream = replace(self.streams[split], train=False, buffer=0, steps_per_epoch=None)
         return self._loader_without_processes(stream.in_order(), stream.fetcher)
 
+    def own_folds(self, train: Samples) -> list[int]:
+        return self.scans["train"].folds
+
     def source_row(self, split: str, row: int) -> int:
         return row
 
@@ -115,13 +122,27 @@ class TextStreamData(TextData):
             ignored = tuple(at for at, label in enumerate(scan.counts) if label in self.ignored)
             members[split] = split, Membership(scan.entry, ignored)
         if "val" not in members and self.splitter.share():
-            part = self.manifest.parts["train"]
-            assert part.keys is not None
-            has_repeats = not self.is_first_release and len(np.unique(part.keys)) < len(part.keys)
-            unit = 2 if self.is_grouped else 1 if has_repeats or self.splitter.folds else None
-            kept = replace(members["train"][1], splitter=self.splitter, unit=unit)
+            keys, hold_out = self.manifest.parts["train"].keys, self.hold_out
+            has_repeats = self.seen.began_with > 1 and len(np.unique(keys)) < len(keys)
+            unit = 2 if hold_out.is_grouped else 1 if has_repeats or self.splitter.folds else None
+            kept = replace(
+                members["train"][1],
+                splitter=hold_out.splitter,
+                unit=unit,
+                own_folds=hold_out.own_folds,
+            )
             members |= {"train": ("train", kept), "val": ("train", replace(kept, held=True))}
         return members
+
+    def _without_inherited(self, val: PieceFetcher, inherited: np.ndarray) -> PieceFetcher:
+        """Leave out of validation what the starting checkpoint was trained on."""
+        rest = replace(val, members=replace(val.members, barred=np.sort(inherited)))
+        if lost := int(val.counts.sum() - rest.counts.sum()):
+            if not rest.counts.any():
+                raise nothing_left_to_validate()
+            self.manifest.left_out.add(self.scans[self._sources["val"]].where, Reason.TRAINED_ON)
+            self.manifest.left_out.counts[Reason.TRAINED_ON.value] += lost - 1
+        return rest
 
     def _first_rows(self, source: str, fetcher: PieceFetcher) -> Selection:
         """Those of a split's records that the manifest holds."""

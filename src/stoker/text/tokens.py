@@ -13,6 +13,8 @@ from stoker.loading.batch import Batch
 from stoker.loading.cache import Entry, entry_name
 from stoker.loading.parallel import in_parallel
 from stoker.loading.stages import stage
+from stoker.samples.tags import TagTable
+from stoker.samples.values import ValueTable
 from stoker.text.collate import PadCollate
 from stoker.text.scan import Pieces, Scan, Store
 from stoker.text.tokenizer import Tokenizer
@@ -28,7 +30,7 @@ def tokenise(scan: Scan, tokenizer: Tokenizer, store: Store, threads: int) -> En
         scan.pieces.close()
 
     contents = tokenizer.definition.encode(), tokenizer.max_length, tokenizer.has_types
-    name = entry_name("tokens", scan.where, scan.version, *contents, tokenizers.__version__)
+    name = entry_name("tokens", scan.where, scan.texts_digest, *contents, tokenizers.__version__)
     expected = min(2 * scan.file_bytes, 4 * tokenizer.max_length * len(scan))
     return store(name, arrays, expected, notes)
 
@@ -64,7 +66,7 @@ class TextFetcher:
     lengths: np.ndarray
     collate: PadCollate
     has_types: bool
-    targets: np.ndarray | None = None  # Tags or values, of which a label is then a row.
+    targets: TagTable | ValueTable | None = None  # A label is then one of its rows.
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -2,20 +2,43 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
+from stoker.console import say
 from stoker.errors import UserError
 
 _TARGETS = ("label", "labels", "target")
+_NO_INPUTS = {*_TARGETS, "index", "own_label", "other_label", "other_share"}
 
 
 def outputs_of(network: nn.Module, batch: Any) -> torch.Tensor:
-    """Call the network on a batch. A text's tensors go by name."""
+    """Call the network on a batch. A text's tensors go by name, as do those beside an `image`."""
     inputs = inputs_of(batch)
-    return network(**inputs) if isinstance(inputs, Mapping) else network(inputs)
+    if isinstance(inputs, Mapping):
+        return network(**inputs)
+    entries = batch[0] if isinstance(batch, list | tuple) else batch
+    if not isinstance(entries, Mapping):
+        return network(inputs)
+    others = (name for name, own in entries.items() if torch.is_tensor(own) and own is not inputs)
+    names = tuple(name for name in others if name not in _NO_INPUTS)
+    taken = _taken_by(type(network).forward, names) if names else ()
+    return network(inputs, **{name: entries[name] for name in taken})
+
+
+@cache
+def _taken_by(forward: Callable[..., Any], names: tuple[str, ...]) -> list[str]:
+    named = list(inspect.signature(forward).parameters)[2:]
+    if unused := [name for name in names if name not in named]:
+        listed = ", ".join(f"`{name}`" for name in unused)
+        say(
+            "inputs",
+            f"the network is not given {listed}, which {forward.__qualname__} does not name",
+        )
+    return [name for name in names if name in named]
 
 
 def inputs_of(batch: Any) -> Any:

@@ -58,10 +58,12 @@ class Checkpoints(Checkpoint):
         """The metric that chooses the best, if these are the ones that are logged."""
         return self.metric or next(filter(_VALIDATION_LOSS.fullmatch, logged), None)
 
-    def why_no_best(self) -> str:
+    def why_no_best(self, logged: dict[str, float]) -> str:
         """Why the final weights are used, if they are."""
         if not self.enabled:
             return "checkpoints are off"
+        if (metric := self.monitored(logged)) in logged:
+            return f"{metric} does not exist for these samples"
         return "nothing was validated" if self.metric else "monitor.metric is not set"
 
     def make_room_for(self, callbacks: Iterable[Callback]) -> None:

@@ -15,6 +15,7 @@ from stoker.loading.batch import to_device
 from stoker.loading.data import Data
 from stoker.loading.dataset_data import DatasetData
 from stoker.loading.loader import Loader
+from stoker.loading.plan import Plan, Shuffle
 from stoker.loading.stages import stage
 from stoker.training.batches import inputs_of, targets_of
 
@@ -36,9 +37,20 @@ class DataModule(Data, LightningDataModule):
         """This rank's loader of a split. Lightning takes an empty list to mean that it has none."""
         if split not in self.loaders:
             return []
-        if self.trainer:
-            return self.share(split, self.trainer.global_rank, self.trainer.world_size)
-        return self.loaders[split]
+        if not self.trainer:
+            return self.loaders[split]
+        loader = self.share(split, self.trainer.global_rank, self.trainer.world_size)
+        limit = getattr(self.trainer, f"limit_{split}_batches")
+        is_cut = limit < (len(loader) if isinstance(limit, int) else 1)
+        if (
+            is_cut
+            and split != "train"
+            and isinstance(loader.plan, Plan)
+            and self.seen.began_with > 2
+        ):
+            # The first batches of a split may all be of one class.
+            loader.plan = self.plans[split] = replace(loader.plan, sampler=Shuffle(), lengths=None)
+        return loader
 
     def train_dataloader(self) -> Any:
         return self.dataloader("train")

@@ -1,5 +1,6 @@
 """Lightning's early stopping, made to hold across a resume."""
 
+import math
 from typing import Annotated, Any, Literal
 
 import torch
@@ -41,6 +42,18 @@ class EarlyStop(EarlyStopping):
                 "split, or pass callbacks=[]."
             )
         trainer.should_stop |= self.wait_count >= self.patience  # It had stopped before the resume.
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._has_score(trainer):
+            super().on_validation_end(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._has_score(trainer):
+            super().on_train_epoch_end(trainer, pl_module)
+
+    def _has_score(self, trainer: Trainer) -> bool:
+        """One that does not exist is no cause to stop. Lightning reports one that is not logged."""
+        return not math.isnan(trainer.callback_metrics.get(self.monitor, 0))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.wait_count >= self.patience:

@@ -39,7 +39,8 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        self._rows.append({**metrics, "step": step})
+        cells = {name: score if score == score else "" for name, score in metrics.items()}
+        self._rows.append({**cells, "step": step})
         self._write()
 
     @rank_zero_only

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, IterableDataset
 
 from stoker.errors import UserError
-from stoker.loading.batch import samples_in, tensor_bytes
+from stoker.loading.batch import batch_digest, samples_in, tensor_bytes
 from stoker.loading.data import Data, DataSummary
 from stoker.loading.dataset_data import classes_of, labels_of, sizes_in
 from stoker.loading.host import Host
@@ -23,6 +23,7 @@ from stoker.loading.plan import Sequential
 from stoker.loading.settings import LoaderRequest, Settings, Workload, resolve
 from stoker.loading.stages import stage
 from stoker.loading.worker import find_init_fn, seeded_globals
+from stoker.samples.digests import digest_of
 from stoker.samples.labels import NO_LABEL
 
 UNKNOWN: Any = None  # The size of a split that has no length, or that has not been set up.
@@ -107,6 +108,11 @@ class PlainData(Data):
 
     def model_facts(self) -> dict[str, Any]:
         return super().model_facts() | sizes_in(self._example, len(self.classes))
+
+    def version(self) -> str:
+        """A data module's contents show only in its counts and its first samples."""
+        counts = self.summary.counts["train"], self.summary.counts["val"], self.summary.class_counts
+        return digest_of(self.classes, counts, batch_digest(self._example))
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
         return self.datamodule.on_after_batch_transfer(batch, 0)

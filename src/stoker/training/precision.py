@@ -1,7 +1,7 @@
 """Where Lightning's and CUDA's number formats would change a result unasked."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,15 +14,29 @@ from stoker.loading.batch import Batch
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No autocast, and no TF32, to which cuDNN rounds the inputs of convolutions by default."""
-    allowed = device.type == "cuda" and torch.backends.cudnn.allow_tf32
-    try:
-        if allowed:
-            torch.backends.cudnn.allow_tf32 = False
+    with without_tf32() if device.type == "cuda" else nullcontext():  # noqa: SIM117
         with torch.autocast(device.type, enabled=False):
             yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """torch has an old flag and new ones, and raises on reading the old if they disagree."""
+    cudnn: Any = torch.backends.cudnn
+    before, was_allowed = {op: op.fp32_precision for op in (cudnn.conv, cudnn.rnn)}, False
+    with suppress(RuntimeError):
+        was_allowed = cudnn.allow_tf32
+    try:
+        if was_allowed:
+            cudnn.allow_tf32 = False
+        for op in before:
+            op.fp32_precision = "ieee"
+        yield
     finally:
-        if allowed:
-            torch.backends.cudnn.allow_tf32 = True
+        if was_allowed:
+            cudnn.allow_tf32 = True
+        for op, precision in before.items():
+            op.fp32_precision = precision
 
 
 def keep_batch_seeds(plugin: Precision) -> None:

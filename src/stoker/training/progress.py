@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from stoker.console import progress_bar, say
+from stoker.console import figure, progress_bar, say
 
 
 def logged_since(before: dict[str, Any], trainer: Trainer) -> dict[str, float]:
@@ -113,7 +113,7 @@ class EpochLog(Callback):
         self._marked |= trainer.progress_bar_metrics.keys()
         pace = (time.monotonic() - self._started) / max(1, self._batches)
         left = pace * ((_total_batches(trainer) or 0) - trainer.fit_loop.total_batch_idx - 1)
-        line = "  ".join(f"{name} {value:.4f}" for name, value in self.main(metrics).items())
+        line = "  ".join(f"{name} {figure(value)}" for name, value in self.main(metrics).items())
         line += f"  ({tqdm.format_interval(left)} left)" if left >= 1 else ""
         say(f"epoch {trainer.current_epoch + 1}", line)
         return metrics

@@ -13,6 +13,7 @@ from stoker.reports.outcomes import MAX_COLUMNS
 from stoker.training.batches import class_numbers, targets_of
 from stoker.training.class_counts import kind_learnt_by
 from stoker.training.gathering import from_every_rank
+from stoker.training.values import with_all_digits
 
 SHOWN = 12
 Columns = dict[str, Any]  # By the names of the fields of `Outcomes`.
@@ -60,7 +61,7 @@ class Recorder(Callback):
             return
         rows = batch["index"] if isinstance(batch, Batch) else torch.tensor(next(self._steps).rows)
         try:
-            columns = _columns(kind_learnt_by(pl_module), outputs.float(), targets_of(batch))
+            columns = _columns(kind_learnt_by(pl_module), outputs, targets_of(batch))
             self._batches.append({"rows": rows.clone(), **columns})
         except (
             UserError,
@@ -88,7 +89,9 @@ class Recorder(Callback):
 
 def _columns(kind: str | None, outputs: torch.Tensor, targets: torch.Tensor) -> Columns:
     if kind == "values":
-        return {"scores": outputs, "truth": targets.float().reshape(outputs.shape).clone()}
+        truth = with_all_digits(targets).reshape(outputs.shape).clone()
+        return {"scores": with_all_digits(outputs), "truth": truth}
+    outputs = outputs.float()
     if kind == "tags":
         return {"scores": outputs.sigmoid(), "truth": targets.bool()}
     labels = class_numbers(targets).clone()

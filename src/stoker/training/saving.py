@@ -11,8 +11,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from stoker.console import as_command
 from stoker.errors import UserError, some_of
 from stoker.paths import reason, write_whole
+from stoker.secrets import cleaned
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
@@ -24,7 +25,8 @@ class WholeCheckpointIO(TorchCheckpointIO):
     ) -> None:
         # `save_hyperparameters` also keeps networks and partials, which the config can make again.
         for key in checkpoint.keys() & _HYPERPARAMETERS:
-            checkpoint[key] = {k: v for k, v in dict(checkpoint[key]).items() if _is_plain(v)}
+            plain = {k: v for k, v in dict(checkpoint[key]).items() if _is_plain(v)}
+            checkpoint[key] = cleaned(plain)
         save_checkpoint(checkpoint, Path(path))
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
             raise UserError(

@@ -1,5 +1,7 @@
 """The scores of a split, for classes, tags or values. Each sample counts once on any ranks."""
 
+import math
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -7,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
-from torchmetrics.functional import pearson_corrcoef, spearman_corrcoef
+from torchmetrics.functional import spearman_corrcoef
 from torchmetrics.functional.classification import binary_precision_recall_curve
 
 from stoker.errors import UserError
 from stoker.training.class_scores import ClassScores, summarise
 from stoker.training.gathering import from_every_rank, gather_state
+from stoker.training.values import with_all_digits
 
 Metrics = Mapping[str, Metric | None] | None
+# These compare samples with each other. Where all are alike, torchmetrics may still give a number.
+_COMPARES = re.compile("AUROC|Kappa|Corr|R2|ExplainedVariance")
 
 
 class Scores(nn.Module):
@@ -31,13 +36,16 @@ class Scores(nn.Module):
             if not isinstance(metric, Metric):
                 raise UserError(f"module.metrics.{name}._target_ must make a torchmetrics.Metric.")
             metric.dist_sync_fn, self.metrics[name] = gather_state, metric
+            if "AUROC" in type(metric).__name__ and getattr(metric, "average", None) == "macro":
+                metric.average = None  # It would count a class that the split lacks as 0.
         self.headline = ("loss", *self.headline, *self.metrics)
         self.counts: dict[str, Tensor] = {}  # For each class or tag, from the latest split.
         self._batches: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._varies = torch.ones(1, dtype=torch.bool)  # For each output, whether its truth does.
 
     def predictions(self, outputs: Tensor) -> Tensor:
         """Probabilities, or the values themselves. This is what the metrics are given."""
-        return outputs.float()
+        return with_all_digits(outputs)
 
     def update(self, outputs: Tensor, targets: Tensor, loss: Tensor) -> None:
         """`outputs` are logits, or values in their own units. `loss` is the batch's mean."""
@@ -46,7 +54,7 @@ class Scores(nn.Module):
         self._update_metrics(predictions, targets)
 
     def finish(self, split: str) -> dict[str, float]:
-        """The scores by name. The next `update` starts a new split."""
+        """The scores by name, NaN if they do not exist. The next `update` starts a new split."""
         with warnings.catch_warnings(action="ignore"):  # Of a class or a spread that is lacking.
             scores = self._own_scores(split)
             scores |= {name: self._value_of(metric) for name, metric in self.metrics.items()}
@@ -56,6 +64,12 @@ class Scores(nn.Module):
         raise NotImplementedError
 
     def _update_metrics(self, predictions: Tensor, targets: Tensor) -> None:
+        if self.metrics and targets.is_floating_point():  # They get the samples with no gap.
+            is_whole = ~targets.isnan().any(dim=1)
+            predictions, targets = predictions[is_whole], targets[is_whole]
+        if not self.metrics or not len(targets):
+            return
+        targets = targets.int() if targets.dtype == torch.bool else targets
         if predictions.shape[1] == 1:
             predictions, targets = predictions[:, 0], targets[:, 0]
         for metric in self.metrics.values():
@@ -63,12 +77,12 @@ class Scores(nn.Module):
             metric.update(predictions[:, 1] if is_binary else predictions, targets)
 
     def _value_of(self, metric: Metric) -> float:
-        """A number for each class or tag is averaged over those that the split has."""
-        value, support = metric.compute().cpu(), self.counts.get("support")
+        """A number for each output is averaged over those for which it exists."""
+        exists = self.counts["support"] > 0 if self.counts else torch.ones_like(self._varies)
+        exists = self._varies if _COMPARES.search(type(metric).__name__) else exists
+        value = metric.compute().cpu() if exists.any() else torch.tensor(math.nan)
         metric.reset()
-        if support is not None and value.shape == support.shape:
-            value = value[support > 0]
-        return value.double().mean().item()
+        return (value[exists] if value.shape == exists.shape else value).double().nanmean().item()
 
     def _whole_split(self) -> tuple[Tensor, Tensor, float]:
         own = [torch.cat(part).cpu() for part in zip(*self._batches, strict=True)]
@@ -95,6 +109,8 @@ class _Classes(Scores):
     def _own_scores(self, split: str) -> dict[str, float]:
         self.counts = self.by_class.compute()
         self.by_class.reset()
+        support = self.counts["support"]
+        self._varies = (support > 0) & (support < support.sum())
         return summarise(self.counts, self.class_counts)
 
 
@@ -117,7 +133,7 @@ class _Tags(Scores):
         return outputs.float().sigmoid()
 
     def update(self, outputs: Tensor, targets: Tensor, loss: Tensor) -> None:
-        super().update(outputs, targets.to(torch.int32), loss)
+        super().update(outputs, targets.to(torch.int32).bool(), loss)
 
     def _own_scores(self, split: str) -> dict[str, float]:
         scores, truth, loss = self._whole_split()
@@ -126,6 +142,7 @@ class _Tags(Scores):
             self.thresholds = curves[:, 1].clone()
         chosen = scores >= self.thresholds
         support, predicted, correct = truth.sum(0), chosen.sum(0), (chosen * truth).sum(0)
+        self._varies = (support > 0) & (support < len(truth))
         self.counts = {"support": support, "predicted": predicted, "correct": correct}
         self.counts |= {"average_precision": curves[:, 0].clone(), "threshold": self.thresholds}
         return {
@@ -142,6 +159,7 @@ class _Values(Scores):
     def _own_scores(self, split: str) -> dict[str, float]:
         values, truth, loss = self._whole_split()
         each = value_scores(values, truth)
+        self._varies = torch.tensor([_varies(own[~own.isnan()]) for own in truth.T])
         return {"loss": loss} | {name: own.nanmean().item() for name, own in each.items()}
 
 
@@ -153,25 +171,36 @@ def make_scores(kind: str, outputs: int, class_counts: list[int], metrics: Metri
 
 
 def value_scores(values: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    """Each column's errors, in its own units, and its correlations."""
+    """Each column's errors, in its own units, and its correlations. Gaps have no part in them."""
     values, truth = values.double(), truth.double()
-    with warnings.catch_warnings(action="ignore"):  # A column with no spread has no correlation.
-        columns = list(zip(values.T, truth.T, strict=True))
-        pearson = torch.stack([pearson_corrcoef(*column) for column in columns])
-        spearman = torch.stack([spearman_corrcoef(*column) for column in columns])
+    pearson, spearman = torch.tensor([*map(_correlations, values.T, truth.T)]).T
     return {
-        "mae": (values - truth).abs().mean(0),
-        "rmse": (values - truth).square().mean(0).sqrt(),
+        "mae": (values - truth).abs().nanmean(0),
+        "rmse": (values - truth).square().nanmean(0).sqrt(),
         "pearson": pearson,
         "spearman": spearman,
     }
+
+
+def _correlations(values: Tensor, truth: Tensor) -> tuple[float, float]:
+    values, truth = values[~truth.isnan()], truth[~truth.isnan()]
+    if not _varies(values) or not _varies(truth):
+        return math.nan, math.nan
+    pearson = torch.corrcoef(torch.stack([values, truth]))[0, 1]
+    return pearson.item(), spearman_corrcoef(values, truth).item()
+
+
+def _varies(values: Tensor) -> bool:
+    return bool((values != values[:1]).any())
 
 
 def _precision_and_threshold(scores: Tensor, truth: Tensor) -> tuple[float, float]:
     """One tag's average precision, and the threshold that gives it the best F1."""
     if not truth.any():
         return torch.nan, 0.5
-    precision, recall, cuts = binary_precision_recall_curve(scores, truth, validate_args=False)
+    precision, recall, cuts = binary_precision_recall_curve(
+        scores, truth.int(), validate_args=False
+    )
     best = int((precision * recall / (precision + recall)).nan_to_num()[:-1].argmax())
     # Halfway to the next lower score, no sample of the split lies on the threshold itself.
     threshold = (cuts[best] + (cuts[best - 1] if best else 0)) / 2

@@ -7,7 +7,7 @@ import re
 import signal
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -146,6 +146,18 @@ def _ranks(options: dict[str, Any], ranks: int) -> dict[str, Any]:
 def _tracer(run_dir: Path) -> PyTorchProfiler:
     """It writes a trace of a few steps, with the loader's threads in it where torch can."""
     return PyTorchProfiler(run_dir, "profile", **trace_all_threads())
+
+
+def limit_note(trainer: Trainer, data: Any, split: str) -> str:
+    """What to say of a split's scores, if a limit on its batches has left samples unscored."""
+    scored = sum(getattr(trainer, f"num_{split}_batches"))
+    with suppress(TypeError):  # A loader may have no length.
+        if 0 < scored < (whole := sum(map(len, data.dataloaders(split)))):
+            return (
+                f"These scores are of only {scored:,} of the {whole:,} {split} batches "
+                f"(trainer.limit_{split}_batches), so they do not measure the model."
+            )
+    return ""
 
 
 def planned_epochs(trainer: Trainer, batches: int) -> int:

@@ -66,10 +66,18 @@ def timm_network(
     """`model=timm`. Any other key under `model` goes to `timm.create_model`."""
     import timm
 
-    if timm_config(name).get("fixed_input_size"):  # Such as a ViT, which timm then adapts.
+    config = timm_config(name)
+    if config.get("fixed_input_size"):  # Such as a ViT, which timm then adapts.
         options["img_size"] = image_size
     with downloading(name, pretrained):
-        return timm.create_model(name, pretrained=pretrained, num_classes=num_classes, **options)
+        network = timm.create_model(name, pretrained=pretrained, num_classes=num_classes, **options)
+    if config.get("fixed_input_size") and image_size != (side := config["input_size"][-1]):
+        try:  # Some take `img_size`, and make no use of it.
+            with torch.no_grad():
+                network.eval()(torch.zeros(1, 3, image_size, image_size))
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(f"model.name={name} needs data.image_size={side}.") from error
+    return network.train()
 
 
 def torchvision_network(

@@ -32,7 +32,8 @@ class TransformerNetwork(nn.Module):
                 AutoModelForSequenceClassification, tokenizer.name, num_classes, definition
             )
         self.definition = self.model.config.to_json_string(use_diff=False)
-        self.model.config.pad_token_id = tokenizer.pad_id  # A decoder finds a text's end by it.
+        for config in (self.model.config, self.model.config.get_text_config()):
+            config.pad_token_id = tokenizer.pad_id  # A decoder finds a text's end by it.
         if not train_embeddings:
             with suppress(NotImplementedError):  # A model of characters has no such table.
                 self.model.get_input_embeddings().requires_grad_(False)

@@ -62,3 +62,12 @@ def test_other_datasets_give_the_groups_and_the_splits(load, tmp_path):
     data = load(tmp_path / "a.h5", "data=hdf5", "data.group_column=owner", "data.split_column=part")
     first, second = data.splits["val"].rows.tolist()
     assert data.splits["test"].rows.tolist() == [8, 9] and first // 2 == second // 2
+
+
+def test_a_filter_that_h5py_lacks_is_named(load, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        unknown = {"chunks": True, "compression": 300, "allow_unknown_filter": True}
+        file.create_dataset("images", PIXELS.shape, np.uint8, **unknown)
+        file["labels"] = np.arange(10) % 2
+    with pytest.raises(UserError, match=r"filter 300.*pip install hdf5plugin"):
+        load(tmp_path / "a.h5", "data=hdf5")

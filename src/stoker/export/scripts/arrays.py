@@ -19,7 +19,12 @@ def batch(samples: list[Any]) -> dict[str, np.ndarray]:
     values = np.stack(samples)
     if "mean" not in SETTINGS:
         return {"input": values.astype(SETTINGS["dtype"])}
-    images = values[..., None] if values.ndim == 3 else values  # Bytes that are shaped as images.
+    ends = SETTINGS["pixel_range"]
+    if values.dtype.kind not in "iu" or (values.dtype == np.uint8) == bool(ends):
+        raise ValueError(f"The images are {values.dtype}. Give them the dtype that training's had.")
+    if ends:
+        values = np.rint(((values - ends[0]) * (255 / (ends[1] - ends[0]))).clip(0, 255))
+    images = values[..., None] if values.ndim == 3 else values
     images = images if images.shape[3] in (1, 3) else images.transpose(0, 2, 3, 1)
     normalised = (images / 255 - SETTINGS["mean"]) / SETTINGS["std"]
     return {"image": np.ascontiguousarray(normalised.transpose(0, 3, 1, 2), np.float32)}

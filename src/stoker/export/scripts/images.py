@@ -1,4 +1,7 @@
-"""From image files to what the network takes, as in training. It needs NumPy and Pillow."""
+"""From image files to what the network takes, as in training.
+
+It needs NumPy and Pillow, and for colours of 16 bits OpenCV.
+"""
 
 import io
 import json
@@ -28,7 +31,7 @@ def stored(file: Any) -> Image.Image:
     """The upright image, reduced and compressed as training's cache held it."""
     with Image.open(file) as opened:
         opened.draft(None, reduced(opened.size))  # A large JPEG is decoded at a fraction.
-        image = as_rgb(ImageOps.exif_transpose(opened))
+        image = as_rgb(ImageOps.exif_transpose(with_scaled_colours(opened)))
     image = image.resize(reduced(image.size), Image.Resampling.BILINEAR)
     if SETTINGS["store_format"] == "jpeg":
         image.save(compressed := io.BytesIO(), "JPEG", quality=90, subsampling="4:2:0")
@@ -42,15 +45,39 @@ def reduced(size: tuple[int, int]) -> tuple[int, int]:
     return round(size[0] * scale), round(size[1] * scale)
 
 
+def scaled(values: np.ndarray, white: int) -> np.ndarray:
+    """Deep values as bytes. They span `pixel_range`, or else 0 to `white`."""
+    low, high = SETTINGS["pixel_range"] or (0, white)
+    exact = values.astype(np.result_type(values.dtype, np.float32))
+    return np.rint(((exact - low) * (255 / (high - low))).clip(0, 255)).astype(np.uint8)
+
+
+def with_scaled_colours(image: Any) -> Any:
+    """Pillow keeps only the upper half of a 16-bit colour."""
+    if not SETTINGS["pixel_range"] or image.mode not in ("RGB", "RGBA"):
+        return image
+    if image.format not in ("PNG", "TIFF", "PPM"):
+        return image
+    import cv2
+
+    image.fp.seek(0)
+    values: Any = cv2.imdecode(np.frombuffer(image.fp.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None or values.dtype != np.uint16:
+        return image
+    bands = np.dstack([scaled(values[..., 2::-1], 65535), (values[..., 3:] >> 8).astype(np.uint8)])
+    result = Image.fromarray(bands)
+    result.info = {key: value for key, value in image.info.items() if key == "exif"}
+    return result
+
+
 def as_rgb(image: Any) -> Image.Image:
-    """As a viewer would show it: deep grey scaled down, and anything transparent on white."""
+    """Deep grey is scaled down, and anything transparent is shown on white."""
     if image.mode.startswith(("I", "F")):
-        grey = np.asarray(image, np.float32) * (255 / (1 if image.mode == "F" else 65535))
-        image = Image.fromarray(np.rint(grey).astype(np.uint8))
+        image = Image.fromarray(scaled(np.asarray(image), 1 if image.mode == "F" else 65535))
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         profile, srgb = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
         image = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB")
-    if image.has_transparency_data:
+    if image.has_transparency_data and (SETTINGS["has_alpha"] or image.mode not in ("RGBA", "LA")):
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 

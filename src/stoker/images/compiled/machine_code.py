@@ -19,6 +19,7 @@ from llvmlite import binding
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from stoker.console import log, say
+from stoker.errors import UserError
 from stoker.paths import write_whole
 from stoker.project import NAME
 
@@ -73,6 +74,11 @@ def _machine() -> Any:
 def _compile() -> bytes:
     import numba
 
+    if numba.config.DISABLE_JIT:
+        raise UserError(
+            "The image code has to be compiled once for this CPU, and NUMBA_DISABLE_JIT forbids "
+            "that. Run once without that variable; later runs do not need numba."
+        )
     from stoker.images.compiled.kernel import SIGNATURE, make_batch
 
     say("compile", "the image code for this CPU, once")

@@ -1,0 +1,57 @@
+"""Tell cheaply whether files are still those that a cache entry was made from."""
+
+import os
+from array import array
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from operator import attrgetter
+
+from xxhash import xxh3_128
+
+from stoker.loading.cache import fingerprint
+
+SAMPLED_FILES, SAMPLED_FOLDERS = 64, 1024
+SAMPLED_BYTES = 16 << 20  # Of all the sampled files together.
+_BLOCKS = 16  # A file that is too large for its share of those bytes is read in so many places.
+_SEPARATOR = os.fsencode(os.sep)
+_last_change = attrgetter("st_ino" if os.name == "nt" else "st_ctime_ns")
+
+
+def stamp(paths: Iterable[str | bytes | os.PathLike[str]]) -> str:
+    """A hash of the files' paths, sizes and times, and of a sample of their contents.
+
+    Unpacking an archive restores a file's time of modification. Its time of last change gives that
+    away on Linux and macOS. Windows keeps none, so there its number or its contents have to.
+    """
+    names = [path if isinstance(path, bytes) else os.fsencode(path) for path in paths]
+    facts = array("q")
+    for name in names:
+        try:
+            stat = os.stat(name)
+            facts.fromlist([stat.st_size, stat.st_mtime_ns, _last_change(stat) % 2**63])
+        except OSError:  # Reading the file will give the reason.
+            facts.append(-1)
+    return fingerprint(b"\0".join(names), facts.tobytes(), sampled_contents(names))
+
+
+def sampled_contents(names: Sequence[bytes]) -> str:
+    """A hash of some files from all over the list, and of one from each folder.
+
+    When two folders swap their names, no time of any file in them changes.
+    """
+    by_folder = {name.rpartition(_SEPARATOR)[0]: name for name in names}
+    chosen = [*_spread(names, SAMPLED_FILES), *_spread([*by_folder.values()], SAMPLED_FOLDERS)]
+    sampled, digest = dict.fromkeys(chosen), xxh3_128()
+    for name in sampled:
+        with suppress(OSError), open(name, "rb", buffering=0) as file:
+            size, share = os.fstat(file.fileno()).st_size, SAMPLED_BYTES // len(sampled)
+            blocks = 1 if size <= share else _BLOCKS
+            length = min(size, share) // blocks
+            for block in range(blocks):
+                file.seek((size - length) * block // (_BLOCKS - 1))
+                digest.update(file.read(length))
+    return digest.hexdigest()
+
+
+def _spread(names: Sequence[bytes], count: int) -> Sequence[bytes]:
+    return names[:: len(names) // count + 1]
