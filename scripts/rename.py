@@ -27,7 +27,7 @@ FOLDERS = ("src", "conf", "tests", "docs", "notebooks", "benchmarks", "scripts",
 FILES = ("train.py", "pyproject.toml", "constraints.txt", ".gitignore")
 TEXT = {".py", ".yaml", ".yml", ".md", ".ipynb", ".toml", ".txt", ".sbatch", ""}
 TEMPLATE_ONLY = """README.zh-CN.md docs/rename.md docs/run.png docs/report.png scripts/rename.py
-    tests/template"""
+    CHANGELOG.md tests/template"""
 
 
 class Part(NamedTuple):
@@ -57,7 +57,7 @@ PARTS = {
         conf/model/huggingface.yaml conf/experiment/cifar94.yaml conf/experiment/photos.yaml
         conf/experiment/longtail.yaml tests/images docs/images.md benchmarks/[!st]*.py
         conf/callbacks/progressive_resizing.yaml @/training/progressive.py benchmarks/scaling.py
-        benchmarks/tables.py benchmarks/tuning.py notebooks/first_look.ipynb
+        benchmarks/start.py benchmarks/tables.py benchmarks/tuning.py notebooks/first_look.ipynb
         notebooks/sampling_and_padding.ipynb""",
         "albumentations pillow-heif simplejpeg timm torchvision",
         "cifar image_folder image_list longtail",
