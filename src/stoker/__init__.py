@@ -8,7 +8,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from stoker.errors import UserError
-from stoker.moved import forward_old_imports
 
 if TYPE_CHECKING:
     from stoker.api import datamodule, load, run
@@ -60,7 +59,6 @@ __all__ = [
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 # The loader's workers are the parallelism, and the tokenizers' own pool does not survive a fork.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-forward_old_imports()
 
 
 def __getattr__(name: str) -> Any:

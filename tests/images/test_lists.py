@@ -58,7 +58,7 @@ def test_a_byte_order_mark_gives_the_encoding(read, text, encoding):
 
 
 def test_a_legacy_encoding_is_asked_for_and_never_guessed(read):
-    with pytest.raises(UserError, match=r"line 3, is not utf-8.*data\.encoding=gbk"):
+    with pytest.raises(UserError, match=r"line 3, is not utf-8.*data\.encoding=gb18030"):
         read(CSV, encoding="gbk")
     assert labels_by_file(read(CSV, "data.encoding=gbk", encoding="gbk")) == EXPECTED
 

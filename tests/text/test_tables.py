@@ -95,7 +95,7 @@ def test_a_byte_order_mark_gives_the_encoding(read, encoding):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "word"), [("gbk", "很好看的电影"), ("cp1252", "déjà vu, très éé")]
+    ("encoding", "word"), [("gb18030", "很好看的电影"), ("cp1252", "déjà vu, très éé")]
 )
 def test_a_legacy_encoding_is_asked_for(read, encoding, word):
     rows = [*reviews(3000), (word, "pos")]  # Beyond the rows that the format is found from.
@@ -103,7 +103,7 @@ def test_a_legacy_encoding_is_asked_for(read, encoding, word):
         read(as_csv(rows), saved_as=encoding)
     assert read(as_csv(rows), saved_as=encoding, encoding=encoding) == rows
     rows = [(word * 3, "pos"), *reviews(9)]
-    assert read(as_csv(rows), encoding=encoding) == rows  # A split that is UTF-8 after all.
+    assert read(as_csv(rows), saved_as="utf-8-sig", encoding=encoding) == rows
 
 
 @pytest.mark.parametrize("line", ["{1} {0}\n", "__label__{1} {0}\n", "{0}\t{1}\n", "{1}\t{0}\n"])

@@ -62,7 +62,7 @@ def _check_node(key: str, node: Any) -> None:
     if not isinstance(node, dict):
         return
     if "_target_" in node:
-        name = current_name(str(node["_target_"]))
+        name = str(node["_target_"])
         target, package = locate(key, name), name.partition(".")[0]
         # Other people's annotations may not be meant strictly, and a task gets the whole config.
         if package in ("stoker", PACKAGE) and key != "task":
@@ -96,4 +96,5 @@ def locate(key: str, target: str) -> Callable[..., Any]:
     try:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"{key}._target_={target} cannot be imported: {error}.") from error
+        fix = f" It is now {today}." if (today := current_name(target)) != target else ""
+        raise UserError(f"{key}._target_={target} cannot be imported: {error}.{fix}") from error

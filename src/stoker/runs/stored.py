@@ -21,7 +21,6 @@ from stoker.config.upgrade import NAMES_CODE, upgraded
 from stoker.errors import UserError
 from stoker.images.device import ModelInputs
 from stoker.loading.data import Trained
-from stoker.moved import current_name
 from stoker.paths import data_path
 from stoker.private import COMPILED_PREFIX
 from stoker.runs.folder import checkpoint_in, finished_jobs
@@ -202,7 +201,7 @@ class StoredRun:
             )
         if key not in NAMES_CODE or not isinstance(node, str) or _HARMLESS.fullmatch(node):
             return node
-        if node not in map(current_name, self.allowed | self._in_conf):
+        if node not in self.allowed | self._in_conf:
             raise NotAllowed(
                 f"{self.path} asks to call {node!r}, which no config file of this project names. "
                 f"If that is code that you know and trust, pass allow_targets=[{node}]."

@@ -1,12 +1,11 @@
-"""Read a text file line by line, gzipped or not, in whatever encoding its editor chose."""
+"""Read a text file line by line, gzipped or not."""
 
 import codecs
 import gzip
-import json
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,9 +13,14 @@ from stoker.errors import UserError
 
 MAX_RECORD = 1_000_000  # Characters.
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
+_BYTE_ORDER_MARKS = {  # UTF-32's come first, as one of them starts with one of UTF-16's.
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+    (codecs.BOM_UTF8,): "utf-8",
+}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _ADVICE = (
-    "Save it as UTF-8, or name its encoding, such as data.encoding=gbk (Chinese), "
+    "Save it as UTF-8, or name its encoding, such as data.encoding=gb18030 (Chinese), "
     "data.encoding=cp1252 (Western) or data.encoding=utf-16-le."
 )
 
@@ -61,11 +65,11 @@ class Lines:
 
 @contextmanager
 def open_lines(path: Path, encoding: str | None = None) -> Iterator[Lines]:
-    """`encoding` is for files that do not show their own. A legacy one is never guessed."""
+    """Decode with the encoding of the byte-order mark, or else `encoding`, or else UTF-8."""
     try:
         opener: Any = gzip.open if first_bytes(path, 2) == b"\x1f\x8b" else open
         with opener(path, "rb") as file:
-            encoding = _encoding(path, file.read(1 << 14), encoding)
+            encoding = _encoding(path, file.read(512), encoding or "utf-8")
         with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
             yield Lines(path, file, encoding)
     except UnicodeError as error:
@@ -89,24 +93,17 @@ def first_bytes(path: Path, count: int) -> bytes:
         raise _unreadable(path, error) from error
 
 
-def _encoding(path: Path, head: bytes, given: str | None) -> str:
+def _encoding(path: Path, head: bytes, given: str) -> str:
     if head.startswith(_ARCHIVES) or head[257:263] in (b"ustar\0", b"ustar "):
         raise UserError(
             f"{path} is an archive or an old workbook. Unpack it, or save it as CSV or .xlsx."
         )
     try:
-        "".encode(given or "utf-8")
+        "".encode(given)
     except LookupError as error:
         raise UserError(f"data.encoding={given} is not a known encoding. {_ADVICE}") from error
-    if (shown := json.detect_encoding(head)) != "utf-8":  # By its byte-order mark, or its zeros.
-        return shown.removesuffix("-sig")
-    # One split may be in UTF-8 beside another that is not, and UTF-8 never arises by chance.
-    if given and b"\0" not in head and len(head) - len(head.decode("ascii", "ignore")) >= 16:
-        with suppress(UnicodeDecodeError):
-            codecs.getincrementaldecoder("utf-8")().decode(head)
-            return "utf-8"
-    is_gbk = given and codecs.lookup(given).name in ("gbk", "gb2312")
-    return "gb18030" if is_gbk else given or "utf-8"  # It holds all of GBK, and what Windows adds.
+    marked = (name for marks, name in _BYTE_ORDER_MARKS.items() if head.startswith(marks))
+    return next(marked, given)
 
 
 def _unreadable(path: Path, error: Exception) -> UserError:

@@ -18,7 +18,6 @@ from stoker.reports.submission import Answers, Submission
 from stoker.runs import parts
 from stoker.runs.predictor import (
     Outputs,
-    Predictions,
     Predictor,
     joined,
     main_output,
@@ -29,7 +28,6 @@ from stoker.runs.unseen import has_dataloader, own_data, read_input
 from stoker.training.devices import device_count
 from stoker.training.trainer import quiet_lightning
 
-__all__ = ["Predictions", "Predictor", "predict"]
 _TAKEN = ("input", "line", "id", "file", "skipped", "output")  # Names of other columns.
 
 

@@ -1,12 +1,13 @@
-"""A user's network, subclass and callback, written from the manual of the first release."""
+"""A user's network, subclass and callback, with the upgrade steps of the changelog applied."""
 
 import signal
 from pathlib import Path
 
 from lightning.pytorch import Callback
-from stoker.models.batches import targets_of
-from stoker.models.classifier import Classifier
 from torch import nn
+
+from stoker import targets_of
+from stoker_project.module import Classifier
 
 
 class Net(nn.Sequential):
