@@ -2,6 +2,7 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 
 from stoker.project import PACKAGE
 
@@ -27,9 +28,14 @@ LAYERS = [
 
 
 def imports_in(path):
-    nodes = ast.walk(ast.parse(path.read_bytes()))
-    imports = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
-    return [getattr(node, "module", None) or node.names[0].name for node in imports]
+    """The modules that a file imports, and the names in them, some of which are modules too."""
+    found = []
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            found += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            found += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return found
 
 
 def test_imports_point_down_the_layers():
@@ -63,6 +69,21 @@ def test_private_names_of_other_libraries_stand_in_one_file():
     for path in ENGINE.rglob("*.py"):
         source = re.sub(allowed, "", path.read_text("utf-8"))
         assert path.name == "private.py" or not re.findall(r"[\w)\]]\._[a-zA-Z]\w*", source), path
+
+
+def test_patches_of_other_libraries_stand_in_one_file():
+    patches = r"method-assign|__setattr__|sys\.modules\[[^]]*\] =|\bvars\(\w+\)\.update"
+    patches += r"|(?<!cfg\.)\btrainer\.\w+ = "
+    for path in ENGINE.rglob("*.py"):
+        found = set(re.findall(patches, path.read_text("utf-8"))) - {"trainer.should_stop = "}
+        assert path.name == "private.py" or not found, path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = [path for path in ENGINE.rglob("*.py") if path.stem != "__init__"]
+    names = {".".join(p.relative_to(ENGINE.parent).with_suffix("").parts): p for p in paths}
+    graph = {name: names.keys() & imports_in(path) for name, path in names.items()}
+    assert len([*TopologicalSorter(graph).static_order()]) == len(paths)
 
 
 def test_every_public_class_and_function_of_the_engine_has_a_docstring():

@@ -1,16 +1,50 @@
-"""Every use of another library's private names. Look here first when an upgrade breaks something.
+"""Every patch of another library, and every use of its private names.
+
+Look here first when an upgrade breaks something. Lightning is pinned to the minor release that
+these are tested on.
 
 Worker processes import this file, so it imports nothing until it is asked to.
 """
 
 import atexit
 import multiprocessing
-from contextlib import suppress
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 COMPILED_PREFIX = "_orig_mod."  # `torch.compile(network)` puts this into the names of its weights.
 EXTRA_STATE = "_extra_state"  # How the key of a module's `get_extra_state` ends.
 COMPILER = "torch._dynamo"  # torch imports it with the first optimiser, which takes a second.
+
+
+_pillow_lock = threading.Lock()
+
+
+@contextmanager
+def without_pillows_limit() -> Iterator[None]:
+    """Lift Pillow's limit on an image's pixels. It is the whole process's, so it is put back."""
+    from PIL import Image
+
+    with _pillow_lock:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
+
+
+@contextmanager
+def imported_as(name: str, module: Any) -> Iterator[None]:
+    """Make `import name` give this object, in place of any module of the user's of that name."""
+    replaced, sys.modules[name] = sys.modules.get(name), module
+    try:
+        yield
+    finally:
+        del sys.modules[name]
+        if replaced:
+            sys.modules[name] = replaced
 
 
 def run_exit_handlers() -> None:
@@ -26,6 +60,13 @@ def is_importing_main_in_child() -> bool:
 def workers_of(iterator: Any) -> list[multiprocessing.Process]:
     """The processes of a DataLoader's iterator."""
     return getattr(iterator, "_workers", [])
+
+
+def set_worker_dataset(dataset: Any) -> None:
+    """In a DataLoader's worker, make `get_worker_info().dataset` this one."""
+    from torch.utils.data import get_worker_info
+
+    object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
 def shut_down_workers(iterator: Any) -> None:
@@ -61,8 +102,66 @@ def allow_gradient_clipping(optimizer: Any) -> None:
     optimizer._step_supports_amp_scaling = False
 
 
+def callbacks_of(trainer: Any) -> list[Any]:
+    """The Trainer's own list, so that changing it changes which callbacks run."""
+    return trainer.callbacks
+
+
+def attach_datamodule(trainer: Any, datamodule: Any) -> None:
+    """Tell each of the other, as `fit` and its like do when they start."""
+    datamodule.trainer, trainer.datamodule = trainer, datamodule
+
+
+def attach_for_predicting(trainer: Any, module: Any) -> None:
+    """Make a module see its Trainer as it would within `predict`, which is never called."""
+    trainer.strategy.connect(module)
+    module.trainer, trainer.predicting = trainer, True
+
+
+def replace_hooks(datamodule: Any, **hooks: Callable[..., Any]) -> None:
+    """Replace methods of this one data module. Its class stays as it is."""
+    vars(datamodule).update(hooks)
+
+
+def keep_attributes_when_converting(precision_plugin: Any, batch_type: type) -> None:
+    """For `bf16-true` and its like, Lightning rebuilds each dict without its attributes."""
+    convert = precision_plugin.convert_input
+
+    def convert_input(batch: Any) -> Any:
+        converted = convert(batch)
+        if isinstance(batch, batch_type) and converted is not batch:
+            vars(converted).update(vars(batch))
+        return converted
+
+    precision_plugin.convert_input = convert_input
+
+
+def watch_fetching(trainer: Any, before: Callable[[], None], after: Callable[[], None]) -> None:
+    """Call these around each wait for a training batch, of which only the profiler is told."""
+
+    def also(profile: Callable[[str], None], notify: Callable[[], None]) -> Callable[[str], None]:
+        def both(action: str) -> None:
+            profile(action)
+            if action.endswith("train_dataloader_next"):
+                notify()
+
+        return both
+
+    profiler = trainer.profiler
+    profiler.start, profiler.stop = also(profiler.start, before), also(profiler.stop, after)
+
+
+def is_between_epochs(fit_loop: Any) -> bool:
+    """Whether every epoch that the Trainer has started has been trained to its end."""
+    epochs = fit_loop.epoch_progress.current
+    return epochs.processed == epochs.started
+
+
 def start_epoch_afresh(fit_loop: Any) -> None:
     """Make a Trainer that resumes between two epochs act as one that never stopped."""
+    # If max_steps is set, Lightning takes the end of an epoch for its middle.
+    epochs = fit_loop.epoch_progress
+    epochs.current.completed = epochs.total.completed = epochs.current.processed
     for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
         loop._restarting = loop._resuming_from_checkpoint = False
         loop.reset_restart_stage()
@@ -89,6 +188,11 @@ def stored_logger_step(checkpoint: dict[str, Any]) -> int:
 def expect_unused_parameters(strategy: Any) -> None:
     """Tell DDP that a backward pass may reach only some of the weights."""
     getattr(strategy, "_ddp_kwargs", {}).setdefault("find_unused_parameters", True)
+
+
+def skip_next_buffer_broadcast(ddp_model: Any) -> None:
+    """Keep DDP from sharing the buffers at its next forward pass, which a rank may never make."""
+    ddp_model.require_forward_param_sync = False
 
 
 def lists_folder_by_folder(filesystem: Any) -> bool:

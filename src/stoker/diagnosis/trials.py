@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 
 from stoker.loading.batch import tensor_bytes
+from stoker.private import replace_hooks
 from stoker.training.trainer import one_device_trainer
 
 
@@ -99,10 +100,9 @@ class TrialRunner:
         no_validation = {"limit_val_batches": 0, "val_check_interval": None}
         trainer = one_device_trainer(self.options | one_epoch | no_validation, callbacks)
         fed = copy.copy(self.data.datamodule)  # It keeps the hooks that move and prepare a batch.
-        vars(fed).update(loaders={}, train_dataloader=lambda: _Feed(batches, steps))
-        vars(fed).update(
-            dict.fromkeys(("setup", "teardown", "on_exception"), lambda *_, **__: None)
-        )
+        fed.loaders = {}
+        idle = dict.fromkeys(("setup", "teardown", "on_exception"), lambda *_, **__: None)
+        replace_hooks(fed, train_dataloader=lambda: _Feed(batches, steps), **idle)
         with suppress(_OutOfBatches):
             trainer.fit(self.module, datamodule=fed)
 

@@ -2,7 +2,6 @@
 
 import io
 import runpy
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from stoker.errors import UserError
+from stoker.private import imported_as
 
 NEAR_TIE = 0.05  # A label may differ if its lead, or its distance from a threshold, is below this.
 MAX_PIXEL_GAP = 4.0  # The mean difference of an image, in levels of 255.
@@ -21,12 +21,8 @@ def scripts_in(folder: Path) -> tuple[Any, Any]:
     preprocess: Any = SimpleNamespace(**runpy.run_path(str(folder / "preprocess.py")))
     if not (folder / "predict.py").exists():
         return preprocess, None
-    users, sys.modules["preprocess"] = sys.modules.pop("preprocess", None), preprocess
-    try:
+    with imported_as("preprocess", preprocess):
         return preprocess, SimpleNamespace(**runpy.run_path(str(folder / "predict.py")))
-    finally:
-        del sys.modules["preprocess"]
-        sys.modules.update({"preprocess": users} if users else {})
 
 
 def as_files(samples: list[Any], kind: str) -> list[Any]:

@@ -38,7 +38,7 @@ class Reader:
         labels = str(locations.sniffer.label_column or self.labels)
         splits: dict[str, Listing] = {}
         for split, paths in files.items():
-            handle = Handle(only_store(paths, split), _open)
+            handle = Handle(only_store(paths, split), _OpenFile)
             found = self._datasets(handle)
             # One file may hold every split: `train/images`, or `train_images`.
             own = (
@@ -55,7 +55,7 @@ class Reader:
 
     def _datasets(self, handle: Handle) -> dict[str, str]:
         """The name of the images of each split, which is empty if the name does not say."""
-        if self.images in handle.get():
+        if self.images in handle.get().file:
             return {"": self.images}
         fitting = (name for name in _names(handle) if self.images in name)
         return {
@@ -70,7 +70,7 @@ class Reader:
     def _listing(
         self, handle: Handle, key: str | None, labels_name: str, kind: str = "classes"
     ) -> Listing:
-        file, names = handle.get(), _names(handle)
+        file, names = handle.get().file, _names(handle)
         if key is None:
             raise _missing(handle, "images", self.images)
         images, label_key = file[key], key.replace(self.images, labels_name)
@@ -143,20 +143,22 @@ class Dataset(Source):
         return np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
 
 
-def _open(path: Path) -> Any:
-    h5py = library("h5py", "hdf5")
-    with suppress(ImportError):
-        import_module("hdf5plugin")  # It registers Blosc, Zstandard, LZ4 and other filters.
-    try:
-        file = h5py.File(path, "r", locking=False, rdcc_nbytes=CHUNK_CACHE_BYTES)
-    except OSError as error:
-        raise UserError(f"{path} cannot be opened as HDF5: {error}. Copy it again.") from error
-    file.dataset = cache(file.__getitem__)  # A dataset forgets its chunks when it is let go.
-    return file
+class _OpenFile:
+    """An HDF5 file that keeps its datasets open, as one forgets its chunks when it is let go."""
+
+    def __init__(self, path: Path) -> None:
+        h5py = library("h5py", "hdf5")
+        with suppress(ImportError):
+            import_module("hdf5plugin")  # It registers Blosc, Zstandard, LZ4 and other filters.
+        try:
+            self.file = h5py.File(path, "r", locking=False, rdcc_nbytes=CHUNK_CACHE_BYTES)
+        except OSError as error:
+            raise UserError(f"{path} cannot be opened as HDF5: {error}. Copy it again.") from error
+        self.dataset, self.close = cache(self.file.__getitem__), self.file.close
 
 
 def _check_filters(handle: Handle, key: str) -> None:
-    settings = handle.get()[key].id.get_create_plist()
+    settings = handle.get().file[key].id.get_create_plist()
     for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
         if not library("h5py", "hdf5").h5z.filter_avail(code):
             raise UserError(
@@ -168,7 +170,7 @@ def _check_filters(handle: Handle, key: str) -> None:
 
 def _names(handle: Handle) -> list[str]:
     names: list[str] = []
-    handle.get().visititems(
+    handle.get().file.visititems(
         lambda name, item: names.append(name) if hasattr(item, "shape") else None
     )
     return names

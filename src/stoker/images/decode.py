@@ -3,7 +3,6 @@
 import io
 import os
 import struct
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -17,6 +16,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from stoker.images.depth import Levels, Range, to_bytes
 from stoker.images.resize import antialiased
 from stoker.loading.stages import stage
+from stoker.private import without_pillows_limit
 
 # Pillow knows more, among them EPS, which it would hand to Ghostscript to run.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO", "TGA")
@@ -29,7 +29,6 @@ SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", "
 SUFFIXES |= _HEIC | _UNSUPPORTED
 
 _TOO_LARGE_FOR_PILLOW = (Image.DecompressionBombError, Image.DecompressionBombWarning)
-_limit_lock = threading.Lock()
 _READ_AT_ONCE = 1 << 24  # A larger file may be refused from its header alone.
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -111,7 +110,8 @@ def look_at(file: BinaryIO, max_megapixels: float, look: Callable[[Image.Image],
         formats += _heic_format(required=b"avif" not in start)
     with suppress(*_TOO_LARGE_FOR_PILLOW), Image.open(file, formats=formats) as image:
         return look(_within_limit(image, max_megapixels))
-    with _without_pillows_limit(), Image.open(file, formats=formats) as image:
+    # The image is above Pillow's own limit, so `max_megapixels` alone decides.
+    with without_pillows_limit(), Image.open(file, formats=formats) as image:
         return look(_within_limit(image, max_megapixels))
 
 
@@ -144,18 +144,6 @@ def deep_values(image: Image.Image) -> np.ndarray | None:
     if not np.isfinite(values).all():
         raise Unreadable("some of its values are NaN or infinite; fill them in")
     return values
-
-
-@contextmanager
-def _without_pillows_limit() -> Iterator[None]:
-    """data.max_megapixels decides instead. The limit is the whole process's, so it is lifted only
-    for an image that is above it, and then put back."""
-    with _limit_lock:
-        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-        try:
-            yield
-        finally:
-            Image.MAX_IMAGE_PIXELS = limit
 
 
 @contextmanager

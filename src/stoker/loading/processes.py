@@ -15,7 +15,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset
 
 from stoker.errors import UserError
 from stoker.loading import worker
@@ -23,7 +23,7 @@ from stoker.loading.main_guard import UNGUARDED_STATUS, exit_if_unguarded, ungua
 from stoker.loading.pickling import pickle_for_workers
 from stoker.loading.plan import Step
 from stoker.loading.settings import Settings
-from stoker.private import shut_down_workers, workers_of
+from stoker.private import set_worker_dataset, shut_down_workers, workers_of
 
 
 class ProcessEngine:
@@ -188,9 +188,9 @@ class _Batches(Dataset):
             atexit.register(os._exit, 0)
         self.status_buffer = self.status_buffers[number]
         # A worker_init_fn expects get_worker_info().dataset to be the user's own Dataset.
-        own = [getattr(fetcher, "dataset", self) for fetcher in self.fetchers.values()]
-        for dataset in {id(dataset): dataset for dataset in own}.values():
-            object.__setattr__(get_worker_info(), "dataset", dataset)
+        datasets = [getattr(fetcher, "dataset", self) for fetcher in self.fetchers.values()]
+        for dataset in {id(dataset): dataset for dataset in datasets}.values():
+            set_worker_dataset(dataset)
             worker.find_init_fn(self.init_fn)(number)
 
     def __getitem__(self, job: tuple[str, Step]) -> Any:

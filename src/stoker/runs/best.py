@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from stoker.console import figure, log
 from stoker.errors import UserError, some_of
-from stoker.private import EXTRA_STATE
+from stoker.private import EXTRA_STATE, callbacks_of
 from stoker.runs.stored import StoredRun
 from stoker.training.checkpoints import Checkpoints
 from stoker.training.recorder import Recorder
@@ -32,7 +32,7 @@ def recall_best(
     """
     best = _best_or_last(last)
     restore = LambdaCallback(on_validation_start=lambda *_: best.restore(module))
-    scorer.callbacks = [restore, recorder]  # type: ignore[attr-defined]
+    callbacks_of(scorer)[:] = [restore, recorder]
     noted = best.checkpoint["callbacks"].get(saver.state_key, {})
     if noted and noted["best_epoch"] is None:  # Nothing has been validated yet.
         if best is not last:

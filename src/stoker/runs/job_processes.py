@@ -15,7 +15,6 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +23,11 @@ from tqdm import tqdm
 
 from stoker.loading.host import detect_host
 from stoker.loading.settings import PROCESS_RAM
-from stoker.private import COMPILER, run_exit_handlers
+from stoker.private import run_exit_handlers
 from stoker.runs.children import PARENT, end_child, end_with_parent, start_child, supervise
-from stoker.runs.run import import_libraries
+from stoker.runs.roles import import_for_jobs, run_role
 
 MOST_WAITING = 4
-# What every job would import later on. The user's own code is not among it, as it may crash.
-_LATER_IMPORTS = ("stoker.runs.training", "stoker.tasks.bench", COMPILER)
 
 
 class JobProcesses:
@@ -76,21 +73,6 @@ class JobProcesses:
         yield child
 
 
-def import_for_jobs() -> None:
-    """Import all that a job would, whatever its config."""
-    import_libraries(*_LATER_IMPORTS)
-
-
-def wait_for_job(mark: Path) -> list[str]:
-    """In a child: do the imports, say so, and return the arguments when they come."""
-    try:
-        import_for_jobs()
-        mark.mkdir()
-        return json.loads(sys.stdin.buffer.read())
-    except (KeyboardInterrupt, OSError, ValueError):  # The sweep has ended.
-        sys.exit(130)
-
-
 class _Fork(psutil.Process):
     """A forked process, with as much of a `Popen` as `supervise` needs."""
 
@@ -120,6 +102,6 @@ def _as_new_process(words: list[str]) -> None:
     os.environ[PARENT] = str(os.getppid())
     end_with_parent()
     try:
-        sys.exit(import_module("stoker.job").run_role(*words))
+        sys.exit(run_role(*words))
     finally:
         run_exit_handlers()

@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-import re
-from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +17,6 @@ from lightning.pytorch import (
     Trainer,
     seed_everything,
 )
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
@@ -39,6 +36,7 @@ from stoker.training.class_counts import kind_learnt_by
 from stoker.training.devices import device_type, first_device
 from stoker.training.finetune import Full
 from stoker.training.optimizers import TorchOptim
+from stoker.training.pairs import takes_pairs
 from stoker.training.plain_data import PlainData
 from stoker.training.trainer import one_device_trainer
 from stoker.training.tta import add_mirrored_view
@@ -197,7 +195,7 @@ def make_module(
             if any(True for _ in part.parameters()):
                 part.compile()  # In place, so the weights keep their names.
     if data:
-        feed(module, data)
+        data.gives_pairs = takes_pairs(module)
     return module
 
 
@@ -207,18 +205,6 @@ def build_module(cfg: DictConfig, offered: dict[str, Any]) -> LightningModule:
     if not isinstance(module, LightningModule):
         raise UserError("module._target_ must make a lightning.pytorch.LightningModule.")
     return module
-
-
-def feed(module: LightningModule, data: Any) -> None:
-    """The engine's batches are dicts. A module that says `x, y = batch` is given pairs instead."""
-    source = ""
-    for own in type(module).__mro__[: type(module).__mro__.index(LightningModule)]:
-        with suppress(OSError, TypeError):  # It was typed at a prompt.
-            source += inspect.getsource(own)
-    unpacks = re.search(r"^\s*\(?\w+, *\w+\)? *= *\w*batch\s*(#.*)?$", source, re.MULTILINE)
-    reads_keys = re.search(r"batch\[[\"']", source)
-    converts = is_overridden("on_after_batch_transfer", module)
-    data.gives_pairs = bool(unpacks) and not reads_keys and not converts
 
 
 def make_finetune(cfg: DictConfig) -> Full:

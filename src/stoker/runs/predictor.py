@@ -14,11 +14,13 @@ from omegaconf import DictConfig
 from stoker.console import log, progress_bar
 from stoker.errors import UserError
 from stoker.loading.batch import Batch
+from stoker.private import attach_datamodule, attach_for_predicting
 from stoker.runs import parts
 from stoker.runs.stored import NotAllowed, StoredRun
 from stoker.runs.unseen import data_for_input
 from stoker.training.batches import call_step, outputs_of
 from stoker.training.devices import first_device
+from stoker.training.pairs import takes_pairs
 from stoker.training.precision import full_precision
 from stoker.training.trainer import one_device_trainer, quiet_lightning
 
@@ -107,8 +109,8 @@ class Predictor:
         return self._default_step(batch)
 
     def _attach(self, data: Any) -> Any:
-        parts.feed(self.module, data)
-        data.datamodule.trainer, self.trainer.datamodule = self.trainer, data.datamodule  # type: ignore[attr-defined]
+        data.gives_pairs = takes_pairs(self.module)
+        attach_datamodule(self.trainer, data.datamodule)
         return data
 
     def _in_order(self, items: Any) -> Outputs:
@@ -187,8 +189,7 @@ def predicting_trainer(stored: StoredRun, cfg: DictConfig) -> Trainer:
         log.warning(f"Predicting with the network alone, without its module. {error}")
     with quiet_lightning():
         trainer = one_device_trainer(parts.trainer_options(cfg) | {"precision": "32-true"})
-    trainer.strategy.connect(module)
-    module.trainer, trainer.predicting = trainer, True
+    attach_for_predicting(trainer, module)
     return trainer
 
 

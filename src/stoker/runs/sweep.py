@@ -4,10 +4,9 @@ import hashlib
 import json
 import math
 import random
-import time
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -30,7 +29,6 @@ from stoker.runs.sweep_state import ANSWER, has_same_data, has_same_start, start
 from stoker.secrets import cleaned
 
 FORMAT_VERSION = 2
-WARM_UP_SECONDS = 60
 _OUTDATED = "outdated"
 # Keys that the first release lacked, and the value at which each changes nothing.
 _ADDED: dict[str, Any] = dict.fromkeys(("tta", "loss", "like")) | {"metrics": {}, "scores": "best"}
@@ -189,18 +187,6 @@ class Sweep:
     def _all(self) -> dict[Path, dict[str, Any]]:
         jobs = {path.parent: read_json(path) for path in sorted(self.folder.glob("*/job.json"))}
         return {folder: job for folder, job in jobs.items() if "key" in job}
-
-
-def warm_up(cfg: DictConfig) -> None:
-    """Read a first epoch's data, so that the OS holds it. The job itself reports any mistake."""
-    from stoker.runs.parts import make_datamodule
-
-    log.disabled = True
-    with suppress(Exception), closing(make_datamodule(cfg)) as data:
-        limit, deadline = cfg.trainer.limit_train_batches, time.monotonic() + WARM_UP_SECONDS
-        for done, _ in enumerate(data.training_batches(0), 1):
-            if (isinstance(limit, int) and done >= limit) or time.monotonic() > deadline:
-                break
 
 
 def _result(folder: Path, job: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from stoker.errors import UserError
 from stoker.loading.balance import Deferred
 from stoker.loading.stages import traced
 from stoker.loading.worker import seeded_globals
-from stoker.private import expect_unused_parameters, stored_logger_step
+from stoker.private import callbacks_of, expect_unused_parameters, stored_logger_step
 from stoker.project import PACKAGE
 from stoker.reports.advice import verdict
 from stoker.reports.curves import plot_curves
@@ -165,7 +165,7 @@ class TrainingRun:
         data.datamodule.trainer = trainer  # From here on, its loaders are this rank's.
         self._requirements = self._resume_requirements()
         if data.is_plain:
-            trainer.callbacks.insert(0, data.meter)  # type: ignore[attr-defined]
+            callbacks_of(trainer).insert(0, data.meter)
             if trainer.world_size > 1:
                 say(
                     "ranks", "Lightning fills up uneven shares, so a score may count a sample twice"

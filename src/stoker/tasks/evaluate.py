@@ -21,6 +21,7 @@ from stoker.runs.resume import has_changed
 from stoker.runs.stored import StoredRun, named_checkpoint
 from stoker.runs.unseen import has_dataloader, own_data, read_input
 from stoker.samples.splitter import is_among
+from stoker.training.pairs import takes_pairs
 from stoker.training.recorder import Recorder
 from stoker.training.trainer import limit_note, make_trainer, quiet_lightning
 
@@ -43,7 +44,7 @@ def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     with setting_up_together():
         data, split = _data(cfg, stored, trainer)
     with closing(data):
-        parts.feed(module, data)
+        data.gives_pairs = takes_pairs(module)
         count = data.summary.counts[split]
         samples = "the samples" if count is None else f"{count:,} samples"
         say("data", f"{data.summary.name}: {samples} of its {split} split")

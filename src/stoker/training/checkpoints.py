@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
 
 from stoker.errors import UserError, did_you_mean
-from stoker.private import end_restart, start_epoch_afresh
+from stoker.private import end_restart, is_between_epochs, start_epoch_afresh
 from stoker.training.progress import EpochLog, logged_since
 from stoker.training.stopping import LossWatch, Stopped, StopSignals
 
@@ -88,12 +88,8 @@ class Checkpoints(Checkpoint):
         self.signals.listen()
         self._saved_at = time.monotonic()
         self._shared_on = trainer.strategy.root_device if trainer.world_size > 1 else None
-        loop = trainer.fit_loop
-        epochs: Any = loop.epoch_progress
-        if epochs.current.processed == epochs.current.started:
-            # If max_steps is set, Lightning takes the end of an epoch for its middle.
-            epochs.current.completed = epochs.total.completed = epochs.current.processed
-            start_epoch_afresh(loop)
+        if is_between_epochs(trainer.fit_loop):
+            start_epoch_afresh(trainer.fit_loop)
             self._repeat_plateau_step(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -23,6 +23,7 @@ from stoker.loading.plan import Sequential
 from stoker.loading.settings import LoaderRequest, Settings, Workload, resolve
 from stoker.loading.stages import stage
 from stoker.loading.worker import find_init_fn, seeded_globals
+from stoker.private import attach_datamodule, replace_hooks, watch_fetching
 from stoker.samples.digests import digest_of
 from stoker.samples.labels import NO_LABEL
 
@@ -175,10 +176,7 @@ class _Meter(Callback):
         self._asked_at: float | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Lightning tells only its profiler when it asks for a batch.
-        profiler = trainer.profiler  # type: ignore[attr-defined]
-        profiler.start = partial(self._tell, profiler.start, self._ask)
-        profiler.stop = partial(self._tell, profiler.stop, self._receive)
+        watch_fetching(trainer, before=self._ask, after=self._receive)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._ask()  # Workers start before the first batch is asked for.
@@ -187,11 +185,6 @@ class _Meter(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int
     ) -> None:
         self.samples += samples_in(batch)
-
-    def _tell(self, profiler: Callable[[str], None], note: Callable[[], None], action: str) -> None:
-        profiler(action)
-        if action.endswith("train_dataloader_next"):
-            note()
 
     def _ask(self) -> None:
         self._asked_at = self._asked_at or time.perf_counter()
@@ -271,7 +264,7 @@ def _class_counts(dataset: Any, num_classes: int) -> list[int]:
 
 def _set_up_early(datamodule: Any, trainer: Trainer, stage: str, seed: int) -> None:
     """Call `prepare_data` and `setup` as the Trainer would, and keep it from doing so again."""
-    datamodule.trainer, trainer.datamodule = trainer, datamodule  # type: ignore[attr-defined]
+    attach_datamodule(trainer, datamodule)
     if trainer.world_size > 1:
         trainer.strategy.setup_environment()  # A DistributedSampler needs the process group.
     if (trainer.local_rank if datamodule.prepare_data_per_node else trainer.global_rank) == 0:
@@ -279,8 +272,8 @@ def _set_up_early(datamodule: Any, trainer: Trainer, stage: str, seed: int) -> N
             datamodule.prepare_data()
     trainer.strategy.barrier()
     done: list[str] = []
-    datamodule.prepare_data = _do_nothing
-    datamodule.setup = partial(_set_up_seeded, datamodule, seed, done)
+    setup = partial(_set_up_seeded, datamodule, seed, done)
+    replace_hooks(datamodule, prepare_data=_do_nothing, setup=setup)
     datamodule.setup(stage)
     done.append(stage)
 

@@ -5,10 +5,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import Precision
 
 from stoker.errors import UserError
-from stoker.loading.batch import Batch
 
 
 @contextmanager
@@ -37,19 +35,6 @@ def without_tf32() -> Iterator[None]:
             cudnn.allow_tf32 = True
         for op, precision in before.items():
             op.fp32_precision = precision
-
-
-def keep_batch_seeds(plugin: Precision) -> None:
-    """For `bf16-true` and its like, Lightning rebuilds each dict, without a `Batch`'s seed."""
-    convert = plugin.convert_input
-
-    def convert_input(data: Any) -> Any:
-        converted = convert(data)
-        if isinstance(data, Batch) and converted is not data:
-            vars(converted).update(vars(data))
-        return converted
-
-    plugin.convert_input = convert_input  # type: ignore[method-assign]
 
 
 def refuse_half_precision(precision: str, what: str) -> None:

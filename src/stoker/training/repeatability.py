@@ -9,6 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
+from stoker.private import skip_next_buffer_broadcast
 from stoker.seeds import Purpose, seed_for
 
 
@@ -49,7 +50,7 @@ def share_buffers(trainer: Trainer, module: LightningModule) -> None:
     if isinstance(wrapped, DistributedDataParallel):
         for buffer in module.buffers():
             dist.broadcast(buffer, src=0)
-        wrapped.require_forward_param_sync = False
+        skip_next_buffer_broadcast(wrapped)
 
 
 class FrozenWeights(Callback):

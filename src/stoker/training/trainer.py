@@ -19,7 +19,8 @@ from lightning.pytorch.profilers import PyTorchProfiler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from stoker.errors import UserError
-from stoker.private import compile_error, trace_all_threads
+from stoker.loading.batch import Batch
+from stoker.private import compile_error, keep_attributes_when_converting, trace_all_threads
 from stoker.training.batch_norm import SyncBatchNorm
 from stoker.training.devices import (
     auto_precision,
@@ -29,7 +30,6 @@ from stoker.training.devices import (
     refuse_if_absent,
     refuse_if_unusable,
 )
-from stoker.training.precision import keep_batch_seeds
 from stoker.training.progress import RunBar
 from stoker.training.saving import WholeCheckpointIO
 
@@ -97,7 +97,7 @@ def make_trainer(
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"The trainer.* settings are not valid: {error}") from error
     refuse_if_unusable(trainer.strategy.root_device)
-    keep_batch_seeds(trainer.precision_plugin)
+    keep_attributes_when_converting(trainer.precision_plugin, Batch)  # Its seed is one.
     return trainer
 
 

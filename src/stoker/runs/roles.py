@@ -1,0 +1,58 @@
+"""What a child process can be asked to do, whether it was started anew or forked."""
+
+import json
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from stoker.config.plain import from_plain
+from stoker.console import log
+from stoker.private import COMPILER
+from stoker.runs.run import exit_status, import_libraries, run_job, run_rank
+from stoker.runs.sweep_state import describe_data
+from stoker.secrets import kept_from_libraries
+
+WARM_UP_SECONDS = 60
+# What every job would import later on. The user's own code is not among it, as it may crash.
+_LATER_IMPORTS = ("stoker.runs.training", "stoker.tasks.bench", COMPILER)
+
+
+def run_role(file: str, role: str) -> int:
+    """Do what the role says with the config in the file, and return the exit status."""
+    if role == "wait":
+        file, role = _wait_for_job(Path(file))
+    import_libraries()
+    config = json.loads(Path(file).read_bytes())["config"]
+    roles = {"job": run_job, "rank": run_rank, "warm": _warm_up, "describe": describe_data}
+    with kept_from_libraries(config):
+        return exit_status(lambda: roles[role](from_plain(config)), quiet=role == "rank")
+
+
+def import_for_jobs() -> None:
+    """Import all that a job would, whatever its config."""
+    import_libraries(*_LATER_IMPORTS)
+
+
+def _wait_for_job(mark: Path) -> list[str]:
+    """Do the imports, say so by making the folder `mark`, and return the arguments that come."""
+    try:
+        import_for_jobs()
+        mark.mkdir()
+        return json.loads(sys.stdin.buffer.read())
+    except (KeyboardInterrupt, OSError, ValueError):  # The sweep has ended.
+        sys.exit(130)
+
+
+def _warm_up(cfg: DictConfig) -> None:
+    """Read a first epoch's data, so that the OS holds it. The job itself reports any mistake."""
+    from stoker.runs.parts import make_datamodule
+
+    log.disabled = True
+    with suppress(Exception), closing(make_datamodule(cfg)) as data:
+        limit, deadline = cfg.trainer.limit_train_batches, time.monotonic() + WARM_UP_SECONDS
+        for done, _ in enumerate(data.training_batches(0), 1):
+            if (isinstance(limit, int) and done >= limit) or time.monotonic() > deadline:
+                break
