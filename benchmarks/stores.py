@@ -90,7 +90,7 @@ class Counted(Files):
 
 
 def counted(data: Any) -> Counted:
-    pixels = data.splits["train"].pixels
+    pixels = data.splits["train"].fields["image"].pixels
     pixels.source = Counted([pixels.source.name(row) for row in range(len(pixels.source))])
     return pixels.source
 
@@ -108,7 +108,9 @@ def lru(folder: Path) -> None:
             "LRU, as large": (other, counted(other)),
         }
         source = sources["LRU, as large"][1]
-        source.read = functools.lru_cache(fixed.splits["train"].pixels.cached)(source.read)
+        source.read = functools.lru_cache(fixed.splits["train"].fields["image"].pixels.cached)(
+            source.read
+        )
         epoch(other)
         source.reads, rates = 0, {name: [] for name in sources}
         for name, (data, _) in [*sources.items()] * 2:

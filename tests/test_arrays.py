@@ -80,7 +80,7 @@ def test_classes_come_in_many_forms(tmp_path, targets, classes):
 def test_arrays_are_mapped_or_held_and_never_sent_by_value(tmp_path, override):
     wide = np.tile(X, 100)
     data, inputs, _ = rows(save(tmp_path / "d", x=wide, y=Y), override)
-    stored = data.loaders["train"].engine.fetchers["train"].samples
+    stored = data.splits["train"].fields["input"].array
     assert np.array_equal(inputs, wide) and len(pickle.dumps(stored)) < 1000
     assert stored.values.flags.owndata == (override == "loader=small_data")
 

@@ -18,6 +18,8 @@ LAYERS = [
     "training",
     "reports",
     "extras",
+    "data",
+    "fields",
     "pretrained",
     "arrays",
     "images",

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stoker import UserError
-from stoker.loading.data import InputRow, Trained
+from stoker.data.base import InputRow, Trained
 from stoker.reports.submission import Answers, Submission
 
 from fixtures import write

@@ -7,44 +7,49 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from stoker import fields
 from stoker.errors import UserError
 
 if TYPE_CHECKING:
     from stoker.api import datamodule, load, run
-    from stoker.images.data import ImageData
-    from stoker.images.loader import image_loader
-    from stoker.loading.standalone import StandaloneLoader, loader
-    from stoker.pretrained.text_loader import text_loader
+    from stoker.data.image_loader import image_loader
+    from stoker.data.images import ImageData
+    from stoker.data.loader import DataLoader, loader
+    from stoker.data.text import TextData
+    from stoker.data.text_loader import text_loader
+    from stoker.data.text_stream import TextStreamData
+    from stoker.fields.samples import Samples
     from stoker.runs.training import training_run
-    from stoker.text.data import TextData
-    from stoker.text.stream_data import TextStreamData
     from stoker.training.batches import outputs_of, targets_of
     from stoker.training.datamodule import DataModule
 
 _HOMES = {
+    "DataLoader": "data.loader",
     "DataModule": "training.datamodule",
-    "ImageData": "images.data",
-    "StandaloneLoader": "loading.standalone",
-    "TextData": "text.data",
-    "TextStreamData": "text.stream_data",
+    "ImageData": "data.images",
+    "Samples": "fields.samples",
+    "TextData": "data.text",
+    "TextStreamData": "data.text_stream",
     "datamodule": "api",
-    "image_loader": "images.loader",
+    "image_loader": "data.image_loader",
     "load": "api",
-    "loader": "loading.standalone",
+    "loader": "data.loader",
     "outputs_of": "training.batches",
     "run": "api",
     "targets_of": "training.batches",
-    "text_loader": "pretrained.text_loader",
+    "text_loader": "data.text_loader",
     "training_run": "runs.training",
 }
 __all__ = [
+    "DataLoader",
     "DataModule",
     "ImageData",
-    "StandaloneLoader",
+    "Samples",
     "TextData",
     "TextStreamData",
     "UserError",
     "datamodule",
+    "fields",
     "image_loader",
     "load",
     "loader",

@@ -57,8 +57,15 @@ def test_the_jpeg_cache_is_small_and_holds_what_pillow_would_make_of_each_image(
         write_image(tmp_path / f"photos/{number % 2}/{number}.png", smooth(300, 400, number))
     raw, jpeg = (load(tmp_path / "photos", "data.store_size=256", *own) for own in ([], [JPEG]))
     assert jpeg.summary.cache_bytes < raw.summary.cache_bytes / 9
-    Image.fromarray(raw.splits["train"].pixels[0]).save(file := io.BytesIO(), "JPEG", quality=90)
-    assert np.abs(jpeg.splits["train"].pixels[0] - np.asarray(Image.open(file), int)).mean() < 1
+    Image.fromarray(raw.splits["train"].fields["image"].pixels[0]).save(
+        file := io.BytesIO(), "JPEG", quality=90
+    )
+    assert (
+        np.abs(
+            jpeg.splits["train"].fields["image"].pixels[0] - np.asarray(Image.open(file), int)
+        ).mean()
+        < 1
+    )
 
 
 def test_jpeg_takes_one_pixel_and_names_what_is_too_long_or_broken(load, tmp_path):
@@ -91,7 +98,7 @@ def test_a_checkpoint_predicts_with_the_store_format_that_it_was_trained_with(pe
 )
 def test_a_raw_cache_beyond_the_ram_gets_a_warning(pets, monkeypatch, caplog, settings, warns):
     small = replace(detect_host(), available_ram=20_000)
-    monkeypatch.setattr("stoker.loading.standalone.detect_host", lambda kind: small)
+    monkeypatch.setattr("stoker.data.loader.detect_host", lambda kind: small)
     monkeypatch.setattr(stoker.console.log, "propagate", True)
     for _ in ("cold", "warm"):
         caplog.clear()
@@ -132,7 +139,7 @@ def test_the_device_says_why_it_cannot_and_the_run_goes_on(load, pets, capsys, m
     small = replace(detect_host(), available_ram=50_000)
     monkeypatch.setattr("stoker.runs.parts.detect_host", lambda kind: small)
     assert load(pets, "augment=cifar", "data.cache=device").summary.cache == "disk"
-    assert "the data would take 66.2 kB there, and may have 40 kB" in capsys.readouterr().err
+    assert "the data would take 67 kB there, and may have 40 kB" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def test_identical_images_of_a_store_stay_on_one_side(load, tmp_path):
         file["images"] = np.stack([noise(8, 8, seed=n % 20) for n in range(60)])
         file["labels"] = np.arange(60) % 2
     splits = load(tmp_path / "a.h5", "data=hdf5", "data.val_share=0.3").splits
-    train, val = ({*splits[name].rows % 20} for name in ("train", "val"))
+    train, val = ({*splits[name].fields["image"].rows % 20} for name in ("train", "val"))
     assert len(val) == 6 and not train & val
 
 

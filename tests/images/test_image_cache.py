@@ -52,7 +52,7 @@ def test_the_next_run_sees_a_change(load, tmp_path, change):
 )
 def test_cache_modes(load, pets, tmp_path, overrides, mode):
     datamodule = load(pets, *overrides)
-    entry = datamodule.splits["train"].pixels.entry
+    entry = datamodule.splits["train"].fields["image"].pixels.entry
     assert datamodule.summary.cache == mode
     assert (tmp_path / "cache").exists() == (mode != "none")
     assert (entry and entry.values.flags.owndata) == {"memory": True, "disk": False}.get(mode)
@@ -84,7 +84,7 @@ def test_the_cache_is_never_put_in_the_data_folder(load, pets):
 def test_a_budget_caches_a_fixed_part_and_changes_no_pixel(load, pets, more):
     whole, part = load(pets), load(pets, "data.cache_disk_gb=0.00002", *more)
     assert 0.2 < part.summary.cached_share < 0.6 and part.summary.cache_bytes <= 20_000
-    hot = part.splits["train"].pixels.entry.hot
+    hot = part.splits["train"].fields["image"].pixels.entry.hot
     assert hot.nbytes == 5000 if "ram" in str(more) else hot is None
     assert_loads_like(part, whole)
 

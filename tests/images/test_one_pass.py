@@ -159,7 +159,7 @@ def test_a_crop_of_ones_own_may_define_boxes_or_apply(pets):
         inputs = device.ModelInputs([0] * 3, [1 / 255] * 3)
         with stoker.image_loader(pets, "test", augment=augment, inputs=inputs) as loader:
             batches.append(next(iter(loader))["image"].round())
-            first = loader.data.splits["test"].pixels[0][:8, :8]
+            first = loader.data.splits["test"].fields["image"].pixels[0][:8, :8]
     assert batches[0][0].permute(1, 2, 0).tolist() == first.tolist()
     assert torch.equal(batches[1], 255 - batches[0])
 

@@ -11,14 +11,14 @@ from stoker.arrays.targets import classes_in
 from stoker.loading import cache
 from stoker.loading.stamps import stamp
 from stoker.samples.digests import digest_of, row_digests
-from stoker.samples.manifest import Samples
+from stoker.samples.manifest import Part
 
 PIECE_BYTES = 64 << 20  # The digests of a smaller array are not worth keeping.
 
 
 def samples_of(
     array: StoredArray, targets: StoredArray | None, kind: str, cache_dir: Path | None
-) -> Samples:
+) -> Part:
     """Tags and values stay in their arrays, so every sample that has any has the same label."""
     codes, labels = np.zeros(len(array.values), np.int32), ["a value" if targets else ""]
     further = ""
@@ -27,7 +27,7 @@ def samples_of(
     elif targets:
         further = digest_of(targets.values)
     digests = _digests(array, cache_dir)
-    return Samples(
+    return Part(
         str(array), codes, labels, lambda row: f"{array}, row {row}", digests, further=further
     )
 

@@ -13,10 +13,10 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from stoker.console import progress_bar
+from stoker.data.base import Data
 from stoker.diagnosis.findings import Finding
 from stoker.errors import some_of
 from stoker.loading.batch import Batch, same_tensors, tensors_in
-from stoker.loading.data import Data
 from stoker.loading.plan import Step
 from stoker.loading.worker import fetch_here
 from stoker.private import batch_norm_base

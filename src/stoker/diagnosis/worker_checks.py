@@ -6,9 +6,9 @@ from itertools import islice
 from typing import Any
 
 from stoker.console import size
+from stoker.data.base import Data
 from stoker.diagnosis.findings import Finding
 from stoker.loading.batch import same_tensors, tensors_in
-from stoker.loading.data import Data
 from stoker.loading.pickling import pickle_for_workers
 
 

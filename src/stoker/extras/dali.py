@@ -15,7 +15,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from stoker.console import say
 from stoker.errors import UserError, library
-from stoker.images.augment import ImageFetcher
+from stoker.fields.fetcher import SampleFetcher
+from stoker.fields.samples import Samples
 from stoker.images.crops import CenterCrop, ModelCrop, PadCrop, RandomResizedCrop
 from stoker.images.decode import Unreadable
 from stoker.images.pixels import Pixels
@@ -41,31 +42,29 @@ class DaliEngine:
                     "augment=imagenet, cifar or none, or else loader=auto."
                 )
         self.dali = library("nvidia.dali", "dali")
-        self.fetchers: dict[str, ImageFetcher] = data.fetchers
+        self.splits: dict[str, Samples] = data.splits
         self.augment, self.inputs, self.settings = data.augment, data.inputs, data.settings
         self.batch_size, self.on_gpu = data.request.batch_size, data.host.accelerator == "cuda"
         say("loader", f"DALI {self.dali.__version__}, on the {'GPU' if self.on_gpu else 'CPU'}")
 
     def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
-        rows_of, fed = self.fetchers[split].split, deque[Step]()
+        fields, fed = dict(self.splits[split].fields), deque[Step]()
+        image: Any = fields.pop("image")
+        fetch_others = SampleFetcher(fields)
         if (first := next(steps, None)) is None:
             return
 
         def files() -> Iterator[list[np.ndarray]]:
             for step in chain([first], steps):
                 fed.append(step)
-                yield [_encoded(rows_of.pixels, row) for row in rows_of.rows[step.rows]]
+                yield [_encoded(image.pixels, row) for row in image.source_rows(step.rows)]
 
         pipeline = self._pipeline(files(), split == "train", first.seed % 2**31)
         with suppress(StopIteration):
             while True:
                 [images], (rows, seed) = pipeline.run(), fed.popleft()
-                labels, targets = rows_of.labels[rows], self.fetchers[split].targets
-                batch = Batch(
-                    image=torch.from_dlpack(images.as_tensor()).clone(),  # DALI reuses its buffer.
-                    label=torch.from_numpy(labels if targets is None else targets[labels]),
-                    index=torch.from_numpy(rows.astype(np.int64)),
-                )
+                pixels = torch.from_dlpack(images.as_tensor()).clone()  # DALI reuses its buffer.
+                batch = Batch(image=pixels, **fetch_others(rows, seed))
                 batch.seed = seed
                 yield batch
 

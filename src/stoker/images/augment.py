@@ -1,26 +1,24 @@
 """An `augment=` choice, divided into the work of the loader and the work of the device."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Protocol
 
 import numpy as np
 import torch
 from annotated_types import Ge, Le
-from torch.nn.functional import pad
 
 from stoker.errors import UserError
 from stoker.images import device
-from stoker.images.compiled.one_pass import Floats, Located, begin_batch
-from stoker.images.crops import CenterCrop, Crop, PadCrop, for_model, takes_one_pass
-from stoker.images.held import FIXED_CROPS, HeldImages
+from stoker.images.crops import (
+    CenterCrop,
+    Crop,
+    ModelCrop,
+    PadCrop,
+    RandomResizedCrop,
+    for_model,
+)
 from stoker.images.mixing import Mixing
-from stoker.images.pixels import Pixels, Split
-from stoker.loading.batch import Batch, PreparedBatch
-from stoker.loading.resident import uploaded
-from stoker.loading.stages import stage
-from stoker.samples.tags import TagTable
-from stoker.samples.values import ValueTable
+from stoker.images.pixels import Pixels
 
 
 class Transform(Protocol):
@@ -87,89 +85,27 @@ class Augment:
         return images
 
 
+def named_augment(name: str, size: int) -> Augment:
+    """These equal the files of the same names in `conf/augment`, as the template has them."""
+    if name == "imagenet":
+        crop = RandomResizedCrop(size, flip=0.5, ratio=(0.75, 1.3333333))
+        return Augment(crop, ModelCrop(size, default_share=0.875), color_jitter=0.4)
+    if name == "cifar":
+        return Augment(PadCrop(size, flip=0.5), CenterCrop(size))
+    if name == "none":
+        return Augment(ModelCrop(size), ModelCrop(size))
+    raise UserError(f"augment={name} is not known. Pass imagenet, cifar, none or an Augment.")
+
+
+def jitter_factors(strength: float, count: int, loader_rng: np.random.Generator) -> np.ndarray:
+    """The very factors that the device would draw for the batch that has this generator."""
+    seed: Any = loader_rng.bit_generator.seed_seq
+    return _factors(strength, count, _device_rng(seed.entropy))
+
+
 def _device_rng(seed: int) -> np.random.Generator:
     return np.random.default_rng([seed, 1])  # The loader's stream is that of `seed` alone.
 
 
 def _factors(strength: float, count: int, rng: np.random.Generator) -> np.ndarray:
     return rng.uniform(1 - strength, 1 + strength, (count, 3))
-
-
-@dataclass(frozen=True)
-class ImageFetcher:
-    """Makes a batch of a split's images: as bytes, or with `floats` as the network takes them."""
-
-    split: Split
-    transform: Transform
-    targets: TagTable | ValueTable | None = None  # Tags or values, of which a label is then a row.
-    floats: Floats | None = None
-    color_jitter: float = 0.0
-
-    @property
-    def suits_threads(self) -> bool:
-        return self.transform.suits_threads
-
-    @property
-    def begins_quickly(self) -> bool:
-        return takes_one_pass(self.transform) and self.split.pixels.is_all_raw
-
-    def __call__(self, rows: np.ndarray, seed: int) -> Batch:
-        with stage("augment"):
-            return self.begin(rows, seed)()
-
-    def begin(self, rows: np.ndarray, seed: int) -> Callable[[], Batch]:
-        """Do all of the work but the compiled call, and return a function that does that."""
-        images, fill = self._images(self.split.rows[rows], seed)
-        labels = self.split.labels[rows]
-        batch = (PreparedBatch if self.floats else Batch)(
-            image=torch.from_numpy(images),
-            label=torch.from_numpy(labels if self.targets is None else self.targets[labels]),
-            index=torch.from_numpy(rows.astype(np.int64)),
-        )
-        batch.seed = seed
-
-        def finish() -> Batch:
-            with stage("augment"):
-                fill()
-            return batch
-
-        return finish
-
-    def why_not_held(self) -> str | None:
-        if type(self.transform) in FIXED_CROPS:
-            return None
-        return (
-            f"the device cannot make the same pixels as {type(self.transform).__name__}. "
-            "It can with augment=cifar, none or on_device."
-        )
-
-    def held_bytes(self) -> int:
-        crop: Any = self.transform
-        return len(self.split) * 3 * (crop.size + 2 * getattr(crop, "padding", 0)) ** 2
-
-    def hold(self, device: torch.device) -> HeldImages:
-        crop: Any = self.transform
-        padding = getattr(crop, "padding", 0)
-        fixed = CenterCrop(crop.size) if isinstance(crop, PadCrop) else replace(crop, flip=0.0)
-
-        def fetch(rows: np.ndarray) -> Batch:
-            batch = replace(self, transform=fixed)(rows, 0)
-            batch["image"] = pad(batch["image"], [padding] * 4).permute(0, 2, 3, 1)
-            return batch
-
-        tensors = uploaded(fetch, len(self.split), device)
-        return HeldImages(tensors, tensors.pop("image"), crop, padding)
-
-    def _images(self, rows: np.ndarray, seed: int) -> tuple[np.ndarray, Callable[[], None]]:
-        pixels, transform, rng = self.split.pixels, self.transform, np.random.default_rng(seed)
-        if takes_one_pass(transform):
-            images = pixels.locate(rows)
-            size, windows = (transform.size, transform.size), transform.windows(images.shapes, rng)
-        else:
-            made = transform(pixels, rows, rng)
-            if not self.floats:
-                return made.transpose(0, 3, 1, 2), lambda: None
-            images, size, windows = Located.of(made), (made.shape[1], made.shape[2]), None
-        strength = self.color_jitter
-        jitter = _factors(strength, len(rows), _device_rng(seed)) if strength else None
-        return begin_batch(images, size, windows, jitter, self.floats)

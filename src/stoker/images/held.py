@@ -1,43 +1,64 @@
 """Images on the model's device, where a pad-crop and a flip are one indexing call."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
+from stoker.images.augment import Transform
 from stoker.images.crops import CenterCrop, ModelCrop, PadCrop
-from stoker.loading.batch import Batch
+from stoker.images.pixels import Pixels
 from stoker.loading.plan import Step
-from stoker.loading.resident import HeldRows
+from stoker.loading.resident import uploaded
 
 # Apart from a shift and a flip, each of these gives the same pixels in every epoch.
-FIXED_CROPS = (CenterCrop, ModelCrop, PadCrop)
+FixedCrop = CenterCrop | ModelCrop | PadCrop
 
 
-@dataclass
-class HeldImages(HeldRows):
-    """`squares` are NHWC, with a black border of `padding`."""
+def why_not_held(transform: Transform) -> str | None:
+    """The cause and the fix, if a device cannot make this transform's batches."""
+    if type(transform) in (CenterCrop, ModelCrop, PadCrop):
+        return None
+    return (
+        f"the device cannot make the same pixels as {type(transform).__name__}. "
+        "It can with augment=cifar, none or on_device."
+    )
 
-    squares: torch.Tensor
-    crop: CenterCrop | ModelCrop | PadCrop
-    padding: int
 
-    def __post_init__(self) -> None:
-        forwards = torch.arange(self.crop.size, device=self.squares.device)
+class HeldImages:
+    """These rows of `pixels`, as NHWC squares with a black border that a pad-crop may reach."""
+
+    def __init__(self, pixels: Pixels, rows: np.ndarray, crop: Transform) -> None:
+        assert isinstance(crop, FixedCrop)
+        self.pixels, self.rows, self.crop = pixels, rows, crop
+        self.padding = crop.padding if isinstance(crop, PadCrop) else 0
+        self.nbytes = len(rows) * 3 * (crop.size + 2 * self.padding) ** 2
+
+    def upload(self, device: torch.device) -> None:
+        crop = self.crop
+        fixed = CenterCrop(crop.size) if isinstance(crop, PadCrop) else replace(crop, flip=0.0)
+
+        def fetch(rows: np.ndarray) -> dict[str, torch.Tensor]:
+            images = torch.from_numpy(fixed(self.pixels, self.rows[rows], np.random.default_rng(0)))
+            return {"squares": pad(images, [0, 0, *[self.padding] * 4])}
+
+        self._squares = uploaded(fetch, len(self.rows), device)["squares"]
+        forwards = torch.arange(crop.size, device=device)
         self._orders = torch.stack([forwards, forwards.flip(0)])
 
     def draw(self, step: Step) -> np.ndarray:
-        """The row, the top and left of the crop, and whether it is mirrored."""
+        """For each sample: the top and left of its crop, and whether it is mirrored."""
         shapes = np.full((len(step.rows), 2), self.crop.size)
         boxes, flips = self.crop.draw(shapes, np.random.default_rng(step.seed))
         corners = boxes[:, :2] + self.padding if self.padding else np.zeros_like(shapes)
-        return np.column_stack([step.rows, corners, flips])
+        return np.column_stack([corners, flips])
 
-    def batch(self, drawn: torch.Tensor) -> Batch:
-        rows, tops, lefts, flips = drawn.unbind(1)
+    def batch(self, rows: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
+        tops, lefts, flips = drawn.unbind(1)
         if self.padding or self.crop.flip:
             ys, xs = tops[:, None] + self._orders[0], lefts[:, None] + self._orders[flips]
-            images = self.squares[rows[:, None, None], ys[:, :, None], xs[:, None, :]]
+            images = self._squares[rows[:, None, None], ys[:, :, None], xs[:, None, :]]
         else:
-            images = self.squares[rows]
-        return Batch(image=images.permute(0, 3, 1, 2), **super().batch(drawn))
+            images = self._squares[rows]
+        return images.permute(0, 3, 1, 2)

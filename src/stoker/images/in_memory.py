@@ -2,6 +2,7 @@
 
 import io
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,15 @@ class InMemory(Source):
 
     def name(self, row: int) -> str:
         return self.items[row] if isinstance(self.items[row], str) else f"Input {row}"
+
+    def encoded(self, row: int) -> bytes:
+        """Pixels become a TIFF, which keeps their depth and their bands."""
+        item = self.items[row]
+        if isinstance(item, str | bytes):
+            return Path(item).read_bytes() if isinstance(item, str) else item
+        image = item if isinstance(item, Image.Image) else _as_pillow(item, None)
+        image.save(file := io.BytesIO(), "TIFF")
+        return file.getvalue()
 
     def read(
         self, row: int, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.images.decode import SUFFIXES, suffix_of
 from stoker.images.sources import Files, Listing, Placed, Source
-from stoker.samples.manifest import Samples, coded, fold_numbers, group_hashes
+from stoker.samples.manifest import Part, coded, fold_numbers, group_hashes
 from stoker.samples.tree import Tree
 
 
@@ -35,10 +35,10 @@ def shared_sources(listings: dict[str, Listing], tree: Tree | None) -> dict[str,
     return placed
 
 
-def samples_of(listing: Listing, placed: Placed, digests: np.ndarray) -> Samples:
+def samples_of(listing: Listing, placed: Placed, digests: np.ndarray) -> Part:
     """A split's samples. Their arrays replace the listing's lists, which forked workers copy."""
     codes, labels = coded([""] * len(listing) if listing.labels is None else listing.labels)
-    part = Samples(listing.where, codes, labels, _namer(*placed), digests)
+    part = Part(listing.where, codes, labels, _namer(*placed), digests)
     part.label_columns = listing.label_columns
     if listing.groups is not None:
         part.groups, part.group_column = group_hashes(listing.groups, digests), listing.group_column

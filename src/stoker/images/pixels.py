@@ -25,6 +25,7 @@ from stoker.loading.worker import working_on
 DECODER_VERSION = 2  # Raise this when a change to decoding alters any pixel.
 JPEG_QUALITY, JPEG_SUBSAMPLING = 90, "420"  # A checkpoint's store_format=jpeg means these.
 JPEG_MAX_SIDE = 65_500
+MAX_MEGAPIXELS = 120
 StoreFormat = Literal["raw", "jpeg"]
 # These hold the place of an unreadable image in the cache.
 _NOTHING = {"raw": np.empty((0, 0, 3), np.uint8), "jpeg": np.empty(0, np.uint8)}
@@ -173,20 +174,6 @@ class Pixels:
         return None
 
 
-@dataclass(frozen=True)
-class Split:
-    """Row `i` of a split is image `rows[i]` of `pixels`, and has the label `labels[i]`."""
-
-    pixels: Pixels
-    rows: np.ndarray
-    labels: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def only(self, kept: np.ndarray) -> "Split":
-        return Split(self.pixels, self.rows[kept], self.labels[kept])
-
-    def name(self, index: int) -> str:
-        """The path of the image that a batch's `index` refers to."""
-        return self.pixels.source.name(self.rows[index])
+def usual_store_size(image_size: int) -> int:
+    """The shorter side that photos are reduced to, which leaves a crop some pixels to spare."""
+    return round(image_size * 8 / 7)

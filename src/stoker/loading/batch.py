@@ -82,6 +82,8 @@ def pin(batch: Any) -> Any:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move a batch. On CUDA the copy has its own stream, so it overlaps the previous step."""
+    if device.type == "cpu" and isinstance(batch, Batch):  # The fields have made it there.
+        return batch
     if device.type == "mps":  # It has no float64, which is what NumPy and Python's floats give.
         batch = map_tensors(batch, lambda t: t.float() if t.dtype == torch.float64 else t)
     if device.type != "cuda":

@@ -20,7 +20,7 @@ VERSIONS_KEPT = 4  # Of one split: other sizes, other tokenizers, or the files b
 DAYS_KEPT = 30
 DRAFT_DAYS = 1  # For a build that was interrupted, and has not been taken up again.
 _OURS = re.compile(
-    r"(digests|features|images|labels|texts|tokens|tokenizer|shards|remote)"
+    r"(digests|features|images|labels|texts|tokens|tokenizer|shards|remote|values)"
     r"-([0-9a-f]{8}-)?[0-9a-f]{32}(\+\d+|\.draft)?"
 )
 _DAY = 24 * 3600

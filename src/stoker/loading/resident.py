@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -16,19 +16,45 @@ SHARE_OF_GPU = 0.5  # The rest is for the model.
 _CHUNK = 256
 
 
+class HeldCrops(Protocol):
+    """A field on the device whose batches follow from three whole numbers for each sample."""
+
+    nbytes: int
+
+    def upload(self, device: torch.device) -> None: ...
+
+    def draw(self, step: Step) -> np.ndarray: ...
+
+    def batch(self, rows: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor: ...
+
+
+@runtime_checkable
+class HoldsCrops(Protocol):
+    """A field that can be held so, unless `why_not_held` names a cause."""
+
+    def why_not_held(self) -> str | None: ...
+
+    def held(self) -> HeldCrops: ...
+
+
 @dataclass
 class HeldRows:
-    """A split whose batches are its rows as they are."""
+    """A split on the device. A batch has the rows of `tensors` as they are."""
 
     tensors: dict[str, torch.Tensor]
+    crops: dict[str, HeldCrops]
 
     def draw(self, step: Step) -> np.ndarray:
         """Whole numbers that say how to make each sample of a step. The first is its row."""
-        return step.rows[:, None]
+        return np.column_stack([step.rows, *(crops.draw(step) for crops in self.crops.values())])
 
     def batch(self, drawn: torch.Tensor) -> Batch:
         """This runs on the device, and must not wait for it."""
-        return Batch({name: tensor[drawn[:, 0]] for name, tensor in self.tensors.items()})
+        rows, batch = drawn[:, 0], Batch()
+        for number, (name, crops) in enumerate(self.crops.items()):
+            batch[name] = crops.batch(rows, drawn[:, 1 + 3 * number : 4 + 3 * number])
+        batch.update({name: tensor[rows] for name, tensor in self.tensors.items()})
+        return batch
 
 
 class Holdable(Protocol):

@@ -29,7 +29,7 @@ def stamp(paths: Iterable[str | bytes | os.PathLike[str]]) -> str:
         try:
             stat = os.stat(name)
             facts.fromlist([stat.st_size, stat.st_mtime_ns, _last_change(stat) % 2**63])
-        except OSError:  # Reading the file will give the reason.
+        except (OSError, ValueError):  # Reading the file will give the reason.
             facts.append(-1)
     return fingerprint(b"\0".join(names), facts.tobytes(), sampled_contents(names))
 
@@ -43,7 +43,7 @@ def sampled_contents(names: Sequence[bytes]) -> str:
     chosen = [*_spread(names, SAMPLED_FILES), *_spread([*by_folder.values()], SAMPLED_FOLDERS)]
     sampled, digest = dict.fromkeys(chosen), xxh3_128()
     for name in sampled:
-        with suppress(OSError), open(name, "rb", buffering=0) as file:
+        with suppress(OSError, ValueError), open(name, "rb", buffering=0) as file:
             size, share = os.fstat(file.fileno()).st_size, SAMPLED_BYTES // len(sampled)
             blocks = 1 if size <= share else _BLOCKS
             length = min(size, share) // blocks

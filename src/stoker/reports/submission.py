@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from stoker.console import log, say
+from stoker.data.base import InputRow, Trained
 from stoker.errors import UserError, some_of
-from stoker.loading.data import InputRow, Trained
 from stoker.paths import write_text
 from stoker.reports.tables import is_formula, number
 from stoker.samples.labels import is_number, label_of_cell, one_spelling

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.data.base import Trained
 from stoker.errors import UserError
 from stoker.loading.batch import tensors_in
-from stoker.loading.data import Trained
 from stoker.reports.page import Card
 from stoker.training.batches import inputs_of, targets_of
 

@@ -6,9 +6,9 @@ from itertools import pairwise
 from typing import Any
 
 from stoker.console import log, say
+from stoker.data.base import Data
 from stoker.errors import Ambiguous, some_of
 from stoker.loading.balance import Weighted
-from stoker.loading.data import Data
 from stoker.samples.labels import is_heavily_imbalanced
 
 _SIDE = re.compile("left|right|左|右|counter-?(?=clockwise)|anti-?(?=clockwise)")

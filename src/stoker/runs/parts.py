@@ -25,10 +25,10 @@ from stoker.config.check import locate
 from stoker.config.overrides import key_of
 from stoker.config.plain import escaped, from_plain, to_plain
 from stoker.console import log
+from stoker.data.base import Data
 from stoker.diagnosis.trials import TrialRunner
 from stoker.errors import UserError
 from stoker.images.device import suits_channels_last
-from stoker.loading.data import Data
 from stoker.loading.host import detect_host, usable_cores
 from stoker.loading.worker import seeded_globals
 from stoker.samples.hold_out import Seen

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from stoker.console import log, say
-from stoker.loading.data import Trained
+from stoker.data.base import Trained
 from stoker.reports.classes import ClassReport
 from stoker.reports.files import Reports, write_reports
 from stoker.reports.outcomes import MAX_COLUMNS, Outcomes

@@ -18,9 +18,9 @@ from torch import nn
 from stoker.config.compose import CONF, all_options
 from stoker.config.plain import from_plain
 from stoker.config.upgrade import NAMES_CODE, upgraded
+from stoker.data.base import Trained
 from stoker.errors import UserError
 from stoker.images.device import ModelInputs
-from stoker.loading.data import Trained
 from stoker.paths import data_path
 from stoker.private import COMPILED_PREFIX
 from stoker.runs.folder import checkpoint_in, finished_jobs

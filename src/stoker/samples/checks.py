@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from stoker.errors import some_of
-from stoker.samples.manifest import Manifest, Samples, Selection
+from stoker.samples.manifest import Manifest, Part, Selection
 from stoker.samples.splitter import SPLITS, is_among, is_held_out_name
 
 
@@ -83,7 +83,7 @@ def of_classes(splits: dict[str, Selection], classes: list[str]) -> Iterator[str
         yield f"No sample of {some_of(unscored)} validates, so the scores leave it out. {fix}"
 
 
-def _repeats(train: Samples) -> Iterator[str]:
+def _repeats(train: Part) -> Iterator[str]:
     keys = train.of_used(train.keys)
     ordered = np.sort(keys)
     repeated = ordered[1:][ordered[1:] == ordered[:-1]]

@@ -8,7 +8,7 @@ from statistics import median
 from stoker.errors import Ambiguous, some_of
 from stoker.samples.labels import is_integer, is_number, lookalikes, marks_a_gap, tags_in
 from stoker.samples.left_out import Reason
-from stoker.samples.manifest import Manifest, Samples
+from stoker.samples.manifest import Manifest, Part
 from stoker.samples.splitter import split_named
 from stoker.samples.tags import likely_separator
 from stoker.samples.tree import is_table
@@ -70,7 +70,7 @@ def of_spelling(manifest: Manifest) -> Iterator[str]:
 
 
 def _containers(
-    counts: dict[str, int], train: Samples, tables: list[str], root: Path | None
+    counts: dict[str, int], train: Part, tables: list[str], root: Path | None
 ) -> Suspicion:
     if train.labels_from != "folders":
         return None
@@ -85,7 +85,7 @@ def _containers(
     return f"{found} The labels seem to be in {some_of(tables, 3)}.", readings, True
 
 
-def _first_words(counts: dict[str, int], train: Samples) -> Suspicion:
+def _first_words(counts: dict[str, int], train: Part) -> Suspicion:
     if train.labels_from != "first words" or all(map(is_number, counts)):
         return None
     words = [w for row in range(min(200, len(train.codes))) for w in train.name(row).split()]
@@ -101,7 +101,7 @@ def _first_words(counts: dict[str, int], train: Samples) -> Suspicion:
     )
 
 
-def _measurements(counts: dict[str, int], train: Samples) -> Suspicion:
+def _measurements(counts: dict[str, int], train: Part) -> Suspicion:
     numbers = [label for label in counts if is_number(label)]
     if len(counts) < 4 or len(numbers) < 0.9 * len(counts):
         return None

@@ -21,7 +21,7 @@ from stoker.samples.targets import Targets
 
 
 @dataclass
-class Samples:
+class Part:
     """One declared split, as arrays with an entry for each sample."""
 
     where: str
@@ -84,7 +84,7 @@ class Selection(NamedTuple):
 class Manifest:
     """A dataset's samples, and everything under its root that is not one."""
 
-    parts: dict[str, Samples]
+    parts: dict[str, Part]
     left_out: LeftOut = field(default_factory=LeftOut)
     folder: str = ""  # Where the paths in the samples' `places` start.
     doubts: list[str] = field(default_factory=list)  # Of the readers, on what they made of a file.
@@ -135,7 +135,7 @@ class Manifest:
     def keys_of(self, split: Selection) -> np.ndarray:
         return self.parts[split.source].keys[split.rows]
 
-    def _leave_out(self, part: Samples, rows: Iterable[int], reason: Reason) -> None:
+    def _leave_out(self, part: Part, rows: Iterable[int], reason: Reason) -> None:
         rows = list(rows)
         for row in rows:
             self.left_out.add(part.name(row)[-200:], reason)
@@ -162,7 +162,7 @@ def fold_numbers(cells: Sequence[str]) -> np.ndarray:
     return np.fromiter(map(numbers.__getitem__, cells), np.int64, len(cells))
 
 
-def refuse_lost_classes(before: Collection[str], part: Samples) -> None:
+def refuse_lost_classes(before: Collection[str], part: Part) -> None:
     """`before` are the labels that training had until its unreadable samples were left out."""
     if lost := sorted(set(before) - part.counts().keys()):
         raise UserError(

@@ -42,6 +42,10 @@ class Record(NamedTuple):
     group: str = ""
     fold: str = ""
 
+    def as_input(self) -> str | tuple[str, str]:
+        """The text, or the pair of texts, as a tokenizer or a trained model takes it."""
+        return self.text if self.pair is None else (self.text, self.pair)
+
     def shown(self) -> str:
         return self.text if self.pair is None else f"{self.text} | {self.pair}"
 

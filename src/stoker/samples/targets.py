@@ -36,6 +36,12 @@ class Targets:
         """What a batch holds for samples of these label numbers."""
         return labels if self.table is None else self.table[labels]
 
+    def contents(self, labels: np.ndarray) -> list[Any]:
+        """All that a digest of the samples with these label numbers has to cover."""
+        if isinstance(self.table, TagTable):
+            return [self.classes, labels, self.table.lengths, self.table.tags]
+        return [self.classes, labels if self.table is None else self.table.values[labels]]
+
 
 def kind_of(labels: Iterable[str], typed: Kind, tags: TagFormat, where: str) -> str:
     """What `data.targets` comes to. Lists, and columns of 0 and 1 that overlap, are tags."""

@@ -11,6 +11,7 @@ import torch
 from omegaconf import DictConfig
 
 from stoker.console import log, say
+from stoker.data.base import Data
 from stoker.diagnosis import data_checks, dataloader_checks, host_checks, worker_checks
 from stoker.diagnosis.findings import Finding
 from stoker.diagnosis.learning_check import overfits
@@ -18,7 +19,6 @@ from stoker.errors import UserError
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import tensors_in
 from stoker.loading.cache import cache_folder
-from stoker.loading.data import Data
 from stoker.loading.host import detect_host
 from stoker.loading.settings import Workload, resolve
 from stoker.reports.batches import plot_batches
@@ -126,14 +126,12 @@ def _check_pipeline(report: _Report, cfg: DictConfig, data: Data, run_dir: Path)
 
 def _overfits_unmixed(runner: Any, batch: Any) -> Finding:
     """The loss on mixed labels cannot fall far, however well the model learns."""
-    augment: Any = getattr(runner.data, "augment", None)
-    if not hasattr(augment, "mixing"):
-        return overfits(runner, batch)
-    runner.data.augment = replace(augment, mixup=0, cutmix=0)
+    fields = runner.data.device_fields
+    runner.data.device_fields = {name: field.without_mixing() for name, field in fields.items()}
     try:
         return overfits(runner, batch)
     finally:
-        runner.data.augment = augment
+        runner.data.device_fields = fields
 
 
 def _check_workers(report: _Report, data: Any, inline: list[Any]) -> None:

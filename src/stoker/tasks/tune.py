@@ -13,10 +13,10 @@ from omegaconf import DictConfig
 
 from stoker.config.compose import CONF
 from stoker.console import log, say
+from stoker.data.base import Data
 from stoker.diagnosis.comparison import TIE, at_least, clearly_faster, interleaved
 from stoker.diagnosis.search import Choice, Engine, Search, confirm
 from stoker.errors import UserError
-from stoker.loading.data import Data
 from stoker.loading.pickling import pickle_for_workers
 from stoker.loading.settings import LoaderRequest, Room, Settings, resolve
 from stoker.paths import absolute, reason, write_text

@@ -1,6 +1,6 @@
 """The texts as they were read, so that a run's lists hold even if the table is saved meanwhile."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from stoker.text.scan import Scan, Store
 _BETWEEN_PAIR = b"\xff"  # No UTF-8 text holds this byte.
 
 
-class KeptTexts:
+class KeptTexts(Sequence[Record]):
     """A split's texts by row, from the cache."""
 
     def __init__(self, scan: Scan, store: Store) -> None:
@@ -25,6 +25,9 @@ class KeptTexts:
         name = entry_name("texts", scan.where, scan.texts_digest)
         self._entry = store(name, arrays, scan.file_bytes, {})
 
-    def record(self, row: int) -> Record:
+    def __len__(self) -> int:
+        return self._entry.rows
+
+    def __getitem__(self, row: int) -> Record:  # type: ignore[override]
         text, between, pair = self._entry[row].tobytes().partition(_BETWEEN_PAIR)
         return Record(row, text.decode(), pair.decode() if between else None, "")

@@ -22,7 +22,7 @@ from stoker.loading.cache import Entry, entry_name, fingerprint
 from stoker.loading.stamps import stamp
 from stoker.loading.worker import working_on
 from stoker.samples.left_out import LeftOut, Omission
-from stoker.samples.manifest import Samples, fold_numbers, group_hashes
+from stoker.samples.manifest import Part, fold_numbers, group_hashes
 from stoker.samples.table import Reader, Record, Table
 
 READER_VERSION = 4  # Raise this when a change to reading alters any record.
@@ -84,10 +84,10 @@ class Scan:
         more = f" and {len(self.tables) - 1:,} more files" if len(self.tables) > 1 else ""
         return str(first.path.parent) if first.files else f"{first.path}{more}"
 
-    def samples(self, limit: int | None = None) -> Samples:
+    def samples(self, limit: int | None = None) -> Part:
         """Its part of the manifest, or with a `limit` the start of that."""
         first, (codes, keys, *others) = self.tables[0], self.columns[:, :limit]
-        samples = Samples(self.where, codes.view(np.int64), self.label_names(), self._text, keys)
+        samples = Part(self.where, codes.view(np.int64), self.label_names(), self._text, keys)
         if first.columns.group is not None:
             samples.groups, samples.group_column = others[0], first.column_key(first.columns.group)
         if first.columns.fold is not None:

@@ -27,7 +27,7 @@ class Tokenizer:
 
     def encode(self, records: Sequence[Record]) -> tuple[list[np.ndarray], list[bool]]:
         """The tokens of each record, and whether it was cut to `max_length`."""
-        inputs = [r.text if r.pair is None else (r.text, r.pair) for r in records]
+        inputs = [record.as_input() for record in records]
         rows, cut = [], []
         for encoding in self.backend.encode_batch_fast(inputs):
             row = np.array(encoding.ids, np.int32)

@@ -1,21 +1,14 @@
-"""Tokenise a split once, and make batches from the cached tokens."""
+"""Tokenise a split once, a piece of its files at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import tokenizers
-import torch
 
 from stoker.console import say
-from stoker.loading.batch import Batch
 from stoker.loading.cache import Entry, entry_name
 from stoker.loading.parallel import in_parallel
-from stoker.loading.stages import stage
-from stoker.samples.tags import TagTable
-from stoker.samples.values import ValueTable
-from stoker.text.collate import PadCollate
 from stoker.text.scan import Pieces, Scan, Store
 from stoker.text.tokenizer import Tokenizer
 
@@ -52,31 +45,3 @@ def token_rows(
     for rows, cut in encoded:
         notes["truncated"] += sum(cut)
         yield from rows
-
-
-@dataclass(frozen=True)
-class TextFetcher:
-    """Row `i` of a split is text `rows[i]` of `tokens`, and has the label `labels[i]`."""
-
-    suits_threads: ClassVar[bool] = True
-
-    tokens: Entry
-    rows: np.ndarray
-    labels: np.ndarray
-    lengths: np.ndarray
-    collate: PadCollate
-    has_types: bool
-    targets: TagTable | ValueTable | None = None  # A label is then one of its rows.
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __call__(self, rows: np.ndarray, seed: int) -> Batch:
-        starts = self.tokens.offsets.take(self.rows.take(rows))
-        lengths = self.lengths.take(rows)
-        with stage("collate"):
-            batch = self.collate.gather(self.tokens.values, starts, lengths, self.has_types)
-        labels = self.labels.take(rows)
-        batch["label"] = torch.from_numpy(labels if self.targets is None else self.targets[labels])
-        batch["index"] = torch.from_numpy(rows.astype(np.int64))
-        return batch

@@ -10,10 +10,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from stoker.arrays.data import ArrayData
+from stoker.data.arrays import ArrayData
+from stoker.data.base import Data
+from stoker.data.dataset import DatasetData
 from stoker.loading.batch import to_device
-from stoker.loading.data import Data
-from stoker.loading.dataset_data import DatasetData
 from stoker.loading.loader import Loader
 from stoker.loading.plan import Plan, Shuffle
 from stoker.loading.stages import stage

@@ -14,10 +14,10 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, IterableDataset
 
+from stoker.data.base import Data, DataSummary
+from stoker.data.dataset import classes_of, labels_of, sizes_in
 from stoker.errors import UserError
 from stoker.loading.batch import batch_digest, samples_in, tensor_bytes
-from stoker.loading.data import Data, DataSummary
-from stoker.loading.dataset_data import classes_of, labels_of, sizes_in
 from stoker.loading.host import Host
 from stoker.loading.plan import Sequential
 from stoker.loading.settings import LoaderRequest, Settings, Workload, resolve

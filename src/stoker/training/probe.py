@@ -13,9 +13,11 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from xxhash import xxh3_128_hexdigest
 
-from stoker.arrays.fetcher import ArrayFetcher
 from stoker.console import progress_bar, say
 from stoker.errors import UserError
+from stoker.fields.array import Array
+from stoker.fields.fetcher import SampleFetcher
+from stoker.fields.labels import Labels
 from stoker.loading.batch import to_device
 from stoker.loading.cache import Entry, entry_name
 from stoker.loading.worker import fetch_here
@@ -59,13 +61,16 @@ class Probe(Head):
             places = np.empty(order.max() + 1, np.int64)
             places[order] = np.arange(len(order))
             array: Any = SimpleNamespace(values=values)
-            fetchers[split] = ArrayFetcher(array, places[rows], data.targets.of(labels))
+            inputs = Array(array).only(places[rows])
+            fetchers[split] = SampleFetcher(
+                {"input": inputs, "label": Labels(labels, data.targets)}
+            )
         data.serve_features(fetchers, 4 * self.layer.in_features * data.request.batch_size)
         for layer, is_training in modes.items():
             layer.training = is_training
 
-        train = fetchers["train"]
-        some = torch.from_numpy(train.samples.values[train.rows[:: 1 + len(train.rows) // 20_000]])
+        count = len(splits["train"].rows)
+        some = fetchers["train"](np.arange(0, count, 1 + count // 20_000), 0)["input"]
         self._mean = some.mean(dim=0).to(device) * (self.layer.bias is not None)
         self._spread = float((some - self._mean.cpu()).square().mean().sqrt()) * features.gain or 1
         self.network.forward = partial(_last_layer_only, self.layer, features.gain)
@@ -100,7 +105,8 @@ class _Features:
     def of(self, source: str) -> tuple[np.ndarray, np.ndarray]:
         """The features, and for each of their rows the sample's row in the split."""
         data, width = self.data, self.layer.in_features
-        samples, order, fetcher = data.declared_split(source)
+        version, order, samples = data.declared_split(source)
+        fetcher = SampleFetcher(samples.fields)
         where = data.manifest.parts[source].where
         # No key can tell of changed code, so one sample is always computed, and compared.
         first = self._of_batch(fetch_here(fetcher, np.arange(1)), check=True)[0]
@@ -116,7 +122,7 @@ class _Features:
         def still_valid(entry: Entry) -> bool:
             return np.linalg.norm(entry[0] - first) <= 1e-3 * np.linalg.norm(first)
 
-        name = entry_name("features", (where, self._weights), samples, self.settings)
+        name = entry_name("features", (where, self._weights), version, self.settings)
         entry = data.store(name, compute, 4 * width * len(order), {}, still_valid)
         return entry.values.reshape(len(order), width), order
 

@@ -60,8 +60,8 @@ def test_other_datasets_give_the_groups_and_the_splits(load, tmp_path):
         )
         file["part"] = ["train"] * 8 + ["test"] * 2
     data = load(tmp_path / "a.h5", "data=hdf5", "data.group_column=owner", "data.split_column=part")
-    first, second = data.splits["val"].rows.tolist()
-    assert data.splits["test"].rows.tolist() == [8, 9] and first // 2 == second // 2
+    first, second = data.splits["val"].fields["image"].rows.tolist()
+    assert data.splits["test"].fields["image"].rows.tolist() == [8, 9] and first // 2 == second // 2
 
 
 def test_a_filter_that_h5py_lacks_is_named(load, tmp_path):

@@ -73,7 +73,9 @@ def test_names_with_dots_and_fields_for_groups_and_splits(load, pets, tmp_path):
                 tar.addfile(member, io.BytesIO(data))
     keys = ("data.label_column=kind", "data.group_column=owner", "data.split_column=part")
     data = load(tmp_path / "all.tar", "data=webdataset", *keys)
-    train, val, test = (set(data.splits[split].rows.tolist()) for split in ("train", "val", "test"))
+    train, val, test = (
+        set(data.splits[split].fields["image"].rows.tolist()) for split in ("train", "val", "test")
+    )
     assert test == {0, 1, 2, 3} and len(train | val) == 32 and val
     assert not {row % 9 for row in train} & {row % 9 for row in val}
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from stoker.console import log
+from stoker.data.text import TextData
 from stoker.errors import UserError
 from stoker.loading.loader import Loader
 from stoker.loading.plan import Sequential, Shuffle
 from stoker.loading.settings import Positive
 from stoker.samples.hold_out import nothing_left_to_validate
 from stoker.samples.left_out import Reason
-from stoker.samples.manifest import Samples, Selection
+from stoker.samples.manifest import Part, Selection
 from stoker.samples.table import Record
-from stoker.text.data import TextData
 from stoker.text.scan import Scan
 from stoker.text.stream import Membership, PieceFetcher, TextStream
 
@@ -94,7 +94,7 @@ class TextStreamData(TextData):
         stream = replace(self.streams[split], train=False, buffer=0, steps_per_epoch=None)
         return self._loader_without_processes(stream.in_order(), stream.fetcher)
 
-    def own_folds(self, train: Samples) -> list[int]:
+    def own_folds(self, train: Part) -> list[int]:
         return self.scans["train"].folds
 
     def source_row(self, split: str, row: int) -> int:
@@ -110,6 +110,12 @@ class TextStreamData(TextData):
         for split in self.streams.keys() & self.plans.keys():
             self.plans[split].close()  # type: ignore[attr-defined]
         super().close(error)
+
+    def sample_name(self, split: str, row: int) -> str:
+        return self._record(split, row).shown()
+
+    def raw_sample(self, split: str, row: int) -> str | tuple[str, str]:
+        return self._record(split, row).as_input()
 
     def _record(self, split: str, row: int) -> Record:
         return self.scans[self._sources[split]].pieces.record(row)

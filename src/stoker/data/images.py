@@ -1,6 +1,5 @@
 """Image classification data: reader -> manifest -> cache -> splits -> plans and fetchers."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
@@ -11,32 +10,34 @@ import numpy as np
 from annotated_types import Ge, Gt
 
 from stoker.console import log, size
+from stoker.data.base import DataSummary, InputRow, Trained, no_labels
+from stoker.data.listed import TableData
 from stoker.errors import SampleError, UserError
-from stoker.images.augment import Augment, ImageFetcher
+from stoker.fields.fetcher import SampleFetcher
+from stoker.fields.image import Image
+from stoker.fields.labels import unlabelled
+from stoker.fields.samples import Samples
+from stoker.images.augment import Augment
 from stoker.images.compiled.machine_code import kernel
 from stoker.images.crops import SMALL, Crop, Size
 from stoker.images.decode import SUFFIXES, suffix_of
 from stoker.images.depth import Levels, TypedRange
-from stoker.images.device import ModelInputs, normalize
+from stoker.images.device import ModelInputs
 from stoker.images.in_memory import InMemory
 from stoker.images.listed import samples_of, shared_sources
-from stoker.images.pixels import Pixels, Split, StoreFormat
+from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, StoreFormat, usual_store_size
 from stoker.images.places import places_of
 from stoker.images.readers import read_folders, read_new
 from stoker.images.sources import Files, Found, Placed, Source, common_folder
 from stoker.images.survey import Survey, survey
 from stoker.loading.balance import long_tail
-from stoker.loading.batch import Batch, PreparedBatch
+from stoker.loading.batch import Batch
 from stoker.loading.cache import CacheUnavailable, fingerprint
-from stoker.loading.data import DataSummary, InputRow, Trained, no_labels
 from stoker.loading.host import local_ranks, node_cores
-from stoker.loading.loader import Loader
 from stoker.loading.parallel import in_parallel
-from stoker.loading.sample_data import TableData
 from stoker.paths import data_path, is_url
 from stoker.samples.columns import Choice
 from stoker.samples.digests import digest_of
-from stoker.samples.labels import NO_LABEL
 from stoker.samples.layout import Locations
 from stoker.samples.left_out import LeftOut, Reason, report_faults
 from stoker.samples.manifest import Manifest, refuse_lost_classes
@@ -65,7 +66,7 @@ class ImageData(TableData):
         store_size: Size | Literal["auto"] | None = "auto",
         store_format: StoreFormat = "raw",
         pixel_range: TypedRange = "auto",
-        max_megapixels: Annotated[float, Gt(0)] = 120,
+        max_megapixels: Annotated[float, Gt(0)] = MAX_MEGAPIXELS,
         cache_disk_gb: Annotated[float, Gt(0)] | None = None,
         cache_ram_gb: Annotated[float, Gt(0)] | None = None,
         **shared: Any,
@@ -86,11 +87,11 @@ class ImageData(TableData):
         )
         if cache_ram_gb and shared.get("cache", "auto") == "auto":
             self.cache = "memory"
-        self.reader, self.augment, self.inputs = reader, augment, inputs
-        if isinstance(augment, Augment):
-            self.augment = augment.for_model(inputs)
-        self.imbalance, self.image_size, self.max_megapixels = imbalance, image_size, max_megapixels
-        self.store_size = round(image_size * 8 / 7) if store_size == "auto" else store_size
+        self.reader, self.inputs, self.image_size = reader, inputs, image_size
+        self.augment = augment.for_model(inputs) if isinstance(augment, Augment) else augment
+        self.device_fields = {"image": self._field()}  # A model's input is prepared with no setup.
+        self.imbalance, self.max_megapixels = imbalance, max_megapixels
+        self.store_size = usual_store_size(image_size) if store_size == "auto" else store_size
         self.store_format, self.pixel_range = store_format, pixel_range
 
     def setup(self, stage: str | None = None) -> None:
@@ -113,7 +114,9 @@ class ImageData(TableData):
         source, size = InMemory(items), self.request.batch_size
         pixels = self._pixels(source, Levels.of_model(trained.preprocessing))
         rows = np.arange(len(source))
-        fetcher = ImageFetcher(Split(pixels, rows, np.full(len(rows), NO_LABEL)), self.augment.val)
+        fetcher = SampleFetcher(
+            {"image": self._field().over(pixels), "label": unlabelled(len(rows))}
+        )
         steps = [rows[start : start + size] for start in range(0, len(rows), size)]
         if len(steps) == 1 or not fetcher.suits_threads:
             return (fetcher(step, 0) for step in steps)
@@ -162,16 +165,26 @@ class ImageData(TableData):
             is_sample=found.sample_note is not None,
             sample_note=found.sample_note,
         )
-        self.splits: dict[str, Split] = {}
-        for name, (source, rows, labels) in self.split().items():
-            own, places = self._images[source]
-            self.splits[name] = Split(own, rows if places is None else places[rows], labels)
-        if self.imbalance and "train" in self.splits:
+        splits = {
+            split: self.labelled(chosen, image=self._image_field(chosen.source, chosen.rows))
+            for split, chosen in self.split().items()
+        }
+        if self.imbalance and "train" in splits:
             if self.targets.kind != "classes":
                 raise UserError(f"data.imbalance cuts classes, not {self.targets.kind}. Remove it.")
-            train = self.splits["train"]
-            self.splits["train"] = train.only(long_tail(train.labels, self.imbalance, self.seed))
-        self._serve_splits()
+            kept = long_tail(splits["train"].targets, self.imbalance, self.seed)
+            image, label = (field.only(kept) for field in splits["train"].fields.values())
+            splits["train"] = Samples(image=image, label=label)
+        self._serve_splits(splits)
+
+    def _field(self) -> Image:
+        """One with no images, which has the settings."""
+        return Image([], self.image_size, self.augment, self.inputs)
+
+    def _image_field(self, source: str, rows: np.ndarray) -> Image:
+        """These rows of a split as it was declared."""
+        pixels, places = self._images[source]
+        return self._field().over(pixels, rows if places is None else places[rows])
 
     def _survey(self, sources: dict[str, Placed]) -> dict[str, Survey]:
         """Look at each split's images, settle how they are decoded, and say what that loses."""
@@ -206,66 +219,25 @@ class ImageData(TableData):
             return common_folder(source.folders)
         return self.found.splits[split].where
 
-    def prepare_batch(self, batch: Any, train: bool) -> Any:
-        images, augment = batch["image"], self.augment
-        # A worker, or another kind of engine, may have done all but the mixing.
-        is_normalised = isinstance(batch, PreparedBatch) or (
-            self.request.backend and images.is_floating_point()
-        )
-        changes, mixes = train and augment.has_device_part, train and augment.mixing.is_on
-        if is_normalised and not mixes:
-            return batch
-        seed = self.seed_of(batch) if changes or mixes else None
-        prepared = copy.copy(batch)
-        if not is_normalised:
-            images = augment.after_transfer(images, seed) if changes else images
-            prepared["image"] = normalize(images, self.inputs)
-        if mixes:
-            num_classes = len(self.classes) if self.targets.kind == "classes" else 0
-            prepared |= augment.mixing(prepared["image"], batch["label"], num_classes, seed)
-        return prepared
-
-    def preparing(self) -> dict[str, Any]:
-        """A GPU does this itself, and a subclass's own `prepare_batch` is always given bytes."""
-        if self.device.type != "cpu" or type(self).prepare_batch is not ImageData.prepare_batch:
-            return {}
-        jitter = {"train": self.augment.color_jitter}
-        return {
-            split: replace(own, floats=self.inputs.floats, color_jitter=jitter.get(split, 0.0))
-            for split, own in self.fetchers.items()
-            if isinstance(own, ImageFetcher) and not (split == "train" and self.augment.on_device)
-        }
-
     def preprocessing(self) -> dict[str, Any]:
         sizes = {key: getattr(self, key) for key in ("image_size", "store_size", "store_format")}
         pixels = sizes | self.levels.for_checkpoint() | asdict(self.inputs)
         return {"kind": "images", **pixels, **self.labels_for_checkpoint()}
 
-    def plain_loader(self, split: str) -> Loader:
-        rows = self.splits[split]
-        return self.loader_in_order(ImageFetcher(rows, self.augment.val), len(rows))
-
     def sample_name(self, split: str, row: int) -> str:
-        return self.as_given(self.splits[split].name(row))
-
-    def raw_sample(self, split: str, row: int) -> Any:
-        """The file's bytes, or for a store of pixels an array."""
-        own = self.splits[split]
-        source, place = own.pixels.source, own.rows[row]
-        return source.read(place, None, math.inf) if source.holds_pixels else source.encoded(place)
+        return self.as_given(super().sample_name(split, row))
 
     def pictures(self, split: str, rows: np.ndarray) -> np.ndarray:
         """These samples as evaluation crops them: NHWC bytes."""
-        own = self.splits[split]
-        return self.augment.val(own.pixels, own.rows[rows], np.random.default_rng(0))
+        batch = SampleFetcher(self.splits[split].for_training(False).fields)(rows, 0)
+        return batch["image"].permute(0, 2, 3, 1).numpy()
 
-    def declared_split(self, source: str) -> tuple[str, np.ndarray, ImageFetcher]:
-        (pixels, places), used = self._images[source], self.manifest.parts[source].rows()
-        rows = used if places is None else places[used]
+    def declared_split(self, source: str) -> tuple[str, np.ndarray, Samples]:
+        used = self.manifest.parts[source].rows()
+        image = self._image_field(source, used)
         sizes = self.image_size, self.store_size, self.store_format, self.inputs
-        known = pixels.digest, self.levels, sizes, rows.tobytes()
-        split = Split(pixels, rows, np.zeros(len(rows), np.int64))
-        return fingerprint(*known), used, ImageFetcher(split, self.augment.val)
+        known = image.pixels.digest, self.levels, sizes, digest_of(image.rows)
+        return fingerprint(*known), used, Samples(image=image)
 
     def input_rows(self, split: str) -> Iterator[InputRow]:
         part, listed = self.manifest.parts[split], self.found.splits[split].input_rows
@@ -289,12 +261,7 @@ class ImageData(TableData):
         log.warning(f"{error} Checking every image now.")
         report_faults(self._unreadable()[1].faults())
 
-    def _serve_splits(self) -> None:
-        plans, fetchers = {}, {}
-        for name, split in self.splits.items():
-            plans[name] = self.plan(name, split.labels)
-            transform = self.augment.in_loader(name == "train")
-            fetchers[name] = ImageFetcher(split, transform, self.targets.table)
+    def _serve_splits(self, splits: dict[str, Samples]) -> None:
         is_small = max(self.image_size, self.store_size or math.inf) <= SMALL
         is_cached = self.cache != "none" and self.cached_share is None
         in_ram = is_cached and self.summary.cache_bytes < self.host.spare_ram
@@ -302,10 +269,10 @@ class ImageData(TableData):
         small_batches = is_small and in_ram and is_raw and isinstance(self.augment.train, Crop)
         batch_bytes = self.request.batch_size * 3 * self.image_size**2
         decodes = self.cache == "none" or not is_raw
-        holds_gil = self.image_size <= SMALL and decodes and "train" in plans
+        holds_gil = self.image_size <= SMALL and decodes and "train" in splits
         traits = {"small_batches": small_batches, "holds_gil": holds_gil}
         kernel()  # Now, or every worker process would compile it for itself.
-        self.serve(plans, fetchers, batch_bytes, makes_floats=self.device.type == "cpu", **traits)
+        self.serve_samples(splits, batch_bytes, makes_floats=self.device.type == "cpu", **traits)
 
     def _fill_cache(self) -> int:
         """Cache every source, settle which mode that came to, and return the cache's size."""

@@ -11,19 +11,21 @@ import torch
 from annotated_types import Ge
 
 from stoker.console import log
+from stoker.data.base import DataSummary, InputRow, Trained, no_labels
+from stoker.data.listed import TableData
 from stoker.errors import UserError
+from stoker.fields.samples import Samples
+from stoker.fields.text import Text
 from stoker.loading import cache as caching
 from stoker.loading.batch import Batch
-from stoker.loading.data import DataSummary, InputRow, Trained, no_labels
 from stoker.loading.host import node_cores
-from stoker.loading.sample_data import TableData
 from stoker.loading.settings import Positive
 from stoker.paths import data_path, pattern_path
 from stoker.samples.classfile import named_classes
 from stoker.samples.columns import Choice
 from stoker.samples.labels import NO_LABEL
 from stoker.samples.left_out import NO_ROWS
-from stoker.samples.manifest import Manifest
+from stoker.samples.manifest import Manifest, Selection
 from stoker.samples.table import Columns, Reader, Record, Table, class_names_in
 from stoker.samples.tree import CLASS_FILES
 from stoker.text import sample
@@ -32,7 +34,7 @@ from stoker.text.kept import KeptTexts
 from stoker.text.readers import read_new, read_texts
 from stoker.text.scan import Scan, changed, digests_of
 from stoker.text.tokenizer import TextInputs, Tokenizer
-from stoker.text.tokens import TextFetcher, token_rows, tokenise
+from stoker.text.tokens import token_rows, tokenise
 
 
 class TextData(TableData):
@@ -78,17 +80,14 @@ class TextData(TableData):
         self.choose_tokenizer(lambda row: in_training[row])
         # With a cache, one rank tokenises while the others wait.
         threads = self.host.cores if self.cache == "none" else node_cores()
-        self._tokens = tokens = {
+        tokens = {
             source: tokenise(self.scans[source], self.tokenizer, self.store, threads)
             for source in self.manifest.parts
         }
-        self._texts = {source: KeptTexts(self.scans[source], self.store) for source in tokens}
         self.summary.cache_bytes = self.settle_cache(list(tokens.values()))
         self.summary.cache = self.cache
         self._truncated_share = tokens["train"].notes["truncated"] / len(in_training)
-        self._serve_tokens(
-            {s: (tokens[of], rows, labels) for s, (of, rows, labels) in splits.items()}
-        )
+        self._serve_tokens(tokens, splits)
 
     def setup_from_file(self, place: str, trained: Trained, labelled: bool) -> None:
         self.read_for(trained, labelled)
@@ -107,13 +106,11 @@ class TextData(TableData):
             _check_pairs(trained, table.columns.pair is not None, str(table.path))
         self._list({"test": scan})
         self.summary = DataSummary(Path(place).name or place, trained.classes)
-        _, rows, numbers = self.split().get("test", ("", np.empty(0), np.empty(0)))
+        splits = self.split()
         self._use_tokenizer(trained.facts["tokenizer"])
         tokens = token_rows(scan.pieces, self.tokenizer, self.host.cores, {"truncated": 0})
-        test = caching.build_in_memory(tokens, {}), rows, numbers
-        self._texts = {"test": KeptTexts(scan, self.store)}
         self._input_rows = [] if labelled else _input_rows(scan)
-        self._serve_tokens({"test": test} if len(rows) else {})
+        self._serve_tokens({"test": caching.build_in_memory(tokens, {})} if splits else {}, splits)
 
     def batches_of(self, items: Any, trained: Trained) -> Iterator[Batch]:
         self._use_tokenizer(trained.facts["tokenizer"])
@@ -211,21 +208,11 @@ class TextData(TableData):
             "columns": list(table.columns),
         }
 
-    def sample_name(self, split: str, row: int) -> str:
-        return self._record(split, row).shown()
-
-    def raw_sample(self, split: str, row: int) -> str | tuple[str, str]:
-        record = self._record(split, row)
-        return record.text if record.pair is None else (record.text, record.pair)
-
-    def declared_split(self, source: str) -> tuple[str, np.ndarray, TextFetcher]:
-        rows, tokens = self.manifest.parts[source].rows(), self._tokens[source]
-        rows = rows[np.argsort(tokens.shapes[rows, 0], kind="stable")]  # For the least padding.
+    def declared_split(self, source: str) -> tuple[str, np.ndarray, Samples]:
+        rows, text = self.manifest.parts[source].rows(), self._texts[source]
+        rows = rows[np.argsort(text.lengths()[rows], kind="stable")]  # For the least padding.
         known = self.scans[source].texts_digest, self.tokenizer.as_plain_values(), rows.tobytes()
-        no_labels, lengths = np.zeros(len(rows), np.int64), tokens.shapes[rows, 0]
-        has_types = self.tokenizer.has_types
-        fetcher = TextFetcher(tokens, rows, no_labels, lengths, self.collate, has_types)
-        return caching.fingerprint(*known), rows, fetcher
+        return caching.fingerprint(*known), rows, Samples(text=text.only(rows))
 
     def input_rows(self, split: str) -> Iterator[InputRow]:
         return iter(self._input_rows)
@@ -253,25 +240,19 @@ class TextData(TableData):
         }
         return {"text": text}
 
-    def _serve_tokens(self, parts: dict[str, tuple[caching.Entry, np.ndarray, np.ndarray]]) -> None:
-        """Each split is some rows of a scan's tokens, and their labels."""
-        plans, fetchers = {}, {}
-        for split, (tokens, rows, labels) in parts.items():
-            lengths = tokens.shapes[rows, 0]
-            plans[split] = self.plan(split, labels, lengths if self.bucket else None)
-            fetchers[split] = TextFetcher(
-                tokens,
-                rows,
-                labels,
-                lengths,
-                self.collate,
-                self.tokenizer.has_types,
-                self.targets.table,
+    def _serve_tokens(self, tokens: dict[str, caching.Entry], splits: dict[str, Selection]) -> None:
+        """`tokens` are those of each split as it was declared."""
+        self._texts = {
+            source: Text.tokenised(
+                KeptTexts(self.scans[source], self.store), entry, self.tokenizer, self.collate
             )
-        self.serve(plans, fetchers, self.batch_bytes(), is_cheap=True)
-
-    def _record(self, split: str, row: int) -> Record:
-        return self._texts[self.selections[split].source].record(self.source_row(split, row))
+            for source, entry in tokens.items()
+        }
+        samples = {
+            split: self.labelled(chosen, text=self._texts[chosen.source].only(chosen.rows))
+            for split, chosen in splits.items()
+        }
+        self.serve_samples(samples, self.batch_bytes(), self.bucket, is_cheap=True)
 
     def _sample_folder(self) -> Path:
         with suppress(OSError):

@@ -10,15 +10,17 @@ import numpy as np
 from annotated_types import Ge, Lt
 
 from stoker.console import log, say
+from stoker.data.base import Trained
+from stoker.data.sample_data import SampleData
 from stoker.errors import Ambiguous, UserError
+from stoker.fields.field import Field
+from stoker.fields.labels import Labels
+from stoker.fields.samples import Samples
 from stoker.loading import cache as caching
-from stoker.loading.balance import Weighted
 from stoker.loading.cache import CacheMode, cache_folder
-from stoker.loading.data import Data, Trained
 from stoker.loading.host import Host
 from stoker.loading.plan import Sampler
 from stoker.loading.settings import LoaderRequest
-from stoker.loading.worker import Fetcher
 from stoker.paths import data_path, is_url, pattern_path, refuse_inside_data
 from stoker.samples import checks, label_checks
 from stoker.samples.columns import Choice
@@ -27,11 +29,11 @@ from stoker.samples.hold_out import HoldOut, Seen
 from stoker.samples.labels import NO_LABEL
 from stoker.samples.layout import Locations
 from stoker.samples.left_out import LeftOut, Reason, report_faults
-from stoker.samples.manifest import Manifest, Samples, Selection
+from stoker.samples.manifest import Manifest, Part, Selection
 from stoker.samples.sniff import Sniffer
 from stoker.samples.splitter import Splitter, is_among
 from stoker.samples.table import NO_LABEL_PROBLEM
-from stoker.samples.tags import TagFormat, TagTable, are_rows_of_marks, separator_of_tags
+from stoker.samples.tags import TagFormat, are_rows_of_marks, separator_of_tags
 from stoker.samples.targets import (
     Kind,
     Targets,
@@ -40,14 +42,12 @@ from stoker.samples.targets import (
     tags_or_classes_of_model,
     values_of_model,
 )
-from stoker.samples.values import ValueTable, value_scales
 
 
-class SampleData(Data):
+class ListedData(SampleData):
     """A subclass lists its samples in a `Manifest`, and calls `read_labels` and then `split`."""
 
     manifest: Manifest
-    targets: Targets
     trained: Trained | None = None  # Set where this is new input for a model.
     hold_out: HoldOut
     has_typed_groups = False
@@ -91,7 +91,6 @@ class SampleData(Data):
         self.class_order = None if classes is None else [*map(str, classes)]
         self.ignored = {*map(str, ignore_labels or ())}
         self.selections: dict[str, Selection] = {}
-        self._scales: dict[str, list[float]] = {}
 
     def fetch_urls(self) -> None:
         """Copy the data that was given by URL into the cache, where the readers then find it."""
@@ -196,7 +195,7 @@ class SampleData(Data):
                     "data.group_column=false draws them one by one",
                 )
 
-    def own_folds(self, train: Samples) -> list[int]:
+    def own_folds(self, train: Part) -> list[int]:
         """The numbers in the training table's column of folds, if it has one."""
         return [] if train.folds is None else np.unique(train.folds[train.folds >= 0]).tolist()
 
@@ -217,43 +216,9 @@ class SampleData(Data):
         summary.overlap = {split: len(rows) for split, rows in shared.items()}
         summary.unlabelled = [s for s, part in manifest.parts.items() if not any(part.labels)]
 
-    def plan(self, split: str, labels: np.ndarray, lengths: np.ndarray | None = None) -> Any:
-        if split != "train" or (table := self.targets.table) is None:
-            return super().plan(split, labels, lengths)
-        # These labels are rows of the table. A sampler is shown each sample's rarest tag.
-        self.count_targets(np.bincount(labels, minlength=len(table)))
-        counts, strata = self.summary.class_counts, np.zeros_like(labels)
-        if isinstance(table, TagTable):
-            strata = table.rarest(np.array(counts), if_none=len(counts))[labels]
-        plan = super().plan(split, strata, lengths)
-        self.summary.class_counts = counts
-        return plan
-
-    def count_targets(self, counts: np.ndarray) -> None:
-        """Note the size of each class or tag, or the scale of the values.
-
-        `counts` says how many training samples have each label number.
-        """
-        table, used = self.targets.table, np.flatnonzero(counts)
-        if table is None:
-            self.summary.class_counts = counts.tolist()
-        elif isinstance(table, TagTable):
-            self.summary.class_counts = table.counts(counts).tolist()
-            self._scales = {"tag_shares": (self.summary.class_counts / counts.sum()).tolist()}
-        elif isinstance(self.sampler, Weighted):
-            raise UserError(
-                "A weighted sampler needs classes or tags, not values. Pass sampler=shuffle."
-            )
-        else:
-            self._scales = value_scales(table.values[used], counts[used])
-
-    def model_facts(self) -> dict[str, Any]:
-        if self.targets.kind == "classes":
-            return super().model_facts()
-        # To a network, each tag and each value is one output, as a class is.
-        outputs = len(self.classes or self._scales.get("value_mean", ()))
-        facts = {"target_kind": self.targets.kind, "num_classes": outputs, "num_outputs": outputs}
-        return super().model_facts() | facts | self._scales
+    def labelled(self, selection: Selection, **fields: Field) -> Samples:
+        """A split's samples: these fields, and the labels that were read for them."""
+        return Samples(**fields, label=Labels(selection.labels, self.targets))  # type: ignore[arg-type]
 
     def labels_for_checkpoint(self) -> dict[str, Any]:
         """What new input's labels are read by, and what its predictions are called."""
@@ -272,12 +237,6 @@ class SampleData(Data):
 
     def keys_of(self, split: str) -> np.ndarray | None:
         return self.manifest.keys_of(self.selections[split]) if split in self.selections else None
-
-    def exact_values(self, split: str, rows: np.ndarray) -> np.ndarray | None:
-        table, is_known = self.targets.table, split in self.selections
-        if is_known and isinstance(table, ValueTable):
-            return table.values[self.selections[split].labels[rows]]
-        return None
 
     def fingerprint(self) -> str | None:
         return self._digests.get("train")
@@ -321,7 +280,7 @@ class SampleData(Data):
         if self.targets.kind == "classes" and self.selections:
             yield from checks.of_classes(splits, self.targets.classes)
 
-    def _refuse_too_few_groups(self, train: Samples) -> None:
+    def _refuse_too_few_groups(self, train: Part) -> None:
         assert train.groups is not None
         if len(np.unique(train.groups)) < (self.splitter.folds or 2):
             raise _too_few_groups(train)
@@ -355,7 +314,7 @@ class SampleData(Data):
         self.manifest.left_out.add(part.where, Reason.OTHER_SPLIT, detail)
         self.manifest.left_out.counts[Reason.OTHER_SPLIT.value] += sum(part.counts().values()) - 1
 
-    def _targets_of_model(self, trained: Trained, part: Samples | None) -> Targets:
+    def _targets_of_model(self, trained: Trained, part: Part | None) -> Targets:
         if part is None or not any(labels := list(part.counts())):
             return Targets(trained.kind, trained.classes, {"": NO_LABEL})
         if trained.kind == "values":
@@ -378,7 +337,7 @@ class SampleData(Data):
             log.warning(text)
 
 
-class TableData(SampleData):
+class TableData(ListedData):
     """Adds the keys that describe a table, which mean the same for images and for texts."""
 
     def __init__(
@@ -455,11 +414,11 @@ class TableData(SampleData):
                 notes.update(empty)
         return caching.build_in_memory(arrays(), notes)
 
-    def declared_split(self, source: str) -> tuple[str, np.ndarray, Fetcher]:
+    def declared_split(self, source: str) -> tuple[str, np.ndarray, Samples]:
         """All the used samples of a split as it was declared, with no augmentation.
 
         It gives a fingerprint of them, their rows in the order that is quickest to compute on, and
-        a fetcher of places in that order. None of these depends on the hold-out or on the labels.
+        the samples in that order. None of these depends on the hold-out or on the labels.
         """
         raise NotImplementedError
 
@@ -472,12 +431,12 @@ class TableData(SampleData):
         report_faults(faults, self.on_error == "skip", count)
 
 
-def _has_groups(train: Samples) -> bool:
+def _has_groups(train: Part) -> bool:
     """Whether a column that looks like one of groups gives two samples the same value."""
     return train.groups is not None and len(np.unique(train.groups)) < len(np.unique(train.digests))
 
 
-def _too_few_groups(train: Samples) -> Ambiguous:
+def _too_few_groups(train: Part) -> Ambiguous:
     return Ambiguous(
         f"The column {train.group_column} looks like groups that must not cross a split, and it "
         "has too few of them to validate on some and to train on every class.",

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from stoker.data.loader import DataLoader, Device, make_data
+from stoker.data.text import TextData
 from stoker.loading.cache import entry_name, fingerprint
 from stoker.loading.plan import Shuffle
 from stoker.loading.stamps import stamp
-from stoker.loading.standalone import Device, StandaloneLoader, make_data
 from stoker.paths import absolute
 from stoker.pretrained.tokenizers import choose_tokenizer, stored_tokenizer
 from stoker.samples.table import Record
 from stoker.text.bpe import scratch_inputs
-from stoker.text.data import TextData
 from stoker.text.tokenizer import TextInputs, Tokenizer
 
 
@@ -28,7 +28,7 @@ def text_loader(
     tokenizer: str | os.PathLike[str],
     device: Device = None,
     **settings: Any,
-) -> StandaloneLoader:
+) -> DataLoader:
     """Dicts of `input_ids`, `attention_mask`, `label` and `index` from a table of labelled texts.
 
     `tokenizer` is a Hugging Face model's name or folder, or `text_scratch` to learn one from the
@@ -38,7 +38,7 @@ def text_loader(
     settings = {"batch_size": 32, "sampler": Shuffle(), **settings, "root": root}
     data: Any = make_data(TextData, device, settings, inputs=scratch_inputs())
     data.inputs = TextInputs(partial(_cached_tokenizer, data, os.fspath(tokenizer)))
-    return StandaloneLoader(data, split, device)
+    return DataLoader.of(data, split, device)
 
 
 def _cached_tokenizer(

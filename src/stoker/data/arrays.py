@@ -8,13 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arrays.fetcher import ArrayFetcher, form_of
 from stoker.arrays.files import is_array_file
 from stoker.arrays.find import Pair, arrays_to_score, find_arrays
 from stoker.arrays.listed import places_of, samples_of
 from stoker.arrays.targets import kind_of, marks_in, values_in
 from stoker.console import say
+from stoker.data.base import DataSummary, Trained, no_labels
+from stoker.data.listed import ListedData
 from stoker.errors import UserError
+from stoker.fields.array import Array, form_of
+from stoker.fields.fetcher import SampleFetcher
+from stoker.fields.labels import Labels, unlabelled
+from stoker.fields.samples import Samples
 from stoker.images.depth import (
     Levels,
     Range,
@@ -25,9 +30,6 @@ from stoker.images.depth import (
 )
 from stoker.images.device import ModelInputs, with_normalized_image
 from stoker.loading.batch import Batch, tensor_bytes
-from stoker.loading.data import DataSummary, Trained, no_labels
-from stoker.loading.sample_data import SampleData
-from stoker.samples.labels import NO_LABEL
 from stoker.samples.manifest import Manifest
 from stoker.samples.tags import TagTable
 from stoker.samples.targets import Targets
@@ -40,7 +42,7 @@ _FORMS = {
 }
 
 
-class ArrayData(SampleData):
+class ArrayData(ListedData):
     """Arrays of samples and targets, mapped from their files. The arguments are `data.*` keys."""
 
     def __init__(
@@ -90,17 +92,14 @@ class ArrayData(SampleData):
         _check_fits(array, trained)
         rows, size = np.arange(len(array.values)), self.request.batch_size
         ends = Levels.of_model(trained.preprocessing).pixel_range
-        fetcher = ArrayFetcher(array, rows, np.full(len(rows), NO_LABEL), ends)
+        field = Array(array, ends)
+        fetcher = SampleFetcher({field.usual_name: field, "label": unlabelled(len(rows))})
         return (fetcher(rows[start : start + size], 0) for start in range(0, len(rows), size))
 
     def sample_name(self, split: str, row: int) -> str:
         if "train" not in self.loaders:
             return str(row)
         return f"{self.selections[split].source} sample {self.source_row(split, row)}"
-
-    def raw_sample(self, split: str, row: int) -> np.ndarray:
-        fetcher: Any = self.fetchers[split]
-        return np.array(fetcher.samples.values[fetcher.rows[row]])
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
         return with_normalized_image(batch, self.inputs)
@@ -177,16 +176,16 @@ class ArrayData(SampleData):
         if kind != "classes":
             self._tabulate(pairs)
         self.summary.classes = self.targets.classes
-        plans, fetchers = {}, {}
-        for split, (source, rows, labels) in self.selections.items():
-            samples, stored = pairs[source]
-            targets = self.targets.of(labels) if stored else np.full(len(rows), NO_LABEL)
-            plans[split] = self.plan(split, labels)
-            fetchers[split] = ArrayFetcher(samples, rows, targets, self.pixel_range)
-        first = fetchers["train"] if "train" in fetchers else fetchers["test"]
-        self._example = first(np.arange(1), 0)
+        splits = {}
+        for split, (source, rows, numbers) in self.selections.items():
+            array, targets = pairs[source]
+            field = Array(array, self.pixel_range).only(rows)
+            label = Labels(numbers, self.targets) if targets else unlabelled(len(rows))
+            splits[split] = Samples(**{field.usual_name: field}, label=label)  # type: ignore[arg-type]
+        first = splits["train"] if "train" in splits else splits["test"]
+        self._example = SampleFetcher(first.fields)(np.arange(1), 0)
         batch_bytes = tensor_bytes(self._example) * self.request.batch_size
-        self.serve(plans, fetchers, batch_bytes, is_cheap=batch_bytes < 200_000)
+        self.serve_samples(splits, batch_bytes, is_cheap=batch_bytes < 200_000)
 
 
 def _check_fits(array: Any, trained: Trained) -> None:
@@ -200,7 +199,7 @@ def _check_fits(array: Any, trained: Trained) -> None:
             f"{values.shape}, which it would see as other values. Give it the dtype of training."
         )
     fits = is_numbers and (values.ndim > 2 or not ends)
-    if not fits or _input_shape(ArrayFetcher(array, first, first, ends)(first, 0)) != shape:
+    if not fits or _input_shape(SampleFetcher({"input": Array(array, ends)})(first, 0)) != shape:
         raise UserError(
             f"This model takes an array of samples of the shape {shape}, and the input is "
             f"{values.dtype} {values.shape}. Its first axis must count the samples."

@@ -5,36 +5,66 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any, Self
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import Dataset
 
 from stoker.annotations import check_value, parameters_of
 from stoker.console import log
+from stoker.data.dataset import DatasetData
+from stoker.data.sample_data import SampleData
 from stoker.errors import UserError, did_you_mean
-from stoker.loading.batch import map_tensors, to_device
-from stoker.loading.data import Data
-from stoker.loading.dataset_data import DatasetData
+from stoker.fields.field import DeviceField
+from stoker.fields.samples import Samples
+from stoker.loading.batch import to_device
 from stoker.loading.host import detect_host
 from stoker.loading.loader import Loader
 from stoker.loading.plan import Sequential, Shuffle
 from stoker.loading.settings import LoaderRequest
-from stoker.loading.worker import fetch_here
 
 Device = str | torch.device | None
 STATE_VERSION = 1
 
 
-class StandaloneLoader:
-    """One split's batches, on `device` and ready for the network. Each loop gives the next epoch.
+class DataLoader:
+    """Batches of `Samples` or of any map-style Dataset, on `device` and ready for the network.
 
-    Once `torch.distributed` is initialised, it gives this rank's share of every step.
+    Each loop gives the next epoch. Once `torch.distributed` is initialised, it gives this rank's
+    share of every step. `augment` is that of the `Image` fields. Other keywords are `sampler`,
+    `batch_sampler`, `collate_fn`, `classes`, `seed` and the `loader.*` keys.
+
+    With no `shuffle`, sampler, `augment` or `drop_last` it is a loader for evaluation: every epoch
+    is the same, and each sample comes once over all ranks, whose numbers of batches may differ.
     """
 
     batch_sampler = None  # Lightning's prediction loop looks for one.
 
-    def __init__(self, data: Data, split: str, device: Device = None, dataset: Any = None) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        augment: Any = None,
+        device: Device = None,
+        **settings: Any,
+    ) -> None:
+        for_training = (settings.get(key) for key in ("sampler", "batch_sampler", "drop_last"))
+        trains = shuffle or augment is not None or any(for_training)
+        served = dataset if augment is None else _augmented(dataset, augment)
+        fixed = {"train": served, "val": None if trains else served, "test": None, "val_share": 0}
+        usual = {"sampler": Shuffle() if shuffle else Sequential(), "batch_size": batch_size}
+        data = make_data(DatasetData, device, usual | settings, **fixed)
+        self.attach(data, "train" if trains else "val", device, dataset)
+
+    @classmethod
+    def of(cls, data: SampleData, split: str, device: Device) -> Self:
+        """The loader of one split of what a reader finds."""
+        made = cls.__new__(cls)
+        made.attach(data, split, device, None)
+        return made
+
+    def attach(self, data: SampleData, split: str, device: Device, dataset: Any) -> None:
+        """Set the data up, and serve this split of it from its start."""
         data.device = torch.device(device or "cpu")
         data.setup()
         if split not in data.loaders:
@@ -44,7 +74,8 @@ class StandaloneLoader:
         for warning in data.settings.warnings:
             log.warning(warning)
         self.data, self.split, self.device = data, split, data.device
-        self.dataset = _Samples(data, split) if dataset is None else dataset
+        self.dataset = data.splits[split] if dataset is None else dataset
+        self._index_of = dataset.index_of if isinstance(dataset, Samples) else None
         # Each is an epoch and a step: where the batches that were given end, and where a new loop
         # would start. They differ while a loop is under way.
         self._reached = self._next = (0, 0)
@@ -69,6 +100,8 @@ class StandaloneLoader:
         loader = self.data.pass_from(self.split, epoch, start, prepared=True)
         with closing(iter(loader)) as batches:  # type: ignore[type-var]
             for step, batch in enumerate(batches, start + 1):
+                if self._index_of:
+                    batch["index"] = torch.from_numpy(self._index_of(batch["index"].numpy()))
                 batch = to_device(batch, self.device)
                 batch = self.data.prepare_batch(batch, train=self.split == "train")
                 self._reached = epoch, step
@@ -124,25 +157,6 @@ class StandaloneLoader:
         }
 
 
-class _Samples(Dataset):
-    """A split's samples one by one, for looking at. A batch's `index` is a place in it."""
-
-    def __init__(self, data: Data, split: str) -> None:
-        self.data, self.split = data, split
-
-    def __len__(self) -> int:
-        return self.data.summary.counts[self.split]
-
-    def __getitem__(self, index: int) -> Any:
-        rows = np.array([range(len(self))[index]])
-        batch = self.data.prepare_batch(fetch_here(self.data.fetchers[self.split], rows), False)
-        return map_tensors(dict(batch), lambda tensor: tensor[0])
-
-    def name(self, index: int) -> str:
-        """The sample's path, or its text."""
-        return self.data.sample_name(self.split, int(index))
-
-
 def loader(
     dataset: Any,
     *,
@@ -150,21 +164,21 @@ def loader(
     collate_fn: Callable[[list[Any]], Any] | None = None,
     device: Device = None,
     **settings: Any,
-) -> StandaloneLoader:
-    """Batches of any map-style Dataset, as `data=custom` makes them, with nothing held out.
-
-    Other keywords are `sampler`, `batch_sampler`, `classes`, `seed` and the `loader.*` keys.
-    With no `shuffle`, sampler or `drop_last` it is a loader for evaluation: every epoch is the
-    same, and each sample comes once over all ranks, whose numbers of batches may then differ.
-    """
-    trains = shuffle or any(settings.get(key) for key in ("sampler", "batch_sampler", "drop_last"))
-    fixed = {"train": dataset, "val": None if trains else dataset, "test": None, "val_share": 0}
-    settings = {"sampler": Shuffle() if shuffle else Sequential(), **settings}
-    data = make_data(DatasetData, device, settings, collate_fn=collate_fn, **fixed)
-    return StandaloneLoader(data, "train" if trains else "val", device, dataset)
+) -> DataLoader:
+    """A `DataLoader` that has a run's default batch size, and not torch's."""
+    settings = {"batch_size": LoaderRequest().batch_size, "collate_fn": collate_fn, **settings}
+    return DataLoader(dataset, shuffle=shuffle, device=device, **settings)
 
 
-def make_data(kind: Any, device: Device, settings: dict[str, Any], **fixed: Any) -> Data:
+def _augmented(dataset: Any, augment: Any) -> Samples:
+    if not isinstance(dataset, Samples) or not dataset.device_fields():
+        raise UserError("`augment` needs Samples that have an Image field. Leave it out.")
+    return dataset.with_fields(
+        lambda field: field.with_augment(augment) if isinstance(field, DeviceField) else field
+    )
+
+
+def make_data(kind: Any, device: Device, settings: dict[str, Any], **fixed: Any) -> SampleData:
     """Make a `Data` class from `data.*` and `loader.*` keys, checked as a config's would be."""
     of_loader, of_data = parameters_of(LoaderRequest)[0], parameters_of(kind)[0]
     known = {k: v for k, v in (of_loader | of_data).items() if k not in (*fixed, "loader", "host")}

@@ -3,7 +3,6 @@
 import os
 import pkgutil
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from itertools import islice
 from typing import Annotated, Any
 
@@ -13,17 +12,20 @@ from annotated_types import Ge, Lt
 from torch.utils.data import IterableDataset, Subset, default_collate
 
 from stoker.console import log
+from stoker.data.base import DataSummary, InputRow
+from stoker.data.sample_data import SampleData
 from stoker.errors import UserError, some_of
+from stoker.fields.fetcher import SampleFetcher
+from stoker.fields.samples import Samples
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import batch_digest, same_tensors, tensor_bytes
-from stoker.loading.data import Data, DataSummary, InputRow
 from stoker.loading.datasets import BatchSamplerPlan, DatasetFetcher, TorchSampler
 from stoker.loading.host import Host
 from stoker.loading.pickling import is_defined_in_notebook
-from stoker.loading.plan import Schedule
+from stoker.loading.plan import Schedule, Shuffle
 from stoker.loading.settings import LoaderRequest
 from stoker.loading.stamps import sampled_contents
-from stoker.loading.worker import fetch_here
+from stoker.loading.worker import Fetcher, fetch_here
 from stoker.paths import absolute
 from stoker.samples.digests import digest_of
 from stoker.samples.hold_out import HoldOut, Seen
@@ -32,8 +34,8 @@ from stoker.samples.splitter import Splitter
 from stoker.samples.tree import Tree
 
 
-class DatasetData(Data):
-    """Up to three map-style Datasets. The arguments are the `data.*` keys of `data=custom`."""
+class DatasetData(SampleData):
+    """Up to three map-style Datasets, or `Samples`. The arguments are the keys of `data=custom`."""
 
     def __init__(
         self,
@@ -68,34 +70,63 @@ class DatasetData(Data):
         if self.loaders:
             return
         train = self.datasets["train"]
-        self._check_classes_agree()
-        labels = labels_of(train, len(self.classes))
-        parts = {split: (d, np.arange(len(d))) for split, d in self.datasets.items()}
-        if "val" in parts and self.splitter.folds:
+        self._check_splits_agree()
+        if "val" in self.datasets and self.splitter.folds:
             raise UserError("data.val and data.folds both choose what validates. Remove one.")
-        # To load every sample would take too long, so a sample is known by its place.
-        self._digest = digest_of(type(train).__name__, labels)
-        if "val" not in parts:
-            hold_out = HoldOut(self.splitter_for_run(self.splitter), self.seen)
-            held = hold_out.held(labels.clip(0), self._keys(np.arange(len(train))))
-            parts |= {"train": (train, np.flatnonzero(~held)), "val": (train, np.flatnonzero(held))}
-        fetchers = {s: DatasetFetcher(*p, self.collate) for s, p in parts.items() if len(p[1])}
+        if isinstance(train, Samples):
+            self._digest, self._keys = train.digest(), train.digests()
+            labels, strata = train.targets, train.strata()
+        else:  # To load every sample would take too long, so a sample is known by its place.
+            labels = labels_of(train, len(self.classes))
+            self._digest, strata = digest_of(type(train).__name__, labels), labels.clip(0)
+            self._keys = np.arange(len(train), dtype=np.uint64) + int(self._digest[-15:], 16)
 
-        plans: dict[str, Schedule] = {}
-        for split, fetcher in fetchers.items():
-            if split != "train":
-                plans[split] = self.plan(split, np.full(len(fetcher.items), NO_LABEL))
-        plans["train"] = self._training_plan(fetchers["train"], labels[fetchers["train"].items])
-        rows = np.arange(min(2, len(train)))
-        # Through a copy, so that the fetcher also finds transforms that are made on first use.
-        self._example = fetch_here(replace(fetchers["train"], items=rows), rows)
-        if "val" in fetchers and "val" not in self.datasets:
-            self._warn_if_augmented(replace(fetchers["train"], items=rows), rows)
-        batch_bytes = tensor_bytes(self._example) * self.request.batch_size // len(rows)
-        defined_in_notebook = any(
-            map(is_defined_in_notebook, [*self.datasets.values(), self.collate])
+        items = {split: np.arange(len(dataset)) for split, dataset in self.datasets.items()}
+        if "val" not in items:
+            hold_out = HoldOut(self.splitter_for_run(self.splitter), self.seen)
+            held = hold_out.held(strata, self._keys)
+            items |= {"train": np.flatnonzero(~held), "val": np.flatnonzero(held)}
+        self._items = {split: rows for split, rows in items.items() if len(rows)}
+        fetchers = self._sample_fetchers() if isinstance(train, Samples) else self._item_fetchers()
+
+        plans: dict[str, Schedule] = {
+            split: self.plan(split, np.full(len(rows), NO_LABEL))
+            for split, rows in self._items.items()
+            if split != "train"
+        }
+        plans["train"] = self._training_plan(labels[self._items["train"]])
+        batch_bytes = tensor_bytes(self._example) * self.request.batch_size // min(2, len(train))
+        code = [*self.datasets.values(), self.collate]
+        code += train.fields.values() if isinstance(train, Samples) else ()
+        self.serve(
+            plans, fetchers, batch_bytes, defined_in_notebook=any(map(is_defined_in_notebook, code))
         )
-        self.serve(plans, fetchers, batch_bytes, defined_in_notebook=defined_in_notebook)
+
+    def _sample_fetchers(self) -> Mapping[str, Fetcher]:
+        train = self.datasets["train"]
+        if self.collate is not default_collate:
+            raise UserError("The fields of Samples make their own batches. Leave out collate_fn.")
+        splits = {split: self._dataset_of(split).only(rows) for split, rows in self._items.items()}
+        if train.labels is not None:  # Otherwise the module is one that needs no labels.
+            self.targets, self.summary.targets = train.labels.targets, train.labels.targets.kind
+            self.summary.unlabelled = [split for split in splits if splits[split].labels is None]
+        self._example = fetch_here(SampleFetcher(train.fields), np.arange(min(2, len(train))))
+        return self.fetchers_of(splits)
+
+    def _item_fetchers(self) -> Mapping[str, Fetcher]:
+        train = self.datasets["train"]
+        first = np.arange(min(2, len(train)))
+        # The real fetchers are made afterwards, to find transforms that are made on first use.
+        self._example = fetch_here(DatasetFetcher(train, first, self.collate), first)
+        if "val" in self._items and "val" not in self.datasets:
+            self._warn_if_augmented(DatasetFetcher(train, first, self.collate), first)
+        return {
+            split: DatasetFetcher(self._dataset_of(split), rows, self.collate)
+            for split, rows in self._items.items()
+        }
+
+    def _dataset_of(self, split: str) -> Any:
+        return self.datasets.get(split, self.datasets["train"])
 
     def model_facts(self) -> dict[str, Any]:
         return super().model_facts() | sizes_in(self._example, len(self.classes))
@@ -105,6 +136,8 @@ class DatasetData(Data):
 
     def version(self) -> str:
         """A Dataset's contents show only in its labels, its first samples and some of its files."""
+        if self.splits:
+            return digest_of([samples.digest() for samples in self.datasets.values()])
         root, files = absolute(self.root) if self.root else None, list[str]()
         if root and root.exists():
             files = list(Tree().files_under(root)) if root.is_dir() else [str(root)]
@@ -113,9 +146,10 @@ class DatasetData(Data):
         return digest_of(self._digest, self.classes, sizes, batch_digest(self._example), contents)
 
     def keys_of(self, split: str) -> np.ndarray | None:
-        fetcher: Any = self.fetchers.get(split)
-        is_of_training = fetcher is not None and fetcher.dataset is self.datasets["train"]
-        return self._keys(fetcher.items) if is_of_training else None
+        if split in self.splits:
+            return self.splits[split].digests()
+        is_of_training = split in self._items and self._dataset_of(split) is self.datasets["train"]
+        return self._keys[self._items[split]] if is_of_training else None
 
     def seen_in_training(self) -> Seen:
         if "val" in self.datasets:
@@ -128,14 +162,13 @@ class DatasetData(Data):
         return islice(super().input_rows(split), self.summary.counts[split])
 
     def sample_name(self, split: str, row: int) -> str:
+        if split in self.splits:
+            return super().sample_name(split, row)
         whose = split if split in self.datasets else "train"
         return f"{whose} sample {self.source_row(split, row)}"
 
     def source_row(self, split: str, row: int) -> int:
-        return int(self.fetchers[split].items[row])  # type: ignore[attr-defined]
-
-    def _keys(self, items: np.ndarray) -> np.ndarray:
-        return items.astype(np.uint64) + np.uint64(int(self._digest[-15:], 16))
+        return int(self._items[split][row])
 
     def _warn_if_augmented(self, fetcher: DatasetFetcher, rows: np.ndarray) -> None:
         if not same_tensors(self._example, fetch_here(fetcher, rows, seed=1)):
@@ -145,22 +178,27 @@ class DatasetData(Data):
                 "data.val a Dataset that has none."
             )
 
-    def _training_plan(self, fetcher: DatasetFetcher, labels: np.ndarray) -> Schedule:
+    def _training_plan(self, labels: np.ndarray) -> Schedule:
+        dataset, items = self.datasets["train"], self._items["train"]
         if isinstance(self.sampler, Weighted) and (labels[0] == NO_LABEL or self.batch_sampler):
             raise UserError(
                 "A weighted sampler needs a Dataset with `classes` and `targets`, which lists "
                 "every sample's class, and no data.batch_sampler. Otherwise pass sampler=shuffle."
             )
         if not hasattr(self.sampler, "order"):
-            self.sampler = TorchSampler(_over(fetcher, "sampler", self.sampler))
-        plan = self.plan("train", labels)
+            self.sampler = TorchSampler(_over(dataset, items, "sampler", self.sampler))
+        # An order that the user has chosen is kept, even if it costs padding.
+        may_bucket = bool(self.splits) and isinstance(self.sampler, Shuffle | Weighted)
+        plan = self.plan("train", labels, self.splits["train"].lengths() if may_bucket else None)
         if self.batch_sampler is None:
             return plan
-        sampler = _over(fetcher, "batch_sampler", self.batch_sampler)
+        sampler = _over(dataset, items, "batch_sampler", self.batch_sampler)
         return BatchSamplerPlan(sampler, len(labels), self.seed)
 
-    def _check_classes_agree(self) -> None:
+    def _check_splits_agree(self) -> None:
         """ImageFolder, for one, numbers each split's classes by itself."""
+        if len({isinstance(dataset, Samples) for dataset in self.datasets.values()}) > 1:
+            raise UserError("Some splits are Samples, and some are not. Make them all one kind.")
         known = classes_of(self.datasets["train"])
         for split, dataset in self.datasets.items():
             if known and (own := classes_of(dataset)) and own != known[: len(own)]:
@@ -234,13 +272,11 @@ def _named(key: str, value: Any) -> Any:
         raise UserError(f"data.{key}={value} cannot be imported: {error}.") from error
 
 
-def _over(fetcher: DatasetFetcher, key: str, sampler: Any) -> Any:
+def _over(dataset: Any, items: np.ndarray, key: str, sampler: Any) -> Any:
     """The sampler itself, or what a class or function makes when given the training Dataset."""
-    sampler, whole = _named(key, sampler), len(fetcher.items) == len(fetcher.dataset)
+    sampler, whole = _named(key, sampler), len(items) == len(dataset)
     if callable(sampler):
-        sampler = sampler(
-            fetcher.dataset if whole else _Part(fetcher.dataset, fetcher.items.tolist())
-        )
+        sampler = sampler(dataset if whole else _Part(dataset, items.tolist()))
     elif not whole:
         raise UserError(
             f"data.{key} was built without knowing which samples are held out for validation. Give "

@@ -12,6 +12,7 @@ import torch
 
 from stoker.console import log, size
 from stoker.errors import SampleError, UserError
+from stoker.fields.field import DeviceField
 from stoker.loading.batch import Batch
 from stoker.loading.cache import CacheMode, CacheUnavailable, Mappable
 from stoker.loading.host import Host, detect_host
@@ -102,6 +103,7 @@ class Data:
     data_option: ClassVar[str] = "arrays"  # The `data=` that reads new input for such a model.
     is_plain: ClassVar[bool] = False  # True where the loaders are a user's own DataLoaders.
     gives_features = False
+    device_fields: Mapping[str, DeviceField] = {}  # Those that `prepare_batch` finishes.
     summary: DataSummary
     settings: Settings
     seen = Seen()  # Set before `setup`, where a checkpoint is resumed, scored or started from.

@@ -1,0 +1,106 @@
+"""Make a batch of any fields."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from stoker.errors import UserError
+from stoker.fields.field import DeviceField, Field, FixedField, StoredValues
+from stoker.loading.batch import Batch, PreparedBatch, tensor_bytes
+from stoker.loading.resident import HeldCrops, HeldRows, HoldsCrops, uploaded
+
+_UNUSED_RNG = np.random.default_rng(0)  # To seed one takes as long as a whole batch of texts.
+
+
+@dataclass(frozen=True)
+class SampleFetcher:
+    """Turns rows and a seed into a dict of the fields' batches, and `index`, which is the rows."""
+
+    fields: Mapping[str, Field]
+    is_prepared: bool = False  # Whether the fields have also done the device's share of the work.
+
+    @cached_property
+    def suits_threads(self) -> bool:
+        return all(field.suits_threads for field in self.fields.values())
+
+    @cached_property
+    def begins_quickly(self) -> bool:
+        """Whether `begin` leaves all of the long work, and some, to the function that it gives."""
+        others = [field for field in self.fields.values() if not isinstance(field, FixedField)]
+        return bool(others) and all(getattr(field, "begins_quickly", False) for field in others)
+
+    def __call__(self, rows: np.ndarray, seed: int) -> Batch:
+        return self.begin(rows, seed)()
+
+    def begin(self, rows: np.ndarray, seed: int) -> Callable[[], Batch]:
+        """Ask each field for its batch, and return a function that does what they have left."""
+        batch, unfinished = (PreparedBatch if self.is_prepared else Batch)(), {}
+        for name, field in self.fields.items():
+            rng = np.random.default_rng(seed) if field.draws else _UNUSED_RNG
+            made = field.batch(StoredValues(field, field.source_rows(rows)), rng)
+            if isinstance(made, torch.Tensor):
+                batch[name] = made
+            elif isinstance(made, dict) and batch.keys().isdisjoint(made):
+                batch.update(made)
+            elif callable(made):
+                batch[name] = unfinished[name] = made  # type: ignore[assignment]
+            else:
+                raise _unusable(name, field, made)
+        batch["index"], batch.seed = torch.from_numpy(rows.astype(np.int64)), seed
+
+        def finish() -> Batch:
+            for name, work in unfinished.items():
+                batch[name] = work()
+            return batch
+
+        return finish
+
+    def prepared(self) -> "SampleFetcher | None":
+        """One that leaves the device nothing but mixing to do, if the fields allow that."""
+        fields = dict(self.fields)
+        for name, field in self.fields.items():
+            if isinstance(field, DeviceField):
+                if (prepared := field.prepared_in_loader()) is None:
+                    return None
+                fields[name] = prepared
+        return SampleFetcher(fields, is_prepared=True)
+
+    def why_not_held(self) -> str | None:
+        for field in self.fields.values():
+            if isinstance(field, HoldsCrops):
+                if cause := field.why_not_held():
+                    return cause
+            elif not isinstance(field, FixedField):
+                return "only images and arrays can be held there."
+        return None
+
+    def held_bytes(self) -> int:
+        fixed, crops = self._held_parts()
+        count = len(next(iter(self.fields.values())))
+        return count * tensor_bytes(fixed(np.arange(1), 0)) + sum(c.nbytes for c in crops.values())
+
+    def hold(self, device: torch.device) -> HeldRows:
+        fixed, crops = self._held_parts()
+        count = len(next(iter(self.fields.values())))
+        for held in crops.values():
+            held.upload(device)
+        return HeldRows(uploaded(lambda rows: fixed(rows, 0), count, device), crops)
+
+    def _held_parts(self) -> tuple["SampleFetcher", dict[str, HeldCrops]]:
+        crops = {name: f.held() for name, f in self.fields.items() if isinstance(f, HoldsCrops)}
+        return SampleFetcher({n: f for n, f in self.fields.items() if n not in crops}), crops
+
+
+def _unusable(name: str, field: Field, made: object) -> UserError:
+    if isinstance(made, dict):
+        return UserError(
+            f"`{name}` gives {', '.join(made)}, as another field does. For two texts a sample, "
+            "give one Text field `pairs`."
+        )
+    return UserError(
+        f"{type(field).__name__}.batch gives a {type(made).__name__}. Return a tensor, as "
+        "torch.from_numpy makes, or a dict of tensors."
+    )

@@ -1,0 +1,236 @@
+"""A field: one part of every sample, which knows how to read a value and how to make a batch."""
+
+import copy
+import inspect
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self, overload, runtime_checkable
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+from stoker.console import say
+from stoker.errors import UserError
+from stoker.loading import cache
+from stoker.loading.host import node_cores
+from stoker.loading.parallel import in_parallel
+from stoker.loading.stamps import stamp
+from stoker.samples.digests import digest_of
+
+SPOT_CHECKS = 4  # So many cached values are read again whenever the cache is opened.
+# A tensor goes into the batch under the field's name, and the entries of a dict under their own.
+# A function is called later, on a worker: it is for long work that releases the GIL.
+Batched = torch.Tensor | dict[str, torch.Tensor] | Callable[[], torch.Tensor]
+
+
+class Field:
+    """To add a kind of value, write `read` and `batch`. The rest has defaults.
+
+    `sources` has an entry for each sample, such as the path of its file.
+    """
+
+    training = False  # Whether its batches are for training, and so may be augmented.
+    suits_threads = True  # False if `batch` draws from a global generator, or is mostly Python.
+    draws = True  # False if `batch` makes no use of its generator, which then is not seeded.
+    is_stored = False  # Whether its values are ready to be served.
+    entry: cache.Entry | None = None  # The cached value of each source.
+    rows: np.ndarray | None = None  # Which of the sources its samples are, if not all in order.
+    _digests: np.ndarray | None = None  # Of each source's value.
+
+    def __init__(self, sources: Sequence[Any] | np.ndarray) -> None:
+        self.sources = sources
+
+    def read(self, source: Any) -> np.ndarray:
+        """One sample's value, which the cache then stores. Several threads may call this.
+
+        Values may differ in shape, but not in dtype or in their number of axes.
+        """
+        raise NotImplementedError
+
+    def batch(self, values: "StoredValues", rng: np.random.Generator) -> Batched:
+        """Make a batch of these values, which must not be changed in place.
+
+        Every field of a batch gets a generator in the same state. So fields that draw alike, as
+        an image and its mask would, stay aligned.
+        """
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return len(self.sources if self.rows is None else self.rows)
+
+    def only(self, rows: np.ndarray) -> Self:
+        """The same field for these of its samples. The stored values are shared."""
+        part = copy.copy(self)
+        part.rows = self.source_rows(rows)
+        return part
+
+    def for_training(self, training: bool) -> Self:
+        """The same field, with `training` set."""
+        changed = copy.copy(self)
+        changed.training = training
+        return changed
+
+    def source_rows(self, rows: Any) -> Any:
+        """Where among the sources these samples are."""
+        return rows if self.rows is None else self.rows.take(rows)
+
+    def of_samples(self, of_sources: np.ndarray) -> np.ndarray:
+        """From an array with an entry for each source to one with an entry for each sample."""
+        return of_sources if self.rows is None else of_sources[self.rows]
+
+    def stored(self, source_row: int) -> np.ndarray:
+        """A source's value, from the cache if that holds it."""
+        return self.entry[source_row] if self.entry else self.read(self.sources[source_row])
+
+    def name(self, source_row: int) -> str | None:
+        """What to call a sample in a message, if this field can tell."""
+        source = self.sources[source_row]
+        return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+    def original(self, source_row: int) -> Any:
+        """A sample's value as a user would give it to a trained model."""
+        return self.sources[source_row]
+
+    def digests(self) -> np.ndarray | None:
+        """A digest of each sample's value, or None for a field that does not tell samples apart."""
+        return None if self._digests is None else self.of_samples(self._digests)
+
+    def lengths(self) -> np.ndarray | None:
+        """The length of each sample, if batching those of similar lengths saves padding."""
+        return None
+
+    def store(self, cache_dir: Path) -> None:
+        """Open this field's cache entry, and first read every source into it if need be."""
+        count, kind = len(self.sources), type(self).__name__
+        checked = range(0, count, count // SPOT_CHECKS + 1)
+        fresh = {row: self._read_checked(row) for row in checked}
+
+        def values() -> Iterator[np.ndarray]:
+            say("cache", f"reading {count:,} values of {kind}, once")
+            threads = node_cores() if self.suits_threads else 1
+            read = in_parallel(self._read_checked, count, threads=threads, chunk=16, label=kind)
+            for row, value in enumerate(read):
+                if (value.dtype, value.ndim) != (fresh[0].dtype, fresh[0].ndim):
+                    raise UserError(
+                        f"{kind}.read gives {value.dtype} {value.shape} for {self._named(row)}, "
+                        f"and {fresh[0].dtype} {fresh[0].shape} for {self._named(0)}. Give every "
+                        "value the same dtype and number of axes."
+                    )
+                yield value
+
+        def still_valid(entry: cache.Entry) -> bool:
+            return all(entry[row].tobytes() == value.tobytes() for row, value in fresh.items())
+
+        def digests() -> Iterator[np.ndarray]:
+            each = (xxh3_64_intdigest(entry[row].tobytes()) for row in range(count))
+            yield np.fromiter(each, np.uint64, count)
+
+        place, version = (kind, self.name(0)), self._version()
+        size = count * sum(value.nbytes for value in fresh.values()) // len(fresh)
+        folder = cache_dir / cache.entry_name("values", place, version)
+        entry = cache.open_or_build(folder, values, lambda: size, still_valid)
+        if not still_valid(entry):
+            raise UserError(
+                f"{kind}.read gives another value each time for one source, so its values cannot "
+                "be cached. Move its random steps into `batch`."
+            )
+        folder = cache_dir / cache.entry_name("digests", place, version, digest_of(*fresh.values()))
+        self.entry, self._digests = entry, cache.open_or_hold(folder, digests, 8 * count).values
+
+    def _version(self) -> str:
+        """Changes with the sources, with the files that they name, and with this field's code."""
+        code = []
+        for base in type(self).__mro__[: type(self).__mro__.index(Field)]:
+            with suppress(OSError, TypeError):  # It was typed at a prompt.
+                code.append(inspect.getsource(base))
+        settings = {name: value for name, value in vars(self).items() if name != "sources"}
+        sources = [part for source in self.sources for part in _parts(source)]
+        files = [part for part in sources if isinstance(part, str | os.PathLike)]
+        return digest_of(code, *_parts(settings), *sources, stamp(files))
+
+    def _read_checked(self, source_row: int) -> np.ndarray:
+        kind = type(self).__name__
+        try:
+            value = np.asarray(self.read(self.sources[source_row]))
+        except Exception as error:
+            error.add_note(f"This happened while {kind} read {self._named(source_row)}")
+            raise
+        if value.dtype.kind not in "biufc" or not value.ndim:
+            raise UserError(
+                f"{kind}.read gives {value!r:.60} for {self._named(source_row)}. Return an array "
+                "of numbers, with one axis or more."
+            )
+        return value
+
+    def _named(self, source_row: int) -> str:
+        return self.name(source_row) or f"sample {source_row}"
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    """What a digest of a value has to cover. The `repr` of an array would show only its ends."""
+    if isinstance(value, np.ndarray | torch.Tensor) and np.asarray(value).dtype.kind in "biufc":
+        yield from (value.shape, np.asarray(value))
+    elif type(value) in (list, tuple, dict, np.ndarray):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _parts(item)
+    else:
+        yield value
+
+
+class StoredValues(Sequence[np.ndarray]):
+    """The values of one batch. Each is looked up when it is asked for, and is not copied.
+
+    A field that has a quicker way to many values at once can go by `rows`, which are source rows.
+    """
+
+    def __init__(self, field: Field, rows: np.ndarray) -> None:
+        self.field, self.rows = field, rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @overload
+    def __getitem__(self, place: int) -> np.ndarray: ...
+
+    @overload
+    def __getitem__(self, place: slice) -> "StoredValues": ...
+
+    def __getitem__(self, place: int | slice) -> "np.ndarray | StoredValues":
+        if isinstance(place, slice):
+            return StoredValues(self.field, self.rows[place])
+        return self.field.stored(self.rows[place])
+
+
+class FixedField(Field):
+    """A field whose values are at hand, have one shape, and are served as they are."""
+
+    draws, is_stored = False, True
+
+
+class Arrival(NamedTuple):
+    """What is known of a batch that has come to its device."""
+
+    train: bool
+    is_prepared: bool  # Whether the loader may already have done the device's work.
+    seed: Callable[[], int | None]  # Call it only if there is something to draw.
+    num_classes: int  # 0 unless the labels are classes.
+
+
+@runtime_checkable
+class DeviceField(Protocol):
+    """A field that leaves the last of its work to the model's device."""
+
+    def prepare(self, batch: Any, name: str, arrival: Arrival) -> Any:
+        """The finished batch. The one that is given stays as it is."""
+
+    def prepared_in_loader(self) -> Field | None:
+        """A field that does that work in the loader, or None if it cannot be done there."""
+
+    def with_augment(self, augment: Any) -> Field:
+        """The same field, with another augmentation for training."""
+
+    def without_mixing(self) -> "DeviceField":
+        """The same field, with no step that changes the labels."""

@@ -1,0 +1,190 @@
+"""The field of images: decoded once, and cropped a whole batch at a time."""
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from stoker.console import log
+from stoker.errors import UserError, some_of
+from stoker.fields.field import Arrival, Field, StoredValues
+from stoker.images.augment import Augment, Transform, jitter_factors, named_augment
+from stoker.images.compiled.machine_code import kernel
+from stoker.images.compiled.one_pass import Located, begin_batch
+from stoker.images.crops import takes_one_pass
+from stoker.images.device import ModelInputs, normalize
+from stoker.images.held import HeldImages, why_not_held
+from stoker.images.in_memory import InMemory
+from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, usual_store_size
+from stoker.images.sources import Files, common_folder
+from stoker.images.survey import survey
+from stoker.loading.host import node_cores
+from stoker.loading.stages import stage
+from stoker.paths import absolute
+from stoker.samples.digests import digest_of
+
+
+class Image(Field):
+    """A path, encoded bytes, a PIL image or an array for each sample.
+
+    A batch has them as normalised floats, NCHW, at `size`. `augment` is how they are cropped for
+    training: `imagenet`, `cifar`, `none` or an `Augment`. `inputs` is how they are normalised.
+    """
+
+    # The loader gives bytes, which `prepare` finishes on the device, unless this is set.
+    gives_floats = False
+
+    def __init__(
+        self,
+        files: Iterable[Any],
+        size: int = 224,
+        augment: Augment | str = "none",
+        inputs: ModelInputs | None = None,
+    ) -> None:
+        items = list(files)
+        super().__init__(range(len(items)))
+        are_paths = all(isinstance(item, str | os.PathLike) for item in items)
+        source = (
+            Files([str(absolute(os.fspath(p))) for p in items]) if are_paths else InMemory(items)
+        )
+        self.pixels = Pixels(source, usual_store_size(size), MAX_MEGAPIXELS)
+        self.size, self.inputs = size, inputs or ModelInputs()
+        self.augment = self._for_model(augment)
+
+    def over(self, pixels: Pixels, rows: np.ndarray | None = None) -> Self:
+        """A field of these settings, for images that a reader has found and cached."""
+        field = copy.copy(self)
+        field.sources, field.pixels = range(len(pixels.source)), pixels
+        field.rows, field.is_stored = rows, True
+        return field
+
+    def with_augment(self, augment: Augment | str) -> Self:
+        changed = copy.copy(self)
+        changed.augment = self._for_model(augment)
+        return changed
+
+    @property
+    def transform(self) -> Transform:
+        """The share of the augmentation that the loader does."""
+        return self.augment.in_loader(self.training)
+
+    @property
+    def suits_threads(self) -> bool:  # type: ignore[override]
+        return self.transform.suits_threads
+
+    @property
+    def begins_quickly(self) -> bool:
+        """Whether `batch` leaves all of the long work to the function that it returns."""
+        return takes_one_pass(self.transform) and self.pixels.is_all_raw
+
+    def read(self, source: int) -> np.ndarray:
+        return self.pixels[source]
+
+    def batch(self, values: StoredValues, rng: np.random.Generator) -> Callable[[], torch.Tensor]:
+        with stage("augment"):
+            images, fill = self._begin(values.rows, rng)
+            tensor = torch.from_numpy(images)
+
+        def finish() -> torch.Tensor:
+            with stage("augment"):
+                fill()
+            return tensor
+
+        return finish
+
+    def prepare(self, batch: Any, name: str, arrival: Arrival) -> Any:
+        """Crop and jitter what the loader has not, normalise, and then mix."""
+        images, augment = batch[name], self.augment
+        is_normalised = arrival.is_prepared and images.is_floating_point()
+        changes = arrival.train and augment.has_device_part and not is_normalised
+        mixes = arrival.train and augment.mixing.is_on
+        if is_normalised and not mixes:
+            return batch
+        seed = arrival.seed() if changes or mixes else None
+        prepared = copy.copy(batch)
+        if not is_normalised:
+            images = augment.after_transfer(images, seed) if changes else images
+            prepared[name] = normalize(images, self.inputs)
+        if mixes:
+            if name != "image" or "label" not in batch:
+                raise UserError(
+                    "MixUp, CutMix and erasing need the fields `image` and `label`, and no other "
+                    f"image, and this one is `{name}`. Set them to 0, or rename the fields."
+                )
+            prepared |= augment.mixing(prepared[name], batch["label"], arrival.num_classes, seed)
+        return prepared
+
+    def prepared_in_loader(self) -> Self | None:
+        if self.training and self.augment.on_device:
+            return None
+        changed = copy.copy(self)
+        changed.gives_floats = True
+        return changed
+
+    def without_mixing(self) -> Self:
+        return self.with_augment(replace(self.augment, mixup=0, cutmix=0))
+
+    def why_not_held(self) -> str | None:
+        return why_not_held(self.transform)
+
+    def held(self) -> HeldImages:
+        return HeldImages(self.pixels, self.source_rows(np.arange(len(self))), self.transform)
+
+    def name(self, source_row: int) -> str:
+        return self.pixels.source.name(source_row)
+
+    def original(self, source_row: int) -> bytes | np.ndarray:
+        """The file's bytes, or for a store of pixels an array."""
+        source = self.pixels.source
+        if source.holds_pixels:
+            return source.read(source_row, None, math.inf)
+        return source.encoded(source_row)
+
+    def store(self, cache_dir: Path) -> None:
+        pixels, threads = self.pixels, node_cores()
+        if isinstance(source := pixels.source, Files):
+            place = common_folder(source.folders)
+            found = survey(source, MAX_MEGAPIXELS, threads, cache_dir, place)
+        else:  # Only a file can show cheaply that it has not changed.
+            place = "a list in memory"
+            found = survey(source, MAX_MEGAPIXELS, threads, None, place)
+        pixels.levels, pixels.digest = found.levels("auto"), digest_of(found.digests)
+        for warning in found.account(pixels.levels):
+            log.warning(warning)
+        pixels.fill_cache(cache_dir, threads, place)
+        if causes := pixels.unreadable(threads, only_cached=True):
+            faults = (f"{self.name(row)} ({cause})" for row, cause in causes.items())
+            raise UserError(
+                f"{len(causes):,} of {len(self):,} images cannot be read: {some_of(faults)}. "
+                "Replace them, or leave those samples out."
+            )
+        kernel()  # Now, or every worker process would compile it for itself.
+        self._digests = found.digests
+
+    def _for_model(self, augment: Augment | str) -> Augment:
+        chosen = named_augment(augment, self.size) if isinstance(augment, str) else augment
+        return chosen.for_model(self.inputs) if isinstance(chosen, Augment) else chosen
+
+    def _begin(
+        self, rows: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Callable[[], None]]:
+        """The array of the batch, and the compiled call that fills it."""
+        transform, floats = self.transform, self.inputs.floats if self.gives_floats else None
+        if takes_one_pass(transform):
+            images = self.pixels.locate(rows)
+            size, windows = (transform.size, transform.size), transform.windows(images.shapes, rng)
+        else:
+            made = transform(self.pixels, rows, rng)
+            if not floats:
+                return made.transpose(0, 3, 1, 2), lambda: None
+            images, size, windows = Located.of(made), (made.shape[1], made.shape[2]), None
+        jitter = None
+        if floats and self.training and self.augment.color_jitter:
+            jitter = jitter_factors(self.augment.color_jitter, len(rows), rng)
+        return begin_batch(images, size, windows, jitter, floats)

@@ -1,0 +1,107 @@
+"""The field of texts: tokenised once, and padded to each batch's longest."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from stoker.console import say
+from stoker.errors import UserError
+from stoker.fields.field import Field, StoredValues
+from stoker.loading.batch import Batch
+from stoker.loading.cache import Entry
+from stoker.loading.stages import stage
+from stoker.samples.table import Record
+from stoker.text.bpe import scratch_inputs
+from stoker.text.collate import PadCollate
+from stoker.text.tokenizer import Tokenizer
+
+
+class Text(Field):
+    """A string for each sample, and with `pairs` a second one.
+
+    A batch has `input_ids` and `attention_mask`, and `token_type_ids` if the model takes them.
+    `tokenizer` is a Hugging Face model's name or folder, or the `tokenizer` of another `Text`.
+    With `text_scratch`, one is learnt from these texts. Texts are cut to `max_length` tokens.
+    """
+
+    draws = False
+    sources: Sequence[Record]
+    entry: Entry
+
+    def __init__(
+        self,
+        texts: Iterable[str],
+        tokenizer: Tokenizer | str | os.PathLike[str],
+        pairs: Iterable[str] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        super().__init__(_records_of(list(texts), None if pairs is None else list(pairs)))
+        self.tokenizer = tokenizer = _chosen(tokenizer, self.sources, max_length)
+        self.collate = PadCollate(tokenizer.pad_id, tokenizer.pad_side)
+
+    @classmethod
+    def tokenised(
+        cls, records: Sequence[Record], tokens: Entry, tokenizer: Tokenizer, collate: PadCollate
+    ) -> Self:
+        """The field of texts that a reader has already tokenised."""
+        field = cls([], tokenizer)
+        field.sources, field.entry, field.collate, field.is_stored = records, tokens, collate, True
+        return field
+
+    def read(self, source: Record) -> np.ndarray:
+        [tokens], _ = self.tokenizer.encode([source])
+        return tokens
+
+    def batch(self, values: StoredValues, rng: np.random.Generator) -> Batch:
+        starts = self.entry.offsets.take(values.rows)
+        lengths = self.entry.offsets.take(values.rows + 1) - starts
+        with stage("collate"):
+            return self.collate.gather(self.entry.values, starts, lengths, self.tokenizer.has_types)
+
+    def store(self, cache_dir: Path) -> None:
+        super().store(cache_dir)
+        limit = self.tokenizer.max_length
+        if count := np.count_nonzero(self.lengths() == limit):
+            say("tokens", f"{count:,} texts reach max_length={limit}, and any more of them is cut")
+
+    def lengths(self) -> np.ndarray:
+        return self.of_samples(self.entry.shapes[:, 0])
+
+    def name(self, source_row: int) -> str:
+        return self.sources[source_row].shown()
+
+    def original(self, source_row: int) -> str | tuple[str, str]:
+        return self.sources[source_row].as_input()
+
+
+def _records_of(texts: list[Any], pairs: list[Any] | None) -> list[Record]:
+    if pairs is not None and len(pairs) != len(texts):
+        raise UserError(f"Text is given {len(texts):,} texts and {len(pairs):,} pairs. Match them.")
+    for column in (texts, pairs or []):
+        for row, text in enumerate(column):
+            if not isinstance(text, str) or not text.strip():
+                raise UserError(f"Text is given {text!r:.60} for sample {row}. Give it some words.")
+    return [
+        Record(row, text.strip(), pairs[row].strip() if pairs else None, "")
+        for row, text in enumerate(texts)
+    ]
+
+
+def _chosen(
+    tokenizer: Tokenizer | str | os.PathLike[str], records: Sequence[Record], max_length: int | None
+) -> Tokenizer:
+    def spread(count: int) -> list[Record]:
+        return list(records[:: len(records) // count + 1])
+
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer.as_inputs().tokenizer(spread, max_length) if max_length else tokenizer
+    if not records:
+        raise UserError("Text is given no texts, so there is nothing to check its tokenizer on.")
+    if tokenizer == "text_scratch":
+        return scratch_inputs().tokenizer(spread, max_length)
+    from stoker.pretrained.tokenizers import choose_tokenizer
+
+    return choose_tokenizer(os.fspath(tokenizer), spread, max_length)

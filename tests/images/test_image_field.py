@@ -1,0 +1,57 @@
+"""An `Image` field gives what `image_loader` gives."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import stoker
+from stoker import DataLoader, Samples, UserError, fields
+
+from fixtures import same_batches, write
+from image_fixtures import samples_in
+
+
+def photos(pets, form=lambda path: path, **more):
+    files, names = zip(*samples_in(pets, "train"), strict=True)
+    return Samples(image=fields.Image(map(form, files), 16), label=fields.Classes(names), **more)
+
+
+@pytest.mark.parametrize("augment", ["imagenet", "cifar"])
+def test_training_batches_are_those_of_the_folder(pets, augment):
+    expected = stoker.image_loader(pets, image_size=16, augment=augment, batch_size=8, val_share=0)
+    for settings in ({"num_workers": 0}, {"engine": "processes", "num_workers": 1}):
+        with DataLoader(photos(pets), 8, shuffle=True, augment=augment, **settings) as loader:
+            expected.set_epoch(0)
+            assert same_batches(list(loader), list(expected))
+
+
+def test_a_path_its_bytes_and_its_pixels_are_one_image(pets):
+    forms = [str, lambda path: path.read_bytes(), lambda path: np.array(Image.open(path))]
+    batches = [next(iter(DataLoader(photos(pets, form), 36)))["image"] for form in forms]
+    assert batches[0].shape == (36, 3, 16, 16) and torch.equal(batches[0], batches[1])
+    assert torch.equal(batches[0][2], photos(pets)[2]["image"])
+    assert (batches[0] - batches[2]).abs().mean() < 0.05  # A JPEG may be decoded at half its size.
+
+
+def test_deep_arrays_are_scaled_by_their_range():
+    steps = np.arange(256).reshape(16, 16)
+    deep, plain = (1000 + 3 * steps).astype(np.uint16), steps.astype(np.uint8)
+    made = [Samples(image=fields.Image([pixels], 16))[0]["image"] for pixels in (deep, plain)]
+    assert torch.equal(*made)
+
+
+def test_further_fields_follow_their_images_through_a_split(pets):
+    samples = photos(pets, age=fields.Values(np.arange(36) * 2))
+    train, val = samples.split(val_share=0.25, groups=np.arange(36) // 2)
+    [batch] = DataLoader(val, 36)
+    assert (len(train), len(val)) == (24, 12) and torch.equal(batch["age"], batch["index"] * 2.0)
+    for index, label, image in zip(batch["index"], batch["label"], batch["image"], strict=True):
+        assert samples.classes[label] in samples.name(index)
+        assert torch.equal(image, samples[int(index)]["image"])
+
+
+def test_unreadable_files_are_named(pets, tmp_path):
+    files = [pets / "train/cat/1.png", write(tmp_path / "empty.png", ""), tmp_path / "gone.png"]
+    with pytest.raises(UserError, match=r"2 of 3 images .*empty\.png \(the file is empty\).*gone"):
+        Samples(image=fields.Image(files))
