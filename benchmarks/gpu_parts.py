@@ -25,9 +25,9 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import stoker
-from stoker.images.sample import generate_sample
 from stoker.loading.batch import to_device
 from stoker.loading.host import usable_cores
+from stoker.readers.images.sample import generate_sample
 from stoker.training.datamodule import DataModule
 
 from gpu import HERE, add_row, parser
@@ -187,7 +187,7 @@ def resnet50(bench: Bench) -> None:
         workers = max(trials, key=trials.__getitem__)
         feeds = {
             "one replayed batch": replayed,
-            f"Stoker (cached, {data.settings.num_workers} threads)": ours,
+            f"Stoker (cached, {data.loaders.settings.num_workers} threads)": ours,
             f"a stock `DataLoader` ({workers} workers)": _from_stock(bench, workers),
         }
         rounds = [
@@ -225,7 +225,7 @@ def threads(bench: Bench) -> None:
     with closing(bench.photo_data()) as data:
         rates = {}
         for count in (1, 2, 4, 8, 16):
-            data.use(replace(data.request, engine="threads", num_workers=count))
+            data.loaders.use(replace(data.loaders.request, engine="threads", num_workers=count))
             with closing(_from_stoker(bench, data)) as batches:
                 rates[count] = bench.rate(lambda: len(next(batches)[1]), 2 * count + 2)
             figures = f"{rates[count]:,.0f} images/s; {rates[count] / rates[1]:.1f} times one's"

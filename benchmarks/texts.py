@@ -95,7 +95,7 @@ def batches(folder: Path, rounds: int) -> None:
     import stoker
 
     data = stoker.datamodule("data=text", f"data.root={folder}", "data.val_share=0")
-    tokenizer = AutoTokenizer.from_pretrained(data.preprocessing()["model"])
+    tokenizer = AutoTokenizer.from_pretrained(data.splits.preprocessing["model"])
     samples = [(text, data.classes.index(label)) for text, label in read_rows(folder)]
 
     def collate(rows: list[tuple[str, int]]) -> Any:

@@ -39,7 +39,7 @@ monitor: # What selects best.ckpt. The module's file may name the metric.
   mode: ${mode_of:${.metric}} # min or max, from the metric's name.
 
 inputs: # What the network expects of its images. A pretrained model's file replaces this.
-  _target_: stoker.images.device.ModelInputs
+  _target_: stoker.images.ModelInputs
 
 hydra: # The tasks write the run folder themselves.
   output_subdir: null

@@ -22,12 +22,12 @@ from stoker.errors import UserError, library
 from stoker.images.crops import CenterCrop
 from stoker.images.decode import SUFFIXES, is_image, suffix_of
 from stoker.images.pixels import Pixels
-from stoker.images.readers import read_folders
-from stoker.images.sources import Listing
 from stoker.paths import absolute, data_path, refuse_inside_data, rename, write_text
-from stoker.samples.classfile import class_file_text
+from stoker.readers.classfile import class_file_text
+from stoker.readers.images.find import read_folders
+from stoker.readers.images.found import Listing
+from stoker.readers.layout import Locations
 from stoker.samples.labels import NO_LABEL, label_numbers, order_classes
-from stoker.samples.layout import Locations
 
 SHARD_IMAGES, COMMIT_IMAGES = 5000, 1000
 

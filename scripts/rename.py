@@ -34,25 +34,24 @@ class Part(NamedTuple):
     paths: str  # Patterns. `@` is the engine's folder, and `%` the project's.
     packages: str
     options: str = ""  # Of `data=`.
-    names: str = ""  # Among the engine's public ones.
 
 
 PARTS = {
     "text": Part(
-        """@/text @/pretrained/text_loader.py @/pretrained/tokenizers.py %/data/text.py
+        """@/text @/readers/texts @/fields/text.py @/pretrained/tokenizers.py %/data/text.py
         %/networks/text.py conf/data/_text.yaml conf/model/text_scratch.yaml
         conf/model/transformer.yaml conf/optim/finetune.yaml conf/optim/quick.yaml
         conf/experiment/banking77.yaml tests/text docs/text.md benchmarks/texts.py
         notebooks/sampling_and_padding.ipynb""",
         "tokenizers",
         "text text_stream",
-        "TextData TextStreamData text_loader",
     ),
     "images": Part(  # images/device.py and images/compiled stay, to normalise arrays of bytes.
-        """@/images/[!_d]*.py @/images/data.py @/images/decode.py @/pretrained/images.py
+        """@/images/[!_d]*.py @/images/decode.py @/readers/images @/fields/image.py
+        @/pretrained/images.py @/readers/remote/download.py
         @/pretrained/preprocessing.py %/data/images.py %/data/longtail.py %/networks/images.py
         %/networks/airbench.py conf/model/airbench.yaml conf/optim/muon.yaml docs/competition.md
-        conf/experiment/cifar_quick.yaml @/loading/download.py conf/augment conf/data/_images.yaml
+        conf/experiment/cifar_quick.yaml conf/augment conf/data/_images.yaml
         conf/model/cifar_resnet.yaml conf/model/timm.yaml conf/model/torchvision.yaml
         conf/model/huggingface.yaml conf/experiment/cifar94.yaml conf/experiment/photos.yaml
         conf/experiment/longtail.yaml tests/images docs/images.md benchmarks/[!st]*.py
@@ -61,11 +60,10 @@ PARTS = {
         notebooks/sampling_and_padding.ipynb""",
         "albumentations pillow-heif simplejpeg timm torchvision",
         "cifar image_folder image_list longtail",
-        "ImageData image_loader",
     ),
     "stores": Part(
-        """@/extras conf/loader/dali.yaml scripts/pack.py docs/stores.md benchmarks/stores.py
-        tests/images/stores""",
+        """@/readers/stores @/data/dali.py conf/loader/dali.yaml scripts/pack.py docs/stores.md
+        benchmarks/stores.py tests/images/stores""",
         "braceexpand h5py lmdb nvidia-dali-cuda130 webdataset",
         "hdf5 lmdb webdataset",
     ),
@@ -180,8 +178,14 @@ def drop(names: set[str]) -> None:
             spelt = package.replace("-", "[-_]")
             edit("pyproject.toml", rf'^(    |\w+ = \[)"{spelt}["<>=].*\n', "")
             edit("constraints.txt", rf"^{spelt}==.*\n", "")
-        for public in part.names.split():
-            edit(ENGINE / "__init__.py", rf'^    (from .* import {public}|"{public}"[,:].*)\n', "")
+    for stub in ENGINE.glob("**/__init__.pyi"):  # The public names of what is gone go too.
+        edit(
+            stub,
+            r"^from \.([\w.]+) import .*\n",
+            lambda line, folder=stub.parent: (  # type: ignore[misc]
+                line[0] if (folder / f"{line[1].replace('.', '/')}.py").exists() else ""
+            ),
+        )
     if "stores" in names:
         edit(".ci/run", ",dali", "")
     if "images" in names:

@@ -124,8 +124,11 @@ def test_a_dataset_from_a_notebook_cell_gets_threads_or_the_reason_why_not(
     cell = type("Cell", (Points,), {"__module__": "__main__", "suits_threads": suits_threads})
     monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(Cell=cell))
     data = custom("data.train._target_=__main__.Cell", "loader=windows_safe")
-    assert (data.settings.engine, data.settings.num_workers > 0) == ("threads", suits_threads)
-    assert suits_threads or "suits_threads = True" in data.settings.describe()
+    assert (data.loaders.settings.engine, data.loaders.settings.num_workers > 0) == (
+        "threads",
+        suits_threads,
+    )
+    assert suits_threads or "suits_threads = True" in data.loaders.settings.describe()
     assert len(epoch(data.train_dataloader())) > 1
 
 

@@ -80,7 +80,7 @@ def test_rows_that_the_given_splits_share_are_counted():
 def test_the_version_of_the_data_follows_its_samples_and_targets_and_not_its_files():
     def version(x, y):
         np.savez("a.npz", x=x, y=y)
-        return datamodule(None, *RUN).version()
+        return datamodule(None, *RUN).splits.version
 
     edited = X.copy()
     edited[31, 2] += 1

@@ -3,6 +3,7 @@
 import ast
 import re
 from graphlib import TopologicalSorter
+from importlib import import_module
 
 from stoker.project import PACKAGE
 
@@ -17,16 +18,10 @@ LAYERS = [
     "diagnosis",
     "training",
     "reports",
-    "extras",
+    "readers",
     "data",
-    "fields",
-    "pretrained",
-    "arrays",
-    "images",
-    "text",
-    "loading",
-    "samples",
 ]
+LAYERS += ["fields", "pretrained", "images", "text", "loading", "tables", "samples"]
 
 
 def imports_in(path):
@@ -46,7 +41,7 @@ def test_imports_point_down_the_layers():
         forbidden += ["hydra", "omegaconf"] * (depth > LAYERS.index("config"))
         forbidden += ["lightning"] * (depth > LAYERS.index("training"))
         forbidden += ["transformers"] * (depth > LAYERS.index("training") and layer != "pretrained")
-        forbidden += ["stoker.text"] * (layer in ("extras", "arrays", "images"))
+        forbidden += ["stoker.text"] * (layer in ("data", "images"))
         for path in (ENGINE / layer).rglob("*.py"):
             for name in imports_in(path):
                 assert not [f for f in forbidden if f"{name}.".startswith(f"{f}.")], path
@@ -64,6 +59,25 @@ def test_every_folder_has_a_layer_and_the_loose_files_are_below_them_all():
 def test_the_engine_imports_nothing_from_the_project():
     for path in ENGINE.rglob("*.py"):
         assert not [name for name in imports_in(path) if name.partition(".")[0] == PACKAGE], path
+
+
+def is_public(name):
+    """Whether `stoker`, or a package directly in it, lists this name."""
+    package, _, last = name.rpartition(".")
+    is_package = package.count(".") < 2 and hasattr(module := import_module(package), "__path__")
+    return is_package and last in getattr(module, "__all__", ())
+
+
+def test_the_project_and_its_config_use_public_names_only():
+    project = [*(PROJECT / "src" / PACKAGE).rglob("*.py")]
+    nodes = (node for path in project for node in ast.walk(ast.parse(path.read_bytes())))
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+    names = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
+    for path in (PROJECT / "conf").rglob("*.yaml"):
+        names.update(re.findall(r"\bstoker\.[\w.]*\w", path.read_text("utf-8")))
+    of_engine = [name for name in names if name.startswith("stoker.")]
+    assert len(of_engine) > 20 and not is_public("stoker.loading.plan.Shuffle")
+    assert not [name for name in of_engine if not is_public(name)]
 
 
 def test_private_names_of_other_libraries_stand_in_one_file():

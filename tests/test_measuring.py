@@ -38,7 +38,7 @@ def with_rates(monkeypatch, **rates):
             done = run(runner, *arguments)
             if not callable(planted):
                 planted.append(planted.pop(0))
-            rate = planted(runner.data.settings) if callable(planted) else planted[-1]
+            rate = planted(runner.loaders.settings) if callable(planted) else planted[-1]
             return replace(done, seconds=done.samples / rate)
 
         monkeypatch.setattr(TrialRunner, name, trial)
@@ -140,11 +140,14 @@ def test_tune_writes_a_preset_that_knows_its_host(monkeypatch):
     result = tune(monkeypatch, model_alone=[900], together=lambda s: 100 + 100 * s.num_workers)
     preset = Path("conf/loader/tuned.yaml")
     assert "900 samples/s" in preset.read_text(encoding="utf-8").splitlines()[1]
-    settings = stoker.datamodule(*QUICK, "loader=tuned").settings
+    settings = stoker.datamodule(*QUICK, "loader=tuned").loaders.settings
     assert settings.num_workers == result["loader"]["num_workers"] == 8 and not settings.warnings
 
     preset.write_bytes(preset.read_bytes().replace(b" cores", b"0 cores"))
-    assert "Run task=tune here" in stoker.datamodule(*QUICK, "loader=tuned").settings.warnings[0]
+    assert (
+        "Run task=tune here"
+        in stoker.datamodule(*QUICK, "loader=tuned").loaders.settings.warnings[0]
+    )
     with pytest.raises(UserError, match="already is loader=auto"):
         stoker.run("task=tune", "task.name=auto", *QUICK)
 

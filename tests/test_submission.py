@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from stoker import UserError
-from stoker.data.base import InputRow, Trained
+from stoker.data.splits import InputRow
 from stoker.reports.submission import Answers, Submission
+from stoker.samples.trained import Trained
 
 from fixtures import write
 

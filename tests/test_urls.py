@@ -7,8 +7,8 @@ import pytest
 
 import stoker
 from stoker import UserError
-from stoker.loading import bucket
 from stoker.paths import refuse_secret
+from stoker.readers.remote import bucket
 
 from fixtures import TRAIN_PY, datamodule, python, same_batches, write
 

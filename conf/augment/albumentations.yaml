@@ -1,8 +1,8 @@
 # albumentations' own transforms, listed here. They run on threads.
 # Each list must end at one fixed size, in uint8: normalising follows on the device.
-_target_: stoker.images.augment.Augment
+_target_: stoker.images.Augment
 train:
-  _target_: stoker.images.libraries.Albumentations
+  _target_: stoker.images.Albumentations
   transforms:
     - _target_: albumentations.RandomResizedCrop
       size: ["${data.image_size}", "${data.image_size}"]
@@ -10,7 +10,7 @@ train:
     - _target_: albumentations.HorizontalFlip
     - _target_: albumentations.RandomBrightnessContrast
 val:
-  _target_: stoker.images.libraries.Albumentations
+  _target_: stoker.images.Albumentations
   transforms:
     - _target_: albumentations.SmallestMaxSize
       max_size: ${data.image_size}

@@ -1,12 +1,12 @@
 # Pad-crop and flip: for small images.
-_target_: stoker.images.augment.Augment
+_target_: stoker.images.Augment
 train:
-  _target_: stoker.images.crops.PadCrop
+  _target_: stoker.images.PadCrop
   size: ${data.image_size}
   padding: 4
   flip: 0.5
 val:
-  _target_: stoker.images.crops.CenterCrop
+  _target_: stoker.images.CenterCrop
   size: ${data.image_size}
 color_jitter: 0
 on_device: false

@@ -1,8 +1,8 @@
 # No augmentation: a resize and a centre crop, in training too.
-_target_: stoker.images.augment.Augment
+_target_: stoker.images.Augment
 train: ${.val}
 val:
-  _target_: stoker.images.crops.ModelCrop # As a pretrained model's own preprocessing does it.
+  _target_: stoker.images.ModelCrop # As a pretrained model's own preprocessing does it.
   size: ${data.image_size}
 color_jitter: 0
 mixup: 0.0 # MixUp's alpha, such as 0.2. 0 turns each of these three off.

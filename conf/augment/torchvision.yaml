@@ -1,8 +1,8 @@
 # torchvision's own transforms, listed here. They run in worker processes.
 # Each list must end at one fixed size, in uint8: normalising follows on the device.
-_target_: stoker.images.augment.Augment
+_target_: stoker.images.Augment
 train:
-  _target_: stoker.images.libraries.Torchvision
+  _target_: stoker.images.Torchvision
   transforms:
     - _target_: torchvision.transforms.v2.RandomResizedCrop
       size: ${data.image_size}
@@ -10,7 +10,7 @@ train:
     - _target_: torchvision.transforms.v2.RandomHorizontalFlip
     - _target_: torchvision.transforms.v2.TrivialAugmentWide
 val:
-  _target_: stoker.images.libraries.Torchvision
+  _target_: stoker.images.Torchvision
   transforms:
     - _target_: torchvision.transforms.v2.Resize
       size: ${data.image_size}

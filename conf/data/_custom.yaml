@@ -1,6 +1,6 @@
 # @package data
 # The keys that any Dataset of your own has.
-_target_: stoker.training.datamodule.CustomDataModule
+_target_: stoker.training.CustomDataModule
 root: null # For your Dataset's settings, as ${data.root}.
 train:
   _target_: ??? # Such as my_module.MyDataset. Its settings go beside this.

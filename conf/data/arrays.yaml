@@ -6,7 +6,7 @@ defaults:
   - override /augment: null
 
 data:
-  _target_: stoker.training.datamodule.ArrayDataModule
+  _target_: stoker.training.ArrayDataModule
   samples_key: null # A word of the array's name, if it is not x, data, images or the like.
   targets_key: null # Likewise, for y, labels or targets.
   pixel_range: auto # [black, white] for images of more than 8 bits. null leaves the numbers alone.

@@ -7,7 +7,7 @@ defaults:
 
 data:
   reader:
-    _target_: stoker.extras.hdf5.Reader
+    _target_: stoker.readers.Hdf5Reader
     images: images # Also finds train/images and train_images.
     labels: labels
 

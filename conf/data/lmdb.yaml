@@ -7,7 +7,7 @@ defaults:
 
 data:
   reader:
-    _target_: stoker.extras.lmdb.Reader
+    _target_: stoker.readers.LmdbReader
     count_key: num-samples
     image_key: image-%09d
     label_key: label-%09d

@@ -7,7 +7,7 @@ defaults:
 
 data:
   reader:
-    _target_: stoker.extras.webdataset.Reader
+    _target_: stoker.readers.WebDatasetReader
     image: null # The image's suffix, if a sample has several.
     label: cls # The label's suffix, or json:FIELD.
 

@@ -1,2 +1,2 @@
 # All of the network trains, at one rate.
-_target_: stoker.training.finetune.Full
+_target_: stoker.training.Full

@@ -1,2 +1,2 @@
 # Only the new head trains, on augmented samples. The rest keeps its weights and statistics.
-_target_: stoker.training.finetune.Head
+_target_: stoker.training.Head

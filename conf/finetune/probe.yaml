@@ -4,4 +4,4 @@ defaults:
   - override /optim: adamw
 
 finetune:
-  _target_: stoker.training.probe.Probe
+  _target_: stoker.training.Probe

@@ -1,5 +1,5 @@
 # The default. Follows the cores, memory, OS and workload: up to 4 workers a GPU.
-_target_: stoker.loading.settings.LoaderRequest
+_target_: stoker.loading.LoaderRequest
 
 # These two change results, so no preset sets them.
 batch_size: 128
@@ -18,7 +18,7 @@ tuned_for: null # task=tune writes this.
 
 # What auto aims for, as far as the host's cores and memory allow. Presets change these.
 prefer:
-  _target_: stoker.loading.settings.Preferences
+  _target_: stoker.loading.Preferences
   num_workers: auto # 4, or at most 1 for cached text and cached small images.
   max_processes: null
   prefetch_factor: 2

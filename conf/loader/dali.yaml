@@ -1,5 +1,5 @@
 # NVIDIA DALI decodes and augments, on the GPU if there is one: for uncached photos on Linux.
 defaults: [auto]
-backend: stoker.extras.dali.DaliEngine
+backend: stoker.data.DaliEngine
 prefer:
   cache: none

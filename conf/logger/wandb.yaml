@@ -1,4 +1,4 @@
 # Also log to Weights & Biases. Needs the extra `wandb`.
-_target_: stoker.training.trackers.wandb
+_target_: stoker.training.wandb_logger
 project: stoker
 offline: false

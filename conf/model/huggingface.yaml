@@ -5,5 +5,5 @@ model:
   name: microsoft/resnet-50
 
 inputs:
-  _target_: stoker.pretrained.images.huggingface_inputs
+  _target_: stoker.pretrained.huggingface_inputs
   name: ${model.name}

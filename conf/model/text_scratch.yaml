@@ -9,5 +9,5 @@ model:
   dropout: 0.3
 
 inputs:
-  _target_: stoker.text.bpe.scratch_inputs
+  _target_: stoker.text.scratch_inputs
   vocab_size: 16000

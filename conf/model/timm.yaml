@@ -7,5 +7,5 @@ model:
   image_size: ${data.image_size}
 
 inputs:
-  _target_: stoker.pretrained.images.timm_inputs
+  _target_: stoker.pretrained.timm_inputs
   name: ${model.name}

@@ -9,5 +9,5 @@ model:
   train_embeddings: false # They are half the weights or more, and rarely worth training.
 
 inputs:
-  _target_: stoker.pretrained.tokenizers.transformer_inputs
+  _target_: stoker.pretrained.transformer_inputs
   name: ${model.name}

@@ -1,2 +1,2 @@
 # Every sample once an epoch, in the split's own order: for debugging.
-_target_: stoker.loading.plan.Sequential
+_target_: stoker.loading.Sequential

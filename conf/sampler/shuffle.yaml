@@ -1,2 +1,2 @@
 # Every sample once an epoch, in a new order each time.
-_target_: stoker.loading.plan.Shuffle
+_target_: stoker.loading.Shuffle

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -14,15 +14,20 @@ from stoker.errors import UserError
 def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
     """The annotation of each parameter, and whether any other keyword is taken too.
 
-    `**shared` is passed on to the class that a function returns, or to a class's base.
+    `**shared` is passed on to the class that a function returns, or to a class's base. Keywords
+    that are annotated as in `**options: Annotated[Any, ImageOptions]` are passed on to that class.
     """
     function = target.__init__ if isinstance(target, type) else target  # type: ignore[misc]
     hints = _hints(function)
     parameters = inspect.signature(target).parameters.values()
     named = {p.name: hints.get(p.name, Any) for p in parameters if p.kind != p.VAR_KEYWORD}
     rest = next((p.name for p in parameters if p.kind == p.VAR_KEYWORD), None)
-    receiver = target.__base__ if isinstance(target, type) else hints.get("return")
-    if rest == "shared" and receiver:
+    receiver = None
+    if rest == "shared":
+        receiver = target.__base__ if isinstance(target, type) else hints.get("return")
+    elif get_origin(hint := hints.get(rest or "")) is Annotated:
+        receiver = get_args(hint)[1]
+    if receiver:
         inherited, open_ended = parameters_of(receiver)
         return inherited | named, open_ended
     return named, rest is not None

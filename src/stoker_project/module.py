@@ -12,13 +12,19 @@ from torch.nn.functional import cross_entropy
 from torchmetrics import MeanMetric, Metric
 
 from stoker import UserError, outputs_of, targets_of
-from stoker.loading.batch import Batch
-from stoker.training.batches import check_labels, class_numbers
-from stoker.training.class_counts import with_batch_counted
-from stoker.training.finetune import start_at_shares
-from stoker.training.precision import full_precision
-from stoker.training.scores import Scores, make_scores
-from stoker.training.values import Scale, loss_without_gaps, with_all_digits
+from stoker.loading import Batch
+from stoker.training import (
+    Scale,
+    Scores,
+    check_labels,
+    class_numbers,
+    full_precision,
+    loss_without_gaps,
+    make_scores,
+    start_at_shares,
+    with_all_digits,
+    with_batch_counted,
+)
 
 LOSSES = {"classes": nn.CrossEntropyLoss, "tags": nn.BCEWithLogitsLoss, "values": nn.MSELoss}
 

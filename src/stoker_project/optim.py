@@ -9,9 +9,7 @@ from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import nn, optim
 
 from stoker import UserError
-from stoker.private import allow_gradient_clipping
-from stoker.training.muon import Muon
-from stoker.training.optimizers import by_rate
+from stoker.training import Muon, allow_gradient_clipping, by_rate
 
 NonNegative = Annotated[float, Ge(0)]
 Share = Annotated[float, Ge(0), Le(1)]

@@ -10,8 +10,7 @@ from torch import nn
 from torchmetrics import MeanAbsoluteError
 
 from stoker import outputs_of, targets_of
-from stoker.training.precision import full_precision
-from stoker.training.values import loss_without_gaps
+from stoker.training import full_precision, loss_without_gaps
 
 
 class Regressor(LightningModule):

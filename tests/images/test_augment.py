@@ -227,7 +227,7 @@ def test_batches_that_are_kept_stay_as_they_were(load, pets, augment):
 
 def test_small_cached_batches_get_one_thread_and_others_more(load, pets):
     def why(*overrides):
-        return load(pets, *overrides).settings.reasons["num_workers"]
+        return load(pets, *overrides).loaders.settings.reasons["num_workers"]
 
     assert "small batches" in why()
     for other in ("data.cache=none", "data.image_size=224", "loader.engine=processes"):
@@ -235,10 +235,10 @@ def test_small_cached_batches_get_one_thread_and_others_more(load, pets):
 
 
 def test_only_small_uncached_images_count_as_much_python(load, pets):
-    assert load(pets, "data.cache=none").workload.holds_gil
-    assert load(pets, "data.cache=none", "data.store_size=null").workload.holds_gil
-    assert not load(pets).workload.holds_gil
-    assert not load(pets, "data.cache=none", "data.image_size=224").workload.holds_gil
+    assert load(pets, "data.cache=none").loaders.workload.holds_gil
+    assert load(pets, "data.cache=none", "data.store_size=null").loaders.workload.holds_gil
+    assert not load(pets).loaders.workload.holds_gil
+    assert not load(pets, "data.cache=none", "data.image_size=224").loaders.workload.holds_gil
 
 
 @pytest.mark.parametrize(

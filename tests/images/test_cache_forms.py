@@ -119,7 +119,7 @@ def test_a_raw_cache_beyond_the_ram_gets_a_warning(pets, monkeypatch, caplog, se
 )
 def test_the_device_makes_the_same_batches(load, pets, overrides):
     held, usual = load(pets, *overrides, "data.cache=device"), load(pets, *overrides)
-    assert held.summary.cache == "device" and not held.settings.num_workers
+    assert held.summary.cache == "device" and not held.loaders.settings.num_workers
     ours, theirs = batches(held), batches(usual)
     assert same_batches(ours, theirs)
     assert same_batches(*([held.prepare_batch(b, True) for b in own] for own in (ours, theirs)))

@@ -15,8 +15,8 @@ import torch
 
 import stoker
 from stoker import UserError
-from stoker.images.sample import generate_sample
-from stoker.loading import download
+from stoker.readers.images.sample import generate_sample
+from stoker.readers.remote import download
 
 from fixtures import datamodule
 from image_fixtures import write_tree

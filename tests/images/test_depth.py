@@ -40,7 +40,7 @@ def test_deep_pixels_span_the_range_of_training(load, tmp_path, name, dtype, low
     for label, levels in enumerate([expected, expected // 2]):
         write_deep(tmp_path / f"d/{label}/{name}", (low + step * levels[..., ::-1]).astype(dtype))
     data = load(tmp_path / "d", *AS_STORED)
-    assert data.preprocessing()["pixel_range"] == [low, low + 255 * step]
+    assert data.splits.preprocessing["pixel_range"] == [low, low + 255 * step]
     assert (first_image(data) == expected).all()
 
 

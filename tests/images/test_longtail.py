@@ -12,10 +12,7 @@ def test_only_training_is_cut_and_a_folder_keeps_its_counts_unless_asked(load, p
     whole, cut = load(pets, "data=longtail"), load(pets, "data=longtail", "data.imbalance=100")
     assert (whole.summary.class_counts, cut.summary.class_counts) == ([11, 11, 11], [11, 1, 1])
     for split in ("val", "test"):
-        assert (
-            whole.splits[split].fields["image"].rows.tolist()
-            == cut.splits[split].fields["image"].rows.tolist()
-        )
+        assert whole.splits[split].digest() == cut.splits[split].digest()
 
 
 @pytest.mark.slow

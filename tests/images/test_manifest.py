@@ -31,7 +31,7 @@ LINKS = ["..", "../..", "../dog", "nowhere"] if os.name != "nt" else []
 
 
 def names_in(data):
-    return {split: [own.name(n) for n in range(len(own))] for split, own in data.splits.items()}
+    return {split: [own.name(n) for n in range(len(own))] for split, own in data.items()}
 
 
 def loaded(root, **keys):
@@ -62,7 +62,7 @@ def test_every_file_under_the_root_is_used_once_or_is_left_out(files, links):
     everything = [str(Path(folder, name)) for folder, _, names in os.walk(root) for name in names]
     left_out = [own.name for own in data.left_out.listed]
     assert sorted(used + left_out) == sorted({*everything, *map(str, linked)})
-    assert sum(data.summary.left_out.values()) == len(left_out)
+    assert data.left_out.counts.total() == len(left_out)
     is_inside = any(folder == "train/cat/test" and name.endswith(".png") for folder, name in files)
     assert any("named as a split" in text for text in data.findings["splits"]) == is_inside
 
@@ -81,9 +81,9 @@ def test_no_path_and_no_group_is_on_both_sides(pets, rows, keys, seed):
     data = loaded(listed, val_share=0.3, seed=seed, **{"group_column": False} | keys)
     names = names_in(data)
     assert not set(names["train"]) & set(names.get("val", ()))
-    assert sum(map(len, names.values())) + sum(data.summary.left_out.values()) == len(rows)
+    assert sum(map(len, names.values())) + data.left_out.counts.total() == len(rows)
     if "group_column" in keys and "val" in names:
-        train, val = ({rows[row][1] for row in data.selections[s].rows} for s in ("train", "val"))
+        train, val = ({rows[row][1] for row in data[s].rows} for s in ("train", "val"))
         assert not train & val
 
 
@@ -100,7 +100,7 @@ def test_broken_links_are_named_and_a_split_that_links_to_training_is_overlap(
 
 
 def test_folders_that_are_nested_without_end_are_refused(load, tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.samples.tree.MAX_DEPTH", 5)
+    monkeypatch.setattr("stoker.readers.tree.MAX_DEPTH", 5)
     root = write_tree(tmp_path / "d", "cat/1.png", "dog/a/b/c/d/e/f/g/2.png")
     with pytest.raises(UserError, match="over 5 folders deep"):
         load(root)

@@ -159,7 +159,7 @@ def test_a_crop_of_ones_own_may_define_boxes_or_apply(pets):
         inputs = device.ModelInputs([0] * 3, [1 / 255] * 3)
         with stoker.image_loader(pets, "test", augment=augment, inputs=inputs) as loader:
             batches.append(next(iter(loader))["image"].round())
-            first = loader.data.splits["test"].fields["image"].pixels[0][:8, :8]
+            first = loader.data["test"].fields["image"].pixels[0][:8, :8]
     assert batches[0][0].permute(1, 2, 0).tolist() == first.tolist()
     assert torch.equal(batches[1], 255 - batches[0])
 
@@ -207,7 +207,7 @@ def test_workers_prepare_batches_only_where_no_code_expects_bytes(load, pets, au
 
     own, wrapped = data(), data()
     own.__class__ = Own
-    own.use(own.request)
+    own.serve(own.splits, own.sampler)
     wrapped.train_dataloader = lambda: (batch for batch in wrapped.dataloader("train"))
     ways = [(Peeker, data()), (Watcher, own), (Watcher, wrapped)]
     for module, datamodule in (*ways, (Watcher, data("loader.engine=processes"))):

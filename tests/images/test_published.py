@@ -40,7 +40,7 @@ def test_kaggle_ids_are_found_in_the_folder_of_their_split(load, root):
         load(root)
     data = load(root, *LIST)
     assert labels_by_file(data) == {"1.png": "2", "2.png": "1", "3.png": "2", "4.png": "1"}
-    assert ["test_images" in data.sample_name(split, 0) for split in ("train", "test")] == [
+    assert ["test_images" in data.splits[split].name(0) for split in ("train", "test")] == [
         False,
         True,
     ]

@@ -113,7 +113,7 @@ def test_the_exported_preprocessing_gives_the_same_pixels(pets, overrides):
     stoker.run(*SHORT, f"data.root={pets}", *overrides, "run_dir=r")
     exported("r", "task.format=safetensors")
     predictor, paths = stoker.load("r"), awkward_files()
-    [batch] = predictor.reader().batches_of(paths, predictor.trained)
+    [batch] = predictor.batches_of(paths)
     ours = predictor.reader().prepare_batch(batch, False)["image"].numpy()
     gaps = np.abs(scripts_in(Path("out"))[0].batch(paths)["image"] - ours)
     assert (gaps.mean(axis=(1, 2, 3)) < 0.02).all()  # About one level of 255.

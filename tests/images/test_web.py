@@ -10,7 +10,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from stoker import UserError
-from stoker.loading import bucket
+from stoker.readers.remote import bucket
 
 from image_fixtures import assert_loads_like, write_tree
 

@@ -146,17 +146,29 @@ def test_a_stored_preset_gives_its_settings(record):
     preset = OmegaConf.load("conf/loader/tuned.yaml")
     data = stoker.datamodule(*record["runs"]["images"]["command"], "loader=tuned")
     assert preset.tuned_for.format_version == 1
-    assert (data.settings.engine, data.settings.num_workers) == (preset.engine, preset.num_workers)
-    assert data.settings.reasons["num_workers"] == "as asked"
+    assert (data.loaders.settings.engine, data.loaders.settings.num_workers) == (
+        preset.engine,
+        preset.num_workers,
+    )
+    assert data.loaders.settings.reasons["num_workers"] == "as asked"
 
 
-def test_every_import_path_and_target_resolves_and_takes_its_arguments():
+def test_every_stored_target_resolves_and_takes_its_keys():
     assert len(RECORDS[SECOND]["paths"]) > 40
+    from_the_run = {"data", "shared", "loader", "seed", "host"}
     for path, parameters in RECORDS[SECOND]["paths"].items():
-        found = pkgutil.resolve_name(path)
+        found = pkgutil.resolve_name(current_name(path))
         if parameters:  # A parameter may now be one that `**shared` passes on.
             taken = {*inspect.signature(found).parameters, *parameters_of(found)[0]}
-            assert set(parameters) <= taken, path
+            assert set(parameters) - from_the_run <= taken, path
+
+
+def test_the_import_paths_in_the_second_manual_hold():
+    for path in ("images.augment.Augment", "loading.plan.Sequential", "text.collate.PadCollate"):
+        package, _, name = path.split(".")
+        assert pkgutil.resolve_name(f"stoker.{path}") is getattr(
+            pkgutil.resolve_name(f"stoker.{package}"), name
+        )
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ ROWS = [(text.replace("film ", 'é"\n'), label) for text, label in reviews(203)]
 
 @pytest.fixture
 def stream(load_text, tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.text.scan.PIECE_RECORDS", 16)
+    monkeypatch.setattr("stoker.readers.texts.scan.PIECE_RECORDS", 16)
     table = write(tmp_path / "a.csv", as_csv(ROWS))
     base = ("data=text_stream", "data.shuffle_buffer=40")
     return lambda *overrides, root=table: load_text(root, *base, *overrides)

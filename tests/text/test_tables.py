@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from stoker import UserError
 from stoker.samples.left_out import Reason
-from stoker.samples.sniff import Sniffer
-from stoker.samples.table import Reader
+from stoker.tables.sniff import Sniffer
+from stoker.tables.table import Reader
 
 from fixtures import write
 from text_fixtures import as_csv, reviews

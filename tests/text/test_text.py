@@ -127,7 +127,7 @@ def test_a_label_that_occurs_once_is_pointed_out(load_text, tmp_path, capsys):
 
 
 def test_a_wrong_column_of_endless_labels_is_refused(load_text, table, monkeypatch):
-    monkeypatch.setattr("stoker.text.scan.MAX_CLASSES", 50)
+    monkeypatch.setattr("stoker.readers.texts.scan.MAX_CLASSES", 50)
     with pytest.raises(UserError, match="more than 50 different labels"):
         load_text(table, "data.label_column=text", "data.text_column=label")
 
@@ -177,7 +177,7 @@ def test_loader_settings_change_no_batch(load_text, table, overrides):
 
 def test_auto_starts_no_worker_and_a_batch_has_four_keys(load_text, table):
     data = load_text(table, "trainer.accelerator=cpu")
-    assert data.settings.num_workers == 0
+    assert data.loaders.settings.num_workers == 0
     assert list(next(iter(data.train_dataloader()))) == [
         "input_ids",
         "attention_mask",

@@ -35,4 +35,4 @@ def test_an_empty_text_and_a_second_field_of_texts_are_refused():
         fields.Text(["fine", float("nan")], "text_scratch")
     title, body = (fields.Text(TEXTS, "text_scratch") for _ in range(2))
     with pytest.raises(UserError, match="give one Text field `pairs`"):
-        DataLoader(Samples(title=title, body=body))
+        next(iter(DataLoader(Samples(title=title, body=body))))

@@ -52,9 +52,9 @@ def test_every_row_is_in_one_split_or_is_left_out(drawn, has_title):
     text = "Our texts\n" * has_title + as_csv(rows, ("text", "label", "split"))
     keys = {"cache": "none", "on_error": "skip", "ignore_labels": ["-"], "val_share": 0.3}
     data = stoker.text_loader(write(Path("a.csv"), text), tokenizer="text_scratch", **keys).data
-    counts = data.summary.counts
-    assert sum(counts.values()) + sum(data.summary.left_out.values()) == len(rows) + has_title
-    train, val = ({data.sample_name(s, n) for n in range(counts[s])} for s in ("train", "val"))
+    counts = {split: len(samples) for split, samples in data.items()}
+    assert sum(counts.values()) + data.left_out.counts.total() == len(rows) + has_title
+    train, val = ({data[s].name(n) for n in range(counts.get(s, 0))} for s in ("train", "val"))
     assert not train & val
 
 
@@ -332,4 +332,4 @@ def test_a_table_that_is_replaced_at_the_same_size_and_time_is_noticed(
 def test_samples_are_named_as_they_were_read_after_the_table_is_saved_again(load_text, tmp_path):
     data = load_text(path := write(tmp_path / "a.csv", as_csv(ROWS)))
     write(path, as_csv(sorted(ROWS)))
-    assert [data.sample_name("train", row) for row in range(60)] == [text for text, _ in ROWS]
+    assert [data.splits["train"].name(row) for row in range(60)] == [text for text, _ in ROWS]

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, CanineConfig, CanineModel, CanineTokeniz
 import stoker
 from stoker import UserError
 from stoker.pretrained import tokenizers as transformer
-from stoker.samples.table import Record
+from stoker.tables.table import Record
 from stoker.text.collate import PadCollate
 
 from fixtures import write

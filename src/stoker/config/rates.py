@@ -35,7 +35,7 @@ def rate_for(kind: str, _root_: DictConfig) -> float:
     is_pretrained = str(setting("inputs._target_")).startswith("stoker.pretrained.")
     if not is_pretrained or setting("model.pretrained") is False:
         return USUAL[kind]
-    is_text = "tokenizer" in setting("inputs._target_")
+    is_text = setting("inputs._target_").endswith(".transformer_inputs")
     name, families = _family_name(str(setting("model.name")), is_text), _FAMILIES[kind]
     if is_text != (kind == "text"):  # The optimiser was chosen for another kind of network.
         return USUAL[kind]

@@ -9,7 +9,7 @@ from stoker.project import PACKAGE
 
 # The keys whose text is imported.
 NAMES_CODE = ("_target_", "collate_fn", "sampler", "batch_sampler", "worker_init_fn", "backend")
-_CROPS = "stoker.images.crops"
+_CROPS = "stoker.images"
 
 
 def upgraded(config: dict[str, Any]) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def with_model_crops(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
     node = {key: with_model_crops(value) for key, value in node.items()}
-    is_augment = node.get("_target_") == "stoker.images.augment.Augment"
+    is_augment = node.get("_target_") == "stoker.images.Augment"
     if is_augment and node["train"]["_target_"] != f"{_CROPS}.PadCrop":  # CIFAR's has not changed.
         node |= {key: _model_crop(node[key]) for key in ("train", "val")}
     return node

@@ -1,1 +1,5 @@
-"""Datasets as a run sees them: read, split into `Samples`, and served by loaders."""
+"""A dataset's splits as a run sees them: held out, checked, and served by loaders."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

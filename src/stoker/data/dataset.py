@@ -1,232 +1,95 @@
-"""Any map-style Dataset. Its batches pass through untouched."""
+"""A map-style Dataset and torch's samplers, in the place of `Samples` and the engine's samplers."""
 
-import os
 import pkgutil
-from collections.abc import Iterator, Mapping
-from itertools import islice
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import numpy as np
-import torch
-from annotated_types import Ge, Lt
-from torch.utils.data import IterableDataset, Subset, default_collate
+from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
-from stoker.console import log
-from stoker.data.base import DataSummary, InputRow
-from stoker.data.sample_data import SampleData
-from stoker.errors import UserError, some_of
-from stoker.fields.fetcher import SampleFetcher
+from stoker.errors import UserError
+from stoker.fields.labels import Labels
 from stoker.fields.samples import Samples
 from stoker.loading.balance import Weighted
-from stoker.loading.batch import batch_digest, same_tensors, tensor_bytes
-from stoker.loading.datasets import BatchSamplerPlan, DatasetFetcher, TorchSampler
+from stoker.loading.batch import same_tensors, tensor_bytes
+from stoker.loading.datasets import DatasetFetcher, TorchBatchSampler, TorchSampler
 from stoker.loading.host import Host
 from stoker.loading.pickling import is_defined_in_notebook
-from stoker.loading.plan import Schedule, Shuffle
-from stoker.loading.settings import LoaderRequest
-from stoker.loading.stamps import sampled_contents
-from stoker.loading.worker import Fetcher, fetch_here
-from stoker.paths import absolute
+from stoker.loading.plan import Sampler, Shuffle
+from stoker.loading.settings import Workload
+from stoker.loading.worker import fetch_here
 from stoker.samples.digests import digest_of
-from stoker.samples.hold_out import HoldOut, Seen
 from stoker.samples.labels import NO_LABEL
-from stoker.samples.splitter import Splitter
-from stoker.samples.tree import Tree
+from stoker.samples.origin import Origin
+from stoker.samples.targets import Targets
+
+Collate = Callable[[list[Any]], Any]
 
 
-class DatasetData(SampleData):
-    """Up to three map-style Datasets, or `Samples`. The arguments are the keys of `data=custom`."""
+class DatasetSamples(Samples):
+    """The items of a Dataset, whose batches are whatever `collate` makes of them.
 
-    def __init__(
-        self,
-        *,
-        loader: LoaderRequest,
-        sampler: Any,
-        train: Any,
-        val: Any = None,
-        test: Any = None,
-        root: str | None = None,  # For the Datasets' own settings to refer to.
-        val_share: Annotated[float, Ge(0), Lt(1)] = 0.1,
-        folds: Annotated[int, Ge(2)] | None = None,
-        fold: Annotated[int, Ge(0)] = 0,
-        classes: Annotated[int, Ge(2)] | list[str | int] | None = None,
-        collate_fn: Any = None,
-        batch_sampler: Any = None,
-        seed: int = 0,
-        host: Host | None = None,
-    ) -> None:
-        super().__init__(loader, sampler, seed, host)
-        given = {"train": train, "val": val, "test": test}
-        self.datasets = {split: _checked(split, d) for split, d in given.items() if d is not None}
-        self.splitter, self.batch_sampler = Splitter(val_share, folds, fold, seed), batch_sampler
-        self.collate, self.root = _named("collate_fn", collate_fn) or default_collate, root
-        names = range(classes) if isinstance(classes, int) else classes or classes_of(train)
-        note = getattr(train, "sample_note", None)
-        self.summary = DataSummary(
-            type(train).__name__, list(map(str, names)), is_sample=bool(note), sample_note=note
+    To load every item would take too long, so the items of training are known by their places,
+    and those of another split not at all.
+    """
+
+    kind = None
+
+    def __init__(self, split: str, dataset: Any, collate: Collate, classes: list[str]) -> None:
+        count, self.is_training = len(dataset), split == "train"
+        labels = labels_of(dataset, len(classes) if self.is_training else 0)
+        self.fingerprint = digest_of(type(dataset).__name__, labels)
+        places = np.arange(count, dtype=np.uint64) + int(self.fingerprint[-15:], 16)
+        origin = Origin(where=split, digests=places)
+        super().__init__(origin, label=Labels(labels, Targets("classes", classes, {})))
+        self.dataset, self.collate = dataset, collate
+        # This comes before any real fetcher, which has to find transforms that are made lazily.
+        self.example = self._first_batch(seed=0) if self.is_training else None
+
+    def __getitem__(self, row: int) -> Any:
+        return self.dataset[int(self.index_of(row))]
+
+    def is_augmented(self) -> bool:
+        """Whether the first items come out differently each time."""
+        return not same_tensors(self.example, self._first_batch(seed=1))
+
+    def without(self, ids: np.ndarray) -> tuple[Self, list[str]]:
+        return super().without(ids) if self.is_training else (self, [])
+
+    def ids(self) -> np.ndarray | None:
+        return super().ids() if self.is_training else None
+
+    def comparable(self) -> None:
+        return None
+
+    def digest(self) -> str:
+        return self.fingerprint
+
+    def name(self, row: int) -> str:
+        return f"{self.origin.where} sample {self.index_of(row)}"
+
+    def original(self, row: int) -> None:
+        return None
+
+    def fetcher(self) -> DatasetFetcher:
+        return DatasetFetcher(self.dataset, self.index_of(np.arange(len(self))), self.collate)
+
+    def workload(self, batch_size: int, host: Host) -> Workload:
+        return Workload(
+            self.fetcher().suits_threads,
+            tensor_bytes(self.example) * batch_size // min(2, len(self.dataset)),
+            defined_in_notebook=any(map(is_defined_in_notebook, (self.dataset, self.collate))),
         )
 
-    def setup(self, stage: str | None = None) -> None:
-        if self.loaders:
-            return
-        train = self.datasets["train"]
-        self._check_splits_agree()
-        if "val" in self.datasets and self.splitter.folds:
-            raise UserError("data.val and data.folds both choose what validates. Remove one.")
-        if isinstance(train, Samples):
-            self._digest, self._keys = train.digest(), train.digests()
-            labels, strata = train.targets, train.strata()
-        else:  # To load every sample would take too long, so a sample is known by its place.
-            labels = labels_of(train, len(self.classes))
-            self._digest, strata = digest_of(type(train).__name__, labels), labels.clip(0)
-            self._keys = np.arange(len(train), dtype=np.uint64) + int(self._digest[-15:], 16)
-
-        items = {split: np.arange(len(dataset)) for split, dataset in self.datasets.items()}
-        if "val" not in items:
-            hold_out = HoldOut(self.splitter_for_run(self.splitter), self.seen)
-            held = hold_out.held(strata, self._keys)
-            items |= {"train": np.flatnonzero(~held), "val": np.flatnonzero(held)}
-        self._items = {split: rows for split, rows in items.items() if len(rows)}
-        fetchers = self._sample_fetchers() if isinstance(train, Samples) else self._item_fetchers()
-
-        plans: dict[str, Schedule] = {
-            split: self.plan(split, np.full(len(rows), NO_LABEL))
-            for split, rows in self._items.items()
-            if split != "train"
-        }
-        plans["train"] = self._training_plan(labels[self._items["train"]])
-        batch_bytes = tensor_bytes(self._example) * self.request.batch_size // min(2, len(train))
-        code = [*self.datasets.values(), self.collate]
-        code += train.fields.values() if isinstance(train, Samples) else ()
-        self.serve(
-            plans, fetchers, batch_bytes, defined_in_notebook=any(map(is_defined_in_notebook, code))
-        )
-
-    def _sample_fetchers(self) -> Mapping[str, Fetcher]:
-        train = self.datasets["train"]
-        if self.collate is not default_collate:
-            raise UserError("The fields of Samples make their own batches. Leave out collate_fn.")
-        splits = {split: self._dataset_of(split).only(rows) for split, rows in self._items.items()}
-        if train.labels is not None:  # Otherwise the module is one that needs no labels.
-            self.targets, self.summary.targets = train.labels.targets, train.labels.targets.kind
-            self.summary.unlabelled = [split for split in splits if splits[split].labels is None]
-        self._example = fetch_here(SampleFetcher(train.fields), np.arange(min(2, len(train))))
-        return self.fetchers_of(splits)
-
-    def _item_fetchers(self) -> Mapping[str, Fetcher]:
-        train = self.datasets["train"]
-        first = np.arange(min(2, len(train)))
-        # The real fetchers are made afterwards, to find transforms that are made on first use.
-        self._example = fetch_here(DatasetFetcher(train, first, self.collate), first)
-        if "val" in self._items and "val" not in self.datasets:
-            self._warn_if_augmented(DatasetFetcher(train, first, self.collate), first)
-        return {
-            split: DatasetFetcher(self._dataset_of(split), rows, self.collate)
-            for split, rows in self._items.items()
-        }
-
-    def _dataset_of(self, split: str) -> Any:
-        return self.datasets.get(split, self.datasets["train"])
-
-    def model_facts(self) -> dict[str, Any]:
-        return super().model_facts() | sizes_in(self._example, len(self.classes))
-
-    def fingerprint(self) -> str:
-        return self._digest
-
-    def version(self) -> str:
-        """A Dataset's contents show only in its labels, its first samples and some of its files."""
-        if self.splits:
-            return digest_of([samples.digest() for samples in self.datasets.values()])
-        root, files = absolute(self.root) if self.root else None, list[str]()
-        if root and root.exists():
-            files = list(Tree().files_under(root)) if root.is_dir() else [str(root)]
-        sizes = [len(dataset) for dataset in self.datasets.values()]
-        contents = len(files), sampled_contents([*map(os.fsencode, files)])
-        return digest_of(self._digest, self.classes, sizes, batch_digest(self._example), contents)
-
-    def keys_of(self, split: str) -> np.ndarray | None:
-        if split in self.splits:
-            return self.splits[split].digests()
-        is_of_training = split in self._items and self._dataset_of(split) is self.datasets["train"]
-        return self._keys[self._items[split]] if is_of_training else None
-
-    def seen_in_training(self) -> Seen:
-        if "val" in self.datasets:
-            return self._with_earlier_samples(Seen(self.keys_of("train")))
-        held_by = self.splitter.describe(is_grouped=False)
-        now = Seen(self.keys_of("train"), self.keys_of("val"), held_by=held_by)
-        return self._with_earlier_samples(now)
-
-    def input_rows(self, split: str) -> Iterator[InputRow]:
-        return islice(super().input_rows(split), self.summary.counts[split])
-
-    def sample_name(self, split: str, row: int) -> str:
-        if split in self.splits:
-            return super().sample_name(split, row)
-        whose = split if split in self.datasets else "train"
-        return f"{whose} sample {self.source_row(split, row)}"
-
-    def source_row(self, split: str, row: int) -> int:
-        return int(self._items[split][row])
-
-    def _warn_if_augmented(self, fetcher: DatasetFetcher, rows: np.ndarray) -> None:
-        if not same_tensors(self._example, fetch_here(fetcher, rows, seed=1)):
-            log.warning(
-                f"{self.summary.name} gives a sample differently each time, so the part that is "
-                "held out is scored with training's random transforms. For steady scores, give "
-                "data.val a Dataset that has none."
-            )
-
-    def _training_plan(self, labels: np.ndarray) -> Schedule:
-        dataset, items = self.datasets["train"], self._items["train"]
-        if isinstance(self.sampler, Weighted) and (labels[0] == NO_LABEL or self.batch_sampler):
-            raise UserError(
-                "A weighted sampler needs a Dataset with `classes` and `targets`, which lists "
-                "every sample's class, and no data.batch_sampler. Otherwise pass sampler=shuffle."
-            )
-        if not hasattr(self.sampler, "order"):
-            self.sampler = TorchSampler(_over(dataset, items, "sampler", self.sampler))
-        # An order that the user has chosen is kept, even if it costs padding.
-        may_bucket = bool(self.splits) and isinstance(self.sampler, Shuffle | Weighted)
-        plan = self.plan("train", labels, self.splits["train"].lengths() if may_bucket else None)
-        if self.batch_sampler is None:
-            return plan
-        sampler = _over(dataset, items, "batch_sampler", self.batch_sampler)
-        return BatchSamplerPlan(sampler, len(labels), self.seed)
-
-    def _check_splits_agree(self) -> None:
-        """ImageFolder, for one, numbers each split's classes by itself."""
-        if len({isinstance(dataset, Samples) for dataset in self.datasets.values()}) > 1:
-            raise UserError("Some splits are Samples, and some are not. Make them all one kind.")
-        known = classes_of(self.datasets["train"])
-        for split, dataset in self.datasets.items():
-            if known and (own := classes_of(dataset)) and own != known[: len(own)]:
-                raise UserError(
-                    f"data.{split} numbers its classes as {some_of(own)}, and data.train as "
-                    f"{some_of(known)}, so their labels would be mixed up. Give them one list."
-                )
+    def _first_batch(self, seed: int) -> Any:
+        rows = np.arange(min(2, len(self.dataset)))
+        return fetch_here(DatasetFetcher(self.dataset, rows, self.collate), rows, seed)
 
 
-def sizes_in(batch: Any, num_classes: int) -> dict[str, Any]:
-    """A network's `input_shape` and `num_outputs`, as far as a batch shows them."""
-    inputs, targets = batch, None
-    if isinstance(batch, Mapping):
-        inputs = batch.get("image", batch.get("input"))
-        targets = batch.get("label", batch.get("target"))
-    elif isinstance(batch, list | tuple):
-        inputs, targets = batch[0], batch[1] if len(batch) > 1 else None
-    sizes: dict[str, Any] = {}
-    if isinstance(inputs, torch.Tensor):
-        sizes["input_shape"] = list(inputs.shape[1:])
-    if num_classes:
-        sizes["num_outputs"] = num_classes
-    elif isinstance(targets, torch.Tensor):
-        sizes["num_outputs"] = targets[0].numel()
-    return sizes
-
-
-def _checked(split: str, dataset: Any) -> Any:
+def as_samples(
+    split: str, dataset: Any, collate_fn: Collate | str | None, classes: Sequence[Any] | int | None
+) -> Samples:
+    """`Samples` as they are, and any other Dataset wrapped. `classes` are names, or a number."""
     is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not is_map or isinstance(dataset, IterableDataset | str | dict):
         raise UserError(
@@ -235,7 +98,33 @@ def _checked(split: str, dataset: Any) -> Any:
         )
     if not len(dataset):
         raise UserError(f"data.{split} ({type(dataset).__name__}) is empty. Check its settings.")
-    return dataset
+    if isinstance(dataset, Samples):
+        if collate_fn:
+            raise UserError("The fields of Samples make their own batches. Leave out collate_fn.")
+        return dataset
+    names = range(classes) if isinstance(classes, int) else classes or classes_of(dataset)
+    collate = _named("collate_fn", collate_fn) or default_collate
+    return DatasetSamples(split, dataset, collate, [*map(str, names)])
+
+
+def as_sampler(samples: Samples, sampler: Any, batch_sampler: Any, is_whole: bool) -> Any:
+    """One of the engine's samplers as it is, and torch's kinds wrapped.
+
+    A class or a function is called with the samples that train. `is_whole` says that none of the
+    Dataset is held out, so that a sampler which was built beforehand fits them.
+    """
+    if batch_sampler is not None:
+        if isinstance(sampler, Weighted):
+            raise UserError("A weighted sampler takes no data.batch_sampler. Pass sampler=shuffle.")
+        return TorchBatchSampler(_built("batch_sampler", batch_sampler, samples, is_whole))
+    if isinstance(sampler, Sampler):
+        return sampler
+    return TorchSampler(_built("sampler", sampler, samples, is_whole))
+
+
+def may_bucket(sampler: Any) -> bool:
+    """An order that the user has chosen is kept, even if it costs padding."""
+    return isinstance(sampler, Shuffle | Weighted)
 
 
 def classes_of(dataset: Any) -> list[Any]:
@@ -272,12 +161,15 @@ def _named(key: str, value: Any) -> Any:
         raise UserError(f"data.{key}={value} cannot be imported: {error}.") from error
 
 
-def _over(dataset: Any, items: np.ndarray, key: str, sampler: Any) -> Any:
-    """The sampler itself, or what a class or function makes when given the training Dataset."""
-    sampler, whole = _named(key, sampler), len(items) == len(dataset)
+def _built(key: str, sampler: Any, samples: Samples, is_whole: bool) -> Any:
+    sampler = _named(key, sampler)
+    dataset: Dataset = samples
+    if isinstance(samples, DatasetSamples):
+        rows = samples.index_of(np.arange(len(samples))).tolist()
+        dataset = samples.dataset if is_whole else _TrainingPart(samples.dataset, rows)
     if callable(sampler):
-        sampler = sampler(dataset if whole else _Part(dataset, items.tolist()))
-    elif not whole:
+        sampler = sampler(dataset)
+    elif not is_whole:
         raise UserError(
             f"data.{key} was built without knowing which samples are held out for validation. Give "
             "it `_partial_: true` so that it is passed the Dataset, or set data.val or "
@@ -288,18 +180,14 @@ def _over(dataset: Any, items: np.ndarray, key: str, sampler: Any) -> Any:
     return sampler
 
 
-class _Part(Subset):
+class _TrainingPart(Subset):
     """What is left for training. A list with one entry a sample, such as `targets`, is cut too."""
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(vars(self).get("dataset"), name)
-        listed = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-        if not listed or len(value) != len(self.dataset):  # type: ignore[arg-type]
+        is_list = isinstance(value, list | tuple)
+        if not (is_list or getattr(value, "ndim", 0)) or len(value) != len(self.dataset):  # type: ignore[arg-type]
             return value
-        cut = (
-            [value[n] for n in self.indices]
-            if isinstance(value, list | tuple)
-            else value[self.indices]
-        )
+        cut = [value[row] for row in self.indices] if is_list else value[self.indices]
         setattr(self, name, cut)
         return cut

@@ -10,10 +10,12 @@ import torch.distributed as dist
 
 from stoker.annotations import check_value, parameters_of
 from stoker.console import log
-from stoker.data.dataset import DatasetData
-from stoker.data.sample_data import SampleData
+from stoker.data.context import Context
+from stoker.data.dataset import as_sampler, as_samples, may_bucket
+from stoker.data.loaders import Loaders
+from stoker.data.splits import Splits
+from stoker.data.summary import check
 from stoker.errors import UserError, did_you_mean
-from stoker.fields.field import DeviceField
 from stoker.fields.samples import Samples
 from stoker.loading.batch import to_device
 from stoker.loading.host import detect_host
@@ -37,6 +39,7 @@ class DataLoader:
     """
 
     batch_sampler = None  # Lightning's prediction loop looks for one.
+    data: Splits  # All that the reader returned, for `image_loader` and `text_loader`.
 
     def __init__(
         self,
@@ -48,34 +51,41 @@ class DataLoader:
         device: Device = None,
         **settings: Any,
     ) -> None:
-        for_training = (settings.get(key) for key in ("sampler", "batch_sampler", "drop_last"))
-        trains = shuffle or augment is not None or any(for_training)
-        served = dataset if augment is None else _augmented(dataset, augment)
-        fixed = {"train": served, "val": None if trains else served, "test": None, "val_share": 0}
-        usual = {"sampler": Shuffle() if shuffle else Sequential(), "batch_size": batch_size}
-        data = make_data(DatasetData, device, usual | settings, **fixed)
-        self.attach(data, "train" if trains else "val", device, dataset)
+        known = dict.fromkeys(("sampler", "batch_sampler", "collate_fn", "classes"), Any)
+        context, options = settings_of({"batch_size": batch_size, **settings}, known, device)
+        sampler, batch_sampler = options.get("sampler"), options.get("batch_sampler")
+        has_order = sampler is not None or batch_sampler is not None
+        trains = shuffle or augment is not None or has_order or context.loader.drop_last
+        samples = as_samples("train", dataset, options.get("collate_fn"), options.get("classes"))
+        if augment is not None:
+            if (augmented := samples.with_augment(augment)).fields == samples.fields:
+                raise UserError("`augment` needs Samples that have an Image field. Leave it out.")
+            samples = augmented
+        if sampler is None:
+            sampler = Shuffle() if shuffle else Sequential()
+        order = as_sampler(samples, sampler, batch_sampler, is_whole=True)
+        split = "train" if trains else "val"
+        self._attach(Loaders({split: samples}, context, order, may_bucket(order)), split)
+        self.dataset = dataset
+        self._index_of = dataset.index_of if isinstance(dataset, Samples) else None
 
     @classmethod
-    def of(cls, data: SampleData, split: str, device: Device) -> Self:
-        """The loader of one split of what a reader finds."""
+    def of(cls, splits: Splits, split: str, sampler: Any, bucket: bool = False) -> Self:
+        """The loader of one of the splits that a reader has returned."""
+        if split not in splits:
+            raise UserError(f"{splits.name} has no split {split!r}. It has {', '.join(splits)}.")
+        check(splits)
+        chosen, cache = {split: splits[split]}, splits.cache
+        loaders = Loaders(chosen, splits.context, sampler, bucket, cache, splits.on_sample_error)
         made = cls.__new__(cls)
-        made.attach(data, split, device, None)
+        made._attach(loaders, split)
+        made.data, made.dataset, made._index_of = splits, splits[split], None
         return made
 
-    def attach(self, data: SampleData, split: str, device: Device, dataset: Any) -> None:
-        """Set the data up, and serve this split of it from its start."""
-        data.device = torch.device(device or "cpu")
-        data.setup()
-        if split not in data.loaders:
-            raise UserError(
-                f"{data.summary.name} has no split {split!r}. It has {', '.join(data.loaders)}."
-            )
-        for warning in data.settings.warnings:
+    def _attach(self, loaders: Loaders, split: str) -> None:
+        for warning in loaders.settings.warnings:
             log.warning(warning)
-        self.data, self.split, self.device = data, split, data.device
-        self.dataset = data.splits[split] if dataset is None else dataset
-        self._index_of = dataset.index_of if isinstance(dataset, Samples) else None
+        self.loaders, self.split, self.device = loaders, split, loaders.context.device
         # Each is an epoch and a step: where the batches that were given end, and where a new loop
         # would start. They differ while a loop is under way.
         self._reached = self._next = (0, 0)
@@ -83,7 +93,7 @@ class DataLoader:
     @property
     def classes(self) -> list[str]:
         """The names of the classes. A label is a place in this list."""
-        return self.data.classes
+        return self.loaders.splits[self.split].classes
 
     @property
     def sampler(self) -> Self:
@@ -97,13 +107,13 @@ class DataLoader:
         epoch, start = self._reached = self._next
         self._next = epoch + 1, 0
         self._share()
-        loader = self.data.pass_from(self.split, epoch, start, prepared=True)
+        loader = self.loaders.pass_from(self.split, epoch, start, prepared=True)
         with closing(iter(loader)) as batches:  # type: ignore[type-var]
             for step, batch in enumerate(batches, start + 1):
                 if self._index_of:
                     batch["index"] = torch.from_numpy(self._index_of(batch["index"].numpy()))
                 batch = to_device(batch, self.device)
-                batch = self.data.prepare_batch(batch, train=self.split == "train")
+                batch = self.loaders.prepare(batch, train=self.split == "train")
                 self._reached = epoch, step
                 yield batch
         self._reached = self._next
@@ -134,7 +144,7 @@ class DataLoader:
 
     def close(self) -> None:
         """Stop the workers. Another loop would start new ones."""
-        self.data.close()
+        self.loaders.close()
 
     def __enter__(self) -> Self:
         return self
@@ -144,15 +154,15 @@ class DataLoader:
 
     def _share(self) -> Loader:
         if dist.is_available() and dist.is_initialized():
-            return self.data.share(self.split, dist.get_rank(), dist.get_world_size())
-        return self.data.share(self.split, 0, 1)
+            return self.loaders.share(self.split, dist.get_rank(), dist.get_world_size())
+        return self.loaders.share(self.split, 0, 1)
 
     def _fixed(self) -> dict[str, int]:
         """What decides the samples of each step."""
         return {
-            "seed": self.data.seed,
-            "batch_size": self.data.request.batch_size,
-            "samples": self.data.summary.counts[self.split],
+            "seed": self.loaders.context.seed,
+            "batch_size": self.loaders.request.batch_size,
+            "samples": len(self.loaders.splits[self.split]),
             "ranks": self._share().plan.ranks,
         }
 
@@ -170,26 +180,24 @@ def loader(
     return DataLoader(dataset, shuffle=shuffle, device=device, **settings)
 
 
-def _augmented(dataset: Any, augment: Any) -> Samples:
-    if not isinstance(dataset, Samples) or not dataset.device_fields():
-        raise UserError("`augment` needs Samples that have an Image field. Leave it out.")
-    return dataset.with_fields(
-        lambda field: field.with_augment(augment) if isinstance(field, DeviceField) else field
-    )
+def settings_of(
+    keywords: dict[str, Any], others: dict[str, Any], device: Device
+) -> tuple[Context, dict[str, Any]]:
+    """Check a loader's keywords as a config's would be, and take `seed` and the `loader.*` keys.
 
-
-def make_data(kind: Any, device: Device, settings: dict[str, Any], **fixed: Any) -> SampleData:
-    """Make a `Data` class from `data.*` and `loader.*` keys, checked as a config's would be."""
-    of_loader, of_data = parameters_of(LoaderRequest)[0], parameters_of(kind)[0]
-    known = {k: v for k, v in (of_loader | of_data).items() if k not in (*fixed, "loader", "host")}
-    settings = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
-    for key, value in settings.items():
+    `others` has the type of each further keyword that is allowed. Those are returned as they are.
+    """
+    of_loader = parameters_of(LoaderRequest)[0]
+    known = of_loader | others | {"seed": int}
+    keywords = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keywords.items()}
+    for key, value in keywords.items():
         if key not in known:
             raise UserError(f"The loader has no setting {key}.{did_you_mean(key, known)}")
-        if key in ("sampler", "inputs") and isinstance(value, str) and kind is not DatasetData:
-            raise UserError(f"{key} takes an object, not {value!r}. See docs/own-loop.md.")
+        if known[key] is object and isinstance(value, str):
+            raise UserError(f"{key} takes an object, not {value!r}. See docs/loader.md.")
         if isinstance(value, int | float | str):
             check_value(key, value, known[key])
-    request = LoaderRequest(**{key: settings.pop(key) for key in of_loader if key in settings})
-    host = detect_host(torch.device(device or "cpu").type)
-    return kind(loader=request, host=host, **settings, **fixed)
+    request = LoaderRequest(**{key: keywords.pop(key) for key in of_loader if key in keywords})
+    chosen = torch.device(device or "cpu")
+    host = detect_host(chosen.type)
+    return Context(request, keywords.pop("seed", 0), host, device_index=chosen.index), keywords

@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from stoker.console import progress_bar
-from stoker.data.base import Data
 from stoker.diagnosis.findings import Finding
 from stoker.errors import some_of
 from stoker.loading.batch import Batch, same_tensors, tensors_in
@@ -21,17 +20,19 @@ from stoker.loading.plan import Step
 from stoker.loading.worker import fetch_here
 from stoker.private import batch_norm_base
 from stoker.samples.labels import is_heavily_imbalanced
+from stoker.training.datamodule import DataModule
+from stoker.training.plain_data import Data
 
 LEAK_SHARE = 0.01  # Real datasets repeat a few samples by chance.
 
 Identities = dict[str, np.ndarray]  # For each split, a hash and a row for each sample.
 
 
-def read_everything(data: Data) -> Identities:
+def read_everything(data: DataModule) -> Identities:
     """Load every sample of every split, and return a hash of each."""
     found = {}
-    for split in data.loaders:
-        loader, parts = data.plain_loader(split), [np.empty((0, 2), np.int64)]
+    for split, samples in data.splits.items():
+        loader, parts = data.loaders.in_order(samples), [np.empty((0, 2), np.int64)]
         with closing(loader.engine), progress_bar(f"reading {split}", len(loader)) as bar:
             before = 0
             for batch in loader:
@@ -52,13 +53,14 @@ def readable(data: Data) -> Finding:
 
 def of_manifest(data: Data, name: str) -> Finding:
     """What one of the manifest's own checks has found."""
-    if warnings := data.findings[name]:
+    if warnings := data.splits.findings[name]:
         return Finding("warn", "\n".join(warnings))
+    unused = data.splits.left_out.counts.total()
     passed = {
         "labels": "they look like what they are taken for",
         "splits": "no sample or group is on both sides",
         "pixels": "no band, page or range of values is left out",
-        "files": f"all are used, but for {data.left_out.counts.total():,} that hold no sample",
+        "files": f"all are used, but for {unused:,} that hold no sample",
     }
     return Finding("pass", passed[name])
 
@@ -86,7 +88,7 @@ def overlap(data: Data, identities: Identities) -> Finding:
             own, others = identities[split], identities[other]
             if len(shared := own[np.isin(own[:, 0], others[:, 0])]):
                 twin = others[others[:, 0] == shared[0, 0]][0, 1]
-                names = data.sample_name(split, shared[0, 1]), data.sample_name(other, twin)
+                names = _name_of(data, split, shared[0, 1]), _name_of(data, other, twin)
                 example = " = ".join(dict.fromkeys(name[-200:] for name in names))
                 lines.append(f"{len(shared):,} of {split} also in {other}, such as {example}")
                 worst = max(worst, len(shared) / len(own))
@@ -96,22 +98,22 @@ def overlap(data: Data, identities: Identities) -> Finding:
     return Finding("fail" if worst > LEAK_SHARE else "warn", text)
 
 
-def shuffling(data: Data) -> Finding:
+def shuffling(data: DataModule) -> Finding:
     """Fails unless training changes its order, and evaluation keeps its own."""
-    for split in data.plans:
+    for split in data.loaders.plans:
         same = _first_rows(data, split, 0) == _first_rows(data, split, 1)
-        if split == "train" and same and len(data.plans[split]) > 1:
+        if split == "train" and same and len(data.loaders.plans[split]) > 1:
             return Finding("fail", "training has one order in every epoch. Pass sampler=shuffle.")
         if split != "train" and not same:
             return Finding("fail", f"{split} changes its order. Give it a plan with train=False.")
     return Finding("pass", "training is shuffled, and evaluation is not")
 
 
-def steady_validation(data: Data) -> Finding:
+def steady_validation(data: DataModule) -> Finding:
     """Fails if the same evaluation samples come out differently."""
-    for split in data.plans.keys() - {"train"}:
+    for split in data.loaders.plans.keys() - {"train"}:
         rows = _first_steps(data, split, 0)[0].rows
-        first, second = (fetch_here(data.fetchers[split], rows, seed) for seed in (1, 2))
+        first, second = (fetch_here(data.loaders.fetchers[split], rows, seed) for seed in (1, 2))
         if not same_tensors(first, second):
             return Finding(
                 "fail",
@@ -137,11 +139,13 @@ def value_range(prepared: Any) -> Finding:
     return Finding("warn", f"{found}. Scale the inputs to about 1, unless the network does.")
 
 
-def last_batch(data: Data, module: nn.Module) -> Finding:
+def last_batch(data: DataModule, module: nn.Module) -> Finding:
     """Fails if batch norm would have to train on one sample."""
-    plan = data.plans["train"]
+    plan = data.loaders.plans["train"]
     is_stream = isinstance(plan, IterableDataset)  # Its steps are pieces, not batches.
-    smallest = data.request.batch_size if is_stream else min(len(s.rows) for s in plan.steps(0))
+    smallest = (
+        data.loaders.request.batch_size if is_stream else min(len(s.rows) for s in plan.steps(0))
+    )
     fix = "Raise loader.batch_size, or let the batch sampler drop that batch."
     return batch_norm_finding(module, smallest, fix)
 
@@ -153,6 +157,10 @@ def batch_norm_finding(module: nn.Module, smallest: int, fix: str) -> Finding:
             "fail", f"a training batch has one sample, on which batch norm cannot train. {fix}"
         )
     return Finding("pass", "no batch is too small for batch norm")
+
+
+def _name_of(data: Data, split: str, row: int) -> str:
+    return data.splits[split].name(row) if split in data.splits else f"{split} sample {row}"
 
 
 def _inputs(batch: Any) -> Any:
@@ -179,12 +187,14 @@ def identify(batch: Any, rows: Any) -> Iterator[tuple[int, int]]:
         yield int.from_bytes(digest.digest(), signed=True), row
 
 
-def _first_steps(data: Data, split: str, epoch: int) -> list[Step]:
-    return list(islice(data.plans[split].steps(epoch), 20))
+def _first_steps(data: DataModule, split: str, epoch: int) -> list[Step]:
+    return list(islice(data.loaders.plans[split].steps(epoch), 20))
 
 
-def _first_rows(data: Data, split: str, epoch: int) -> list[Any]:
-    if isinstance(data.plans[split], IterableDataset):  # It shuffles after its steps are run.
+def _first_rows(data: DataModule, split: str, epoch: int) -> list[Any]:
+    if isinstance(
+        data.loaders.plans[split], IterableDataset
+    ):  # It shuffles after its steps are run.
         with closing(iter(replace(data.loaders[split], epoch=epoch))) as batches:  # type: ignore[type-var]
             return [batch["index"].tolist() for batch in islice(batches, 20)]
     return [step.rows.tolist() for step in _first_steps(data, split, epoch)]

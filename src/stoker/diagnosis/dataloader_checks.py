@@ -28,10 +28,10 @@ def read_everything(data: PlainData) -> Identities:
             data.datamodule.setup("fit")
         rows: list[tuple[int, int]] = []
         count = 0
-        for loader in data.dataloaders(split):
+        for loader in data.loaders.of(split):
             batches: Any = islice(loader, MAX_STREAMED_BATCHES)
             if is_map_style(loader):
-                batches = in_order(loader, batch_size=data.request.batch_size)
+                batches = in_order(loader, batch_size=data.loaders.request.batch_size)
             with progress_bar(f"reading {split}", None) as bar:
                 for batch in batches:
                     before, count = count, count + samples_in(batch)
@@ -44,15 +44,15 @@ def read_everything(data: PlainData) -> Identities:
 
 def first_batches(data: PlainData) -> list[Any]:
     """A few training batches, made with no workers if that can be done."""
-    loader, *others = data.dataloaders("train")
+    loader, *others = data.loaders.of("train")
     if is_map_style(loader) and not others:
         return list(islice(in_order(loader, batch_sampler=loader.batch_sampler), 3))
-    return [batch for _, batch in islice(data.training_batches(0), 3)]
+    return [batch for _, batch in islice(data.loaders.training_batches(0), 3)]
 
 
 def shuffling(data: PlainData) -> Finding:
     """Fails if training has one order in every epoch."""
-    loaders = [loader for loader in data.dataloaders("train") if is_map_style(loader)]
+    loaders = [loader for loader in data.loaders.of("train") if is_map_style(loader)]
     if not loaders:
         return Finding("warn", "not checked, as the order is not a sampler's.")
     for loader in loaders:
@@ -64,7 +64,7 @@ def shuffling(data: PlainData) -> Finding:
 
 def steady_validation(data: PlainData) -> Finding:
     """Fails if the same validation samples come out differently."""
-    for loader in filter(is_map_style, data.dataloaders("val")):
+    for loader in filter(is_map_style, data.loaders.of("val")):
         twice = []
         for seed in (1, 2):
             with seeded_globals(seed):
@@ -80,14 +80,14 @@ def steady_validation(data: PlainData) -> Finding:
 
 def pickles(data: PlainData) -> Finding:
     """Raises an error that names whatever cannot be sent to a spawned worker."""
-    loaders = [*data.dataloaders("train"), *data.dataloaders("val")]
+    loaders = [*data.loaders.of("train"), *data.loaders.of("val")]
     sent = [(own.dataset, own.collate_fn) for own in loaders if hasattr(own, "collate_fn")]
     return Finding("pass", f"each worker is sent {size(len(pickle_for_workers(sent)))}")
 
 
 def spawned_worker(data: PlainData) -> Finding:
     """Fails unless a spawned worker can make a batch."""
-    loader = data.dataloaders("train")[0]
+    loader = data.loaders.of("train")[0]
     if not is_map_style(loader):
         return Finding("warn", "not checked, as the Dataset is not one of numbered items.")
     next(iter(in_order(loader, batch_size=2, num_workers=1, multiprocessing_context="spawn")))
@@ -96,6 +96,6 @@ def spawned_worker(data: PlainData) -> Finding:
 
 def last_batch(data: PlainData, module: nn.Module) -> Finding:
     """Fails if batch norm would have to train on one sample."""
-    loaders = filter(is_map_style, data.dataloaders("train"))
+    loaders = filter(is_map_style, data.loaders.of("train"))
     smallest = min((len(rows) for loader in loaders for rows in loader.batch_sampler), default=2)
     return batch_norm_finding(module, smallest, "Give the DataLoader drop_last=True.")

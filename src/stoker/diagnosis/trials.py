@@ -14,6 +14,8 @@ from lightning.pytorch import Callback, LightningModule
 
 from stoker.loading.batch import tensor_bytes
 from stoker.private import replace_hooks
+from stoker.training.datamodule import DataModule
+from stoker.training.plain_data import Data
 from stoker.training.trainer import one_device_trainer
 
 
@@ -51,13 +53,15 @@ class _Feed:
 class TrialRunner:
     """Runs a module and its data for a few seconds at a time."""
 
-    def __init__(self, module: LightningModule, data: Any, options: dict[str, Any]) -> None:
+    def __init__(self, module: LightningModule, data: Data, options: dict[str, Any]) -> None:
         self.module, self.data, self.options = module, data, options
         self._epochs = count()  # No two trials read the same batches, which the OS would cache.
 
     def loader_alone(self, seconds: float) -> Trial:
         trial = Trial()
-        for _ in self._timed(self.batches(), trial, seconds, self.data.settings.num_workers):
+        for _ in self._timed(
+            self.batches(), trial, seconds, self.data.loaders.settings.num_workers
+        ):
             pass
         return trial
 
@@ -68,7 +72,7 @@ class TrialRunner:
 
     def together(self, seconds: float, *callbacks: Callback) -> Trial:
         trial = Trial()
-        workers = self.data.settings.num_workers
+        workers = self.data.loaders.settings.num_workers
         self.fit(self._timed(self.batches(), trial, seconds, workers), callbacks)
         return trial
 
@@ -85,9 +89,9 @@ class TrialRunner:
 
     def batches(self) -> Any:
         """Endless training batches, each after its number of samples."""
-        prepared = not self.data.is_plain and not self.data.has_early_hook(self.module)
+        prepared = isinstance(self.data, DataModule) and not self.data.has_early_hook(self.module)
         while True:
-            yield from self.data.training_batches(next(self._epochs), prepared)
+            yield from self.data.loaders.training_batches(next(self._epochs), prepared)
 
     def fit(
         self, batches: Iterable[Any], callbacks: Iterable[Callback], steps: int = 10**7
@@ -100,7 +104,6 @@ class TrialRunner:
         no_validation = {"limit_val_batches": 0, "val_check_interval": None}
         trainer = one_device_trainer(self.options | one_epoch | no_validation, callbacks)
         fed = copy.copy(self.data.datamodule)  # It keeps the hooks that move and prepare a batch.
-        fed.loaders = {}
         idle = dict.fromkeys(("setup", "teardown", "on_exception"), lambda *_, **__: None)
         replace_hooks(fed, train_dataloader=lambda: _Feed(batches, steps), **idle)
         with suppress(_OutOfBatches):
@@ -114,7 +117,7 @@ class TrialRunner:
             yield batch
             # What was prefetched while the first step warmed up would flatter a slow loader.
             deadline = time.perf_counter() + seconds / 3
-            for _ in range((self.data.settings.prefetch_factor or 1) if workers else 0):
+            for _ in range((self.data.loaders.settings.prefetch_factor or 1) if workers else 0):
                 deque(islice(batches, workers), maxlen=0)
                 if time.perf_counter() > deadline:
                     break

@@ -6,29 +6,31 @@ from itertools import islice
 from typing import Any
 
 from stoker.console import size
-from stoker.data.base import Data
 from stoker.diagnosis.findings import Finding
 from stoker.loading.batch import same_tensors, tensors_in
 from stoker.loading.pickling import pickle_for_workers
+from stoker.training.datamodule import DataModule
 
 
-def pickles(data: Data) -> Finding:
+def pickles(data: DataModule) -> Finding:
     """Raises an error that names whatever cannot be sent to a spawned worker."""
-    return Finding("pass", f"each worker is sent {size(len(pickle_for_workers(data.fetchers)))}")
+    return Finding(
+        "pass", f"each worker is sent {size(len(pickle_for_workers(data.loaders.fetchers)))}"
+    )
 
 
-def first_batches(data: Data, **settings: Any) -> list[Any]:
+def first_batches(data: DataModule, **settings: Any) -> list[Any]:
     """A few training batches, made with these loader settings."""
-    request = data.request
-    data.use(replace(request, pin_memory=False, **settings))
+    request = data.loaders.request
+    data.loaders.use(replace(request, pin_memory=False, **settings))
     try:
         with closing(iter(data.loaders["train"])) as batches:  # type: ignore[type-var]
             return list(islice(batches, 3))
     finally:
-        data.use(request)
+        data.loaders.use(request)
 
 
-def spawned_batches(data: Data) -> list[Any]:
+def spawned_batches(data: DataModule) -> list[Any]:
     """A few training batches from a spawned worker."""
     # No timeout is added: with one, torch may not look for a dead worker until it has run out.
     return first_batches(data, engine="processes", num_workers=1, start_method="spawn")

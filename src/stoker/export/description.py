@@ -58,7 +58,8 @@ def whole_tokenizer(tokenizer: Any) -> Any:
 
 def _of_images(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
     """Any but a built-in crop is taken for a resize and a centre crop, and then checked."""
-    known, crop = predictor.trained.preprocessing, predictor.reader().augment.val
+    image: Any = predictor.reader().splits["test"].inputs
+    known, crop = predictor.trained.preprocessing, image.transform
     settings = {key: known.get(key) for key in ("store_size", "mean", "std")}
     settings |= {"store_format": known.get("store_format", "raw"), "bgr": known.get("bgr", False)}
     settings |= {"pixel_range": known.get("pixel_range"), "has_alpha": known.get("has_alpha", True)}

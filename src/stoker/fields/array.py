@@ -1,14 +1,27 @@
 """The field of `data=arrays`: the rows of an array, which may be images."""
 
-from typing import Protocol
+import copy
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 
 from stoker.errors import UserError
-from stoker.fields.field import FixedField, StoredValues
-from stoker.images.depth import Range, to_bytes
+from stoker.fields.field import Arrival, FixedField, StoredValues
+from stoker.images.depth import Levels, Range, to_bytes
+from stoker.images.device import ModelInputs, normalize
+from stoker.loading.host import Host
+from stoker.loading.settings import Workload
 from stoker.loading.stages import stage
+from stoker.samples.trained import Trained
+
+CHEAP_BATCH_BYTES = 200_000
+_FORMS = {
+    "bytes": "images of uint8",
+    "deep": "images of whole numbers with more than 8 bits",
+    "numbers": "numbers that are not read as images",
+}
 
 
 class HasValues(Protocol):
@@ -18,37 +31,95 @@ class HasValues(Protocol):
     def values(self) -> np.ndarray: ...
 
 
-class Array(FixedField):
-    """A batch has images as NCHW bytes, whole numbers as int64, and the rest as float32.
+@dataclass
+class InRam:
+    """An array that is in no file."""
 
-    `pixel_range` is given if the samples are images of more than 8 bits.
+    values: np.ndarray
+
+    def __str__(self) -> str:
+        return "The input"
+
+
+class Array(FixedField):
+    """A batch has images under `image`, as NCHW bytes, and anything else under `input`.
+
+    Whole numbers become int64, and the rest float32. `pixel_range` is given if the samples are
+    images of more than 8 bits. A sample is called by its row, after the `title`.
     """
 
-    def __init__(self, array: HasValues, pixel_range: Range | None = None) -> None:
+    model: Trained | None = None  # The one that these samples are new input for.
+
+    def __init__(
+        self,
+        array: HasValues,
+        pixel_range: Range | None = None,
+        inputs: ModelInputs | None = None,
+        title: str = "",
+    ) -> None:
         super().__init__(range(len(array.values)))
-        self.array, self.pixel_range = array, pixel_range
+        self.array, self.pixel_range, self.title = array, pixel_range, title
+        self.inputs = inputs or ModelInputs()
         self.is_image = bool(pixel_range) or form_of(array.values) == "bytes"
 
-    @property
-    def usual_name(self) -> str:
-        """What a batch calls such a field."""
-        return "image" if self.is_image else "input"
+    @classmethod
+    def for_model(cls, array: HasValues, model: Trained, inputs: ModelInputs) -> Self:
+        """The field of new input, which is refused unless it has the form of training's."""
+        values, shape = array.values, model.facts.get("input_shape")
+        form = model.preprocessing.get("form")
+        pixel_range = Levels.of_model(model.preprocessing).pixel_range
+        is_numbers = values.ndim and len(values) and values.dtype.kind in "biuf"
+        if is_numbers and form and form != form_of(values) and values.ndim > 2:
+            raise UserError(
+                f"This model was trained on {_FORMS[form]}, and the input is {values.dtype} "
+                f"{values.shape}, which it would see as other values. Give it training's dtype."
+            )
+        if is_numbers and (values.ndim > 2 or not pixel_range):
+            field = cls(array, pixel_range, inputs)
+            if [*field.tensor_of(np.arange(1)).shape[1:]] == shape:
+                return field
+        raise UserError(
+            f"This model takes an array of samples of the shape {shape}, and the input is "
+            f"{values.dtype} {values.shape}. Its first axis must count the samples."
+        )
+
+    def given(self, items: Any) -> Self:
+        assert self.model
+        return self.for_model(InRam(np.asarray(items)), self.model, self.inputs)
 
     def read(self, source: int) -> np.ndarray:
         return np.array(self.array.values[source])
 
+    def name(self, source_row: int) -> str:
+        return f"{self.title}{source_row}"
+
     def original(self, source_row: int) -> np.ndarray:
         return self.read(source_row)
 
-    def batch(self, values: StoredValues, rng: np.random.Generator) -> torch.Tensor:
+    def workload(self, batch_size: int, host: Host) -> Workload:
+        batch_bytes = batch_size * self.tensor_of(np.arange(min(1, len(self)))).nbytes
+        return Workload(True, batch_bytes, is_cheap=batch_bytes < CHEAP_BATCH_BYTES)
+
+    def batch(self, values: StoredValues, rng: np.random.Generator) -> dict[str, torch.Tensor]:
+        return {"image" if self.is_image else "input": self.tensor_of(values.rows)}
+
+    def prepare(self, batch: Any, name: str, arrival: Arrival) -> Any:
+        if "image" not in batch:
+            return batch
+        prepared = copy.copy(batch)
+        prepared["image"] = normalize(batch["image"], self.inputs)
+        return prepared
+
+    def tensor_of(self, source_rows: np.ndarray) -> torch.Tensor:
+        """These rows of the array, as a batch has them."""
         with stage("read"):
-            stacked = self.array.values[values.rows]
+            stacked = self.array.values[source_rows]
         if self.is_image:
             return _as_images(to_bytes(stacked, self.pixel_range) if self.pixel_range else stacked)
         is_float = stacked.dtype.kind == "f"
         stacked = stacked.astype(np.float32 if is_float else np.int64, copy=False)
         if is_float and not np.isfinite(stacked).all():
-            row = values.rows[np.argwhere(~np.isfinite(stacked))[0, 0]]
+            row = source_rows[np.argwhere(~np.isfinite(stacked))[0, 0]]
             raise UserError(f"{self.array} has NaN or infinity in row {row}. Fill in such values.")
         return torch.from_numpy(stacked)
 

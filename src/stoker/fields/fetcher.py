@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from stoker.errors import UserError
-from stoker.fields.field import DeviceField, Field, FixedField, StoredValues
+from stoker.fields.field import Field, FixedField, StoredValues
 from stoker.loading.batch import Batch, PreparedBatch, tensor_bytes
 from stoker.loading.resident import HeldCrops, HeldRows, HoldsCrops, uploaded
 
@@ -60,13 +60,12 @@ class SampleFetcher:
 
     def prepared(self) -> "SampleFetcher | None":
         """One that leaves the device nothing but mixing to do, if the fields allow that."""
-        fields = dict(self.fields)
+        fields = {}
         for name, field in self.fields.items():
-            if isinstance(field, DeviceField):
-                if (prepared := field.prepared_in_loader()) is None:
-                    return None
-                fields[name] = prepared
-        return SampleFetcher(fields, is_prepared=True)
+            if (prepared := field.prepared_in_loader()) is None:
+                return None
+            fields[name] = prepared
+        return SampleFetcher(fields, is_prepared=True) if fields != self.fields else None
 
     def why_not_held(self) -> str | None:
         for field in self.fields.values():

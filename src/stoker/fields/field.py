@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self, overload, runtime_checkable
+from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from xxhash import xxh3_64_intdigest
 from stoker.console import say
 from stoker.errors import UserError
 from stoker.loading import cache
-from stoker.loading.host import node_cores
+from stoker.loading.host import Host, node_cores
 from stoker.loading.parallel import in_parallel
+from stoker.loading.settings import Workload
 from stoker.loading.stamps import stamp
 from stoker.samples.digests import digest_of
 
@@ -101,6 +102,30 @@ class Field:
     def lengths(self) -> np.ndarray | None:
         """The length of each sample, if batching those of similar lengths saves padding."""
         return None
+
+    def workload(self, batch_size: int, host: Host) -> Workload:
+        """What its batches cost, from which `loader=auto` chooses the workers."""
+        return Workload(self.suits_threads, batch_size * self.stored(self.source_rows(0)).nbytes)
+
+    def given(self, items: Any) -> "Field":
+        """A field of these settings, for values that a trained model is given in Python."""
+        raise NotImplementedError
+
+    def with_augment(self, augment: Any) -> Self:
+        """The same field with another `Augment`, if it is one that takes any."""
+        return self
+
+    def without_mixing(self) -> Self:
+        """The same field, with no step that changes the labels."""
+        return self
+
+    def prepare(self, batch: Any, name: str, arrival: "Arrival") -> Any:
+        """Do the work that is left to the model's device, without changing the given batch."""
+        return batch
+
+    def prepared_in_loader(self) -> Self | None:
+        """A field that does the work of `prepare` in the loader, or None if it cannot be done."""
+        return self
 
     def store(self, cache_dir: Path) -> None:
         """Open this field's cache entry, and first read every source into it if need be."""
@@ -217,20 +242,3 @@ class Arrival(NamedTuple):
     is_prepared: bool  # Whether the loader may already have done the device's work.
     seed: Callable[[], int | None]  # Call it only if there is something to draw.
     num_classes: int  # 0 unless the labels are classes.
-
-
-@runtime_checkable
-class DeviceField(Protocol):
-    """A field that leaves the last of its work to the model's device."""
-
-    def prepare(self, batch: Any, name: str, arrival: Arrival) -> Any:
-        """The finished batch. The one that is given stays as it is."""
-
-    def prepared_in_loader(self) -> Field | None:
-        """A field that does that work in the loader, or None if it cannot be done there."""
-
-    def with_augment(self, augment: Any) -> Field:
-        """The same field, with another augmentation for training."""
-
-    def without_mixing(self) -> "DeviceField":
-        """The same field, with no step that changes the labels."""

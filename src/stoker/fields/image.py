@@ -17,14 +17,15 @@ from stoker.fields.field import Arrival, Field, StoredValues
 from stoker.images.augment import Augment, Transform, jitter_factors, named_augment
 from stoker.images.compiled.machine_code import kernel
 from stoker.images.compiled.one_pass import Located, begin_batch
-from stoker.images.crops import takes_one_pass
+from stoker.images.crops import SMALL, Crop, takes_one_pass
 from stoker.images.device import ModelInputs, normalize
 from stoker.images.held import HeldImages, why_not_held
 from stoker.images.in_memory import InMemory
 from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, usual_store_size
 from stoker.images.sources import Files, common_folder
 from stoker.images.survey import survey
-from stoker.loading.host import node_cores
+from stoker.loading.host import Host, node_cores
+from stoker.loading.settings import Workload
 from stoker.loading.stages import stage
 from stoker.paths import absolute
 from stoker.samples.digests import digest_of
@@ -63,6 +64,24 @@ class Image(Field):
         field.sources, field.pixels = range(len(pixels.source)), pixels
         field.rows, field.is_stored = rows, True
         return field
+
+    def given(self, items: Any) -> Self:
+        return self.over(replace(self.pixels, source=InMemory(items), entry=None))
+
+    def workload(self, batch_size: int, host: Host) -> Workload:
+        pixels = self.pixels
+        is_small = max(self.size, pixels.store_size or math.inf) <= SMALL
+        is_in_ram = pixels.is_all_raw and bool(
+            pixels.entry and pixels.entry.nbytes < host.spare_ram
+        )
+        decodes = pixels.entry is None or pixels.store_format != "raw"
+        return Workload(
+            self.suits_threads,
+            batch_size * 3 * self.size**2,
+            small_batches=is_small and is_in_ram and isinstance(self.augment.train, Crop),
+            holds_gil=self.size <= SMALL and decodes and self.training,
+            makes_floats=host.accelerator == "cpu",
+        )
 
     def with_augment(self, augment: Augment | str) -> Self:
         changed = copy.copy(self)

@@ -8,10 +8,12 @@ import torch
 
 from stoker.errors import UserError, some_of
 from stoker.fields.field import FixedField, StoredValues
+from stoker.loading.host import Host
+from stoker.loading.settings import Workload
 from stoker.samples.labels import NO_LABEL, label_of_value, one_spelling, order_classes
 from stoker.samples.tags import TagTable
 from stoker.samples.targets import Targets
-from stoker.samples.values import value_scales, value_table
+from stoker.samples.values import ValueTable, value_scales, value_table
 
 
 class Labels(FixedField):
@@ -29,15 +31,23 @@ class Labels(FixedField):
     def batch(self, values: StoredValues, rng: np.random.Generator) -> torch.Tensor:
         return torch.from_numpy(self.targets.of(self.sources.take(values.rows)))
 
+    def workload(self, batch_size: int, host: Host) -> Workload:
+        return Workload(True, 0, is_cheap=True)
+
+    def exact_values(self, rows: np.ndarray) -> np.ndarray | None:
+        """These samples' values with all their digits, or None for classes and tags."""
+        table = self.targets.table
+        return table.values[self.numbers[rows]] if isinstance(table, ValueTable) else None
+
     @property
     def numbers(self) -> np.ndarray:
         """That of each sample."""
         return self.of_samples(self.sources)
 
 
-def unlabelled(count: int) -> Labels:
+def unlabelled(count: int, kind: str = "classes", classes: Sequence[str] = ()) -> Labels:
     """For samples that are only predicted on."""
-    return Labels(np.full(count, NO_LABEL), Targets("classes", [], {}))
+    return Labels(np.full(count, NO_LABEL), Targets(kind, list(classes), {}))
 
 
 class Classes(Labels):

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,13 +13,22 @@ from torch.utils.data import Dataset
 from stoker.console import log
 from stoker.errors import UserError
 from stoker.fields.fetcher import SampleFetcher
-from stoker.fields.field import Arrival, DeviceField, Field
+from stoker.fields.field import Arrival, Field
 from stoker.fields.labels import Labels
+from stoker.loading.balance import Weighted
 from stoker.loading.cache import cache_folder
+from stoker.loading.datasets import BatchSamplerPlan, TorchBatchSampler
+from stoker.loading.host import Host
+from stoker.loading.pickling import is_defined_in_notebook
+from stoker.loading.plan import Order, Plan, Sampler, Schedule
+from stoker.loading.settings import Workload
+from stoker.loading.worker import Fetcher
 from stoker.samples.digests import digest_of
+from stoker.samples.hold_out import HoldOut, Seen
 from stoker.samples.labels import NO_LABEL, label_of_value
-from stoker.samples.manifest import group_hashes
+from stoker.samples.origin import Origin, group_hashes
 from stoker.samples.splitter import Splitter, is_among
+from stoker.samples.tags import TagTable
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # Odd, so that multiplying by it loses nothing.
 
@@ -29,13 +39,21 @@ class Samples(Dataset):
     Each field's values are read into the cache now, unless they are there already.
     """
 
-    def __init__(self, *, cache_dir: str | os.PathLike[str] | None = None, **fields: Field) -> None:
+    def __init__(
+        self,
+        origin: Origin | None = None,
+        /,
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        **fields: Field,
+    ) -> None:
         _check_fields(fields)
         for field in fields.values():
             if not field.is_stored and len(field):
                 field.store(cache_folder(os.fspath(cache_dir) if cache_dir else None))
                 field.is_stored = True
         self.fields = fields
+        self.origin = origin or Origin(where="the samples", digests=_digests_of(fields.values()))
         self.rows: np.ndarray | None = None  # In the samples that these were taken from.
 
     def __len__(self) -> int:
@@ -44,11 +62,13 @@ class Samples(Dataset):
     def __getitem__(self, row: int) -> dict[str, torch.Tensor]:
         """One sample, with no augmentation."""
         rows = np.array([range(len(self))[row]])
-        batch = SampleFetcher(self.for_training(False).fields)(rows, 0)
-        for name, field in self.device_fields().items():
+        batch = self.for_training(False).fetcher()(rows, 0)
+        for name, field in self.fields.items():
             batch = field.prepare(batch, name, Arrival(False, False, lambda: None, 0))
         batch["index"] = torch.from_numpy(self.index_of(rows))
         return {name: tensor[0] for name, tensor in batch.items()}
+
+    # Taking some of them.
 
     def split(
         self,
@@ -64,22 +84,34 @@ class Samples(Dataset):
         """
         if not 0 <= val_share < 1:
             raise UserError(f"val_share={val_share} is no share. Give one from 0 to below 1.")
-        units = digests = self.digests()
-        if groups is not None:
-            names = [label_of_value(group) for group in np.asarray(list(groups)).tolist()]
-            if len(names) != len(self):
-                raise UserError(
-                    f"There are {len(self):,} samples, and `groups` has {len(names):,}."
-                )
-            units = group_hashes(names, digests)
-        is_held = Splitter(val_share, folds, fold, seed).held(self.strata(), units)
-        is_repeat = is_held & is_among(digests, digests[~is_held])
-        if is_repeat.any():
+        grouped = self if groups is None else self._with_groups(groups)
+        splitter = Splitter(val_share, folds, fold, seed)
+        is_grouped = grouped.origin.groups is not None
+        train, val, repeats = grouped.divided(HoldOut(splitter, Seen(), is_grouped))
+        if len(repeats):
             log.warning(
-                f"{is_repeat.sum():,} samples are left out of validation, as another group has the "
-                f"same in training, such as {self.name(int(is_repeat.argmax()))[-100:]!r}."
+                f"{len(repeats):,} samples are left out of validation, as another group has the "
+                f"same in training, such as {self.name(repeats[0])[-100:]!r}."
             )
-        return self.only(np.flatnonzero(~is_held)), self.only(np.flatnonzero(is_held & ~is_repeat))
+        return train, val
+
+    def divided(self, hold_out: HoldOut) -> tuple[Self, Self, np.ndarray]:
+        """Those that train, those that validate, and the rows that do neither.
+
+        A sample does neither if its group is held out, and another group has a copy of it.
+        """
+        ids, groups, folds = map(self.of, (self.origin.ids, self.origin.groups, self.origin.folds))
+        strata = np.zeros(len(self), int)
+        if self.labels is not None:
+            strata = self.labels.targets.strata(self.targets)
+        is_held = hold_out.held(strata, ids, groups, folds)
+        is_repeat = is_held & (is_among(ids, ids[~is_held]) if hold_out.is_grouped else False)
+        return self.only(~is_held), self.only(is_held & ~is_repeat), np.flatnonzero(is_repeat)
+
+    def without(self, ids: np.ndarray) -> tuple[Self, list[str]]:
+        """The samples that have none of these ids, and the names of the others."""
+        is_listed = is_among(self.of(self.origin.ids), ids)
+        return self.only(~is_listed), [*map(self.name, np.flatnonzero(is_listed).tolist())]
 
     def only(self, rows: Any) -> Self:
         """These samples. Their `index` stays what it is here."""
@@ -88,34 +120,77 @@ class Samples(Dataset):
         part.rows = self.index_of(rows)
         return part
 
+    # Changing their fields.
+
+    def with_augment(self, augment: Any) -> Self:
+        """The same samples, whose images have this `Augment`, or the one of this name."""
+        return self.with_fields(lambda field: field.with_augment(augment))
+
     def for_training(self, training: bool) -> Self:
         """The same samples, with `training` set in every field."""
         return self.with_fields(lambda field: field.for_training(training))
+
+    def with_field(self, name: str, field: Field) -> Self:
+        """Add or replace a field. It has a value for each sample of the origin, and is stored."""
+        changed = copy.copy(self)
+        changed.fields = self.fields | {name: field if self.rows is None else field.only(self.rows)}
+        return changed
 
     def with_fields(self, change: Callable[[Field], Field]) -> Self:
         changed = copy.copy(self)
         changed.fields = {name: change(field) for name, field in self.fields.items()}
         return changed
 
-    def index_of(self, rows: np.ndarray) -> np.ndarray:
+    # Telling them apart.
+
+    def index_of(self, rows: Any) -> Any:
         """The rows that these samples have in the `Samples` that was split."""
         return rows if self.rows is None else self.rows[rows]
+
+    def of(self, column: np.ndarray | None) -> Any:
+        """These samples' entries in an array of the `origin`."""
+        return column if column is None or self.rows is None else column[self.rows]
+
+    def ids(self) -> np.ndarray | None:
+        """What a checkpoint knows each sample by, or None if it cannot list them."""
+        return self.of(self.origin.ids)
+
+    def comparable(self) -> "Samples | None":
+        """As many of them as can be checked for copies in other splits."""
+        return self
+
+    def digest(self) -> str:
+        """That of all the samples in their order, with their labels."""
+        labels = (field for field in self.fields.values() if isinstance(field, Labels))
+        contents = (part for field in labels for part in field.targets.contents(field.numbers))
+        return digest_of(self.of(self.origin.digests), *contents)
 
     def name(self, row: int) -> str:
         """A sample's path or its text, if it has one."""
         names = (field.name(field.source_rows(int(row))) for field in self.fields.values())
-        return next(filter(None, names), None) or f"sample {self.index_of(np.array(row))}"
+        return self.origin.as_given(next(filter(None, names), f"sample {self.index_of(int(row))}"))
 
     def original(self, row: int) -> Any:
         """The first field of a sample, as a user would give it to a trained model."""
-        first = next(iter(self.fields.values()))
-        return first.original(first.source_rows(row))
+        return self.inputs.original(self.inputs.source_rows(row))
+
+    @property
+    def inputs(self) -> Field:
+        """The first field."""
+        return next(iter(self.fields.values()))
+
+    # Their labels.
 
     @property
     def labels(self) -> Labels | None:
         """The field that a model learns."""
         field = self.fields.get("label")
         return field if isinstance(field, Labels) else None
+
+    @property
+    def kind(self) -> str | None:
+        """`classes`, `tags` or `values`, if that is known."""
+        return None if self.labels is None else self.labels.targets.kind
 
     @property
     def classes(self) -> list[str]:
@@ -127,33 +202,74 @@ class Samples(Dataset):
         """Each sample's class. For tags and values, it is a row of the labels' table."""
         return np.full(len(self), NO_LABEL) if self.labels is None else self.labels.numbers
 
-    def strata(self) -> np.ndarray:
-        """A hold-out takes its share of the samples that have each of these numbers."""
+    def label_counts(self) -> np.ndarray:
+        """How many samples have each of the numbers in `targets`. It is empty with no labels."""
+        if self.labels is None or (self.targets == NO_LABEL).any():
+            return np.empty(0, int)
+        table = self.labels.targets.table
+        return np.bincount(self.targets, minlength=len(self.classes if table is None else table))
+
+    # Loading them.
+
+    def fetcher(self) -> Fetcher:
+        """What makes a batch of some of their rows."""
+        return SampleFetcher(self.fields)
+
+    def plan(self, order: Order) -> Schedule:
+        """The rows of every batch."""
+        if isinstance(order.sampler, TorchBatchSampler):
+            return BatchSamplerPlan(order.sampler.sampler, len(self), order.seed)
+        found = (field.lengths() for field in self.fields.values() if order.bucket)
+        lengths = next((lengths for lengths in found if lengths is not None), None)
+        sampler, batch_size, seed, train, drop_last, _ = order
+        labels = self._labels_for(sampler) if train else self.targets
+        return Plan(labels, sampler, batch_size, seed, train, drop_last, lengths)
+
+    def workload(self, batch_size: int, host: Host) -> Workload:
+        """What their batches cost, which is mostly what the largest field's do."""
+        costs = [field.workload(batch_size, host) for field in self.fields.values()]
+        return replace(
+            max(costs, key=lambda cost: cost.batch_bytes),
+            suits_threads=all(cost.suits_threads for cost in costs),
+            batch_bytes=sum(cost.batch_bytes for cost in costs),
+            defined_in_notebook=any(map(is_defined_in_notebook, self.fields.values())),
+        )
+
+    def _labels_for(self, sampler: Sampler) -> np.ndarray:
+        """What a sampler is shown of each sample: its class, or its rarest tag."""
+        counts = self.label_counts()
+        if isinstance(sampler, Weighted) and self.kind == "values":
+            raise UserError(
+                "A weighted sampler needs classes or tags, not values. Pass sampler=shuffle."
+            )
+        if isinstance(sampler, Weighted) and not len(counts):
+            raise UserError(
+                "A weighted sampler needs a Dataset with `classes` and `targets`, which lists "
+                "every sample's class. Otherwise pass sampler=shuffle."
+            )
         table = None if self.labels is None else self.labels.targets.table
-        return self.targets.clip(0) if table is None else table.strata()[self.targets]
+        if isinstance(table, TagTable):
+            return table.rarest(table.counts(counts), if_none=table.width)[self.targets]
+        return self.targets if table is None else np.zeros(len(self), int)
 
-    def lengths(self) -> np.ndarray | None:
-        """Those by which the samples are best batched, if a field has any."""
-        lengths = (field.lengths() for field in self.fields.values())
-        return next((found for found in lengths if found is not None), None)
+    def _with_groups(self, groups: Iterable[Any]) -> Self:
+        names = [label_of_value(group) for group in np.asarray(list(groups)).tolist()]
+        if len(names) != len(self):
+            raise UserError(f"There are {len(self):,} samples, and `groups` has {len(names):,}.")
+        digests, grouped = self.origin.digests, copy.copy(self)
+        hashes = digests.copy()
+        hashes[self.index_of(np.arange(len(self)))] = group_hashes(names, self.of(digests))
+        grouped.origin = replace(self.origin, groups=hashes, group_column="group")
+        return grouped
 
-    def digests(self) -> np.ndarray:
-        """One for each sample's inputs. If no field tells samples apart, their index does."""
-        mixed = None
-        for field in self.fields.values():
-            if (digests := field.digests()) is not None:
-                mixed = digests if mixed is None else mixed * _MIXER + digests
-        return self.index_of(np.arange(len(self))).astype(np.uint64) if mixed is None else mixed
 
-    def digest(self) -> str:
-        """That of all the samples in their order, with their labels."""
-        labels = (field for field in self.fields.values() if isinstance(field, Labels))
-        contents = (part for field in labels for part in field.targets.contents(field.numbers))
-        return digest_of(self.digests(), *contents)
-
-    def device_fields(self) -> dict[str, DeviceField]:
-        """Those that leave work to the model's device."""
-        return {name: f for name, f in self.fields.items() if isinstance(f, DeviceField)}
+def _digests_of(fields: Iterable[Field]) -> np.ndarray:
+    """One for each sample's inputs. If no field tells samples apart, their index does."""
+    mixed = None
+    for field in fields:
+        if (digests := field.digests()) is not None:
+            mixed = digests if mixed is None else mixed * _MIXER + digests
+    return np.arange(len(field), dtype=np.uint64) if mixed is None else mixed
 
 
 def _check_fields(fields: Mapping[str, Field]) -> None:

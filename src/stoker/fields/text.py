@@ -11,9 +11,11 @@ from stoker.console import say
 from stoker.errors import UserError
 from stoker.fields.field import Field, StoredValues
 from stoker.loading.batch import Batch
-from stoker.loading.cache import Entry
+from stoker.loading.cache import Entry, build_in_memory
+from stoker.loading.host import Host
+from stoker.loading.settings import Workload
 from stoker.loading.stages import stage
-from stoker.samples.table import Record
+from stoker.tables.table import Record
 from stoker.text.bpe import scratch_inputs
 from stoker.text.collate import PadCollate
 from stoker.text.tokenizer import Tokenizer
@@ -41,15 +43,30 @@ class Text(Field):
         super().__init__(_records_of(list(texts), None if pairs is None else list(pairs)))
         self.tokenizer = tokenizer = _chosen(tokenizer, self.sources, max_length)
         self.collate = PadCollate(tokenizer.pad_id, tokenizer.pad_side)
+        self.has_pairs = pairs is not None
 
     @classmethod
     def tokenised(
-        cls, records: Sequence[Record], tokens: Entry, tokenizer: Tokenizer, collate: PadCollate
+        cls,
+        records: Sequence[Record],
+        tokens: Entry,
+        tokenizer: Tokenizer,
+        collate: PadCollate,
+        has_pairs: bool,
     ) -> Self:
         """The field of texts that a reader has already tokenised."""
-        field = cls([], tokenizer)
+        field = cls([], tokenizer, [] if has_pairs else None)
         field.sources, field.entry, field.collate, field.is_stored = records, tokens, collate, True
         return field
+
+    def given(self, items: Any) -> Self:
+        items = [items] if isinstance(items, str) else items
+        records = [self._record_of(number, item) for number, item in enumerate(items)]
+        tokens = build_in_memory(iter(self.tokenizer.encode(records)[0]), {})
+        return self.tokenised(records, tokens, self.tokenizer, self.collate, self.has_pairs)
+
+    def workload(self, batch_size: int, host: Host) -> Workload:
+        return Workload(True, batch_size * self.tokenizer.max_length * 24, is_cheap=True)
 
     def read(self, source: Record) -> np.ndarray:
         [tokens], _ = self.tokenizer.encode([source])
@@ -75,6 +92,23 @@ class Text(Field):
 
     def original(self, source_row: int) -> str | tuple[str, str]:
         return self.sources[source_row].as_input()
+
+    def _record_of(self, number: int, item: Any) -> Record:
+        parts = list(item) if isinstance(item, list | tuple) else [item]
+        if not 0 < len(parts) <= 2 or not all(isinstance(p, str) and p.strip() for p in parts):
+            raise UserError(f"Input {number} is {item!r:.60}. Give a text, or a pair of texts.")
+        check_pairs(self.has_pairs, len(parts) == 2, f"Input {number}")
+        return Record(number, parts[0].strip(), parts[1].strip() if parts[1:] else None, "")
+
+
+def check_pairs(takes_pairs: bool, is_pair: bool, where: str) -> None:
+    """Refuse a pair for a model of single texts, and a single text for a model of pairs."""
+    if is_pair != takes_pairs:
+        expected, given = ("single texts", "a pair") if is_pair else ("pairs", "a single text")
+        raise UserError(
+            f"{where} gives {given}, and this model was trained on {expected}. "
+            "In a table, name the columns with data.text_column and data.pair_column."
+        )
 
 
 def _records_of(texts: list[Any], pairs: list[Any] | None) -> list[Record]:

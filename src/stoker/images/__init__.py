@@ -1,1 +1,5 @@
-"""Images: finding them, decoding them and augmenting them. Workers import this package."""
+"""Pixels: decoding them, keeping them, and cropping and normalising a batch of them."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -59,6 +59,10 @@ class Augment:
         """What follows normalising."""
         return Mixing(self.mixup, self.cutmix, self.erase)
 
+    def for_evaluation(self) -> "Augment":
+        """Nothing but the crop `val`."""
+        return Augment(self.val, self.val)
+
     def for_model(self, inputs: device.ModelInputs) -> "Augment":
         return replace(self, train=for_model(self.train, inputs), val=for_model(self.val, inputs))
 

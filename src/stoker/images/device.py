@@ -1,6 +1,5 @@
 """The part of augmentation that runs where the model does, on whole batches."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -59,15 +58,6 @@ def normalize(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
     )
     out = images.to(torch.float32, memory_format=layout, copy=True)
     return torch.addcmul(shift, out, scale, out=out)
-
-
-def with_normalized_image(batch: Any, inputs: ModelInputs) -> Any:
-    """A copy of a batch, or the batch itself if it holds no image."""
-    if "image" not in batch:
-        return batch
-    prepared = copy.copy(batch)
-    prepared["image"] = normalize(batch["image"], inputs)
-    return prepared
 
 
 def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:

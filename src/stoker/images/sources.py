@@ -1,10 +1,10 @@
-"""What a reader finds: the images of each split, and the name of each one's class."""
+"""Where images come from: files, the cells of a table, or an array."""
 
 import io
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -16,8 +16,6 @@ from stoker.images.decode import AS_VIEWED, decode_file, open_image, reduced
 from stoker.images.depth import Levels
 from stoker.loading.cache import Entry
 from stoker.loading.stamps import stamp
-from stoker.samples.left_out import LeftOut
-from stoker.samples.table import Record, Table
 
 _SEPARATOR = os.fsencode(os.sep)
 
@@ -53,9 +51,6 @@ class Source:
         """HWC, 8-bit RGB. Raises `Unreadable`."""
         with self.open(row) as file:
             return decode_file(file, store_size, max_megapixels, levels)
-
-
-Placed = tuple[Source, np.ndarray | None]  # A source, and each sample's row in it if they differ.
 
 
 def common_folder(folders: list[str]) -> str:
@@ -145,43 +140,3 @@ class Arrays(Source):
 
     def fingerprint(self) -> str:
         return self.identity
-
-
-@dataclass
-class Listing:
-    """One split, as it was found."""
-
-    where: str
-    source: Source
-    labels: Sequence[str] | None  # None if the split has no labels.
-    bad_lines: list[str] = field(default_factory=list)  # Samples that never became a row.
-    rows: np.ndarray | None = None  # Those of `source` that have the `labels`, if not all do.
-    groups: Sequence[str] | None = None  # Each sample's cell in `group_column`.
-    group_column: str = ""
-    folds: Sequence[str] | None = None  # Likewise, in `fold_column`.
-    fold_column: str = ""
-    label_columns: Sequence[str] = ()
-    left_out: LeftOut = field(default_factory=LeftOut)
-    has_class_folders: bool = False
-    is_list: bool = False
-    paths: list[str] = field(
-        default_factory=list
-    )  # Those of a list's files, until they are cached.
-    input_rows: list[tuple[Table, Record]] = field(default_factory=list)  # Of a list to predict on.
-
-    def __len__(self) -> int:
-        return len(self.source if self.rows is None else self.rows)
-
-    def label_names(self) -> list[str]:
-        return list(dict.fromkeys(self.labels or ()))
-
-
-@dataclass
-class Found:
-    """What a reader returns: each split's images and labels."""
-
-    name: str
-    splits: dict[str, Listing]
-    classes: list[str] | None = None  # Only where the data fixes their order.
-    sample_note: str | None = None  # Why a generated sample stands in, and how to get real data.
-    class_names: dict[str, str] = field(default_factory=dict)  # For numbered labels, in order.

@@ -1,7 +1,7 @@
 """Batches, and their way to the device."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -104,3 +104,21 @@ def to_device(batch: Any, device: torch.device) -> Any:
 @cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+def sizes_in(batch: Any, num_classes: int) -> dict[str, Any]:
+    """A network's `input_shape` and `num_outputs`, as far as a batch shows them."""
+    inputs, targets = batch, None
+    if isinstance(batch, Mapping):
+        inputs = batch.get("image", batch.get("input"))
+        targets = batch.get("label", batch.get("target"))
+    elif isinstance(batch, list | tuple):
+        inputs, targets = batch[0], batch[1] if len(batch) > 1 else None
+    sizes: dict[str, Any] = {}
+    if isinstance(inputs, torch.Tensor):
+        sizes["input_shape"] = list(inputs.shape[1:])
+    if num_classes:
+        sizes["num_outputs"] = num_classes
+    elif isinstance(targets, torch.Tensor):
+        sizes["num_outputs"] = targets[0].numel()
+    return sizes

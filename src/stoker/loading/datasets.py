@@ -73,6 +73,13 @@ class TorchSampler:
 
 
 @dataclass(frozen=True)
+class TorchBatchSampler:
+    """A PyTorch batch sampler, where a sampler is expected."""
+
+    sampler: Any
+
+
+@dataclass(frozen=True)
 class BatchSamplerPlan:
     """A PyTorch batch sampler in place of a plan. Ranks take its batches in turn."""
 
@@ -104,6 +111,9 @@ class BatchSamplerPlan:
 
     def in_order(self) -> "BatchSamplerPlan":
         return self
+
+    def close(self) -> None:
+        pass
 
 
 def _draw(sampler: Any, epoch: int, rng: np.random.Generator) -> list[Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from stoker.seeds import Purpose, seed_for
 POOL_STEPS = 64  # Rows are sorted by length within this many steps, at most.
 
 
+@runtime_checkable
 class Sampler(Protocol):
     """Chooses an epoch's rows and their order."""
 
@@ -37,6 +38,17 @@ class Shuffle(Sequential):
 
     def order(self, labels: np.ndarray, epoch: int, rng: np.random.Generator) -> np.ndarray:
         return rng.permutation(len(labels))
+
+
+class Order(NamedTuple):
+    """How a split is cut into batches."""
+
+    sampler: Any  # A `Sampler`, or a `TorchBatchSampler`.
+    batch_size: int
+    seed: int
+    train: bool
+    drop_last: bool = False
+    bucket: bool = False  # Whether samples of similar lengths share a batch.
 
 
 class Step(NamedTuple):
@@ -69,6 +81,9 @@ class Schedule(Protocol):
 
     def in_order(self) -> "Schedule":
         """This evaluation schedule, with no sorting by length."""
+
+    def close(self) -> None:
+        """Let go of anything that it has open, as the workers are about to stop."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +130,9 @@ class Plan:
 
     def in_order(self) -> "Plan":
         return replace(self, lengths=None, sampler=self.sampler if self.train else Sequential())
+
+    def close(self) -> None:
+        pass
 
     def _step_sizes(self) -> tuple[int, list[int]]:
         count = self.sampler.count(self.labels)

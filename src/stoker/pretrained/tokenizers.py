@@ -15,7 +15,7 @@ from stoker.console import log, say
 from stoker.errors import UserError
 from stoker.paths import absolute
 from stoker.pretrained.hub import from_hub
-from stoker.samples.table import Record
+from stoker.tables.table import Record
 from stoker.text.tokenizer import TYPE_SHIFT, TextInputs, Tokenizer
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"

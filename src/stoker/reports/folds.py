@@ -12,7 +12,7 @@ from stoker.reports.files import write_reports
 from stoker.reports.ranking import Entry, Job
 from stoker.reports.tables import write_csv
 from stoker.samples.digests import is_digest
-from stoker.samples.textfile import MAX_RECORD
+from stoker.tables.textfile import MAX_RECORD
 
 SUSPECT_SHARE, LEAST_SUSPECTS = 0.1, 100
 _FILES = ("out_of_fold.csv", "suspects.csv")

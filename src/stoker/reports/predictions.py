@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.data.base import InputRow
+from stoker.data.splits import InputRow
 from stoker.paths import write_whole
 from stoker.reports.tables import write_csv
 

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from stoker.console import log, say
-from stoker.data.base import InputRow, Trained
+from stoker.data.splits import InputRow
 from stoker.errors import UserError, some_of
 from stoker.paths import write_text
 from stoker.reports.tables import is_formula, number
 from stoker.samples.labels import is_number, label_of_cell, one_spelling
-from stoker.samples.textfile import read_text
+from stoker.samples.trained import Trained
+from stoker.tables.textfile import read_text
 
 
 @dataclass(frozen=True)

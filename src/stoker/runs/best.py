@@ -1,7 +1,6 @@
 """The score that a resumed run has to beat: that of `best.ckpt`, on today's validation data."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -13,6 +12,11 @@ from stoker.errors import UserError, some_of
 from stoker.private import EXTRA_STATE, callbacks_of
 from stoker.runs.stored import StoredRun
 from stoker.training.checkpoints import Checkpoints
+from stoker.training.plain_data import Data
+from stoker.training.protocols import (
+    RestartsFromBest,
+    latest_counts_of,
+)
 from stoker.training.recorder import Recorder
 from stoker.training.saving import save_checkpoint
 
@@ -21,7 +25,7 @@ def recall_best(
     saver: Checkpoints,
     last: StoredRun,
     module: LightningModule,
-    data: Any,
+    data: Data,
     scorer: Trainer,
     callbacks: Iterable[Callback],
     recorder: Recorder,
@@ -63,11 +67,11 @@ def recall_best(
         _note(saver, best, before | now)
 
     for callback in callbacks:
-        if hasattr(callback, "restart_from"):
+        if isinstance(callback, RestartsFromBest):
             callback.restart_from(saver.best_metrics)
     if scorer.is_global_zero:
         states = best.checkpoint["callbacks"] | {saver.state_key: saver.state_dict()}
-        scores = {"callbacks": states, "class_scores": getattr(module, "latest_counts", {})}
+        scores = {"callbacks": states, "class_scores": latest_counts_of(module)}
         # With them go the thresholds that this validation has chosen.
         extra = {k: v for k, v in module.state_dict().items() if k.endswith(EXTRA_STATE)}
         scores["state_dict"] = best.checkpoint["state_dict"] | (
@@ -81,7 +85,7 @@ def _note(saver: Checkpoints, best: StoredRun, metrics: dict[str, float]) -> Non
         saver.best_metrics, saver.best_epoch = metrics, best.checkpoint["epoch"] + 1
 
 
-def _validate(module: LightningModule, data: Any, scorer: Trainer) -> dict[str, float]:
+def _validate(module: LightningModule, data: Data, scorer: Trainer) -> dict[str, float]:
     can_validate = data.can_score("val") and is_overridden("validation_step", module)
     if not can_validate or not scorer.limit_val_batches:
         return {}

@@ -6,32 +6,35 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.data.base import Trained
 from stoker.errors import UserError
 from stoker.loading.batch import tensors_in
 from stoker.reports.page import Card
+from stoker.samples.trained import Trained
 from stoker.training.batches import inputs_of, targets_of
+from stoker.training.plain_data import Data
 
 
-def sample_cards(data: Any, split: str, rows: np.ndarray, captions: list[str]) -> list[Card]:
+def sample_cards(data: Data, split: str, rows: np.ndarray, captions: list[str]) -> list[Card]:
     """These rows of a split. Images are cropped as for evaluation."""
-    has_pictures = hasattr(data, "pictures") and len(rows)
-    pictures = data.pictures(split, rows) if has_pictures else [None] * len(rows)
-    by_row = {row: data.sample_name(split, row) for row in sorted(rows.tolist())}  # One reading.
+    pictures = [None] * len(rows)
+    if data.splits.preprocessing.get("kind") == "images" and len(rows):
+        batch = data.splits[split].for_training(False).fetcher()(rows, 0)
+        pictures = batch["image"].permute(0, 2, 3, 1).numpy()
+    by_row = {row: data.splits[split].name(row) for row in sorted(rows.tolist())}  # One reading.
     names = map(by_row.__getitem__, rows.tolist())
     return [Card(*parts) for parts in zip(captions, names, pictures, strict=True)]
 
 
-def batch_cards(data: Any, trained: Trained, batch: Any, split: str) -> list[Card]:
+def batch_cards(data: Data, trained: Trained, batch: Any, split: str) -> list[Card]:
     """A batch as the model is given it, with the normalising undone."""
     captions: list[str] = []
     with suppress(UserError, AttributeError, TypeError, IndexError):  # A user's may hold anything.
         captions = [_caption(target, trained) for target in targets_of(batch)]
-    if data.gives_features and hasattr(batch, "keys"):
+    if data.gives_features and isinstance(batch, dict):
         return sample_cards(data, split, batch["index"].numpy(), captions)
 
     cards = []
-    if tokenizer := getattr(data, "tokenizer", None):
+    if tokenizer := data.splits.tokenizer:
         texts = inputs_of(batch) if batch else {"input_ids": (), "attention_mask": ()}
         pairs = zip(texts["input_ids"], texts["attention_mask"], strict=True)
         cards = [Card("", tokenizer.decode(ids[mask.bool()].tolist())) for ids, mask in pairs]

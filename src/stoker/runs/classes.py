@@ -6,47 +6,53 @@ from itertools import pairwise
 from typing import Any
 
 from stoker.console import log, say
-from stoker.data.base import Data
 from stoker.errors import Ambiguous, some_of
 from stoker.loading.balance import Weighted
 from stoker.samples.labels import is_heavily_imbalanced
+from stoker.training.plain_data import Data
+from stoker.training.protocols import (
+    CorrectsImbalance,
+)
 
 _SIDE = re.compile("left|right|左|右|counter-?(?=clockwise)|anti-?(?=clockwise)")
 
 
-def check_flip(data: Any, typed: Collection[str]) -> None:
+def check_flip(data: Data, typed: Collection[str]) -> None:
     """A mirror turns some classes into each other. Where their names show that, the run asks."""
-    crop = getattr(getattr(data, "augment", None), "train", None)
-    if not getattr(crop, "flip", 0) or "augment.train.flip" in typed:
+    if data.splits.preprocessing.get("kind") != "images" or "augment.train.flip" in typed:
+        return
+    image: Any = data.splits["train"].fields["image"]
+    if not (flip := getattr(image.augment.train, "flip", 0)):  # A library's transforms have none.
         return
     alike: dict[str, list[str]] = {}
     for name in data.classes:
         alike.setdefault(_SIDE.sub("", name.lower()), []).append(name)
     sided = (own for own in alike.values() if len({name.lower() for name in own}) > 1)
-    if data.seen.is_new_run and (pair := next(sided, None)):
+    if data.context.seen.is_new_run and (pair := next(sided, None)):
         raise Ambiguous(
             f"Training mirrors images at random, which would turn {pair[0]!r} into {pair[1]!r}.",
             {
                 "To leave the flip off": ["augment.train.flip=0"],
-                "If a mirror does not change them": [f"augment.train.flip={crop.flip}"],  # type: ignore[union-attr]
+                "If a mirror does not change them": [f"augment.train.flip={flip}"],
             },
         )
     say("augment", "training mirrors images at random; augment.train.flip=0 stops that")
 
 
-def refuse_unordered_grades(data: Any, module: Any) -> None:
+def refuse_unordered_grades(data: Data, module: Any, typed_classes: object) -> None:
     """A weighted kappa needs the classes in the order of the grades, and names do not give that."""
     classes = data.classes
     kappas = (own for own in module.modules() if "Kappa" in type(own).__name__)
     if len(classes) < 3 or not any(getattr(own, "weights", None) for own in kappas):
         return
     is_by_name = any(classes == sorted(classes, key=key) for key in (str, str.casefold))
-    if not is_by_name or getattr(data, "class_order", None) or _are_numbered(classes):
+    can_reorder = bool(data.splits.preprocessing)  # A Dataset's classes are numbered already.
+    if not is_by_name or (can_reorder and typed_classes) or _are_numbered(classes):
         return
     found = (
         f"Kappa weighs a mistake by the order of the classes, which is by name: {some_of(classes)}."
     )
-    if not hasattr(data, "class_order") or not data.seen.is_new_run:
+    if not can_reorder or not data.context.seen.is_new_run:
         log.warning(f"{found} Its scores mean nothing unless that is the order of the grades.")
         return
     listed = f"data.classes=[{','.join(map(repr, classes))}]"
@@ -63,10 +69,10 @@ def _are_numbered(classes: list[str]) -> bool:
 def say_balance(data: Data, module: Any) -> None:
     """Say what makes up for classes of unequal size, for a module that lists its `corrections`."""
     sizes = [size for size in data.summary.class_counts if size]
-    if not sizes or not hasattr(module, "corrections"):
+    if not sizes or not isinstance(module, CorrectsImbalance):
         return
     corrections = list(module.corrections)
-    if isinstance(data.sampler, Weighted):
+    if isinstance(data.loaders.sampler, Weighted):
         corrections.insert(0, "the sampler")
     spread = (
         f"{data.summary.targets or 'classes'} run from {max(sizes):,} samples to {min(sizes):,}"

@@ -25,19 +25,22 @@ from stoker.config.check import locate
 from stoker.config.overrides import key_of
 from stoker.config.plain import escaped, from_plain, to_plain
 from stoker.console import log
-from stoker.data.base import Data
+from stoker.data.context import Context
 from stoker.diagnosis.trials import TrialRunner
 from stoker.errors import UserError
-from stoker.images.device import suits_channels_last
+from stoker.images.device import ModelInputs, suits_channels_last
 from stoker.loading.host import detect_host, usable_cores
 from stoker.loading.worker import seeded_globals
 from stoker.samples.hold_out import Seen
-from stoker.training.class_counts import kind_learnt_by
+from stoker.training.datamodule import DataModule
 from stoker.training.devices import device_type, first_device
 from stoker.training.finetune import Full
 from stoker.training.optimizers import TorchOptim
 from stoker.training.pairs import takes_pairs
-from stoker.training.plain_data import PlainData
+from stoker.training.plain_data import Data, PlainData, PlainLoaders
+from stoker.training.protocols import (
+    kind_learnt_by,
+)
 from stoker.training.trainer import one_device_trainer
 from stoker.training.tta import add_mirrored_view
 
@@ -114,9 +117,9 @@ def is_plain_data(cfg: DictConfig) -> bool:
     """Whether `data` is an ordinary LightningDataModule, and none of the engine's."""
     target = target_of(cfg, "data")
     if made := class_made_by(target):
-        return not issubclass(made, Data)
+        return not issubclass(made, DataModule)
     names, open_ended = _parameters(target)
-    return not open_ended and "host" not in names
+    return not open_ended and "context" not in names
 
 
 def make_datamodule(
@@ -125,7 +128,7 @@ def make_datamodule(
     trainer: Trainer | None = None,
     stage: str = "fit",
     seen: Seen | None = None,
-) -> Any:
+) -> Data:
     """The data, set up. `inputs` from a checkpoint replace the config's, which may need a download.
 
     `trainer` and `stage` are what an ordinary LightningDataModule sees in its `setup`. `seen` is
@@ -137,28 +140,34 @@ def make_datamodule(
             trainer = one_device_trainer(trainer_options(cfg))
             if not needs_data(cfg):
                 trainer.strategy.connect(make_module(cfg))
-        make = partial(_plain_datamodule, cfg)
-        data = PlainData(make, *_loader_seed_and_host(cfg).values(), trainer)  # type: ignore[call-arg]
         _warn_of_unused_loader_keys(cfg)
-        data.setup(stage)
+        make = partial(_plain_datamodule, cfg)
+        data = PlainData(PlainLoaders(make, make_context(cfg), trainer, stage))
     else:
-        data = build_data(cfg, inputs)
-        data.seen = seen or Seen()
-        _suit_own_network(cfg, data)
-        data.setup()
-    for warning in data.settings.warnings:
+        data = build_data(cfg, make_context(cfg, seen), inputs)
+    for warning in data.loaders.settings.warnings:
         log.warning(warning)
     return data
 
 
-def build_data(cfg: DictConfig, inputs: Any = None) -> Any:
-    """One of the engine's data modules, not yet set up."""
-    given = _loader_seed_and_host(cfg)
-    if inputs is not None and "inputs" in cfg.data:
+def build_data(cfg: DictConfig, context: Context, inputs: Any = None) -> DataModule:
+    """One of the engine's data modules, set up."""
+    given: dict[str, Any] = {"context": context}
+    if "inputs" in cfg.data and (inputs := _suited_to_module(cfg, inputs)) is not None:
         cfg, given["inputs"] = copy.deepcopy(cfg), inputs
         cfg.data.inputs = None
     with seeded_globals(cfg.seed):  # A user's Dataset may draw random numbers as it is built.
-        return build(cfg, "data", **given)
+        data = build(cfg, "data", **given)
+    data.setup()
+    return data
+
+
+def make_context(cfg: DictConfig, seen: Seen | None = None) -> Context:
+    """What a data module is told of the run."""
+    # torch counts the machine's cores, which in a container can be far more than its quota.
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    host = detect_host(device_type(cfg.trainer.accelerator))
+    return Context(build(cfg, "loader"), cfg.seed, host, seen or Seen())
 
 
 def needs_data(cfg: DictConfig) -> bool:
@@ -170,16 +179,16 @@ def make_network(cfg: DictConfig, data: Data | None) -> nn.Module | None:
     """That of `model`, or None if the module builds its own."""
     if "network" not in wanted_by(cfg, "module"):
         return None
-    return build(cfg, "model", data.model_facts() if data else {})
+    return build(cfg, "model", data.splits.model_facts() if data else {})
 
 
 def make_module(
-    cfg: DictConfig, data: Any = None, network: Any = None, finetune: Full | None = None
+    cfg: DictConfig, data: Data | None = None, network: Any = None, finetune: Full | None = None
 ) -> LightningModule:
     """The module, with as much of the network, the optimiser and the data's facts as it names."""
     wanted = wanted_by(cfg, "module")
     network = make_network(cfg, data) if network is None else network
-    offered = {"network": network, **(data.model_facts() if data else {})}
+    offered = {"network": network, **(data.splits.model_facts() if data else {})}
     if "optim" in wanted:
         offered["optim"] = make_optim(cfg)
     module = build_module(cfg, offered)
@@ -246,15 +255,15 @@ def make_callbacks(cfg: DictConfig) -> list[Callback]:
 
 def describe(data: Data, run_dir: Path) -> dict[str, Any]:
     """The parts of `result.json` that every task with data has."""
-    request, settings = data.request, asdict(data.settings)
+    request, settings = data.loaders.request, asdict(data.loaders.settings)
     return {
         "run_dir": str(run_dir),
-        "data": asdict(data.summary) | {"version": data.version()},
+        "data": asdict(data.summary),
         "loader": {"batch_size": request.batch_size, "drop_last": request.drop_last, **settings},
     }
 
 
-def make_trial_runner(cfg: DictConfig, data: Any) -> TrialRunner:
+def make_trial_runner(cfg: DictConfig, data: Data) -> TrialRunner:
     """For the tasks that time or try a module on its data."""
     seed_everything(cfg.seed, verbose=False)
     if (device := first_device(cfg.trainer.accelerator, cfg.trainer.devices)).type == "cuda":
@@ -318,13 +327,6 @@ def _parameters(target: Any) -> tuple[set[str], bool]:
     return set(kinds), inspect.Parameter.VAR_KEYWORD in kinds.values()
 
 
-def _loader_seed_and_host(cfg: DictConfig) -> dict[str, Any]:
-    # torch counts the machine's cores, which in a container can be far more than its quota.
-    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-    host = detect_host(device_type(cfg.trainer.accelerator))
-    return {"loader": build(cfg, "loader"), "seed": cfg.seed, "host": host}
-
-
 def _plain_datamodule(cfg: DictConfig, arguments: dict[str, Any]) -> LightningDataModule:
     datamodule = build(cfg, "data", arguments | {"seed": cfg.seed})
     if not isinstance(datamodule, LightningDataModule):
@@ -352,9 +354,13 @@ def _warn_of_unused_loader_keys(cfg: DictConfig) -> None:
         log.warning(f"{cfg.data._target_} orders its own samples, so sampler= has no effect.")
 
 
-def _suit_own_network(cfg: DictConfig, data: Any) -> None:
-    """The default `model` asks for channels-last images, on which `x.view(n, -1)` would fail."""
+def _suited_to_module(cfg: DictConfig, inputs: Any) -> Any:
+    """The default `model` asks for channels-last images, on which `x.view(n, -1)` would fail.
+
+    So a module that builds its own network gets them only if the command says so.
+    """
     is_typed = any(key.startswith("inputs") for key in typed_keys(cfg))
-    is_channels_last = getattr(getattr(data, "inputs", None), "channels_last", False)
-    if is_channels_last and not is_typed and "network" not in wanted_by(cfg, "module"):
-        data.inputs = replace(data.inputs, channels_last=False)
+    if is_typed or "network" in wanted_by(cfg, "module") or not cfg.data.inputs:
+        return inputs
+    inputs = build(cfg, "data.inputs") if inputs is None else inputs
+    return replace(inputs, channels_last=False) if isinstance(inputs, ModelInputs) else inputs

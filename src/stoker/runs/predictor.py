@@ -13,14 +13,19 @@ from omegaconf import DictConfig
 
 from stoker.console import log, progress_bar
 from stoker.errors import UserError
+from stoker.fields.fetcher import SampleFetcher
+from stoker.fields.labels import unlabelled
 from stoker.loading.batch import Batch
+from stoker.loading.parallel import in_parallel
 from stoker.private import attach_datamodule, attach_for_predicting
 from stoker.runs import parts
 from stoker.runs.stored import NotAllowed, StoredRun
-from stoker.runs.unseen import data_for_input
+from stoker.runs.unseen import read_input
 from stoker.training.batches import call_step, outputs_of
+from stoker.training.datamodule import DataModule
 from stoker.training.devices import first_device
 from stoker.training.pairs import takes_pairs
+from stoker.training.plain_data import Data
 from stoker.training.precision import full_precision
 from stoker.training.trainer import one_device_trainer, quiet_lightning
 
@@ -55,7 +60,8 @@ class Predictor:
         module.float().to(self.device).eval()
         path = "network" if type(module) is _NetworkOnly else stored.network_path
         self.network = module if path is None else module.get_submodule(path)
-        self._lock, self._reader = threading.RLock(), None
+        self._lock = threading.RLock()
+        self._reader: DataModule | None = None
 
     def __call__(self, inputs: Any) -> Predictions:
         if isinstance(inputs, list | tuple | np.ndarray) and not len(inputs):
@@ -86,21 +92,41 @@ class Predictor:
         labels = [self.classes[label] for label in scores.argmax(axis=1)]
         return Predictions(labels, scores.max(axis=1).tolist())
 
-    def batches(self, data: Any, split: str = "test") -> Iterator[tuple[list[int], Outputs]]:
+    def batches(self, data: Data, split: str = "test") -> Iterator[tuple[list[int], Outputs]]:
         """Each batch's outputs, after the rows that they are for. Texts come sorted by length."""
         self._attach(data)
-        loaders = data.dataloaders(split)
+        loaders = data.loaders.of(split)
         with closing(data), progress_bar("predicting", _length(loaders), unit="batch") as bar:
             for rows, outputs in self._outputs_of(data, loaders):
                 yield rows, outputs
                 bar.update()
 
-    def reader(self) -> Any:
+    def reader(self) -> DataModule:
         """The data module that makes batches of what is given in Python."""
         with self._lock:
             if self._reader is None:
-                self._reader = self._attach(data_for_input(self.stored, self.cfg))
+                self._reader = read_input(self.stored, self.cfg, None)
+                self._attach(self._reader)
             return self._reader
+
+    def batches_of(self, items: Any) -> Iterator[Batch]:
+        """Those of samples that are given in Python. Similar lengths share a batch."""
+        data = self.reader()
+        [(name, blank)] = data.splits["test"].fields.items()
+        field, size = blank.given(items), data.context.loader.batch_size
+        fetcher = SampleFetcher({name: field, "label": unlabelled(len(field))})
+        lengths = field.lengths() if len(field) else None
+        rows = np.arange(len(field)) if lengths is None else np.argsort(lengths, kind="stable")
+        steps = [rows[start : start + size] for start in range(0, len(rows), size)]
+        if len(steps) < 2 or not fetcher.suits_threads:
+            return (fetcher(step, 0) for step in steps)
+        return in_parallel(
+            lambda number: fetcher(steps[number], 0),
+            len(steps),
+            threads=data.context.host.cores,
+            chunk=1,
+            label="predicting",
+        )
 
     def step(self, batch: Any, index: int = 0, loader: int | None = None) -> Any:
         """What the module makes of a batch that is prepared and on its device."""
@@ -108,16 +134,14 @@ class Predictor:
             return call_step(self.module.predict_step, batch, index, loader)
         return self._default_step(batch)
 
-    def _attach(self, data: Any) -> Any:
+    def _attach(self, data: Data) -> None:
         data.gives_pairs = takes_pairs(self.module)
         attach_datamodule(self.trainer, data.datamodule)
-        return data
 
     def _in_order(self, items: Any) -> Outputs:
-        data = self.reader()
-        return joined(self._outputs_of(data, [data.batches_of(items, self.trained)]))
+        return joined(self._outputs_of(self.reader(), [self.batches_of(items)]))
 
-    def _outputs_of(self, data: Any, loaders: list[Any]) -> Iterator[tuple[list[int], Outputs]]:
+    def _outputs_of(self, data: Data, loaders: list[Any]) -> Iterator[tuple[list[int], Outputs]]:
         module, done = self.module, 0
         with self._lock:
             module.on_predict_start()
@@ -135,7 +159,7 @@ class Predictor:
             module.on_predict_epoch_end()
             module.on_predict_end()
 
-    def _step(self, data: Any, batch: Any, index: int, loader: int | None) -> Outputs:
+    def _step(self, data: Data, batch: Any, index: int, loader: int | None) -> Outputs:
         def hook(name: str) -> Any:
             owner = data.datamodule if is_overridden(name, data.datamodule) else self.module
             return getattr(owner, name)

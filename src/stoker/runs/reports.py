@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from stoker.console import log, say
-from stoker.data.base import Trained
 from stoker.reports.classes import ClassReport
 from stoker.reports.files import Reports, write_reports
 from stoker.reports.outcomes import MAX_COLUMNS, Outcomes
@@ -17,8 +16,13 @@ from stoker.reports.tables import write_csv
 from stoker.reports.values import ValueReport
 from stoker.runs.cards import batch_cards, sample_cards
 from stoker.runs.folder import read_json
-from stoker.training.class_counts import kind_learnt_by
+from stoker.samples.trained import Trained
 from stoker.training.class_scores import size_groups
+from stoker.training.plain_data import Data
+from stoker.training.protocols import (
+    CountsClasses,
+    kind_learnt_by,
+)
 from stoker.training.recorder import Columns, Recorder
 from stoker.training.scores import value_scores
 
@@ -30,7 +34,7 @@ class RunReports:
 
     def __init__(
         self,
-        data: Any,
+        data: Data,
         trained: Trained,
         module: Any,
         split: str,
@@ -43,7 +47,7 @@ class RunReports:
         self.counts = {name: np.atleast_1d(values.numpy()) for name, values in counts.items()}
         self.scores: ClassReport | ValueReport | None = None
         self.outcomes: Outcomes | None = None
-        if self.kind != "values" and hasattr(module, "latest_counts"):
+        if self.kind != "values" and isinstance(module, CountsClasses):
             sizes, drawn = module.class_counts, module.drawn.tolist()
             names = trained.classes or [str(number) for number in range(len(drawn))]
             groups = size_groups(sizes) if len(set(sizes)) > 1 else {}
@@ -72,10 +76,10 @@ class RunReports:
         named = [f"{prefix}_{name}" for name in own.names] if has_columns else []
         rows = (
             [
-                data.sample_name("val", row),
+                data.splits["val"].name(row),
                 *own.cells(at),
                 float(own.doubt[at]),
-                data.source_row("val", row),
+                data.splits["val"].index_of(row),
                 fold,
                 *(own.scores[at] if has_columns else ()),
             ]
@@ -97,7 +101,8 @@ class RunReports:
         write_reports(folder, files)
 
     def _outcomes(self, columns: Columns, split: str) -> Outcomes:
-        exact, truth = self.data.exact_values(split, columns["rows"]), columns["truth"]
+        labels, truth = self.data.splits[split].labels, columns["truth"]
+        exact = None if labels is None else labels.exact_values(columns["rows"])
         if exact is not None and exact.size == truth.size:
             exact = exact.reshape(truth.shape)
             # A hook of the user's may have turned the labels into something else.
@@ -117,7 +122,7 @@ class RunReports:
     def _write_mistakes(self, own: Outcomes, said: int, path: Path) -> None:
         worst = own.most_confident_mistakes(LISTED)
         # In the data's own order, a table is read only once.
-        names = {at: self.data.sample_name(self.split, int(own.rows[at])) for at in sorted(worst)}
+        names = {at: self.data.splits[self.split].name(int(own.rows[at])) for at in sorted(worst)}
         for at in worst[:said]:
             say("mistake", f"{own.verdict(at)}: {names[at][-120:]!r}")
         rows = ([names[at], *own.cells(at)] for at in worst)
@@ -134,7 +139,7 @@ class RunReports:
             result,
             headline=headline,
             commands=[start["command"] for start in starts],
-            left_out=data.left_out.listed,
+            left_out=data.splits.left_out.listed,
             batch=batch_cards(
                 data, self.trained, self.recorder.first_batch, self.recorder.first_split
             ),

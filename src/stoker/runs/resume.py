@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import yaml
@@ -25,6 +25,9 @@ from stoker.samples.digests import is_digest
 from stoker.samples.hold_out import Seen
 from stoker.samples.splitter import is_among
 from stoker.secrets import MASK, cleaned
+
+if TYPE_CHECKING:  # It imports torch, which `--help` does not.
+    from stoker.data.splits import Splits
 
 _ONE_COMMAND = ("resume", "run_dir", "sweep")  # These say where and how, and are not remembered.
 _FIXED = ("seed", "model", "optim", "monitor", "finetune")
@@ -54,7 +57,9 @@ def with_saved_overrides(overrides: list[str]) -> list[str]:
 
 def _names_arrays(stored: Any, typed: dict[str, str | None]) -> bool:
     """For a model of a Dataset, `data.root` and `data.test` may name arrays, as `input` does."""
-    from stoker.arrays.files import is_array_file  # It imports torch, which `--help` does not.
+    from stoker.readers.arrays.files import (
+        is_array_file,  # It imports torch, which `--help` does not.
+    )
 
     places = (typed.get(key) or "" for key in ("data.root", "data.test"))
     return not stored.run["is_plain_data"] and any(map(is_array_file, places))
@@ -168,16 +173,18 @@ def has_changed(before: object, now: object) -> bool:
     return is_digest(before) and before != now
 
 
-def refuse_training_on_held_out(before: Seen, data: Any, is_changed: bool, folder: Path) -> None:
+def refuse_training_on_held_out(
+    before: Seen, splits: "Splits", is_changed: bool, folder: Path
+) -> None:
     """No sample that has validated or tested the run may now train it."""
-    keys, cause = data.keys_of("train"), None
+    keys, cause = splits.ids("train"), None
     if keys is None or before.trained is None:
-        if is_changed and before.held_by and data.splitter.share():
+        if is_changed and before.held_by and splits.hold_out and splits.hold_out.splitter.share():
             cause = "its data has changed, and it keeps no list of the samples that it held out"
     elif scored := [own for own in (before.held, before.reserved) if own is not None]:
         has_moved = is_among(keys, np.concatenate(scored)) & ~is_among(keys, before.trained)
         if has_moved.any():
-            example = data.sample_name("train", int(has_moved.argmax()))[-100:]
+            example = splits["train"].name(int(has_moved.argmax()))[-100:]
             cause = (
                 f"{has_moved.sum():,} samples that it held out would now train, such as {example!r}"
             )

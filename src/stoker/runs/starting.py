@@ -1,7 +1,5 @@
 """Start a module from a checkpoint's network and weights."""
 
-from typing import Any
-
 from lightning.pytorch import LightningModule
 from omegaconf import DictConfig
 from torch import nn
@@ -12,18 +10,19 @@ from stoker.runs import parts
 from stoker.runs.stored import StoredRun
 from stoker.runs.weights import load_weights
 from stoker.samples.splitter import is_among
+from stoker.training.plain_data import Data
 
 
-def network_for(cfg: DictConfig, data: Any, source: StoredRun | None) -> nn.Module | None:
+def network_for(cfg: DictConfig, data: Data, source: StoredRun | None) -> nn.Module | None:
     """That of `model`. Nothing is downloaded for one whose weights are to come from `source`."""
     if source and "network" in parts.wanted_by(cfg, "module"):
-        return source.empty_network(to_plain(cfg.model), data.model_facts())
+        return source.empty_network(to_plain(cfg.model), data.splits.model_facts())
     return parts.make_network(cfg, data)
 
 
-def count_inherited(data: Any) -> int:
+def count_inherited(data: Data) -> int:
     """How many test samples the starting checkpoint was trained on. None of those validates."""
-    seen, keys = data.seen, data.keys_of("test")
+    seen, keys = data.context.seen, data.splits.ids("test")
     if seen.seed is not None and seen.is_new_run and data.can_score("val"):
         log.warning(
             f"The checkpoint does not list its samples, so its seed, {seen.seed}, draws any "
@@ -40,10 +39,10 @@ def count_inherited(data: Any) -> int:
 
 
 def start_from(
-    source: StoredRun, module: LightningModule, network: nn.Module | None, data: Any
+    source: StoredRun, module: LightningModule, network: nn.Module | None, data: Data
 ) -> None:
     """Load the weights, with a new last layer if the data has other targets."""
-    before, now = source.trained(), data.as_trained()
+    before, now = source.trained(), data.splits.as_trained(data.classes)
     new_head = (before.kind, len(before.names), before.classes) != (
         now.kind,
         len(now.names),

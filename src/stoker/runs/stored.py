@@ -18,15 +18,16 @@ from torch import nn
 from stoker.config.compose import CONF, all_options
 from stoker.config.plain import from_plain
 from stoker.config.upgrade import NAMES_CODE, upgraded
-from stoker.data.base import Trained
 from stoker.errors import UserError
 from stoker.images.device import ModelInputs
+from stoker.moved import current_name
 from stoker.paths import data_path
 from stoker.private import COMPILED_PREFIX
 from stoker.runs.folder import checkpoint_in, finished_jobs
 from stoker.runs.parts import build, build_module, typed_keys, wanted_by
 from stoker.runs.weights import load_weights
 from stoker.samples.hold_out import Seen
+from stoker.samples.trained import Trained
 from stoker.training.saving import FORMAT_VERSION
 from stoker.training.tta import add_mirrored_view
 
@@ -256,4 +257,5 @@ def _named(checkpoint: str | None) -> str:
 def _targets_in_conf() -> set[str]:
     files = [path for folder in (CONF, Path("conf")) for path in folder.rglob("*.yaml")]
     texts = (path.read_text("utf-8", "replace") for path in files if path.parent.name != "task")
-    return {name for text in texts for name in _IN_YAML.findall(re.sub(r"#.*", "", text))}
+    names = (name for text in texts for name in _IN_YAML.findall(re.sub(r"#.*", "", text)))
+    return set(map(current_name, names))

@@ -32,7 +32,7 @@ FORMAT_VERSION = 2
 _OUTDATED = "outdated"
 # Keys that the first release lacked, and the value at which each changes nothing.
 _ADDED: dict[str, Any] = dict.fromkeys(("tta", "loss", "like")) | {"metrics": {}, "scores": "best"}
-_ADDED |= {"mixup": 0, "cutmix": 0, "erase": 0, "_target_": "stoker.training.finetune.Full"}
+_ADDED |= {"mixup": 0, "cutmix": 0, "erase": 0, "_target_": "stoker.training.Full"}
 _NOT_RUN = {"status": "not run"}
 
 

@@ -12,9 +12,9 @@ from xxhash import xxh3_128
 from stoker.console import log
 from stoker.errors import UserError
 from stoker.paths import absolute, write_text
+from stoker.readers.tree import Tree
 from stoker.runs.folder import checkpoint_in, last_checkpoint
 from stoker.samples.digests import is_digest
-from stoker.samples.tree import Tree
 
 ANSWER = ".answer.json"
 
@@ -31,7 +31,8 @@ def describe_data(cfg: DictConfig) -> None:
         inputs, known = stored.inputs(), {"seen": stored.seen("score")}
     try:
         with closing(make_datamodule(cfg, inputs, **known)) as data:
-            answer = describe(data, folder)["data"] | {"saved_at": _latest_change(data)}
+            saved_at = _latest_change(data.splits.places)
+            answer = describe(data, folder)["data"] | {"saved_at": saved_at}
     except Exception as error:
         answer = {"error": str(UserError(error))}
     write_text(folder / ANSWER, json.dumps(answer))
@@ -67,8 +68,7 @@ def has_same_start(folder: Path, before: dict[str, Any], now: dict[str, Any]) ->
     return not begun.exists() or start.stat().st_mtime <= begun.stat().st_mtime
 
 
-def _latest_change(data: Any) -> float:
-    places = data.locations.given() if hasattr(data, "locations") else []
+def _latest_change(places: list[Path]) -> float:
     under = (Tree().files_under(place) if place.is_dir() else [place] for place in places)
     files = [path for paths in under for path in map(Path, paths) if path.exists()]
     return max((path.stat().st_mtime for path in files), default=0)

@@ -24,7 +24,6 @@ from torch import nn
 from stoker.config.monitor import follow_targets
 from stoker.config.plain import to_plain
 from stoker.console import is_first_rank, log, own_command, say
-from stoker.errors import UserError
 from stoker.loading.balance import Deferred
 from stoker.loading.stages import traced
 from stoker.loading.worker import seeded_globals
@@ -56,10 +55,14 @@ from stoker.training.batch_norm import refuse_without_gpus
 from stoker.training.checkpoints import Checkpoints
 from stoker.training.class_counts import ClassCounts
 from stoker.training.metrics_file import MetricsFile
-from stoker.training.plain_data import count_samples
+from stoker.training.plain_data import PlainData, count_samples
 from stoker.training.precision import refuse_half_precision
 from stoker.training.probe import Probe
 from stoker.training.progress import EpochLog
+from stoker.training.protocols import (
+    ScalesValues,
+    latest_counts_of,
+)
 from stoker.training.recorder import Recorder
 from stoker.training.repeatability import FrozenWeights, SharedBuffers, StepSeeds
 from stoker.training.resources import ResourceMonitor
@@ -156,22 +159,23 @@ class TrainingRun:
             self.data = data = parts.make_datamodule(cfg, inputs, trainer, seen=seen)
         self._cleanup.enter_context(closing(data))
         self._follow_targets()
-        self._provenance.samples = storable_samples(data.seen_in_training())
-        write_left_out(data.left_out, self.run_dir)
+        self._provenance.samples = storable_samples(data.splits.seen_in_training())
+        write_left_out(data.splits.left_out, self.run_dir)
         self._result = parts.describe(data, self.run_dir)  # Now, as the files may change later.
         say_data(self._result["data"])
-        say_loader(data.settings)
-        check_flip(data, parts.typed_keys(cfg))
+        say_loader(data.loaders.settings)
+        if not isinstance(self._finetune, Probe):  # It trains on no augmented image.
+            check_flip(data, parts.typed_keys(cfg))
         data.datamodule.trainer = trainer  # From here on, its loaders are this rank's.
         self._requirements = self._resume_requirements()
-        if data.is_plain:
+        if isinstance(data, PlainData):
             callbacks_of(trainer).insert(0, data.meter)
             if trainer.world_size > 1:
                 say(
                     "ranks", "Lightning fills up uneven shares, so a score may count a sample twice"
                 )
-        elif isinstance(data.sampler, Deferred):
-            data.sampler.epochs = planned_epochs(trainer, len(data.train_dataloader()))
+        elif isinstance(data.loaders.sampler, Deferred):
+            data.loaders.sampler.epochs = planned_epochs(trainer, len(data.train_dataloader()))
         if self._source and self.last_checkpoint:
             self._prepare_resume(self._source)
         if self._source and (count := count_inherited(data)):
@@ -194,21 +198,21 @@ class TrainingRun:
                 module.load_state_dict(self._source.checkpoint["state_dict"])
             self._use_features(self._finetune)
         self._source = None  # It holds a copy of the weights.
-        refuse_unordered_grades(self.data, module)
+        refuse_unordered_grades(self.data, module, self.cfg.data.get("classes"))
         if self.trainer.precision == "64-true":  # Lightning converts only after loading weights.
             module.double()
-        if self.data.summary.targets == "values" and hasattr(module, "value_mean"):
+        if self.data.summary.targets == "values" and isinstance(module, ScalesValues):
             refuse_half_precision(self.trainer.precision, "values in their own units")
         if not module.automatic_optimization:  # Each optimiser trains only its own part.
             expect_unused_parameters(self.trainer.strategy)
         self._say_model(network)
-        facts = self.data.model_facts()
+        facts = self.data.splits.model_facts()
         self._provenance.facts = {
             "config": storable(self.cfg),
             "classes": self.data.classes,
-            "preprocessing": self.data.preprocessing(),
+            "preprocessing": self.data.splits.preprocessing,
             "data_option": self.data.data_option,
-            "is_plain_data": self.data.is_plain,
+            "is_plain_data": isinstance(self.data, PlainData),
             "model_facts": {name: value for name, value in facts.items() if name != "tokenizer"},
             "definition": getattr(network, "definition", None),
             "network_path": path,
@@ -240,21 +244,21 @@ class TrainingRun:
         metrics = history.metrics_at(saver.best_epoch) | saver.best_metrics
         for scores in test_scores:
             metrics |= scores
-        result = self._result | data.report()
-        if test_scores and data.is_plain:
+        result = self._result | (data.splits.tally.report() if data.splits.tally else {})
+        if test_scores and isinstance(data, PlainData):
             result["data"]["counts"]["test"] = count_samples(self.trainer.test_dataloaders)
         result |= {"best_epoch": saver.best_epoch, "metrics": metrics}
         monitored = saver.monitored(metrics)
         result["monitor"] = {**self.cfg.monitor, "metric": monitored}
         result["monitor"]["value"] = metrics.get(monitored) if monitored else None
-        if folds := None if data.is_plain else self.cfg.data.get("folds"):
+        if folds := None if isinstance(data, PlainData) else self.cfg.data.get("folds"):
             result["fold"] = {"number": self.cfg.data.fold, "of": folds}
         result["devices"] = self.trainer.world_size
 
-        counts = getattr(self.module, "latest_counts", {})
+        counts = latest_counts_of(self.module)
         if not test_scores and saver.enabled:
             counts = self._best().checkpoint.get("class_scores", {})
-        reports = RunReports(data, data.as_trained(), self.module, split, counts)
+        reports = RunReports(data, data.splits.as_trained(data.classes), self.module, split, counts)
         reports.take(scored, self._recorder)
         result |= reports.result()
         result["speed"] = self._speed_figures()
@@ -300,8 +304,6 @@ class TrainingRun:
 
     def _use_features(self, probe: Probe) -> None:
         cfg, data = to_plain(self.cfg), self.data
-        if cfg["data"].get("imbalance") and data.imbalance:
-            raise UserError("finetune=probe cannot cut classes. Pass data.imbalance=null.")
         settings = cfg["model"], cfg["data"].get("augment", {}).get("val"), cfg.get("tta")
         with setting_up_together("computed their features"):
             probe.use_features(data, self.trainer.strategy.root_device, settings)
@@ -318,12 +320,14 @@ class TrainingRun:
             "classes": data.classes,
             "hold-out": self._provenance.samples["held_by"],
             "number of training samples": data.summary.counts["train"],
-            "batch size": data.request.batch_size,
+            "batch size": data.loaders.request.batch_size,
             "number of devices": trainer.world_size,
-            "number of batches an epoch": None if data.is_plain else len(data.train_dataloader()),
+            "number of batches an epoch": None
+            if isinstance(data, PlainData)
+            else len(data.train_dataloader()),
             "limit on batches": trainer.limit_train_batches,
             "gradient accumulation": trainer.accumulate_grad_batches,
-            "data": data.fingerprint(),
+            "data": data.splits.fingerprint,
         }
 
     def _prepare_resume(self, last: StoredRun) -> None:
@@ -331,9 +335,9 @@ class TrainingRun:
         before = {"classes": last.classes, **last.run["resume_requirements"]}
         is_changed = has_changed(before.get("data"), self._requirements["data"])
         check_resume_requirements(before, self._requirements, self.run_dir)
-        refuse_training_on_held_out(last.seen("resume"), data, is_changed, self.run_dir)
+        refuse_training_on_held_out(last.seen("resume"), data.splits, is_changed, self.run_dir)
         say("resume", f"from step {last.checkpoint['global_step']:,} of {last.path}")
-        if data.is_plain and last.is_mid_epoch and not data.keeps_position():
+        if isinstance(data, PlainData) and last.is_mid_epoch and not data.loaders.keep_position():
             log.warning(
                 "A DataLoader cannot start in mid-epoch, so the rest of this epoch comes from a "
                 "new pass: some samples are seen twice in it, and some not at all. Later epochs "
@@ -352,7 +356,7 @@ class TrainingRun:
             return network_for(self.cfg, self.data, self._source)
 
     def _say_model(self, network: nn.Module | None) -> None:
-        cfg, trainer, known = self.cfg, self.trainer, self.data.preprocessing()
+        cfg, trainer, known = self.cfg, self.trainer, self.data.splits.preprocessing
         name = type(self.module).__name__
         for group, argument in (("model", "network"), ("optim", "optim")):
             typed = [key for key in parts.typed_keys(cfg) if key.partition(".")[0] == group]
@@ -379,7 +383,8 @@ class TrainingRun:
         say_balance(self.data, self.module)
 
     def _speed_figures(self) -> dict[str, Any]:
-        meter = self.data.meter if self.data.is_plain else self.data.loaders["train"]
+        data = self.data
+        meter = data.meter if isinstance(data, PlainData) else data.loaders["train"]
         figures = self._speed.figures(meter, self.trainer.world_size) | self._resources.figures()
         figures["total_s"] = time.monotonic() - self._started
         if not self._speed.steps_s:  # A finished run was resumed, and keeps the figures it had.
@@ -394,7 +399,7 @@ def _path_of(network: nn.Module | None, module: LightningModule) -> str | None:
 
 def _needs_module(module: LightningModule, facts: dict[str, Any]) -> bool:
     """Whether predicting takes more than the network: a scale, or a user's own code."""
-    if "value_mean" in facts and hasattr(module, "value_mean"):
+    if "value_mean" in facts and isinstance(module, ScalesValues):
         return True
     homes = {getattr(type(module), name).__module__ for name in ("predict_step", "forward")}
     is_built_in = homes <= {f"{PACKAGE}.module", f"{PACKAGE}.regressor"}

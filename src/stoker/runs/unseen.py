@@ -11,25 +11,38 @@ from stoker.config.check import locate
 from stoker.config.compose import compose
 from stoker.config.plain import escaped, from_plain, hidden_keys, to_plain
 from stoker.console import as_command
+from stoker.data.context import NewInput
 from stoker.errors import UserError, some_of
 from stoker.loading.cache import cache_folder
 from stoker.paths import PLACE_KEYS, is_url
 from stoker.runs import parts
 from stoker.runs.stored import StoredRun
+from stoker.training.datamodule import DataModule
+from stoker.training.plain_data import Data
 
 _ARRAY_FILES = (".npy", ".npz", ".pt", ".pth", "-ubyte", "-ubyte.gz")
 
 
-def data_for_input(stored: StoredRun, cfg: DictConfig) -> Any:
-    """A data module with the checkpoint's preprocessing, ready to be set up from new input."""
+def read_input(
+    stored: StoredRun, cfg: DictConfig, place: str | None, labelled: bool = False
+) -> DataModule:
+    """A data module with the checkpoint's preprocessing, whose test split is what is at `place`.
+
+    With no place that split is empty, and its field takes samples that are given in Python.
+    """
+    if place and stored.run["is_plain_data"] and not place.endswith(_ARRAY_FILES):
+        raise UserError(
+            f"This model was trained with {stored.run['config']['data']['_target_']}, which reads "
+            "its own files. In place of input=, set that data module's keys, as in data.KEY=PATH."
+        )
     now = to_plain(cfg)
     made = class_made_by(parts.target_of(cfg, "data"))
     reads_such_input = getattr(made, "data_option", None) == stored.data_option
     data = (
         now["data"] if reads_such_input and "inputs" in now["data"] else _option(stored.data_option)
     )
-    fixed = dict.fromkeys(("root", "train", "val", "test", "cache_ram_gb"))
-    fixed |= {"cache": "none", "sampler": {"_target_": "stoker.loading.plan.Sequential"}}
+    fixed = dict.fromkeys(("root", "train", "val", "test", "cache_ram_gb", "max_length"))
+    fixed |= {"cache": "none", "sampler": {"_target_": "stoker.loading.Sequential"}}
     fixed |= {key: stored.preprocessing.get(key) for key in ("image_size", "store_size")}
     fixed |= {"store_format": stored.preprocessing.get("store_format", "raw")}
     fixed |= dict.fromkeys(("group_column", "fold_column", "folds", "classes")) | {"fold": 0}
@@ -37,22 +50,11 @@ def data_for_input(stored: StoredRun, cfg: DictConfig) -> Any:
         fixed["ignore_labels"] = stored.run["config"]["data"].get("ignore_labels")
     if "augment" in data:
         crop = stored.node("data", "augment", "val")
-        fixed["augment"] = {"_target_": "stoker.images.augment.Augment", "train": crop, "val": crop}
+        fixed["augment"] = {"_target_": "stoker.images.Augment", "train": crop, "val": crop}
     data = data | {key: value for key, value in fixed.items() if key in data}
-    return parts.build_data(from_plain(now | {"data": data}), stored.inputs())
-
-
-def read_input(stored: StoredRun, cfg: DictConfig, place: str, labelled: bool) -> Any:
-    """A file, folder or table, as a test split."""
-    if stored.run["is_plain_data"] and not place.endswith(_ARRAY_FILES):
-        raise UserError(
-            f"This model was trained with {stored.run['config']['data']['_target_']}, which reads "
-            "its own files. In place of input=, set that data module's keys, as in data.KEY=PATH."
-        )
-    data = data_for_input(stored, cfg)
-    data.seen = stored.seen("score")
-    data.setup_from_file(place, stored.trained(), labelled)
-    return data
+    context = parts.make_context(cfg, stored.seen("score"))
+    context.new_input = NewInput(stored.trained(), place, labelled)
+    return parts.build_data(from_plain(now | {"data": data}), context, stored.inputs())
 
 
 def own_data_config(stored: StoredRun, cfg: DictConfig) -> DictConfig:
@@ -95,7 +97,7 @@ def has_dataloader(stored: StoredRun, cfg: DictConfig, split: str) -> bool:
     return made is None or getattr(made, hook, None) is not getattr(LightningDataModule, hook)
 
 
-def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -> Any:
+def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -> Data:
     """The run's own data, or the ordinary data module that the command names, set up."""
     try:
         own = own_data_config(stored, cfg)
@@ -106,7 +108,7 @@ def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -
         raise UserError(
             f"{error}\nThat is the run's own data. Name other data with input=PATH."
         ) from error
-    if data.classes != stored.classes and (data.classes or not data.is_plain):
+    if data.classes != stored.classes and (data.classes or isinstance(data, DataModule)):
         raise UserError(
             f"The run's data now has the classes {some_of(data.classes)}, and the model has "
             f"{some_of(stored.classes)}. Name the split to score with input=PATH."
@@ -116,7 +118,7 @@ def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -
 
 def _refuse_unknown_store(key: str, url: str, cache_dir: str | None) -> None:
     """A checkpoint may be a stranger's, so it leads only to stores that are already in use here."""
-    from stoker.loading.mirror import Mirror
+    from stoker.readers.remote.mirror import Mirror
 
     if not Mirror(key, url, cache_folder(cache_dir)).folder.exists():
         raise UserError(

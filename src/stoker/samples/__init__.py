@@ -1,1 +1,1 @@
-"""What exists, what it is labelled, and where it goes: folders, tables and the manifest."""
+"""What is known of samples, whatever they hold: labels, digests, hold-outs and omissions."""

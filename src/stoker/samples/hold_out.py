@@ -46,12 +46,12 @@ class HoldOut:
     splitter: Splitter
     seen: Seen
     is_grouped: bool = False
-    own_folds: tuple[int, ...] | None = None  # Those of a table's fold column that validate.
+    table_folds: tuple[int, ...] | None = None  # Those of a table's fold column that validate.
 
     def describe(self) -> str:
         """The settings that decide it, apart from the seed."""
-        if self.own_folds is not None:
-            return f"the table's folds {list(self.own_folds)}"
+        if self.table_folds is not None:
+            return f"the table's folds {list(self.table_folds)}"
         return self.splitter.describe(self.is_grouped)
 
     def held(
@@ -81,8 +81,8 @@ class HoldOut:
         barred = np.zeros(len(keys), bool)
         if self.seen.inherited is not None:
             barred = is_among(units, units[is_among(keys, self.seen.inherited)])
-        if self.own_folds is not None and folds is not None:
-            held = np.isin(folds, self.own_folds) & ~barred
+        if self.table_folds is not None and folds is not None:
+            held = np.isin(folds, self.table_folds) & ~barred
         else:
             held = self.splitter.held(strata, units, barred)
         if barred.any() and self.splitter.share() and not held.any():

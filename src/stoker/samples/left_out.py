@@ -60,8 +60,8 @@ class LeftOut:
     listed: list[Omission] = field(default_factory=list)
     limit: float = math.inf  # On the names.
 
-    def add(self, name: object, reason: Reason, detail: str = "") -> None:
-        self.counts[reason.value] += 1
+    def add(self, name: object, reason: Reason, detail: str = "", count: int = 1) -> None:
+        self.counts[reason.value] += count
         if len(self.listed) < self.limit:
             self.listed.append(Omission(str(name), reason.value, detail))
 

@@ -1,6 +1,7 @@
 """The names that people give to splits, and the one way to make hold-outs and folds."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -92,7 +93,7 @@ class Splitter:
         held[numbers[first_rows[is_lost[labels[first_rows]]]]] = False
         return held[numbers]
 
-    def among_own_folds(self, folds: list[int], column: str) -> tuple[int, ...]:
+    def among_table_folds(self, folds: Sequence[int], column: str) -> tuple[int, ...]:
         """Which of the folds in a table's column validate: `fold`, or about `val_share` of them."""
         if not self.folds:
             count = min(max(round(len(folds) * self.val_share), 1), len(folds) - 1)

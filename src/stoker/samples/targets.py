@@ -31,10 +31,37 @@ class Targets:
     numbers: dict[str, int]
     table: TagTable | ValueTable | None = None
     tag_numbers: dict[str, int] = field(default_factory=dict)  # Each tag's, as it is written.
+    is_stratified: bool = True  # Whether a hold-out takes its share of each class, tag or range.
 
     def of(self, labels: np.ndarray) -> np.ndarray:
         """What a batch holds for samples of these label numbers."""
         return labels if self.table is None else self.table[labels]
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        """A hold-out takes its share of the samples that have each of these numbers."""
+        if not self.is_stratified:
+            return np.zeros_like(labels)
+        return labels.clip(0) if self.table is None else self.table.strata()[labels]
+
+    def class_counts(self, counts: np.ndarray) -> list[int]:
+        """The size of each class or tag, where `counts` samples have each label number."""
+        if isinstance(self.table, TagTable):
+            return self.table.counts(counts).tolist()
+        return counts.tolist() if self.table is None else []
+
+    def model_facts(self, counts: np.ndarray) -> dict[str, Any]:
+        """What a network and a module are told of training labels that have these `counts`."""
+        sizes = self.class_counts(counts)
+        facts: dict[str, Any] = {"num_classes": len(self.classes), "class_counts": sizes}
+        if isinstance(self.table, TagTable):
+            facts["tag_shares"] = (sizes / counts.sum()).tolist()
+        elif self.table is not None:
+            used = np.flatnonzero(counts)
+            facts |= value_scales(self.table.values[used], counts[used])
+        if self.table is not None:  # To a network, each tag and each value is one output.
+            width = self.table.width
+            facts |= {"target_kind": self.kind, "num_classes": width, "num_outputs": width}
+        return {name: value for name, value in facts.items() if value}
 
     def contents(self, labels: np.ndarray) -> list[Any]:
         """All that a digest of the samples with these label numbers has to cover."""
@@ -60,7 +87,7 @@ def read_targets(
     kind: str,
     labels: Labels,
     tags: TagFormat,
-    class_names: Callable[[list[str]], dict[str, str]],
+    class_names: Callable[[list[str]], dict[str, str]] | None = None,
     order: Sequence[str] | None = None,
 ) -> Targets:
     """`class_names` may name and order training's labels. `order` is that of `data.classes`."""
@@ -77,7 +104,8 @@ def read_targets(
     }
     advice = "Check data.label_column. If that is one class's folder, give the folder above it."
     found = order_classes(written["train"], labels["train"][1], advice)
-    names = _in_order(class_names(found) or dict(zip(found, found, strict=True)), order)
+    named = class_names(found) if class_names else {}
+    names = _in_order(named or dict(zip(found, found, strict=True)), order)
     # A file may have a class's name where another has its number.
     known = {name: number for number, name in enumerate(names.values())}
     known |= {label: number for number, label in enumerate(names)}

@@ -1,1 +1,5 @@
-"""One file a task. The task that trains is the project's own."""
+"""One file a task. Training is the project's."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

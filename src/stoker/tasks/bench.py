@@ -26,14 +26,14 @@ STAGES = ("read", "decode", "augment", "collate", "transfer")
 
 
 @quiet_lightning()
-def bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+def run_bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     """Time the three in turns, and name the bottleneck."""
     seconds, resources = cfg.task.seconds / (3 * ROUNDS + 1), ResourceMonitor()
     with closing(make_datamodule(cfg)) as datamodule:
-        write_left_out(datamodule.left_out, run_dir)
+        write_left_out(datamodule.splits.left_out, run_dir)
         result = describe(datamodule, run_dir)
         say_data(result["data"])
-        say_loader(datamodule.settings)
+        say_loader(datamodule.loaders.settings)
         runner = make_trial_runner(cfg, datamodule)
         loader, model, both = [runner.loader_alone(seconds)], [], []
         batch = runner.typical_batch()
@@ -93,8 +93,8 @@ def bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
 def _stage_times(runner: TrialRunner, seconds: float) -> dict[str, float]:
     """The seconds a batch of each stage, with no workers, so that none overlaps another."""
     data = runner.data
-    data.use(replace(data.request, num_workers=0))
-    device = torch.device(data.host.accelerator)
+    data.loaders.use(replace(data.loaders.request, num_workers=0))
+    device = torch.device(data.context.host.accelerator)
 
     def finish() -> None:
         if device.type != "cpu":

@@ -11,7 +11,6 @@ import torch
 from omegaconf import DictConfig
 
 from stoker.console import log, say
-from stoker.data.base import Data
 from stoker.diagnosis import data_checks, dataloader_checks, host_checks, worker_checks
 from stoker.diagnosis.findings import Finding
 from stoker.diagnosis.learning_check import overfits
@@ -28,6 +27,7 @@ from stoker.runs.cards import batch_cards
 from stoker.runs.parts import build, describe, make_datamodule, make_trial_runner
 from stoker.training.batches import targets_of
 from stoker.training.devices import cuda_fault, device_type, named_devices
+from stoker.training.plain_data import Data, PlainData
 from stoker.training.trainer import quiet_lightning
 
 
@@ -53,17 +53,17 @@ class _Report:
 
 
 @quiet_lightning()
-def doctor(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+def run_doctor(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     """Run every check, and fail if any of them does."""
     report = _Report()
     data = report.check("readable", make_datamodule, cfg)
     _check_host(report, cfg, data)
     if data:
-        write_left_out(data.left_out, run_dir)
-        for name in data.findings:
+        write_left_out(data.splits.left_out, run_dir)
+        for name in data.splits.findings:
             report.check(name, data_checks.of_manifest, data, name)
         with closing(data):
-            checks: Any = dataloader_checks if data.is_plain else data_checks
+            checks: Any = dataloader_checks if isinstance(data, PlainData) else data_checks
             if identities := report.check("readable", checks.read_everything, data):
                 report.check("readable", data_checks.readable, data)
                 report.check("overlap", data_checks.overlap, data, identities)
@@ -79,8 +79,8 @@ def doctor(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
 
 
 def _check_host(report: _Report, cfg: DictConfig, data: Data | None) -> None:
-    host = data.host if data else detect_host(device_type(cfg.trainer.accelerator))
-    workload = data.workload if data else Workload(suits_threads=True, batch_bytes=0)
+    host = data.context.host if data else detect_host(device_type(cfg.trainer.accelerator))
+    workload = data.loaders.workload if data else Workload(suits_threads=True, batch_bytes=0)
     settings = resolve(build(cfg, "loader"), host, workload)
     report.check("cores", host_checks.cores, host, settings)
     report.check("memory", host_checks.memory, host, settings, workload.batch_bytes)
@@ -96,16 +96,16 @@ def _check_host(report: _Report, cfg: DictConfig, data: Data | None) -> None:
 
 
 def _check_pipeline(report: _Report, cfg: DictConfig, data: Data, run_dir: Path) -> None:
-    checks: Any = dataloader_checks if data.is_plain else data_checks
+    checks: Any = dataloader_checks if isinstance(data, PlainData) else data_checks
     first_batches = (
         checks.first_batches
-        if data.is_plain
+        if isinstance(data, PlainData)
         else partial(worker_checks.first_batches, num_workers=0)
     )
     inline = report.check("inline", first_batches, data)
     runner = report.check("model", make_trial_runner, cfg, data)
     corrections = getattr(runner.module, "corrections", ()) if runner else ()
-    corrected = isinstance(data.sampler, Weighted) or bool(corrections)
+    corrected = isinstance(data.loaders.sampler, Weighted) or bool(corrections)
     report.check("classes", data_checks.class_counts, data, corrected)
     report.check("shuffling", checks.shuffling, data)
     report.check("validation", checks.steady_validation, data)
@@ -113,10 +113,10 @@ def _check_pipeline(report: _Report, cfg: DictConfig, data: Data, run_dir: Path)
         return
     report.check("values", lambda: data_checks.value_range(data.prepare_batch(inline[0], True)))
     # Another kind of engine, such as DALI, starts no worker process, and may work on the GPU.
-    has_workers = not data.request.backend and data.cache != "device"
+    has_workers = not data.loaders.request.backend and not data.loaders.workload.is_resident
     if has_workers:
         report.check("cpu data", worker_checks.on_cpu, inline)
-    if has_workers and data.request.prefer.max_processes != 0:
+    if has_workers and data.loaders.request.prefer.max_processes != 0:
         _check_workers(report, data, inline)
     if runner:
         report.check("last batch", checks.last_batch, data, runner.module)
@@ -126,29 +126,38 @@ def _check_pipeline(report: _Report, cfg: DictConfig, data: Data, run_dir: Path)
 
 def _overfits_unmixed(runner: Any, batch: Any) -> Finding:
     """The loss on mixed labels cannot fall far, however well the model learns."""
-    fields = runner.data.device_fields
-    runner.data.device_fields = {name: field.without_mixing() for name, field in fields.items()}
+    if isinstance(runner.data, PlainData):
+        return overfits(runner, batch)
+    loaders = runner.data.loaders
+    fields, loaders.fields = (
+        loaders.fields,
+        {n: f.without_mixing() for n, f in loaders.fields.items()},
+    )
     try:
         return overfits(runner, batch)
     finally:
-        runner.data.device_fields = fields
+        loaders.fields = fields
 
 
-def _check_workers(report: _Report, data: Any, inline: list[Any]) -> None:
-    report.check("pickling", (dataloader_checks if data.is_plain else worker_checks).pickles, data)
+def _check_workers(report: _Report, data: Data, inline: list[Any]) -> None:
+    report.check(
+        "pickling",
+        (dataloader_checks if isinstance(data, PlainData) else worker_checks).pickles,
+        data,
+    )
     if report.checks["pickling"]["status"] != "pass":
         return
-    if data.is_plain:
+    if isinstance(data, PlainData):
         report.check("worker", dataloader_checks.spawned_worker, data)
     elif spawned := report.check("worker", worker_checks.spawned_batches, data):
         report.check("worker", worker_checks.same_as_inline, spawned, inline)
 
 
-def _show_batches(data: Any, run_dir: Path) -> Finding:
+def _show_batches(data: Data, run_dir: Path) -> Finding:
     images, lines = {}, []
-    data.use(replace(data.request, num_workers=0))
+    data.loaders.use(replace(data.loaders.request, num_workers=0))
     for split in ("train", "val"):
-        loaders = data.dataloaders(split)
+        loaders = data.loaders.of(split)
         if not loaders:
             continue
         batch = data.prepare_batch(next(iter(loaders[0])), train=split == "train")
@@ -158,12 +167,12 @@ def _show_batches(data: Any, run_dir: Path) -> Finding:
             labels = targets.long().tolist() if data.classes and targets.ndim == 1 else []
             labels = labels if all(0 <= label < len(data.classes) for label in labels) else []
         pictures = [tensor for tensor in tensors_in(batch) if tensor.ndim == 4]
-        if hasattr(data, "tokenizer"):
-            cards = batch_cards(data, data.as_trained(), batch, split)[:4]
+        if data.splits.tokenizer:
+            cards = batch_cards(data, data.splits.as_trained(data.classes), batch, split)[:4]
             lines += [f"{split}, {card.caption}: {card.text[:200]!r}" for card in cards]
         elif pictures:
             shown = pictures[0][:16].to("cpu", torch.float32)
-            is_bgr = data.preprocessing().get("bgr")
+            is_bgr = data.splits.preprocessing.get("bgr")
             images[split] = (shown.flip(1) if is_bgr else shown).numpy(), labels
         else:
             shapes = ", ".join(f"{tensor.dtype} {[*tensor.shape]}" for tensor in tensors_in(batch))

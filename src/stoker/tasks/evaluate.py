@@ -21,7 +21,12 @@ from stoker.runs.resume import has_changed
 from stoker.runs.stored import StoredRun, named_checkpoint
 from stoker.runs.unseen import has_dataloader, own_data, read_input
 from stoker.samples.splitter import is_among
+from stoker.training.datamodule import DataModule
 from stoker.training.pairs import takes_pairs
+from stoker.training.plain_data import Data, PlainData
+from stoker.training.protocols import (
+    latest_counts_of,
+)
 from stoker.training.recorder import Recorder
 from stoker.training.trainer import limit_note, make_trainer, quiet_lightning
 
@@ -29,7 +34,7 @@ SHOWN = 5
 
 
 @quiet_lightning()
-def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+def run_eval(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     """Run the module's `test_step` on the test split, or failing that its `validation_step`."""
     stored = named_checkpoint(cfg)
     module, recorder = stored.module(), Recorder()
@@ -62,8 +67,8 @@ def evaluate(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     say("result", ", ".join(f"{name} {figure(own)}" for name, own in metrics.items()) + caveat)
     if note := limit_note(trainer, data, split):
         say("", note)
-    write_left_out(data.left_out, run_dir)
-    counts = getattr(module, "latest_counts", {})
+    write_left_out(data.splits.left_out, run_dir)
+    counts = latest_counts_of(module)
     reports = RunReports(data, stored.trained(), module, split, counts, is_run=False)
     reports.take(columns, recorder)
     result |= reports.result()
@@ -94,24 +99,25 @@ def _data(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> tuple[Any, st
     raise UserError("The run has no labelled test or validation split. Name one with input=PATH.")
 
 
-def _count_trained_on(stored: StoredRun, data: Any, split: str) -> int | None:
+def _count_trained_on(stored: StoredRun, data: Data, split: str) -> int | None:
     """How many of a split's samples the checkpoint was trained on, or None if that is not known."""
-    seen, keys, is_own = stored.seen("score"), data.keys_of(split), "train" in data.loaders
+    seen, keys, is_own = stored.seen("score"), data.splits.ids(split), "train" in data.splits
     trained = seen.trained
     before = stored.run["resume_requirements"].get("data")
-    if is_changed := is_own and has_changed(before, data.fingerprint()):
+    if is_changed := is_own and has_changed(before, data.splits.fingerprint):
         log.warning("The training data has changed since this checkpoint was saved.")
     # Keys that are places say nothing of other data, nor of data that has been rearranged.
     is_lost = not stored.preprocessing and (is_changed or not is_own)
-    if is_own and seen.keys_are_places and trained is not None:
-        is_lost = is_among(data.keys_of("train"), trained).mean() < 0.5
+    in_training = data.splits.ids("train")
+    if in_training is not None and seen.keys_are_places and trained is not None:
+        is_lost = is_among(in_training, trained).mean() < 0.5
     if trained is None or keys is None or is_lost:
         is_unsure = is_changed or is_lost or not is_own or (before is None and stored.preprocessing)
-        if is_unsure and not data.is_plain:
+        if is_unsure and isinstance(data, DataModule):
             log.warning("This checkpoint cannot tell whether it was trained on these samples.")
         return None
     if count := int(is_among(keys, trained).sum()):
-        example = data.sample_name(split, int(is_among(keys, trained).argmax()))[-100:]
+        example = data.splits[split].name(int(is_among(keys, trained).argmax()))[-100:]
         log.warning(
             f"The model was trained on {count:,} of these {len(keys):,} samples, such as "
             f"{example!r}. The scores flatter it: name held-out data with input=PATH."
@@ -119,15 +125,19 @@ def _count_trained_on(stored: StoredRun, data: Any, split: str) -> int | None:
     return count
 
 
-def _score(trainer: Trainer, data: Any, split: str) -> dict[str, float]:
+def _score(trainer: Trainer, data: Data, split: str) -> dict[str, float]:
     """The metrics carry the split's name, whichever step has scored it."""
     module = trainer.lightning_module
     has_step = {
         "test": is_overridden("test_step", module),
         "val": is_overridden("validation_step", module),
     }
-    step = split if has_step[split] or data.is_plain else {"test": "val", "val": "test"}[split]
-    if step != split:
+    step = (
+        split
+        if has_step[split] or isinstance(data, PlainData)
+        else {"test": "val", "val": "test"}[split]
+    )
+    if step != split and isinstance(data, DataModule):
         data.loaders[step] = data.loaders[split]
     run = trainer.test if step == "test" else trainer.validate
     scores = run(module, datamodule=data.datamodule, verbose=False)

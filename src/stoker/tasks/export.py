@@ -19,13 +19,14 @@ from stoker.runs.predictor import Predictor, predicting_trainer
 from stoker.runs.stored import named_checkpoint
 from stoker.runs.unseen import own_data, read_input
 from stoker.training.batches import inputs_of
+from stoker.training.plain_data import Data
 from stoker.training.trainer import quiet_lightning
 
 CHECKED = 64
 
 
 @quiet_lightning()
-def export(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+def run_export(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     """The files appear in the run folder only once they have passed the check."""
     is_onnx = cfg.task.format == "onnx"
     for name in ("onnx", "onnxscript", "onnxruntime") if is_onnx else ():
@@ -68,31 +69,29 @@ def export(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
 
 def _real_samples(cfg: DictConfig, stored: Any, trainer: Any) -> Any:
     """Some of `input`, or else of the run's own held-out data, as a user would give them."""
-    if cfg.input:
-        data = read_input(stored, cfg, cfg.input, labelled=False)
-    else:
-        data = own_data(stored, cfg, trainer, "fit")
+    data = (
+        read_input(stored, cfg, cfg.input) if cfg.input else own_data(stored, cfg, trainer, "fit")
+    )
     with closing(data):
-        split = next(split for split in ("val", "test", "train") if data.dataloaders(split))
+        split = next(split for split in ("val", "test", "train") if data.loaders.of(split))
         if stored.preprocessing or cfg.input:
             rows = _rows_to_check(data, split)
-            return [data.raw_sample(split, row) for row in rows]
+            return [data.splits[split].original(row) for row in rows]
         # A Dataset's files are its own affair, so the export starts from its tensors.
-        inputs = inputs_of(data.prepare_batch(next(iter(data.dataloaders(split)[0])), False))
+        inputs = inputs_of(data.prepare_batch(next(iter(data.loaders.of(split)[0])), False))
     if not torch.is_tensor(inputs):
         raise UserError("task=export needs a network that takes one tensor, or the built-in texts.")
     return list(inputs[:CHECKED].numpy())
 
 
-def _rows_to_check(data: Any, split: str) -> list[int]:
+def _rows_to_check(data: Data, split: str) -> list[int]:
     count = data.summary.counts[split]
     return np.linspace(0, count - 1, min(count, CHECKED)).round().astype(int).tolist()
 
 
 def _network_inputs(predictor: Predictor, samples: list[Any]) -> dict[str, torch.Tensor]:
     """The first batch of the samples, as the network takes it."""
-    reader = predictor.reader()
-    batch = reader.prepare_batch(next(iter(reader.batches_of(samples, predictor.trained))), False)
+    batch = predictor.reader().prepare_batch(next(predictor.batches_of(samples)), train=False)
     return {name: tensor for name, tensor in batch.items() if name not in ("label", "index")}
 
 

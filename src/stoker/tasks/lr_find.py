@@ -23,6 +23,7 @@ from stoker.runs import parts
 from stoker.runs.folder import save_finished
 from stoker.runs.starting import network_for, start_from
 from stoker.runs.stored import named_checkpoint
+from stoker.training.plain_data import Data
 from stoker.training.probe import Probe
 from stoker.training.trainer import one_device_trainer, quiet_lightning
 
@@ -31,7 +32,7 @@ BETA = 0.98  # Lightning reports a moving average of the loss, with this decay.
 
 
 @quiet_lightning()
-def lr_find(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+def run_lr_find(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     """The suggestion is a tenth of the rate at which the loss was lowest, if that was no luck."""
     if isinstance(parts.make_finetune(cfg), Probe):
         raise UserError(
@@ -81,7 +82,7 @@ def lowest_loss(losses: np.ndarray) -> tuple[list[float], int, bool]:
     )
 
 
-def _range_test(cfg: DictConfig, data: Any, stored: Any) -> tuple[list[float], np.ndarray]:
+def _range_test(cfg: DictConfig, data: Data, stored: Any) -> tuple[list[float], np.ndarray]:
     seed_everything(cfg.seed, verbose=False)
     network = network_for(cfg, data, stored)
     module = parts.make_module(cfg, data, network)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from lightning.pytorch import Trainer
 from omegaconf import DictConfig
 
 from stoker.console import log, quiet_console, say
+from stoker.data.splits import InputRow
 from stoker.errors import UserError
 from stoker.paths import data_path
 from stoker.reports.left_out import write_left_out
@@ -26,13 +28,14 @@ from stoker.runs.predictor import (
 from stoker.runs.stored import StoredRun, models_in
 from stoker.runs.unseen import has_dataloader, own_data, read_input
 from stoker.training.devices import device_count
+from stoker.training.plain_data import Data, PlainData
 from stoker.training.trainer import quiet_lightning
 
 _TAKEN = ("input", "line", "id", "file", "skipped", "output")  # Names of other columns.
 
 
 @quiet_lightning()
-def predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+def run_predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     """Predict on `input`, or on what a data module gives. A sweep's models are averaged."""
     like = cfg.task.get("like")
     sample = Submission(data_path("task.like", like), cfg.data.get("encoding")) if like else None
@@ -49,8 +52,8 @@ def predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         table = PredictionTable(run_dir / "predictions.csv", files)
         for rows, outputs in batches:
             table.add(rows, _columns(predictor, outputs, cfg.task.get("scores") == "all"))
-    inputs = table.write(data.input_rows(split))
-    write_left_out(data.left_out, run_dir)
+    inputs = table.write(_input_rows(data, split))
+    write_left_out(data.splits.left_out, run_dir)
 
     source = Path(first).parent if others else predictor.stored.path
     by = f"the mean of the {1 + len(others)} models of {source}" if others else source
@@ -65,7 +68,13 @@ def predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     return parts.describe(data, run_dir) | result
 
 
-def _ready(place: Path, cfg: DictConfig) -> tuple[Predictor, Any, str]:
+def _input_rows(data: Data, split: str) -> Iterable[InputRow]:
+    if isinstance(data, PlainData):  # Its number of samples may not be known.
+        return (InputRow(f"{split} sample {row}", row) for row in count())
+    return data.splits.input_rows()
+
+
+def _ready(place: Path, cfg: DictConfig) -> tuple[Predictor, Data, str]:
     stored = StoredRun(place)
     trainer = predicting_trainer(stored, cfg)
     data, split = _data(stored, cfg, trainer)
@@ -124,11 +133,11 @@ def _data(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tuple[Any, st
     if stored.run["is_plain_data"] or parts.is_plain_data(cfg):
         split = "predict" if has_dataloader(stored, cfg, "predict") else "test"
         data = own_data(stored, cfg, trainer, split)
-        if data.dataloaders(split):
+        if data.loaders.of(split):
             return data, split
         raise UserError(f"{data.summary.name} has no predict_dataloader. Give it one.")
     if not stored.preprocessing:  # The run had a Dataset of the user's own.
         data = own_data(stored, cfg, trainer, "predict")
-        if "test" in data.loaders:
+        if "test" in data.splits:
             return data, "test"
     raise UserError("Say what to predict on, with input=PATH: a file, a folder or a table.")

@@ -13,7 +13,6 @@ from omegaconf import DictConfig
 
 from stoker.config.compose import CONF
 from stoker.console import log, say
-from stoker.data.base import Data
 from stoker.diagnosis.comparison import TIE, at_least, clearly_faster, interleaved
 from stoker.diagnosis.search import Choice, Engine, Search, confirm
 from stoker.errors import UserError
@@ -24,6 +23,8 @@ from stoker.reports.left_out import write_left_out
 from stoker.reports.summary import say_data
 from stoker.runs.folder import refuse_inside_own_data
 from stoker.runs.parts import describe, is_plain_data, make_datamodule, make_trial_runner, wanted_by
+from stoker.training.datamodule import DataModule
+from stoker.training.plain_data import Data
 from stoker.training.trainer import quiet_lightning
 
 FORMAT_VERSION = 1
@@ -33,7 +34,7 @@ _MARK = "# Written by task=tune"
 
 
 @quiet_lightning()
-def tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+def run_tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     """Search, confirm the winner against the default, and save it."""
     preset = absolute(f"conf/loader/{cfg.task.name}.yaml")
     refuse_inside_own_data("the current folder", preset.parent, cfg)
@@ -50,24 +51,24 @@ def tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         )
 
     with closing(make_datamodule(cfg)) as data:
-        write_left_out(data.left_out, run_dir)
+        write_left_out(data.splits.left_out, run_dir)
         say_data(describe(data, run_dir)["data"])
-        runner, request = make_trial_runner(cfg, data), data.request
+        runner, request = make_trial_runner(cfg, data), data.loaders.request
         started, seconds = time.monotonic(), cfg.task.seconds / TRIALS_IN_BUDGET
         batch, engines = runner.typical_batch(), _engines(data, request)
-        default = _choice_of(data.settings, engines)
+        default = _choice_of(data.loaders.settings, engines)
         runner.model_alone(batch, seconds)  # A model's first steps are slow, so none is counted.
         estimate = runner.model_alone(batch, seconds).rate
 
         def measure(choice: Choice) -> float:
-            data.use(_with(request, choice))
+            data.loaders.use(_with(request, choice))
             rate = runner.together(seconds).rate
             say("trial", f"{rate:>11,.0f} samples/s  {choice}")
             return rate
 
         deadline = started + SEARCH_SHARE * cfg.task.seconds
         search = Search(measure, lambda choice: _fits(data, request, choice), estimate, deadline)
-        found = search.run(engines, can_pin=data.host.accelerator == "cuda")
+        found = search.run(engines, can_pin=data.context.host.accelerator == "cuda")
 
         # The best of many trials is partly luck, so it has to win again, in trials of its own.
         log.info("")
@@ -76,7 +77,7 @@ def tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         rates = interleaved(rivals)
         chosen, outcome = confirm(found, default, rates)
         spent = time.monotonic() - started
-        data.use(_with(request, chosen))
+        data.loaders.use(_with(request, chosen))
 
     rate, ceiling = mean(rates[chosen]), at_least(rates["model"], rates[chosen])
     costs_time = clearly_faster(rates["model"], rates[chosen]) and rate < (1 - 3 * TIE) * ceiling
@@ -127,33 +128,33 @@ def _engines(data: Data, request: LoaderRequest) -> list[Engine]:
     """Those that leave the results as they are, and that the given preset allows."""
     if request.engine != "auto" and not request.tuned_for:
         return [request.engine]
-    return ["threads", "processes"] if data.workload.suits_threads else ["processes"]
+    return ["threads", "processes"] if data.loaders.workload.suits_threads else ["processes"]
 
 
 def _fits(data: Data, request: LoaderRequest, choice: Choice) -> bool:
-    settings = resolve(_with(request, choice), data.host, data.workload)
+    settings = resolve(_with(request, choice), data.context.host, data.loaders.workload)
     if settings.start_method:
         # Each process costs seconds and memory, so they stay within sight of the cores.
         limit = request.prefer.max_processes
-        if choice.num_workers > (8 * data.host.cores if limit is None else limit):
+        if choice.num_workers > (8 * data.context.host.cores if limit is None else limit):
             return False
-        if settings.start_method != "fork" and not data.is_plain:
+        if settings.start_method != "fork" and isinstance(data, DataModule):
             try:
-                pickle_for_workers(data.fetchers)
+                pickle_for_workers(data.loaders.fetchers)
             except UserError:
                 return False
-    room = Room(data.host, data.workload.batch_bytes, settings.start_method)
+    room = Room(data.context.host, data.loaders.workload.batch_bytes, settings.start_method)
     return not choice.num_workers or not room.short_of(choice.num_workers, choice.prefetch_factor)
 
 
 def _preset(choice: Choice, data: Data, figures: str) -> str:
     values: dict[str, Any] = choice._asdict()
-    if data.settings.start_method:
-        values["start_method"] = data.settings.start_method
-    values["tuned_for"] = {"format_version": FORMAT_VERSION, "host": data.host.kind}
+    if data.loaders.settings.start_method:
+        values["start_method"] = data.loaders.settings.start_method
+    values["tuned_for"] = {"format_version": FORMAT_VERSION, "host": data.context.host.kind}
     name = " ".join(data.summary.name.split())
     return (
-        f"{_MARK} for {name}, in batches of {data.request.batch_size}.\n"
-        f"# On {data.host.kind}: {figures}.\n"
+        f"{_MARK} for {name}, in batches of {data.loaders.request.batch_size}.\n"
+        f"# On {data.context.host.kind}: {figures}.\n"
         "defaults: [auto]\n" + "".join(f"{k}: {json.dumps(v)}\n" for k, v in values.items())
     )

@@ -1,1 +1,5 @@
-"""Labelled texts: finding and reading tables, tokenising, padding and streaming."""
+"""Tokens: a tokenizer as plain values, one that is learnt, and padding a batch."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

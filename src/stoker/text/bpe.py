@@ -8,7 +8,7 @@ import tokenizers
 from annotated_types import Ge, Le
 from tokenizers import normalizers, pre_tokenizers, processors, trainers
 
-from stoker.samples.table import Record
+from stoker.tables.table import Record
 from stoker.text.tokenizer import TextInputs, Tokenizer
 
 DEFAULT_LENGTH = 512

@@ -9,7 +9,9 @@ import torch
 from torch.utils.data import default_collate
 
 from stoker.loading.batch import Batch
-from stoker.text.tokenizer import TYPE_SHIFT
+from stoker.text.tokenizer import TYPE_SHIFT, Tokenizer
+
+Padding = Literal["longest", "max_length"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,13 @@ class PadCollate:
     multiple: int = 1  # 8 suits tensor cores.
     min_length: int = 0
     max_length: int | None = None  # Rounding up to the multiple never goes beyond this.
+
+    @classmethod
+    def for_tokenizer(cls, tokenizer: Tokenizer, padding: Padding, multiple: int) -> "PadCollate":
+        """With `padding=max_length`, every batch is as wide as the tokenizer's limit."""
+        limit = tokenizer.max_length
+        least = limit if padding == "max_length" else 0
+        return cls(tokenizer.pad_id, tokenizer.pad_side, multiple, least, limit)
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> Batch:
         """Each sample has `input_ids`, and may have `token_type_ids`, a `label` and so on."""

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import tokenizers
+from annotated_types import Ge
 
-from stoker.samples.table import Record
+from stoker.tables.table import Record
 
 TYPE_SHIFT = 24  # A token's type, which tells the texts of a pair apart, is stored above its id.
+MaxLength = Annotated[int, Ge(8)] | None  # The type of data.max_length.
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,5 @@
-"""The parts that meet Lightning: the Trainer, its callbacks, and the base of data modules."""
+"""The Trainer, its callbacks, the scores, fine-tuning, and the bridge from data to Lightning."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,14 +6,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from stoker.training.batches import class_numbers, targets_of
-
-
-def kind_learnt_by(module: Any) -> str | None:
-    """`classes`, `tags` or `values`, if the module says which it learns.
-
-    The evaluation steps of such a module return logits, or values in their own units.
-    """
-    return getattr(module, "target_kind", "classes" if hasattr(module, "latest_counts") else None)
+from stoker.training.protocols import CountsClasses
 
 
 def with_batch_counted(drawn: torch.Tensor, batch: Any, kind: str) -> torch.Tensor:
@@ -35,21 +28,17 @@ class ClassCounts(Callback):
     """For a module that has `latest_counts` and `drawn`, of which each rank counts its own."""
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        if _has_counts(module):
+        if isinstance(module, CountsClasses):
             checkpoint["class_scores"] = module.latest_counts
             checkpoint["drawn"] = _drawn_by_all(trainer, module)
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        if _has_counts(module):
+        if isinstance(module, CountsClasses):
             _keep_on_first_rank(trainer, module, checkpoint.get("drawn", module.drawn))
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
-        if _has_counts(module):
+        if isinstance(module, CountsClasses):
             _keep_on_first_rank(trainer, module, _drawn_by_all(trainer, module))
-
-
-def _has_counts(module: Any) -> bool:
-    return hasattr(module, "latest_counts") and hasattr(module, "drawn")
 
 
 def _keep_on_first_rank(trainer: Trainer, module: Any, drawn: torch.Tensor) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from stoker.errors import UserError
+from stoker.private import allow_gradient_clipping as allow_gradient_clipping
 
 
 def by_rate(groups: list[dict[str, Any]], lr: float) -> list[dict[str, Any]]:

@@ -14,67 +14,108 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, IterableDataset
 
-from stoker.data.base import Data, DataSummary
-from stoker.data.dataset import classes_of, labels_of, sizes_in
+from stoker.data.cache import Cache
+from stoker.data.context import Context
+from stoker.data.dataset import classes_of, labels_of
+from stoker.data.loader import DataLoader as EngineLoader
+from stoker.data.splits import Splits
+from stoker.data.summary import DataSummary
 from stoker.errors import UserError
-from stoker.loading.batch import batch_digest, samples_in, tensor_bytes
-from stoker.loading.host import Host
-from stoker.loading.plan import Sequential
+from stoker.loading.batch import batch_digest, samples_in, sizes_in, tensor_bytes
+from stoker.loading.cache import cache_folder
 from stoker.loading.settings import LoaderRequest, Settings, Workload, resolve
 from stoker.loading.stages import stage
 from stoker.loading.worker import find_init_fn, seeded_globals
 from stoker.private import attach_datamodule, replace_hooks, watch_fetching
 from stoker.samples.digests import digest_of
 from stoker.samples.labels import NO_LABEL
+from stoker.training.datamodule import DataModule
+from stoker.training.protocols import Stateful
 
 UNKNOWN: Any = None  # The size of a split that has no length, or that has not been set up.
+_SPLITS_OF = {"fit": ["train", "val"], "validate": ["val"]}  # Other stages have their split's name.
 
 
-class PlainData(Data):
-    """Stands beside a LightningDataModule, and answers what tasks ask of the engine's own data.
+class PlainData:
+    """Stands beside a LightningDataModule, and answers what tasks ask of a `DataModule`.
 
-    `make` builds the data module from those of the offered `DataLoader` arguments that it names.
-    It is set up before the Trainer starts, as a network may need its number of classes.
+    It is set up for `stage` before the Trainer starts, as a network may need its number of classes.
     """
 
-    is_plain = True
+    data_option, gives_pairs, gives_features = "arrays", False, False
+
+    def __init__(self, loaders: "PlainLoaders") -> None:
+        self.loaders, self.context, self.meter = loaders, loaders.context, _Meter()
+        name, stage, context = type(self.datamodule).__name__, loaders.stage, self.context
+        # It has no `Samples`, so the run can list none.
+        self.splits = Splits({}, name, context, Cache("none", cache_folder(None), context))
+        of_stage = {split: loaders.of(split) for split in _SPLITS_OF.get(stage, [stage])}
+        if stage == "fit" and not of_stage["train"]:
+            raise UserError(f"{name} has no train_dataloader. Give it one.")
+        first = next((found[0] for found in of_stage.values() if found), None)
+        dataset, example = getattr(first, "dataset", None), None
+        self.summary = summary = DataSummary(name, self._classes(dataset))
+        summary.counts["test"] = UNKNOWN if self.can_score("test") else 0
+        summary.counts |= {split: count_samples(found) for split, found in of_stage.items()}
+        if stage == "fit":
+            summary.class_counts = _class_counts(dataset, len(self.classes))
+            example = _example_of(first, context.seed)
+            sample_bytes = tensor_bytes(example) // max(1, samples_in(example))
+            loaders.workload = Workload(False, sample_bytes * loaders.request.batch_size)
+        facts = {"num_classes": len(self.classes), "class_counts": summary.class_counts}
+        self.splits.input_facts = {name: value for name, value in facts.items() if value}
+        self.splits.input_facts |= sizes_in(example, len(self.classes))
+        # Its contents show only in its counts and its first samples.
+        counts = summary.counts["train"], summary.counts["val"], summary.class_counts
+        summary.version = digest_of(self.classes, counts, batch_digest(example))
+
+    @property
+    def datamodule(self) -> LightningDataModule:
+        return self.loaders.datamodule
+
+    @property
+    def classes(self) -> list[str]:
+        return self.summary.classes
+
+    def can_score(self, split: str) -> bool:
+        return is_overridden(f"{split}_dataloader", self.datamodule)
+
+    def prepare_batch(self, batch: Any, train: bool) -> Any:
+        return self.datamodule.on_after_batch_transfer(batch, 0)
+
+    def close(self) -> None:
+        self.loaders.close()
+
+    def _classes(self, dataset: Any) -> list[str]:
+        names = classes_of(self.datamodule) or classes_of(dataset)
+        count = getattr(self.datamodule, "num_classes", None)
+        if isinstance(count, int | np.integer) and count != len(names):
+            names = list(range(count))
+        return [str(name) for name in names]
+
+
+Data = DataModule | PlainData  # What a task has, whichever kind the config names.
+
+
+class PlainLoaders:
+    """The DataLoaders of such a data module, with as much of `Loaders` as can apply to them.
+
+    `make` builds the data module from those of the offered `DataLoader` arguments that it names.
+    """
+
+    sampler = None
 
     def __init__(
         self,
         make: Callable[[dict[str, Any]], LightningDataModule],
-        loader: LoaderRequest,
-        seed: int,
-        host: Host,
+        context: Context,
         trainer: Trainer,
+        stage: str,
     ) -> None:
-        super().__init__(loader, Sequential(), seed, host)
-        self._make, self._trainer, self._stage = make, trainer, "fit"
+        self._make, self.context, self._trainer, self.stage = make, context, trainer, stage
         self.workload = Workload(suits_threads=False, batch_bytes=0)
-        self.meter = _Meter()
         self._train_loader: Any = None
-        self._example: Any = None
-
-    @property
-    def datamodule(self) -> LightningDataModule:
-        return self._datamodule
-
-    def setup(self, stage: str | None = None) -> None:
-        self._stage = stage or self._stage
-        self.use(self.request)
-        self.summary = DataSummary(type(self.datamodule).__name__, [])
-        splits = {"fit": ["train", "val"], "validate": ["val"]}.get(self._stage, [self._stage])
-        loaders = {split: self.dataloaders(split) for split in splits}
-        self.summary.counts["test"] = UNKNOWN if self.can_score("test") else 0
-        self.summary.counts |= {split: count_samples(own) for split, own in loaders.items()}
-        if self._stage == "fit" and not loaders["train"]:
-            raise UserError(f"{self.summary.name} has no train_dataloader. Give it one.")
-        dataset = next((getattr(own[0], "dataset", None) for own in loaders.values() if own), None)
-        self.summary.classes = self._classes(dataset)
-        if self._stage == "fit":
-            self.summary.class_counts = _class_counts(dataset, len(self.classes))
-            self._example = self._example_of(loaders["train"][0])
-            batch_bytes = tensor_bytes(self._example) // max(1, samples_in(self._example))
-            self.workload = Workload(False, batch_bytes * self.request.batch_size)
+        self.use(context.loader)
 
     def use(self, request: LoaderRequest) -> None:
         """Build the data module anew, with these loader settings."""
@@ -84,39 +125,24 @@ class PlainData(Data):
                 "This data module makes its own DataLoaders, which have worker processes only. "
                 "Pass loader=auto, or let it return a stoker.loader, which has threads."
             )
-        settings = resolve(request, self.host, self.workload)
-        with seeded_globals(self.seed):
-            self._datamodule = self._make(_dataloader_arguments(request, settings))
-        _set_up_early(self.datamodule, self._trainer, self._stage, self.seed)
+        settings = resolve(request, self.context.host, self.workload)
+        with seeded_globals(self.context.seed):
+            self.datamodule = self._make(_dataloader_arguments(request, settings))
+        _set_up_early(self.datamodule, self._trainer, self.stage, self.context.seed)
         self.request, self.settings = request, settings
-        split = {"fit": "train", "validate": "val"}.get(self._stage, self._stage)
-        for loader in self.dataloaders(split)[:1]:
+        for loader in self.of(_SPLITS_OF.get(self.stage, [self.stage])[0])[:1]:
             self._note_settings_of(loader)
 
-    def dataloaders(self, split: str) -> list[Any]:
+    def of(self, split: str) -> list[Any]:
         """A split's loaders, of which a data module may have none or several."""
         if not is_overridden(f"{split}_dataloader", self.datamodule):
             return []
-        with seeded_globals(self.seed):
+        with seeded_globals(self.context.seed):
             return _flattened(getattr(self.datamodule, f"{split}_dataloader")())
 
-    def can_score(self, split: str) -> bool:
-        return is_overridden(f"{split}_dataloader", self.datamodule)
-
-    def keeps_position(self) -> bool:
+    def keep_position(self) -> bool:
         """Whether Lightning stores how far the training loaders have come."""
-        return all(hasattr(loader, "load_state_dict") for loader in self.dataloaders("train"))
-
-    def model_facts(self) -> dict[str, Any]:
-        return super().model_facts() | sizes_in(self._example, len(self.classes))
-
-    def version(self) -> str:
-        """A data module's contents show only in its counts and its first samples."""
-        counts = self.summary.counts["train"], self.summary.counts["val"], self.summary.class_counts
-        return digest_of(self.classes, counts, batch_digest(self._example))
-
-    def prepare_batch(self, batch: Any, train: bool) -> Any:
-        return self.datamodule.on_after_batch_transfer(batch, 0)
+        return all(isinstance(loader, Stateful) for loader in self.of("train"))
 
     def training_batches(self, epoch: int, prepared: bool = False) -> Iterator[tuple[int, Any]]:
         if self._train_loader is None:  # It is kept, and so are its workers if they persist.
@@ -132,33 +158,14 @@ class PlainData(Data):
                 return
             yield samples_in(batch) or self.request.batch_size, batch
 
-    def close(self, error: BaseException | None = None) -> None:
+    def close(self) -> None:
         self._train_loader = None
-
-    def _classes(self, dataset: Any) -> list[str]:
-        names = classes_of(self.datamodule) or classes_of(dataset)
-        count = getattr(self.datamodule, "num_classes", None)
-        if isinstance(count, int | np.integer) and count != len(names):
-            names = list(range(count))
-        return [str(name) for name in names]
-
-    def _example_of(self, loader: Any) -> Any:
-        """A small batch, made with no workers if it can be."""
-        with seeded_globals(self.seed):
-            if is_map_style(loader):
-                rows = range(min(2, len(loader.dataset)))
-                return next(iter(in_order(loader, batch_sampler=[rows])), None) if rows else None
-            if not hasattr(loader, "load_state_dict"):
-                return next(iter(loader), None)
-            state, batch = loader.state_dict(), next(iter(loader), None)
-            loader.load_state_dict(state)
-            return batch
 
     def _note_settings_of(self, loader: Any) -> None:
         """The data module has the last word, so its loader's settings are the ones to report."""
-        batching: Any
-        if isinstance(getattr(loader, "data", None), Data):
-            self.settings, batching = loader.data.settings, loader.data.request
+        batching: LoaderRequest | DataLoader
+        if isinstance(loader, EngineLoader):
+            self.settings, batching = loader.loaders.settings, loader.loaders.request
         elif isinstance(loader, DataLoader):
             self.settings, batching = _settings_of(loader, self.settings), loader
         else:
@@ -211,6 +218,19 @@ def count_samples(loaders: Any) -> int:
         return sum(len(loader.dataset) for loader in _flattened(loaders))
     except (AttributeError, TypeError):
         return UNKNOWN
+
+
+def _example_of(loader: Any, seed: int) -> Any:
+    """A small batch, made with no workers if it can be."""
+    with seeded_globals(seed):
+        if is_map_style(loader):
+            rows = range(min(2, len(loader.dataset)))
+            return next(iter(in_order(loader, batch_sampler=[rows])), None) if rows else None
+        if not isinstance(loader, Stateful):
+            return next(iter(loader), None)
+        state, batch = loader.state_dict(), next(iter(loader), None)  # type: ignore[call-overload]
+        loader.load_state_dict(state)
+        return batch
 
 
 def _flattened(loaders: Any) -> list[Any]:

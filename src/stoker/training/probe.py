@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,17 +15,24 @@ from xxhash import xxh3_128_hexdigest
 
 from stoker.console import progress_bar, say
 from stoker.errors import UserError
-from stoker.fields.array import Array
-from stoker.fields.fetcher import SampleFetcher
-from stoker.fields.labels import Labels
+from stoker.fields.array import Array, InRam
+from stoker.fields.samples import Samples
 from stoker.loading.batch import to_device
 from stoker.loading.cache import Entry, entry_name
+from stoker.loading.host import Host
+from stoker.loading.settings import Workload
 from stoker.loading.worker import fetch_here
+from stoker.samples.origin import Origin
 from stoker.training.batches import outputs_of
+from stoker.training.datamodule import DataModule
 from stoker.training.finetune import Head, last_layer
+from stoker.training.plain_data import Data
 from stoker.training.precision import full_precision
 
 _INSTEAD = "Pass finetune=head, which trains the same part with no cache."
+# These entries of the preprocessing change no feature.
+_OF_LABELS = {"targets", "label_numbers", "label_columns", "tag_separator", "tags_are_marks"}
+_OF_LABELS |= {"columns", "column_names"}
 
 
 class Probe(Head):
@@ -42,35 +49,28 @@ class Probe(Head):
             )
         return [*self.layer.parameters()]
 
-    def use_features(self, data: Any, device: torch.device, settings: object) -> None:
+    def use_features(self, data: Data, device: torch.device, settings: object) -> None:
         """Make the data give features, and the network take them.
 
         `settings` are all that changes the features, apart from the weights and the samples.
         """
-        if not hasattr(data, "declared_split"):
+        kind = data.splits.preprocessing.get("kind")
+        if not isinstance(data, DataModule) or kind not in ("images", "text"):
             raise UserError(f"finetune=probe works on the built-in images and texts. {_INSTEAD}")
+        if data.splits.ids("train") is None:
+            raise UserError("data=text_stream keeps nothing for each text. Use data=text.")
         modes = {layer: layer.training for layer in self.network.modules()}
         features = _Features(self.network.to(device).eval(), self.layer, data, settings)
-        splits = {s: own for s, own in data.selections.items() if data.can_score(s)}
-        stored = {
-            source: features.of(source) for source in {own.source: 0 for own in splits.values()}
-        }
-        fetchers = {}
-        for split, (source, rows, labels) in splits.items():
-            values, order = stored[source]
-            places = np.empty(order.max() + 1, np.int64)
-            places[order] = np.arange(len(order))
-            array: Any = SimpleNamespace(values=values)
-            inputs = Array(array).only(places[rows])
-            fetchers[split] = SampleFetcher(
-                {"input": inputs, "label": Labels(labels, data.targets)}
-            )
-        data.serve_features(fetchers, 4 * self.layer.in_features * data.request.batch_size)
+        scored = {split: each for split, each in data.splits.items() if data.can_score(split)}
+        served: dict[str, Samples] = {}
+        for origin in {id(each.origin): each.origin for each in scored.values()}.values():
+            served |= features.of({s: each for s, each in scored.items() if each.origin is origin})
+        data.serve_features(served)
         for layer, is_training in modes.items():
             layer.training = is_training
 
-        count = len(splits["train"].rows)
-        some = fetchers["train"](np.arange(0, count, 1 + count // 20_000), 0)["input"]
+        count = len(served["train"])
+        some = served["train"].fetcher()(np.arange(0, count, 1 + count // 20_000), 0)["input"]
         self._mean = some.mean(dim=0).to(device) * (self.layer.bias is not None)
         self._spread = float((some - self._mean.cpu()).square().mean().sqrt()) * features.gain or 1
         self.network.forward = partial(_last_layer_only, self.layer, features.gain)
@@ -94,27 +94,54 @@ class Probe(Head):
             self.layer.bias -= (step * self._mean).sum(dim=1)
 
 
+class _CachedFeatures(Array):
+    def workload(self, batch_size: int, host: Host) -> Workload:
+        return replace(super().workload(batch_size, host), is_cheap=True)
+
+
 class _Features:
-    """What a network's last layer is given, for every sample of a split as it was declared."""
+    """What a network's last layer is given for each sample."""
 
     gain = 1.0  # A network may scale what its last layer gives.
 
-    def __init__(self, network: nn.Module, layer: nn.Linear, data: Any, settings: object) -> None:
+    def __init__(
+        self, network: nn.Module, layer: nn.Linear, data: DataModule, settings: object
+    ) -> None:
         self.network, self.layer, self.data, self.settings = network, layer, data, settings
 
-    def of(self, source: str) -> tuple[np.ndarray, np.ndarray]:
-        """The features, and for each of their rows the sample's row in the split."""
-        data, width = self.data, self.layer.in_features
-        version, order, samples = data.declared_split(source)
-        fetcher = SampleFetcher(samples.fields)
-        where = data.manifest.parts[source].where
+    def of(self, splits: dict[str, Samples]) -> dict[str, Samples]:
+        """These splits of one origin, with features for inputs. All hold-outs share the entry."""
+        first = next(iter(splits.values()))
+        name, field = next(iter(first.for_training(False).fields.items()))
+        indices = np.concatenate([each.index_of(np.arange(len(each))) for each in splits.values()])
+        field.rows = np.concatenate(
+            [each.inputs.source_rows(np.arange(len(each))) for each in splits.values()]
+        )
+        lengths = field.lengths()  # In order of length, texts need the least padding.
+        order = np.lexsort((indices,) if lengths is None else (indices, lengths))
+        origin = Origin(where=first.origin.where, digests=first.origin.digests[indices[order]])
+        values = self._stored(Samples(origin, **{name: field.only(order)}))  # type: ignore[arg-type]
+
+        places = np.empty(len(first.origin.digests), np.int64)  # By a sample's index.
+        places[indices[order]] = np.arange(len(order))
+        inputs = _CachedFeatures(InRam(values))
+        return {
+            split: Samples(
+                input=inputs.only(places[each.index_of(np.arange(len(each)))]),
+                label=each.fields["label"],
+            )
+            for split, each in splits.items()
+        }
+
+    def _stored(self, samples: Samples) -> np.ndarray:
+        data, width, where = self.data, self.layer.in_features, samples.origin.where
         # No key can tell of changed code, so one sample is always computed, and compared.
-        first = self._of_batch(fetch_here(fetcher, np.arange(1)), check=True)[0]
+        first = self._of_batch(fetch_here(samples.fetcher(), np.arange(1)), check=True)[0]
 
         def compute() -> Iterator[np.ndarray]:
-            say("cache", f"computing the features of {len(order):,} samples of {where}, once")
-            loader = data.loader_in_order(fetcher, len(order))
-            with closing(loader.engine), progress_bar("features", len(order)) as bar:
+            say("cache", f"computing the features of {len(samples):,} samples of {where}, once")
+            loader = data.loaders.in_order(samples)
+            with closing(loader.engine), progress_bar("features", len(samples)) as bar:
                 for features in map(self._of_batch, loader):
                     yield from features
                     bar.update(len(features))
@@ -122,9 +149,11 @@ class _Features:
         def still_valid(entry: Entry) -> bool:
             return np.linalg.norm(entry[0] - first) <= 1e-3 * np.linalg.norm(first)
 
-        name = entry_name("features", (where, self._weights), version, self.settings)
-        entry = data.store(name, compute, 4 * width * len(order), {}, still_valid)
-        return entry.values.reshape(len(order), width), order
+        known = {k: v for k, v in data.splits.preprocessing.items() if k not in _OF_LABELS}
+        contents = samples.digest(), known, self.settings
+        name = entry_name("features", (where, self._weights), *contents)
+        entry = data.splits.cache.store(name, compute, 4 * width * len(samples), {}, still_valid)
+        return entry.values.reshape(len(samples), width)
 
     @cached_property
     def _weights(self) -> list[str]:

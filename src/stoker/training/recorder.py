@@ -11,8 +11,8 @@ from stoker.errors import UserError
 from stoker.loading.batch import Batch, map_tensors
 from stoker.reports.outcomes import MAX_COLUMNS
 from stoker.training.batches import class_numbers, targets_of
-from stoker.training.class_counts import kind_learnt_by
 from stoker.training.gathering import from_every_rank
+from stoker.training.protocols import kind_learnt_by
 from stoker.training.values import with_all_digits
 
 SHOWN = 12

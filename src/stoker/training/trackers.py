@@ -14,7 +14,9 @@ from stoker.errors import UserError
 from stoker.private import logger_step
 
 
-def wandb(save_dir: str, version: str, name: str | None = None, **options: Any) -> WandbLogger:
+def wandb_logger(
+    save_dir: str, version: str, name: str | None = None, **options: Any
+) -> WandbLogger:
     """`logger=wandb`. The run's id is also that of the tracker's run."""
     logger = WandbLogger(name or Path(save_dir).name, save_dir, version, **options)
     with _explained("Weights & Biases", "Run `wandb login`, or pass logger.offline=true."):
@@ -22,7 +24,7 @@ def wandb(save_dir: str, version: str, name: str | None = None, **options: Any) 
     return logger
 
 
-def mlflow(
+def mlflow_logger(
     save_dir: str,
     version: str,
     experiment_name: str,

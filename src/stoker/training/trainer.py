@@ -30,6 +30,7 @@ from stoker.training.devices import (
     refuse_if_absent,
     refuse_if_unusable,
 )
+from stoker.training.plain_data import Data
 from stoker.training.progress import RunBar
 from stoker.training.saving import WholeCheckpointIO
 
@@ -148,11 +149,11 @@ def _tracer(run_dir: Path) -> PyTorchProfiler:
     return PyTorchProfiler(run_dir, "profile", **trace_all_threads())
 
 
-def limit_note(trainer: Trainer, data: Any, split: str) -> str:
+def limit_note(trainer: Trainer, data: Data, split: str) -> str:
     """What to say of a split's scores, if a limit on its batches has left samples unscored."""
     scored = sum(getattr(trainer, f"num_{split}_batches"))
     with suppress(TypeError):  # A loader may have no length.
-        if 0 < scored < (whole := sum(map(len, data.dataloaders(split)))):
+        if 0 < scored < (whole := sum(map(len, data.loaders.of(split)))):
             return (
                 f"These scores are of only {scored:,} of the {whole:,} {split} batches "
                 f"(trainer.limit_{split}_batches), so they do not measure the model."

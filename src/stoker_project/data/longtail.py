@@ -1,24 +1,56 @@
-"""Images whose classes differ greatly in size: CIFAR-10-LT, or the user's own folder."""
+"""Images whose classes differ greatly in size: CIFAR-10-LT, or the user's own folder.
 
+`conf/data/longtail.yaml` chooses `sampler=weighted`, which draws each training sample with a
+weight of one over its class's size. So an epoch has about as many of every class.
+"""
+
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge
 
-from stoker_project.data.images import ImageDataModule, cifar
+from stoker import UserError
+from stoker.data import Splits
+from stoker.loading import long_tail
+from stoker.readers import read_cifar
+from stoker_project.data.images import ImageDataModule
 
-STANDARD_RATIO = 100
+STANDARD_RATIO = 100  # That of CIFAR-10-LT in most papers.
+
+
+class LongTailDataModule(ImageDataModule):
+    """`imbalance` is the size of the largest training class over that of the smallest.
+
+    With None, the classes keep the sizes that they have. `auto` cuts only the downloaded CIFAR.
+    """
+
+    def __init__(
+        self, imbalance: Annotated[float, Ge(1)] | Literal["auto"] | None = "auto", **shared: Any
+    ) -> None:
+        super().__init__(**shared)
+        if imbalance == "auto":
+            is_users_data = self.options.root or self.options.train
+            imbalance = None if is_users_data else STANDARD_RATIO
+        self.imbalance = imbalance
+
+    def split(self, splits: Splits) -> None:
+        """Hold out first and cut afterwards, so that even the rarest class has enough to score."""
+        super().split(splits)
+        if not self.imbalance or "train" not in splits:
+            return
+        train = splits["train"]
+        if train.kind != "classes":
+            raise UserError(f"data.imbalance cuts classes, not {train.kind}. Remove it.")
+        splits["train"] = train.only(long_tail(train.targets, self.imbalance, self.context.seed))
 
 
 def longtail(
-    imbalance: Annotated[float, Ge(1)] | Literal["auto"] | None = "auto",
     name: Literal["cifar10", "cifar100"] = "cifar10",
     url: str | None = None,
     md5: str | None = None,
     allow_sample: bool = True,
     **shared: Any,
-) -> ImageDataModule:
-    """`data=longtail`. `imbalance` is the size of the largest class over that of the smallest."""
-    if imbalance == "auto":
-        is_own_data = shared.get("root") or shared.get("train")
-        imbalance = None if is_own_data else STANDARD_RATIO
-    return cifar(name, url, md5, allow_sample, imbalance=imbalance, **shared)
+) -> LongTailDataModule:
+    """`data=longtail`: your folder in `data.root`, or else CIFAR, found as `data=cifar` does."""
+    reader = partial(read_cifar, name=name, url=url, md5=md5, allow_sample=allow_sample)
+    return LongTailDataModule(reader=reader, **shared)

@@ -1,36 +1,92 @@
 """Texts: in tables that are tokenised once, or streamed from files that are too large for that."""
 
-from typing import Any
+from typing import Annotated, Any
 
-import torch
+from stoker import DataModule
+from stoker.data import Context, Fold, Folds, Share, Splits, hold_out
+from stoker.loading import Loader, Positive, Sampler
+from stoker.readers import TextOptions, choose_tokenizer, read_texts, stream_texts, tokenise
+from stoker.text import MaxLength, PadCollate, Padding, TextInputs
 
-from stoker import DataModule, TextData, TextStreamData
 
+class TextDataModule(DataModule):
+    """`data=text`. A batch is a dict of `input_ids`, `attention_mask`, `label` and `index`.
 
-class TextDataModule(TextData, DataModule):
-    """`data=text`. Its arguments are the keys in `conf/data/_text.yaml`.
-
-    `TextData` is what `stoker.text_loader` is made of. Its `setup` reads the tables, tokenises
-    them once into the cache, and holds out a validation split if there is none. A batch is a dict
-    of `input_ids`, `attention_mask`, `label` and `index`.
+    The run gives the `context`. The other arguments are the keys in `conf/data/_text.yaml`, of
+    which the `options` say where the tables are and how they are read.
     """
 
-    def train_dataloader(self) -> Any:
+    data_option = "text"  # The `data=` that reads new input for a model of this data.
+
+    def __init__(
+        self,
+        context: Context,
+        inputs: TextInputs,
+        sampler: Sampler,
+        val_share: Share = 0.1,
+        folds: Folds = None,
+        fold: Fold = 0,
+        max_length: MaxLength = None,
+        padding: Padding = "longest",
+        pad_multiple: Positive = 1,
+        bucket: bool = True,
+        **options: Annotated[Any, TextOptions],
+    ) -> None:
+        super().__init__(context)
+        self.options, self.inputs, self.max_length = TextOptions(**options), inputs, max_length
+        self.val_share, self.folds, self.fold = val_share, folds, fold
+        self.padding, self.pad_multiple = padding, pad_multiple
+        self.sampler, self.bucket = sampler, bucket
+
+    def setup(self, stage: str | None = None) -> None:
+        if self.is_set_up:
+            return
+        splits = self.read()
+        # A share of each class validates, if the data has no split for that.
+        hold_out(splits, self.val_share, self.folds, self.fold)
+
+        # The split comes first, so that a tokenizer that is learnt sees no held-out text.
+        self.tokenizer = choose_tokenizer(splits, self.inputs, self.max_length)
+        # The collate pads each batch to its own longest text, unless `padding` is `max_length`.
+        collate = PadCollate.for_tokenizer(self.tokenizer, self.padding, self.pad_multiple)
+        tokenise(splits, self.tokenizer, collate)
+
+        # The sampler orders the training samples. `sampler=weighted` favours the rare classes.
+        # With `bucket`, texts of similar lengths then share a batch, so that little is padding.
+        self.serve(splits, self.sampler, bucket=self.bucket)
+
+    def read(self) -> Splits:
+        """Each split's texts and labels. The input of `task=predict` is the split `test`."""
+        return read_texts(self.options, self.context)
+
+    # `loader=` sets the batch size and the workers. On several devices, each gets its share.
+
+    def train_dataloader(self) -> Loader | list[Loader]:
         return self.dataloader("train")
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> Loader | list[Loader]:
         return self.dataloader("val")
 
-    def test_dataloader(self) -> Any:
+    def test_dataloader(self) -> Loader | list[Loader]:
         return self.dataloader("test")
 
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
-        if self.trainer and self.trainer.training:
-            self.count_tokens(batch)  # For the run's last lines. On a GPU it would cost a wait.
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
-
-class TextStreamDataModule(TextStreamData, TextDataModule):
+class TextStreamDataModule(TextDataModule):
     """`data=text_stream`: the same batches, in flat memory and with no index of rows."""
+
+    def __init__(
+        self,
+        shuffle_buffer: Positive = 20_000,
+        steps_per_epoch: Positive | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        self.shuffle_buffer, self.steps_per_epoch = shuffle_buffer, steps_per_epoch
+
+    def read(self) -> Splits:
+        return stream_texts(self.options, self.context, self.shuffle_buffer, self.steps_per_epoch)
+
+    @property
+    def streams(self) -> dict[str, Any]:
+        """Each split as an `IterableDataset` of batches, for a plain `DataLoader`."""
+        return self.loaders.plans

@@ -8,8 +8,13 @@ from annotated_types import Ge, Lt
 from torch import nn
 
 from stoker import UserError
-from stoker.pretrained.hub import from_hub, load_classifier
-from stoker.pretrained.images import downloading, timm_config, torchvision_weights
+from stoker.pretrained import (
+    downloading,
+    from_hub,
+    load_classifier,
+    timm_config,
+    torchvision_weights,
+)
 
 
 class CifarResNet(nn.Module):

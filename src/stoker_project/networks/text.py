@@ -8,9 +8,8 @@ import torch
 from annotated_types import Ge, Lt
 from torch import nn
 
-from stoker.pretrained.hub import load_classifier
-from stoker.pretrained.tokenizers import loading_text_model
-from stoker.text.tokenizer import Tokenizer
+from stoker.pretrained import load_classifier, loading_text_model
+from stoker.text import Tokenizer
 
 
 class TransformerNetwork(nn.Module):

@@ -1,1 +1,0 @@
-"""Samples and targets that are stored as arrays, in .npy, .npz or .pt files."""

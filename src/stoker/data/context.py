@@ -1,0 +1,43 @@
+"""What a run tells its data module, apart from the `data.*` keys."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from stoker.loading.host import Host, detect_host
+from stoker.loading.settings import LoaderRequest
+from stoker.samples.hold_out import Seen
+from stoker.samples.trained import Trained
+
+
+class NewInput(NamedTuple):
+    """Samples for a trained model, which a reader gives as a test split in place of the data."""
+
+    model: Trained
+    place: str | None  # A file, a folder or a URL. With None the split is empty.
+    needs_labels: bool = False
+
+
+@dataclass
+class Context:
+    """A data module passes this on to its reader, and seldom needs more of it than the seed."""
+
+    loader: LoaderRequest = field(default_factory=LoaderRequest)
+    seed: int = 0
+    host: Host = field(default_factory=detect_host)
+    seen: Seen = field(default_factory=Seen)  # By a checkpoint that is resumed, scored or started.
+    new_input: NewInput | None = None
+    device_index: int | None = None  # None is the current device.
+
+    @property
+    def device(self) -> torch.device:
+        number = "" if self.device_index is None else f":{self.device_index}"
+        return torch.device(self.host.accelerator + number)
+
+    @property
+    def stored_preprocessing(self) -> dict[str, object] | None:
+        """That of the checkpoint which the samples must suit, unless this is a new run."""
+        if self.new_input:
+            return self.new_input.model.preprocessing
+        return None if self.seen.is_new_run else self.seen.preprocessing

@@ -1,1 +1,0 @@
-"""Optional pieces. To drop one, delete its module, its YAML file and its test."""

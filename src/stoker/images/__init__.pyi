@@ -1,0 +1,12 @@
+from .augment import Augment as Augment
+from .crops import CenterCrop as CenterCrop
+from .crops import Crop as Crop
+from .crops import ModelCrop as ModelCrop
+from .crops import PadCrop as PadCrop
+from .crops import RandomResizedCrop as RandomResizedCrop
+from .crops import crop_for_size as crop_for_size
+from .device import ModelInputs as ModelInputs
+from .libraries import Albumentations as Albumentations
+from .libraries import Torchvision as Torchvision
+from .sources import Files as Files
+from .sources import Source as Source

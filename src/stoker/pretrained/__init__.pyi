@@ -1,0 +1,10 @@
+from .hub import from_hub as from_hub
+from .hub import load_classifier as load_classifier
+from .images import downloading as downloading
+from .images import huggingface_inputs as huggingface_inputs
+from .images import timm_config as timm_config
+from .images import timm_inputs as timm_inputs
+from .images import torchvision_inputs as torchvision_inputs
+from .images import torchvision_weights as torchvision_weights
+from .tokenizers import loading_text_model as loading_text_model
+from .tokenizers import transformer_inputs as transformer_inputs

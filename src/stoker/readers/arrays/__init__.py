@@ -1,0 +1,1 @@
+"""The reader of arrays in NumPy's, torch's and MNIST's files."""

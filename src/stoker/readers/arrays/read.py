@@ -1,0 +1,174 @@
+"""Read arrays of samples and targets, and return each split's `Samples`, mapped from disk."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from stoker.console import say
+from stoker.data.context import Context, NewInput
+from stoker.data.splits import Splits
+from stoker.errors import UserError
+from stoker.fields.array import Array, InRam, form_of
+from stoker.fields.field import Field
+from stoker.fields.labels import Labels, unlabelled
+from stoker.fields.samples import Samples
+from stoker.images.depth import (
+    Levels,
+    Range,
+    TypedRange,
+    chosen_range,
+    scaling_line,
+    scaling_warnings,
+)
+from stoker.images.device import ModelInputs
+from stoker.loading.batch import sizes_in
+from stoker.readers.arrays.files import is_array_file
+from stoker.readers.arrays.find import Pair, arrays_to_score, find_arrays
+from stoker.readers.arrays.listed import part_of, places_of
+from stoker.readers.arrays.targets import kind_of, marks_in, values_in
+from stoker.readers.layout import Locations
+from stoker.readers.locate import locate
+from stoker.readers.manifest import Manifest, no_labels
+from stoker.readers.options import DataOptions
+from stoker.samples.tags import TagTable
+from stoker.samples.targets import Targets
+from stoker.samples.values import value_scales, value_table
+
+
+@dataclass(kw_only=True)
+class ArrayOptions(DataOptions):
+    """The `data.*` keys that say where arrays are."""
+
+    samples_key: str | None = None
+    targets_key: str | None = None
+    pixel_range: TypedRange = "auto"
+
+
+def read_arrays(options: ArrayOptions, inputs: ModelInputs, context: Context) -> Splits:
+    """Each split's `input` and `label`. Samples that are images are normalised for `inputs`."""
+    locations, new = locate(options, context), context.new_input
+    manifest = Manifest(options, locations, context)
+    if new and new.place is None:
+        blank = Array(InRam(np.empty(0)), inputs=inputs)
+        blank.model = new.model
+        return Splits({"test": Samples(input=blank)}, "", context, manifest.cache)
+    if new:
+        pairs = {"test": _find_new(locations, options, new)}
+        Array.for_model(pairs["test"][0], new.model, inputs)
+        name, kind = Path(str(new.place)).name or str(new.place), new.model.kind
+    else:
+        pairs = find_arrays(locations, options.samples_key, options.targets_key)
+        _check_shapes(pairs)
+        samples, targets = pairs["train"]
+        say("arrays", f"samples {samples.values.shape} in {samples}, targets in {targets}")
+        assert targets
+        manifest.cache.settle([array for array, _ in pairs.values()])
+        name = (locations.root or locations.named["train"]).stem
+        kind = kind_of(targets, options.targets)
+
+    form = form_of(next(iter(pairs.values()))[0].values)
+    pixel_range = _range_of(pairs, options, manifest) if form == "deep" else None
+    _list(pairs, kind, manifest)
+    labels = _class_labels(manifest) if kind == "classes" else _table_labels(pairs, kind, manifest)
+    fields: dict[str, dict[str, Field]] = {}
+    for split, (array, targets) in pairs.items():
+        field = Array(array, pixel_range, inputs, "" if new else f"{split} sample ")
+        no_label = unlabelled(len(field), kind, manifest.targets.classes)
+        fields[split] = {"input": field, "label": labels[split] if targets else no_label}
+    pixels = {"form": form, "pixel_range": pixel_range and list(pixel_range), **asdict(inputs)}
+    splits = manifest.splits(name, fields, {"kind": "arrays", **pixels})
+    if splits:
+        example = splits.first.fetcher()(np.arange(1), 0)
+        splits.input_facts = sizes_in(example, len(manifest.targets.classes))
+    return splits
+
+
+def _find_new(locations: Locations, options: ArrayOptions, new: NewInput) -> Pair:
+    samples, targets = arrays_to_score(locations, options.samples_key, options.targets_key)
+    if not new.needs_labels:
+        return samples, None
+    if targets is None or len(targets.values) != len(samples.values):
+        raise no_labels(new.place)
+    outputs = new.model.facts.get("num_outputs")
+    if new.model.kind != "classes" and targets.values[0].size != outputs:
+        raise UserError(
+            f"The model has {outputs} outputs, and {targets} has the shape "
+            f"{targets.values.shape}. Name the right array with data.targets_key."
+        )
+    return samples, targets
+
+
+def _list(pairs: dict[str, Pair], kind: str, manifest: Manifest) -> None:
+    locations = manifest.locations
+    locations.tree.take(array.path for pair in pairs.values() for array in pair if array)
+    is_inside = any(map(locations.cache_dir.is_relative_to, locations.given()))
+    folder = locations.cache_dir if locations.may_write and not is_inside else None
+    for split, (samples, targets) in pairs.items():
+        manifest.parts[split] = part = part_of(samples, targets, kind, folder)
+        if manifest.context.seen.keys_are_places:
+            part.places = places_of(samples.values)
+    manifest.count_unused_files(is_array_file)
+
+
+def _class_labels(manifest: Manifest) -> dict[str, Labels]:
+    manifest.ignore()
+    manifest.read_labels()
+    return {split: manifest.label_field(split) for split in manifest.parts}
+
+
+def _table_labels(pairs: dict[str, Pair], kind: str, manifest: Manifest) -> dict[str, Labels]:
+    """Put every split's tags or values in one table, whose rows the label numbers then are."""
+    read, model = marks_in if kind == "tags" else values_in, manifest.model
+    arrays = {split: read(targets) for split, (_, targets) in pairs.items() if targets}
+    manifest.targets = Targets(kind, model.classes if model else [], {})
+    if not arrays:
+        return {}
+    if len({values.shape[1:] for values in arrays.values()}) > 1:
+        shapes = ", ".join(f"{pairs[split][1]} {arrays[split].shape}" for split in arrays)
+        raise UserError(f"The targets differ in shape: {shapes}. Save them in one form.")
+    whole = np.concatenate(list(arrays.values()))
+    if kind == "tags":
+        names = [str(number) for number in range(whole.shape[1])]
+        manifest.targets = Targets(kind, names, {}, TagTable.of_marks(whole), is_stratified=False)
+    else:
+        table = value_table(whole, model.facts if model else value_scales(arrays["train"]))
+        manifest.targets = Targets(kind, [], {}, table, is_stratified=False)
+    rows = np.split(np.arange(len(whole)), np.cumsum([*map(len, arrays.values())])[:-1])
+    return {s: Labels(numbers, manifest.targets) for s, numbers in zip(arrays, rows, strict=True)}
+
+
+def _range_of(pairs: dict[str, Pair], options: ArrayOptions, manifest: Manifest) -> Range | None:
+    """What samples that are deep images are scaled from."""
+    arrays = [samples.values for samples, _ in pairs.values()]  # Those of training come first.
+    axes = tuple(range(1, arrays[0].ndim))
+    lows, highs = ([end(x, axes).astype(float) for x in arrays] for end in (np.min, np.max))
+    if (stored := manifest.context.stored_preprocessing) is None:
+        ends = chosen_range(options.pixel_range, lows[0], highs[0])
+    else:
+        ends = Levels.of_model(stored).pixel_range
+    if ends:
+        say("pixels", scaling_line(sum(map(len, arrays)), ends))
+        warnings = scaling_warnings(np.concatenate(lows), np.concatenate(highs), ends)
+        manifest.findings.note("pixels", warnings)
+    return ends
+
+
+def _check_shapes(pairs: dict[str, Pair]) -> None:
+    model = pairs["train"][0]
+    for samples, targets in pairs.values():
+        values = samples.values
+        if values.dtype.kind not in "biuf" or not values.ndim or not values.size:
+            raise UserError(
+                f"{samples} must hold rows of numbers, and is {values.dtype} {values.shape}."
+            )
+        if targets and targets.values.shape[:1] != values.shape[:1]:
+            raise UserError(
+                f"{samples} has the shape {values.shape}, and {targets} has "
+                f"{targets.values.shape}. Their first axes must both count the samples."
+            )
+        if values.shape[1:] != model.values.shape[1:] or form_of(values) != form_of(model.values):
+            raise UserError(
+                f"{samples} is {values.dtype} {values.shape}, and {model} is {model.values.dtype} "
+                f"{model.values.shape}. Save every split's samples in one form."
+            )

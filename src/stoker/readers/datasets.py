@@ -1,0 +1,76 @@
+"""The reader of `data=custom`: a map-style Dataset, or `Samples`, for each split."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker.data.cache import Cache
+from stoker.data.context import Context
+from stoker.data.dataset import Collate, DatasetSamples, as_samples, classes_of
+from stoker.data.splits import Splits
+from stoker.errors import UserError, some_of
+from stoker.fields.samples import Samples
+from stoker.loading.batch import batch_digest, sizes_in
+from stoker.loading.cache import cache_folder
+from stoker.loading.stamps import sampled_contents
+from stoker.loading.worker import fetch_here
+from stoker.paths import absolute
+from stoker.readers.tree import Tree
+from stoker.samples.digests import digest_of
+
+
+def read_datasets(
+    datasets: Mapping[str, Any],
+    context: Context,
+    collate_fn: Collate | str | None = None,
+    classes: Sequence[Any] | int | None = None,
+    root: str | None = None,
+) -> Splits:
+    """`datasets` has one for `train`. `root` holds their files, by which a sweep sees a change."""
+    _check_splits_agree(datasets)
+    train = as_samples("train", datasets["train"], collate_fn, classes)
+    others = {
+        s: as_samples(s, d, collate_fn, train.classes) for s, d in datasets.items() if s != "train"
+    }
+    splits = Splits(
+        {"train": train, **others},
+        type(datasets["train"]).__name__,
+        context,
+        Cache("none", cache_folder(None), context),
+        fingerprint=train.digest(),
+        sample_note=getattr(datasets["train"], "sample_note", None) or None,
+    )
+    if isinstance(train, DatasetSamples):
+        # A Dataset's contents show only in its labels, its first samples and some of its files.
+        example, sizes = train.example, [len(samples) for samples in splits.values()]
+        known = train.digest(), train.classes, sizes, batch_digest(example), _contents_of(root)
+        splits.version = digest_of(*known)
+    else:
+        example = fetch_here(train.fetcher(), np.arange(min(2, len(train))))
+        splits.version = digest_of([samples.digest() for samples in splits.values()])
+        if train.labels is not None:  # Otherwise the module is one that needs no labels.
+            splits.unlabelled = [name for name in splits if splits[name].labels is None]
+    splits.input_facts = sizes_in(example, len(train.classes))
+    return splits
+
+
+def _contents_of(root: str | None) -> tuple[int, object]:
+    place, files = absolute(root) if root else None, list[str]()
+    if place and place.exists():
+        files = list(Tree().files_under(place)) if place.is_dir() else [str(place)]
+    return len(files), sampled_contents([*map(os.fsencode, files)])
+
+
+def _check_splits_agree(datasets: Mapping[str, Any]) -> None:
+    """ImageFolder, for one, numbers each split's classes by itself."""
+    if len({isinstance(dataset, Samples) for dataset in datasets.values()}) > 1:
+        raise UserError("Some splits are Samples, and some are not. Make them all one kind.")
+    known = classes_of(datasets["train"])
+    for split, dataset in datasets.items():
+        if known and (classes := classes_of(dataset)) and classes != known[: len(classes)]:
+            raise UserError(
+                f"data.{split} numbers its classes as {some_of(classes)}, and data.train as "
+                f"{some_of(known)}, so their labels would be mixed up. Give them one list."
+            )

@@ -1,0 +1,144 @@
+"""Class folders: `<split>/<class>/<sample>`, and the variations that datasets come in."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.errors import UserError, some_of
+from stoker.readers.layout import Locations, by_split
+from stoker.readers.tree import Tree, is_table
+from stoker.samples.splitter import is_held_out_name, split_named
+
+# What a folder of unlabelled samples is called when it sits where a class folder would.
+_NO_CLASS = {"all", "data", "images", "imgs", "unknown", "unlabeled", "unlabelled"}
+
+Classes = list[tuple[str, Path]]  # Each class's name and folder. An empty name means no label.
+
+
+@dataclass(frozen=True)
+class ClassFolders:
+    """Finds the splits and classes of files that hold one sample each."""
+
+    locations: Locations
+    is_sample: Callable[[str], bool]
+    noun: str  # Such as `images`.
+    advice: str = ""  # Another way to give labels, for a message.
+
+    @property
+    def tree(self) -> Tree:
+        return self.locations.tree
+
+    def splits(self) -> dict[str, Path | Classes]:
+        """Each split's place, or for `<class>/<split>/<sample>` its classes."""
+        named, root = self.locations.named, self.locations.root
+        root = root and self._unwrapped(root)
+        if root and not named and (inside := self._splits_inside_classes(root)):
+            return {"train": inside["train"], **inside}
+        places = (self._split_folders(root) if root else {}) | named
+        return {"train": places["train"], **places}
+
+    def to_score(self, folder: Path, known: Collection[str]) -> Path:
+        """A folder's test split if it has one, and otherwise the folder itself."""
+        splits = {split_named(p.name, exactly=True): p for p in self.tree.subfolders(folder)}
+        return splits.get("test", folder) if "test" not in known else folder
+
+    def classes_in(
+        self, folder: Path, known: Collection[str] = (), without: Collection[Path] = ()
+    ) -> Classes:
+        """The class folders of one split. It is empty if the split's samples lie loose."""
+        folder = self._unwrapped(folder, known)
+        classes = [path for path in self.tree.subfolders(folder) if path not in without]
+        lone = classes[0].name if len(classes) == 1 and not self._has_loose(folder) else ""
+        if lone not in known and (lone.lower() in _NO_CLASS or split_named(lone)):
+            return []
+        for path in classes:  # Some archives hold a second copy of the dataset inside the first.
+            if len(classes) > 2 and all((path / c.name).is_dir() for c in classes if c != path):
+                raise UserError(
+                    f"{path} is not a class: it holds the class folders again. Move it out of "
+                    f"{folder}, or name it as a split, as in data.test=PATH."
+                )
+        return [(path.name, path) for path in classes]
+
+    def take(
+        self, where: Path, classes: Classes, split: str, without: Collection[Path] = ()
+    ) -> list[tuple[str, list[str]]]:
+        """Each class's name and samples. Only a test split may have none but the empty name."""
+        folders = [folder for _, folder in classes] or [where]
+        found = self.tree.take_under(folders, self.is_sample, without)
+        if not classes and found[0] and split == "test":
+            return [("", found[0])]
+        if not classes:
+            held = f"{self.noun} but no class folders" if found[0] else f"no {self.noun}"
+            raise UserError(
+                f"The {split} split, {where}, holds {held}. Put each sample in a folder named "
+                f"after its class.{self.advice}"
+            )
+        empty = [folder for folder, own in zip(folders, found, strict=True) if not own]
+        if empty and (split == "train" or not any(found)):
+            has_table = any(is_table(p) for f in empty for p in self.tree.files_under(f, 1))
+            raise UserError(
+                f"These class folders of the {split} split hold no {self.noun}: {some_of(empty)}. "
+                "Fill them or remove them. If they are not classes, give the folder that holds "
+                f"the classes as data.root.{self.advice if has_table else ''}"
+            )
+        return [(name, own) for (name, _), own in zip(classes, found, strict=True)]
+
+    def _split_folders(self, root: Path) -> dict[str, Path]:
+        """The splits in `root`, or `root` as the training split if its folders are classes."""
+        named = self.locations.named
+        folders = [path for path in self.tree.subfolders(root) if path not in named.values()]
+        if "train" in named:
+            return by_split(folders, named)
+        trains = [folder for folder in folders if split_named(folder.name) == "train"]
+        all_splits = all(split_named(folder.name, exactly=True) for folder in folders)
+        if folders and all_splits and not trains:
+            raise UserError(f"{root} has no training split. Name one with data.train=PATH.")
+        # A `train` of loose samples, beside `car` and `plane`, is a class.
+        if not trains or (not all_splits and not any(map(self.tree.subfolders, trains))):
+            return {"train": root} | self._splits_among_classes(folders)
+        splits = by_split(folders, named)
+        others = [
+            folder.name
+            for folder in folders
+            if folder not in splits.values()
+            and any(map(self.is_sample, self.tree.files_under(folder)))
+        ]
+        if others and len(splits | named) == 1:
+            raise UserError(
+                f"{root} holds {splits['train'].name} and also {some_of(others)}, so it could be a "
+                "folder of splits or of classes. In place of data.root, name the folder that holds "
+                f"the classes with data.train=PATH.{self.advice}"
+            )
+        return splits
+
+    def _splits_among_classes(self, folders: list[Path]) -> dict[str, Path]:
+        held = [folder for folder in folders if is_held_out_name(folder.name)]
+        if self.locations.sniffer.began_with == 1 or len(folders) - len(held) < 2:
+            return {}
+        return by_split(held, self.locations.named)
+
+    def _splits_inside_classes(self, root: Path) -> dict[str, Classes]:
+        splits: dict[str, Classes] = {}
+        for folder in self.tree.subfolders(root):
+            if split_named(folder.name):
+                return {}
+            inner = self.tree.subfolders(folder)
+            names = [split_named(path.name, exactly=True) for path in inner]
+            if "train" not in names or None in names or self._has_loose(folder):
+                return {}
+            for split, path in by_split(inner).items():
+                splits.setdefault(split, []).append((folder.name, path))
+        return splits
+
+    def _unwrapped(self, folder: Path, classes: Collection[str] = ()) -> Path:
+        """Step inside lone folders of folders, such as the one that unpacking an archive adds."""
+        while len(inner := self.tree.subfolders(folder)) == 1 and not inner[0].is_symlink():
+            if inner[0].name in classes or not self.tree.subfolders(inner[0]):
+                break
+            if self._has_loose(folder):
+                break
+            folder = inner[0]
+        return folder
+
+    def _has_loose(self, folder: Path) -> bool:
+        return any(map(self.is_sample, self.tree.files(folder)))

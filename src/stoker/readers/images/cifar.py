@@ -1,0 +1,200 @@
+"""Read CIFAR-10 or -100 as its authors publish it: the Python or binary archive, or its folder."""
+
+import io
+import pickle
+import tarfile
+import zlib
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from stoker.console import log
+from stoker.errors import UserError
+from stoker.images.sources import Arrays
+from stoker.loading.cache import fingerprint
+from stoker.readers.images.find import read_folders
+from stoker.readers.images.found import Found, Listing
+from stoker.readers.images.sample import generate_sample
+from stoker.readers.layout import Locations
+from stoker.readers.remote.download import Unreachable, download
+from stoker.readers.tree import contents
+
+_HOME = "https://www.cs.toronto.edu/~kriz"
+DOWNLOADS = {
+    "cifar10": (f"{_HOME}/cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"),
+    "cifar100": (f"{_HOME}/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),
+}
+_BATCHES = {"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]}
+_SINGLE = {"train": ["train"], "test": ["test"]}
+# By the file that holds the class names: the dataset, its files, and their suffix.
+_EDITIONS = {
+    "batches.meta": ("cifar10", _BATCHES, ""),
+    "batches.meta.txt": ("cifar10", _BATCHES, ".bin"),
+    "meta": ("cifar100", _SINGLE, ""),
+    "fine_label_names.txt": ("cifar100", _SINGLE, ".bin"),
+}
+_FILES = {*_EDITIONS} | {
+    name + suffix
+    for _, splits, suffix in _EDITIONS.values()
+    for names in splits.values()
+    for name in names
+}
+_MAX_FILE_BYTES = 400_000_000  # The largest official file has 155 MB.
+_BROKEN_FILE = (OSError, EOFError, pickle.UnpicklingError, tarfile.TarError, zlib.error)
+_WRONG_CONTENTS = (ValueError, LookupError, TypeError, AttributeError)
+
+
+def find_official(root: Path, preferred: str) -> Path | None:
+    """The official archive or folder that `root` is or holds, as torchvision's root does."""
+    if root.is_file():
+        return root
+    folders, files = contents(root)
+    found = [
+        Path(folder)
+        for folder in (str(root), *folders)
+        if any(Path(folder, name).is_file() for name in _EDITIONS)
+    ]
+    if not folders:
+        found += [Path(path) for path in files if Path(path).match("cifar-10*.tar*")]
+    stem = preferred.replace("cifar", "cifar-") + "-"
+    return min(found, key=lambda path: not path.name.startswith(stem), default=None)
+
+
+def read_official(path: Path) -> Found:
+    """The splits and classes of an official archive, or of its unpacked folder."""
+    try:
+        files = _read_files(path)
+        names_file = next((name for name in _EDITIONS if name in files), None)
+        if names_file is None:
+            raise ValueError("it holds none of CIFAR's files")
+        name, members, suffix = _EDITIONS[names_file]
+        classes = _class_names(files[names_file], binary=bool(suffix))
+        splits = {}
+        for split, stems in members.items():
+            if missing := [stem + suffix for stem in stems if stem + suffix not in files]:
+                raise ValueError(f"{', '.join(missing)} is missing")
+            parts = [_batch(files.pop(stem + suffix), name, binary=bool(suffix)) for stem in stems]
+            planes, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
+            if len(planes) != len(labels) or not 0 <= labels.min() <= labels.max() < len(classes):
+                raise ValueError(f"the labels of its {split} split do not fit")
+            where = f"{path} ({split})"
+            identity = fingerprint(str(path), split, len(planes), zlib.crc32(planes.tobytes()))
+            source = Arrays(planes.transpose(0, 2, 3, 1), where, identity)
+            splits[split] = Listing(where, source, [classes[label] for label in labels])
+    except _BROKEN_FILE + _WRONG_CONTENTS as error:
+        cause = str(error).partition("\n")[0] or "it ends early"
+        raise UserError(
+            f"{path} is not a whole copy of the official CIFAR data: {cause}. "
+            "Get it again, or if it is an archive of class folders, unpack it."
+        ) from error
+    return Found(name, splits, classes)
+
+
+def _read_files(path: Path) -> dict[str, bytes]:
+    if path.is_dir():
+        return {name: (path / name).read_bytes() for name in _FILES if (path / name).is_file()}
+    files = {}
+    with tarfile.open(path, "r|*", bufsize=1 << 16) as archive:  # Nothing is unpacked to disk.
+        for member in archive:
+            name = PurePosixPath(member.name).name
+            if member.size > _MAX_FILE_BYTES:
+                raise ValueError(f"{name} is too large to be a CIFAR file")
+            if name in _FILES and member.isfile() and (file := archive.extractfile(member)):
+                files[name] = file.read()
+    return files
+
+
+def _class_names(data: bytes, binary: bool) -> list[str]:
+    if binary:
+        return [line.strip() for line in data.decode().strip().splitlines()]
+    meta = _unpickle(data)
+    return [_text(name) for name in meta.get("fine_label_names") or meta["label_names"]]
+
+
+def _batch(data: bytes, name: str, binary: bool) -> tuple[np.ndarray, np.ndarray]:
+    """A file's images, as NCHW, and their labels."""
+    if binary:
+        label_bytes = 2 if name == "cifar100" else 1  # The coarse label comes first.
+        records = np.frombuffer(data, np.uint8).reshape(-1, label_bytes + 3072)
+        pixels, labels = records[:, label_bytes:], records[:, label_bytes - 1]
+    else:
+        batch = _unpickle(data)
+        pixels = batch["data"].pixel_rows()
+        labels = np.array(batch.get("fine_labels") or batch["labels"], np.int64)
+    return pixels.reshape(-1, 3, 32, 32), labels
+
+
+def _unpickle(data: bytes) -> dict[str, Any]:
+    loaded = _InertUnpickler(io.BytesIO(data), encoding="bytes").load()
+    return {_text(key): value for key, value in loaded.items()}
+
+
+def _text(value: bytes | str) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+class _Inert:
+    """Stands in for NumPy's array and dtype, and only keeps what the pickle hands to it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.parts = arguments
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.parts = state
+
+    def pixel_rows(self) -> np.ndarray:
+        if len(self.parts) == 5 and isinstance(self.parts[0], int):  # The state of an ndarray.
+            _, shape, _, by_column, data = self.parts
+            order: Any = "F" if by_column else "C"
+        else:  # The arguments of _frombuffer, from pickle protocol 5.
+            data, _, shape, order = self.parts
+        return np.frombuffer(data, np.uint8).reshape(shape, order=order)
+
+
+class _InertUnpickler(pickle.Unpickler):
+    """Imports nothing and calls nothing that the file names, not even NumPy."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("numpy") and name in (
+            "ndarray",
+            "dtype",
+            "_reconstruct",
+            "_frombuffer",
+        ):
+            return _Inert
+        if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes for Python 2.
+            return lambda text, encoding: text.encode("latin-1")
+        raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which was refused")
+
+
+def read_cifar(
+    locations: Locations, name: str, url: str | None, md5: str | None, allow_sample: bool
+) -> Found:
+    """The user's copy, or else a download, or failing both, a generated sample.
+
+    `url` and `md5` are by default those of the official archive.
+    """
+    url, md5 = url or DOWNLOADS[name][0], md5 or DOWNLOADS[name][1]
+    if locations.root is None and not locations.named:
+        try:
+            return read_official(download(url, md5, locations.cache_dir / "downloads"))
+        except Unreachable as error:
+            way_out = f"{error} For the real data, get that file and pass it as data.root=PATH."
+            if not allow_sample:
+                raise UserError(way_out) from error
+            note = f"This run uses a generated sample of shapes, NOT {name}. {way_out}"
+            log.warning(f"{note} With data.allow_sample=false this is an error.")
+            return generate_sample(note)
+
+    if locations.root and (official := find_official(locations.root, name)):
+        if locations.named:
+            raise UserError(
+                f"{official} has splits of its own, so data.{next(iter(locations.named))} cannot "
+                "be combined with it. Remove one of the two."
+            )
+        return read_official(official)
+    found = read_folders(locations)
+    classes = len(set(found.splits["train"].labels or ()))
+    return replace(found, name=f"cifar{classes}") if classes in (10, 100) else found

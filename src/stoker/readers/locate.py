@@ -1,0 +1,50 @@
+"""From the paths and URLs that the user typed to places on this machine."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stoker.data.context import Context
+from stoker.loading.cache import cache_folder
+from stoker.paths import data_path, is_url, pattern_path, refuse_inside_data
+from stoker.readers.layout import Locations
+from stoker.readers.options import DataOptions, TableOptions
+
+
+def locate(
+    options: DataOptions,
+    context: Context,
+    mirror_options: Callable[[str], dict[str, Any]] = lambda url: {},
+) -> Locations:
+    """What is given by URL is first copied into the cache. New input takes the place of the root.
+
+    `mirror_options` gives those of `Mirror.update` for a URL.
+    """
+    typed = {f"data.{key}": place for key, place in options.places().items() if place is not None}
+    sniffer = replace(options.sniffer(), began_with=context.seen.began_with)
+    if new := context.new_input:
+        typed |= {"input": new.place} if new.place is not None else {}
+        sniffer = replace(sniffer, class_labels=new.model.class_labels())
+        if new.needs_labels and new.model.kind != "classes":  # Whatever the labels look like.
+            sniffer = replace(sniffer, targets=new.model.kind)
+
+    cache_dir, may_write = cache_folder(options.cache_dir), options.cache != "none"
+    paths = {key: _path_of(key, str(place)) for key, place in typed.items() if not is_url(place)}
+    if may_write and isinstance(options, TableOptions):
+        refuse_inside_data("data.cache_dir", cache_dir, paths.values())
+    mirrors = []
+    for key, url in typed.items():
+        if is_url(url):
+            from stoker.readers.remote.mirror import Mirror  # Local data is spared fsspec.
+
+            mirrors.append(Mirror(key, url, cache_dir))
+            paths[key] = mirrors[-1].update(**mirror_options(url))
+    root, image_dir = paths.pop("data.root", None), paths.pop("data.image_dir", None)
+    root = paths.pop("input", root)
+    named = {key.removeprefix("data."): path for key, path in paths.items()}
+    return Locations(root, named, cache_dir, may_write, sniffer, image_dir, mirrors=mirrors)
+
+
+def _path_of(key: str, place: str) -> Path:
+    return data_path(key, place) if key == "data.image_dir" else pattern_path(key, place)

@@ -1,0 +1,60 @@
+"""One split as a reader lists it, with its labels as they were written."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Literal
+
+import numpy as np
+
+from stoker.samples.digests import digest_of
+from stoker.samples.origin import Origin
+
+
+@dataclass(kw_only=True)
+class Part(Origin):
+    """Each array has an entry for every sample, even one that has been left out."""
+
+    codes: np.ndarray  # Each sample's label, as a place in `labels`.
+    labels: list[str]  # An empty one means that there is none.
+    name: Callable[[int], str]  # A sample's path, or its text.
+    label_columns: Sequence[str] = ()  # Their names, if the samples come with a header.
+    labels_from: Literal["folders", "first words", ""] = ""
+    inner_folders: list[str] = field(default_factory=list)  # Those inside its class folders.
+    used: np.ndarray | None = None  # Whether each sample is, once any has been left out.
+    whole_counts: dict[str, int] | None = None  # Of a stream, whose arrays hold only its start.
+    # A digest of what these arrays lack: the rest of a stream, or an array of tags or values.
+    further: str = ""
+
+    def origin(self) -> Origin:
+        """As much of it as `Samples` keep."""
+        return Origin(**{key.name: getattr(self, key.name) for key in fields(Origin)})
+
+    def digest(self) -> str:
+        """That of the samples in their order, with their targets, groups and folds."""
+        columns = self.digests, self.codes, self.groups, self.folds, self.used
+        return digest_of(*columns, "\n".join(self.labels), self.label_columns, self.further)
+
+    def rows(self) -> np.ndarray:
+        """Those of the samples that are used."""
+        return np.arange(len(self.codes)) if self.used is None else np.flatnonzero(self.used)
+
+    def of_used(self, values: np.ndarray) -> np.ndarray:
+        return values if self.used is None else values[self.used]
+
+    def counts(self) -> dict[str, int]:
+        """How many of the used samples have each label."""
+        if self.whole_counts is not None:
+            return self.whole_counts
+        counts = np.bincount(self.of_used(self.codes), minlength=len(self.labels)).tolist()
+        return {label: count for label, count in zip(self.labels, counts, strict=True) if count}
+
+    def leave_out(self, rows: np.ndarray | list[int]) -> None:
+        if len(rows):
+            self.used = np.ones(len(self.codes), bool) if self.used is None else self.used
+            self.used[rows] = False
+
+
+def coded(labels: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    """Each label as a place in a list of the different ones, and that list."""
+    places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
+    return np.fromiter(map(places.__getitem__, labels), np.int32, len(labels)), list(places)

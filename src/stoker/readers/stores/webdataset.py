@@ -1,0 +1,203 @@
+"""Tar shards in the WebDataset convention, indexed once so that any sample can be read."""
+
+import glob
+import io
+import json
+import re
+import tarfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from stoker.console import progress_bar
+from stoker.errors import UserError, library
+from stoker.images.decode import SUFFIXES, Unreadable
+from stoker.images.sources import Source
+from stoker.loading import cache
+from stoker.loading.stages import stage
+from stoker.loading.stamps import stamp
+from stoker.readers.images.found import Found, Listing
+from stoker.readers.layout import Form, Locations, files_by_split
+from stoker.readers.stores.shared import found_in, with_columns
+from stoker.samples.labels import tag_set
+
+_SHARD = re.compile(r".*\.(tar(\.(gz|bz2|xz|zst))?|tgz)", re.IGNORECASE)
+_MAX_LABEL_BYTES = 1_000_000
+INDEX_VERSION = 3
+
+
+@dataclass(frozen=True)
+class WebDatasetReader:
+    """`data=webdataset`: finds each split's shards, and indexes their samples."""
+
+    image: str | None = None  # The suffix of a sample's image, if it has several.
+    label: str = "cls"  # The suffix of its label; `json:name` takes a field of its JSON.
+
+    def __call__(self, locations: Locations) -> Found:
+        shards, splits = files_by_split(locations, _SHARDS), dict[str, Listing]()
+        for split, paths in shards.items():
+            source = self._source(
+                paths, locations, str(locations.sniffer.label_column or self.label)
+            )
+            where = f"{paths[0]} and the shards after it" if paths[1:] else str(paths[0])
+
+            def column(name: str, paths: list[Path] = paths) -> list[str]:
+                return self._source(paths, locations, name).labels()
+
+            listing = Listing(where, source, source.labels())
+            splits |= with_columns(listing, split, column, locations, list(shards))
+        return found_in(locations, splits, shards["train"][0].parent)
+
+    def _source(self, shards: list[Path], locations: Locations, label: str) -> "Shards":
+        """The shards' images, indexed along with the part or field that `label` names."""
+        reader, version = replace(self, label=label), stamp(shards)
+        name = cache.entry_name("shards", shards[0], version, reader, INDEX_VERSION)
+        index = cache.open_or_hold(locations.in_cache(name), lambda: reader.index(shards))
+        return Shards(shards, index, version)
+
+    def index(self, shards: list[Path]) -> Iterator[np.ndarray]:
+        """For each sample: its shard, its image's place and name, and its label."""
+        with progress_bar("indexing", len(shards), unit="shard") as bar:
+            for number, shard in enumerate(shards):
+                for record in self._samples(shard):
+                    text = "\0".join(map(str, (number, *record)))
+                    yield np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
+                bar.update()
+
+    def _samples(self, shard: Path) -> Iterator[tuple[int, int, str, str]]:
+        """Each sample's image as (offset, size, name), and its label."""
+        with open(shard, "rb") as file:
+            if file.read(6).startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
+                raise UserError(
+                    f"{shard} is compressed, so it cannot be read from the middle. Unpack each "
+                    "to a .tar, as gunzip does. Images hardly compress, so that costs little room."
+                )
+            file.seek(0)
+            try:
+                tar = tarfile.open(fileobj=file, mode="r:", encoding="utf-8")  # noqa: SIM115
+                members = [
+                    m
+                    for m in tar
+                    if m.isfile() and not re.search(r"(^|/)(\.[^/]|__\w+__$)", m.name)
+                ]
+                file.seek(tar.offset)
+                if file.read(512) != bytes(512):  # tarfile takes any bad header for the end.
+                    raise tarfile.ReadError("it has no end marker")
+            except tarfile.TarError as error:
+                raise UserError(
+                    f"{shard} is cut off or damaged: {error}. Copy it again."
+                ) from error
+            for key, parts in _by_sample(members):
+                image = self._image(parts, f"{shard}, {key}")
+                yield (
+                    image.offset_data,
+                    image.size,
+                    image.name,
+                    self._label(parts, file, f"{shard}, {key}"),
+                )
+
+    def _image(self, parts: dict[str, tarfile.TarInfo], where: str) -> tarfile.TarInfo:
+        found = [
+            s
+            for s in parts
+            if (s == self.image if self.image else f".{s.rpartition('.')[2]}" in SUFFIXES)
+        ]
+        if len(found) != 1:
+            raise UserError(
+                f"{where} has the parts {', '.join(parts)}, of which one must be its image. Keep a "
+                "sample's files together, and name the image's suffix with data.reader.image."
+            )
+        return parts[found[0]]
+
+    def _label(self, parts: dict[str, tarfile.TarInfo], file: io.BufferedReader, where: str) -> str:
+        suffix, _, field = self.label.partition(":")
+        if not field and suffix not in parts and "json" in parts:  # A field needs no `json:`.
+            suffix, field = "json", suffix
+        if suffix not in parts:
+            return ""
+        file.seek(parts[suffix].offset_data)
+        try:
+            text = file.read(min(parts[suffix].size, _MAX_LABEL_BYTES)).decode("utf-8-sig")
+            label = json.loads(text).get(field) if field else text
+        except (ValueError, AttributeError) as error:
+            raise UserError(
+                f"{where}.{suffix} holds no label: {error}. See data.reader.label."
+            ) from error
+        if isinstance(label, list):  # Tags, or values.
+            return tag_set(str(item).strip() for item in label)
+        return "" if label is None else str(label).strip()
+
+
+@dataclass(frozen=True)
+class Shards(Source):
+    """The encoded images inside tar shards, by row."""
+
+    paths: list[Path]
+    index: cache.Entry
+    version: str
+
+    def __len__(self) -> int:
+        return self.index.rows
+
+    def record(self, row: int) -> list[str]:
+        """The shard's number, the image's offset, size and name, and the label."""
+        return self.index[row].tobytes().decode(errors="surrogateescape").split("\0", 4)
+
+    def labels(self) -> list[str]:
+        return [self.record(row)[4] for row in range(len(self))]
+
+    def name(self, row: int) -> str:
+        shard, _, _, name, _ = self.record(row)
+        return f"{self.paths[int(shard)]}/{name}"
+
+    def encoded(self, row: int) -> bytes:
+        shard, offset, size = map(int, self.record(row)[:3])
+        try:
+            with stage("read"), open(self.paths[shard], "rb", buffering=0) as file:
+                file.seek(offset)
+                return file.read(size)
+        except OSError as error:
+            raise Unreadable(error.strerror) from error
+
+    def fingerprint(self) -> str:
+        return cache.fingerprint(self.version, self.index.values.tobytes())
+
+
+def _by_sample(members: list[tarfile.TarInfo]) -> Iterator[tuple[str, dict[str, tarfile.TarInfo]]]:
+    """A sample's files share their path up to the first dot of the file name.
+
+    Names such as Roboflow's `1_jpg.rf.ab0.jpg` have dots of their own. There, it is the last dot.
+    """
+
+    def key(member: tarfile.TarInfo) -> str:
+        folder, slash, name = member.name.rpartition("/")
+        return folder + slash + name.partition(".")[0]
+
+    for start, group in groupby(members, key):
+        own = list(group)
+        stems = Counter(member.name.rpartition(".")[0] for member in own)
+        has_dots = start not in stems and min(stems.values()) > 1
+        samples: dict[str, dict[str, tarfile.TarInfo]] = {}
+        for member in own:
+            stem = member.name.rpartition(".")[0] if has_dots else start
+            samples.setdefault(stem, {})[member.name[len(stem) + 1 :].lower()] = member
+        yield from samples.items()
+
+
+def _matches(pattern: Path) -> list[Path]:
+    found: list[Path] = []
+    for name in library("braceexpand", "webdataset").braceexpand(str(pattern), escape=False):
+        paths = sorted(glob.glob(name)) if re.search(r"[*?]", name) else [name]
+        if not paths or not Path(paths[0]).is_file():
+            raise UserError(f"There is no shard {name}. Check the pattern {pattern}.")
+        found += map(Path, paths)
+    return found
+
+
+_SHARDS = Form(
+    "tar shards", lambda path: bool(_SHARD.fullmatch(path)), joins_all=True, expand=_matches
+)

@@ -1,0 +1,248 @@
+"""One pass over a split's tables, which finds its labels, its bad rows and where its pieces start.
+
+A piece is a few hundred records in a row. Workers read pieces independently of each other.
+"""
+
+import os
+import threading
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest, xxh3_128
+
+from stoker.console import progress_bar
+from stoker.errors import UserError
+from stoker.loading.cache import Entry, entry_name, fingerprint
+from stoker.loading.stamps import stamp
+from stoker.loading.worker import working_on
+from stoker.readers.part import Part
+from stoker.samples.left_out import LeftOut, Omission
+from stoker.samples.origin import fold_numbers, group_hashes
+from stoker.tables.table import Reader, Record, Table
+
+READER_VERSION = 4  # Raise this when a change to reading alters any record.
+PIECE_RECORDS, PIECE_CHARACTERS = 512, 250_000
+MAX_CLASSES = 100_000
+MAX_LISTED = 100_000  # Of the rows that are left out. The rest are only counted.
+
+# Opens or builds a cache entry from (name, arrays, expected bytes, notes).
+Store = Callable[[str, Callable[[], Iterator[np.ndarray]], int, dict[str, Any]], Entry]
+
+
+class Piece(NamedTuple):
+    """A stretch of a table's records, which is read in one go."""
+
+    table: int
+    position: int | None  # For a `Reader`. None in a file that can only be read from its start.
+    skip: int  # The good records before it in its table.
+    first_row: int  # In the split.
+    rows: int
+    texts: int  # The digest of its texts, which shows if the file has changed since.
+
+
+class Scan:
+    """One pass over a split's tables: its labels, its faults, and where its pieces start."""
+
+    def __init__(self, tables: list[Table], store: Store) -> None:
+        paths = [path for table in tables for path in table.paths()]
+        version = fingerprint(READER_VERSION, PIECE_RECORDS, tables, stamp(paths))
+        self.file_bytes = sum(map(os.path.getsize, paths))
+        notes: dict[str, Any] = {}
+        entry = store(
+            entry_name("labels", [(table.path, table.only) for table in tables], version),
+            lambda: _scan(tables, notes),
+            self.file_bytes // 3,
+            notes,
+        )
+        self.tables, notes = tables, entry.notes
+        # For each row: its label as a place in `counts`, its digest, and any group and fold.
+        self.columns = entry.values.view(np.uint64).reshape(-1, _width(tables)).T
+        self.entry = entry
+        self.digest: str = notes["digest"]  # Of all those columns.
+        self.folds: list[int] = notes["folds"]  # Those that a column of folds numbers.
+        self.counts: dict[str, int] = notes["counts"]  # Of each label.
+        self.left_out = LeftOut(Counter(notes["left_out"]), [Omission(*o) for o in notes["listed"]])
+        self.doubts: list[str] = notes["doubts"]
+        self.pieces = Pieces(tables, [Piece(*piece) for piece in notes["pieces"]])
+
+        self.texts_digest = fingerprint([piece.texts for piece in self.pieces.pieces])
+
+    def __len__(self) -> int:
+        return self.columns.shape[1]
+
+    def label_names(self) -> list[str]:
+        return list(self.counts)
+
+    @property
+    def where(self) -> str:
+        first = self.tables[0]
+        more = f" and {len(self.tables) - 1:,} more files" if len(self.tables) > 1 else ""
+        return str(first.path.parent) if first.files else f"{first.path}{more}"
+
+    def part(self, limit: int | None = None) -> Part:
+        """Its part of the manifest, or with a `limit` the start of that."""
+        first, (codes, digests, *others) = self.tables[0], self.columns[:, :limit]
+        part = Part(
+            where=self.where,
+            digests=digests,
+            codes=codes.view(np.int64),
+            labels=self.label_names(),
+            name=self._text,
+            label_columns=first.label_columns(),
+            whole_counts=dict(self.counts) if limit else None,
+            further=self.digest,
+        )
+        if first.columns.group is not None:
+            part.groups, part.group_column = others[0], first.column_key(first.columns.group)
+        if first.columns.fold is not None:
+            part.folds, part.fold_numbers = others[-1].view(np.int64), self.folds
+            part.fold_column = first.column_key(first.columns.fold)
+        if first.files:
+            part.labels_from = "folders"
+        elif first.dialect and first.dialect.delimiter == " ":
+            part.labels_from = "first words"
+        return part
+
+    def _text(self, row: int) -> str:
+        return self.pieces.record(row).shown()
+
+
+@dataclass
+class Pieces:
+    """Reads a split's records, piece by piece."""
+
+    tables: list[Table]
+    pieces: list[Piece]
+    # By process and thread: a reader in mid-file, its table, and the records that it has given.
+    _open: dict[tuple[int, int], tuple[Iterator[Record], int, int]] = field(default_factory=dict)
+    _latest: tuple[int, Sequence[Record]] = (-1, ())
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pieces, (self.tables, self.pieces)
+
+    def read(self, number: int) -> list[Record]:
+        piece = self.pieces[number]
+        table = self.tables[piece.table]
+        working_on(f"{table.path}, from record {piece.skip + 1}")
+        if piece.position is not None:
+            with closing(Reader(table, piece.position)) as reader:
+                records = list(islice(_good(reader), piece.rows))
+        else:
+            me = os.getpid(), threading.get_ident()
+            rest, at, given = self._open.pop(me, (iter(()), -1, 0))
+            if at != piece.table or given > piece.skip:
+                rest, given = _good(Reader(table)), 0
+            records = list(islice(rest, piece.skip - given, piece.skip - given + piece.rows))
+            self._open[me] = rest, piece.table, piece.skip + piece.rows
+        if len(records) != piece.rows or xxh3_64_intdigest(digests_of(records).data) != piece.texts:
+            raise changed(table)
+        return records
+
+    def record(self, row: int) -> Record:
+        number = bisect_right(self.pieces, row, key=lambda piece: piece.first_row) - 1
+        if self._latest[0] != number:  # Rows are mostly asked for in order.
+            self._latest = number, self.read(number)
+        return self._latest[1][row - self.pieces[number].first_row]
+
+    def spread(self, wanted: int) -> Iterator[tuple[int, Record]]:
+        """About this many (row, record), from all over the split."""
+        pieces = min(len(self), max(16, wanted // PIECE_RECORDS))
+        for number in np.linspace(0, len(self) - 1, pieces).round().astype(int):
+            yield from enumerate(
+                self.read(number)[: -(-wanted // pieces)], self.pieces[number].first_row
+            )
+        self.close()
+
+    def close(self) -> None:
+        self._open.clear()
+
+
+def changed(table: Table) -> UserError:
+    """The error for a file that no longer matches its scan."""
+    return UserError(f"{table.path} changed while it was being read. Run the command again.")
+
+
+def digests_of(records: Sequence[Record]) -> np.ndarray:
+    """The digest of each record's text, or pair of texts."""
+    texts = map(str.encode, map(Record.shown, records))
+    return np.fromiter(map(xxh3_64_intdigest, texts), np.uint64, len(records))
+
+
+def _width(tables: list[Table]) -> int:
+    columns = tables[0].columns
+    return 2 + (columns.group is not None) + (columns.fold is not None)
+
+
+def _good(reader: Reader) -> Iterator[Record]:
+    with closing(reader):
+        yield from (record for record in reader.records if not record.problem)
+
+
+def _scan(tables: list[Table], notes: dict[str, Any]) -> Iterator[np.ndarray]:
+    codes: dict[str, int] = defaultdict(count().__next__)
+    counts, left_out, row = Counter[str](), LeftOut(limit=MAX_LISTED), 0
+    digest, folds = xxh3_128(), set[int]()
+    notes |= {"pieces": [], "doubts": []}
+    with progress_bar("reading", None, unit=" rows", unit_scale=True) as bar:
+        for number, table in enumerate(tables):
+            skip = 0
+            for position, records in _by_piece(table, left_out, notes["doubts"]):
+                keys = digests_of(records)
+                piece = Piece(
+                    number, position, skip, row, len(records), xxh3_64_intdigest(keys.data)
+                )
+                notes["pieces"].append(piece)
+                _, _, _, labels, _, _, groups, fold_cells = zip(*records, strict=True)
+                columns = [np.fromiter(map(codes.__getitem__, labels), np.uint64), keys]
+                if tables[0].columns.group is not None:
+                    columns.append(group_hashes(groups, keys))
+                if tables[0].columns.fold is not None:
+                    numbers = fold_numbers(fold_cells)
+                    folds.update(numbers[numbers >= 0].tolist())
+                    columns.append(numbers.view(np.uint64))
+                digest.update((rows := np.stack(columns, axis=1)).data)
+                yield rows
+                skip, row = skip + len(records), row + len(records)
+                counts.update(labels)
+                bar.update(len(records))
+                if len(codes) > MAX_CLASSES and table.targets in ("auto", "classes"):
+                    raise UserError(
+                        f"{table.path} has more than {MAX_CLASSES:,} different labels, such as "
+                        f"{labels[-1][:60]!r}. Choose the right column with data.label_column, or "
+                        "pass data.targets=tags or values."
+                    )
+    notes |= {"counts": counts, "left_out": left_out.counts, "listed": left_out.listed}
+    notes |= {"digest": digest.hexdigest(), "folds": sorted(folds)}
+
+
+def _by_piece(
+    table: Table, left_out: LeftOut, doubts: list[str]
+) -> Iterator[tuple[int | None, list[Record]]]:
+    can_seek = table.can_seek()
+    position: int | None = 0 if can_seek else None
+    records: list[Record] = []
+    characters = 0
+    with closing(Reader(table)) as reader:
+        for record in reader.records:
+            if record.problem:
+                left_out.add_row(table.where(record.line), record.problem)
+                continue
+            records.append(record)
+            characters += len(record.text) + len(record.pair or "")
+            if len(records) >= PIECE_RECORDS or characters >= PIECE_CHARACTERS:
+                following = reader.position() if can_seek else None
+                if following or not can_seek:
+                    yield position, records
+                    position, records, characters = following, [], 0
+        doubts += reader.doubts()
+    if records:
+        yield position, records

@@ -1,0 +1,231 @@
+"""Batches from files that are too large to index.
+
+An epoch's pieces (byte ranges of the files) are put in a seeded order, and each rank takes a
+stretch of it. Workers read and tokenise pieces, and a shuffle buffer mixes their records.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain, count, groupby, islice, repeat
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from stoker.loading.batch import Batch
+from stoker.loading.cache import Entry
+from stoker.loading.plan import (
+    Batches,
+    Run,
+    Step,
+    bucketed,
+    pool_steps,
+    shares_of,
+    step_sizes,
+)
+from stoker.loading.stages import stage
+from stoker.readers.texts.scan import Piece, Pieces, changed
+from stoker.samples.splitter import Splitter
+from stoker.samples.targets import Targets
+from stoker.seeds import Purpose, seed_for
+from stoker.text.collate import PadCollate
+from stoker.text.tokenizer import Tokenizer
+
+
+class Sample(NamedTuple):
+    """One tokenised text of a stream. `cut` says whether it was truncated."""
+
+    tokens: np.ndarray
+    label: int
+    row: int
+    cut: bool
+
+
+@dataclass(frozen=True)
+class Membership:
+    """Which of a scan's records are one split's. It looks at a piece at a time."""
+
+    scan: Entry  # It has the `columns` of a `Scan`.
+    ignored: tuple[int, ...] = ()
+    splitter: Splitter | None = None  # Given where validation is a share of training's records.
+    held: bool = False  # Whether this split is the share that is held out, or the rest.
+    unit: int | None = None  # The column whose equal values stay on one side, if any has to.
+
+    table_folds: tuple[int, ...] | None = None  # Those of a table's fold column that validate.
+    barred: np.ndarray | None = None  # The digests of the texts that may not validate, in order.
+
+    def of_piece(self, number: int, piece: Piece) -> np.ndarray:
+        """Whether each of the piece's records is in this split."""
+        columns, splitter = self.scan[number].T, self.splitter
+        is_used = ~np.isin(columns[0], self.ignored) if self.ignored else np.ones(piece.rows, bool)
+        if self.barred is not None:
+            places = self.barred.searchsorted(columns[1])
+            is_used &= self.barred.take(places, mode="clip") != columns[1]
+        if splitter is None:
+            return is_used
+        if self.table_folds is not None:
+            held = np.isin(columns[-1].view(np.int64), self.table_folds)
+        elif self.unit is not None:
+            held = splitter.held_by_hash(columns[self.unit])
+        else:
+            held = splitter.held_in_piece(number, piece.first_row, piece.rows)
+        return is_used & (held == self.held)
+
+
+@dataclass(frozen=True)
+class PieceFetcher:
+    """One split's records in a piece."""
+
+    suits_threads: ClassVar[bool] = True
+
+    pieces: Pieces
+    members: Membership
+    tokenizer: Tokenizer
+    targets: Targets
+
+    def places(self, number: int) -> np.ndarray:
+        """Where the split's records are in a piece."""
+        return np.flatnonzero(self.members.of_piece(number, self.pieces.pieces[number]))
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The split's records in each piece."""
+        return np.array([len(self.places(number)) for number in range(len(self.pieces))])
+
+    def __call__(self, rows: np.ndarray, seed: int) -> list[Sample]:
+        number, start, stop = rows.tolist()
+        with stage("read"):
+            piece, records = self.pieces.pieces[number], self.pieces.read(number)
+        places = self.places(number)[start:stop].tolist()
+        records = [records[place] for place in places]
+        if any(record.label not in self.targets.numbers for record in records):
+            raise changed(self.pieces.tables[piece.table])
+        with stage("tokenise"):
+            encoded = self.tokenizer.encode(records)
+        return [
+            Sample(tokens, self.targets.numbers[record.label], piece.first_row + place, cut)
+            for place, record, tokens, cut in zip(places, records, *encoded, strict=True)
+        ]
+
+
+@dataclass
+class TextStream(IterableDataset):
+    """A loader's schedule. In a plain `DataLoader`, with `batch_size=None`, it yields one pass."""
+
+    fetcher: PieceFetcher
+    collate: PadCollate
+    batch_size: int
+    seed: int
+    train: bool
+    drop_last: bool = False
+    buffer: int = 0  # Records in the shuffle buffer. With none, the order is that of the files.
+    bucket: bool = False
+    steps_per_epoch: int | None = None  # None makes an epoch one pass.
+    rank: int = 0
+    ranks: int = 1
+    _rest: tuple[int, Iterator[Any]] | None = field(default=None, init=False, repr=False)
+
+    def __len__(self) -> int:
+        whole, tail = self._batch_sizes(self.rank)
+        return self.steps_per_epoch or whole + len(tail)
+
+    def __iter__(self) -> Iterator[Batch]:
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        mine = replace(self, rank=self.rank * workers + worker, ranks=self.ranks * workers)
+        batches = mine._one_pass(lambda steps: (self.fetcher(*step) for step in steps), 0)
+        return (batch for _, batch in batches)
+
+    def batches(self, run: Run, epoch: int, start: int) -> Batches:
+        """To start in mid-pass, earlier records are read again, as the buffer depends on them."""
+        if not self.steps_per_epoch:
+            with closing(self._one_pass(run, epoch if self.train else 0)) as batches:
+                yield from islice(batches, start, None)
+            return
+        # Each epoch takes up the stream where the last one left it.
+        start, stop = epoch * self.steps_per_epoch + start, (epoch + 1) * self.steps_per_epoch
+        if self._rest is None or self._rest[0] > start:
+            steps = len(replace(self, steps_per_epoch=None))
+            passes = (self._one_pass(run, number) for number in count(start // steps))
+            self._rest = start - start % steps, chain.from_iterable(passes)
+        at, rest = self._rest
+        for step, item in enumerate(islice(rest, start - at, stop - at), start + 1):
+            self._rest = step, rest
+            yield item
+
+    def in_order(self) -> "TextStream":
+        return replace(self, bucket=False)
+
+    def close(self) -> None:
+        """Let go of the pass in hand, whose workers are about to stop."""
+        self._rest = None
+        self.fetcher.pieces.close()
+
+    def _one_pass(self, run: Run, number: int) -> Batches:
+        rng = np.random.default_rng(seed_for(Purpose.BATCH, self.seed, number, self.rank))
+        whole, tail = self._batch_sizes(self.rank)
+        pool = pool_steps(whole) if self.bucket else 1
+        with closing(run(self.steps(number))) as pieces:
+            samples = _shuffled(chain.from_iterable(pieces), self.buffer, rng)
+            for done in range(0, whole, pool):
+                pooled = list(islice(samples, min(pool, whole - done) * self.batch_size))
+                order: Any = range(len(pooled))
+                if self.bucket:
+                    lengths = np.array([len(sample.tokens) for sample in pooled])
+                    order = bucketed(lengths, self.batch_size, rng).tolist()
+                for at in range(0, len(pooled), self.batch_size):
+                    yield self._batch([pooled[n] for n in order[at : at + self.batch_size]])
+            for size in tail:
+                yield self._batch(list(islice(samples, size)))
+
+    def _batch(self, samples: list[Sample]) -> tuple[int, Batch]:
+        tokens, labels, rows, cut = zip(*samples, strict=True)
+        with stage("collate"):
+            batch = self.collate.stack(tokens, self.fetcher.tokenizer.has_types)
+        batch["label"] = torch.from_numpy(self.fetcher.targets.of(np.array(labels, np.int64)))
+        batch["index"] = torch.tensor(rows)
+        batch.truncated = sum(cut)
+        return len(samples), batch
+
+    def steps(self, epoch: int) -> Iterator[Step]:
+        """(piece, start, stop) for each piece that has records in this rank's stretch."""
+        shares = [
+            w * self.batch_size + sum(t) for w, t in map(self._batch_sizes, range(self.ranks))
+        ]
+        start, stop = sum(shares[: self.rank]), sum(shares[: self.rank + 1])
+        counts = self.fetcher.counts.tolist()
+        for piece in self._piece_order(epoch):
+            if max(start, 0) < min(stop, counts[piece]):
+                yield Step(np.array([piece, max(start, 0), stop]), 0)
+            start, stop = start - counts[piece], stop - counts[piece]
+
+    def _piece_order(self, number: int) -> list[int]:
+        pieces = self.fetcher.pieces.pieces
+        # The pieces of a file that cannot be entered in the middle stay together.
+        keys = [-1 - p.table if p.position is None else at for at, p in enumerate(pieces)]
+        runs = [list(run) for _, run in groupby(range(len(pieces)), keys.__getitem__)]
+        if self.buffer:
+            np.random.default_rng(seed_for(Purpose.ORDER, self.seed, number)).shuffle(runs)
+        return [piece for run in runs for piece in run]
+
+    def _batch_sizes(self, rank: int) -> tuple[int, list[int]]:
+        """A rank's number of whole batches in a pass, and the sizes of those after."""
+        total = int(self.fetcher.counts.sum())
+        whole, tail = step_sizes(total, self.batch_size, self.ranks, self.train, self.drop_last)
+        return whole, shares_of(tail, rank, self.ranks)
+
+
+def _shuffled(samples: Iterable[Sample], size: int, rng: np.random.Generator) -> Iterator[Sample]:
+    samples = iter(samples)
+    if not size:
+        yield from samples
+        return
+    buffer = list(islice(samples, size))
+    places = chain.from_iterable(rng.integers(size, size=4096).tolist() for _ in repeat(None))
+    for sample, place in zip(samples, places, strict=False):
+        buffer[place], sample = sample, buffer[place]
+        yield sample
+    yield from (buffer[place] for place in rng.permutation(len(buffer)))
