@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from stoker.diagnosis import host_checks, worker_checks
+from stoker.diagnosis import data_checks, host_checks
 from stoker.loading.host import Host
 from stoker.loading.settings import LoaderRequest, Workload, resolve
 
@@ -64,7 +64,7 @@ def test_a_planted_fault_fails_its_check(check, overrides):
             Path(__file__, "cache"),
         ),
         (lambda fault: host_checks.gpu(["RTX 4090"], fault), None, "it was built without CUDA"),
-        (lambda device: worker_checks.on_cpu([{"x": torch.ones(1, device=device)}]), "cpu", "meta"),
+        (lambda device: data_checks.on_cpu([{"x": torch.ones(1, device=device)}]), "cpu", "meta"),
     ],
 )
 def test_a_planted_fact_fails_its_check(check, healthy, faulty):

@@ -19,7 +19,7 @@ from stoker.diagnosis.comparison import ROUNDS, clearly_faster
 from stoker.diagnosis.search import PREFETCH, WORKERS, Choice, Search, confirm
 from stoker.diagnosis.trials import TrialRunner
 from stoker.loading import stages
-from stoker.reports.advice import verdict
+from stoker.reports.summary import verdict
 from stoker.training.resources import steady_growth, tree_memory
 
 from fixtures import PLANTED, slow

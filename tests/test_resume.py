@@ -135,6 +135,7 @@ def test_a_resume_scores_the_best_on_validation_as_it_is_now(capsys, epochs):
 
 
 @pytest.mark.parametrize("epochs", [2, slow(3)])
+@pytest.mark.slow
 def test_a_resume_with_no_best_checkpoint_says_so_and_chooses_anew(capsys, epochs):
     worst_first = ("monitor.metric=val_loss", "monitor.mode=max", "trainer.max_epochs=2")
     assert stoker.run(*with_validation([0, 1, 0, 1]), *worst_first, "run_dir=r")["best_epoch"] == 1

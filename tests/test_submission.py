@@ -7,7 +7,8 @@ import pytest
 
 from stoker import UserError
 from stoker.data.splits import InputRow
-from stoker.reports.submission import Answers, Submission
+from stoker.reports.predictions import Predictions
+from stoker.reports.submission import Submission
 from stoker.samples.trained import Trained
 
 from fixtures import write
@@ -21,9 +22,9 @@ VALUES = Trained([], {"label_columns": ["age", "mass"]}, {"num_outputs": 2})
 
 
 def submitted(sample, trained, inputs=FILES, wants_scores=False):
-    answers = Answers(trained, SCORES, np.float32([0.2, 0.7]))
+    answers = Predictions(trained.kind, trained.names, SCORES, np.float32([0.2, 0.7]))
     Submission(write(Path("like.csv"), sample), None).write(
-        Path("out.csv"), inputs, answers, wants_scores
+        Path("out.csv"), inputs, trained, answers, wants_scores
     )
     return Path("out.csv").read_bytes().decode()
 

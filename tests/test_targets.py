@@ -26,6 +26,7 @@ from fixtures import (
 
 
 @pytest.mark.plots
+@pytest.mark.slow
 def test_values_of_any_scale_are_learnt_and_reported_in_their_own_units():
     command, truth = points(kind="values")
     result = stoker.run(*command, "callbacks=early_stopping", "trainer.max_epochs=6", "run_dir=r")
@@ -40,6 +41,7 @@ def test_values_of_any_scale_are_learnt_and_reported_in_their_own_units():
     assert Image.open("r/values.png").width > 800
 
 
+@pytest.mark.slow
 def test_tags_are_predicted_and_scored_by_the_thresholds_of_the_best_epoch():
     command, truth = points(kind="tags")
     result = stoker.run(*command, "callbacks=ema", "trainer.max_epochs=4", "run_dir=run")

@@ -41,7 +41,11 @@ def main(conf: Path = CONF) -> int:
     sys.path.append(os.getcwd())  # For the user's own modules, once this is installed.
     sweeping = any(item in _SWEEP_FLAGS or item.startswith("sweep=") for item in arguments)
     try:
-        arguments = [quote_override(own, sweeping) for own in arguments if own not in _SWEEP_FLAGS]
+        arguments = [
+            quote_override(argument, sweeping)
+            for argument in arguments
+            if argument not in _SWEEP_FLAGS
+        ]
         return _sweep(arguments, conf) if sweeping else _single(arguments, conf)
     except UserError as error:
         log.error(error)
@@ -85,7 +89,9 @@ def _run_sweep(folder: Path, first: DictConfig, arguments: list[str], conf: Path
     if sweeper == "search" and not is_local:
         raise UserError("sweep=search runs its trials here, in turn. Leave out hydra/launcher.")
 
-    if not is_local and (secret := next((own for own in typed if hidden(own) != own), None)):
+    if not is_local and (
+        secret := next((override for override in typed if hidden(override) != override), None)
+    ):
         raise UserError(
             f"{secret} holds a secret, and a launcher stores its jobs' commands. Put it in an "
             "environment variable, and write ${oc.env:NAME} in its place."
@@ -94,13 +100,20 @@ def _run_sweep(folder: Path, first: DictConfig, arguments: list[str], conf: Path
     def add(cfg: DictConfig) -> float | None:
         state = HydraConfig.get()
         _hide_secrets_in(folder / "multirun.yaml")
-        own: Any = OmegaConf.to_container(state.overrides.task)
+        job_overrides: Any = OmegaConf.to_container(state.overrides.task)
         # Any sweeper but the grid may go by what each job returns, so none of its jobs can wait.
         run_now = not is_local or sweeper != "basic"
-        return sweep.add(with_overrides_noted(cfg, own), state.job.num, own, run_now)
+        return sweep.add(
+            with_overrides_noted(cfg, job_overrides), state.job.num, job_overrides, run_now
+        )
 
-    def add_trial(own: list[str]) -> None:
-        sweep.add(with_overrides_noted(compose(own, conf), own), len(sweep.jobs()), own, True)
+    def add_trial(job_overrides: list[str]) -> None:
+        sweep.add(
+            with_overrides_noted(compose(job_overrides, conf), job_overrides),
+            len(sweep.jobs()),
+            job_overrides,
+            True,
+        )
 
     place = [quote_override(f"hydra.sweep.dir={folder}", False), "hydra.sweep.subdir=."]
     sweep.begin()

@@ -55,7 +55,7 @@ def hidden(text: str) -> str:
 def cleaned(value: Any, name: str = "") -> Any:
     """A config's plain values, with no secret. Its secrets are then also known in any text."""
     if type(value) is dict:
-        _remembered.update(str(own) for key, own in value.items() if _is_secret(str(key), own))
+        _remembered.update(str(item) for key, item in value.items() if _is_secret(str(key), item))
         return {key: cleaned(item, str(key)) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(cleaned, value))

@@ -106,7 +106,7 @@ class Classifier(LightningModule):
         """`module.loss`. Values are standardised for it, and their gaps are masked."""
         if self.target_kind != "values":
             return self.loss(outputs, labels)
-        outputs, labels = (self.scale.standardised(own).float() for own in (outputs, labels))
+        outputs, labels = (self.scale.standardised(tensor).float() for tensor in (outputs, labels))
         return loss_without_gaps(self.loss, outputs, labels)
 
     def training_loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -126,10 +126,10 @@ class Classifier(LightningModule):
         outputs, labels = self(batch), self._labels(batch)
         if isinstance(batch, dict) and "other_label" in batch and self.target_kind == "classes":
             # After MixUp or CutMix, the losses of both labels are blended, so that any loss works.
-            own, other = (
+            own_loss, other = (
                 self.training_loss(outputs, batch[k]) for k in ("own_label", "other_label")
             )
-            loss = own + batch["other_share"][0] * (other - own)
+            loss = own_loss + batch["other_share"][0] * (other - own_loss)
         else:
             loss = self.training_loss(outputs, labels)
 

@@ -79,6 +79,7 @@ def test_jpeg_takes_one_pixel_and_names_what_is_too_long_or_broken(load, tmp_pat
     assert sum(len(batch["image"]) for batch in data.train_dataloader()) == 10
 
 
+@pytest.mark.slow
 def test_a_checkpoint_predicts_with_the_store_format_that_it_was_trained_with(pets):
     run = ["data=image_folder", f"data.root={pets}", *TINY_RUN, "trainer.max_epochs=1"]
     trained = stoker.run(*run, JPEG, "run_dir=run")["metrics"]["test_loss"]

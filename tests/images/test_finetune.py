@@ -55,6 +55,7 @@ def test_gradual_trains_the_head_first_and_then_all_at_falling_rates(pets, pretr
     assert (min(rates), max(rates)) == pytest.approx((0.001, 0.1)) and len(set(rates)) == 7
 
 
+@pytest.mark.slow
 def test_a_probe_computes_features_once_and_its_checkpoint_is_an_ordinary_one(pretrained, capsys):
     def probe(*overrides, source=pretrained):
         result = stoker.run(*tuning(root, source, "finetune=probe", *overrides))

@@ -28,6 +28,7 @@ def test_tags_train_with_mixing_and_are_scored_on_a_new_list(pets):
     assert [row["test_count"] for row in table("e/classes.csv")] == ["3", "3", "6"]
 
 
+@pytest.mark.slow
 def test_several_values_keep_the_names_of_their_columns(pets):
     def colour(name):
         return ",".join(map(str, COLOURS[name][:2]))

@@ -128,7 +128,7 @@ def test_folds_and_lists_of_the_same_images_decode_them_once(load, pets, tmp_pat
         load(write(tmp_path / f"{fold}.csv", "".join(listed[::-1])), "data=image_list")
     assert capsys.readouterr().out.count("decoding") == 1
     for fold in range(5):
-        seen += names_in(load(pets / "train", "data.folds=5", f"data.fold={fold}"))["val"]
+        seen += names_in(load(pets / "train", "data.folds=5", f"data.fold={fold}").splits)["val"]
     assert sorted(seen) == sorted(map(str, files))
     assert capsys.readouterr().out.count("decoding") <= 1
 
@@ -151,6 +151,7 @@ def test_a_run_names_what_it_left_out(trained):
     assert (Path(row["name"]).name, row["reason"]) == ("notes.md", "a file of another kind")
 
 
+@pytest.mark.slow
 def test_eval_says_how_many_samples_were_trained_on(trained, pets, capsys):
     def trained_on(*overrides):
         return stoker.run("task=eval", f"checkpoint={trained / 'run'}", *overrides)["trained_on"]

@@ -77,6 +77,7 @@ def test_a_run_with_every_recipe_resumes_exactly(pets, own):
     assert_resumes_exactly(["data=image_folder", f"data.root={pets}", *base, *recipes], [1, 3, 6])
 
 
+@pytest.mark.slow
 def test_the_average_is_what_is_saved_and_the_mirror_is_used_until_it_is_turned_off(pets):
     command = ("data=image_folder", f"data.root={pets}", *TINY_RUN, "trainer.max_epochs=1")
     result = stoker.run(*command, "callbacks=ema", "tta=flip", "augment=none", "run_dir=run")

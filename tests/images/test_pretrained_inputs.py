@@ -118,14 +118,14 @@ def test_preprocessing_that_cannot_be_matched_is_refused(load, photos, tmp_path)
 
 
 def test_a_typed_share_wins_and_other_networks_keep_the_usual_crop(load, photos):
-    assert load(photos, "model=timm").splits["val"].inputs.transform.share == 0.95
+    assert load(photos, "model=timm").splits["train"].inputs.transform.share == 0.95
     assert (
-        load(photos, "model=timm", "augment.val.share=0.5").splits["val"].inputs.transform.share
+        load(photos, "model=timm", "augment.val.share=0.5").splits["train"].inputs.transform.share
         == 0.5
     )
     assert (
-        load(photos).splits["val"].inputs.transform.share == 0.875
-        and load(photos, "augment=none").splits["val"].inputs.transform.share == 1
+        load(photos).splits["train"].inputs.transform.share == 0.875
+        and load(photos, "augment=none").splits["train"].inputs.transform.share == 1
     )
 
 

@@ -40,6 +40,7 @@ def awkward_files():
     ]
 
 
+@pytest.mark.slow
 def test_every_form_of_an_image_gives_what_its_file_does(run):
     predictor, paths = stoker.load(run), awkward_files()
     expected = predictor.outputs(paths)

@@ -25,6 +25,7 @@ def test_one_cycle_spans_the_run():
 
 
 @pytest.mark.parametrize("batches", [10, slow(7)])
+@pytest.mark.slow
 def test_a_plateau_scheduler_watches_the_monitor_and_resumes_exactly(batches):
     command = (*RUN, "optim=plateau", "optim.scheduler.patience=0", "trainer.max_epochs=4")
     command += ("+optim.scheduler.threshold=2", "+optim.scheduler.threshold_mode=abs", EVERY_STEP)
@@ -59,6 +60,7 @@ def test_a_model_checkpoint_saves_beside_the_runs_own():
 
 
 @pytest.mark.parametrize("batches", [slow(3), slow(7), 10])
+@pytest.mark.slow
 def test_finetuning_thaws_the_backbone_also_across_a_resume(batches):
     command = (*RUN, "+callbacks.thaw._target_=own_parts.Thaw")
     stoker.run(*command, "run_dir=run")

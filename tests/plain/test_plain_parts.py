@@ -46,6 +46,7 @@ def predictions(*overrides):
     return table(stoker.run("task=predict", "checkpoint=run", *overrides)["predictions"])
 
 
+@pytest.mark.slow
 def test_a_pair_in_the_manner_of_the_hydra_template_trains_scores_and_predicts():
     result = stoker.run(*TEMPLATE, "run_dir=run")
     assert Path("blobs/calls").read_text("ascii") == "prepare fit test "
@@ -98,6 +99,7 @@ def test_a_module_that_unpacks_its_batch_takes_the_built_in_data(arrays):
     assert stoker.load("run").outputs(inputs.numpy()) == pytest.approx(expected.numpy(), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_network_called_net_is_scored_with_no_optimiser_and_can_start_a_run(arrays):
     unlisted = ("~optim", "+optim={_target_: torch.optim.NAdam, lr: 0.01}")
     result = stoker.run(*arrays, "module=wrapper", "model.width=8", *unlisted, "run_dir=run")

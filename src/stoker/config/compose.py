@@ -62,8 +62,8 @@ def refuse_secrets(cfg: DictConfig) -> None:
 def without_default_augment(cfg: DictConfig, overrides: Sequence[str]) -> DictConfig:
     """The default `augment` needs `data.image_size`, which a data module of one's own may lack."""
     is_typed = any(key_of(override).partition(".")[0] == "augment" for override in overrides)
-    own = OmegaConf.to_yaml(OmegaConf.masked_copy(cfg, ["data", "module"]))
-    is_used = is_typed or "image_size" in cfg.data or "${augment" in own
+    users_yaml = OmegaConf.to_yaml(OmegaConf.masked_copy(cfg, ["data", "module"]))
+    is_used = is_typed or "image_size" in cfg.data or "${augment" in users_yaml
     if "augment" in cfg and not is_used:
         with open_dict(cfg):
             del cfg["augment"]
@@ -81,9 +81,9 @@ def own_conf(overrides: Sequence[str], conf: Path) -> list[str]:
 
 
 @cache
-def _warn_of_hidden_options(own: Path, conf: Path) -> None:
-    for path in (path for files in options(own).values() for path in files):
-        built_in = conf / path.relative_to(own)
+def _warn_of_hidden_options(users_conf: Path, conf: Path) -> None:
+    for path in (path for files in options(users_conf).values() for path in files):
+        built_in = conf / path.relative_to(users_conf)
         if built_in.exists() and built_in.read_bytes() != path.read_bytes():
             log.warning(f"{path} is not used, as a built-in option has its name. Rename it.")
 

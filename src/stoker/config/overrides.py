@@ -49,10 +49,10 @@ def first_job(overrides: list[str]) -> Iterator[str]:
 def every_job(overrides: list[str]) -> Iterator[list[str]]:
     """The overrides of each job of a grid over lists and ranges."""
     choices = [
-        [f"{own.get_key_element()}={value}" for value in own.sweep_string_iterator()]
-        if own.is_sweep_override()
-        else [str(own.input_line)]
-        for own in OverridesParser.create().parse_overrides(overrides)
+        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+        if override.is_sweep_override()
+        else [str(override.input_line)]
+        for override in OverridesParser.create().parse_overrides(overrides)
     ]
     return map(list, product(*choices))
 

@@ -39,7 +39,9 @@ def rate_for(kind: str, _root_: DictConfig) -> float:
     name, families = _family_name(str(setting("model.name")), is_text), _FAMILIES[kind]
     if is_text != (kind == "text"):  # The optimiser was chosen for another kind of network.
         return USUAL[kind]
-    rate = next((rate for own, rate in families.items() if re.search(own, name)), USUAL[kind])
+    rate = next(
+        (rate for pattern, rate in families.items() if re.search(pattern, name)), USUAL[kind]
+    )
     return min(rate, VALUES_RATE) if is_text and setting("data.targets") == "values" else rate
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -40,6 +41,7 @@ class DataLoader:
 
     batch_sampler = None  # Lightning's prediction loop looks for one.
     data: Splits  # All that the reader returned, for `image_loader` and `text_loader`.
+    _index_of: Callable[[np.ndarray], np.ndarray] | None = None
 
     def __init__(
         self,
@@ -65,8 +67,7 @@ class DataLoader:
             sampler = Shuffle() if shuffle else Sequential()
         order = as_sampler(samples, sampler, batch_sampler, is_whole=True)
         split = "train" if trains else "val"
-        self._attach(Loaders({split: samples}, context, order, may_bucket(order)), split)
-        self.dataset = dataset
+        self.attach(Loaders({split: samples}, context, order, may_bucket(order)), dataset)
         self._index_of = dataset.index_of if isinstance(dataset, Samples) else None
 
     @classmethod
@@ -78,14 +79,16 @@ class DataLoader:
         chosen, cache = {split: splits[split]}, splits.cache
         loaders = Loaders(chosen, splits.context, sampler, bucket, cache, splits.on_sample_error)
         made = cls.__new__(cls)
-        made._attach(loaders, split)
-        made.data, made.dataset, made._index_of = splits, splits[split], None
+        made.attach(loaders, splits[split])
+        made.data = splits
         return made
 
-    def _attach(self, loaders: Loaders, split: str) -> None:
+    def attach(self, loaders: Loaders, dataset: Any) -> None:
+        """Serve the one split of these loaders, from its start."""
         for warning in loaders.settings.warnings:
             log.warning(warning)
-        self.loaders, self.split, self.device = loaders, split, loaders.context.device
+        self.loaders, self.dataset, self.device = loaders, dataset, loaders.context.device
+        [self.split] = loaders
         # Each is an epoch and a step: where the batches that were given end, and where a new loop
         # would start. They differ while a loop is under way.
         self._reached = self._next = (0, 0)

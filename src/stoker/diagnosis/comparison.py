@@ -10,15 +10,18 @@ ROUNDS = 5
 STANDARD_ERRORS = 3  # Chance gives so large a lead in 2% of comparisons of five rounds.
 
 Rival = TypeVar("Rival")
+Result = TypeVar("Result")
 
 
-def interleaved(rivals: Mapping[Rival, Callable[[], float]]) -> dict[Rival, list[float]]:
-    """Each one's rate in every round. Their order is reversed each time, as a host drifts."""
-    rates: dict[Rival, list[float]] = {rival: [] for rival in rivals}
-    for number in range(ROUNDS):
+def interleaved(
+    rivals: Mapping[Rival, Callable[[], Result]], rounds: int = ROUNDS
+) -> dict[Rival, list[Result]]:
+    """Each one's result in every round. Their order is reversed each time, as a host drifts."""
+    results: dict[Rival, list[Result]] = {rival: [] for rival in rivals}
+    for number in range(rounds):
         for rival in reversed([*rivals]) if number % 2 else rivals:
-            rates[rival].append(rivals[rival]())
-    return rates
+            results[rival].append(rivals[rival]())
+    return results
 
 
 def clearly_faster(rates: Sequence[float], others: Sequence[float]) -> bool:

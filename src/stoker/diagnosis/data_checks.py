@@ -1,26 +1,22 @@
 """The doctor's checks of the data."""
 
 import hashlib
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import closing
-from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset
 
-from stoker.console import progress_bar
+from stoker.console import progress_bar, size
 from stoker.diagnosis.findings import Finding
+from stoker.diagnosis.pipelines import Pipeline
 from stoker.errors import some_of
 from stoker.loading.batch import Batch, same_tensors, tensors_in
-from stoker.loading.plan import Step
-from stoker.loading.worker import fetch_here
+from stoker.loading.pickling import pickle_for_workers
 from stoker.private import batch_norm_base
 from stoker.samples.labels import is_heavily_imbalanced
-from stoker.training.datamodule import DataModule
 from stoker.training.plain_data import Data
 
 LEAK_SHARE = 0.01  # Real datasets repeat a few samples by chance.
@@ -28,19 +24,18 @@ LEAK_SHARE = 0.01  # Real datasets repeat a few samples by chance.
 Identities = dict[str, np.ndarray]  # For each split, a hash and a row for each sample.
 
 
-def read_everything(data: DataModule) -> Identities:
+def read_everything(data: Data, pipeline: Pipeline) -> Identities:
     """Load every sample of every split, and return a hash of each."""
-    found = {}
-    for split, samples in data.splits.items():
-        loader, parts = data.loaders.in_order(samples), [np.empty((0, 2), np.int64)]
-        with closing(loader.engine), progress_bar(f"reading {split}", len(loader)) as bar:
-            before = 0
-            for batch in loader:
-                rows, before = range(before, loader.samples), loader.samples
-                parts.append(np.array([*identify(batch, rows)], np.int64).reshape(-1, 2))
-                bar.update()
-        found[split] = np.concatenate(parts)
-    return found
+    parts, counts = defaultdict(list), Counter[str]()
+    with progress_bar("reading", None, unit=" samples") as bar:
+        for split, count, batch in pipeline.every_batch():
+            rows = range(counts[split], counts[split] + count)
+            parts[split].append(np.array([*identify(batch, rows)], np.int64).reshape(-1, 2))
+            counts[split] += count
+            bar.update(count)
+    # A user's DataLoaders may have no length.
+    data.summary.counts = {split: counts[split] for split in data.summary.counts}
+    return {split: np.concatenate(found) for split, found in parts.items()}
 
 
 def readable(data: Data) -> Finding:
@@ -80,47 +75,75 @@ def class_counts(data: Data, corrected: bool) -> Finding:
 
 def overlap(data: Data, identities: Identities) -> Finding:
     """Looks for the same sample in two splits."""
-    if not len(identities["train"]):
+    if not len(identities.get("train", ())):
         return Finding("warn", "not checked, as the batches hold no tensor with a row a sample.")
     lines, worst = [], 0.0
     for split, other in (("val", "train"), ("test", "train"), ("test", "val")):
         if split in identities and other in identities:
-            own, others = identities[split], identities[other]
-            if len(shared := own[np.isin(own[:, 0], others[:, 0])]):
+            hashes, others = identities[split], identities[other]
+            if len(shared := hashes[np.isin(hashes[:, 0], others[:, 0])]):
                 twin = others[others[:, 0] == shared[0, 0]][0, 1]
                 names = _name_of(data, split, shared[0, 1]), _name_of(data, other, twin)
                 example = " = ".join(dict.fromkeys(name[-200:] for name in names))
                 lines.append(f"{len(shared):,} of {split} also in {other}, such as {example}")
-                worst = max(worst, len(shared) / len(own))
+                worst = max(worst, len(shared) / len(hashes))
     if not lines:
         return Finding("pass", "no sample is in two splits")
     text = "\n".join([*lines, "They flatter the scores: keep each in one split only."])
     return Finding("fail" if worst > LEAK_SHARE else "warn", text)
 
 
-def shuffling(data: DataModule) -> Finding:
-    """Fails unless training changes its order, and evaluation keeps its own."""
-    for split in data.loaders.plans:
-        same = _first_rows(data, split, 0) == _first_rows(data, split, 1)
-        if split == "train" and same and len(data.loaders.plans[split]) > 1:
-            return Finding("fail", "training has one order in every epoch. Pass sampler=shuffle.")
-        if split != "train" and not same:
-            return Finding("fail", f"{split} changes its order. Give it a plan with train=False.")
-    return Finding("pass", "training is shuffled, and evaluation is not")
+def shuffling(pipeline: Pipeline) -> Finding:
+    """Fails if training has one order in every epoch."""
+    if (rows := pipeline.first_rows(0)) is None:
+        return Finding("warn", "not checked, as the order is not a sampler's.")
+    if len(rows) > 1 and rows == pipeline.first_rows(1):
+        fix = pipeline.fixes["shuffling"]
+        return Finding("fail", f"training has one order in every epoch. {fix}")
+    return Finding("pass", "training is shuffled")
 
 
-def steady_validation(data: DataModule) -> Finding:
+def steady_validation(pipeline: Pipeline) -> Finding:
     """Fails if the same evaluation samples come out differently."""
-    for split in data.loaders.plans.keys() - {"train"}:
-        rows = _first_steps(data, split, 0)[0].rows
-        first, second = (fetch_here(data.loaders.fetchers[split], rows, seed) for seed in (1, 2))
-        if not same_tensors(first, second):
+    first, second = map(pipeline.evaluation_batches, (1, 2))
+    for split in first:
+        if not same_tensors(first[split], second[split]):
             return Finding(
                 "fail",
                 f"the same {split} samples come out differently each time, so scores are noisy. "
-                "Take the random transforms out of augment.val, or give data.val its own Dataset.",
+                + pipeline.fixes["validation"],
             )
-    return Finding("pass", "validation and test are not augmented")
+    return Finding("pass", "evaluation is not augmented")
+
+
+def on_cpu(batches: list[Any]) -> Finding:
+    """Fails if the Dataset returns tensors that are on a GPU."""
+    if devices := {str(t.device) for t in tensors_in(batches) if t.device.type != "cpu"}:
+        fix = "Let the Dataset return CPU tensors: each batch is moved after it leaves the loader."
+        return Finding("fail", f"the batches are on {devices.pop()}. {fix}")
+    return Finding("pass", "the batches are on the CPU")
+
+
+def pickles(pipeline: Pipeline) -> Finding:
+    """Raises an error that names whatever cannot be sent to a spawned worker."""
+    sent = pickle_for_workers(pipeline.sent_to_workers())
+    return Finding("pass", f"each worker is sent {size(len(sent))}")
+
+
+def spawned_worker(pipeline: Pipeline, inline: list[Any]) -> Finding:
+    """Fails unless a spawned worker, as Windows and macOS have, gives the right batches."""
+    if (spawned := pipeline.first_batches(spawned=True)) is None:
+        return Finding("warn", "not checked, as the Dataset is not one of numbered items.")
+    if not pipeline.repeats_in_workers:
+        return Finding("pass", "a spawned worker gives batches")
+    if same_tensors(spawned, inline):
+        return Finding("pass", "a spawned worker gives the same samples as inline loading")
+    return Finding(
+        "fail",
+        "a spawned worker gives other samples than inline loading. The Dataset keeps state, such "
+        "as its own random generator or a global that was set after import. Use the global "
+        "generators, which are seeded for each batch, and pass other state to its constructor.",
+    )
 
 
 def value_range(prepared: Any) -> Finding:
@@ -139,23 +162,12 @@ def value_range(prepared: Any) -> Finding:
     return Finding("warn", f"{found}. Scale the inputs to about 1, unless the network does.")
 
 
-def last_batch(data: DataModule, module: nn.Module) -> Finding:
+def last_batch(pipeline: Pipeline, module: nn.Module) -> Finding:
     """Fails if batch norm would have to train on one sample."""
-    plan = data.loaders.plans["train"]
-    is_stream = isinstance(plan, IterableDataset)  # Its steps are pieces, not batches.
-    smallest = (
-        data.loaders.request.batch_size if is_stream else min(len(s.rows) for s in plan.steps(0))
-    )
-    fix = "Raise loader.batch_size, or let the batch sampler drop that batch."
-    return batch_norm_finding(module, smallest, fix)
-
-
-def batch_norm_finding(module: nn.Module, smallest: int, fix: str) -> Finding:
-    """`smallest` is the number of samples in the smallest training batch."""
-    if smallest == 1 and any(isinstance(layer, batch_norm_base()) for layer in module.modules()):
-        return Finding(
-            "fail", f"a training batch has one sample, on which batch norm cannot train. {fix}"
-        )
+    has_batch_norm = any(isinstance(layer, batch_norm_base()) for layer in module.modules())
+    if has_batch_norm and pipeline.smallest_batch() == 1:
+        fault = "a training batch has one sample, on which batch norm cannot train."
+        return Finding("fail", f"{fault} {pipeline.fixes['last batch']}")
     return Finding("pass", "no batch is too small for batch norm")
 
 
@@ -185,16 +197,3 @@ def identify(batch: Any, rows: Any) -> Iterator[tuple[int, int]]:
     for at, row in enumerate(rows if arrays else ()):
         digest = hashlib.blake2b(b"".join(array[at].tobytes() for array in arrays), digest_size=8)
         yield int.from_bytes(digest.digest(), signed=True), row
-
-
-def _first_steps(data: DataModule, split: str, epoch: int) -> list[Step]:
-    return list(islice(data.loaders.plans[split].steps(epoch), 20))
-
-
-def _first_rows(data: DataModule, split: str, epoch: int) -> list[Any]:
-    if isinstance(
-        data.loaders.plans[split], IterableDataset
-    ):  # It shuffles after its steps are run.
-        with closing(iter(replace(data.loaders[split], epoch=epoch))) as batches:  # type: ignore[type-var]
-            return [batch["index"].tolist() for batch in islice(batches, 20)]
-    return [step.rows.tolist() for step in _first_steps(data, split, epoch)]

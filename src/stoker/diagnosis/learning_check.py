@@ -54,11 +54,11 @@ def overfits(runner: TrialRunner, batch: Any) -> Finding:
 
 def _moves_weights(runner: TrialRunner, batches: Iterable[Any]) -> Finding:
     """A module that steps its own optimisers, as a GAN does, has no one loss that must fall."""
-    before = {name: own.detach().clone() for name, own in runner.module.named_parameters()}
+    before = {name: weight.detach().clone() for name, weight in runner.module.named_parameters()}
     runner.fit(batches, [], STEPS + 1)
-    after = {name: own.detach().cpu() for name, own in runner.module.named_parameters()}
+    after = {name: weight.detach().cpu() for name, weight in runner.module.named_parameters()}
     if not all(weight.isfinite().all() for weight in after.values()):
         return Finding("fail", "the weights turned NaN or infinite. Lower the rates.")
-    if all(name in before and own.equal(before[name].cpu()) for name, own in after.items()):
+    if all(name in before and weight.equal(before[name].cpu()) for name, weight in after.items()):
         return Finding("fail", "no weight changed. Check the rates, and each optimiser's `step`.")
     return Finding("pass", "the weights change and stay finite; the module steps its optimisers")

@@ -29,10 +29,10 @@ def as_files(samples: list[Any], kind: str) -> list[Any]:
     """The samples as a user of the scripts would have them."""
     if kind != "images":
         return samples
-    files = [io.BytesIO(own if isinstance(own, bytes) else b"") for own in samples]
-    for own, file in zip(samples, files, strict=True):
-        if not isinstance(own, bytes):  # From a store of pixels.
-            Image.fromarray(own).save(file, "PNG")
+    files = [io.BytesIO(sample if isinstance(sample, bytes) else b"") for sample in samples]
+    for sample, file in zip(samples, files, strict=True):
+        if not isinstance(sample, bytes):  # From a store of pixels.
+            Image.fromarray(sample).save(file, "PNG")
     return files
 
 

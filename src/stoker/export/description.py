@@ -7,6 +7,7 @@ from typing import Any
 from stoker.errors import UserError
 from stoker.paths import write_text
 from stoker.runs.predictor import Predictor
+from stoker.training.protocols import ScalesValues
 
 FORMAT_VERSION = 1
 _SCRIPTS = Path(__file__).with_name("scripts")
@@ -26,7 +27,7 @@ def write_description(
     }
     if trained.kind == "tags":
         description["thresholds"] = predictor.thresholds.tolist()
-    if hasattr(predictor.module, "value_mean") and trained.kind == "values":
+    if isinstance(predictor.module, ScalesValues) and trained.kind == "values":
         description |= {name: facts[name] for name in ("value_mean", "value_std")}
     kind = trained.preprocessing.get("kind", "arrays")
     settings = {"images": _of_images, "text": _of_text, "arrays": _of_arrays}[kind]

@@ -77,7 +77,7 @@ def write_safetensors(network: nn.Module, folder: Path) -> None:
 
 def write_huggingface(predictor: Predictor, description: dict[str, Any], folder: Path) -> None:
     """If the network is one of transformers: it, its labels, and its tokenizer or processor."""
-    models = (own for own in predictor.network.modules() if hasattr(own, "save_pretrained"))
+    models = (layer for layer in predictor.network.modules() if hasattr(layer, "save_pretrained"))
     if (original := next(models, None)) is None:
         return
     import transformers
@@ -133,11 +133,13 @@ def _for_size(model: Any, size: int) -> Any:
         config, weights = copy.deepcopy(model.config), model.state_dict()
         getattr(config, "vision_config", config).image_size = size
         resized = type(model)(config).eval()
-        for name, own in resized.state_dict().items():
-            if own.shape != weights[name].shape:
+        for name, weight in resized.state_dict().items():
+            if weight.shape != weights[name].shape:
                 part = model.get_submodule(name.partition(".position_embedding")[0])
-                tokens = own.reshape(1, -1, own.shape[-1])
-                weights[name] = part.interpolate_pos_encoding(tokens, size, size).reshape(own.shape)
+                tokens = weight.reshape(1, -1, weight.shape[-1])
+                weights[name] = part.interpolate_pos_encoding(tokens, size, size).reshape(
+                    weight.shape
+                )
         resized.load_state_dict(weights)
         if torch.allclose(resized(pixel_values=image).logits, expected, atol=1e-4):
             return resized

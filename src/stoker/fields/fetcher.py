@@ -30,7 +30,7 @@ class SampleFetcher:
     def begins_quickly(self) -> bool:
         """Whether `begin` leaves all of the long work, and some, to the function that it gives."""
         others = [field for field in self.fields.values() if not isinstance(field, FixedField)]
-        return bool(others) and all(getattr(field, "begins_quickly", False) for field in others)
+        return bool(others) and all(field.begins_quickly for field in others)
 
     def __call__(self, rows: np.ndarray, seed: int) -> Batch:
         return self.begin(rows, seed)()

@@ -36,6 +36,7 @@ class Field:
     training = False  # Whether its batches are for training, and so may be augmented.
     suits_threads = True  # False if `batch` draws from a global generator, or is mostly Python.
     draws = True  # False if `batch` makes no use of its generator, which then is not seeded.
+    begins_quickly = False  # True if `batch` leaves all long work to a function that it returns.
     is_stored = False  # Whether its values are ready to be served.
     entry: cache.Entry | None = None  # The cached value of each source.
     rows: np.ndarray | None = None  # Which of the sources its samples are, if not all in order.

@@ -98,8 +98,7 @@ class Image(Field):
         return self.transform.suits_threads
 
     @property
-    def begins_quickly(self) -> bool:
-        """Whether `batch` leaves all of the long work to the function that it returns."""
+    def begins_quickly(self) -> bool:  # type: ignore[override]
         return takes_one_pass(self.transform) and self.pixels.is_all_raw
 
     def read(self, source: int) -> np.ndarray:

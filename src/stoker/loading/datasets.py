@@ -63,7 +63,7 @@ class TorchSampler:
         return len(self.sampler)
 
     def order(self, labels: np.ndarray, epoch: int, rng: np.random.Generator) -> np.ndarray:
-        rows = _as_rows(_draw(self.sampler, epoch, rng), len(labels), "sampler")
+        rows = _as_rows(draw(self.sampler, epoch, rng), len(labels), "sampler")
         if len(rows) != len(self.sampler):
             raise UserError(
                 f"data.sampler gave {len(rows):,} indices, but its len() is {len(self.sampler):,}. "
@@ -94,7 +94,7 @@ class BatchSamplerPlan:
 
     def steps(self, epoch: int) -> Iterator[Step]:
         rng = np.random.default_rng(seed_for(Purpose.ORDER, self.seed, epoch))
-        drawn = _draw(self.sampler, epoch, rng)
+        drawn = draw(self.sampler, epoch, rng)
         if len(drawn) != len(self.sampler):
             log.warning(
                 f"data.batch_sampler gave {len(drawn):,} batches, but its len() is "
@@ -116,8 +116,8 @@ class BatchSamplerPlan:
         pass
 
 
-def _draw(sampler: Any, epoch: int, rng: np.random.Generator) -> list[Any]:
-    """A sampler that uses only `set_epoch` and the global generators is made repeatable here."""
+def draw(sampler: Any, epoch: int, rng: np.random.Generator) -> list[Any]:
+    """An epoch of a torch sampler, which repeats if that uses only `set_epoch` and global state."""
     for part in (sampler, getattr(sampler, "sampler", None)):
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)  # type: ignore[union-attr]

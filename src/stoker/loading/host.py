@@ -129,8 +129,10 @@ def _cgroup_folders() -> Iterator[Path]:
     for line in _words(Path("/proc/self/cgroup")):
         if line.count(":") >= 2:
             _, controller, path = line.split(":", 2)
-            own = Path(path.lstrip("/"))
-            yield from (Path("/sys/fs/cgroup", controller, part) for part in (own, *own.parents))
+            group = Path(path.lstrip("/"))
+            yield from (
+                Path("/sys/fs/cgroup", controller, part) for part in (group, *group.parents)
+            )
 
 
 def _words(path: Path) -> list[str]:

@@ -57,6 +57,7 @@ class HeldRows:
         return batch
 
 
+@runtime_checkable
 class Holdable(Protocol):
     """What a fetcher needs for this engine. `why_not_held` names the cause and the fix."""
 
@@ -82,7 +83,7 @@ def uploaded(
 
 def why_not_resident(fetchers: Mapping[str, Any], device: torch.device, host: Host) -> str | None:
     """The cause, if these splits cannot be held on the device."""
-    if not all(hasattr(fetcher, "hold") for fetcher in fetchers.values()):
+    if not all(isinstance(fetcher, Holdable) for fetcher in fetchers.values()):
         return "only images and arrays can be held there."
     for fetcher in fetchers.values():
         if cause := fetcher.why_not_held():

@@ -73,7 +73,7 @@ class ClassFolders:
                 f"The {split} split, {where}, holds {held}. Put each sample in a folder named "
                 f"after its class.{self.advice}"
             )
-        empty = [folder for folder, own in zip(folders, found, strict=True) if not own]
+        empty = [folder for folder, files in zip(folders, found, strict=True) if not files]
         if empty and (split == "train" or not any(found)):
             has_table = any(is_table(p) for f in empty for p in self.tree.files_under(f, 1))
             raise UserError(
@@ -81,7 +81,7 @@ class ClassFolders:
                 "Fill them or remove them. If they are not classes, give the folder that holds "
                 f"the classes as data.root.{self.advice if has_table else ''}"
             )
-        return [(name, own) for (name, _), own in zip(classes, found, strict=True)]
+        return [(name, files) for (name, _), files in zip(classes, found, strict=True)]
 
     def _split_folders(self, root: Path) -> dict[str, Path]:
         """The splits in `root`, or `root` as the training split if its folders are classes."""

@@ -167,7 +167,7 @@ def _in_folder(
     top = min(map(level, trainable or files), default=0)
     near = {str(s): [path for path in paths if level(path) == top] for s, paths in found.items()}
     splits = {
-        s: _one_split(root, own, form, s) for s, own in near.items() if own and s not in named
+        s: _one_split(root, paths, form, s) for s, paths in near.items() if paths and s not in named
     }
     if trainable and "train" not in splits:
         splits["train"] = _one_table(_nearest(unnamed, form), root, "data.train")
@@ -179,7 +179,7 @@ def _one_split(root: Path, files: list[Path], form: Form, split: str) -> list[Pa
     in_folders = _by_name(files, lambda path: _split_in(root, path)[1])
     loose = [path for path in files if path in in_folders]
     rivals = {
-        folder: _nearest(own, form) for folder, own in in_folders.items() if folder not in own
+        folder: _nearest(paths, form) for folder, paths in in_folders.items() if folder not in paths
     }
     rivals |= {shards[0]: shards for shards in _shards(loose)}
     best = min(form.rank(paths[0]) for paths in rivals.values())

@@ -75,10 +75,10 @@ class Tree:
         found: list[list[str]] = [[] for _ in starts]
         for number, folder in self._walk([*map(str, starts)], without):
             others = self._not_taken[self.real(folder)] = set()
-            own = list(filter(wanted, files := self._readable(folder).files))
-            found[number] += own
-            if len(own) < len(files):
-                others.update(map(os.path.basename, set(files) - set(own)))
+            wanted_files = list(filter(wanted, files := self._readable(folder).files))
+            found[number] += wanted_files
+            if len(wanted_files) < len(files):
+                others.update(map(os.path.basename, set(files) - set(wanted_files)))
         return found
 
     def rest(self, roots: Iterable[Path], is_sample: Callable[[str], bool]) -> LeftOut:

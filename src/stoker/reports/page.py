@@ -34,7 +34,7 @@ def write_run_page(
     **shown: Any,
 ) -> None:
     """`columns` are the scores by class. The plots are those that lie beside `path`."""
-    columns = {name: own for name, own in columns.items() if name not in ("number", "group")}
+    columns = {name: column for name, column in columns.items() if name not in ("number", "group")}
     rows = list(zip(*columns.values(), strict=True))
     if "f1" in columns:  # The weakest first, and those that the split lacks last.
         rows = [rows[at] for at in np.argsort(columns["f1"], kind="stable")]

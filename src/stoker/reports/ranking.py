@@ -81,7 +81,9 @@ class Ranking:
         groups: dict[tuple[str, ...], list[Job]] = {}
         for job in jobs:
             groups.setdefault(tuple(job.settings.get(k, "") for k in self.keys), []).append(job)
-        entries = [Entry(dict(zip(self.keys, v, strict=True)), own) for v, own in groups.items()]
+        entries = [
+            Entry(dict(zip(self.keys, v, strict=True)), group) for v, group in groups.items()
+        ]
 
         monitor: dict[str, Any] = next(
             (job.result["monitor"] for job in jobs if "monitor" in job.result), {}
@@ -172,9 +174,13 @@ class Ranking:
             {tuple(map(job.settings.get, repeats)): job.figure("metric") for job in entry.finished}
             for entry in entries
         ]
-        if len(by_repeat[0]) < 2 or any(own.keys() != by_repeat[0].keys() for own in by_repeat):
+        if len(by_repeat[0]) < 2 or any(
+            scores.keys() != by_repeat[0].keys() for scores in by_repeat
+        ):
             return None
-        table = np.array([[own[repeat] for repeat in by_repeat[0]] for own in by_repeat], float)
+        table = np.array(
+            [[scores[repeat] for repeat in by_repeat[0]] for scores in by_repeat], float
+        )
         rest = table - table.mean(axis=0) - table.mean(axis=1, keepdims=True) + table.mean()
         spread = math.sqrt((rest**2).sum() / ((len(table) - 1) * (table.shape[1] - 1)))
         return spread if math.isfinite(spread) else None

@@ -4,45 +4,19 @@ import csv
 import io
 import os
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from stoker.console import log, say
 from stoker.data.splits import InputRow
 from stoker.errors import UserError, some_of
 from stoker.paths import write_text
+from stoker.reports.predictions import Predictions
 from stoker.reports.tables import is_formula, number
 from stoker.samples.labels import is_number, label_of_cell, one_spelling
 from stoker.samples.trained import Trained
 from stoker.tables.textfile import read_text
-
-
-@dataclass(frozen=True)
-class Answers:
-    """A model's probabilities or values, with a row for each sample that it was given."""
-
-    trained: Trained
-    scores: np.ndarray
-    thresholds: np.ndarray
-
-    def labels(self) -> list[str]:
-        """Classes and tags as the training data wrote them, even if a file has named them."""
-        written = {at: label for label, at in self.trained.label_numbers().items()}
-        if self.trained.kind == "classes":
-            return [written[at] for at in self.scores.argmax(axis=1).tolist()]
-        separator = self.trained.preprocessing.get("tag_separator") or " "
-        chosen = (np.flatnonzero(row).tolist() for row in self.scores >= self.thresholds)
-        return [separator.join(written[tag] for tag in tags) for tags in chosen]
-
-    def places_of(self, names: list[str]) -> list[int] | None:
-        """The output that each of these columns is named after, if every one is."""
-        known = {name: at for at, name in enumerate(self.trained.names)}
-        known |= {k: at for k, at in self.trained.label_numbers().items() if k and at >= 0}
-        places = [known.get(one_spelling(name.strip())) for name in names]
-        return None if None in places else places  # type: ignore[return-value]
 
 
 class Submission:
@@ -74,11 +48,16 @@ class Submission:
             )
 
     def write(
-        self, path: Path, inputs: list[InputRow], answers: Answers, wants_scores: bool
+        self,
+        path: Path,
+        inputs: list[InputRow],
+        trained: Trained,
+        answers: Predictions,
+        wants_scores: bool,
     ) -> None:
         """Every row of the sample, in its order. An id with no prediction is an error."""
         places = self._places(inputs)
-        cells, what = self._cells(answers, wants_scores)
+        cells, what = self._cells(trained, answers, wants_scores)
         rows = [[row[0], *cells[at]] for row, at in zip(self.rows, places, strict=True)]
         # A scorer compares the cells as they are, so none is changed for a spreadsheet's sake.
         if odd := [c for row in rows for c in row if isinstance(c, str) and is_formula(c)]:
@@ -101,35 +80,37 @@ class Submission:
                 by_id[name].append(given)
         found = [by_id.get(key) or by_id.get(label_of_cell(key), []) for key in ids]
         is_table = "line" in inputs[0].keys or inputs[0].name == "0"  # The second is an array.
-        if is_table and not any("id" in own.keys for own in inputs) and len(inputs) == len(ids):
+        if is_table and not any("id" in given.keys for given in inputs) and len(inputs) == len(ids):
             say(
                 "", f"The input has no ids, so its rows are taken to be those of {self.source.name}"
             )
-            found = [[own] for own in inputs]
+            found = [[given] for given in inputs]
 
-        if missing := [key for key, own in zip(ids, found, strict=True) if not own]:
+        if missing := [key for key, matches in zip(ids, found, strict=True) if not matches]:
             raise UserError(
                 f"The input lacks {len(missing):,} of the ids in {self.source}: "
                 f"{some_of(missing, 5)}. Give the whole test set as input=, and for a table name "
                 "its data.id_column."
             )
-        for key, own in zip(ids, found, strict=True):
-            if len(names := {row.name for row in own}) > 1:
+        for key, matches in zip(ids, found, strict=True):
+            if len(names := {row.name for row in matches}) > 1:
                 raise UserError(
                     f"The id {key} could be {some_of(sorted(names), 2)}. Give only one."
                 )
-            if own[0].row is None:
+            if matches[0].row is None:
                 raise UserError(
-                    f"The id {key} has no prediction: {own[0].skipped}. A submission needs every "
-                    "row, so mend that one. The others are in predictions.csv."
+                    f"The id {key} has no prediction: {matches[0].skipped}. A submission needs "
+                    "every row, so mend that one. The others are in predictions.csv."
                 )
-        return [own[0].row or 0 for own in found]
+        return [matches[0].row or 0 for matches in found]
 
-    def _cells(self, answers: Answers, wants_scores: bool) -> tuple[list[list[Any]], str]:
+    def _cells(
+        self, trained: Trained, answers: Predictions, wants_scores: bool
+    ) -> tuple[list[list[Any]], str]:
         """What follows the id for each prediction, and what that is."""
-        trained, columns = answers.trained, self.header[1:]
+        columns = self.header[1:]
         scores = answers.scores.reshape(len(answers.scores), -1)
-        places, is_one = answers.places_of(columns), len(columns) == 1
+        places, is_one = _outputs_named(columns, trained), len(columns) == 1
         what = "values" if trained.kind == "values" else "probabilities"
         if trained.kind == "values" and places is None and len(columns) == scores.shape[1]:
             is_named = len(trained.preprocessing.get("label_columns", ())) > 1
@@ -140,9 +121,9 @@ class Submission:
                 what = f"the probability of {trained.names[places[0]]!r}"
             else:
                 what = "labels (task.scores=all gives a probability instead)"
-                return [[label] for label in answers.labels()], what
+                return _as_written(answers, trained), what
         elif is_one and trained.kind != "values" and places is None:
-            return [[label] for label in answers.labels()], "labels"
+            return _as_written(answers, trained), "labels"
         if places is None:
             raise UserError(
                 f"{self.source} has the columns {some_of(columns, 8)}, and the model gives "
@@ -154,6 +135,22 @@ class Submission:
     def _has_fractions(self) -> bool:
         cells = (row[1].strip() for row in self.rows if len(row) > 1)
         return any(is_number(cell) and float(cell.replace(",", ".")) % 1 for cell in cells)
+
+
+def _as_written(answers: Predictions, trained: Trained) -> list[list[Any]]:
+    """Classes and tags as the training data wrote them, even if a file has named them."""
+    written = {number: label for label, number in trained.label_numbers().items()}
+    names = [written[number] for number in range(len(answers.names))]
+    separator = trained.preprocessing.get("tag_separator") or " "
+    return [[label] for label in replace(answers, names=names, separator=separator).labels()]
+
+
+def _outputs_named(columns: list[str], trained: Trained) -> list[int] | None:
+    """The output that each of these columns is named after, if every one is."""
+    known = {name: at for at, name in enumerate(trained.names)}
+    known |= {label: at for label, at in trained.label_numbers().items() if label and at >= 0}
+    names = [one_spelling(column.strip()) for column in columns]
+    return [known[name] for name in names] if known.keys() >= set(names) else None
 
 
 def _names_of(row: InputRow) -> set[str]:

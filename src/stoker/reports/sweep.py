@@ -91,25 +91,25 @@ def _answer(ranking: Ranking) -> Iterator[tuple[str, str]]:
         return
     tested = best.scores(re.sub(r"^val", "test", ranking.metric)) or best.scores("test")
     if len(values := best.values("metric")) > 1:
-        for name, own in ({ranking.metric: values} | tested).items():
+        for name, scores in ({ranking.metric: values} | tested).items():
             spread = (
-                f"a standard deviation of {figure(statistics.stdev(own))}"
-                if own[1:]
+                f"a standard deviation of {figure(statistics.stdev(scores))}"
+                if scores[1:]
                 else "no spread"
             )
-            mean = figure(statistics.fmean(own))
-            yield "mean", f"{name} {mean}, with {spread} over {len(own)} jobs"
+            mean = figure(statistics.fmean(scores))
+            yield "mean", f"{name} {mean}, with {spread} over {len(scores)} jobs"
     elif ranking.is_search and tested:
-        yield "test", ", ".join(f"{name} {figure(own[0])}" for name, own in tested.items())
+        yield "test", ", ".join(f"{name} {figure(scores[0])}" for name, scores in tested.items())
 
 
 def _winning_command(ranking: Ranking, typed: Sequence[str]) -> str:
     """One run of the winner's settings, on the first of any seeds or folds."""
     job = ranking.simplest().finished[0]
     left_out = ("run_dir", "sweep", "trainer.limit_test_batches")  # No trial was tested.
-    own = [item for item in job.overrides if item.partition("=")[0] not in left_out]
-    own += [item for item in typed if item.startswith(left_out[-1])]
-    return own_command(re.sub(r"='([\w.:-]*[/\\][\w./\\-]*)'$", r"=\1", item) for item in own)
+    kept = [item for item in job.overrides if item.partition("=")[0] not in left_out]
+    kept += [item for item in typed if item.startswith(left_out[-1])]
+    return own_command(re.sub(r"='([\w.:-]*[/\\][\w./\\-]*)'$", r"=\1", item) for item in kept)
 
 
 def _table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:

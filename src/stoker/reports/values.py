@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from stoker import console
 from stoker.reports.files import write_plot, write_reports
 from stoker.reports.fonts import legible
-from stoker.reports.outcomes import Outcomes
+from stoker.reports.predictions import Predictions
 from stoker.reports.tables import write_columns
 
 MAX_PANELS, MAX_POINTS = 9, 5000
@@ -20,32 +20,32 @@ MAX_PANELS, MAX_POINTS = 9, 5000
 class ValueReport:
     """`scores` has a number for each value, by the name of the score."""
 
-    outcomes: Outcomes
+    predictions: Predictions
     scores: dict[str, list[float]]
     split: str
 
     def per_value(self) -> dict[str, Any]:
         """The `per_value` part of `result.json`."""
-        names = self.outcomes.names
-        by_score = {key: dict(zip(names, own, strict=True)) for key, own in self.scores.items()}
+        names = self.predictions.names
+        by_score = {key: dict(zip(names, each, strict=True)) for key, each in self.scores.items()}
         return {"split": self.split, **by_score}
 
     def columns(self) -> dict[str, list[Any]]:
-        return {"value": self.outcomes.names, **self.scores}
+        return {"value": self.predictions.names, **self.scores}
 
     def write(self, folder: Path) -> None:
-        table = {"values.csv": lambda path: write_columns(path, self.columns())}
-        write_reports(folder, {**table, "values.png": self._plot})
+        files = {"values.csv": lambda path: write_columns(path, self.columns())}
+        write_reports(folder, {**files, "values.png": self._plot})
 
     def _plot(self, path: Path) -> None:
-        own = self.outcomes
-        names, fonts = legible(own.names[:MAX_PANELS])
-        across, some = min(3, len(names)), slice(None, None, 1 + len(own.rows) // MAX_POINTS)
+        table = self.predictions
+        names, fonts = legible(table.names[:MAX_PANELS])
+        across, some = min(3, len(names)), slice(None, None, 1 + len(table.rows) // MAX_POINTS)
         down = math.ceil(len(names) / across)
         figure = Figure(figsize=(4.5 * across, 4.5 * down), layout="constrained")
         for at, name in enumerate(names):
             axes = figure.add_subplot(down, across, at + 1)
-            truth, predicted = own.truth[some, at], own.scores[some, at]
+            truth, predicted = table.truth[some, at], table.scores[some, at]
             axes.plot(truth, predicted, ".", alpha=0.25 if len(truth) > 300 else 0.7)
             axes.axline((predicted[0], predicted[0]), slope=1, color="grey", linestyle=":")
             mae, spearman = (console.figure(self.scores[key][at]) for key in ("mae", "spearman"))

@@ -39,7 +39,9 @@ def batch_cards(data: Data, trained: Trained, batch: Any, split: str) -> list[Ca
         pairs = zip(texts["input_ids"], texts["attention_mask"], strict=True)
         cards = [Card("", tokenizer.decode(ids[mask.bool()].tolist())) for ids, mask in pairs]
     elif images := [t for t in tensors_in(batch) if t.ndim == 4 and t.shape[1] in (1, 3)]:
-        cards = [Card("", "", own) for own in _pictures(images[0].float(), trained.preprocessing)]
+        cards = [
+            Card("", "", picture) for picture in _pictures(images[0].float(), trained.preprocessing)
+        ]
     elif tensors := tensors_in(inputs_of(batch) if captions else batch):
         rows = torch.atleast_1d(tensors[0]).double().numpy()
         cards = [Card("", np.array2string(row, 80, 3, threshold=12)) for row in rows]

@@ -30,16 +30,16 @@ def handed_over(config: dict[str, Any]) -> Iterator[Path]:
 
 def run_children(arguments: Sequence[str | Path], environments: Sequence[dict[str, str]]) -> int:
     """Start `job.py` once for each environment, and `supervise` those processes."""
-    return supervise(start_child(arguments, own) for own in environments)
+    return supervise(start_child(arguments, variables) for variables in environments)
 
 
-def start_child(arguments: Sequence[str | Path], own: dict[str, str], **options: Any) -> Any:
+def start_child(arguments: Sequence[str | Path], variables: dict[str, str], **options: Any) -> Any:
     """A new interpreter that runs `job.py`, with these further environment variables."""
     search = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     shared = os.environ | {"PYTHONPATH": search, PARENT: str(os.getpid())}
     command = [sys.executable, "-P", "-m", "stoker.job", *arguments]
     # Out of the terminal's group, a child hears of Ctrl-C once, from here.
-    return psutil.Popen(command, env=shared | own, **_OWN_GROUP, **options)
+    return psutil.Popen(command, env=shared | variables, **_OWN_GROUP, **options)
 
 
 def supervise(starting: Iterable[psutil.Popen]) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from itertools import pairwise
 from typing import Any
 
+from lightning.pytorch import LightningModule
+
 from stoker.console import log, say
 from stoker.errors import Ambiguous, some_of
 from stoker.loading.balance import Weighted
@@ -27,7 +29,7 @@ def check_flip(data: Data, typed: Collection[str]) -> None:
     alike: dict[str, list[str]] = {}
     for name in data.classes:
         alike.setdefault(_SIDE.sub("", name.lower()), []).append(name)
-    sided = (own for own in alike.values() if len({name.lower() for name in own}) > 1)
+    sided = (names for names in alike.values() if len({name.lower() for name in names}) > 1)
     if data.context.seen.is_new_run and (pair := next(sided, None)):
         raise Ambiguous(
             f"Training mirrors images at random, which would turn {pair[0]!r} into {pair[1]!r}.",
@@ -39,11 +41,11 @@ def check_flip(data: Data, typed: Collection[str]) -> None:
     say("augment", "training mirrors images at random; augment.train.flip=0 stops that")
 
 
-def refuse_unordered_grades(data: Data, module: Any, typed_classes: object) -> None:
+def refuse_unordered_grades(data: Data, module: LightningModule, typed_classes: object) -> None:
     """A weighted kappa needs the classes in the order of the grades, and names do not give that."""
     classes = data.classes
-    kappas = (own for own in module.modules() if "Kappa" in type(own).__name__)
-    if len(classes) < 3 or not any(getattr(own, "weights", None) for own in kappas):
+    kappas = (metric for metric in module.modules() if "Kappa" in type(metric).__name__)
+    if len(classes) < 3 or not any(getattr(kappa, "weights", None) for kappa in kappas):
         return
     is_by_name = any(classes == sorted(classes, key=key) for key in (str, str.casefold))
     can_reorder = bool(data.splits.preprocessing)  # A Dataset's classes are numbered already.
@@ -66,7 +68,7 @@ def _are_numbered(classes: list[str]) -> bool:
     return rise or "".join(classes).upper() == "ABCDEFGH"[: len(classes)]
 
 
-def say_balance(data: Data, module: Any) -> None:
+def say_balance(data: Data, module: LightningModule) -> None:
     """Say what makes up for classes of unequal size, for a module that lists its `corrections`."""
     sizes = [size for size in data.summary.class_counts if size]
     if not sizes or not isinstance(module, CorrectsImbalance):

@@ -163,10 +163,10 @@ def finished_jobs(folder: Path) -> list[Path]:
         token = (folder / ".sweep").read_text("utf-8")
         jobs = {path.parent: read_json(path) for path in folder.glob("*/job.json")}
         # The first release did not note which command was the last.
-        own = [
+        current = [
             path for path, job in jobs.items() if job.get("sweep") == (token or job.get("sweep"))
         ]
-        finished = (path for path in own if read_result(path).get("status") == "finished")
+        finished = (path for path in current if read_result(path).get("status") == "finished")
         return sorted(finished, key=lambda path: (len(path.name), path.name))
     return []
 

@@ -323,7 +323,9 @@ def _instantiate(key: str, node: DictConfig, **options: Any) -> Any:
 
 def _parameters(target: Any) -> tuple[set[str], bool]:
     """Their names, and whether there is a `**kwargs`."""
-    kinds = {name: own.kind for name, own in inspect.signature(target).parameters.items()}
+    kinds = {
+        name: parameter.kind for name, parameter in inspect.signature(target).parameters.items()
+    }
     return set(kinds), inspect.Parameter.VAR_KEYWORD in kinds.values()
 
 

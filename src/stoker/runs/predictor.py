@@ -18,6 +18,7 @@ from stoker.fields.labels import unlabelled
 from stoker.loading.batch import Batch
 from stoker.loading.parallel import in_parallel
 from stoker.private import attach_datamodule, attach_for_predicting
+from stoker.reports.predictions import Predictions
 from stoker.runs import parts
 from stoker.runs.stored import NotAllowed, StoredRun
 from stoker.runs.unseen import read_input
@@ -27,12 +28,13 @@ from stoker.training.devices import first_device
 from stoker.training.pairs import takes_pairs
 from stoker.training.plain_data import Data
 from stoker.training.precision import full_precision
+from stoker.training.scores import predictions_of
 from stoker.training.trainer import one_device_trainer, quiet_lightning
 
 Outputs = dict[str, Any]  # By name, an array or a list with one entry a sample.
 
 
-class Predictions(NamedTuple):
+class Answer(NamedTuple):
     """Each input's likeliest class and its probability, or a list of its tags and of theirs."""
 
     labels: list[Any]
@@ -63,13 +65,19 @@ class Predictor:
         self._lock = threading.RLock()
         self._reader: DataModule | None = None
 
-    def __call__(self, inputs: Any) -> Predictions:
+    def __call__(self, inputs: Any) -> Answer:
         if isinstance(inputs, list | tuple | np.ndarray) and not len(inputs):
-            return Predictions([], [])
+            return Answer([], [])
         outputs = self._in_order(inputs)
         if not self.has_scores(outputs):
             raise UserError("This model gives numbers, not labels. Call its `outputs` method.")
-        return self.labels_of(outputs)
+        table = self.table_of(outputs["scores"])
+        chosen = table.chosen()
+        labels = [[self.classes[number] for number in numbers] for numbers in chosen]
+        scores = [row[numbers].tolist() for row, numbers in zip(table.scores, chosen, strict=True)]
+        if table.kind == "tags":
+            return Answer(labels, scores)
+        return Answer([label for [label] in labels], [score for [score] in scores])
 
     def outputs(self, inputs: Any) -> np.ndarray:
         """A row for each input: each class's or tag's probability, or else the first output."""
@@ -80,17 +88,10 @@ class Predictor:
         shape = getattr(outputs.get("scores"), "shape", ())
         return bool(self.classes) and shape[1:] == (len(self.classes),)
 
-    def labels_of(self, outputs: Outputs) -> Predictions:
-        """The best of each sample's scores, or for tags all that reach their thresholds."""
-        scores = outputs["scores"]
-        if self.trained.kind == "tags":
-            chosen = [np.flatnonzero(row) for row in scores >= self.thresholds]
-            tags = [[self.classes[tag] for tag in own] for own in chosen]
-            return Predictions(
-                tags, [r[own].tolist() for r, own in zip(scores, chosen, strict=True)]
-            )
-        labels = [self.classes[label] for label in scores.argmax(axis=1)]
-        return Predictions(labels, scores.max(axis=1).tolist())
+    def table_of(self, scores: np.ndarray) -> Predictions:
+        """The predictions that these probabilities, or these values, come to."""
+        model = self.trained
+        return Predictions(model.kind, model.names, scores, self.thresholds, model.tag_separator)
 
     def batches(self, data: Data, split: str = "test") -> Iterator[tuple[list[int], Outputs]]:
         """Each batch's outputs, after the rows that they are for. Texts come sorted by length."""
@@ -179,9 +180,7 @@ class Predictor:
             return output.reshape(len(output), -1)
         if output.shape[1:] != (len(self.classes),):
             return output
-        return {
-            "scores": output.sigmoid() if self.trained.kind == "tags" else output.softmax(dim=1)
-        }
+        return {"scores": predictions_of(self.trained.kind, output)}
 
     def _named(self, output: Any) -> Outputs:
         if isinstance(output, tuple):

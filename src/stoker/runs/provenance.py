@@ -61,8 +61,8 @@ def _checkout(folder: Path) -> dict[str, Any] | None:
 def _installed_from() -> str | None:
     """The commit, if pip installed this code from a git URL."""
     place = str(Path(__file__).parents[2])
-    for own in metadata.distributions(name=NAME, path=[place]):
-        origin = json.loads(own.read_text("direct_url.json") or "{}")
+    for distribution in metadata.distributions(name=NAME, path=[place]):
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
         return origin.get("vcs_info", {}).get("commit_id")
     return None
 

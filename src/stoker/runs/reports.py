@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningModule
 
 from stoker.console import log, say
 from stoker.reports.classes import ClassReport
 from stoker.reports.files import Reports, write_reports
-from stoker.reports.outcomes import MAX_COLUMNS, Outcomes
 from stoker.reports.page import Card, write_run_page
+from stoker.reports.predictions import MAX_COLUMNS, Predictions
 from stoker.reports.tables import write_csv
 from stoker.reports.values import ValueReport
 from stoker.runs.cards import batch_cards, sample_cards
@@ -36,7 +37,7 @@ class RunReports:
         self,
         data: Data,
         trained: Trained,
-        module: Any,
+        module: LightningModule,
         split: str,
         counts: dict[str, torch.Tensor],
         is_run: bool = True,
@@ -46,7 +47,7 @@ class RunReports:
         # torchmetrics takes the axes off a tensor of one element, also in stored checkpoints.
         self.counts = {name: np.atleast_1d(values.numpy()) for name, values in counts.items()}
         self.scores: ClassReport | ValueReport | None = None
-        self.outcomes: Outcomes | None = None
+        self.predictions: Predictions | None = None
         if self.kind != "values" and isinstance(module, CountsClasses):
             sizes, drawn = module.class_counts, module.drawn.tolist()
             names = trained.classes or [str(number) for number in range(len(drawn))]
@@ -57,10 +58,10 @@ class RunReports:
     def take(self, columns: Columns | None, recorder: Recorder) -> None:
         """Add what was recorded of the split's samples, if anything was."""
         self.recorder = recorder
-        self.outcomes = own = self._outcomes(columns, self.split) if columns else None
-        if own and self.kind == "values":
-            each = value_scores(torch.from_numpy(own.scores), torch.from_numpy(own.truth))
-            self.scores = ValueReport(own, {k: v.tolist() for k, v in each.items()}, self.split)
+        self.predictions = table = self._table_of(columns, self.split) if columns else None
+        if table and self.kind == "values":
+            each = value_scores(torch.from_numpy(table.scores), torch.from_numpy(table.truth))
+            self.scores = ValueReport(table, {k: v.tolist() for k, v in each.items()}, self.split)
 
     def result(self) -> dict[str, Any]:
         """Their parts of `result.json`."""
@@ -70,20 +71,20 @@ class RunReports:
 
     def write_held_out(self, columns: Columns, fold: int, folder: Path) -> None:
         """A fold's share of `out_of_fold.csv`."""
-        own, data = self._outcomes(columns, "val"), self.data
-        has_columns = 1 < own.scores.shape[1] <= MAX_COLUMNS
-        prefix = "predicted" if own.kind == "values" else "score"
-        named = [f"{prefix}_{name}" for name in own.names] if has_columns else []
+        table, data = self._table_of(columns, "val"), self.data
+        has_columns = 1 < table.scores.shape[1] <= MAX_COLUMNS
+        prefix = "predicted" if table.kind == "values" else "score"
+        named = [f"{prefix}_{name}" for name in table.names] if has_columns else []
         rows = (
             [
                 data.splits["val"].name(row),
-                *own.cells(at),
-                float(own.doubt[at]),
+                *table.cells(at),
+                float(table.doubt[at]),
                 data.splits["val"].index_of(row),
                 fold,
-                *(own.scores[at] if has_columns else ()),
+                *(table.scores[at] if has_columns else ()),
             ]
-            for at, row in enumerate(own.rows.tolist())
+            for at, row in enumerate(table.rows.tolist())
         )
         header = ["input", "label", "predicted", "score", "doubt", "row", "fold", *named]
         write_reports(folder, {"held_out.csv": partial(write_csv, header=header, rows=rows)})
@@ -96,11 +97,11 @@ class RunReports:
         if self.scores:
             self.scores.write(folder)
         files: Reports = {"report.html": partial(self._write_page, result, headline)}
-        if self.outcomes:
-            files = {"mistakes.csv": partial(self._write_mistakes, self.outcomes, said)} | files
+        if self.predictions:
+            files = {"mistakes.csv": partial(self._write_mistakes, self.predictions, said)} | files
         write_reports(folder, files)
 
-    def _outcomes(self, columns: Columns, split: str) -> Outcomes:
+    def _table_of(self, columns: Columns, split: str) -> Predictions:
         labels, truth = self.data.splits[split].labels, columns["truth"]
         exact = None if labels is None else labels.exact_values(columns["rows"])
         if exact is not None and exact.size == truth.size:
@@ -115,24 +116,26 @@ class RunReports:
             names = [f"value_{number}" for number in range(width)]
         separator = self.trained.tag_separator
         thresholds = self.counts.get("threshold", 0.5)
-        return Outcomes(
+        return Predictions(
             str(self.kind), names, thresholds=thresholds, separator=separator, **columns
         )
 
-    def _write_mistakes(self, own: Outcomes, said: int, path: Path) -> None:
-        worst = own.most_confident_mistakes(LISTED)
-        # In the data's own order, a table is read only once.
-        names = {at: self.data.splits[self.split].name(int(own.rows[at])) for at in sorted(worst)}
+    def _write_mistakes(self, table: Predictions, said: int, path: Path) -> None:
+        worst = table.most_confident_mistakes(LISTED)
+        # In the data's table order, a table is read only once.
+        names = {at: self.data.splits[self.split].name(int(table.rows[at])) for at in sorted(worst)}
         for at in worst[:said]:
-            say("mistake", f"{own.verdict(at)}: {names[at][-120:]!r}")
-        rows = ([names[at], *own.cells(at)] for at in worst)
+            say("mistake", f"{table.verdict(at)}: {names[at][-120:]!r}")
+        rows = ([names[at], *table.cells(at)] for at in worst)
         write_csv(path, ["input", "label", "predicted", "score"], rows)
 
     def _write_page(self, result: dict[str, Any], headline: dict[str, float], path: Path) -> None:
-        data, own, mistakes = self.data, self.outcomes, list[Card]()
-        if own:
-            worst = own.most_confident_mistakes(PICTURED)
-            mistakes = sample_cards(data, self.split, own.rows[worst], [*map(own.verdict, worst)])
+        data, table, mistakes = self.data, self.predictions, list[Card]()
+        if table:
+            worst = table.most_confident_mistakes(PICTURED)
+            mistakes = sample_cards(
+                data, self.split, table.rows[worst], [*map(table.verdict, worst)]
+            )
         starts = read_json(path.with_name("provenance.json")).get("starts", [])
         write_run_page(
             path,

@@ -69,8 +69,8 @@ def with_overrides_noted(cfg: DictConfig, overrides: list[str]) -> DictConfig:
     """Put the overrides into the config, for a resume to start from and for tasks to look at."""
     refuse_secrets(cfg)
     cfg = without_default_augment(cfg, overrides)
-    own = [item for item in overrides if key_of(item) not in _ONE_COMMAND]
-    cfg.overrides = escaped([item for item in own if not key_of(item).startswith("hydra")])
+    remembered = [item for item in overrides if key_of(item) not in _ONE_COMMAND]
+    cfg.overrides = escaped([item for item in remembered if not key_of(item).startswith("hydra")])
     return cfg
 
 
@@ -104,13 +104,13 @@ def started(cfg: DictConfig) -> DictConfig:
 
     stored, typed = StoredRun(cfg.checkpoint, cfg.allow_targets), [*map(key_of, cfg.overrides)]
     if "model" not in typed and stored.network_path is not None:
-        own = {key: value for key, value in cfg.model.items() if f"model.{key}" in typed}
+        typed_settings = {key: value for key, value in cfg.model.items() if f"model.{key}" in typed}
         sizes = {}
         if "image_size" in stored.node("model"):
             sizes["image_size"] = cfg.data.get("image_size")
         defaults = {rate_for(kind, cfg): kind for kind in USUAL}
         with open_dict(cfg):
-            cfg.model = escaped(stored.node("model") | sizes | own)
+            cfg.model = escaped(stored.node("model") | sizes | typed_settings)
             cfg.inputs = escaped(stored.node("inputs"))
         # A sweep has resolved the default rate already, for the model that this one replaces.
         has_default = cfg.optim.get("_target_", "").endswith(".adamw") and "optim.lr" not in typed
@@ -181,7 +181,7 @@ def refuse_training_on_held_out(
     if keys is None or before.trained is None:
         if is_changed and before.held_by and splits.hold_out and splits.hold_out.splitter.share():
             cause = "its data has changed, and it keeps no list of the samples that it held out"
-    elif scored := [own for own in (before.held, before.reserved) if own is not None]:
+    elif scored := [ids for ids in (before.held, before.reserved) if ids is not None]:
         has_moved = is_among(keys, np.concatenate(scored)) & ~is_among(keys, before.trained)
         if has_moved.any():
             example = splits["train"].name(int(has_moved.argmax()))[-100:]

@@ -38,9 +38,9 @@ class Search:
         self.optuna = library("optuna", "search")
         self.optuna.logging.set_verbosity(self.optuna.logging.ERROR)
         self.sweep, self.seed = sweep, seed
-        own = [item for item in overrides if not key_of(item).startswith("hydra")]
+        typed = [item for item in overrides if not key_of(item).startswith("hydra")]
         parsed = OverridesParser.create().parse_overrides(
-            on_top_of([f"{key}={value}" for key, value in params.items()], own)
+            on_top_of([f"{key}={value}" for key, value in params.items()], typed)
         )
         searched = [o for o in parsed if o.is_sweep_override() and o.key_or_group not in REPEATS]
         if not searched:
@@ -65,8 +65,10 @@ class Search:
                 write_text(self.sweep.folder / "search.json", json.dumps(record, indent=2))
             before, chosen = len(self.sweep.jobs()), trials[len(scores)]
             log.info(f"\ntrial {len(scores) + 1} of {max(count, len(trials))}")
-            own = [*(f"{key}={value}" for key, value in chosen.items()), NO_TEST]
-            for overrides in every_job(on_top_of(self.fixed, own)):  # Any seeds and folds.
+            trial_overrides = [*(f"{key}={value}" for key, value in chosen.items()), NO_TEST]
+            for overrides in every_job(
+                on_top_of(self.fixed, trial_overrides)
+            ):  # Any seeds and folds.
                 run_job(overrides)
             scores.append(self._score_since(before))
 
@@ -89,7 +91,7 @@ class Search:
                     f"A search takes no glob. List the options of {override.key_or_group}."
                 )
             is_whole = override.is_range_sweep() and all(
-                isinstance(own, int) for own in (sweep.start, sweep.stop, sweep.step)
+                isinstance(end, int) for end in (sweep.start, sweep.stop, sweep.step)
             )
             if not is_whole or sweep.shuffle:
                 return kinds.CategoricalDistribution([*override.sweep_string_iterator()])

@@ -213,8 +213,8 @@ class StoredRun:
 def storable_samples(seen: Seen) -> dict[str, Any]:
     """What `StoredRun.seen` reads. A checkpoint may hold tensors, and no arrays."""
     return {
-        name: torch.from_numpy(own.view("int64")) if isinstance(own, np.ndarray) else own
-        for name, own in vars(seen).items()
+        name: torch.from_numpy(value.view("int64")) if isinstance(value, np.ndarray) else value
+        for name, value in vars(seen).items()
         if name not in ("purpose", "preprocessing")
     }
 

@@ -212,8 +212,10 @@ def _key(config: dict[str, Any]) -> str:
     # A key that a later release has added does not make another job, while it is not set.
     data = {k: v for k, v in config.get("data", {}).items() if v not in (None, "auto")}
     config |= {"data": {"fold": 0, "store_format": "raw"} | data}
-    is_set = {key: own for key, own in leaves(config).items() if own != _ADDED.get(key[-1], ...)}
-    return _digest({".".join(map(str, key)): own for key, own in is_set.items()})
+    is_set = {
+        key: value for key, value in leaves(config).items() if value != _ADDED.get(key[-1], ...)
+    }
+    return _digest({".".join(map(str, key)): value for key, value in is_set.items()})
 
 
 def _keys_of(job: dict[str, Any]) -> set[str]:

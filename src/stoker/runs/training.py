@@ -29,11 +29,9 @@ from stoker.loading.stages import traced
 from stoker.loading.worker import seeded_globals
 from stoker.private import callbacks_of, expect_unused_parameters, stored_logger_step
 from stoker.project import PACKAGE
-from stoker.reports.advice import verdict
-from stoker.reports.curves import plot_curves
-from stoker.reports.files import write_reports
-from stoker.reports.left_out import write_left_out
-from stoker.reports.summary import say_data, say_loader, say_result
+from stoker.reports.files import write_left_out, write_reports
+from stoker.reports.plots import plot_curves
+from stoker.reports.summary import say_data, say_loader, say_result, verdict
 from stoker.runs import parts
 from stoker.runs.best import recall_best
 from stoker.runs.classes import check_flip, refuse_unordered_grades, say_balance
@@ -132,10 +130,16 @@ class TrainingRun:
         self._saver.on_best = self._recorder.keep_as_best
 
         self._listed = self._usable(parts.make_callbacks(cfg))
-        own = [*self._listed, *self._usable(options.pop("callbacks", ()))]
+        users_callbacks = [*self._listed, *self._usable(options.pop("callbacks", ()))]
         callbacks = [StepSeeds(cfg.seed), SharedBuffers(), FrozenWeights(), self._finetune]
         callbacks += [RateLog(), self._speed, self._resources, ClassCounts()]
-        callbacks += [self._history, self._provenance, *own, self._recorder, self._saver]
+        callbacks += [
+            self._history,
+            self._provenance,
+            *users_callbacks,
+            self._recorder,
+            self._saver,
+        ]
         first_step = stored_logger_step(resumed.checkpoint) if resumed else 0
         loggers = [MetricsFile(self.run_dir, first_step), *self._trackers]
         options = {"logger": loggers, **options, "enable_checkpointing": True}
@@ -284,11 +288,11 @@ class TrainingRun:
 
     def _usable(self, callbacks: Iterable[Callback]) -> list[Callback]:
         # On a resume the rate finder would run again, and make Lightning forget the checkpoint.
-        own = [
+        usable = [
             c for c in callbacks if not (self.last_checkpoint and isinstance(c, LearningRateFinder))
         ]
-        self._saver.make_room_for(own)
-        return own
+        self._saver.make_room_for(usable)
+        return usable
 
     def _follow_targets(self) -> None:
         """Only the data can tell which score is to be monitored, if the command does not."""
@@ -368,9 +372,9 @@ class TrainingRun:
         if network is not None:
             name = known.get("model") or cfg.model.get("name", type(network).__name__)
         is_lazy = nn.parameter.is_lazy
-        weights = [own for own in self.module.parameters() if not is_lazy(own)]
-        total = sum(own.numel() for own in weights)
-        trained = sum(own.numel() for own in weights if own.requires_grad)
+        weights = [weight for weight in self.module.parameters() if not is_lazy(weight)]
+        total = sum(weight.numel() for weight in weights)
+        trained = sum(weight.numel() for weight in weights if weight.requires_grad)
         device = trainer.strategy.root_device
         where = f"{trainer.world_size} x {device.type}" if trainer.world_size > 1 else device
         say("model", f"{name}: {total:,} parameters, on {where}, precision {trainer.precision}")

@@ -61,31 +61,31 @@ def own_data_config(stored: StoredRun, cfg: DictConfig) -> DictConfig:
     """The config of the run's own data, with the `data.*` keys that this command sets."""
     now, typed = to_plain(cfg), parts.typed_keys(cfg)
     if parts.is_plain_data(cfg):  # The command names a data module of the user's.
-        own = now["data"]
+        data_config = now["data"]
     elif stored.run["is_plain_data"] or "stored_data" in now:
-        own = _with_changes(stored.node("data"), now.get("stored_data", {}))
+        data_config = _with_changes(stored.node("data"), now.get("stored_data", {}))
     else:
-        own = stored.node("data")
+        data_config = stored.node("data")
         # Where to download from and where to write are never for a checkpoint to say.
-        own |= {key: None for key in ("url", "md5", "cache_dir") if key in own}
-        takes = parameters_of(locate("data", own["_target_"]))[0]
-        own |= {k: v for k, v in now["data"].items() if f"data.{k}" in typed and k in takes}
-        for name, place in own.items():
+        data_config |= {key: None for key in ("url", "md5", "cache_dir") if key in data_config}
+        takes = parameters_of(locate("data", data_config["_target_"]))[0]
+        data_config |= {k: v for k, v in now["data"].items() if f"data.{k}" in typed and k in takes}
+        for name, place in data_config.items():
             if f"data.{name}" in PLACE_KEYS and f"data.{name}" not in typed and is_url(place):
-                _refuse_unknown_store(f"data.{name}", place, own.get("cache_dir"))
-    if keys := hidden_keys({"data": own}):
+                _refuse_unknown_store(f"data.{name}", place, data_config.get("cache_dir"))
+    if keys := hidden_keys({"data": data_config}):
         raise UserError(f"A checkpoint keeps no secret. Pass {some_of(keys)} again.")
-    return from_plain(now | {"data": own, "seed": stored.run["config"]["seed"]})
+    return from_plain(now | {"data": data_config, "seed": stored.run["config"]["seed"]})
 
 
 def _with_changes(stored: dict[str, Any], changes: dict[str, Any]) -> Any:
     """A Dataset that is named anew inherits no settings from another."""
     kept = {
-        key: own
-        for key, own in stored.items()
-        if not isinstance(own, dict)
+        key: setting
+        for key, setting in stored.items()
+        if not isinstance(setting, dict)
         or not isinstance(changes.get(key), dict)
-        or changes[key].get("_target_", own.get("_target_")) == own.get("_target_")
+        or changes[key].get("_target_", setting.get("_target_")) == setting.get("_target_")
     }
     return OmegaConf.to_object(OmegaConf.merge(escaped(kept), escaped(changes)))
 
@@ -100,8 +100,8 @@ def has_dataloader(stored: StoredRun, cfg: DictConfig, split: str) -> bool:
 def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -> Data:
     """The run's own data, or the ordinary data module that the command names, set up."""
     try:
-        own = own_data_config(stored, cfg)
-        data = parts.make_datamodule(own, stored.inputs(), trainer, stage, stored.seen("score"))
+        config = own_data_config(stored, cfg)
+        data = parts.make_datamodule(config, stored.inputs(), trainer, stage, stored.seen("score"))
     except UserError as error:
         if stored.run["is_plain_data"] or parts.is_plain_data(cfg):
             raise

@@ -10,17 +10,19 @@ from stoker.training.finetune import last_layer
 
 def load_weights(network: nn.Module, weights: dict[str, torch.Tensor], new_head: bool) -> None:
     """The head is the last layer that has weights. If it is to be new, it is left as it is."""
-    own = network.state_dict()
-    own_names = {name.replace(COMPILED_PREFIX, ""): name for name in own}
+    current = network.state_dict()
+    own_names = {name.replace(COMPILED_PREFIX, ""): name for name in current}
     weights = {own_names.get(name, name): tensor for name, tensor in weights.items()}
     if new_head:
         layer = last_layer(network)
-        head = [name for name in own if name.rpartition(".")[0] == layer]
-        weights = weights | {name: own[name] for name in head}
-    odd = own.keys() ^ weights.keys()
-    for name in own.keys() & weights.keys():
-        has_shape = isinstance(own[name], torch.Tensor) and not nn.parameter.is_lazy(own[name])
-        if has_shape and own[name].shape != weights[name].shape:
+        head = [name for name in current if name.rpartition(".")[0] == layer]
+        weights = weights | {name: current[name] for name in head}
+    odd = current.keys() ^ weights.keys()
+    for name in current.keys() & weights.keys():
+        has_shape = isinstance(current[name], torch.Tensor) and not nn.parameter.is_lazy(
+            current[name]
+        )
+        if has_shape and current[name].shape != weights[name].shape:
             odd.add(name)
     if odd:
         raise UserError(

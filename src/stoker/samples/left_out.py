@@ -100,7 +100,7 @@ class LeftOut:
         count, first = self.counts[reason], [o for o in self.listed if o.reason == reason][:3]
         more = f" and {count - len(first):,} more in left_out.csv" if count > len(first) else ""
         advice = f" {first[0].detail}" if first and first[0].detail else ""
-        names = "; ".join(" ".join(own.name.split())[-90:] for own in first)
+        names = "; ".join(" ".join(omission.name.split())[-90:] for omission in first)
         return f"{count:,} ({reason}): {names}{more}.{advice}"
 
 

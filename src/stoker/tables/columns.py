@@ -61,7 +61,7 @@ class ColumnKeys:
     def typed(self) -> list[int | str]:
         choices = [self.text_column, self.pair_column, self.path_column, self.id_column]
         choices += [self.split_column, self.group_column, self.fold_column]
-        return [choice for own in (*choices, self.label_column) for choice in _listed(own)]
+        return [choice for typed in (*choices, self.label_column) for choice in _listed(typed)]
 
     def typed_names(self) -> list[str]:
         return [choice for choice in self.typed() if isinstance(choice, str)]
@@ -214,7 +214,7 @@ class Chooser:
         hits = [
             (sum(map(is_image, set(c.values[:200]))), c.key not in ("", "unnamed0")) for c in free
         ]
-        best = [c for c, own in zip(free, hits, strict=True) if own[0] and own == max(hits)]
+        best = [c for c, hit in zip(free, hits, strict=True) if hit[0] and hit == max(hits)]
         if len(best) > 1 and all("." in column.values[0] for column in best):
             return [max(best, key=lambda c: sum(map(self.image_exists, c.values[:20])))]
         return best

@@ -72,12 +72,14 @@ class DelimitedFile:
         """The reading in which the most rows name an image, if any does."""
         readings = [self.read_with(mark, path_end) for mark in (*self._marks(), " ")]
         hits = [
-            sum(any(is_image(cell.strip()) for cell in row.cells) for row in own.every_row[:200])
-            for own in readings
+            sum(
+                any(is_image(cell.strip()) for cell in row.cells) for row in reading.every_row[:200]
+            )
+            for reading in readings
         ]
         ranked = [
-            (n, own.dialect.width > 1, -at)
-            for at, (n, own) in enumerate(zip(hits, readings, strict=True))
+            (n, reading.dialect.width > 1, -at)
+            for at, (n, reading) in enumerate(zip(hits, readings, strict=True))
         ]
         return readings[ranked.index(max(ranked))] if any(hits) else None
 

@@ -288,17 +288,19 @@ def read_splits(
             sniffer = replace(sniffer, like=tables[split][0], class_labels=named)
         if not tables.get(split):
             continue
-        own = [_share_of(table, split, files, elsewhere) for table in tables[split]]
-        part = _read_part(own, split, sniffer.labels, read)
+        shares = [_share_of(table, split, files, elsewhere) for table in tables[split]]
+        part = _read_part(shares, split, sniffer.labels, read)
         is_own_file = split in files and (split == "train" or files[split] != files.get("train"))
-        if not len(part) and is_own_file and split != "train" and any(t.only for t in own):
+        if not len(part) and is_own_file and split != "train" and any(t.only for t in shares):
             part = _read_part(
                 tables[split], split, sniffer.labels, read
             )  # All of it is that split.
         if split == "train":
             sniffer = replace(sniffer, labels=set(part.label_names()))
         elif split == "val" and len(part) and not any(part.label_names()):
-            raise UserError(f"{own[0].path} has no labels to validate with. Name it as data.test.")
+            raise UserError(
+                f"{shares[0].path} has no labels to validate with. Name it as data.test."
+            )
         found[split] = part
     return found
 
@@ -380,10 +382,12 @@ def _with_class_names(table: Table, labels: dict[str, str], may_add: bool) -> Ta
         for name in names:
             labels.setdefault(name, str(len(labels)))
     if labels.keys().isdisjoint(names) and all(map(str.isdecimal, labels)):
-        own = [str(number) for number in range(len(names))]  # Training has nothing but numbers.
+        file_labels = [
+            str(number) for number in range(len(names))
+        ]  # Training has nothing but numbers.
     else:  # A name that training lacks is refused later on, and must not pass for a number.
-        own = [labels.get(name, repr(name) if name.isdecimal() else name) for name in names]
-    return replace(table, class_names=tuple(zip(own, names, strict=True)))
+        file_labels = [labels.get(name, repr(name) if name.isdecimal() else name) for name in names]
+    return replace(table, class_names=tuple(zip(file_labels, names, strict=True)))
 
 
 def _needs(split: str) -> Needs:

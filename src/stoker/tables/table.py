@@ -391,7 +391,7 @@ def _columnar_rows(table: Table) -> Iterator[Row]:
     text, pair, label, *others = table.columns
     used = [None if table.holds == "images" else text, pair, *table.columns.labels(), *others]
     places = sorted({at for at in used if at is not None})
-    labels = {number: own for number, (own, _) in enumerate(table.class_names)}
+    labels = {number: label for number, (label, _) in enumerate(table.class_names)}
 
     def relabelled(cell: Any) -> Any:
         return [*map(relabelled, cell)] if isinstance(cell, list) else labels.get(cell, cell)

@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -11,10 +12,10 @@ import torch
 from omegaconf import DictConfig
 
 from stoker.console import log, say
-from stoker.diagnosis.comparison import at_least, clearly_faster
+from stoker.diagnosis.comparison import at_least, clearly_faster, interleaved
 from stoker.diagnosis.trials import TrialRunner
 from stoker.loading.stages import stage, timed
-from stoker.reports.left_out import write_left_out
+from stoker.reports.files import write_left_out
 from stoker.reports.summary import say_data, say_loader
 from stoker.runs.parts import describe, make_datamodule, make_trial_runner
 from stoker.training.resources import ResourceMonitor
@@ -35,20 +36,23 @@ def run_bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         say_data(result["data"])
         say_loader(datamodule.loaders.settings)
         runner = make_trial_runner(cfg, datamodule)
-        loader, model, both = [runner.loader_alone(seconds)], [], []
+        first_batch_s = runner.loader_alone(0).first_batch_s  # Only now do its workers start.
         batch = runner.typical_batch()
-        runner.model_alone(
-            batch, seconds / 4
-        )  # A model's first steps are slow, so none is counted.
-        for turn in range(ROUNDS):  # They take turns, so that a host's drift hits all alike.
-            loader += [runner.loader_alone(seconds)] if turn else []
-            model.append(runner.model_alone(batch, seconds))
-            both.append(runner.together(seconds, resources))
+        runner.model_alone(batch, seconds / 4)  # A model's first steps are slow, so none counts.
+        rivals = {
+            "loader": partial(runner.loader_alone, seconds),
+            "model": partial(runner.model_alone, batch, seconds),
+            "together": partial(runner.together, seconds, resources),
+        }
+        trials = interleaved(rivals, ROUNDS)
         stages = _stage_times(runner, seconds)
 
-    trials = {"loader": loader, "model": model, "together": both}
+    both = trials["together"]
     measured = {name: [trial.rate for trial in done] for name, done in trials.items()}
-    rates = {name: at_least(own, measured["together"]) for name, own in measured.items()}
+    rates = {
+        name: at_least(measured_rates, measured["together"])
+        for name, measured_rates in measured.items()
+    }
     has_gain = clearly_faster(measured["model"], measured["together"])
     gain = rates["model"] / rates["together"] - 1
     bottleneck = "loader" if rates["loader"] < rates["model"] else "model"
@@ -83,7 +87,7 @@ def run_bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         "speed": {
             "samples_per_s": rates["together"],
             "wait_share": sum(t.waited_s for t in both) / sum(t.seconds for t in both),
-            "first_batch_s": loader[0].first_batch_s,
+            "first_batch_s": first_batch_s,
             "noise": relative_error([trial.rate for trial in both]),
             **resources.figures(),
         },

@@ -11,23 +11,25 @@ import torch
 from omegaconf import DictConfig
 
 from stoker.console import log, say
-from stoker.diagnosis import data_checks, dataloader_checks, host_checks, worker_checks
+from stoker.diagnosis import data_checks, host_checks
 from stoker.diagnosis.findings import Finding
 from stoker.diagnosis.learning_check import overfits
+from stoker.diagnosis.pipelines import Pipeline, pipeline_of
+from stoker.diagnosis.trials import TrialRunner
 from stoker.errors import UserError
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import tensors_in
 from stoker.loading.cache import cache_folder
 from stoker.loading.host import detect_host
 from stoker.loading.settings import Workload, resolve
-from stoker.reports.batches import plot_batches
-from stoker.reports.files import write_reports
-from stoker.reports.left_out import write_left_out
+from stoker.reports.files import write_left_out, write_reports
+from stoker.reports.plots import plot_batches
 from stoker.runs.cards import batch_cards
 from stoker.runs.parts import build, describe, make_datamodule, make_trial_runner
 from stoker.training.batches import targets_of
 from stoker.training.devices import cuda_fault, device_type, named_devices
 from stoker.training.plain_data import Data, PlainData
+from stoker.training.protocols import CorrectsImbalance
 from stoker.training.trainer import quiet_lightning
 
 
@@ -63,11 +65,11 @@ def run_doctor(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         for name in data.splits.findings:
             report.check(name, data_checks.of_manifest, data, name)
         with closing(data):
-            checks: Any = dataloader_checks if isinstance(data, PlainData) else data_checks
-            if identities := report.check("readable", checks.read_everything, data):
+            pipeline = pipeline_of(data)
+            if identities := report.check("readable", data_checks.read_everything, data, pipeline):
                 report.check("readable", data_checks.readable, data)
                 report.check("overlap", data_checks.overlap, data, identities)
-                _check_pipeline(report, cfg, data, run_dir)
+                _check_pipeline(report, cfg, data, pipeline, run_dir)
     statuses = [check["status"] for check in report.checks.values()]
     log.info("")
     say("doctor", ", ".join(f"{statuses.count(s)} {s}" for s in ("pass", "warn", "fail")))
@@ -95,36 +97,35 @@ def _check_host(report: _Report, cfg: DictConfig, data: Data | None) -> None:
     report.check("cache", host_checks.cache_entries, folder)
 
 
-def _check_pipeline(report: _Report, cfg: DictConfig, data: Data, run_dir: Path) -> None:
-    checks: Any = dataloader_checks if isinstance(data, PlainData) else data_checks
-    first_batches = (
-        checks.first_batches
-        if isinstance(data, PlainData)
-        else partial(worker_checks.first_batches, num_workers=0)
-    )
-    inline = report.check("inline", first_batches, data)
+def _check_pipeline(
+    report: _Report, cfg: DictConfig, data: Data, pipeline: Pipeline, run_dir: Path
+) -> None:
+    inline = report.check("inline", pipeline.first_batches, False)
     runner = report.check("model", make_trial_runner, cfg, data)
-    corrections = getattr(runner.module, "corrections", ()) if runner else ()
-    corrected = isinstance(data.loaders.sampler, Weighted) or bool(corrections)
+    corrected = isinstance(data.loaders.sampler, Weighted)
+    if runner and isinstance(runner.module, CorrectsImbalance):
+        corrected |= bool(runner.module.corrections)
     report.check("classes", data_checks.class_counts, data, corrected)
-    report.check("shuffling", checks.shuffling, data)
-    report.check("validation", checks.steady_validation, data)
+    report.check("shuffling", data_checks.shuffling, pipeline)
+    report.check("validation", data_checks.steady_validation, pipeline)
     if not inline:
         return
     report.check("values", lambda: data_checks.value_range(data.prepare_batch(inline[0], True)))
     # Another kind of engine, such as DALI, starts no worker process, and may work on the GPU.
     has_workers = not data.loaders.request.backend and not data.loaders.workload.is_resident
     if has_workers:
-        report.check("cpu data", worker_checks.on_cpu, inline)
+        report.check("cpu data", data_checks.on_cpu, inline)
     if has_workers and data.loaders.request.prefer.max_processes != 0:
-        _check_workers(report, data, inline)
+        report.check("pickling", data_checks.pickles, pipeline)
+        if report.checks["pickling"]["status"] == "pass":
+            report.check("worker", data_checks.spawned_worker, pipeline, inline)
     if runner:
-        report.check("last batch", checks.last_batch, data, runner.module)
+        report.check("last batch", data_checks.last_batch, pipeline, runner.module)
         report.check("learning", _overfits_unmixed, runner, inline[0])
     report.check("picture", _show_batches, data, run_dir)
 
 
-def _overfits_unmixed(runner: Any, batch: Any) -> Finding:
+def _overfits_unmixed(runner: TrialRunner, batch: Any) -> Finding:
     """The loss on mixed labels cannot fall far, however well the model learns."""
     if isinstance(runner.data, PlainData):
         return overfits(runner, batch)
@@ -137,20 +138,6 @@ def _overfits_unmixed(runner: Any, batch: Any) -> Finding:
         return overfits(runner, batch)
     finally:
         loaders.fields = fields
-
-
-def _check_workers(report: _Report, data: Data, inline: list[Any]) -> None:
-    report.check(
-        "pickling",
-        (dataloader_checks if isinstance(data, PlainData) else worker_checks).pickles,
-        data,
-    )
-    if report.checks["pickling"]["status"] != "pass":
-        return
-    if isinstance(data, PlainData):
-        report.check("worker", dataloader_checks.spawned_worker, data)
-    elif spawned := report.check("worker", worker_checks.spawned_batches, data):
-        report.check("worker", worker_checks.same_as_inline, spawned, inline)
 
 
 def _show_batches(data: Data, run_dir: Path) -> Finding:

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 
 from stoker.console import figure, log, say
 from stoker.errors import UserError
-from stoker.reports.left_out import write_left_out
+from stoker.reports.files import write_left_out
 from stoker.runs import parts
 from stoker.runs.folder import save_finished
 from stoker.runs.rendezvous import setting_up_together
@@ -64,7 +64,7 @@ def run_eval(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     caveat = (
         f" (NOT held out: {trained_on:,} of these samples were trained on)" if trained_on else ""
     )
-    say("result", ", ".join(f"{name} {figure(own)}" for name, own in metrics.items()) + caveat)
+    say("result", ", ".join(f"{name} {figure(value)}" for name, value in metrics.items()) + caveat)
     if note := limit_note(trainer, data, split):
         say("", note)
     write_left_out(data.splits.left_out, run_dir)
@@ -80,7 +80,7 @@ def run_eval(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     return result
 
 
-def _data(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> tuple[Any, str]:
+def _data(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> tuple[Data, str]:
     """The data that the command names, or else the run's own."""
     is_plain = stored.run["is_plain_data"] or parts.is_plain_data(cfg)
     named = [cfg.input] if is_plain else [cfg.input, cfg.data.get("test"), cfg.data.get("root")]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import Trainer
 from omegaconf import DictConfig
 
 from stoker.console import say
@@ -16,7 +17,7 @@ from stoker.export import check, formats
 from stoker.export.description import copy_script, write_description
 from stoker.paths import rename
 from stoker.runs.predictor import Predictor, predicting_trainer
-from stoker.runs.stored import named_checkpoint
+from stoker.runs.stored import StoredRun, named_checkpoint
 from stoker.runs.unseen import own_data, read_input
 from stoker.training.batches import inputs_of
 from stoker.training.plain_data import Data
@@ -67,7 +68,7 @@ def run_export(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     return {"run_dir": str(run_dir), "checkpoint": str(stored.path), "export": about}
 
 
-def _real_samples(cfg: DictConfig, stored: Any, trainer: Any) -> Any:
+def _real_samples(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> Any:
     """Some of `input`, or else of the run's own held-out data, as a user would give them."""
     data = (
         read_input(stored, cfg, cfg.input) if cfg.input else own_data(stored, cfg, trainer, "fit")
@@ -116,4 +117,6 @@ def _from_raw_files(
     predictor.network.load_state_dict(load_file(folder / "model.safetensors"))
     with torch.inference_mode():
         batches = (preprocess.batch([file]).values() for file in files)
-        return np.concatenate([model([*map(torch.from_numpy, own)]).numpy() for own in batches])
+        return np.concatenate(
+            [model([*map(torch.from_numpy, tensors)]).numpy() for tensors in batches]
+        )

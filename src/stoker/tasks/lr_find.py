@@ -16,13 +16,13 @@ from omegaconf import DictConfig
 
 from stoker.console import log, say
 from stoker.errors import UserError
-from stoker.reports.curves import plot_rates
 from stoker.reports.files import Reports, write_reports
+from stoker.reports.plots import plot_rates
 from stoker.reports.tables import write_columns
 from stoker.runs import parts
 from stoker.runs.folder import save_finished
 from stoker.runs.starting import network_for, start_from
-from stoker.runs.stored import named_checkpoint
+from stoker.runs.stored import StoredRun, named_checkpoint
 from stoker.training.plain_data import Data
 from stoker.training.probe import Probe
 from stoker.training.trainer import one_device_trainer, quiet_lightning
@@ -82,7 +82,9 @@ def lowest_loss(losses: np.ndarray) -> tuple[list[float], int, bool]:
     )
 
 
-def _range_test(cfg: DictConfig, data: Data, stored: Any) -> tuple[list[float], np.ndarray]:
+def _range_test(
+    cfg: DictConfig, data: Data, stored: StoredRun | None
+) -> tuple[list[float], np.ndarray]:
     seed_everything(cfg.seed, verbose=False)
     network = network_for(cfg, data, stored)
     module = parts.make_module(cfg, data, network)

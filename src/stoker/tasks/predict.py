@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ from stoker.console import log, quiet_console, say
 from stoker.data.splits import InputRow
 from stoker.errors import UserError
 from stoker.paths import data_path
-from stoker.reports.left_out import write_left_out
-from stoker.reports.predictions import PredictionTable
-from stoker.reports.submission import Answers, Submission
+from stoker.reports.files import write_left_out
+from stoker.reports.predictions_file import PredictionsFile
+from stoker.reports.submission import Submission
 from stoker.runs import parts
 from stoker.runs.predictor import (
     Outputs,
@@ -30,8 +31,6 @@ from stoker.runs.unseen import has_dataloader, own_data, read_input
 from stoker.training.devices import device_count
 from stoker.training.plain_data import Data, PlainData
 from stoker.training.trainer import quiet_lightning
-
-_TAKEN = ("input", "line", "id", "file", "skipped", "output")  # Names of other columns.
 
 
 @quiet_lightning()
@@ -49,7 +48,7 @@ def run_predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         whole = _averaged(predictor, joined(batches), others, cfg)
         batches = [(list(range(len(main_output(whole)))), whole)]
     with ExitStack() as files:
-        table = PredictionTable(run_dir / "predictions.csv", files)
+        table = PredictionsFile(run_dir / "predictions.csv", files)
         for rows, outputs in batches:
             table.add(rows, _columns(predictor, outputs, cfg.task.get("scores") == "all"))
     inputs = table.write(_input_rows(data, split))
@@ -61,9 +60,8 @@ def run_predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     say("saved", f"{table.path}: {table.count:,} predictions by {by}{skipped}")
     result = {"checkpoint": str(source), "models": 1 + len(others), "predictions": str(table.path)}
     if sample:
-        answers = Answers(predictor.trained, main_output(whole), predictor.thresholds)
-        path = run_dir / "submission.csv"
-        sample.write(path, inputs, answers, wants_scores=cfg.task.scores == "all")
+        path, answers = run_dir / "submission.csv", predictor.table_of(main_output(whole))
+        sample.write(path, inputs, predictor.trained, answers, cfg.task.scores == "all")
         result["submission"] = str(path)
     return parts.describe(data, run_dir) | result
 
@@ -85,7 +83,7 @@ def _averaged(first: Predictor, total: Outputs, others: list[Path], cfg: DictCon
     """One model is held at a time. The thresholds of `first` become the mean of theirs."""
     if not others:
         return total
-    if odd := [name for name, own in total.items() if np.asarray(own).dtype.kind != "f"]:
+    if odd := [name for name, values in total.items() if np.asarray(values).dtype.kind != "f"]:
         raise UserError(f"The `{odd[0]}` of predict_step cannot be averaged. Name one job instead.")
     thresholds = [first.thresholds]
     for number, place in enumerate(others, 2):
@@ -111,21 +109,16 @@ def _layout(predictor: Predictor, outputs: Outputs) -> tuple[Any, ...]:
 
 def _columns(predictor: Predictor, outputs: Outputs, all_scores: bool) -> Outputs:
     """Scores become labels, and values a column each."""
-    trained, rest = predictor.trained, dict(outputs)
+    rest = dict(outputs)
     if predictor.has_scores(outputs):
-        (labels, scores), every = predictor.labels_of(outputs), rest.pop("scores")
-        best: Outputs = {"label": labels, "score": scores}
-        if trained.kind == "tags":
-            best = {"label": [trained.tag_separator.join(tags) for tags in labels]}
-        named = zip(trained.names, every.T, strict=True) if all_scores else ()
-        return best | {f"score_{name}": column for name, column in named} | rest
-    if np.shape(rest.get("values", []))[1:] == (len(trained.names),):
-        names = [f"predicted_{name}" if name in _TAKEN else name for name in trained.names]
-        return dict(zip(names, rest.pop("values").T, strict=True)) | rest
+        return predictor.table_of(rest.pop("scores")).columns(all_scores) | rest
+    if np.shape(rest.get("values", []))[1:] == (len(predictor.trained.names),):
+        table = replace(predictor.table_of(rest.pop("values")), kind="values")
+        return table.columns(all_scores) | rest
     return rest
 
 
-def _data(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tuple[Any, str]:
+def _data(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tuple[Data, str]:
     # A sample submission is itself a list of images, by their ids.
     lists_images = stored.preprocessing.get("kind") == "images" and cfg.task.get("like")
     if place := cfg.input or lists_images:

@@ -19,7 +19,7 @@ from stoker.errors import UserError
 from stoker.loading.pickling import pickle_for_workers
 from stoker.loading.settings import LoaderRequest, Room, Settings, resolve
 from stoker.paths import absolute, reason, write_text
-from stoker.reports.left_out import write_left_out
+from stoker.reports.files import write_left_out
 from stoker.reports.summary import say_data
 from stoker.runs.folder import refuse_inside_own_data
 from stoker.runs.parts import describe, is_plain_data, make_datamodule, make_trial_runner, wanted_by
@@ -100,7 +100,7 @@ def run_tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     else:
         say("verdict", "the model is the bottleneck, as far as these trials can tell")
     say("saved", f"{preset}; use it with loader={cfg.task.name}")
-    trials = [choice._asdict() | {"samples_per_s": own} for choice, own in search.rates.items()]
+    trials = [choice._asdict() | {"samples_per_s": rates} for choice, rates in search.rates.items()]
     return describe(data, run_dir) | {
         "tune": {
             "preset": str(preset),
@@ -109,7 +109,7 @@ def run_tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
             "bottleneck": bottleneck,
             "seconds": spent,
             "trials": trials,
-            "turns": {str(rival): own for rival, own in rates.items()},
+            "turns": {str(rival): turns for rival, turns in rates.items()},
         }
     }
 

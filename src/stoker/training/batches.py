@@ -23,7 +23,9 @@ def outputs_of(network: nn.Module, batch: Any) -> torch.Tensor:
     entries = batch[0] if isinstance(batch, list | tuple) else batch
     if not isinstance(entries, Mapping):
         return network(inputs)
-    others = (name for name, own in entries.items() if torch.is_tensor(own) and own is not inputs)
+    others = (
+        name for name, value in entries.items() if torch.is_tensor(value) and value is not inputs
+    )
     names = tuple(name for name in others if name not in _NO_INPUTS)
     taken = _taken_by(type(network).forward, names) if names else ()
     return network(inputs, **{name: entries[name] for name in taken})

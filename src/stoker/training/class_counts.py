@@ -46,5 +46,5 @@ def _keep_on_first_rank(trainer: Trainer, module: Any, drawn: torch.Tensor) -> N
 
 
 def _drawn_by_all(trainer: Trainer, module: Any) -> torch.Tensor:
-    own = module.drawn.to(trainer.strategy.root_device, copy=True)
-    return trainer.strategy.reduce(own, reduce_op="sum").cpu()
+    drawn = module.drawn.to(trainer.strategy.root_device, copy=True)
+    return trainer.strategy.reduce(drawn, reduce_op="sum").cpu()

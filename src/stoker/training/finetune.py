@@ -95,7 +95,7 @@ class Gradual(Head):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._thaw_step = math.ceil(self.head_share * trainer.estimated_stepping_batches)
         self.set_frozen(trainer.global_step < self._thaw_step)
-        if len({g["lr"] for own in trainer.optimizers for g in own.param_groups}) == 1:
+        if len({g["lr"] for optimizer in trainer.optimizers for g in optimizer.param_groups}) == 1:
             log.warning(
                 "This optimiser gives all layers one rate. For those of finetune=gradual, make "
                 "its groups with stoker.training.optimizers.by_rate."
@@ -109,7 +109,7 @@ class Gradual(Head):
 def last_layer(network: nn.Module) -> str:
     """The name of the last dense or convolutional layer, or that of the network itself."""
     kinds = nn.Linear | nn.Conv2d
-    return ["", *(name for name, own in network.named_modules() if isinstance(own, kinds))][-1]
+    return ["", *(name for name, layer in network.named_modules() if isinstance(layer, kinds))][-1]
 
 
 def start_at_shares(network: nn.Module, shares: list[float]) -> None:

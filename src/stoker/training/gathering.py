@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 
 
-def from_every_rank(own: Any) -> list[Any]:
+def from_every_rank(value: Any) -> list[Any]:
     """Each rank's value, in the order of the ranks. Tensors in it must be on the CPU."""
     if not (dist.is_available() and dist.is_initialized()):
-        return [own]
+        return [value]
     values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, own)
+    dist.all_gather_object(values, value)
     return values
 
 

@@ -20,7 +20,9 @@ def by_rate(groups: list[dict[str, Any]], lr: float) -> list[dict[str, Any]]:
         for weight in group["params"]:
             by_scale.setdefault(getattr(weight, "rate_scale", 1), []).append(weight)
         rate = group.get("lr", lr)
-        parts = [group | {"params": own, "lr": rate * scale} for scale, own in by_scale.items()]
+        parts = [
+            group | {"params": weights, "lr": rate * scale} for scale, weights in by_scale.items()
+        ]
         divided += parts or [group]
     return divided
 

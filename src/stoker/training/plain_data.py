@@ -258,16 +258,16 @@ def _dataloader_arguments(request: LoaderRequest, settings: Settings) -> dict[st
 def _settings_of(loader: DataLoader, offered: Settings) -> Settings:
     context = loader.multiprocessing_context
     start_method = context.get_start_method() if context else get_start_method()
-    own: dict[str, Any] = {
+    actual: dict[str, Any] = {
         "num_workers": loader.num_workers,
         "prefetch_factor": loader.prefetch_factor,
         "pin_memory": loader.pin_memory,
     }
-    differing = [name for name, value in own.items() if value != getattr(offered, name)]
+    differing = [name for name, value in actual.items() if value != getattr(offered, name)]
     reasons = offered.reasons | dict.fromkeys(differing, "the data module's choice")
     return replace(
         offered,
-        **own,
+        **actual,
         engine="processes",
         persistent_workers=loader.persistent_workers,
         start_method=start_method if loader.num_workers else None,

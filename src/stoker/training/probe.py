@@ -157,12 +157,12 @@ class _Features:
 
     @cached_property
     def _weights(self) -> list[str]:
-        own = {id(weight) for weight in self.layer.parameters()}
+        of_last_layer = {id(weight) for weight in self.layer.parameters()}
         tensors = self.network.state_dict(keep_vars=True).values()
         return [
             xxh3_128_hexdigest(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
             for tensor in tensors
-            if torch.is_tensor(tensor) and id(tensor) not in own
+            if torch.is_tensor(tensor) and id(tensor) not in of_last_layer
         ]
 
     def _of_batch(self, batch: Any, check: bool = False) -> np.ndarray:

@@ -9,14 +9,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from stoker.console import log
 from stoker.errors import UserError
 from stoker.loading.batch import Batch, map_tensors
-from stoker.reports.outcomes import MAX_COLUMNS
+from stoker.loading.loader import Loader
+from stoker.reports.predictions import MAX_COLUMNS
 from stoker.training.batches import class_numbers, targets_of
 from stoker.training.gathering import from_every_rank
 from stoker.training.protocols import kind_learnt_by
+from stoker.training.scores import predictions_of
 from stoker.training.values import with_all_digits
 
 SHOWN = 12
-Columns = dict[str, Any]  # By the names of the fields of `Outcomes`.
+Columns = dict[str, Any]  # By the names of the fields of `Predictions`.
 
 
 class Recorder(Callback):
@@ -48,7 +50,7 @@ class Recorder(Callback):
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loader: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-        is_known = kind_learnt_by(pl_module) and hasattr(loader, "plan")
+        is_known = kind_learnt_by(pl_module) and isinstance(loader, Loader)
         self._batches = [] if is_known else None
         self._steps = loader.plan.steps(0) if is_known else iter(())
 
@@ -61,7 +63,7 @@ class Recorder(Callback):
             return
         rows = batch["index"] if isinstance(batch, Batch) else torch.tensor(next(self._steps).rows)
         try:
-            columns = _columns(kind_learnt_by(pl_module), outputs, targets_of(batch))
+            columns = _columns(str(kind_learnt_by(pl_module)), outputs, targets_of(batch))
             self._batches.append({"rows": rows.clone(), **columns})
         except (
             UserError,
@@ -87,15 +89,13 @@ class Recorder(Callback):
             self.first_batch, self.first_split = some, split
 
 
-def _columns(kind: str | None, outputs: torch.Tensor, targets: torch.Tensor) -> Columns:
+def _columns(kind: str, outputs: torch.Tensor, targets: torch.Tensor) -> Columns:
+    scores = predictions_of(kind, outputs)
     if kind == "values":
-        truth = with_all_digits(targets).reshape(outputs.shape).clone()
-        return {"scores": with_all_digits(outputs), "truth": truth}
-    outputs = outputs.float()
+        return {"scores": scores, "truth": with_all_digits(targets).reshape(outputs.shape).clone()}
     if kind == "tags":
-        return {"scores": outputs.sigmoid(), "truth": targets.bool()}
+        return {"scores": scores, "truth": targets.bool()}
     labels = class_numbers(targets).clone()
-    scores = outputs.softmax(dim=1)
     best, guesses = scores.max(dim=1)
     return {
         "scores": scores if scores.shape[1] <= MAX_COLUMNS else scores.new_empty(len(scores), 0),

@@ -63,7 +63,7 @@ class FrozenWeights(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         checkpoint["frozen"] = [
-            n for n, own in pl_module.named_parameters() if not own.requires_grad
+            n for n, weight in pl_module.named_parameters() if not weight.requires_grad
         ]
 
     def on_load_checkpoint(

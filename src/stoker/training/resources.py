@@ -23,12 +23,12 @@ def tree_memory(process: psutil.Process) -> tuple[int, int]:
     for member in (process, *process.children(recursive=True)):
         with suppress(psutil.Error, OSError):  # A worker may end at any moment.
             plain = member.memory_info()
-            own = plain.rss
+            member_bytes = plain.rss
             with suppress(psutil.AccessDenied, OSError):
                 full = member.memory_full_info()
                 # Only Linux shares pages out. Elsewhere the main process answers for them.
-                own = getattr(full, "pss", plain.rss if member is process else full.uss)
-            total, mapped = total + own, max(mapped, getattr(plain, "shared", 0))
+                member_bytes = getattr(full, "pss", plain.rss if member is process else full.uss)
+            total, mapped = total + member_bytes, max(mapped, getattr(plain, "shared", 0))
     return total, total - mapped
 
 

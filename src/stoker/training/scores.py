@@ -22,9 +22,17 @@ Metrics = Mapping[str, Metric | None] | None
 _COMPARES = re.compile("AUROC|Kappa|Corr|R2|ExplainedVariance")
 
 
+def predictions_of(kind: str, outputs: Tensor) -> Tensor:
+    """The probabilities that logits stand for, or for `values` the outputs themselves."""
+    if kind == "values":
+        return with_all_digits(outputs)
+    return outputs.float().sigmoid() if kind == "tags" else outputs.float().softmax(dim=1)
+
+
 class Scores(nn.Module):
     """Give it every batch of a split with `update`, and call `finish` on every rank at the end."""
 
+    kind: str
     headline: tuple[str, ...]  # The scores that the console shows.
 
     def __init__(self, metrics: Metrics) -> None:
@@ -45,7 +53,7 @@ class Scores(nn.Module):
 
     def predictions(self, outputs: Tensor) -> Tensor:
         """Probabilities, or the values themselves. This is what the metrics are given."""
-        return with_all_digits(outputs)
+        return predictions_of(self.kind, outputs)
 
     def update(self, outputs: Tensor, targets: Tensor, loss: Tensor) -> None:
         """`outputs` are logits, or values in their own units. `loss` is the batch's mean."""
@@ -85,21 +93,19 @@ class Scores(nn.Module):
         return (value[exists] if value.shape == exists.shape else value).double().nanmean().item()
 
     def _whole_split(self) -> tuple[Tensor, Tensor, float]:
-        own = [torch.cat(part).cpu() for part in zip(*self._batches, strict=True)]
-        shares, self._batches = filter(None, from_every_rank(own)), []
+        of_this_rank = [torch.cat(part).cpu() for part in zip(*self._batches, strict=True)]
+        shares, self._batches = filter(None, from_every_rank(of_this_rank)), []
         predictions, targets, losses = map(torch.cat, zip(*shares, strict=True))
         return predictions, targets, losses.double().mean().item()
 
 
 class _Classes(Scores):
+    kind = "classes"
     headline: tuple[str, ...] = ("accuracy",)
 
     def __init__(self, num_classes: int, class_counts: list[int], metrics: Metrics) -> None:
         super().__init__(metrics)
         self.by_class, self.class_counts = ClassScores(num_classes), class_counts
-
-    def predictions(self, outputs: Tensor) -> Tensor:
-        return outputs.float().softmax(dim=1)
 
     def update(self, outputs: Tensor, targets: Tensor, loss: Tensor | None = None) -> None:
         self.by_class.update(outputs, targets, loss)
@@ -117,6 +123,7 @@ class _Classes(Scores):
 class _Tags(Scores):
     """Each validation chooses the thresholds anew, and they are saved with the weights."""
 
+    kind = "tags"
     headline: tuple[str, ...] = ("map", "macro_f1")
 
     def __init__(self, num_tags: int, metrics: Metrics) -> None:
@@ -128,9 +135,6 @@ class _Tags(Scores):
 
     def set_extra_state(self, state: Tensor) -> None:
         self.thresholds = state.cpu()
-
-    def predictions(self, outputs: Tensor) -> Tensor:
-        return outputs.float().sigmoid()
 
     def update(self, outputs: Tensor, targets: Tensor, loss: Tensor) -> None:
         super().update(outputs, targets.to(torch.int32).bool(), loss)
@@ -154,13 +158,16 @@ class _Tags(Scores):
 
 
 class _Values(Scores):
+    kind = "values"
     headline: tuple[str, ...] = ("mae", "spearman")
 
     def _own_scores(self, split: str) -> dict[str, float]:
         values, truth, loss = self._whole_split()
         each = value_scores(values, truth)
-        self._varies = torch.tensor([_varies(own[~own.isnan()]) for own in truth.T])
-        return {"loss": loss} | {name: own.nanmean().item() for name, own in each.items()}
+        self._varies = torch.tensor([_varies(column[~column.isnan()]) for column in truth.T])
+        return {"loss": loss} | {
+            name: by_column.nanmean().item() for name, by_column in each.items()
+        }
 
 
 def make_scores(kind: str, outputs: int, class_counts: list[int], metrics: Metrics) -> Scores:

@@ -28,7 +28,9 @@ class Scale:
 
     def _beside(self, tensor: Tensor) -> list[Tensor]:
         dtype = torch.float32 if tensor.is_mps else None  # Apple's GPU has no float64.
-        return [own.to(tensor.device, dtype, non_blocking=True) for own in (self.mean, self.std)]
+        return [
+            scale.to(tensor.device, dtype, non_blocking=True) for scale in (self.mean, self.std)
+        ]
 
 
 def with_all_digits(values: Tensor) -> Tensor:

@@ -21,15 +21,15 @@ def samples_in(path: Path) -> list[Any]:
 
 def batch(texts: list[Any]) -> dict[str, np.ndarray]:
     """Each of `texts` is a text, or a tuple of two."""
-    if any((1 if isinstance(own, str) else len(own)) != 1 + SETTINGS["pairs"] for own in texts):
+    if any((1 if isinstance(text, str) else len(text)) != 1 + SETTINGS["pairs"] for text in texts):
         raise ValueError(f"This model takes {'pairs of' if SETTINGS['pairs'] else 'single'} texts.")
     stripped = [
-        own.strip() if isinstance(own, str) else tuple(map(str.strip, own)) for own in texts
+        text.strip() if isinstance(text, str) else tuple(map(str.strip, text)) for text in texts
     ]
     encoded = TOKENIZER.encode_batch(stripped)
     inputs = {
-        "input_ids": [own.ids for own in encoded],
-        "attention_mask": [own.attention_mask for own in encoded],
-        "token_type_ids": [own.type_ids for own in encoded],
+        "input_ids": [encoding.ids for encoding in encoded],
+        "attention_mask": [encoding.attention_mask for encoding in encoded],
+        "token_type_ids": [encoding.type_ids for encoding in encoded],
     }
     return {name: np.array(inputs[name], np.int64) for name in SETTINGS["inputs"]}

@@ -318,7 +318,7 @@ def _jitter(source: int, count: int, factors: np.ndarray, target: int) -> None:
         reds, greens, blues = reds + r, greens + g, blues + b
     mean = (GREY[0] * reds + GREY[1] * greens + GREY[2] * blues) / count
     brightness, contrast, saturation = factors[0], factors[1], factors[2]
-    own = np.float32(brightness * contrast * saturation)
+    of_colour = np.float32(brightness * contrast * saturation)
     grey = brightness * contrast * (1 - saturation)
     of_red, of_green = np.float32(grey * GREY[0]), np.float32(grey * GREY[1])
     of_blue = np.float32(grey * GREY[2])
@@ -327,9 +327,9 @@ def _jitter(source: int, count: int, factors: np.ndarray, target: int) -> None:
         red, green = np.float32(values[3 * n]), np.float32(values[3 * n + 1])
         blue = np.float32(values[3 * n + 2])
         shared = of_red * red + of_green * green + of_blue * blue + offset
-        out[3 * n] = _clipped(own * red + shared)
-        out[3 * n + 1] = _clipped(own * green + shared)
-        out[3 * n + 2] = _clipped(own * blue + shared)
+        out[3 * n] = _clipped(of_colour * red + shared)
+        out[3 * n + 1] = _clipped(of_colour * green + shared)
+        out[3 * n + 2] = _clipped(of_colour * blue + shared)
 
 
 @compiled

@@ -37,8 +37,8 @@ def kernel() -> Callable[..., int]:
 
 def folders() -> list[Path]:
     """This is code, so it is never kept in `data.cache_dir`, which others may be able to write."""
-    own = Path(platformdirs.user_cache_dir(NAME, False), "kernels")
-    return [own] if sys.dont_write_bytecode else [HERE / "__pycache__", own]
+    in_user_cache = Path(platformdirs.user_cache_dir(NAME, False), "kernels")
+    return [in_user_cache] if sys.dont_write_bytecode else [HERE / "__pycache__", in_user_cache]
 
 
 @cache
@@ -84,11 +84,11 @@ def _compile() -> bytes:
     say("compile", "the image code for this CPU, once")
     compiled = numba.cfunc(SIGNATURE, error_model="numpy")(make_batch)
     module, machine = binding.parse_assembly(compiled.inspect_llvm()), _machine()
-    for own in (*module.functions, *module.global_variables):
-        if own.name == compiled.native_name:
-            own.name = _NAME
-        elif not own.is_declaration:
-            own.linkage = "internal"  # So that numba's support for errors and memory is dropped.
+    for symbol in (*module.functions, *module.global_variables):
+        if symbol.name == compiled.native_name:
+            symbol.name = _NAME
+        elif not symbol.is_declaration:
+            symbol.linkage = "internal"  # So that numba's support for errors and memory is dropped.
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2))
     passes.getModulePassManager().run(module, passes)
     needed = [f.name for f in module.functions if f.is_declaration and "llvm." not in f.name]

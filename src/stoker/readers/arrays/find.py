@@ -95,8 +95,8 @@ def _pick(
     arrays: dict[str, StoredArray], typed: str | None, usual: set[str], role: str, optional: bool
 ) -> StoredArray | None:
     def fits(name: str) -> bool:
-        own = name.rpartition("/")[2]
-        words = _words(own)
+        last_part = name.rpartition("/")[2]
+        words = _words(last_part)
         return _words(typed) <= words if typed else bool(usual & words)
 
     found = [array for name, array in arrays.items() if fits(name)]

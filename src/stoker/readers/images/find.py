@@ -114,9 +114,9 @@ def _listing(
 ) -> Listing:
     paths: list[str] = []
     labels: list[str] = []
-    for name, own in folders.take(where, classes, split, without):
-        paths += own
-        labels += [name] * len(own)
+    for name, class_paths in folders.take(where, classes, split, without):
+        paths += class_paths
+        labels += [name] * len(class_paths)
     return Listing(str(where), Files(paths), labels if classes else None, has_class_folders=True)
 
 

@@ -20,15 +20,17 @@ def shared_sources(listings: dict[str, Listing], tree: Tree | None) -> dict[str,
 
     With a `tree` it holds their folders' other images too, if the lists name half of them or more.
     """
-    placed: dict[str, Placed] = {s: (own.source, own.rows) for s, own in listings.items()}
-    lists = {split: own.paths for split, own in listings.items() if own.paths}
+    placed: dict[str, Placed] = {
+        s: (listing.source, listing.rows) for s, listing in listings.items()
+    }
+    lists = {split: listing.paths for split, listing in listings.items() if listing.paths}
     for listing in listings.values():
         listing.paths = []
     if "train" not in listings or not lists:
         return placed
     pool = {path for paths in lists.values() for path in paths}
     folders = {path.rpartition(os.sep)[0] for path in pool}
-    beside = (path for own in folders for path in tree.files_under(own, 0)) if tree else ()
+    beside = (path for folder in folders for path in tree.files_under(folder, 0)) if tree else ()
     others = [path for path in beside if path not in pool and suffix_of(path) in SUFFIXES]
     ordered = sorted([*pool, *(others if len(others) <= len(pool) else ())])
     source = Files(ordered)

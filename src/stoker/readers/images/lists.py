@@ -216,8 +216,10 @@ class _Index:
         has_suffix = suffix_of(listed) in SUFFIXES
         name = listed.rpartition("/")[2]
         for path in self.by_stem.get(os.path.splitext(name)[0] if has_suffix else name, ()):
-            own = unicodedata.normalize("NFC", path if has_suffix else os.path.splitext(path)[0])
-            if own.replace(os.sep, "/").endswith(f"/{listed}"):
+            candidate = unicodedata.normalize(
+                "NFC", path if has_suffix else os.path.splitext(path)[0]
+            )
+            if candidate.replace(os.sep, "/").endswith(f"/{listed}"):
                 yield (
                     str(Path(path).parents[listed.count("/")])
                     if "/" in listed
@@ -246,18 +248,18 @@ class _Index:
         found: dict[str, str] = {}
         taken, merits = [], set()
         for folder in sorted(by_folder, key=merit, reverse=True):
-            own = by_folder[folder]
-            if not (common := [cell for cell in own if cell in found]):
-                found |= own
+            located = by_folder[folder]
+            if not (common := [cell for cell in located if cell in found]):
+                found |= located
                 taken.append(folder)
                 merits.add(merit(folder))
             elif (
                 merit(folder) in merits
-                and len({os.path.getsize(p[common[0]]) for p in (own, found)}) > 1
+                and len({os.path.getsize(p[common[0]]) for p in (located, found)}) > 1
             ):
                 raise UserError(
-                    f"{common[0]} could be {found[common[0]]} or {own[common[0]]}. Name the folder "
-                    "that holds the images with data.image_dir=PATH."
+                    f"{common[0]} could be {found[common[0]]} or {located[common[0]]}. Name the "
+                    "folder that holds the images with data.image_dir=PATH."
                 )
         return [found.get(cell) for cell in cells], taken
 

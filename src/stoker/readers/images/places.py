@@ -25,9 +25,9 @@ def _names(source: Source, rows: np.ndarray | None) -> list[str]:
         return list(names)
     real = cache(os.path.realpath)
     return [
-        real(name) if os.path.islink(name) else os.path.join(real(folder), own)
+        real(name) if os.path.islink(name) else os.path.join(real(folder), file_name)
         for name in names
-        for folder, own in [os.path.split(name)]
+        for folder, file_name in [os.path.split(name)]
     ]
 
 

@@ -53,12 +53,12 @@ class Bucket:
         options: dict[str, Any] = {"skip_instance_cache": True}
         if url.startswith(("s3://", "s3a://")):
             library("s3fs", "s3")
-            own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-            options["config_kwargs"] = {"max_pool_connections": THREADS} | own
+            configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            options["config_kwargs"] = {"max_pool_connections": THREADS} | configured
         if web := re.search(r"(?:^|::)(https?)://", url):
             timeout = library("aiohttp", "s3").ClientTimeout(sock_connect=30, sock_read=SILENCE_S)
-            own = fsspec.config.conf.get(web[1], {}).get("client_kwargs", {})
-            options[web[1]] = {"client_kwargs": {"timeout": timeout} | own}
+            configured = fsspec.config.conf.get(web[1], {}).get("client_kwargs", {})
+            options[web[1]] = {"client_kwargs": {"timeout": timeout} | configured}
         try:
             self.fs, path = self._ask(url, lambda: fsspec.url_to_fs(url, **options), tries=False)
         except NoAnswer as error:
@@ -103,8 +103,12 @@ class Bucket:
         folders, pool = [top], ThreadPoolExecutor(self.threads)
         try:
             while folders:
-                listed = (entry for own in pool.map(self._entries, folders) for entry in own)
-                level = {own["name"]: own for own in listed if own["name"] not in (top, *folders)}
+                listed = (
+                    entry for entries in pool.map(self._entries, folders) for entry in entries
+                )
+                level = {
+                    entry["name"]: entry for entry in listed if entry["name"] not in (top, *folders)
+                }
                 found |= zip(level, pool.map(self._with_size, level.values()), strict=True)
                 folders = [path for path in level if found[path]["type"] == "directory"]
         finally:
@@ -116,7 +120,9 @@ class Bucket:
             return self._ask(self.url_of(folder), lambda: self.fs.ls(folder, detail=True))
         url = f"{folder.rstrip('/')}/"
         links = links_under(url, self._ask(url, lambda: self.fs.cat_file(url)))
-        return [{"name": own, "type": "directory" if own[-1] == "/" else "file"} for own in links]
+        return [
+            {"name": link, "type": "directory" if link[-1] == "/" else "file"} for link in links
+        ]
 
     def _with_size(self, entry: dict[str, Any]) -> dict[str, Any]:
         """A web page gives none. A file that is gone or closed is named once it is fetched."""

@@ -19,5 +19,5 @@ def links_under(url: str, page: bytes) -> list[str]:
     links = _Links()
     links.feed(page.decode(errors="replace"))
     urls = (urldefrag(urljoin(url, target)).url for target in links.targets)
-    inside = {unquote(own): own for own in urls if "?" not in own}
-    return [own for name, own in inside.items() if name[:-1].startswith(unquote(url)[:-1] + "/")]
+    inside = {unquote(url): url for url in urls if "?" not in url}
+    return [link for name, link in inside.items() if name[:-1].startswith(unquote(url)[:-1] + "/")]

@@ -42,16 +42,16 @@ class Hdf5Reader:
             handle = Handle(only_store(paths, split), _OpenFile)
             found = self._datasets(handle)
             # One file may hold every split: `train/images`, or `train_images`.
-            own = (
+            by_split = (
                 found
                 if split == "train" and "train" in found
                 else {split: found.get(split) or found.get("")}
             )
-            for name, key in own.items():
+            for name, key in by_split.items():
                 if name:
                     column = partial(self._column, handle, key)
                     listing = self._listing(handle, key, labels, locations.sniffer.targets)
-                    splits |= with_columns(listing, name, column, locations, [*files, *own])
+                    splits |= with_columns(listing, name, column, locations, [*files, *by_split])
         return found_in(locations, splits, files["train"][0].parent)
 
     def _datasets(self, handle: Handle) -> dict[str, str]:

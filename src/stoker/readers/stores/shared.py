@@ -45,7 +45,7 @@ def with_columns(
                 listing.left_out.add(listing.source.name(row), Reason.OTHER_SPLIT)
             continue
         cells = {key: getattr(listing, key) for key in ("labels", "groups", "folds")}
-        cells = {key: own and [own[row] for row in rows] for key, own in cells.items()}
+        cells = {key: column and [column[row] for row in rows] for key, column in cells.items()}
         splits[name] = replace(listing, rows=np.array(rows, np.int64), **cells)
         splits[name].left_out = listing.left_out if name == "train" else LeftOut()
     return splits

@@ -178,11 +178,11 @@ def _by_sample(members: list[tarfile.TarInfo]) -> Iterator[tuple[str, dict[str, 
         return folder + slash + name.partition(".")[0]
 
     for start, group in groupby(members, key):
-        own = list(group)
-        stems = Counter(member.name.rpartition(".")[0] for member in own)
+        files_of_sample = list(group)
+        stems = Counter(member.name.rpartition(".")[0] for member in files_of_sample)
         has_dots = start not in stems and min(stems.values()) > 1
         samples: dict[str, dict[str, tarfile.TarInfo]] = {}
-        for member in own:
+        for member in files_of_sample:
             stem = member.name.rpartition(".")[0] if has_dots else start
             samples.setdefault(stem, {})[member.name[len(stem) + 1 :].lower()] = member
         yield from samples.items()
