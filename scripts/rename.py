@@ -26,7 +26,7 @@ ENGINE = ROOT / "src/stoker"
 FOLDERS = ("src", "conf", "tests", "docs", "notebooks", "benchmarks", "scripts", ".ci", ".github")
 FILES = ("train.py", "pyproject.toml", "constraints.txt", ".gitignore")
 TEXT = {".py", ".yaml", ".yml", ".md", ".ipynb", ".toml", ".txt", ".sbatch", ""}
-TEMPLATE_ONLY = """README.zh-CN.md docs/rename.md docs/run.png docs/report.png scripts/rename.py
+TEMPLATE_ONLY = """README.zh-CN.md docs/run.png docs/report.png scripts/rename.py
     CHANGELOG.md tests/template"""
 
 
@@ -34,6 +34,7 @@ class Part(NamedTuple):
     paths: str  # Patterns. `@` is the engine's folder, and `%` the project's.
     packages: str
     options: str = ""  # Of `data=`.
+    sections: tuple[str, ...] = ()  # Of the manual.
 
 
 PARTS = {
@@ -50,7 +51,7 @@ PARTS = {
         """@/images/[!_d]*.py @/images/decode.py @/readers/images @/fields/image.py
         @/pretrained/images.py @/readers/remote/download.py
         @/pretrained/preprocessing.py %/data/images.py %/data/longtail.py %/networks/images.py
-        %/networks/airbench.py conf/model/airbench.yaml conf/optim/muon.yaml docs/competition.md
+        %/networks/airbench.py conf/model/airbench.yaml conf/optim/muon.yaml docs/tutorial.md
         conf/experiment/cifar_quick.yaml conf/augment conf/data/_images.yaml
         conf/model/cifar_resnet.yaml conf/model/timm.yaml conf/model/torchvision.yaml
         conf/model/huggingface.yaml conf/experiment/cifar94.yaml conf/experiment/photos.yaml
@@ -62,10 +63,11 @@ PARTS = {
         "cifar image_folder image_list longtail",
     ),
     "stores": Part(
-        """@/readers/stores @/data/dali.py conf/loader/dali.yaml scripts/pack.py docs/stores.md
+        """@/readers/stores @/data/dali.py conf/loader/dali.yaml scripts/pack.py
         benchmarks/stores.py tests/images/stores""",
         "braceexpand h5py lmdb nvidia-dali-cuda130 webdataset",
         "hdf5 lmdb webdataset",
+        ("Stores", "NVIDIA DALI"),
     ),
 }
 SHARED = Part(  # By text and images.
@@ -123,6 +125,7 @@ def main() -> None:
 
     dropped = {*arguments.drop, *["stores"] * ("images" in arguments.drop)}
     remove(TEMPLATE_ONLY)
+    remove_section("Make it your own project")
     drop(dropped)
     rename(name, package)
     start_readme(name, dropped)
@@ -174,6 +177,8 @@ def drop(names: set[str]) -> None:
     parts = [PARTS[name] for name in names] + [SHARED] * ({"text", "images"} <= names)
     for part in parts:
         remove(part.paths + "".join(f" conf/data/{data}.yaml" for data in part.options.split()))
+        for title in part.sections:
+            remove_section(title)
         for package in part.packages.split():
             spelt = package.replace("-", "[-_]")
             edit("pyproject.toml", rf'^(    |\w+ = \[)"{spelt}["<>=].*\n', "")
@@ -243,6 +248,15 @@ def remove(patterns: str) -> None:
             ROOT.glob(pattern.replace("@", "src/stoker").replace("%", f"src/{OLD_PACKAGE}"))
         ):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def remove_section(title: str) -> None:
+    """Take it out of the manual and its page's contents. Any other link to it becomes its words."""
+    anchor = title.lower().replace(" ", "-")
+    for page in (ROOT / "docs").glob("*.md"):
+        edit(page, rf"^## {title}\r?\n(?:(?!## ).*\n)*", "")
+        edit(page, rf"^\[{title}\]\(#{anchor}\) ·\r?\n| ·\r?\n\[{title}\]\(#{anchor}\)(?! ·)", "")
+        edit(page, rf"\[([^]]*)\]\([\w.]*#{anchor}\)", r"\1")
 
 
 def read(path: Path) -> str:

@@ -29,7 +29,7 @@ def refuse_secret(key: str, text: object) -> None:
         raise UserError(
             f"The URL in {key} holds a password, a token or a signature, which would be stored "
             "with the run. Leave it out, and give credentials through the environment, as with "
-            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. See docs/buckets.md."
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. See docs/data.md."
         )
 
 

@@ -22,9 +22,10 @@ from text_fixtures import as_csv, reviews, tiny_bert
 
 PAGES = [*sorted(PROJECT.glob("[CR]*.md")), *sorted(PROJECT.glob("docs/*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
-# The recipes change the project as they go, and so have tests of their own.
-RECIPES = ("recipes.md", "competition.md")
-EVERYTHING = "\n".join(text for page, text in TEXTS.items() if page.name not in RECIPES)
+# Each step of the tutorial and the recipes builds on the last, so they have tests of their own.
+EVERYTHING = "\n".join(
+    text.partition("\n## Recipes\n")[0] for page, text in TEXTS.items() if page.stem != "tutorial"
+)
 LINES = re.findall(r"^(?:.*&& )?python train\.py\b([^#\n]*)", EVERYTHING, re.MULTILINE)
 COMMANDS = sorted({line.strip() for line in LINES})
 

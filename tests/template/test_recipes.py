@@ -1,8 +1,9 @@
-"""`docs/recipes.md` and `docs/competition.md`, followed from top to bottom."""
+"""The tutorial and the recipes, followed from top to bottom."""
 
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,8 @@ from copy_fixtures import copy_project
 from fixtures import PROJECT, TRAIN_PY, python, table, write
 from image_fixtures import COLOURS, tiny_vit, write_dataset, write_image
 
-PAGE = (PROJECT / "docs/recipes.md").read_text("utf-8")
+TUTORIAL, _, COMPETITION = (PROJECT / "docs/tutorial.md").read_text("utf-8").partition("## A comp")
+PAGE = (PROJECT / "docs/custom.md").read_text("utf-8").partition("\n## Recipes\n")[2]
 BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 
@@ -46,6 +48,22 @@ def test_the_recipes_work(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_tutorial_leads_from_photos_to_an_exported_model():
+    photos = write_dataset(Path("photos"), [("train", 8), ("val", 2)])
+    for name in ("a.jpg", "new_photos/1.jpg"):
+        Path(name).parent.mkdir(exist_ok=True)
+        shutil.copy(photos / "train/cat/0.jpg", name)
+    for command in re.findall(r"^python (.*)", TUTORIAL, re.MULTILINE):
+        words = [TRAIN_PY if word == "train.py" else word for word in command.split()]
+        small = ["model.pretrained=false", "data.image_size=32", "loader.batch_size=8"]
+        ran = python(*words, *small * ("data.root=photos" in words))
+        assert ran.returncode == 0, command + ran.stdout + ran.stderr
+    [predicted], exported = table("runs/predicted/predictions.csv"), json.loads(ran.stdout)
+    assert exported["label"] == predicted["label"]
+    assert exported["score"] == pytest.approx(float(predicted["score"]), abs=0.02)
+
+
+@pytest.mark.slow
 def test_the_competition_recipe_works():
     rng, colours = np.random.default_rng(0), list(COLOURS.values())
     for name, count in (("train", 90), ("test", 12)):
@@ -57,8 +75,7 @@ def test_the_competition_recipe_works():
     ids = [f"e{n:03x}" for n in reversed(range(12))]
     write(Path("contest/sample_submission.csv"), "id_code,diagnosis\n" + ",0\n".join([*ids, ""]))
 
-    page = (PROJECT / "docs/competition.md").read_text("utf-8")
-    for command in re.findall(r"^python train\.py (.*)", page, re.MULTILINE):
+    for command in re.findall(r"^python train\.py (.*)", COMPETITION, re.MULTILINE):
         words = shlex.split(command.replace("facebook/dinov2-small", tiny_vit("vit")))
         ran = python(TRAIN_PY, *words, *["data.image_size=16", "optim.lr=0.05"] * ("-m" in words))
         assert ran.returncode == 0, command + ran.stdout + ran.stderr
