@@ -55,7 +55,8 @@ PARTS = {
         conf/experiment/cifar_quick.yaml conf/augment conf/data/_images.yaml
         conf/model/cifar_resnet.yaml conf/model/timm.yaml conf/model/torchvision.yaml
         conf/model/huggingface.yaml conf/experiment/cifar94.yaml conf/experiment/photos.yaml
-        conf/experiment/longtail.yaml tests/images docs/images.md benchmarks/[!st]*.py
+        conf/experiment/longtail.yaml conf/sampler/effective.yaml
+        tests/images docs/images.md benchmarks/[!st]*.py
         conf/callbacks/progressive_resizing.yaml @/training/progressive.py benchmarks/scaling.py
         benchmarks/start.py benchmarks/tables.py benchmarks/tuning.py notebooks/first_look.ipynb
         notebooks/sampling_and_padding.ipynb""",

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker import DataLoader, Samples, UserError, fields
+from stoker.console import log_to_console
 
 from fixtures import PROJECT, assert_resumes_exactly, same_batches, slow, table
 from own_fields import Audio, sounds
@@ -196,3 +197,43 @@ def test_a_file_that_cannot_be_read_is_named(recordings):
     (recordings / "low/13.wav").write_bytes(b"no sound at all")
     with pytest.raises(wave.Error, match=r"while Audio read .*13\.wav"):
         sounds(recordings)
+
+
+def test_values_tell_samples_apart_where_nothing_else_does():
+    rows = np.repeat(np.arange(10.0), 2)
+    samples = Samples(input=fields.Values(rows), label=fields.Classes(rows.astype(int) % 2))
+    train, val = (set(rows[part.rows]) for part in samples.split(val_share=0.4))
+    assert val and not train & val
+    assert not set(Samples(input=fields.Values(rows + 10)).ids()) & set(samples.ids())
+
+
+class Mapped(fields.Field):
+    def __init__(self, numbers, function):
+        super().__init__(numbers)
+        self.function = function
+
+    def read(self, number):
+        return np.array([self.function(number)])
+
+    def batch(self, values, rng):
+        return {"mapped": torch.tensor(np.array(values))}
+
+
+def test_a_function_is_known_by_its_code_and_not_by_its_address(capsys):
+    def times(factor):
+        return lambda number: factor * number
+
+    kept = [times(2), times(2), times(3)]
+    reads = []
+    for function in kept:
+        log_to_console()
+        assert Samples(x=Mapped(range(9), function))[8]["mapped"] == function(8)
+        reads.append("reading 9" in capsys.readouterr().out)
+    assert reads == [True, False, True]
+
+
+def test_a_field_that_is_added_later_is_stored_and_may_not_hide_another():
+    samples = Samples(label=fields.Classes([0, 1, 0])).with_field("x", Mapped(range(3), abs))
+    assert samples.fields["x"].entry.rows == 3
+    with pytest.raises(UserError, match="another field has such an entry"):
+        samples.with_field("mapped", fields.Values([1, 2, 3]))[0]

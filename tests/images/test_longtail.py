@@ -3,6 +3,7 @@ import pytest
 from PIL import Image
 
 import stoker
+from stoker_project.data.longtail import EffectiveNumber
 
 from fixtures import table
 from image_fixtures import TINY_RUN, write_dataset
@@ -64,3 +65,10 @@ def test_no_correction_and_two_corrections_are_pointed_out(pets, capsys):
     assert "from 11 samples to 1, with no correction" in capsys.readouterr().out
     run(pets, "module.logit_adjustment=1", "trainer.max_epochs=1")
     assert "the sampler and module.logit_adjustment each" in capsys.readouterr().err
+
+
+def test_the_projects_own_weights_are_what_is_drawn_by():
+    labels, rng = np.repeat([0, 1], [900, 100]), np.random.default_rng(0)
+    for beta, rare_share in ((1e-9, 0.1), (1 - 1e-9, 0.5)):
+        rows = EffectiveNumber(beta=beta, num_samples=20_000).order(labels, 0, rng)
+        assert labels[rows].mean() == pytest.approx(rare_share, abs=0.02)

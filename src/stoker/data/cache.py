@@ -22,7 +22,7 @@ from stoker.loading.cache import (
 
 
 class Cache:
-    """`mode` starts as `data.cache`, and ends as what that has come to on this machine."""
+    """`mode` starts as `data.cache`. It changes if that is `auto`, or cannot be had here."""
 
     nbytes = 0
     share: float | None = None  # Of the images, if it holds only a part of them.

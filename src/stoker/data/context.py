@@ -26,7 +26,7 @@ class Context:
     loader: LoaderRequest = field(default_factory=LoaderRequest)
     seed: int = 0
     host: Host = field(default_factory=detect_host)
-    seen: Seen = field(default_factory=Seen)  # By a checkpoint that is resumed, scored or started.
+    seen: Seen = field(default_factory=Seen)  # The samples that the run's checkpoint lists, if any.
     new_input: NewInput | None = None
     device_index: int | None = None  # None is the current device.
 

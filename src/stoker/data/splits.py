@@ -65,7 +65,7 @@ class Splits(UserDict[str, Samples]):
     # For the checkpoint: how a raw sample becomes an input, and what else a network is told.
     preprocessing: dict[str, Any] = field(default_factory=dict)
     input_facts: dict[str, Any] = field(default_factory=dict)
-    image_folder: str = ""  # Where the paths start by which format 2 knows its images.
+    image_folder: str = ""  # A checkpoint of format 2 knows each image by its path from here.
 
     # For the hold-out.
     has_typed_groups: bool = False
@@ -74,7 +74,7 @@ class Splits(UserDict[str, Samples]):
     # For the reports.
     places: list[Path] = field(default_factory=list)  # Those that the user named.
     left_out: LeftOut = field(default_factory=LeftOut)
-    doubts: list[str] = field(default_factory=list)  # Of the reader, on what it made of a file.
+    doubts: list[str] = field(default_factory=list)  # Warnings that a file may have been misread.
     findings: Findings = field(default_factory=Findings)
     tally: Tally | None = None
     listed_input: list[InputRow] | None = None  # With its skipped rows, if new input has any.

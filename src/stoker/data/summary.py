@@ -44,7 +44,7 @@ def check(splits: Splits) -> dict[str, int]:
     overlap, earlier = {}, np.empty(0, np.uint64)
     warnings = []
     for name, samples in comparable.items():
-        ids = samples.of(samples.origin.ids)
+        ids = samples.entries_in(samples.origin.ids)
         if len(shared := np.flatnonzero(is_among(ids, earlier))):
             overlap[name] = len(shared)
             other = "training or validation" if name == "test" and "val" in splits else "training"
@@ -94,8 +94,8 @@ def _shared_groups(comparable: dict[str, Samples], splits: Splits) -> Iterator[s
         # In the user's own splits, a column that merely looks like groups is not held against them.
         counts = splits.has_typed_groups or (name == "val" and splits.hold_out)
         if name != "train" and counts and samples.origin.groups is not None:
-            groups = samples.of(samples.origin.groups)
-            if count := is_among(groups, train.of(train.origin.groups)).sum():
+            groups = samples.entries_in(samples.origin.groups)
+            if count := is_among(groups, train.entries_in(train.origin.groups)).sum():
                 yield (
                     f"{count:,} {name} samples share their {train.origin.group_column} with "
                     "training samples. Keep each group in one split only."

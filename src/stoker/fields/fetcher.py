@@ -28,7 +28,7 @@ class SampleFetcher:
 
     @cached_property
     def begins_quickly(self) -> bool:
-        """Whether `begin` leaves all of the long work, and some, to the function that it gives."""
+        """Whether `begin` returns at once, and the function that it returns does the long work."""
         others = [field for field in self.fields.values() if not isinstance(field, FixedField)]
         return bool(others) and all(field.begins_quickly for field in others)
 
@@ -41,6 +41,8 @@ class SampleFetcher:
         for name, field in self.fields.items():
             rng = np.random.default_rng(seed) if field.draws else _UNUSED_RNG
             made = field.batch(StoredValues(field, field.source_rows(rows)), rng)
+            if name in batch:
+                raise _unusable(name, field, {name: made})
             if isinstance(made, torch.Tensor):
                 batch[name] = made
             elif isinstance(made, dict) and batch.keys().isdisjoint(made):
@@ -96,8 +98,8 @@ class SampleFetcher:
 def _unusable(name: str, field: Field, made: object) -> UserError:
     if isinstance(made, dict):
         return UserError(
-            f"`{name}` gives {', '.join(made)}, as another field does. For two texts a sample, "
-            "give one Text field `pairs`."
+            f"`{name}` gives {', '.join(made)}, and another field has such an entry too. Rename "
+            "one. For two texts a sample, give one Text field `pairs`."
         )
     return UserError(
         f"{type(field).__name__}.batch gives a {type(made).__name__}. Return a tensor, as "

@@ -1,10 +1,8 @@
 """A field: one part of every sample, which knows how to read a value and how to make a batch."""
 
 import copy
-import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, overload
 
@@ -16,9 +14,9 @@ from stoker.console import say
 from stoker.errors import UserError
 from stoker.loading import cache
 from stoker.loading.host import Host, node_cores
+from stoker.loading.identity import identity_of
 from stoker.loading.parallel import in_parallel
 from stoker.loading.settings import Workload
-from stoker.loading.stamps import stamp
 from stoker.samples.digests import digest_of
 
 SPOT_CHECKS = 4  # So many cached values are read again whenever the cache is opened.
@@ -110,7 +108,7 @@ class Field:
 
     def given(self, items: Any) -> "Field":
         """A field of these settings, for values that a trained model is given in Python."""
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} cannot take samples that are given in Python.")
 
     def with_augment(self, augment: Any) -> Self:
         """The same field with another `Augment`, if it is one that takes any."""
@@ -154,7 +152,7 @@ class Field:
             each = (xxh3_64_intdigest(entry[row].tobytes()) for row in range(count))
             yield np.fromiter(each, np.uint64, count)
 
-        place, version = (kind, self.name(0)), self._version()
+        place, version = (kind, self.name(0)), identity_of(self)
         size = count * sum(value.nbytes for value in fresh.values()) // len(fresh)
         folder = cache_dir / cache.entry_name("values", place, version)
         entry = cache.open_or_build(folder, values, lambda: size, still_valid)
@@ -165,17 +163,6 @@ class Field:
             )
         folder = cache_dir / cache.entry_name("digests", place, version, digest_of(*fresh.values()))
         self.entry, self._digests = entry, cache.open_or_hold(folder, digests, 8 * count).values
-
-    def _version(self) -> str:
-        """Changes with the sources, with the files that they name, and with this field's code."""
-        code = []
-        for base in type(self).__mro__[: type(self).__mro__.index(Field)]:
-            with suppress(OSError, TypeError):  # It was typed at a prompt.
-                code.append(inspect.getsource(base))
-        settings = {name: value for name, value in vars(self).items() if name != "sources"}
-        sources = [part for source in self.sources for part in _parts(source)]
-        files = [part for part in sources if isinstance(part, str | os.PathLike)]
-        return digest_of(code, *_parts(settings), *sources, stamp(files))
 
     def _read_checked(self, source_row: int) -> np.ndarray:
         kind = type(self).__name__
@@ -193,17 +180,6 @@ class Field:
 
     def _named(self, source_row: int) -> str:
         return self.name(source_row) or f"sample {source_row}"
-
-
-def _parts(value: Any) -> Iterator[Any]:
-    """What a digest of a value has to cover. The `repr` of an array would show only its ends."""
-    if isinstance(value, np.ndarray | torch.Tensor) and np.asarray(value).dtype.kind in "biufc":
-        yield from (value.shape, np.asarray(value))
-    elif type(value) in (list, tuple, dict, np.ndarray):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _parts(item)
-    else:
-        yield value
 
 
 class StoredValues(Sequence[np.ndarray]):

@@ -41,7 +41,7 @@ class Labels(FixedField):
 
     @property
     def numbers(self) -> np.ndarray:
-        """That of each sample."""
+        """Each sample's class, or its row in the table of tags or values."""
         return self.of_samples(self.sources)
 
 

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -23,7 +24,7 @@ from stoker.loading.pickling import is_defined_in_notebook
 from stoker.loading.plan import Order, Plan, Sampler, Schedule
 from stoker.loading.settings import Workload
 from stoker.loading.worker import Fetcher
-from stoker.samples.digests import digest_of
+from stoker.samples.digests import digest_of, row_digests
 from stoker.samples.hold_out import HoldOut, Seen
 from stoker.samples.labels import NO_LABEL, label_of_value
 from stoker.samples.origin import Origin, group_hashes
@@ -48,12 +49,11 @@ class Samples(Dataset):
         **fields: Field,
     ) -> None:
         _check_fields(fields)
+        self.cache_dir = os.fspath(cache_dir) if cache_dir else None
         for field in fields.values():
-            if not field.is_stored and len(field):
-                field.store(cache_folder(os.fspath(cache_dir) if cache_dir else None))
-                field.is_stored = True
+            self._store(field)
         self.fields = fields
-        self.origin = origin or Origin(where="the samples", digests=_digests_of(fields.values()))
+        self.origin = origin or Origin(where="the samples", digests=_digests_of(fields))
         self.rows: np.ndarray | None = None  # In the samples that these were taken from.
 
     def __len__(self) -> int:
@@ -100,7 +100,9 @@ class Samples(Dataset):
 
         A sample does neither if its group is held out, and another group has a copy of it.
         """
-        ids, groups, folds = map(self.of, (self.origin.ids, self.origin.groups, self.origin.folds))
+        ids, groups, folds = map(
+            self.entries_in, (self.origin.ids, self.origin.groups, self.origin.folds)
+        )
         strata = np.zeros(len(self), int)
         if self.labels is not None:
             strata = self.labels.targets.strata(self.targets)
@@ -110,7 +112,7 @@ class Samples(Dataset):
 
     def without(self, ids: np.ndarray) -> tuple[Self, list[str]]:
         """The samples that have none of these ids, and the names of the others."""
-        is_listed = is_among(self.of(self.origin.ids), ids)
+        is_listed = is_among(self.entries_in(self.origin.ids), ids)
         return self.only(~is_listed), [*map(self.name, np.flatnonzero(is_listed).tolist())]
 
     def only(self, rows: Any) -> Self:
@@ -131,7 +133,10 @@ class Samples(Dataset):
         return self.with_fields(lambda field: field.for_training(training))
 
     def with_field(self, name: str, field: Field) -> Self:
-        """Add or replace a field. It has a value for each sample of the origin, and is stored."""
+        """Add or replace a field, which has a value for each sample before any split."""
+        if self.rows is None:
+            _check_fields(self.fields | {name: field})
+        self._store(field)
         changed = copy.copy(self)
         changed.fields = self.fields | {name: field if self.rows is None else field.only(self.rows)}
         return changed
@@ -147,13 +152,13 @@ class Samples(Dataset):
         """The rows that these samples have in the `Samples` that was split."""
         return rows if self.rows is None else self.rows[rows]
 
-    def of(self, column: np.ndarray | None) -> Any:
-        """These samples' entries in an array of the `origin`."""
+    def entries_in(self, column: np.ndarray | None) -> Any:
+        """From an array with an entry for each sample before any split, those of these samples."""
         return column if column is None or self.rows is None else column[self.rows]
 
     def ids(self) -> np.ndarray | None:
         """What a checkpoint knows each sample by, or None if it cannot list them."""
-        return self.of(self.origin.ids)
+        return self.entries_in(self.origin.ids)
 
     def comparable(self) -> "Samples | None":
         """As many of them as can be checked for copies in other splits."""
@@ -163,7 +168,7 @@ class Samples(Dataset):
         """That of all the samples in their order, with their labels."""
         labels = (field for field in self.fields.values() if isinstance(field, Labels))
         contents = (part for field in labels for part in field.targets.contents(field.numbers))
-        return digest_of(self.of(self.origin.digests), *contents)
+        return digest_of(self.entries_in(self.origin.digests), *contents)
 
     def name(self, row: int) -> str:
         """A sample's path or its text, if it has one."""
@@ -235,6 +240,11 @@ class Samples(Dataset):
             defined_in_notebook=any(map(is_defined_in_notebook, self.fields.values())),
         )
 
+    def _store(self, field: Field) -> None:
+        if not field.is_stored and len(field):
+            field.store(cache_folder(self.cache_dir))
+            field.is_stored = True
+
     def _labels_for(self, sampler: Sampler) -> np.ndarray:
         """What a sampler is shown of each sample: its class, or its rarest tag."""
         counts = self.label_counts()
@@ -258,18 +268,23 @@ class Samples(Dataset):
             raise UserError(f"There are {len(self):,} samples, and `groups` has {len(names):,}.")
         digests, grouped = self.origin.digests, copy.copy(self)
         hashes = digests.copy()
-        hashes[self.index_of(np.arange(len(self)))] = group_hashes(names, self.of(digests))
+        hashes[self.index_of(np.arange(len(self)))] = group_hashes(names, self.entries_in(digests))
         grouped.origin = replace(self.origin, groups=hashes, group_column="group")
         return grouped
 
 
-def _digests_of(fields: Iterable[Field]) -> np.ndarray:
-    """One for each sample's inputs. If no field tells samples apart, their index does."""
-    mixed = None
-    for field in fields:
-        if (digests := field.digests()) is not None:
-            mixed = digests if mixed is None else mixed * _MIXER + digests
-    return np.arange(len(field), dtype=np.uint64) if mixed is None else mixed
+def _digests_of(fields: Mapping[str, Field]) -> np.ndarray:
+    """One for each sample's inputs.
+
+    Classes, tags and values count only where there is nothing else, so two samples of one image
+    are the same whatever numbers stand beside them. With no inputs at all, the index has to do.
+    """
+    rows = np.arange(len(next(iter(fields.values()))))
+    each = [found for field in fields.values() if (found := field.digests()) is not None]
+    if not each and len(rows):
+        inputs = (f for name, f in fields.items() if name != "label" and isinstance(f, Labels))
+        each = [row_digests(field.targets.of(field.numbers)) for field in inputs]
+    return reduce(lambda mixed, more: mixed * _MIXER + more, each or [rows.astype(np.uint64)])
 
 
 def _check_fields(fields: Mapping[str, Field]) -> None:

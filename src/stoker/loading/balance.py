@@ -33,9 +33,13 @@ class Weighted:
             )
         return count
 
+    def weights(self, sizes: np.ndarray) -> np.ndarray:
+        """The weight of one sample of each class, given the sizes of the classes."""
+        return np.maximum(sizes, 1) ** -float(self.power)
+
     def order(self, labels: np.ndarray, epoch: int, rng: np.random.Generator) -> np.ndarray:
         count, sizes = self.count(labels), np.bincount(labels)
-        weights = np.maximum(sizes, 1) ** -float(self.power)
+        weights = self.weights(sizes)
         if len(labels) <= TORCH_LIMIT:
             generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
             per_sample = torch.from_numpy(weights[labels])

@@ -97,7 +97,7 @@ class Manifest:
                 "fill it or name another with data.label_column. If a column marks the splits, "
                 "mark some rows train, or pass data.split_column=false."
             )
-        if options.targets in ("auto", "tags") and seen.began_with > 2:
+        if options.targets in ("auto", "tags") and seen.has_todays_rules:
             self.tag_format = self._tag_format_of(written)
         kind = kind_of(written, options.targets, self.tag_format, train.where)
         warnings = list[str]()

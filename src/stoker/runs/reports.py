@@ -31,7 +31,10 @@ LISTED, PICTURED = 100, 24  # Of the mistakes: in mistakes.csv, and on the page.
 
 
 class RunReports:
-    """`counts` are the module's for the split. An evaluation is no run, and has drawn nothing."""
+    """The reports on one split. `counts` are the module's hits and misses by class for it.
+
+    `is_run` is false for `task=eval`, which has no training draws to report.
+    """
 
     def __init__(
         self,

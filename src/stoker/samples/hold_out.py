@@ -8,7 +8,8 @@ import numpy as np
 from stoker.errors import UserError
 from stoker.samples.splitter import Splitter, is_among
 
-LATEST = 3  # The format of today's checkpoints.
+# The formats of checkpoints. A stored run keeps the splits and labels of the one it began with.
+FIRST_FORMAT, LATEST = 1, 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,16 @@ class Seen:
     # These two describe how the checkpoint is used, and are not stored.
     purpose: Literal["start", "resume", "score"] = "start"
     preprocessing: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_first_rules(self) -> bool:
+        """Whether the run began with the first release, whose splits and labels it keeps."""
+        return self.began_with == FIRST_FORMAT
+
+    @property
+    def has_todays_rules(self) -> bool:
+        """False for a run that began before copies, groups and a table's folds shaped a split."""
+        return self.began_with == LATEST
 
     @property
     def is_new_run(self) -> bool:
@@ -63,7 +74,7 @@ class HoldOut:
     ) -> np.ndarray:
         """Whether each sample is held out."""
         seen = self.seen
-        if seen.began_with == 1:
+        if seen.has_first_rules:
             return self.splitter.held(strata)
         drawn = self._drawn(strata, keys, groups, folds)
         if seen.trained is None or seen.held is None or seen.held_by != self.describe():

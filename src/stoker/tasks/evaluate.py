@@ -106,7 +106,7 @@ def _count_trained_on(stored: StoredRun, data: Data, split: str) -> int | None:
     before = stored.run["resume_requirements"].get("data")
     if is_changed := is_own and has_changed(before, data.splits.fingerprint):
         log.warning("The training data has changed since this checkpoint was saved.")
-    # Keys that are places say nothing of other data, nor of data that has been rearranged.
+    # A Dataset's samples are known by their row numbers, which mean nothing once the data changes.
     is_lost = not stored.preprocessing and (is_changed or not is_own)
     in_training = data.splits.ids("train")
     if in_training is not None and seen.keys_are_places and trained is not None:

@@ -51,7 +51,7 @@ def inputs_of(batch: Any) -> Any:
     for name in ("image", "input"):
         if name in inputs:
             return inputs[name]
-    return {name: inputs[name] for name in inputs if name not in (*_TARGETS, "index")}
+    return {name: inputs[name] for name in inputs if name not in _NO_INPUTS}
 
 
 def call_step(step: Callable[..., Any], batch: Any, index: int, loader: int | None) -> Any:

@@ -102,7 +102,7 @@ class DataModule(LightningDataModule):
         loader = self.loaders.share(split, self.trainer.global_rank, self.trainer.world_size)
         limit = getattr(self.trainer, f"limit_{split}_batches")
         is_cut = split != "train" and limit < (len(loader) if isinstance(limit, int) else 1)
-        if is_cut and isinstance(loader.plan, Plan) and self.context.seen.began_with > 2:
+        if is_cut and isinstance(loader.plan, Plan) and self.context.seen.has_todays_rules:
             # The first batches of a split may all be of one class.
             shuffled = replace(loader.plan, sampler=Shuffle(), lengths=None)
             loader.plan = self.loaders.plans[split] = shuffled

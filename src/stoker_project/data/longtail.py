@@ -1,21 +1,38 @@
 """Images whose classes differ greatly in size: CIFAR-10-LT, or the user's own folder.
 
 `conf/data/longtail.yaml` chooses `sampler=weighted`, which draws each training sample with a
-weight of one over its class's size. So an epoch has about as many of every class.
+weight of one over its class's size. So an epoch has about as many of every class. For other
+weights, change `EffectiveNumber` below, and pass `sampler=effective`.
 """
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge
+import numpy as np
+from annotated_types import Ge, Gt, Lt
 
 from stoker import UserError
 from stoker.data import Splits
-from stoker.loading import long_tail
+from stoker.loading import Weighted, long_tail
 from stoker.readers import read_cifar
 from stoker_project.data.images import ImageDataModule
 
 STANDARD_RATIO = 100  # That of CIFAR-10-LT in most papers.
+
+
+@dataclass
+class EffectiveNumber(Weighted):
+    """Weights by the "effective number" of samples, after Cui et al. (2019).
+
+    Each further sample of a class adds `beta` times as much as the one before it.
+    """
+
+    beta: Annotated[float, Gt(0), Lt(1)] = 0.999
+
+    def weights(self, sizes: np.ndarray) -> np.ndarray:
+        """The weight of one sample of each class. An epoch is drawn with replacement by these."""
+        return (1 - self.beta) / (1 - self.beta ** np.maximum(sizes, 1))
 
 
 class LongTailDataModule(ImageDataModule):

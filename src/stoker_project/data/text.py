@@ -42,12 +42,12 @@ class TextDataModule(DataModule):
         if self.is_set_up:
             return
         splits = self.read()
-        # A share of each class validates, if the data has no split for that.
-        hold_out(splits, self.val_share, self.folds, self.fold)
+        self.split(splits)
 
         # The split comes first, so that a tokenizer that is learnt sees no held-out text.
         self.tokenizer = choose_tokenizer(splits, self.inputs, self.max_length)
         # The collate pads each batch to its own longest text, unless `padding` is `max_length`.
+        # To pad in another way, give a subclass of it your own `gather`.
         collate = PadCollate.for_tokenizer(self.tokenizer, self.padding, self.pad_multiple)
         tokenise(splits, self.tokenizer, collate)
 
@@ -58,6 +58,10 @@ class TextDataModule(DataModule):
     def read(self) -> Splits:
         """Each split's texts and labels. The input of `task=predict` is the split `test`."""
         return read_texts(self.options, self.context)
+
+    def split(self, splits: Splits) -> None:
+        """Hold out a share of each class for validation, if the data has no split for that."""
+        hold_out(splits, self.val_share, self.folds, self.fold)
 
     # `loader=` sets the batch size and the workers. On several devices, each gets its share.
 

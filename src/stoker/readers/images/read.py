@@ -123,7 +123,7 @@ def _find_new(locations: Locations, new: NewInput) -> Found:
 
 
 def _list(found: Found, manifest: Manifest, options: ImageOptions) -> tuple[Decoded, str]:
-    """Enter the images in the manifest. The second result is as for `places_of`."""
+    """Enter the images in the manifest. This returns their pixels, and `Splits.image_folder`."""
     context, tree = manifest.context, manifest.locations.tree
     listings = {s: listing for s, listing in found.splits.items() if len(listing) or s == "train"}
     sources = shared_sources(listings, tree if manifest.cache.is_on else None)

@@ -125,7 +125,7 @@ def _list(
     if "train" in scans:
         class_file = _class_file(options, locations.root, scans["train"])
         locations.tree.take(filter(None, [class_file]))
-        if manifest.context.seen.began_with > 1:
+        if not manifest.context.seen.has_first_rules:
             stored_names = class_names_in(scans["train"].tables)
     manifest.count_unused_files(lambda path: False)
     for split, scan in scans.items():

@@ -73,7 +73,7 @@ class StreamedSamples(Samples):
     def divided(self, hold_out: HoldOut) -> tuple[Self, Self, np.ndarray]:
         """The hold-out is seeded, but not stratified."""
         splitter, ids, nothing = hold_out.splitter, self.origin.ids, np.empty(0, int)
-        has_repeats = hold_out.seen.began_with > 1 and len(np.unique(ids)) < len(ids)
+        has_repeats = not hold_out.seen.has_first_rules and len(np.unique(ids)) < len(ids)
         # The column of the scan whose equal values stay on one side.
         unit = 2 if hold_out.is_grouped else 1 if has_repeats or splitter.folds else None
         if not splitter.share():
