@@ -55,7 +55,7 @@ def test_a_collate_and_batch_sampler_pass_through_untouched(custom):
     ).train_dataloader()
     kinds = [[{item % 6 == 0 for item in batch.items} for batch in loader] for _ in range(2)]
     assert kinds == [[{False}, {True}], [{True}, {False}]]
-    assert (len(loader), loader.samples) == (2, 108)
+    assert (len(loader), loader.last_count) == (2, 45)
 
 
 def test_a_worker_init_fn_finds_the_users_dataset(custom):

@@ -63,7 +63,7 @@ def test_workers_start_late_serve_every_split_and_use_one_thread_each(loaders, e
     assert (os.getpid(), threading.get_ident()) not in workers
     assert {tuple(batch["threads"]) for batch in batches} == {(1, 1)}
     assert torch.get_num_threads() == own_threads
-    assert (train.epoch, train.samples) == (2, 40)
+    assert (train.epoch, train.last_count) == (2, len(ROWS[-1]))
 
 
 @pytest.mark.parametrize("engine", ["inline", *POOLS])

@@ -73,22 +73,22 @@ def test_a_field_of_ones_own_is_read_once_and_again_after_a_change(recordings, m
 @pytest.mark.parametrize(
     "settings",
     [
-        {"engine": "threads", "num_workers": 3},
-        {"engine": "processes", "num_workers": 2},
-        slow({"start_method": "spawn", "num_workers": 1}),
+        {"num_workers": 3},
+        {"persistent_workers": True, "num_workers": 2},
+        slow({"multiprocessing_context": "spawn", "num_workers": 1}),
     ],
     ids=str,
 )
 def test_its_batches_do_not_depend_on_the_workers_and_resume_exactly(recordings, settings):
     samples = sounds(recordings, 16)
-    inline = DataLoader(samples, 8, shuffle=True, num_workers=0)
+    inline = DataLoader(samples, 8, shuffle=True, num_workers=0, seed=0)
     epochs = [list(inline), list(inline)]
     assert not same_batches(*epochs)
-    with DataLoader(samples, 8, shuffle=True, **settings) as first:
+    with DataLoader(samples, 8, shuffle=True, seed=0, **settings) as first:
         assert same_batches(list(first), epochs[0])
         next(iter(first))
         state = first.state_dict()
-    second = DataLoader(samples, 8, shuffle=True, num_workers=0)
+    second = DataLoader(samples, 8, shuffle=True, num_workers=0, seed=0)
     second.load_state_dict(state)
     assert same_batches(list(second), epochs[1][1:])
 

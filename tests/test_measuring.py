@@ -19,7 +19,7 @@ from stoker.diagnosis.comparison import ROUNDS, clearly_faster
 from stoker.diagnosis.search import PREFETCH, WORKERS, Choice, Search, confirm
 from stoker.diagnosis.trials import TrialRunner
 from stoker.loading import stages
-from stoker.reports.summary import verdict
+from stoker.reports.verdict import verdict
 from stoker.training.resources import steady_growth, tree_memory
 
 from fixtures import PLANTED, slow
@@ -38,7 +38,7 @@ def with_rates(monkeypatch, **rates):
             done = run(runner, *arguments)
             if not callable(planted):
                 planted.append(planted.pop(0))
-            rate = planted(runner.loaders.settings) if callable(planted) else planted[-1]
+            rate = planted(runner.data.loaders.settings) if callable(planted) else planted[-1]
             return replace(done, seconds=done.samples / rate)
 
         monkeypatch.setattr(TrialRunner, name, trial)

@@ -13,3 +13,5 @@ classes: null # Their names or their number, if the Dataset has no `classes`.
 collate_fn: null # Such as my_module.my_function.
 sampler: ${sampler} # Or a PyTorch sampler's class, which is given the Dataset.
 batch_sampler: null # Likewise.
+cache: null # disk or memory makes each sample once. The Dataset may then draw nothing at random.
+cache_dir: null # $STOKER_CACHE, or the user's cache folder.

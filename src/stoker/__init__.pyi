@@ -2,8 +2,9 @@ from . import fields as fields
 from .api import datamodule as datamodule
 from .api import load as load
 from .api import run as run
+from .data.cached import cached as cached
 from .data.loader import DataLoader as DataLoader
-from .data.loader import loader as loader
+from .data.run_loader import loader as loader
 from .errors import UserError as UserError
 from .fields.samples import Samples as Samples
 from .readers.images.loader import image_loader as image_loader
@@ -12,3 +13,4 @@ from .runs.training import training_run as training_run
 from .training.batches import outputs_of as outputs_of
 from .training.batches import targets_of as targets_of
 from .training.datamodule import DataModule as DataModule
+from .training.speed import SpeedMonitor as SpeedMonitor

@@ -10,8 +10,11 @@ import atexit
 import multiprocessing
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice
 from typing import Any
 
 COMPILED_PREFIX = "_orig_mod."  # `torch.compile(network)` puts this into the names of its weights.
@@ -136,8 +139,13 @@ def keep_attributes_when_converting(precision_plugin: Any, batch_type: type) -> 
     precision_plugin.convert_input = convert_input
 
 
-def watch_fetching(trainer: Any, before: Callable[[], None], after: Callable[[], None]) -> None:
-    """Call these around each wait for a training batch, of which only the profiler is told."""
+def watch_fetching(
+    trainer: Any, before: Callable[[], None], after: Callable[[], None]
+) -> Callable[[], None]:
+    """Call these around each wait for a training batch, of which only the profiler is told.
+
+    This returns a function that ends the watching.
+    """
 
     def also(profile: Callable[[str], None], notify: Callable[[], None]) -> Callable[[str], None]:
         def both(action: str) -> None:
@@ -148,7 +156,9 @@ def watch_fetching(trainer: Any, before: Callable[[], None], after: Callable[[],
         return both
 
     profiler = trainer.profiler
+    originals = {"start": profiler.start, "stop": profiler.stop}
     profiler.start, profiler.stop = also(profiler.start, before), also(profiler.stop, after)
+    return partial(vars(profiler).update, originals)
 
 
 def is_between_epochs(fit_loop: Any) -> bool:
@@ -199,3 +209,19 @@ def lists_folder_by_folder(filesystem: Any) -> bool:
     """Whether an fsspec file system has no way of its own to list a whole tree."""
     name = "_find" if filesystem.async_impl else "find"
     return getattr(type(filesystem), name).__module__ in ("fsspec.spec", "fsspec.asyn")
+
+
+def tensor_version(tensor: Any) -> int:
+    """A count of the changes that were made to a tensor in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def index_sampler(loader: Any) -> Any:
+    """What a DataLoader draws its batches' keys from: the batch sampler, or else the sampler."""
+    return loader._index_sampler
+
+
+def is_being_rebuilt_by_lightning() -> bool:
+    """Whether the caller's constructor was called by Lightning or Fabric, to swap in a sampler."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return any(f.f_code.co_name == "_reinstantiate_wrapped_cls" for f in islice(frames, 6))

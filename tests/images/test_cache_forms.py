@@ -99,7 +99,7 @@ def test_a_checkpoint_predicts_with_the_store_format_that_it_was_trained_with(pe
 )
 def test_a_raw_cache_beyond_the_ram_gets_a_warning(pets, monkeypatch, caplog, settings, warns):
     small = replace(detect_host(), available_ram=20_000)
-    monkeypatch.setattr("stoker.data.loader.detect_host", lambda kind: small)
+    monkeypatch.setattr("stoker.data.run_loader.detect_host", lambda kind: small)
     monkeypatch.setattr(stoker.console.log, "propagate", True)
     for _ in ("cold", "warm"):
         caplog.clear()

@@ -21,9 +21,39 @@ def photos(pets, form=lambda path: path, **more):
 def test_training_batches_are_those_of_the_folder(pets, augment):
     expected = stoker.image_loader(pets, image_size=16, augment=augment, batch_size=8, val_share=0)
     for settings in ({"num_workers": 0}, {"engine": "processes", "num_workers": 1}):
-        with DataLoader(photos(pets), 8, shuffle=True, augment=augment, **settings) as loader:
+        with stoker.loader(
+            photos(pets).with_augment(augment), 8, shuffle=True, **settings
+        ) as loader:
             expected.set_epoch(0)
             assert same_batches(list(loader), list(expected))
+
+
+def composes():
+    import albumentations
+    from torchvision import transforms
+    from torchvision.transforms import v2
+
+    half = {"mean": [0.5] * 3, "std": [0.5] * 3}
+    yield transforms.Compose(
+        [transforms.RandomCrop(8), transforms.ToTensor(), transforms.Normalize(**half)]
+    )
+    floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    yield v2.Compose([v2.RandomCrop(8), *floats, v2.Normalize(**half)])
+    yield albumentations.Compose(
+        [albumentations.RandomCrop(8, 8), albumentations.Normalize(**half)]
+    )
+
+
+@pytest.mark.slow
+def test_a_compose_runs_on_the_cached_pixels_with_its_own_normalising():
+    pixels = np.zeros((16, 16, 3), np.uint8)
+    pixels[:, 8:] = 255
+    samples = Samples(image=fields.Image([pixels] * 12, 16))
+    for compose in composes():
+        [batch] = DataLoader(samples, 12, augment=compose, seed=0)
+        assert batch["image"].shape == (12, 3, 8, 8)
+        assert batch["image"].unique().tolist() == pytest.approx([-1, 1], abs=1e-5)
+        assert len(batch["image"].mean((1, 2, 3)).unique()) > 2
 
 
 def test_a_path_its_bytes_and_its_pixels_are_one_image(pets):

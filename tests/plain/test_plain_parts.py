@@ -133,14 +133,13 @@ def test_a_resume_between_epochs_is_exact(command, capsys):
 
 
 @pytest.mark.parametrize("data", ["blobs", slow("fast")])
-def test_a_resume_in_mid_epoch_is_exact_or_says_what_happens(data, capsys):
+def test_a_resume_in_mid_epoch_is_exact(data, capsys):
     command = (f"data={data}", "module=tutorial", *QUICK)
     stoker.run(*command, "run_dir=whole")
     stop(*command, "run_dir=cut", stopping_at(8))
     stoker.run("resume=cut")
     assert checkpoint("last", "cut")["global_step"] == 12
-    assert same_weights("whole", "cut") == (data == "fast")
-    assert ("cannot start in mid-epoch" in capsys.readouterr().err) == (data == "blobs")
+    assert same_weights("whole", "cut") and "no place" not in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -205,6 +204,21 @@ def test_two_ranks_share_the_samples_and_resume(command):
     assert "data=masks" in command or Path("blobs/calls").read_text("ascii").count("prepare") == 1
     assert stoker.run("resume=run", "trainer.max_epochs=2")["devices"] == 2
     assert checkpoint("last")["epoch"] == 1
+
+
+@needs_gloo
+@pytest.mark.slow
+def test_on_two_ranks_no_sample_is_scored_twice():
+    command = (*BUILT_IN_MODULE, "+data.held_out=11", "+data.sizes=[48,15]")
+    together = stoker.run(*command, "trainer.devices=2", "run_dir=run")["metrics"]
+    alone = stoker.run("task=eval", "checkpoint=run", "trainer.devices=1")["metrics"]
+    assert together["test_loss"] == pytest.approx(alone["test_loss"], rel=1e-5)
+
+
+def test_a_resume_says_if_a_stream_starts_its_epoch_again(capsys):
+    stop("data=stream", "module=tutorial", *QUICK, "run_dir=cut", stopping_at(2))
+    stoker.run("resume=cut")
+    assert "stored no place in its epoch" in capsys.readouterr().err
 
 
 def test_what_a_safe_checkpoint_cannot_hold_is_named_at_the_first_save():

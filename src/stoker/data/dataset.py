@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
+from stoker.data.packing import CachedDataset
 from stoker.errors import UserError
 from stoker.fields.labels import Labels
 from stoker.fields.samples import Samples
@@ -38,7 +39,9 @@ class DatasetSamples(Samples):
     def __init__(self, split: str, dataset: Any, collate: Collate, classes: list[str]) -> None:
         count, self.is_training = len(dataset), split == "train"
         labels = labels_of(dataset, len(classes) if self.is_training else 0)
-        self.fingerprint = digest_of(type(dataset).__name__, labels)
+        # A run knows its samples by this, so it must be the same with and without `stoker.cached`.
+        original = dataset.original if isinstance(dataset, CachedDataset) else dataset
+        self.fingerprint = digest_of(type(original).__name__, labels)
         places = np.arange(count, dtype=np.uint64) + int(self.fingerprint[-15:], 16)
         origin = Origin(where=split, digests=places)
         super().__init__(origin, label=Labels(labels, Targets("classes", classes, {})))
@@ -129,6 +132,8 @@ def may_bucket(sampler: Any) -> bool:
 
 def classes_of(dataset: Any) -> list[Any]:
     """The names of a Dataset's classes, if it lists them."""
+    if isinstance(dataset, CachedDataset):
+        return classes_of(dataset.original)
     if isinstance(dataset, Subset):
         return classes_of(dataset.dataset)
     classes = getattr(dataset, "classes", None)
@@ -137,6 +142,8 @@ def classes_of(dataset: Any) -> list[Any]:
 
 def labels_of(dataset: Any, num_classes: int) -> np.ndarray:
     """Each sample's class, if the Dataset lists them. Loading every sample would take too long."""
+    if isinstance(dataset, CachedDataset):
+        return labels_of(dataset.original, num_classes)
     if isinstance(dataset, Subset):
         return labels_of(dataset.dataset, num_classes)[np.asarray(dataset.indices)]
     listed = getattr(dataset, "targets", getattr(dataset, "labels", ())) if num_classes else ()

@@ -1,153 +1,193 @@
-"""A loader for a loop of your own, or for a plain Trainer. It needs neither Hydra nor Lightning."""
+"""`stoker.DataLoader`: torch's DataLoader on the engine. It needs neither Hydra nor Lightning."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import closing
+import inspect
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import islice
+from multiprocessing import get_start_method
 from typing import Any, Self
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from torch.utils import data as torch_data
+from torch.utils.data import DistributedSampler, IterableDataset, SequentialSampler
 
-from stoker.annotations import check_value, parameters_of
-from stoker.console import log
+from stoker.data.collate import FieldCollate
 from stoker.data.context import Context
-from stoker.data.dataset import as_sampler, as_samples, may_bucket
+from stoker.data.dataset import classes_of
+from stoker.data.epochs import Draws, InOrder, Shuffled, by_length, without_padding
 from stoker.data.loaders import Loaders
+from stoker.data.planned import Planned, check_state
 from stoker.data.splits import Splits
-from stoker.data.summary import check
-from stoker.errors import UserError, did_you_mean
+from stoker.data.workers import DatasetWorkers
+from stoker.errors import UserError
 from stoker.fields.samples import Samples
 from stoker.loading.batch import to_device
+from stoker.loading.datasets import DatasetFetcher
 from stoker.loading.host import detect_host
-from stoker.loading.loader import Loader
-from stoker.loading.plan import Sequential, Shuffle
-from stoker.loading.settings import LoaderRequest
+from stoker.loading.plan import Sequential, Step
+from stoker.loading.presets import preset_named
+from stoker.loading.settings import LoaderRequest, Settings
+from stoker.private import index_sampler, is_being_rebuilt_by_lightning
 
 Device = str | torch.device | None
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
-class DataLoader:
-    """Batches of `Samples` or of any map-style Dataset, on `device` and ready for the network.
+class _LeftOut(int):
+    """The default of a setting that is chosen for the machine. Other libraries read it as 0."""
 
-    Each loop gives the next epoch. Once `torch.distributed` is initialised, it gives this rank's
-    share of every step. `augment` is that of the `Image` fields. Other keywords are `sampler`,
-    `batch_sampler`, `collate_fn`, `classes`, `seed` and the `loader.*` keys.
+    def __repr__(self) -> str:
+        return "auto"
 
-    With no `shuffle`, sampler, `augment` or `drop_last` it is a loader for evaluation: every epoch
-    is the same, and each sample comes once over all ranks, whose numbers of batches may differ.
+
+AUTO: Any = _LeftOut()
+
+
+class DataLoader(torch_data.DataLoader):
+    """Takes torch's arguments, and gives its batches. The last four arguments are added.
+
+    Workers, pinning and prefetching that are left out are chosen for the machine, as `preset`
+    prefers; `settings` says what was chosen. Workers start once, batches do not depend on their
+    number, and `state_dict` resumes in mid-epoch.
+
+    `augment` is that of the images of `Samples`. With a `seed`, the order and every random draw
+    follow from it and the epoch. With a `device`, batches are moved there.
     """
 
-    batch_sampler = None  # Lightning's prediction loop looks for one.
     data: Splits  # All that the reader returned, for `image_loader` and `text_loader`.
-    _index_of: Callable[[np.ndarray], np.ndarray] | None = None
 
     def __init__(
         self,
         dataset: Any,
-        batch_size: int = 1,
-        shuffle: bool = False,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int = AUTO,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = AUTO,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
         *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = AUTO,
+        pin_memory_device: str = "",
+        in_order: bool = True,
         augment: Any = None,
+        seed: int | None = None,
         device: Device = None,
-        **settings: Any,
+        preset: str | None = None,
     ) -> None:
-        known = dict.fromkeys(("sampler", "batch_sampler", "collate_fn", "classes"), Any)
-        context, options = settings_of({"batch_size": batch_size, **settings}, known, device)
-        sampler, batch_sampler = options.get("sampler"), options.get("batch_sampler")
-        has_order = sampler is not None or batch_sampler is not None
-        trains = shuffle or augment is not None or has_order or context.loader.drop_last
-        samples = as_samples("train", dataset, options.get("collate_fn"), options.get("classes"))
-        if augment is not None:
-            if (augmented := samples.with_augment(augment)).fields == samples.fields:
-                raise UserError("`augment` needs Samples that have an Image field. Leave it out.")
-            samples = augmented
-        if sampler is None:
-            sampler = Shuffle() if shuffle else Sequential()
-        order = as_sampler(samples, sampler, batch_sampler, is_whole=True)
-        split = "train" if trains else "val"
-        self.attach(Loaders({split: samples}, context, order, may_bucket(order)), dataset)
-        self._index_of = dataset.index_of if isinstance(dataset, Samples) else None
-
-    @classmethod
-    def of(cls, splits: Splits, split: str, sampler: Any, bucket: bool = False) -> Self:
-        """The loader of one of the splits that a reader has returned."""
-        if split not in splits:
-            raise UserError(f"{splits.name} has no split {split!r}. It has {', '.join(splits)}.")
-        check(splits)
-        chosen, cache = {split: splits[split]}, splits.cache
-        loaders = Loaders(chosen, splits.context, sampler, bucket, cache, splits.on_sample_error)
-        made = cls.__new__(cls)
-        made.attach(loaders, splits[split])
-        made.data = splits
-        return made
-
-    def attach(self, loaders: Loaders, dataset: Any) -> None:
-        """Serve the one split of these loaders, from its start."""
-        for warning in loaders.settings.warnings:
-            log.warning(warning)
-        self.loaders, self.dataset, self.device = loaders, dataset, loaders.context.device
-        [self.split] = loaders
-        # Each is an epoch and a step: where the batches that were given end, and where a new loop
-        # would start. They differ while a loop is under way.
-        self._reached = self._next = (0, 0)
+        self.augment, self.seed, self.device, self.preset = augment, seed, device, preset
+        self._preferred = preset_named(preset) if preset else LoaderRequest()
+        if sampler is None and batch_sampler is None and not isinstance(dataset, IterableDataset):
+            sampler = Shuffled(dataset, generator=generator) if shuffle else InOrder(dataset)
+            shuffle = False
+        inner = getattr(batch_sampler, "sampler", batch_sampler) if sampler is None else sampler
+        self._inner = inner  # What chooses the samples, whoever batches them.
+        self._drops_padding = is_being_rebuilt_by_lightning() and _is_padded_share(inner)
+        self._collate: FieldCollate | None = None
+        if isinstance(inner, Planned):
+            self._collate = FieldCollate.of_plan(inner) if isinstance(dataset, Samples) else None
+        elif isinstance(dataset, Samples):
+            trains = augment is not None or drop_last or not _is_in_order(inner)
+            self._collate = FieldCollate.of(dataset, augment, trains, collate_fn)
+            if batch_size is None and batch_sampler is None:
+                raise UserError("The fields of Samples make whole batches. Give a batch_size.")
+        elif augment is not None:
+            raise UserError("`augment` needs Samples that have an Image field. Leave it out.")
+        # Lightning may have wrapped torch's constructor to note its arguments, which are not ours.
+        inspect.unwrap(torch_data.DataLoader.__init__)(
+            self,
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            self._collate or collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        self._workers: DatasetWorkers | Loaders | None = None
+        if isinstance(inner, Planned):
+            self._workers = inner.loaders
+        self._made_for: object = None  # The settings that those workers have.
+        self._epoch = 0  # That of the next loop.
+        self._draws: Draws | None = None  # Those of the loop that is under way, or was loaded.
+        self._step, self._sampler_epoch = 0, None
 
     @property
     def classes(self) -> list[str]:
         """The names of the classes. A label is a place in this list."""
-        return self.loaders.splits[self.split].classes
+        if isinstance(self._inner, Planned):
+            return self._inner.loaders.splits[self._inner.split].classes
+        return classes_of(self.dataset)
 
     @property
-    def sampler(self) -> Self:
-        """Training loops, Lightning's among them, call `loader.sampler.set_epoch`."""
-        return self
+    def settings(self) -> Settings:
+        """The engine, workers and pinning in use, with the reason for each."""
+        return self._engine().settings
 
     def __len__(self) -> int:
-        return len(self._share())
+        return len(self._inner.share()) if isinstance(self._inner, Planned) else super().__len__()
 
-    def __iter__(self) -> Iterator[Any]:
-        epoch, start = self._reached = self._next
-        self._next = epoch + 1, 0
-        self._share()
-        loader = self.loaders.pass_from(self.split, epoch, start, prepared=True)
-        with closing(iter(loader)) as batches:  # type: ignore[type-var]
-            for step, batch in enumerate(batches, start + 1):
-                if self._index_of:
-                    batch["index"] = torch.from_numpy(self._index_of(batch["index"].numpy()))
-                batch = to_device(batch, self.device)
-                batch = self.loaders.prepare(batch, train=self.split == "train")
-                self._reached = epoch, step
-                yield batch
-        self._reached = self._next
+    def __iter__(self) -> "_Pass":  # type: ignore[override]
+        if self.timeout and self.num_workers is not AUTO and not self.num_workers:
+            super().__iter__()  # torch refuses this, with its own error.
+        return _Pass(self, self._batches())
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. If a loaded state lies in that epoch, it still holds."""
-        if epoch != self._next[0]:
-            self._next = epoch, 0
-        self._reached = self._next
+        self._epoch = epoch
+        if hasattr(self._inner, "set_epoch"):
+            self._inner.set_epoch(epoch)
+        if self._draws and self._draws.epoch != epoch:
+            self._draws = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values that say which batches have been given. They are the same on every rank."""
-        epoch, step = self._reached
-        return {"format_version": STATE_VERSION, "epoch": epoch, "step": step, **self._fixed()}
+        """Tensors and plain values that say which batches have been given."""
+        if isinstance(self._inner, Planned):
+            return self._inner.state_dict()
+        draws = self._draws if self._step != self._length() else None
+        return {
+            "format_version": STATE_VERSION,
+            "epoch": draws.epoch if draws else self._epoch,
+            "step": self._step if draws else 0,
+            "sampler_epoch": self._sampler_epoch,
+            "generators": (draws or Draws(self.generator, self.seed, 0)).start,
+            **self._fixed(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next loop start with the batch that would have come next."""
-        if state.get("format_version") != STATE_VERSION:
-            raise UserError("This is no state of a Stoker loader, or is that of a newer version.")
-        for name, value in self._fixed().items():
-            if state[name] != value:
-                raise UserError(
-                    f"The loader's state was saved with {name}={state[name]}, and it now has "
-                    f"{name}={value}, so its steps hold other samples. Restore that, or leave the "
-                    f"state out and start the epoch again with set_epoch({state['epoch']})."
-                )
-        self._reached = self._next = state["epoch"], state["step"]
+        if isinstance(self._inner, Planned):
+            return self._inner.load_state_dict(state)
+        check_state(state, STATE_VERSION, self._fixed())
+        self._epoch, self._step, self._draws = state["epoch"], state["step"], None
+        self._sampler_epoch = state["sampler_epoch"]
+        if self._step or self.generator:
+            self._draws = Draws(self.generator, self.seed, self._epoch)
+            self._draws.start, self._draws.is_replay = state["generators"], True
 
     def close(self) -> None:
         """Stop the workers. Another loop would start new ones."""
-        self.loaders.close()
+        if self._workers is not None:
+            self._workers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -155,52 +195,143 @@ class DataLoader:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _share(self) -> Loader:
-        if dist.is_available() and dist.is_initialized():
-            return self.loaders.share(self.split, dist.get_rank(), dist.get_world_size())
-        return self.loaders.share(self.split, 0, 1)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_workers": None}  # A copy starts its own.
 
-    def _fixed(self) -> dict[str, int]:
+    def _batches(self) -> Generator[Any, None, None]:
+        """Nothing happens until the first is asked for, as Lightning sets the epoch only then."""
+        device = None if self.device is None else torch.device(self.device)
+        batches: Any = self._inner.batches() if isinstance(self._inner, Planned) else self._drawn()
+        with closing(batches):
+            for batch in batches:
+                if self._collate:
+                    batch = self._collate.with_index(batch)
+                if device is not None:
+                    batch = to_device(batch, device)
+                if self._collate:
+                    batch = self._engine().prepare(batch, self._collate.trains)
+                yield batch
+
+    def _drawn(self) -> Generator[Any, None, None]:
+        """The batches of one epoch of the sampler, or of the rest of a loaded one."""
+        draws, sampler_epoch = self._draws, getattr(self._inner, "epoch", None)
+        # A Trainer that cuts its epochs short saves a state in mid-epoch, and then starts the next.
+        has_moved_on = self._step and self._sampler_epoch not in (None, sampler_epoch)
+        if draws is None or not draws.is_replay or (has_moved_on and sampler_epoch is not None):
+            self._epoch += bool(draws and draws.is_replay)
+            draws, self._step = Draws(self.generator, self.seed, self._epoch), 0
+        self._draws, self._epoch, self._sampler_epoch = draws, draws.epoch + 1, sampler_epoch
+        if isinstance(self.dataset, IterableDataset):  # It has no keys, so torch's own loop runs.
+            batches: Any = (batch for batch in islice(super().__iter__(), self._step, None))
+        else:
+            draws_seed = not (self.persistent_workers and draws.epoch)
+            batches = self._run(draws.steps(self._keys(), self._step, draws_seed))
+        draws.is_replay = False
+        with closing(batches):
+            for step, batch in enumerate(batches, self._step + 1):
+                self._step = step
+                yield batch
+        self._draws = None
+
+    def _keys(self) -> Iterator[Any]:
+        keys: Iterable[Any] = index_sampler(self)
+        if self._drops_padding and self.batch_sampler is not None:
+            keys = without_padding(keys, self._inner)
+        elif self._collate and isinstance(self.sampler, Shuffled):
+            lengths = self._collate.samples.lengths()
+            keys = keys if lengths is None else by_length(keys, lengths)
+        yield from keys
+
+    def _run(self, steps: Iterator[Step]) -> Generator[Any, None, None]:
+        workers = self._engine()
+        if isinstance(workers, DatasetWorkers):
+            return workers.run(steps)
+        rows = np.arange(len(self.dataset))  # type: ignore[arg-type]
+        return workers.run(*workers, (Step(rows[keys], seed) for keys, seed in steps))
+
+    def _engine(self) -> Any:
+        """The workers for the attributes as they are now, since torch lets those be changed."""
+        if isinstance(self._inner, Planned):
+            return self._inner.loaders
+        made_for = self.num_workers, self.pin_memory, self.collate_fn, self.worker_init_fn
+        if self._workers is None or made_for != self._made_for:
+            self.close()
+            context = self._context()
+            if self._collate:
+                split = "train" if self._collate.trains else "val"
+                self._workers = Loaders({split: self._collate.samples}, context, Sequential())
+            else:
+                is_batched = self.batch_sampler is not None
+                fetcher = DatasetFetcher(self.dataset, None, self.collate_fn, is_batched)
+                self._workers = DatasetWorkers(fetcher, context.loader, context.host)
+            self._made_for = made_for
+            weakref.finalize(self, self._workers.close)
+        return self._workers
+
+    def _context(self) -> Context:
+        typed = {
+            "num_workers": self.num_workers,
+            "pin_memory": self.pin_memory,
+            "persistent_workers": self.persistent_workers,
+            "prefetch_factor": self.prefetch_factor,
+            "timeout": self.timeout,
+            "worker_init_fn": self.worker_init_fn,
+            "batch_size": self.batch_size,
+            "start_method": self.multiprocessing_context
+            and self.multiprocessing_context.get_start_method(),
+        }
+        keys: dict[str, Any] = {k: v for k, v in typed.items() if v is not AUTO and v is not None}
+        if self.worker_init_fn and self.num_workers:
+            keys["engine"] = "processes"
+        elif self.worker_init_fn:  # With no workers, torch does not call it.
+            del keys["worker_init_fn"]
+        device = torch.device(self.device or "cpu")
+        # Batches that stay on the CPU are still pinned, for a GPU that the caller moves them to.
+        pins = self.device is None and not self._collate and torch.cuda.is_available()
+        host = detect_host("cuda" if pins else device.type)
+        # A start method that the script has set comes first.
+        if (method := get_start_method(allow_none=True)) in host.start_methods:
+            host = replace(host, start_methods=(method, *host.start_methods))
+        return Context(replace(self._preferred, **keys), host=host, device_index=device.index)
+
+    def _length(self) -> int | None:
+        with suppress(TypeError, NotImplementedError):
+            return None if isinstance(self.dataset, IterableDataset) else len(self)
+        return None
+
+    def _fixed(self) -> dict[str, Any]:
         """What decides the samples of each step."""
         return {
-            "seed": self.loaders.context.seed,
-            "batch_size": self.loaders.request.batch_size,
-            "samples": len(self.loaders.splits[self.split]),
-            "ranks": self._share().plan.ranks,
+            "seed": self.seed,
+            "batch_size": self.batch_size,
+            "batches": self._length(),
+            "shuffle": not _is_in_order(self._inner),
         }
 
 
-def loader(
-    dataset: Any,
-    *,
-    shuffle: bool = False,
-    collate_fn: Callable[[list[Any]], Any] | None = None,
-    device: Device = None,
-    **settings: Any,
-) -> DataLoader:
-    """A `DataLoader` that has a run's default batch size, and not torch's."""
-    settings = {"batch_size": LoaderRequest().batch_size, "collate_fn": collate_fn, **settings}
-    return DataLoader(dataset, shuffle=shuffle, device=device, **settings)
+class _Pass:
+    """One loop over a loader. Like torch's iterator, it has a length."""
+
+    def __init__(self, loader: DataLoader, batches: Generator[Any, None, None]) -> None:
+        self.loader, self.batches = loader, batches
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self.batches)
+
+    def __len__(self) -> int:
+        return len(self.loader)
 
 
-def settings_of(
-    keywords: dict[str, Any], others: dict[str, Any], device: Device
-) -> tuple[Context, dict[str, Any]]:
-    """Check a loader's keywords as a config's would be, and take `seed` and the `loader.*` keys.
+def _is_in_order(sampler: Any) -> bool:
+    is_share = isinstance(sampler, DistributedSampler) and not sampler.shuffle
+    return is_share or isinstance(sampler, SequentialSampler) or sampler is None
 
-    `others` has the type of each further keyword that is allowed. Those are returned as they are.
-    """
-    of_loader = parameters_of(LoaderRequest)[0]
-    known = of_loader | others | {"seed": int}
-    keywords = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keywords.items()}
-    for key, value in keywords.items():
-        if key not in known:
-            raise UserError(f"The loader has no setting {key}.{did_you_mean(key, known)}")
-        if known[key] is object and isinstance(value, str):
-            raise UserError(f"{key} takes an object, not {value!r}. See docs/loader.md.")
-        if isinstance(value, int | float | str):
-            check_value(key, value, known[key])
-    request = LoaderRequest(**{key: keywords.pop(key) for key in of_loader if key in keywords})
-    chosen = torch.device(device or "cpu")
-    host = detect_host(chosen.type)
-    return Context(request, keywords.pop("seed", 0), host, device_index=chosen.index), keywords
+
+def _is_padded_share(sampler: Any) -> bool:
+    """Whether it is a rank's share for evaluation, which Lightning fills up with repeats."""
+    if not isinstance(sampler, DistributedSampler) or isinstance(sampler, Planned):
+        return False
+    return not sampler.shuffle and not sampler.drop_last

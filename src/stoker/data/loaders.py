@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from stoker.fields.field import Arrival
 from stoker.fields.samples import Samples
 from stoker.loading.batch import Batch, PreparedBatch
 from stoker.loading.loader import Engine, Loader, make_engine
-from stoker.loading.plan import Order, Sequential
+from stoker.loading.plan import Order, Sequential, Step
 from stoker.loading.resident import ResidentEngine, why_not_resident
 from stoker.loading.settings import LoaderRequest, Preferences, resolve
 from stoker.loading.worker import Fetcher
@@ -110,16 +110,17 @@ class Loaders(UserDict[str, Loader]):
     def pass_from(self, split: str, epoch: int, step: int, prepared: bool) -> Loader:
         """A loader for one pass. With `prepared`, the workers may prepare its batches."""
         name = self._prepared_name(split) if prepared else split
-        return replace(
-            self[split], samples=0, position=lambda: (epoch, step), fetcher_name=lambda split: name
-        )
+        return replace(self[split], position=lambda: (epoch, step), fetcher_name=lambda _: name)
+
+    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
+        """The batches of steps that no plan has made. The workers may prepare them."""
+        return self[split].engine.run(self._prepared_name(split), steps)
 
     def training_batches(self, epoch: int, prepared: bool = False) -> Iterator[tuple[int, Any]]:
         """An epoch's batches, each after its number of samples, outside any Trainer."""
-        loader, before = self.pass_from("train", epoch, 0, prepared), 0
+        loader = self.pass_from("train", epoch, 0, prepared)
         for batch in loader:
-            yield loader.samples - before, batch
-            before = loader.samples
+            yield loader.last_count, batch
 
     def in_order(self, samples: Samples) -> Loader:
         """Each of these samples once, with no augmentation and no worker process."""

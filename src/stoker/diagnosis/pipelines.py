@@ -63,11 +63,10 @@ class _Engine:
 
     def every_batch(self) -> Iterator[tuple[str, int, Any]]:
         for split, samples in self.loaders.splits.items():
-            loader, before = self.loaders.in_order(samples), 0
+            loader = self.loaders.in_order(samples)
             with closing(loader.engine):
                 for batch in loader:
-                    yield split, loader.samples - before, batch
-                    before = loader.samples
+                    yield split, loader.last_count, batch
 
     def first_batches(self, spawned: bool) -> list[Any]:
         request = self.loaders.request

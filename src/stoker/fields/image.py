@@ -17,10 +17,11 @@ from stoker.fields.field import Arrival, Field, StoredValues
 from stoker.images.augment import Augment, Transform, jitter_factors, named_augment
 from stoker.images.compiled.machine_code import kernel
 from stoker.images.compiled.one_pass import Located, begin_batch
-from stoker.images.crops import SMALL, Crop, takes_one_pass
+from stoker.images.crops import SMALL, Crop, ModelCrop, takes_one_pass
 from stoker.images.device import ModelInputs, normalize
 from stoker.images.held import HeldImages, why_not_held
 from stoker.images.in_memory import InMemory
+from stoker.images.libraries import from_compose, is_compose
 from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, usual_store_size
 from stoker.images.sources import Files, common_folder
 from stoker.images.survey import survey
@@ -56,7 +57,9 @@ class Image(Field):
         )
         self.pixels = Pixels(source, usual_store_size(size), MAX_MEGAPIXELS)
         self.size, self.inputs = size, inputs or ModelInputs()
-        self.augment = self._for_model(augment)
+        self.augment = Augment(ModelCrop(size), ModelCrop(size))
+        chosen = self.with_augment(augment)
+        self.augment, self.inputs = chosen.augment, chosen.inputs
 
     def over(self, pixels: Pixels, rows: np.ndarray | None = None) -> Self:
         """A field of these settings, for images that a reader has found and cached."""
@@ -85,7 +88,13 @@ class Image(Field):
 
     def with_augment(self, augment: Augment | str) -> Self:
         changed = copy.copy(self)
-        changed.augment = self._for_model(augment)
+        if is_compose(augment):
+            transform, changed.inputs = from_compose(augment, self.inputs)
+            augment = Augment(transform, ModelCrop(self.size))
+        chosen = named_augment(augment, self.size) if isinstance(augment, str) else augment
+        changed.augment = (
+            chosen.for_model(changed.inputs) if isinstance(chosen, Augment) else chosen
+        )
         return changed
 
     @property
@@ -184,10 +193,6 @@ class Image(Field):
             )
         kernel()  # Now, or every worker process would compile it for itself.
         self._digests = found.digests
-
-    def _for_model(self, augment: Augment | str) -> Augment:
-        chosen = named_augment(augment, self.size) if isinstance(augment, str) else augment
-        return chosen.for_model(self.inputs) if isinstance(chosen, Augment) else chosen
 
     def _begin(
         self, rows: np.ndarray, rng: np.random.Generator

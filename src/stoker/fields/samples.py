@@ -2,9 +2,9 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, Self
 
 import numpy as np
@@ -67,6 +67,10 @@ class Samples(Dataset):
             batch = field.prepare(batch, name, Arrival(False, False, lambda: None, 0))
         batch["index"] = torch.from_numpy(self.index_of(rows))
         return {name: tensor[0] for name, tensor in batch.items()}
+
+    def __getitems__(self, rows: list[int]) -> "Rows":
+        """torch's DataLoader hands these to its `collate_fn`."""
+        return Rows(self, rows)
 
     # Taking some of them.
 
@@ -224,11 +228,15 @@ class Samples(Dataset):
         """The rows of every batch."""
         if isinstance(order.sampler, TorchBatchSampler):
             return BatchSamplerPlan(order.sampler.sampler, len(self), order.seed)
-        found = (field.lengths() for field in self.fields.values() if order.bucket)
-        lengths = next((lengths for lengths in found if lengths is not None), None)
+        lengths = self.lengths() if order.bucket else None
         sampler, batch_size, seed, train, drop_last, _ = order
         labels = self._labels_for(sampler) if train else self.targets
         return Plan(labels, sampler, batch_size, seed, train, drop_last, lengths)
+
+    def lengths(self) -> np.ndarray | None:
+        """Those by which the samples are best batched, if a field has any."""
+        found = (field.lengths() for field in self.fields.values())
+        return next((lengths for lengths in found if lengths is not None), None)
 
     def workload(self, batch_size: int, host: Host) -> Workload:
         """What their batches cost, which is mostly what the largest field's do."""
@@ -271,6 +279,23 @@ class Samples(Dataset):
         hashes[self.index_of(np.arange(len(self)))] = group_hashes(names, self.entries_in(digests))
         grouped.origin = replace(self.origin, groups=hashes, group_column="group")
         return grouped
+
+
+class Rows(Sequence[Any]):
+    """Some samples, which are made only if they are asked for one by one."""
+
+    def __init__(self, samples: Samples, rows: list[int]) -> None:
+        self.samples, self.rows = samples, rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._made[place]
+
+    @cached_property
+    def _made(self) -> list[Any]:
+        return [self.samples[row] for row in self.rows]
 
 
 def _digests_of(fields: Mapping[str, Field]) -> np.ndarray:

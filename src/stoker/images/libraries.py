@@ -4,6 +4,7 @@ import copy
 import random
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,12 @@ import torch
 from PIL import Image
 
 from stoker.errors import UserError
+from stoker.images.device import ModelInputs
 from stoker.images.pixels import Pixels
 from stoker.loading.stages import stage
+
+_TO_UNIT_FLOATS = {"ToTensor", "ToDtype", "ToFloat", "ConvertImageDtype"}
+_CONVERSIONS = _TO_UNIT_FLOATS | {"Normalize", "ToImage", "PILToTensor", "ToTensorV2", "ToPILImage"}
 
 
 class Albumentations:
@@ -20,10 +25,10 @@ class Albumentations:
 
     suits_threads = True
 
-    def __init__(self, transforms: Sequence[Any]) -> None:
+    def __init__(self, transforms: Sequence[Any], p: float = 1.0) -> None:
         import albumentations
 
-        self.compose = albumentations.Compose(list(transforms))
+        self.compose = albumentations.Compose(list(transforms), p=p)
         self._per_thread = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -58,6 +63,35 @@ class Torchvision:
         for transform in self.transforms:
             image = transform(image)
         return image
+
+
+def is_compose(augment: object) -> bool:
+    """Whether this is a transform of torchvision or albumentations, such as a `Compose`."""
+    return type(augment).__module__.startswith(("torchvision.", "albumentations."))
+
+
+def from_compose(
+    compose: Any, inputs: ModelInputs
+) -> tuple["Albumentations | Torchvision", ModelInputs]:
+    """Its steps on bytes, and the `inputs` by which the engine does its conversions to floats."""
+    steps = compose.transforms if type(compose).__name__ == "Compose" else [compose]
+    kept = [step for step in steps if type(step).__name__ not in _CONVERSIONS]
+    for step in steps:
+        if type(step).__name__ in _TO_UNIT_FLOATS:
+            inputs = replace(inputs, mean=(0.0,) * 3, std=(1.0,) * 3)
+        elif type(step).__name__ == "Normalize":
+            if getattr(step, "normalization", "standard") != "standard":
+                raise UserError("Normalize under `augment` needs a fixed mean and std. Give those.")
+            mean, std = (np.broadcast_to(values, 3).tolist() for values in (step.mean, step.std))
+            inputs = replace(inputs, mean=tuple(mean), std=tuple(std))
+    if type(compose).__module__.startswith("albumentations."):
+        return Albumentations(kept, compose.p if steps != [compose] else 1.0), inputs
+    # Steps such as RandomErasing follow a conversion, and need a tensor.
+    from torchvision.transforms.v2 import PILToTensor
+
+    first = next((at for at, step in enumerate(steps) if step not in kept), len(steps))
+    after = [PILToTensor(), *kept[first:]] if kept[first:] else []
+    return Torchvision([*kept[:first], *after]), inputs
 
 
 def _stacked(

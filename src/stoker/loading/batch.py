@@ -66,7 +66,11 @@ def batch_digest(batch: Any) -> str:
 
 def samples_in(batch: Any) -> int:
     """The length of a batch's first tensor that has one, or else 0."""
-    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 0)
+    if isinstance(batch, torch.Tensor):
+        return len(batch) if batch.ndim else 0
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    is_nest = isinstance(batch, Mapping | list | tuple)
+    return next(filter(None, map(samples_in, parts)), 0) if is_nest else 0
 
 
 def tensor_bytes(batch: Any) -> int:

@@ -19,28 +19,37 @@ from stoker.seeds import Purpose, seed_for
 
 @dataclass(frozen=True)
 class DatasetFetcher:
-    """Row `i` of a split is item `items[i]` of the Dataset."""
+    """Row `i` of a split is item `items[i]` of the Dataset.
+
+    With no `items`, a step holds a sampler's keys: a list of them, or unless `is_batched` just one.
+    """
 
     dataset: Any
-    items: np.ndarray
-    collate: Callable[[list[Any]], Any]
+    items: np.ndarray | None
+    collate: Callable[[Any], Any]
+    is_batched: bool = True
 
     @property
     def suits_threads(self) -> bool:
         return getattr(self.dataset, "suits_threads", False) and not self._transforms
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.dataset, self.items, self.collate)  # A worker finds its own.
+        # A worker finds the transforms of its own copy.
+        return type(self), (self.dataset, self.items, self.collate, self.is_batched)
 
     @cached_property
     def _transforms(self) -> list[Any]:
         return albumentations_in([self.dataset, self.collate])
 
-    def __call__(self, rows: np.ndarray, seed: int) -> Any:
-        items, name = self.items[rows].tolist(), type(self.dataset).__name__
+    def __call__(self, rows: Any, seed: int) -> Any:
+        items = rows if self.items is None else self.items[rows].tolist()
+        name = type(self.dataset).__name__
         seed_transforms(self._transforms, seed)
         with stage("read"):
-            if getattr(self.dataset, "__getitems__", None):
+            if not self.is_batched:
+                working_on(f"item {items} of {name}")
+                samples = self.dataset[items]
+            elif getattr(self.dataset, "__getitems__", None):
                 working_on(f"items {items} of {name}")
                 samples = self.dataset.__getitems__(items)
             else:

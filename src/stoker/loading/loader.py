@@ -1,6 +1,5 @@
 """The one loader type: a plan, run by an engine."""
 
-import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -51,28 +50,21 @@ class Loader:
     # Its consumer may have batches that are already prepared, which another fetcher makes.
     fetcher_name: Callable[[str], str] = lambda split: split
     epoch: int = 0
-    waited_s: float = 0.0
-    first_batch_s: float | None = None
-    samples: int = 0
+    last_count: int = 0  # The number of samples in the latest batch.
 
     def __len__(self) -> int:
         # Lightning refuses an empty loader, though a rank may have no share of a small split.
         return max(1, len(self.plan))
 
     def __iter__(self) -> Iterator[Any]:
-        asked_at = time.perf_counter()
         epoch, step = self.position() or (self.epoch, 0)
         self.epoch, run = epoch + 1, partial(self.engine.run, self.fetcher_name(self.split))
         try:
             with closing(self.plan.batches(run, epoch, step)) as batches:
                 for count, batch in batches:
-                    self.waited_s += time.perf_counter() - asked_at
-                    self.samples += count
-                    if self.first_batch_s is None:
-                        self.first_batch_s = self.waited_s
+                    self.last_count = count
                     self.on_batch(batch)
                     yield batch
-                    asked_at = time.perf_counter()
         except Exception as error:
             self.engine.close()
             if isinstance(error, SampleError):

@@ -11,7 +11,7 @@ import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import torch
@@ -120,7 +120,8 @@ class ProcessEngine:
             timeout=settings.timeout,
             worker_init_fn=dataset.start,
             multiprocessing_context=context,
-            generator=torch.Generator(),  # Or each pass would draw from dropout's generator.
+            # With none, each pass would draw from dropout's generator.
+            generator=torch.Generator().manual_seed(torch.initial_seed() + next(_starts)),
         )
 
     def _workers(self) -> list[multiprocessing.Process]:
@@ -135,6 +136,7 @@ class ProcessEngine:
 
 
 _END = object()
+_starts = count()  # Each start of workers has another seed, as `get_worker_info` shows it.
 
 
 def _kill(processes: list[multiprocessing.Process]) -> None:

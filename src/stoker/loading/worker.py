@@ -83,10 +83,10 @@ def limit_opencv_threads() -> None:
         cv2.setNumThreads(0)
 
 
-def find_init_fn(name: str | None) -> Callable[[int], object]:
+def find_init_fn(name: str | Callable[[int], object] | None) -> Callable[[int], object]:
     """The function that `loader.worker_init_fn` names."""
-    if name is None:
-        return lambda worker: None
+    if not isinstance(name, str):
+        return name or (lambda worker: None)
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
@@ -96,13 +96,17 @@ def find_init_fn(name: str | None) -> Callable[[int], object]:
         ) from error
 
 
+class LoaderTimeout(TimeoutError, RuntimeError):
+    """torch's own loader raises a RuntimeError for this."""
+
+
 def timed_out(seconds: float, status_buffers: list[Any]) -> TimeoutError:
     """The error for a batch that did not come, with what the workers were loading."""
     samples = ", ".join(
         read_status(status_buffer) for status_buffer in status_buffers if status_buffer.value
     )
     busy = f" The workers were loading: {samples}." if samples else ""
-    return TimeoutError(
+    return LoaderTimeout(
         f"No batch came within loader.timeout={seconds:g} seconds.{busy} "
         "Check the storage, or raise the timeout (0 waits for ever)."
     )

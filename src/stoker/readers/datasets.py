@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from stoker.data.cache import Cache
+from stoker.data.cached import cached
 from stoker.data.context import Context
 from stoker.data.dataset import Collate, DatasetSamples, as_samples, classes_of
 from stoker.data.splits import Splits
 from stoker.errors import UserError, some_of
 from stoker.fields.samples import Samples
 from stoker.loading.batch import batch_digest, sizes_in
-from stoker.loading.cache import cache_folder
+from stoker.loading.cache import CacheMode, cache_folder
 from stoker.loading.stamps import sampled_contents
 from stoker.loading.worker import fetch_here
-from stoker.paths import absolute
+from stoker.paths import absolute, refuse_inside_data
 from stoker.readers.tree import Tree
 from stoker.samples.digests import digest_of
 
@@ -27,18 +28,27 @@ def read_datasets(
     collate_fn: Collate | str | None = None,
     classes: Sequence[Any] | int | None = None,
     root: str | None = None,
+    cache: CacheMode = "none",
+    cache_dir: str | None = None,
 ) -> Splits:
     """`datasets` has one for `train`. `root` holds their files, by which a sweep sees a change."""
     _check_splits_agree(datasets)
+    name, use = type(datasets["train"]).__name__, Cache("none", cache_folder(cache_dir), context)
+    if cache != "none" and not isinstance(datasets["train"], Samples):  # Those are cached already.
+        refuse_inside_data("data.cache_dir", use.folder, [root])
+        datasets = {split: cached(each, cache_dir=use.folder) for split, each in datasets.items()}
+        use = Cache(cache, use.folder, context)
+        use.mode = "disk" if use.mode == "none" else use.mode
+        use.settle([each.entry for each in datasets.values()])
     train = as_samples("train", datasets["train"], collate_fn, classes)
     others = {
         s: as_samples(s, d, collate_fn, train.classes) for s, d in datasets.items() if s != "train"
     }
     splits = Splits(
         {"train": train, **others},
-        type(datasets["train"]).__name__,
+        name,
         context,
-        Cache("none", cache_folder(None), context),
+        use,
         fingerprint=train.digest(),
         sample_note=getattr(datasets["train"], "sample_note", None) or None,
     )

@@ -1,4 +1,4 @@
-"""The lines that open and close a run, and its verdict on whether data held it back."""
+"""The lines that open and close a run."""
 
 from typing import Any
 
@@ -7,10 +7,6 @@ from tqdm import tqdm
 from stoker.console import figure, log, say, size
 from stoker.errors import some_of
 from stoker.loading.settings import Settings
-
-MATERIAL_WAIT = 0.05  # Of the time.
-LEAST_WAIT_S = 1.0
-BUSY_GPU = 0.8
 
 
 def say_data(data: dict[str, Any]) -> None:
@@ -84,30 +80,3 @@ def say_result(
     say("saved", result["run_dir"])
     if data["is_sample"]:
         say("SAMPLE", data["sample_note"])
-
-
-def verdict(result: dict[str, Any], cache_is_off: bool) -> str:
-    """One sentence on whether data held a run back, from its result."""
-    speed, loader = result["speed"], result["loader"]
-    busy, waited = speed.get("gpu_utilization"), speed["wait_share"] * speed["training_s"]
-    if speed["wait_share"] < MATERIAL_WAIT:
-        if busy is None or busy >= BUSY_GPU:
-            return "data did not hold training back"
-        return (
-            f"data kept up, but the GPU was only {busy:.0%} busy, so its steps are too small. "
-            "Try a larger loader.batch_size or a larger model"
-        )
-    if waited - speed["first_batch_s"] < MATERIAL_WAIT * speed["training_s"]:
-        return "the wait was mostly for the first batch, which a longer run would not notice"
-    if waited - speed["first_batch_s"] < LEAST_WAIT_S:
-        return "the wait for data was too short to matter"
-    ideas = []
-    if cache_is_off:
-        ideas.append("data.cache=auto")
-    if loader["num_workers"] and not loader["persistent_workers"]:
-        ideas.append("loader.persistent_workers=true")
-    ideas.append(f"loader.num_workers={max(2, 2 * loader['num_workers'])}")
-    return (
-        f"data held training back. Try {' or '.join(ideas)}; task=tune finds the best settings, "
-        "and task=bench the slowest stage"
-    )

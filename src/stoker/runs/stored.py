@@ -98,6 +98,11 @@ class StoredRun:
         epochs = self.checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]
         return epochs["processed"] < epochs["started"]
 
+    @property
+    def has_loader_state(self) -> bool:
+        """Whether Lightning stored how far the training loaders had come."""
+        return "combined_loader" in self.checkpoint["loops"]["fit_loop"]["state_dict"]
+
     def node(self, *keys: str) -> Any:
         """A part of the stored config, once all the code that it names is known here."""
         node = self.run["config"]

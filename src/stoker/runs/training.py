@@ -27,11 +27,12 @@ from stoker.console import is_first_rank, log, own_command, say
 from stoker.loading.balance import Deferred
 from stoker.loading.stages import traced
 from stoker.loading.worker import seeded_globals
-from stoker.private import callbacks_of, expect_unused_parameters, stored_logger_step
+from stoker.private import expect_unused_parameters, stored_logger_step
 from stoker.project import PACKAGE
 from stoker.reports.files import write_left_out, write_reports
 from stoker.reports.plots import plot_curves
-from stoker.reports.summary import say_data, say_loader, say_result, verdict
+from stoker.reports.summary import say_data, say_loader, say_result
+from stoker.reports.verdict import verdict
 from stoker.runs import parts
 from stoker.runs.best import recall_best
 from stoker.runs.classes import check_flip, refuse_unordered_grades, say_balance
@@ -52,6 +53,7 @@ from stoker.secrets import cleaned
 from stoker.training.batch_norm import refuse_without_gpus
 from stoker.training.checkpoints import Checkpoints
 from stoker.training.class_counts import ClassCounts
+from stoker.training.datamodule import DataModule
 from stoker.training.metrics_file import MetricsFile
 from stoker.training.plain_data import PlainData, count_samples
 from stoker.training.precision import refuse_half_precision
@@ -120,7 +122,7 @@ class TrainingRun:
         cfg, resumed = self.cfg, self._source if self.last_checkpoint else None
         self._options = options = parts.trainer_options(cfg)
         self._history, self._provenance = EpochLog(cfg.monitor.metric), Provenance()
-        self._speed, self._resources = SpeedMonitor(), ResourceMonitor()
+        self._speed, self._resources = SpeedMonitor(quiet=True), ResourceMonitor()
         folder = last_checkpoint(self.run_dir).parent
         self._saver = Checkpoints(folder, cfg.monitor.metric, cfg.monitor.mode, self._history)
         self._saver.interval_s = 60 * cfg.save_minutes
@@ -172,13 +174,7 @@ class TrainingRun:
             check_flip(data, parts.typed_keys(cfg))
         data.datamodule.trainer = trainer  # From here on, its loaders are this rank's.
         self._requirements = self._resume_requirements()
-        if isinstance(data, PlainData):
-            callbacks_of(trainer).insert(0, data.meter)
-            if trainer.world_size > 1:
-                say(
-                    "ranks", "Lightning fills up uneven shares, so a score may count a sample twice"
-                )
-        elif isinstance(data.loaders.sampler, Deferred):
+        if isinstance(data.loaders.sampler, Deferred) and isinstance(data, DataModule):
             data.loaders.sampler.epochs = planned_epochs(trainer, len(data.train_dataloader()))
         if self._source and self.last_checkpoint:
             self._prepare_resume(self._source)
@@ -341,11 +337,11 @@ class TrainingRun:
         check_resume_requirements(before, self._requirements, self.run_dir)
         refuse_training_on_held_out(last.seen("resume"), data.splits, is_changed, self.run_dir)
         say("resume", f"from step {last.checkpoint['global_step']:,} of {last.path}")
-        if isinstance(data, PlainData) and last.is_mid_epoch and not data.loaders.keep_position():
+        if isinstance(data, PlainData) and last.is_mid_epoch and not last.has_loader_state:
             log.warning(
-                "A DataLoader cannot start in mid-epoch, so the rest of this epoch comes from a "
-                "new pass: some samples are seen twice in it, and some not at all. Later epochs "
-                "are whole. A data module that returns a stoker.loader resumes exactly."
+                "The loader stored no place in its epoch, so some samples are seen twice in this "
+                "one, and some not at all. A stream or a subclass of DataLoader needs "
+                "`state_dict` and `load_state_dict` for that."
             )
         if trainer.is_global_zero:
             save_config(self.cfg, self.run_dir)
@@ -387,9 +383,7 @@ class TrainingRun:
         say_balance(self.data, self.module)
 
     def _speed_figures(self) -> dict[str, Any]:
-        data = self.data
-        meter = data.meter if isinstance(data, PlainData) else data.loaders["train"]
-        figures = self._speed.figures(meter, self.trainer.world_size) | self._resources.figures()
+        figures = self._speed.figures() | self._resources.figures()
         figures["total_s"] = time.monotonic() - self._started
         if not self._speed.steps_s:  # A finished run was resumed, and keeps the figures it had.
             figures |= read_result(self.run_dir).get("speed", {})

@@ -12,6 +12,7 @@ from stoker.data.dataset import DatasetSamples, as_sampler, may_bucket
 from stoker.data.validation import Fold, Folds, Share, hold_out
 from stoker.errors import UserError
 from stoker.images.device import ModelInputs
+from stoker.loading.cache import CacheMode
 from stoker.loading.plan import Sampler
 from stoker.readers.arrays.read import ArrayOptions, read_arrays
 from stoker.readers.datasets import read_datasets
@@ -59,6 +60,8 @@ class CustomDataModule(DataModule):
         classes: Annotated[int, Ge(2)] | list[str | int] | None = None,
         collate_fn: Any = None,
         batch_sampler: Any = None,
+        cache: CacheMode | None = None,
+        cache_dir: str | None = None,
     ) -> None:
         super().__init__(context)
         if val is not None and folds:
@@ -68,11 +71,12 @@ class CustomDataModule(DataModule):
         self.collate_fn, self.class_names, self.root = collate_fn, classes, root
         self.val_share, self.folds, self.fold = val_share, folds, fold
         self.sampler, self.batch_sampler = sampler, batch_sampler
+        self.cache, self.cache_dir = cache or "none", cache_dir
 
     def setup(self, stage: str | None = None) -> None:
         if self.is_set_up:
             return
-        given = self.collate_fn, self.class_names, self.root
+        given = self.collate_fn, self.class_names, self.root, self.cache, self.cache_dir
         splits = read_datasets(self.datasets, self.context, *given)
         hold_out(splits, self.val_share, self.folds, self.fold)
         train = splits["train"]

@@ -1,6 +1,5 @@
 """An ordinary LightningDataModule, and what a run can learn about it from its DataLoaders."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -9,24 +8,28 @@ from multiprocessing import get_start_method
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities import apply_to_collection
 from torch.utils.data import DataLoader, IterableDataset
 
 from stoker.data.cache import Cache
 from stoker.data.context import Context
 from stoker.data.dataset import classes_of, labels_of
+from stoker.data.loader import AUTO
 from stoker.data.loader import DataLoader as EngineLoader
+from stoker.data.planned import Planned
 from stoker.data.splits import Splits
 from stoker.data.summary import DataSummary
 from stoker.errors import UserError
+from stoker.fields.samples import Samples
 from stoker.loading.batch import batch_digest, samples_in, sizes_in, tensor_bytes
 from stoker.loading.cache import cache_folder
 from stoker.loading.settings import LoaderRequest, Settings, Workload, resolve
 from stoker.loading.stages import stage
 from stoker.loading.worker import find_init_fn, seeded_globals
-from stoker.private import attach_datamodule, replace_hooks, watch_fetching
+from stoker.private import attach_datamodule, replace_hooks
 from stoker.samples.digests import digest_of
 from stoker.samples.labels import NO_LABEL
 from stoker.training.datamodule import DataModule
@@ -34,6 +37,10 @@ from stoker.training.protocols import Stateful
 
 UNKNOWN: Any = None  # The size of a split that has no length, or that has not been set up.
 _SPLITS_OF = {"fit": ["train", "val"], "validate": ["val"]}  # Other stages have their split's name.
+
+
+_PASSED_ON = ["num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"]
+_PASSED_ON += ["multiprocessing_context", "prefetch_factor", "persistent_workers"]
 
 
 class PlainData:
@@ -45,7 +52,7 @@ class PlainData:
     data_option, gives_pairs, gives_features = "arrays", False, False
 
     def __init__(self, loaders: "PlainLoaders") -> None:
-        self.loaders, self.context, self.meter = loaders, loaders.context, _Meter()
+        self.loaders, self.context = loaders, loaders.context
         name, stage, context = type(self.datamodule).__name__, loaders.stage, self.context
         # It has no `Samples`, so the run can list none.
         self.splits = Splits({}, name, context, Cache("none", cache_folder(None), context))
@@ -129,6 +136,7 @@ class PlainLoaders:
         with seeded_globals(self.context.seed):
             self.datamodule = self._make(_dataloader_arguments(request, settings))
         _set_up_early(self.datamodule, self._trainer, self.stage, self.context.seed)
+        _stand_in_for_dataloaders(self.datamodule, self.context.seed)
         self.request, self.settings = request, settings
         for loader in self.of(_SPLITS_OF.get(self.stage, [self.stage])[0])[:1]:
             self._note_settings_of(loader)
@@ -139,10 +147,6 @@ class PlainLoaders:
             return []
         with seeded_globals(self.context.seed):
             return _flattened(getattr(self.datamodule, f"{split}_dataloader")())
-
-    def keep_position(self) -> bool:
-        """Whether Lightning stores how far the training loaders have come."""
-        return all(isinstance(loader, Stateful) for loader in self.of("train"))
 
     def training_batches(self, epoch: int, prepared: bool = False) -> Iterator[tuple[int, Any]]:
         if self._train_loader is None:  # It is kept, and so are its workers if they persist.
@@ -163,47 +167,20 @@ class PlainLoaders:
 
     def _note_settings_of(self, loader: Any) -> None:
         """The data module has the last word, so its loader's settings are the ones to report."""
-        batching: LoaderRequest | DataLoader
-        if isinstance(loader, EngineLoader):
-            self.settings, batching = loader.loaders.settings, loader.loaders.request
+        if isinstance(loader, EngineLoader) and (loader.num_workers is AUTO or loader.preset):
+            self.settings = loader.settings
         elif isinstance(loader, DataLoader):
-            self.settings, batching = _settings_of(loader, self.settings), loader
+            self.settings = _settings_of(loader, self.settings)
         else:
             return
-        size = batching.batch_size or self.request.batch_size
-        self.request = replace(self.request, batch_size=size, drop_last=batching.drop_last)
-
-
-class _Meter(Callback):
-    """Counts samples and waits, as the engine's own loader does for itself."""
-
-    def __init__(self) -> None:
-        self.samples, self.waited_s = 0, 0.0
-        self.first_batch_s: float | None = None
-        self._asked_at: float | None = None
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        watch_fetching(trainer, before=self._ask, after=self._receive)
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._ask()  # Workers start before the first batch is asked for.
-
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int
-    ) -> None:
-        self.samples += samples_in(batch)
-
-    def _ask(self) -> None:
-        self._asked_at = self._asked_at or time.perf_counter()
-
-    def _receive(self) -> None:
-        self.waited_s += time.perf_counter() - (self._asked_at or time.perf_counter())
-        self._asked_at, self.first_batch_s = None, self.first_batch_s or self.waited_s
+        size = loader.batch_size or self.request.batch_size
+        self.request = replace(self.request, batch_size=size, drop_last=loader.drop_last)
 
 
 def is_map_style(loader: Any) -> bool:
     """Whether this is a DataLoader that makes batches of a Dataset's items by their numbers."""
     is_batching = isinstance(loader, DataLoader) and loader.batch_sampler is not None
+    is_batching = is_batching and not isinstance(loader.sampler, Planned)
     return is_batching and not isinstance(loader.dataset, IterableDataset)
 
 
@@ -296,6 +273,39 @@ def _set_up_early(datamodule: Any, trainer: Trainer, stage: str, seed: int) -> N
     replace_hooks(datamodule, prepare_data=_do_nothing, setup=setup)
     datamodule.setup(stage)
     done.append(stage)
+
+
+def _stand_in_for_dataloaders(datamodule: Any, seed: int) -> None:
+    """Ours resumes in mid-epoch, and on several devices scores no sample twice."""
+    hooks = [f"{split}_dataloader" for split in ("train", "val", "test")]
+    replace_hooks(
+        datamodule,
+        **{
+            hook: partial(_our_loaders, getattr(type(datamodule), hook), datamodule, seed)
+            for hook in hooks
+            if is_overridden(hook, datamodule)
+        },
+    )
+
+
+def _our_loaders(hook: Callable[[Any], Any], datamodule: Any, seed: int) -> Any:
+    loaders = hook(datamodule)
+    if isinstance(loaders, CombinedLoader):
+        loaders.flattened = [_like(loader, seed) for loader in loaders.flattened]
+        return loaders
+    return apply_to_collection(loaders, DataLoader, _like, seed)
+
+
+def _like(loader: Any, seed: int) -> Any:
+    """A subclass may do anything, and a stream has no steps to go back to, so those stay."""
+    if type(loader) is not DataLoader or isinstance(loader.dataset, IterableDataset | Samples):
+        return loader
+    options = {name: getattr(loader, name) for name in _PASSED_ON}
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        options["batch_sampler"] = loader.batch_sampler
+    else:
+        options |= {name: getattr(loader, name) for name in ("batch_size", "sampler", "drop_last")}
+    return EngineLoader(loader.dataset, **options, seed=seed)
 
 
 def _set_up_seeded(datamodule: Any, seed: int, done: list[str], stage: str) -> None:

@@ -1,42 +1,165 @@
-"""How fast training ran, and how much of it was spent waiting for data."""
+"""`stoker.SpeedMonitor`: how fast training runs, and how much of that time it waits for data."""
 
 import time
 from array import array
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader, IterableDataset
+
+from stoker.data.loader import DataLoader as StokerLoader
+from stoker.data.packing import CachedDataset
+from stoker.fields.samples import Samples
+from stoker.loading.batch import samples_in
+from stoker.loading.host import usable_cores
+from stoker.loading.loader import Loader
+from stoker.private import logger_step, watch_fetching
+from stoker.reports.verdict import why_no_change
+
+_EVENTS_AT_ONCE = 32  # So many pairs of a GPU's events are left to finish before any is read.
 
 
 class SpeedMonitor(Callback):
-    """Times the training steps, without validation and saving. The loader times the waits."""
+    """Times the training steps and the waits for their batches, with any Trainer and any loader.
 
-    def __init__(self) -> None:
-        self.steps_s = array("f")
-        self._since = 0.0
+    It logs `samples_per_s` and `wait_share` after each epoch, and prints its verdict at the end.
+    Validation and saving are not counted. With `quiet`, it only keeps its `figures`.
+    """
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._since = time.perf_counter()
+    _asked_at: float | None
+    _unwatch: Callable[[], None]
 
-    on_train_epoch_start = on_validation_end = on_train_start
+    def __init__(self, quiet: bool = False) -> None:
+        self.quiet = quiet
+        self._reset(ranks=1)
 
-    def on_train_batch_end(self, *arguments: Any) -> None:
-        now = time.perf_counter()
-        self.steps_s.append(now - self._since)
-        self._since = now
-
-    def figures(self, loader: Any, ranks: int) -> dict[str, float]:
-        """The `speed` part of `result.json`. `loader` has counted this rank's samples and waits."""
+    def figures(self) -> dict[str, float]:
+        """Those of the latest `fit`, which are also the `speed` part of a run's `result.json`."""
         training_s = sum(self.steps_s)
         seconds = training_s or float("inf")
         return {
-            "samples_per_s": loader.samples * ranks / seconds,
-            "wait_share": loader.waited_s / seconds,
-            "first_batch_s": loader.first_batch_s or 0.0,
+            "samples_per_s": self.samples * self._ranks / seconds,
+            "wait_share": min(1.0, self.waited_s / seconds),
+            "first_batch_s": self.first_batches_s[0] if self.first_batches_s else 0.0,
             "training_s": training_s,
             "noise": relative_error(self.steps_s),
         }
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._reset(trainer.world_size)
+        self._on_gpu = pl_module.device.type == "cuda"
+        self._unwatch = watch_fetching(trainer, before=self._ask, after=self._receive)
+        self.on_train_epoch_start(trainer, pl_module)  # A resume in mid-epoch does not call it.
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._since = self._asked_at = time.perf_counter()  # Workers start before any `next`.
+        self._is_first, self._before = True, (len(self.steps_s), self.samples, self.waited_s)
+        self._end = self._mark()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._since, self._end = time.perf_counter(), self._mark()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, index: int
+    ) -> None:
+        loader = trainer.train_dataloader  # The engine's knows its count, whatever a batch holds.
+        self.samples += loader.last_count if isinstance(loader, Loader) else samples_in(batch)
+        self._end, now = self._mark(), time.perf_counter()
+        self.steps_s.append(now - self._since)
+        self._since = now
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._read_events(wait=True)
+        steps, samples, waited_s = self._before
+        if self.quiet or not (seconds := sum(self.steps_s[steps:])):
+            return
+        figures = {
+            "samples_per_s": (self.samples - samples) * self._ranks / seconds,
+            "wait_share": (self.waited_s - waited_s) / seconds,
+        }
+        trainer.callback_metrics.update({k: torch.tensor(v) for k, v in figures.items()})
+        for logger in trainer.loggers:
+            logger.log_metrics(figures, logger_step(trainer))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._unwatch()
+        if self.quiet or not self.steps_s or not trainer.is_global_zero:
+            return
+        speed = self.figures()
+        self.verdict = why_no_change(speed) or f"data held training back. {self._advice(trainer)}"
+        trainer.print(
+            f"speed   {speed['samples_per_s']:,.0f} samples/s, waited for data "
+            f"{speed['wait_share']:.1%} of the time\nverdict {self.verdict}"
+        )
+
+    def on_exception(self, *arguments: Any, **keywords: Any) -> None:
+        self._unwatch()
+
+    def _reset(self, ranks: int) -> None:
+        self.steps_s, self.samples, self.waited_s, self.verdict = array("f"), 0, 0.0, ""
+        self.first_batches_s: list[float] = []  # The wait for the first batch of each epoch.
+        self._ranks, self._on_gpu, self._is_first = ranks, False, False
+        self._gaps: deque[tuple[Any, Any, float]] = deque()
+        self._asked_at, self._unwatch = None, _do_nothing
+
+    def _ask(self) -> None:
+        self._asked_at = self._asked_at or time.perf_counter()
+
+    def _receive(self) -> None:
+        now = time.perf_counter()
+        waited, self._asked_at = now - (self._asked_at or now), None
+        if self._is_first:
+            self.first_batches_s.append(waited)
+            self._is_first = False
+        if self._on_gpu:
+            self._gaps.append((self._end, self._mark(), waited))
+            self._read_events(wait=False)
+        else:
+            self.waited_s += waited
+
+    def _mark(self) -> Any:
+        """An event that a GPU passes once it has done all that it has been given so far."""
+        if not self._on_gpu:
+            return None
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _read_events(self, wait: bool) -> None:
+        """While the host waits, a GPU may still be busy. Only its own idle time counts."""
+        gaps = self._gaps
+        while gaps and (wait or (len(gaps) > _EVENTS_AT_ONCE and gaps[0][1].query())):
+            step_ended, batch_came, host_waited = gaps.popleft()
+            batch_came.synchronize()  # This returns at once, unless it is the end of an epoch.
+            self.waited_s += min(host_waited, step_ended.elapsed_time(batch_came) / 1000)
+
+    def _advice(self, trainer: Trainer) -> str:
+        """The one change that would help most."""
+        loader = CombinedLoader(trainer.train_dataloader).flattened[0]
+        if not isinstance(loader, DataLoader):
+            return "Make its batches ahead of time, in the workers of a stoker.DataLoader."
+        is_ours = isinstance(loader, StokerLoader)
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        workers = loader.num_workers
+        if isinstance(loader, StokerLoader) and not is_stream:
+            workers = loader.settings.num_workers
+            if not workers:
+                cause = loader.settings.reasons["num_workers"]
+                return f"There are no workers: {cause}. Change that, or pass num_workers."
+        if workers and sum(self.first_batches_s) > self.waited_s / 2 and not is_ours:
+            return "The wait is for workers that start each epoch. Pass persistent_workers=True."
+        if workers < usable_cores() - 1 or not workers:
+            if is_stream:
+                return "Give the DataLoader workers, and let each read its own part of the stream."
+            return f"Pass num_workers={min(8, usable_cores())}, or let stoker.DataLoader choose."
+        if is_stream or isinstance(loader.dataset, CachedDataset | Samples):
+            return "Every core is at work. Use lighter transforms, or move them to the GPU."
+        return "Make each sample once, with stoker.cached(dataset, transform=augmentation)."
 
 
 def relative_error(values: Sequence[float]) -> float:
@@ -45,3 +168,7 @@ def relative_error(values: Sequence[float]) -> float:
         return 0.0
     means = [block.mean() for block in np.array_split(np.asarray(values), min(8, len(values)))]
     return float(np.std(means, ddof=1) / np.sqrt(len(means)) / np.mean(means))
+
+
+def _do_nothing() -> None:
+    pass

@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 from stoker.annotations import parameters_of
-from stoker.data.loader import DataLoader, Device, settings_of
+from stoker.data.loader import DataLoader, Device
+from stoker.data.run_loader import loader_of, settings_of
 from stoker.data.validation import SPLIT_KEYS, hold_out
 from stoker.images.augment import Augment
 from stoker.images.device import ModelInputs
@@ -47,4 +48,4 @@ def image_loader(
     splits = read_images(reader, ImageOptions(**keys), inputs, context)
     hold_out(splits, **of_split)
     splits.update({name: samples.with_augment(augment) for name, samples in splits.items()})
-    return DataLoader.of(splits, split, sampler)
+    return loader_of(splits, split, sampler)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from stoker.annotations import parameters_of
-from stoker.data.loader import DataLoader, Device, settings_of
+from stoker.data.loader import DataLoader, Device
+from stoker.data.run_loader import loader_of, settings_of
 from stoker.data.splits import Splits
 from stoker.data.validation import SPLIT_KEYS, hold_out
 from stoker.loading.cache import entry_name
@@ -61,7 +62,7 @@ def text_loader(
     hold_out(splits, **of_split)
     chosen = _cached_tokenizer(splits, os.fspath(tokenizer), max_length)
     tokenise(splits, chosen, PadCollate.for_tokenizer(chosen, padding, multiple))
-    return DataLoader.of(splits, split, sampler, bucket)
+    return loader_of(splits, split, sampler, bucket)
 
 
 def _cached_tokenizer(splits: Splits, name: str, max_length: int | None) -> Tokenizer:

@@ -1,0 +1,129 @@
+"""A Dataset whose samples are kept as bytes. Nothing is pickled.
+
+A sample's bytes are the length of a header, that header as JSON, and then each array's contents.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import Dataset
+
+from stoker.errors import UserError
+from stoker.loading.cache import Entry
+
+_LENGTH_BYTES = 8
+
+
+class CachedDataset(Dataset):
+    """It has the original's other attributes, such as `classes`. A worker is not sent that."""
+
+    def __init__(self, original: Any, entry: Entry, packer: "Packer", transform: Any) -> None:
+        self.original, self.entry, self.packer = original, entry, packer
+        self.transform = transform
+
+    def __len__(self) -> int:
+        return self.entry.rows
+
+    def __getitem__(self, index: int) -> Any:
+        sample = self.packer.unpack(self.entry[range(self.entry.rows)[index]])
+        return self.transform(sample) if self.transform else sample
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("original", "suits_threads"):
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"original": None}
+
+
+class Packer:
+    """`tuple_types` are the named tuples that a sample may hold. No file is trusted to name one."""
+
+    def __init__(self) -> None:
+        self.tuple_types: dict[str, Any] = {}
+
+    def pack(self, sample: Any) -> np.ndarray:
+        contents: list[bytes] = []
+        header = json.dumps(self._describe(sample, contents)).encode()
+        whole = b"".join([len(header).to_bytes(_LENGTH_BYTES, "little"), header, *contents])
+        return np.frombuffer(whole, np.uint8)
+
+    def unpack(self, packed: np.ndarray) -> Any:
+        """A new sample, which may be changed in place."""
+        start = _LENGTH_BYTES + int.from_bytes(packed[:_LENGTH_BYTES].tobytes(), "little")
+
+        def take(size: int) -> np.ndarray:
+            nonlocal start
+            start += size
+            return packed[start - size : start]
+
+        return self._rebuild(json.loads(packed[_LENGTH_BYTES:start].tobytes()), take)
+
+    def _describe(self, value: Any, contents: list[bytes]) -> Any:
+        """A plain value stands for itself. Anything else is a list that starts with its kind."""
+        if type(value) in (type(None), bool, int, float, str):
+            return value
+        if isinstance(value, Mapping):
+            parts = [self._describe(part, contents) for item in value.items() for part in item]
+            return ["dict", *parts]
+        if isinstance(value, list | tuple):
+            kind = type(value).__qualname__ if hasattr(value, "_fields") else "tuple"
+            self.tuple_types[kind] = type(value) if kind != "tuple" else None
+            items = [self._describe(item, contents) for item in value]
+            return ["list", *items] if isinstance(value, list) else ["tuple", kind, *items]
+        about: list[Any]
+        if type(value) is torch.Tensor and value.layout == torch.strided:
+            flat = value.detach().cpu().contiguous().view(-1)
+            data = flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+            about = ["tensor", str(value.dtype).removeprefix("torch."), value.shape]
+        elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
+            kind = "array" if isinstance(value, np.ndarray) else "number"
+            data, about = value.tobytes(), [kind, value.dtype.str, value.shape]
+        elif isinstance(value, Image.Image):
+            transparency = self._describe(value.info.get("transparency"), contents)
+            palette = value.palette and [value.getpalette(None), value.palette.mode]
+            data, about = value.tobytes(), ["image", value.mode, value.size, palette, transparency]
+        elif isinstance(value, bytes):
+            data, about = value, ["bytes"]
+        else:
+            raise UserError(
+                f"A sample holds a {type(value).__name__}, which cannot be cached. Return tensors, "
+                "arrays, PIL images, numbers and strings, in tuples, lists and dicts, and make the "
+                "rest in `transform`."
+            )
+        contents.append(data)
+        return [*about, len(data)]
+
+    def _rebuild(self, described: Any, take: Any) -> Any:
+        if not isinstance(described, list):
+            return described
+        match described:
+            case ["list", *items]:
+                return [self._rebuild(item, take) for item in items]
+            case ["tuple", kind, *items]:
+                parts = [self._rebuild(item, take) for item in items]
+                return named(*parts) if (named := self.tuple_types.get(kind)) else tuple(parts)
+            case ["dict", *items]:
+                parts = [self._rebuild(item, take) for item in items]
+                return dict(zip(parts[::2], parts[1::2], strict=True))
+            case ["tensor", dtype, shape, size]:
+                if not math.prod(shape):
+                    return torch.empty(shape, dtype=getattr(torch, dtype))
+                return torch.from_numpy(take(size).copy()).view(getattr(torch, dtype)).view(shape)
+            case ["array" | "number" as kind, dtype, shape, size]:
+                array = np.ndarray(shape, dtype, take(size).copy())
+                return array if kind == "array" else array[()]
+            case ["image", mode, shape, palette, transparency, size]:
+                clear = self._rebuild(transparency, take)
+                image = Image.frombytes(mode, shape, take(size).data)
+                if palette:
+                    image.putpalette(*palette)
+                image.info = {} if clear is None else {"transparency": clear}
+                return image
+        return take(described[-1]).tobytes()
