@@ -138,7 +138,6 @@ def fit(callbacks: list[Any], step_s: float, wait_s: float) -> tuple[float, floa
     quiet: Any = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
-    warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     trainer = Trainer(max_epochs=1, accelerator="cpu", callbacks=callbacks, **quiet)
     trainer.fit(module := Busy(), batches())
@@ -168,6 +167,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="photos, as class folders")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    warnings.simplefilter("ignore")  # They are of more workers than cores, and of none.
     with tempfile.TemporaryDirectory() as cache:
         rows = [*steady_rows(args.folder, cache, args.rounds), spawn_row(args.folder, args.rounds)]
     print("\n| | torch, s | Stoker, s | Times as fast (range) |\n| --- | --: | --: | --: |")

@@ -142,23 +142,20 @@ def keep_attributes_when_converting(precision_plugin: Any, batch_type: type) -> 
 def watch_fetching(
     trainer: Any, before: Callable[[], None], after: Callable[[], None]
 ) -> Callable[[], None]:
-    """Call these around each wait for a training batch, of which only the profiler is told.
+    """Call these around each wait for a training batch, of which no callback is told.
 
     This returns a function that ends the watching.
     """
+    loop = trainer.fit_loop.epoch_loop
+    originals = {name: getattr(loop, name) for name in ("_on_before_fetch", "_on_after_fetch")}
 
-    def also(profile: Callable[[str], None], notify: Callable[[], None]) -> Callable[[str], None]:
-        def both(action: str) -> None:
-            profile(action)
-            if action.endswith("train_dataloader_next"):
-                notify()
+    def both(original: Callable[[], None], notify: Callable[[], None]) -> None:
+        original()
+        notify()
 
-        return both
-
-    profiler = trainer.profiler
-    originals = {"start": profiler.start, "stop": profiler.stop}
-    profiler.start, profiler.stop = also(profiler.start, before), also(profiler.stop, after)
-    return partial(vars(profiler).update, originals)
+    for (name, original), notify in zip(originals.items(), (before, after), strict=True):
+        setattr(loop, name, partial(both, original, notify))
+    return partial(vars(loop).update, originals)
 
 
 def is_between_epochs(fit_loop: Any) -> bool:
@@ -225,3 +222,14 @@ def is_being_rebuilt_by_lightning() -> bool:
     """Whether the caller's constructor was called by Lightning or Fabric, to swap in a sampler."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return any(f.f_code.co_name == "_reinstantiate_wrapped_cls" for f in islice(frames, 6))
+
+
+def collate_with(samples: Any, stack: Callable[[list[Any]], Any]) -> Any:
+    """`default_collate`, which first offers each list of tensors to `stack`. That may say None."""
+    from torch import Tensor
+    from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+    def of_tensors(tensors: list[Any], **options: Any) -> Any:
+        return stack(tensors) or default_collate_fn_map[Tensor](tensors, **options)
+
+    return collate(samples, collate_fn_map=default_collate_fn_map | {Tensor: of_tensors})

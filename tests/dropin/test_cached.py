@@ -14,8 +14,6 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from PIL import Image
 from their_data import Noisy, Numbers, Pair, Records, Scaled, Stream, plain
-from torchvision import transforms
-from torchvision.transforms import v2
 
 import stoker
 from stoker import UserError
@@ -123,14 +121,6 @@ def test_a_transform_runs_on_every_read_and_cannot_spoil_the_cache():
     dataset = stoker.cached(Records(), double)
     assert dataset[3]["x"].tolist() == dataset[3]["x"].tolist() == [6, 6]
     assert plain(pickle.loads(pickle.dumps(dataset))[-1]) == plain(dataset[23])
-
-
-@pytest.mark.parametrize("library", [transforms, v2])
-def test_torchvisions_transforms_get_the_image(library):
-    dataset = [(Image.new("RGB", (9, 8), "red"), 3)]
-    steps = library.Compose([library.RandomCrop(4), library.PILToTensor()])
-    image, label = stoker.cached(dataset, steps)[0]
-    assert (image.shape, int(image[0].min()), label) == ((3, 4, 4), 255, 3)
 
 
 @pytest.mark.parametrize(

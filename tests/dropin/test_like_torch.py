@@ -14,6 +14,7 @@ from their_data import (
     InBulk,
     Noisy,
     Numbers,
+    Pictures,
     Records,
     Stream,
     Whereabouts,
@@ -164,6 +165,20 @@ def test_workers_start_once_and_know_who_they_are(context):
 def test_a_datasets_error_keeps_its_type(options):
     with DataLoader(Broken(24, 0.001), 4, **options) as loader, pytest.raises(KeyError, match="21"):
         list(loader)
+
+
+@pytest.mark.parametrize("context", [None, slow("spawn")])
+def test_memory_is_used_again_but_never_while_a_view_of_it_is_held(context):
+    kept, places = {}, set()
+    with DataLoader(Pictures(240), 4, num_workers=2, multiprocessing_context=context) as loader:
+        for step, batch in enumerate(loader):
+            assert batch["image"][:, 0, 0, 0].tolist() == [*range(4 * step, 4 * step + 4)]
+            if step < 30:
+                places.add(batch["image"].data_ptr())
+            if step == 3 or step >= 40:
+                kept[4 * step + 1] = batch["image"][1], batch["mask"].numpy()[1]
+    assert len(places) <= 2 * 4
+    assert all((part == index).all() for index, parts in kept.items() for part in parts)
 
 
 def test_a_timeout_is_a_runtime_error():

@@ -78,6 +78,8 @@ module, fitter = Watcher(), trainer(max_epochs=2, devices=2, strategy="ddp")
 fitter.fit(module, train)
 fitter.validate(module, val)
 trained, scored = module.seen.values()
+predicted = [row for batch in fitter.predict(module, val) for row in batch.tolist()]
+assert predicted == [*range(fitter.global_rank, 13, 2)]
 """,
     "fabric": """
 from lightning.fabric import Fabric

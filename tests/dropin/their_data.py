@@ -41,6 +41,15 @@ class Labelled(Numbers):
         return torch.full((3,), float(index)), index % 2
 
 
+class Pictures(Numbers):
+    """Large enough for the workers' shared buffers, and larger still from the middle on."""
+
+    def sample(self, index):
+        side = 128 if index < self.count // 2 else 160
+        mask = np.full((side, 2 * side), index, np.int16)
+        return {"image": torch.full((3, side, side), index, dtype=torch.bfloat16), "mask": mask}
+
+
 class InBulk(Numbers):
     def __getitems__(self, indices):
         return [-index for index in indices]

@@ -56,6 +56,14 @@ def test_a_compose_runs_on_the_cached_pixels_with_its_own_normalising():
         assert len(batch["image"].mean((1, 2, 3)).unique()) > 2
 
 
+@pytest.mark.slow
+def test_a_compose_is_given_the_image_of_a_cached_sample():
+    for compose in composes():
+        image, label = stoker.cached([(Image.new("RGB", (12, 9), "white"), 3)], compose)[0]
+        assert sorted(image.shape) == [3, 8, 8] and label == 3
+        assert float(image.min()) == pytest.approx(1)
+
+
 def test_a_path_its_bytes_and_its_pixels_are_one_image(pets):
     forms = [str, lambda path: path.read_bytes(), lambda path: np.array(Image.open(path))]
     batches = [next(iter(DataLoader(photos(pets, form), 36)))["image"] for form in forms]

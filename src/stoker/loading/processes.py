@@ -10,15 +10,17 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain, count
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from stoker.errors import UserError
-from stoker.loading import worker
+from stoker.loading import shared_buffers, worker
+from stoker.loading.datasets import DatasetFetcher
 from stoker.loading.main_guard import UNGUARDED_STATUS, exit_if_unguarded, unguarded_error
 from stoker.loading.pickling import pickle_for_workers
 from stoker.loading.plan import Step
@@ -131,6 +133,8 @@ class ProcessEngine:
         if self._batches is not None:
             shut_down_workers(self._batches)
         self._kill()
+        for process in self._workers():
+            shared_buffers.forget(process.pid or 0)
         atexit.unregister(self._kill)
         self._batches = self._jobs.current = None
 
@@ -171,6 +175,8 @@ class _Batches(Dataset):
     ) -> None:
         self.status_buffers, self.init_fn = status_buffers, settings.worker_init_fn
         self.fetchers, self.pickled_fetchers = fetchers, None
+        # Besides those that are ahead, the user holds one, and the one before until it arrives.
+        self.collate = shared_buffers.SharedCollate(limit=(settings.prefetch_factor or 0) + 2)
         if settings.start_method != "fork":
             # Sent through the start-up pipe, over 64 KB would make workers start one by one.
             pickled = pickle_for_workers(fetchers)
@@ -189,11 +195,17 @@ class _Batches(Dataset):
             # End as a forked worker does. Finalising Python aborts if a batch is being sent.
             atexit.register(os._exit, 0)
         self.status_buffer = self.status_buffers[number]
+        self.fetchers = {split: self._sharing(each) for split, each in self.fetchers.items()}
         # A worker_init_fn expects get_worker_info().dataset to be the user's own Dataset.
         datasets = [getattr(fetcher, "dataset", self) for fetcher in self.fetchers.values()]
         for dataset in {id(dataset): dataset for dataset in datasets}.values():
             set_worker_dataset(dataset)
             worker.find_init_fn(self.init_fn)(number)
+
+    def _sharing(self, fetcher: worker.Fetcher) -> worker.Fetcher:
+        if isinstance(fetcher, DatasetFetcher) and fetcher.collate is default_collate:
+            return replace(fetcher, collate=self.collate)
+        return fetcher
 
     def __getitem__(self, job: tuple[str, Step]) -> Any:
         split, step = job

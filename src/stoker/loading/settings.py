@@ -175,7 +175,8 @@ class Room:
     def short_of(self, workers: int, prefetch: int) -> str | None:
         batches = (workers * prefetch + 1) * self.batch_bytes  # One more is being consumed.
         shared = self.host.shared_memory
-        if self.start_method and shared is not None and batches > shared * 0.8:
+        kept = workers * (prefetch + 1) * self.batch_bytes  # A worker keeps its shared buffers.
+        if self.start_method and shared is not None and max(batches / 0.8, kept) > shared:
             return f"{size(shared)} of shared memory"
         each = PROCESS_RAM.get(self.host.os, PROCESS_RAM["other"])
         processes = workers * each if self.start_method not in (None, "fork") else 0
