@@ -92,6 +92,11 @@ def test_samples_are_made_once_and_again_when_the_data_changes():
     assert [*stoker.cached(Files())] == [(index, "new") for index in range(100)]
 
 
+@pytest.mark.slow
+def test_a_long_build_is_shared_among_workers():
+    assert [*stoker.cached(Numbers(200, 0.03))] == [*range(200)]
+
+
 def test_an_attribute_that_changes_one_sample_is_noticed():
     class Patched(Numbers):
         def sample(self, index):

@@ -1,6 +1,7 @@
 """`stoker.cached`: make each sample of a Dataset once."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from stoker.console import progress_bar
-from stoker.data.loader import DataLoader
+from stoker.data.loader import AUTO, DataLoader
 from stoker.data.packing import CachedDataset, Packer
 from stoker.errors import UserError
 from stoker.loading import cache
@@ -18,6 +19,7 @@ from stoker.loading.worker import seeded_globals
 
 SPOT_CHECKS = 16  # So many samples are made afresh at each start, and compared.
 _BUILD_BATCH = 16
+_WORTH_WORKERS_S = 5  # A shorter build would be over before spawned workers had started.
 
 
 def cached(
@@ -41,13 +43,16 @@ def cached(
     identity = identity_of(dataset, count)  # First, as reading may leave its mark on the Dataset.
     packed = _Packed(dataset, packer)
     rows = np.linspace(0, count - 1, SPOT_CHECKS).round().astype(int).tolist()
+    started = time.perf_counter()
     with seeded_globals(0):
         fresh = {row: packed[row] for row in rows}
+    is_long = (time.perf_counter() - started) * count / len(rows) > _WORTH_WORKERS_S
+    options: Any = {"num_workers": AUTO if is_long else 0, "pin_memory": False, "seed": 0}
 
     def every_sample() -> Iterator[np.ndarray]:
         _refuse_if_random(name, fresh, packed, rows)
         with (
-            DataLoader(packed, _BUILD_BATCH, collate_fn=list, seed=0, pin_memory=False) as loader,
+            DataLoader(packed, _BUILD_BATCH, collate_fn=list, **options) as loader,
             progress_bar(f"caching {name}", count) as bar,
         ):
             for samples in loader:
