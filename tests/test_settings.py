@@ -95,7 +95,7 @@ def test_forced_threads_warn_that_the_run_is_not_repeatable():
 
 def test_automatic_settings_fit_64_mb_of_shared_memory():
     got = settings("loader=aggressive", host=replace(LINUX, shared_memory=64e6), workload=PYTHON)
-    assert (got.num_workers, got.prefetch_factor, got.warnings) == (4, 1, [])
+    assert (got.num_workers, got.prefetch_factor, got.warnings) == (3, 1, [])
     assert "64 MB of shared memory" in got.describe()
 
 

@@ -230,6 +230,7 @@ def collate_with(samples: Any, stack: Callable[[list[Any]], Any]) -> Any:
     from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
     def of_tensors(tensors: list[Any], **options: Any) -> Any:
-        return stack(tensors) or default_collate_fn_map[Tensor](tensors, **options)
+        stacked = stack(tensors)
+        return default_collate_fn_map[Tensor](tensors, **options) if stacked is None else stacked
 
     return collate(samples, collate_fn_map=default_collate_fn_map | {Tensor: of_tensors})

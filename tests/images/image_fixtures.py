@@ -1,5 +1,7 @@
 """Images that tests generate, and ways to look at what was loaded from them."""
 
+import ctypes
+import mmap
 import os
 from zlib import crc32
 
@@ -86,3 +88,17 @@ def tiny_vit(folder):
     ViTForImageClassification(config).save_pretrained(folder)
     ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
     return folder
+
+
+def beside_a_closed_page(image, at_end):
+    """A copy that is the last, or the first, of what can be read, as in a mapped file."""
+    if os.name == "nt":
+        return image
+    page, length = mmap.PAGESIZE, -(-image.size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, length + 2 * page), np.uint8)
+    for start in (0, page + length):
+        address = ctypes.c_void_p(memory.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    copy = memory[page + (length - image.size) * at_end :][: image.size].reshape(image.shape)
+    copy[:] = image
+    return copy

@@ -14,6 +14,7 @@ from torchvision.transforms.v2 import functional as reference
 from stoker import UserError
 from stoker.images import device
 from stoker.images.augment import Augment
+from stoker.images.compiled.one_pass import jitter_factors
 from stoker.images.crops import CenterCrop, PadCrop, RandomResizedCrop
 from stoker.images.resize import resize_into
 
@@ -256,3 +257,33 @@ def test_albumentations_in_a_users_dataset_draws_anew_and_alike_in_every_engine(
     inline = three_epochs("loader=single")
     assert len(inline.unique(dim=0)) == 24
     assert torch.equal(inline, three_epochs("loader.num_workers=2", way))
+
+
+@given(st.integers(0, 2**64 - 1), st.integers(1, 20))
+def test_a_samples_draws_follow_from_the_seed_and_its_place_alone(seed, count):
+    shapes = np.random.default_rng(seed).integers(1, 300, (20, 2))
+    for crop in (RandomResizedCrop(8, 0.5), PadCrop(8, 0.5)):
+        whole = crop.windows_of_step(shapes, seed)
+        assert np.array_equal(crop.windows_of_step(shapes[:count], seed), whole[:count])
+        assert not np.array_equal(crop.windows_of_step(shapes, seed ^ 1), whole)
+
+
+def test_draws_are_even_and_unrelated_across_uses_samples_and_steps():
+    shapes = np.full((100, 2), 32)
+    windows = np.stack([PadCrop(32, 0.5).windows_of_step(shapes, seed) for seed in range(400)])
+    jitter = np.stack([jitter_factors(0.4, 100, seed) for seed in range(400)])
+    drawn = np.dstack([windows[..., 4:], jitter])
+    neighbours = np.dstack([drawn, np.roll(drawn, 1, 0), np.roll(drawn, 1, 1)]).reshape(-1, 18)
+    assert np.abs(np.corrcoef(neighbours.T) - np.eye(18)).max() < 0.02
+    shares = np.bincount(windows[..., 5:].ravel() + 4) / windows[..., 5:].size
+    assert shares == pytest.approx([1 / 9] * 9, abs=0.004)
+    assert windows[..., 4].mean() == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_subclass_of_a_built_in_crop_gives_its_own_boxes():
+    class Upper(RandomResizedCrop):
+        def boxes(self, shapes, rng):
+            return super().boxes(shapes // [2, 1], rng)
+
+    windows = Upper(8).windows_of_step(np.full((200, 2), 100), 0)
+    assert (windows[:, 0] + windows[:, 2]).max() == 50 and len(np.unique(windows[:, 1])) > 20

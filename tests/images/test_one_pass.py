@@ -1,7 +1,5 @@
 """The compiled code, against a plain reference. It checks no bounds, so these tests do."""
 
-import ctypes
-import mmap
 import os
 import shutil
 from dataclasses import dataclass
@@ -24,6 +22,7 @@ from stoker.images.crops import CenterCrop, Crop
 from stoker.images.resize import antialiased
 
 from fixtures import PROJECT, noise, python, same_batches, slow
+from image_fixtures import beside_a_closed_page
 
 sides = st.one_of(st.integers(1, 70), st.sampled_from([1, 31, 32, 33, 3000]))
 MEAN, STD = (0.1, 0.5, 0.9), (0.2, 0.3, 0.4)
@@ -63,20 +62,6 @@ def reference(image, window, height, width):
     return moved[:height, :width][:, :: -1 if flip else 1].transpose(2, 0, 1)
 
 
-def beside_a_closed_page(image, at_end):
-    """A copy that is the last, or the first, of what can be read, as in a mapped file."""
-    if os.name == "nt":
-        return image
-    page, length = mmap.PAGESIZE, -(-image.size // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, length + 2 * page), np.uint8)
-    for start in (0, page + length):
-        address = ctypes.c_void_p(memory.ctypes.data + start)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    copy = memory[page + (length - image.size) * at_end :][: image.size].reshape(image.shape)
-    copy[:] = image
-    return copy
-
-
 @settings(max_examples=300)
 @given(st.lists(samples(), min_size=1, max_size=3), st.integers(1, 70), st.integers(1, 70))
 @example([(noise(1, 1), [0, 0, 1, 1, 1, 0, 0])], 1, 1)
@@ -94,9 +79,9 @@ def test_bytes_equal_the_reference_and_nothing_else_is_touched(drawn, height, wi
         affine, jitter = np.float32([[1] * 3, [0] * 3]), np.ones((len(drawn), 3))
         given = [array.ctypes.data for array in (images.table, windows, jitter, affine, out)]
         arguments = (len(drawn), height, width, 2, 0, *given)
-        needed = machine_code.kernel()(*arguments, 1, 0)
+        needed = machine_code.kernel().make_batch(*arguments, 1, 0)
         scratch = beside_a_closed_page(np.zeros(needed, np.uint8), at_end)
-        assert machine_code.kernel()(*arguments, scratch.ctypes.data, needed) == 0
+        assert machine_code.kernel().make_batch(*arguments, scratch.ctypes.data, needed) == 0
         assert np.array_equal(out.view(np.float32), expected.ravel())
 
 
@@ -197,8 +182,9 @@ def test_workers_prepare_batches_only_where_no_code_expects_bytes(load, pets, au
 
     plain = data()
     expected = [plain.prepare_batch(batch, train=True) for batch in plain.train_dataloader()]
-    seen, kinds = fitted(Watcher(), data())
-    assert same_batches(seen, expected) and kinds == {"PreparedBatch"}
+    for engine in ("threads", "processes"):
+        seen, kinds = fitted(Watcher(), data(f"loader.engine={engine}"))
+        assert same_batches(seen, expected) and kinds == {"PreparedBatch"}
 
     class Own(type(plain)):
         def prepare_batch(self, batch, train):
@@ -209,8 +195,7 @@ def test_workers_prepare_batches_only_where_no_code_expects_bytes(load, pets, au
     own.__class__ = Own
     own.serve(own.splits, own.sampler)
     wrapped.train_dataloader = lambda: (batch for batch in wrapped.dataloader("train"))
-    ways = [(Peeker, data()), (Watcher, own), (Watcher, wrapped)]
-    for module, datamodule in (*ways, (Watcher, data("loader.engine=processes"))):
+    for module, datamodule in [(Peeker, data()), (Watcher, own), (Watcher, wrapped)]:
         seen, kinds = fitted(module(), datamodule)
         assert same_batches(seen, expected) and kinds == {"Batch"}
 
@@ -219,15 +204,15 @@ SCRIPT = """
 import sys, numpy as np, xxhash
 from stoker.images.compiled import machine_code, one_pass
 if sys.argv[1:]:
-    triple = machine_code.binding.get_process_triple()
-    machine_code._cpu = lambda: (triple, sys.argv[1], "")
     machine_code.folders = lambda: [machine_code.Path("kernels")]
 rng, digest = np.random.default_rng(0), xxhash.xxh3_64()
 images = one_pass.Located.of([rng.integers(0, 256, (n, 90, 3), np.uint8) for n in (40, 99)])
 for size in (33, 80):
     floats = one_pass.Floats([0.4] * 3, [0.3] * 3, size > 50, True)
-    jitter = rng.uniform(0.6, 1.4, (2, 3))
-    digest.update(one_pass.make_batch(images, (size, size), None, jitter, floats).tobytes())
+    jitter = one_pass.jitter_factors(0.4, 2, size)
+    rule = one_pass.crop_rule(one_pass.RESIZED, 0.5, 0.5, 1, 0.75, 1.33)
+    windows = one_pass.drawn_windows(rule, images.shapes, size)
+    digest.update(one_pass.make_batch(images, (size, size), windows, jitter, floats).tobytes())
 print(digest.hexdigest(), "numba" in sys.modules)
 """
 
@@ -267,4 +252,4 @@ def test_a_read_only_install_compiles_once_and_again_if_the_file_is_damaged(tmp_
 def test_scratch_memory_grows_with_the_box_and_not_with_the_image():
     vars(one_pass._thread).clear()
     CenterCrop(8).apply([noise(8, 500_000)], np.random.default_rng(0))
-    assert one_pass._thread.scratch.size < 100_000
+    assert one_pass._thread.kernel.size < 100_000

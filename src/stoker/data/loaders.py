@@ -19,7 +19,7 @@ from stoker.loading.batch import Batch, PreparedBatch
 from stoker.loading.loader import Engine, Loader, make_engine
 from stoker.loading.plan import Order, Sequential, Step
 from stoker.loading.resident import ResidentEngine, why_not_resident
-from stoker.loading.settings import LoaderRequest, Preferences, resolve
+from stoker.loading.settings import LoaderRequest, Preferences, has_room_for_floats, resolve
 from stoker.loading.worker import Fetcher
 
 
@@ -80,8 +80,9 @@ class Loaders(UserDict[str, Loader]):
         elif self.workload.is_resident:
             self._engine = ResidentEngine(self.fetchers, self.context.device)
         else:
-            # Processes send bytes, as floats would take four times the shared memory.
-            if self._may_prepare and self.settings.start_method is None:
+            if self._may_prepare and has_room_for_floats(
+                self.settings, self.context.host, self.workload
+            ):
                 for split, fetcher in self.fetchers.items():
                     if isinstance(fetcher, SampleFetcher) and (prepared := fetcher.prepared()):
                         self._preparing[f"{split}, prepared"] = prepared

@@ -1,6 +1,6 @@
 """Make a batch of any fields."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,39 +26,21 @@ class SampleFetcher:
     def suits_threads(self) -> bool:
         return all(field.suits_threads for field in self.fields.values())
 
-    @cached_property
-    def begins_quickly(self) -> bool:
-        """Whether `begin` returns at once, and the function that it returns does the long work."""
-        others = [field for field in self.fields.values() if not isinstance(field, FixedField)]
-        return bool(others) and all(field.begins_quickly for field in others)
-
     def __call__(self, rows: np.ndarray, seed: int) -> Batch:
-        return self.begin(rows, seed)()
-
-    def begin(self, rows: np.ndarray, seed: int) -> Callable[[], Batch]:
-        """Ask each field for its batch, and return a function that does what they have left."""
-        batch, unfinished = (PreparedBatch if self.is_prepared else Batch)(), {}
+        batch = PreparedBatch() if self.is_prepared else Batch()
         for name, field in self.fields.items():
             rng = np.random.default_rng(seed) if field.draws else _UNUSED_RNG
-            made = field.batch(StoredValues(field, field.source_rows(rows)), rng)
+            made = field.batch(StoredValues(field, field.source_rows(rows), seed), rng)
             if name in batch:
                 raise _unusable(name, field, {name: made})
             if isinstance(made, torch.Tensor):
                 batch[name] = made
             elif isinstance(made, dict) and batch.keys().isdisjoint(made):
                 batch.update(made)
-            elif callable(made):
-                batch[name] = unfinished[name] = made  # type: ignore[assignment]
             else:
                 raise _unusable(name, field, made)
         batch["index"], batch.seed = torch.from_numpy(rows.astype(np.int64)), seed
-
-        def finish() -> Batch:
-            for name, work in unfinished.items():
-                batch[name] = work()
-            return batch
-
-        return finish
+        return batch
 
     def prepared(self) -> "SampleFetcher | None":
         """One that leaves the device nothing but mixing to do, if the fields allow that."""

@@ -21,8 +21,7 @@ from stoker.samples.digests import digest_of
 
 SPOT_CHECKS = 4  # So many cached values are read again whenever the cache is opened.
 # A tensor goes into the batch under the field's name, and the entries of a dict under their own.
-# A function is called later, on a worker: it is for long work that releases the GIL.
-Batched = torch.Tensor | dict[str, torch.Tensor] | Callable[[], torch.Tensor]
+Batched = torch.Tensor | dict[str, torch.Tensor]
 
 
 class Field:
@@ -34,7 +33,6 @@ class Field:
     training = False  # Whether its batches are for training, and so may be augmented.
     suits_threads = True  # False if `batch` draws from a global generator, or is mostly Python.
     draws = True  # False if `batch` makes no use of its generator, which then is not seeded.
-    begins_quickly = False  # True if `batch` leaves all long work to a function that it returns.
     is_stored = False  # Whether its values are ready to be served.
     entry: cache.Entry | None = None  # The cached value of each source.
     rows: np.ndarray | None = None  # Which of the sources its samples are, if not all in order.
@@ -75,7 +73,7 @@ class Field:
 
     def source_rows(self, rows: Any) -> Any:
         """Where among the sources these samples are."""
-        return rows if self.rows is None else self.rows.take(rows)
+        return rows if self.rows is None else self.rows[rows]
 
     def of_samples(self, of_sources: np.ndarray) -> np.ndarray:
         """From an array with an entry for each source to one with an entry for each sample."""
@@ -186,10 +184,11 @@ class StoredValues(Sequence[np.ndarray]):
     """The values of one batch. Each is looked up when it is asked for, and is not copied.
 
     A field that has a quicker way to many values at once can go by `rows`, which are source rows.
+    `seed` is that of the batch's generator.
     """
 
-    def __init__(self, field: Field, rows: np.ndarray) -> None:
-        self.field, self.rows = field, rows
+    def __init__(self, field: Field, rows: np.ndarray, seed: int) -> None:
+        self.field, self.rows, self.seed = field, rows, seed
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -202,7 +201,7 @@ class StoredValues(Sequence[np.ndarray]):
 
     def __getitem__(self, place: int | slice) -> "np.ndarray | StoredValues":
         if isinstance(place, slice):
-            return StoredValues(self.field, self.rows[place])
+            return StoredValues(self.field, self.rows[place], self.seed)
         return self.field.stored(self.rows[place])
 
 

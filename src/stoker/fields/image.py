@@ -3,8 +3,9 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,9 +15,9 @@ import torch
 from stoker.console import log
 from stoker.errors import UserError, some_of
 from stoker.fields.field import Arrival, Field, StoredValues
-from stoker.images.augment import Augment, Transform, jitter_factors, named_augment
+from stoker.images.augment import Augment, Transform, named_augment
 from stoker.images.compiled.machine_code import kernel
-from stoker.images.compiled.one_pass import Located, begin_batch
+from stoker.images.compiled.one_pass import Located, jitter_factors, make_batch
 from stoker.images.crops import SMALL, Crop, ModelCrop, takes_one_pass
 from stoker.images.device import ModelInputs, normalize
 from stoker.images.held import HeldImages, why_not_held
@@ -25,6 +26,7 @@ from stoker.images.libraries import from_compose, is_compose
 from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, usual_store_size
 from stoker.images.sources import Files, common_folder
 from stoker.images.survey import survey
+from stoker.loading import shared_buffers
 from stoker.loading.host import Host, node_cores
 from stoker.loading.settings import Workload
 from stoker.loading.stages import stage
@@ -107,23 +109,29 @@ class Image(Field):
         return self.transform.suits_threads
 
     @property
-    def begins_quickly(self) -> bool:  # type: ignore[override]
-        return takes_one_pass(self.transform) and self.pixels.is_all_raw
+    def draws(self) -> bool:  # type: ignore[override]
+        return not takes_one_pass(self.transform)
 
     def read(self, source: int) -> np.ndarray:
         return self.pixels[source]
 
-    def batch(self, values: StoredValues, rng: np.random.Generator) -> Callable[[], torch.Tensor]:
+    def batch(self, values: StoredValues, rng: np.random.Generator) -> torch.Tensor:
+        transform, floats = self.transform, self.inputs.floats if self.gives_floats else None
         with stage("augment"):
-            images, fill = self._begin(values.rows, rng)
-            tensor = torch.from_numpy(images)
-
-        def finish() -> torch.Tensor:
-            with stage("augment"):
-                fill()
-            return tensor
-
-        return finish
+            if takes_one_pass(transform):
+                draw = partial(transform.windows_of_step, seed=values.seed)
+                images, windows = self.pixels.locate(values.rows, draw, self.training)
+                size = transform.size, transform.size
+            else:
+                made = transform(self.pixels, values.rows, rng)
+                if not floats:
+                    return torch.from_numpy(made.transpose(0, 3, 1, 2))
+                images, size, windows = Located.of(made), (made.shape[1], made.shape[2]), None
+            jitter = None
+            if floats and self.training and self.augment.color_jitter:
+                jitter = jitter_factors(self.augment.color_jitter, len(values), values.seed)
+            batch = make_batch(images, size, windows, jitter, floats, shared_buffers.empty)
+            return torch.from_numpy(batch)
 
     def prepare(self, batch: Any, name: str, arrival: Arrival) -> Any:
         """Crop and jitter what the loader has not, normalise, and then mix."""
@@ -161,7 +169,8 @@ class Image(Field):
         return why_not_held(self.transform)
 
     def held(self) -> HeldImages:
-        return HeldImages(self.pixels, self.source_rows(np.arange(len(self))), self.transform)
+        rows = self.source_rows(np.arange(len(self)))
+        return HeldImages(self.pixels, rows, self.transform, self.training)
 
     def name(self, source_row: int) -> str:
         return self.pixels.source.name(source_row)
@@ -193,21 +202,3 @@ class Image(Field):
             )
         kernel()  # Now, or every worker process would compile it for itself.
         self._digests = found.digests
-
-    def _begin(
-        self, rows: np.ndarray, rng: np.random.Generator
-    ) -> tuple[np.ndarray, Callable[[], None]]:
-        """The array of the batch, and the compiled call that fills it."""
-        transform, floats = self.transform, self.inputs.floats if self.gives_floats else None
-        if takes_one_pass(transform):
-            images = self.pixels.locate(rows)
-            size, windows = (transform.size, transform.size), transform.windows(images.shapes, rng)
-        else:
-            made = transform(self.pixels, rows, rng)
-            if not floats:
-                return made.transpose(0, 3, 1, 2), lambda: None
-            images, size, windows = Located.of(made), (made.shape[1], made.shape[2]), None
-        jitter = None
-        if floats and self.training and self.augment.color_jitter:
-            jitter = jitter_factors(self.augment.color_jitter, len(rows), rng)
-        return begin_batch(images, size, windows, jitter, floats)

@@ -29,7 +29,7 @@ class Labels(FixedField):
         return self.targets.of(np.array([source]))[0]
 
     def batch(self, values: StoredValues, rng: np.random.Generator) -> torch.Tensor:
-        return torch.from_numpy(self.targets.of(self.sources.take(values.rows)))
+        return torch.from_numpy(self.targets.of(self.sources[values.rows]))
 
     def workload(self, batch_size: int, host: Host) -> Workload:
         return Workload(True, 0, is_cheap=True)

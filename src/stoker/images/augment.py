@@ -1,7 +1,7 @@
 """An `augment=` choice, divided into the work of the loader and the work of the device."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Protocol
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from annotated_types import Ge, Le
 
 from stoker.errors import UserError
 from stoker.images import device
+from stoker.images.compiled.one_pass import jitter_factors
 from stoker.images.crops import (
     CenterCrop,
     Crop,
@@ -80,12 +81,14 @@ class Augment:
         if not self.has_device_part:
             return images
         seed = int(torch.randint(2**62, ())) if seed is None else seed
-        rng = _device_rng(seed)
         if self.on_device and isinstance(crop := self.train, Crop):
+            rng = np.random.default_rng([seed, 1])  # The loader's stream is that of `seed` alone.
             boxes, flips = crop.draw(np.tile(images.shape[2:], (len(images), 1)), rng)
             images = device.crop(images, boxes, flips, crop.size, isinstance(crop, PadCrop))
         if self.color_jitter:
-            images = device.color_jitter(images, _factors(self.color_jitter, len(images), rng))
+            images = device.color_jitter(
+                images, jitter_factors(self.color_jitter, len(images), seed)
+            )
         return images
 
 
@@ -99,17 +102,3 @@ def named_augment(name: str, size: int) -> Augment:
     if name == "none":
         return Augment(ModelCrop(size), ModelCrop(size))
     raise UserError(f"augment={name} is not known. Pass imagenet, cifar, none or an Augment.")
-
-
-def jitter_factors(strength: float, count: int, loader_rng: np.random.Generator) -> np.ndarray:
-    """The very factors that the device would draw for the batch that has this generator."""
-    seed: Any = loader_rng.bit_generator.seed_seq
-    return _factors(strength, count, _device_rng(seed.entropy))
-
-
-def _device_rng(seed: int) -> np.random.Generator:
-    return np.random.default_rng([seed, 1])  # The loader's stream is that of `seed` alone.
-
-
-def _factors(strength: float, count: int, rng: np.random.Generator) -> np.ndarray:
-    return rng.uniform(1 - strength, 1 + strength, (count, 3))

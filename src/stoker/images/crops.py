@@ -1,15 +1,24 @@
 """The built-in crops. Each takes a whole batch, and gives every sample parameters of its own."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, TypeGuard
 
 import numpy as np
 from annotated_types import Ge, Gt, Le, Len
 from PIL import Image
 
-from stoker.images.compiled.one_pass import Located, make_batch, windows_of
+from stoker.images.compiled.one_pass import (
+    CENTRED,
+    PADDED,
+    RESIZED,
+    Located,
+    crop_rule,
+    drawn_windows,
+    make_batch,
+    windows_of,
+)
 from stoker.images.device import ModelInputs
 from stoker.images.pixels import Pixels
 from stoker.loading import buffers
@@ -42,6 +51,10 @@ class Crop:
         """What the compiled code is to do with each image."""
         return windows_of(*self.draw(shapes, rng))
 
+    def windows_of_step(self, shapes: np.ndarray, seed: int) -> np.ndarray:
+        """The `windows` of the batch that has this seed."""
+        return self.windows(shapes, np.random.default_rng(seed))
+
     def __call__(self, pixels: Pixels, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return self.apply(pixels.take(rows), rng)
 
@@ -59,14 +72,34 @@ def takes_one_pass(transform: object) -> TypeGuard[Crop]:
 
 
 @dataclass(frozen=True)
-class CenterCrop(Crop):
+class _DrawnCrop(Crop):
+    """`compiled/draws.py` draws these, as NumPy would take longer than to crop a small batch."""
+
+    @cached_property
+    def rule(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self._drawn(shapes, rng)[:, :4]
+
+    def windows_of_step(self, shapes: np.ndarray, seed: int) -> np.ndarray:
+        if type(self).__base__ is _DrawnCrop:  # A subclass of the user's may have other boxes.
+            return drawn_windows(self.rule, shapes, seed)
+        return super().windows_of_step(shapes, seed)
+
+    def _drawn(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return drawn_windows(self.rule, shapes, int(rng.integers(2**63)))
+
+
+@dataclass(frozen=True)
+class CenterCrop(_DrawnCrop):
     """The central square that spans `share` of the shorter side: a resize and a centre crop."""
 
     share: Annotated[float, Gt(0), Le(1)] = 1.0
 
-    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        sides = np.rint(shapes.min(axis=1, keepdims=True) * self.share).clip(1)
-        return np.hstack([np.rint((shapes - sides) / 2), sides, sides]).astype(int)
+    @cached_property
+    def rule(self) -> np.ndarray:
+        return crop_rule(CENTRED, self.flip, self.share)
 
 
 @dataclass(frozen=True)
@@ -122,45 +155,34 @@ def for_model(transform: Any, inputs: ModelInputs) -> Any:
 
 
 @dataclass(frozen=True)
-class PadCrop(Crop):
+class PadCrop(_DrawnCrop):
     """Shifts the central square by up to `padding` pixels each way, and fills with black."""
 
     padding: Annotated[int, Ge(0)] = 4
 
+    @cached_property
+    def rule(self) -> np.ndarray:
+        return crop_rule(PADDED, self.flip, self.padding)
+
     def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        boxes = np.full((len(shapes), 4), self.size)
-        boxes[:, :2] = rng.integers(-self.padding, self.padding + 1, (len(shapes), 2))
-        return boxes
+        """In the pixels of the resized square."""
+        return np.hstack([self._drawn(shapes, rng)[:, 5:], np.full((len(shapes), 2), self.size)])
 
     def windows(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         boxes, flips = self.draw(shapes, rng)
-        is_sized = (shapes == self.size).all()  # As CIFAR's are, where this time would show.
-        squares = [0, 0, self.size, self.size] if is_sized else CenterCrop(1).boxes(shapes, rng)
-        return windows_of(squares, flips, boxes[:, :2])
+        return windows_of(drawn_windows(self.rule, shapes, 0)[:, :4], flips, boxes[:, :2])
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(Crop):
+class RandomResizedCrop(_DrawnCrop):
     """A box of random area and aspect ratio, distributed as torchvision's is."""
 
     scale: Range = (0.08, 1.0)
     ratio: Range = (3 / 4, 4 / 3)
 
-    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        count, (low, high) = len(shapes), sorted(self.ratio)
-        areas = shapes.prod(axis=1, keepdims=True) * rng.uniform(
-            min(self.scale), max(self.scale), (count, 10)
-        )
-        ratios = np.exp(rng.uniform(math.log(low), math.log(high), (count, 10)))
-        tries = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2))).astype(int)
-        fits = ((tries > 0) & (tries <= shapes[:, None])).all(axis=2)
-
-        # Where none of the ten tries fits, take the largest central box of an allowed ratio.
-        largest = np.minimum(shapes, np.rint(shapes[:, ::-1] * [1 / low, high]).clip(1)).astype(int)
-        found = fits.any(axis=1, keepdims=True)
-        sizes = np.where(found, tries[np.arange(count), fits.argmax(axis=1)], largest)
-        corners = np.where(found, rng.integers(shapes - sizes + 1), (shapes - sizes) // 2)
-        return np.hstack([corners, sizes])
+    @cached_property
+    def rule(self) -> np.ndarray:
+        return crop_rule(RESIZED, self.flip, *sorted(self.scale), *sorted(self.ratio))
 
 
 def crop_for_size(size: Size, flip: Chance = 0.5) -> Crop:

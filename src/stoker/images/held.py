@@ -1,12 +1,14 @@
 """Images on the model's device, where a pad-crop and a flip are one indexing call."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
 from stoker.images.augment import Transform
+from stoker.images.compiled.one_pass import make_batch
 from stoker.images.crops import CenterCrop, ModelCrop, PadCrop
 from stoker.images.pixels import Pixels
 from stoker.loading.plan import Step
@@ -29,9 +31,9 @@ def why_not_held(transform: Transform) -> str | None:
 class HeldImages:
     """These rows of `pixels`, as NHWC squares with a black border that a pad-crop may reach."""
 
-    def __init__(self, pixels: Pixels, rows: np.ndarray, crop: Transform) -> None:
+    def __init__(self, pixels: Pixels, rows: np.ndarray, crop: Transform, training: bool) -> None:
         assert isinstance(crop, FixedCrop)
-        self.pixels, self.rows, self.crop = pixels, rows, crop
+        self.pixels, self.rows, self.crop, self.training = pixels, rows, crop, training
         self.padding = crop.padding if isinstance(crop, PadCrop) else 0
         self.nbytes = len(rows) * 3 * (crop.size + 2 * self.padding) ** 2
 
@@ -40,8 +42,13 @@ class HeldImages:
         fixed = CenterCrop(crop.size) if isinstance(crop, PadCrop) else replace(crop, flip=0.0)
 
         def fetch(rows: np.ndarray) -> dict[str, torch.Tensor]:
-            images = torch.from_numpy(fixed(self.pixels, self.rows[rows], np.random.default_rng(0)))
-            return {"squares": pad(images, [0, 0, *[self.padding] * 4])}
+            if isinstance(fixed, ModelCrop):
+                images = fixed(self.pixels, self.rows[rows], np.random.default_rng(0))
+            else:
+                draw = partial(fixed.windows_of_step, seed=0)
+                found, windows = self.pixels.locate(self.rows[rows], draw, self.training)
+                images = make_batch(found, (crop.size, crop.size), windows).transpose(0, 2, 3, 1)
+            return {"squares": pad(torch.from_numpy(images), [0, 0, *[self.padding] * 4])}
 
         self._squares = uploaded(fetch, len(self.rows), device)["squares"]
         forwards = torch.arange(crop.size, device=device)
@@ -50,9 +57,8 @@ class HeldImages:
     def draw(self, step: Step) -> np.ndarray:
         """For each sample: the top and left of its crop, and whether it is mirrored."""
         shapes = np.full((len(step.rows), 2), self.crop.size)
-        boxes, flips = self.crop.draw(shapes, np.random.default_rng(step.seed))
-        corners = boxes[:, :2] + self.padding if self.padding else np.zeros_like(shapes)
-        return np.column_stack([corners, flips])
+        windows = self.crop.windows_of_step(shapes, step.seed)
+        return np.column_stack([windows[:, 5:] + self.padding, windows[:, 4]])
 
     def batch(self, rows: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
         tops, lefts, flips = drawn.unbind(1)

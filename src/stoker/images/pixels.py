@@ -1,7 +1,8 @@
 """Decoded images by row, from the cache or from the files. Both give the same pixels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,10 +10,10 @@ from typing import Literal
 
 import numpy as np
 import PIL
-import simplejpeg
 
 from stoker.console import say
-from stoker.errors import SampleError
+from stoker.errors import SampleError, UserError
+from stoker.images import tiles
 from stoker.images.compiled.one_pass import Located, check_image
 from stoker.images.decode import AS_VIEWED, Unreadable
 from stoker.images.depth import Levels
@@ -23,8 +24,6 @@ from stoker.loading.stages import stage
 from stoker.loading.worker import working_on
 
 DECODER_VERSION = 2  # Raise this when a change to decoding alters any pixel.
-JPEG_QUALITY, JPEG_SUBSAMPLING = 90, "420"  # A checkpoint's store_format=jpeg means these.
-JPEG_MAX_SIDE = 65_500
 MAX_MEGAPIXELS = 120
 StoreFormat = Literal["raw", "jpeg"]
 # These hold the place of an unreadable image in the cache.
@@ -46,31 +45,39 @@ class Pixels:
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """NHWC if the cache knows that all images have one size, and otherwise a list of HWC."""
         with stage("read"):
-            entry = self._raw_entry(rows)
-            return entry.take(rows) if entry else [self[row] for row in rows]
+            if self.entry and self.store_format == "raw" and self.cached > rows.max():
+                return self.entry.take(rows)
+            return [self[row] for row in rows]
 
-    def locate(self, rows: np.ndarray) -> Located:
-        """Where the images lie, which with a raw cache is in that, with nothing copied."""
-        entry = self._raw_entry(rows)
+    def locate(
+        self, rows: np.ndarray, draw: Callable[[np.ndarray], np.ndarray], training: bool
+    ) -> tuple[Located, np.ndarray]:
+        """Where the pixels lie, and windows on them, which `draw` makes from the images' shapes.
+
+        With a raw cache nothing is copied. Of the JPEG cache, training decodes only the windows.
+        """
+        is_raw = self.store_format == "raw"
         with stage("read"):
-            return Located.in_cache(entry, rows) if entry else Located.of(self.take(rows))
+            found = (
+                Located.in_cache(self.entry, rows) if self.entry and (is_raw or training) else None
+            )
+            if not found and (is_raw or not training):
+                found, is_raw = Located.of(self.take(rows)), True
+            found = found or _in_memory([self._stored(row) for row in rows])
+        if is_raw:
+            return found, draw(found.shapes)
+        with stage("decode"), self._naming_damage(rows):
+            tiled = tiles.Tiled.among(found)
+            return tiled.under(draw(tiled.images.shapes))
 
     def __getitem__(self, row: int) -> np.ndarray:
-        name = self.source.name(row)
-        working_on(name)
-        try:
-            stored = self.entry[row] if self.entry and row < self.entry.rows else self._decode(row)
-        except Unreadable as error:
-            raise SampleError(
-                f"{name} cannot be read: {error}. "
-                "Replace it, or pass data.on_error=skip to go on without it."
-            ) from error
+        stored = self._stored(row)
         if not stored.size:
             return _NOTHING["raw"]
         if self.store_format == "raw":
             return stored
-        with stage("decode"):
-            return simplejpeg.decode_jpeg(stored)
+        with stage("decode"), self._naming_damage([row]):
+            return tiles.Tiled.among(_in_memory([stored])).whole(0)
 
     def expected_bytes(self) -> int:
         """The size of the whole cache entry, going by a few images."""
@@ -89,7 +96,7 @@ class Pixels:
     def fill_cache(self, folder: Path, threads: int, where: str, budget: float = math.inf) -> None:
         """Open this source's cache entry, and first decode into it what fits, if need be."""
         decoder = self.store_size, float(self.max_megapixels), DECODER_VERSION, PIL.__version__
-        encoder = [JPEG_QUALITY, simplejpeg.__version__] if self.store_format == "jpeg" else []
+        encoder = [tiles.header()] if self.store_format == "jpeg" else []
 
         def decode_all() -> Iterator[np.ndarray]:
             say("cache", f"decoding {len(self.source):,} images of {where}, once")
@@ -144,21 +151,37 @@ class Pixels:
         rows = range(0, len(self.source), max(1, len(self.source) // 16))
         return max(1, sum(self._try(row).nbytes for row in rows) // max(1, len(rows)))
 
-    def _raw_entry(self, rows: np.ndarray) -> cache.Entry | None:
-        """The cache, if it has all these rows as pixels."""
-        is_raw = self.store_format == "raw"
-        return self.entry if self.entry and is_raw and self.entry.rows > rows.max() else None
+    def _stored(self, row: int) -> np.ndarray:
+        name = self.source.name(row)
+        working_on(name)
+        try:
+            return self.entry[row] if self.entry and row < self.entry.rows else self._decode(row)
+        except Unreadable as error:
+            raise SampleError(
+                f"{name} cannot be read: {error}. "
+                "Replace it, or pass data.on_error=skip to go on without it."
+            ) from error
+
+    @contextmanager
+    def _naming_damage(self, rows: np.ndarray | list[int]) -> Iterator[None]:
+        try:
+            yield
+        except tiles.Damaged as damage:
+            raise UserError(
+                f"The cache's copy of {self.source.name(rows[damage.args[0]])} is damaged. Delete "
+                f"{self.entry and self.entry.folder}, and the next run builds it again."
+            ) from None
 
     def _decode(self, row: int) -> np.ndarray:
         """An image in the form in which it is stored."""
         image = self.source.read(row, self.store_size, self.max_megapixels, self.levels)
         if self.store_format == "raw":
             return check_image(image)
-        if max(image.shape) > JPEG_MAX_SIDE:
-            raise Unreadable(f"data.store_format=jpeg holds no side above {JPEG_MAX_SIDE:,} pixels")
-        image = np.ascontiguousarray(check_image(image))
-        encoded = simplejpeg.encode_jpeg(image, JPEG_QUALITY, colorsubsampling=JPEG_SUBSAMPLING)
-        return np.frombuffer(encoded, np.uint8)
+        if max(image.shape) > tiles.MAX_SIDE:
+            raise Unreadable(
+                f"data.store_format=jpeg holds no side above {tiles.MAX_SIDE:,} pixels"
+            )
+        return tiles.tiled(check_image(image))
 
     def _try(self, row: int) -> np.ndarray:
         try:
@@ -172,6 +195,11 @@ class Pixels:
         except Unreadable as error:
             return str(error)
         return None
+
+
+def _in_memory(stored: list[np.ndarray]) -> Located:
+    """Tiled images, as `Located.in_cache` gives them."""
+    return Located(np.array([(x.ctypes.data, len(x), 1) for x in stored], np.int64), stored)
 
 
 def usual_store_size(image_size: int) -> int:

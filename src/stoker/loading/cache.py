@@ -76,6 +76,7 @@ class Entry:
     """Arrays by row, stored end to end."""
 
     values: np.ndarray
+    folder: Path | None = None
     hot: np.ndarray | None = None  # The start of `values`, in RAM, when all would not fit.
 
     def __init__(self, dtype: str, shapes: np.ndarray, notes: dict[str, Any]) -> None:
@@ -105,13 +106,6 @@ class Entry:
         start, stop = self.offsets[row], self.offsets[row + 1]
         values = self.values if self.hot is None or stop > len(self.hot) else self.hot
         return values[start:stop].reshape(self.shapes[row])
-
-    def addresses(self, rows: np.ndarray) -> np.ndarray:
-        """Where in memory each of these rows starts, for as long as `values` and `hot` live."""
-        starts: Any = self.values.ctypes.data
-        if self.hot is not None:
-            starts = np.where(self.offsets[rows + 1] > len(self.hot), starts, self.hot.ctypes.data)
-        return starts + self.offsets[rows] * self.dtype.itemsize
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """These rows: stacked by one call if all have one shape, and otherwise as views."""

@@ -176,7 +176,7 @@ class _Batches(Dataset):
         self.status_buffers, self.init_fn = status_buffers, settings.worker_init_fn
         self.fetchers, self.pickled_fetchers = fetchers, None
         # Besides those that are ahead, the user holds one, and the one before until it arrives.
-        self.collate = shared_buffers.SharedCollate(limit=(settings.prefetch_factor or 0) + 2)
+        self.batches_in_use = (settings.prefetch_factor or 0) + 2
         if settings.start_method != "fork":
             # Sent through the start-up pipe, over 64 KB would make workers start one by one.
             pickled = pickle_for_workers(fetchers)
@@ -195,6 +195,7 @@ class _Batches(Dataset):
             # End as a forked worker does. Finalising Python aborts if a batch is being sent.
             atexit.register(os._exit, 0)
         self.status_buffer = self.status_buffers[number]
+        self.ring = shared_buffers.Ring(self.batches_in_use)
         self.fetchers = {split: self._sharing(each) for split, each in self.fetchers.items()}
         # A worker_init_fn expects get_worker_info().dataset to be the user's own Dataset.
         datasets = [getattr(fetcher, "dataset", self) for fetcher in self.fetchers.values()]
@@ -204,13 +205,14 @@ class _Batches(Dataset):
 
     def _sharing(self, fetcher: worker.Fetcher) -> worker.Fetcher:
         if isinstance(fetcher, DatasetFetcher) and fetcher.collate is default_collate:
-            return replace(fetcher, collate=self.collate)
+            return replace(fetcher, collate=self.ring.collate)
         return fetcher
 
     def __getitem__(self, job: tuple[str, Step]) -> Any:
         split, step = job
-        try:
-            return worker.fetch(self.fetchers[split], step, self.status_buffer)
+        fetch = partial(worker.fetch, self.fetchers[split], step, self.status_buffer)
+        try:  # A Dataset that wraps `Samples` would take a buffer for each sample.
+            return self.ring.parcel(fetch, not isinstance(self.fetchers[split], DatasetFetcher))
         except UserError as error:
             return error  # If raised, torch would paste a traceback into its message.
 

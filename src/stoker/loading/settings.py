@@ -66,7 +66,7 @@ class Workload:
     defined_in_notebook: bool = False  # It runs code that only a forked process would have.
     small_batches: bool = False  # So short that a second thread would only queue for the GIL.
     holds_gil: bool = False  # Threads work, but hold up each other and the training thread.
-    makes_floats: bool = False  # On threads, its batches of bytes become four times as large.
+    makes_floats: bool = False  # Its workers make batches of bytes four times as large.
     is_resident: bool = False  # The device makes the batches.
 
 
@@ -183,6 +183,13 @@ class Room:
         if batches + processes > self.host.spare_ram:
             return f"{size(self.host.available_ram)} of available RAM"
         return None
+
+
+def has_room_for_floats(settings: Settings, host: Host, workload: Workload) -> bool:
+    """Whether the workers may normalise. Processes that are short of memory send bytes instead."""
+    room = Room(host, 4 * workload.batch_bytes, settings.start_method)
+    ahead = (settings.prefetch_factor or 0) + 1  # The user holds one more while the next arrives.
+    return not settings.start_method or not room.short_of(settings.num_workers, ahead)
 
 
 def _engine(

@@ -79,7 +79,8 @@ class ThreadEngine(InlineEngine):
         if self._stop is None:
             self._start()
         future: Future = Future()
-        self._tasks.put((_as_task(self.fetchers[split], step), future))
+        task = partial(worker.fetch, self.fetchers[split], step, owns_globals=False)
+        self._tasks.put((task, future))
         return future
 
     def _start(self) -> None:
@@ -103,15 +104,6 @@ class ThreadEngine(InlineEngine):
                 ready.result()
         finally:
             torch.set_num_threads(torch_threads)  # The workers also changed new threads' default.
-
-
-def _as_task(fetcher: Any, step: Step) -> Callable[[Any], Any]:
-    """Each NumPy call on a worker takes the GIL from the training thread, which costs that far
-    more than the call itself. So a fetcher that `begins_quickly` makes those calls here."""
-    if getattr(fetcher, "begins_quickly", False):
-        finish = fetcher.begin(step.rows, step.seed)
-        return lambda status_buffer: finish()
-    return partial(worker.fetch, fetcher, step, owns_globals=False)
 
 
 def _work(

@@ -7,10 +7,8 @@ vector instructions may overshoot, and they never touch an image itself or the o
 Nothing here may allocate, raise or call Python: the machine code has to run without numba.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import carray, njit, types
+from numba import carray
 
 from stoker.images.compiled.simd import (
     LANES,
@@ -18,6 +16,7 @@ from stoker.images.compiled.simd import (
     blend_many,
     blend_two,
     clear,
+    compiled,
     copy,
     mirror_pixels,
     pointer,
@@ -29,9 +28,6 @@ from stoker.images.compiled.simd import (
 PLAIN_UP_TO = 1.25
 GREY = (0.2989, 0.587, 0.114)
 BYTES, PACKED, PLANAR = range(3)  # The output: NHWC bytes, NHWC floats or NCHW floats.
-SIGNATURE = types.int64(*[types.int64] * 12)
-
-compiled: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def make_batch(

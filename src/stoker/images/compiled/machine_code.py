@@ -1,16 +1,18 @@
-"""Compile `kernel.py` once for this CPU, and keep the result on disk.
+"""Compile the code in this folder once for this CPU, and keep the result on disk.
 
 numba has a cache of its own, but importing numba to read it costs every run and every spawned
 worker half a second. The machine code alone loads in a twentieth of that.
 """
 
 import ctypes
+import os
+import pkgutil
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import llvmlite
@@ -24,14 +26,25 @@ from stoker.paths import write_whole
 from stoker.project import NAME
 
 HERE = Path(__file__).parent
-_SOURCES = ("kernel.py", "simd.py", "machine_code.py")
-_NAME = "make_batch"
+# Each function's file, its number of arguments, and whether it releases the GIL. To get that back
+# would cost the training thread more than the short ones take.
+_FUNCTIONS = {
+    "make_batch": ("kernel", 12, True),
+    "draw_windows": ("draws", 5, False),
+    "draw_jitter": ("draws", 3, False),
+    "locate_rows": ("stored", 10, False),
+    "measure_tiled": ("stored", 2, False),
+    "count_tiles": ("stored", 4, False),
+    "join_tiles": ("stored", 6, True),
+    "cut_boxes": ("stored", 6, True),
+}
 _lock = threading.Lock()
 
 
-def kernel() -> Callable[..., int]:
-    """`kernel.make_batch`, as a function that releases the GIL."""
-    with nullcontext() if _loaded.cache_info().currsize else _lock:
+@cache
+def kernel() -> SimpleNamespace:
+    """The compiled functions, which take and return integers."""
+    with _lock:
         return _loaded()
 
 
@@ -42,22 +55,30 @@ def folders() -> list[Path]:
 
 
 @cache
-def _loaded() -> Callable[..., int]:
+def _loaded() -> SimpleNamespace:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    sources = [(HERE / name).read_bytes() for name in _SOURCES]
+    sources = [path.read_bytes() for path in sorted(HERE.glob("*.py"))]
     version = xxh3_128_hexdigest(ascii([sources, llvmlite.__version__, _cpu()]).encode())
     paths = [folder / f"kernel-{version}.o" for folder in folders()]
     code = next(filter(None, map(_read, paths)), None) or _save(_compile(), paths)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    address = engine.get_function_address(_NAME)
+    functions = {}
+    for name, (_, arguments, releases_gil) in _FUNCTIONS.items():
+        kind = ctypes.CFUNCTYPE if releases_gil else ctypes.PYFUNCTYPE
+        functions[name] = kind(*[ctypes.c_int64] * (1 + arguments))(
+            engine.get_function_address(name)
+        )
     engine.detach()  # It is never freed, as a loader's thread may still be in the code at exit.
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 13)(address)
+    return SimpleNamespace(**functions)
 
 
 def _cpu() -> tuple[str, str, str]:
+    """This one, unless numba's variables name another."""
+    if name := os.environ.get("NUMBA_CPU_NAME"):
+        return binding.get_process_triple(), name, os.environ.get("NUMBA_CPU_FEATURES", "")
     features = ""
     with suppress(RuntimeError):  # LLVM cannot tell them on every OS.
         features = binding.get_host_cpu_features().flatten()
@@ -79,21 +100,26 @@ def _compile() -> bytes:
             "The image code has to be compiled once for this CPU, and NUMBA_DISABLE_JIT forbids "
             "that. Run once without that variable; later runs do not need numba."
         )
-    from stoker.images.compiled.kernel import SIGNATURE, make_batch
-
     say("compile", "the image code for this CPU, once")
-    compiled = numba.cfunc(SIGNATURE, error_model="numpy")(make_batch)
-    module, machine = binding.parse_assembly(compiled.inspect_llvm()), _machine()
-    for symbol in (*module.functions, *module.global_variables):
-        if symbol.name == compiled.native_name:
-            symbol.name = _NAME
-        elif not symbol.is_declaration:
-            symbol.linkage = "internal"  # So that numba's support for errors and memory is dropped.
+    module, machine = binding.parse_assembly(""), _machine()
+    for name, (file, arguments, _) in _FUNCTIONS.items():
+        signature = numba.int64(*[numba.int64] * arguments)
+        function = pkgutil.resolve_name(f"{__package__}.{file}:{name}")
+        compiled = numba.cfunc(signature, error_model="numpy")(function)
+        part = binding.parse_assembly(compiled.inspect_llvm())
+        for symbol in (*part.functions, *part.global_variables):
+            if symbol.name == compiled.native_name:
+                symbol.name = name
+            elif not symbol.is_declaration:
+                symbol.linkage = "internal"  # This drops numba's support for errors and memory.
+        module.link_in(part)
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2))
     passes.getModulePassManager().run(module, passes)
     needed = [f.name for f in module.functions if f.is_declaration and "llvm." not in f.name]
     if needed:
-        raise RuntimeError(f"kernel.py must not allocate, raise or call Python. It needs {needed}.")
+        raise RuntimeError(
+            f"Compiled code must not allocate, raise or call Python, as by {needed}."
+        )
     return machine.emit_object(module)
 
 

@@ -1,13 +1,14 @@
 """Make a batch from images where they lie in memory, by one call that releases the GIL.
 
-The compiled code trusts the addresses and shapes that it is given, so they are all made here.
+The compiled code trusts the addresses and shapes that it is given, so they are all made here, or
+for the JPEG cache in `images/tiles.py`.
 """
 
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,11 +18,11 @@ from stoker.images.compiled.machine_code import kernel
 from stoker.loading import buffers
 from stoker.loading.cache import Entry
 
+CENTRED, PADDED, RESIZED = range(3)  # The kinds of crop that `draws.py` knows.
 _thread = threading.local()
 
 
-@dataclass(frozen=True)
-class Located:
+class Located(NamedTuple):
     """Where some HWC images of bytes lie."""
 
     table: np.ndarray  # An address, a height and a width for each.
@@ -45,11 +46,17 @@ class Located:
         return cls(np.array([(x.ctypes.data, *x.shape[:2]) for x in images], np.int64), images)
 
     @classmethod
-    def in_cache(cls, entry: Entry, rows: np.ndarray) -> "Located":
-        """Rows of a cache entry that holds such images."""
-        table = entry.shapes.take(rows, axis=0).astype(np.int64)
-        table[:, 1:], table[:, 0] = table[:, :2], entry.addresses(rows)
-        return cls(table, (entry.values, entry.hot))
+    def in_cache(cls, entry: Entry, rows: np.ndarray) -> "Located | None":
+        """Rows of a cache entry of bytes, or None unless it has them all."""
+        rows, table = np.ascontiguousarray(rows, np.int64), np.empty((len(rows), 3), np.int64)
+        shapes, values, hot = entry.shapes, entry.values, entry.hot
+        is_missing = kernel().locate_rows(
+            *(len(rows), rows.ctypes.data, len(shapes), shapes.ctypes.data, shapes.shape[1]),
+            *(entry.offsets.ctypes.data, values.ctypes.data),
+            *((0, -1) if hot is None else (hot.ctypes.data, len(hot))),
+            table.ctypes.data,
+        )
+        return None if is_missing else cls(table, (values, hot))
 
 
 @dataclass(frozen=True)
@@ -75,55 +82,83 @@ def windows_of(boxes: ArrayLike, flips: np.ndarray, shifts: ArrayLike = 0) -> np
     return windows
 
 
-def make_batch(images: Located, size: tuple[int, int], *steps: Any, **named: Any) -> np.ndarray:
-    """The batch that `begin_batch` describes, made at once."""
-    out, fill = begin_batch(images, size, *steps, **named)
-    fill()
-    return out
+def whole_windows(images: Located) -> np.ndarray:
+    windows = np.zeros((len(images.table), 7), np.int64)
+    windows[:, 2:4] = images.shapes
+    return windows
 
 
-def begin_batch(
+def crop_rule(kind: int, flip: float, *numbers: float) -> np.ndarray:
+    """A built-in crop, as `draws.py` reads it."""
+    return np.array([kind, flip, *numbers, *[0] * (4 - len(numbers))], np.float64)
+
+
+def drawn_windows(rule: np.ndarray, shapes: np.ndarray, seed: int) -> np.ndarray:
+    """The window that a `crop_rule` gives each (height, width)."""
+    windows = np.empty((len(shapes), 7), np.int64)
+    shapes = np.ascontiguousarray(shapes, np.int64).reshape(len(windows), 2)
+    addresses = shapes.ctypes.data, rule.ctypes.data
+    kernel().draw_windows(len(windows), *addresses, seed, windows.ctypes.data)
+    return windows
+
+
+def jitter_factors(strength: float, count: int, seed: int) -> np.ndarray:
+    """Each sample's factors of brightness, contrast and saturation."""
+    factors = np.empty((count, 3))
+    kernel().draw_jitter(count, seed, factors.ctypes.data)
+    return 1 + strength * factors
+
+
+def make_batch(
     images: Located,
     size: tuple[int, int],
     windows: np.ndarray | None = None,
     jitter: np.ndarray | None = None,
     floats: Floats | None = None,
-) -> tuple[np.ndarray, Callable[[], None]]:
-    """An empty batch of shape NCHW, and a function that fills it, on any thread.
+    empty: Callable[[tuple[int, ...], Any], np.ndarray] = buffers.empty,
+) -> np.ndarray:
+    """A batch of shape NCHW, in memory from `empty`.
 
     It is bytes that lie as NHWC, unless `floats` are asked for. `windows` come from `windows_of`,
-    and are the whole images if not given. `jitter` holds factors of brightness, contrast and
-    saturation for each image.
+    and are the whole images if not given. `jitter` comes from `jitter_factors`.
     """
     count, (height, width) = len(images.table), size
-    if windows is None:
-        windows = np.zeros((count, 7), np.int64)
-        windows[:, 2:4] = images.shapes
+    windows = whole_windows(images) if windows is None else windows
     windows = np.ascontiguousarray(windows, np.int64).reshape(count, 7)
     if jitter is not None:
         jitter = np.ascontiguousarray(jitter, np.float64).reshape(count, 3)
-    if min(height, width) < 1:
+    if height < 1 or width < 1:
         raise UserError(f"A crop's size must be at least 1, not {min(height, width)}.")
     is_planar = floats is not None and not floats.channels_last
     shape = (count, 3, height, width) if is_planar else (count, height, width, 3)
-    out = buffers.empty(shape, np.float32 if floats else np.uint8)
+    out = empty(shape, np.float32 if floats else np.uint8)
     arrays = images.table, windows, jitter, floats.scale_and_shift if floats else None, out
     form, is_bgr = 2 if is_planar else 1 if floats else 0, bool(floats and floats.bgr)
-    addresses = [0 if array is None else array.ctypes.data for array in arrays]
-    call = partial(kernel(), count, height, width, form, is_bgr, *addresses)
+    given = count, height, width, form, is_bgr, *[0 if a is None else a.ctypes.data for a in arrays]
+    answer = 0
+    while True:
+        room = scratch("kernel", answer)
+        if (answer := kernel().make_batch(*given, room.ctypes.data, len(room))) < 0:
+            raise box_error(images, windows, -1 - answer)
+        if not answer:
+            return out if is_planar else out.transpose(0, 3, 1, 2)
 
-    def fill(kept_alive: object = (images, arrays)) -> None:
-        while (answer := call(*getattr(_thread, "room", (0, 0)))) > 0:
-            _thread.scratch = np.empty(answer + 64, np.uint8)
-            _thread.room = _thread.scratch.ctypes.data, _thread.scratch.size
-        if answer:
-            box, shape = windows[-1 - answer, :4].tolist(), images.shapes[-1 - answer].tolist()
-            raise UserError(
-                f"The crop's box {box} is empty or starts outside its image of {shape[0]} x "
-                f"{shape[1]}. `boxes` must give (top, left, height, width) inside each image."
-            )
 
-    return out if is_planar else out.transpose(0, 3, 1, 2), fill
+def scratch(use: str, nbytes: int) -> np.ndarray:
+    """At least so many bytes, which this thread is given again whenever it names the same use."""
+    kept = getattr(_thread, use, None)
+    if kept is None or len(kept) < nbytes:
+        kept = np.empty(nbytes + nbytes // 4, np.uint8)
+        setattr(_thread, use, kept)
+    return kept
+
+
+def box_error(images: Located, windows: np.ndarray, place: int) -> UserError:
+    box, (height, width) = windows[place, :4].tolist(), images.shapes[place].tolist()
+    return UserError(
+        f"The crop's box {box} is empty or starts outside its image of {height} x {width}. "
+        "`boxes` must give (top, left, height, width) inside each image."
+    )
 
 
 def check_image(image: np.ndarray) -> np.ndarray:

@@ -8,13 +8,15 @@ from inspect import signature
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 LANES = 32  # The bytes that a blend works on. LLVM is good only at powers of two.
 TILE = 16  # CPUs shuffle fastest within runs of so many bytes.
 _BYTE, _SHORT, _INT = (ir.IntType(bits) for bits in (8, 16, 32))
+
+compiled: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def _instruction(emit: Callable[..., None]) -> Any:

@@ -1,0 +1,150 @@
+"""Find images in the cache, and take a batch's tiles out of its JPEGs. Compiled by numba.
+
+`images/tiles.py` describes the form of a tiled image. Only `measure_tiled` distrusts it.
+"""
+
+import numpy as np
+from numba import carray
+
+from stoker.images.compiled.simd import compiled, copy, pointer
+
+SIDE = 16  # Of a tile, in pixels.
+RESTART = 0xD0  # The first of eight markers, which take turns.
+
+
+def locate_rows(
+    count: int,
+    rows_at: int,
+    stored: int,
+    shapes_at: int,
+    axes: int,
+    offsets_at: int,
+    values_at: int,
+    hot_at: int,
+    hot_bytes: int,
+    images_at: int,
+) -> int:
+    """Each row's address and the first two numbers of its shape. Returns 1 if one is not stored."""
+    rows = carray(pointer(rows_at), count, np.int64)
+    shapes = carray(pointer(shapes_at), (stored, axes), np.int32)
+    offsets = carray(pointer(offsets_at), stored + 1, np.int64)
+    images = carray(pointer(images_at), (count, 3), np.int64)
+    for n in range(count):
+        row = rows[n]
+        if not 0 <= row < stored:
+            return 1
+        images[n, 0] = offsets[row] + (values_at if offsets[row + 1] > hot_bytes else hot_at)
+        images[n, 1], images[n, 2] = shapes[row, 0], shapes[row, 1] if axes > 1 else 1
+    return 0
+
+
+def measure_tiled(count: int, images_at: int) -> int:
+    """Put each image's height and width in place of its length. Returns `-1 - n` if the index of
+    image `n` does not add up to that length."""
+    images = carray(pointer(images_at), (count, 3), np.int64)
+    for n in range(count):
+        address, length = images[n, 0], images[n, 1]
+        if length < 4:
+            return -1 - n
+        height, width = _number(address, 0), _number(address, 1)
+        tiles = _tiles(height) * _tiles(width)
+        if not 0 < 2 * tiles < length - 4 or 4 + 2 * tiles + _bytes_of(address, 0, tiles) != length:
+            return -1 - n
+        images[n, 1], images[n, 2] = height, width
+    return 0
+
+
+def count_tiles(count: int, images_at: int, windows_at: int, totals_at: int) -> int:
+    """The tiles under the boxes, their bytes, and the boxes' pixels. Returns `-1 - n` if the box
+    of image `n` is empty or starts outside it."""
+    images = carray(pointer(images_at), (count, 3), np.int64)
+    windows = carray(pointer(windows_at), (count, 7), np.int64)
+    totals = carray(pointer(totals_at), 3, np.int64)
+    totals[0] = totals[1] = totals[2] = 0
+    for n in range(count):
+        top, left, bottom, right = _edges(images[n], windows[n])
+        if min(top, left) < 0 or bottom <= top or right <= left:
+            return -1 - n
+        for row in range(top // SIDE, _tiles(bottom)):
+            before = row * _tiles(images[n, 2])
+            totals[0] += _tiles(right) - left // SIDE
+            totals[1] += _bytes_of(images[n, 0], before + left // SIDE, before + _tiles(right))
+        totals[2] += (bottom - top) * (right - left)
+    return 0
+
+
+def join_tiles(count: int, images_at: int, windows_at: int, start: int, stop: int, out: int) -> int:
+    """Write those of the boxes' tiles that come from `start` to `stop`, each followed by a restart
+    marker. Returns the address after the last."""
+    images = carray(pointer(images_at), (count, 3), np.int64)
+    windows = carray(pointer(windows_at), (count, 7), np.int64)
+    place = 0
+    for n in range(count):
+        address, across = images[n, 0], _tiles(images[n, 2])
+        top, left, bottom, right = _edges(images[n], windows[n])
+        source, passed = address + 4 + 2 * across * _tiles(images[n, 1]), 0
+        for row in range(top // SIDE, _tiles(bottom)):
+            first, last = row * across + left // SIDE, row * across + _tiles(right)
+            source, passed = source + _bytes_of(address, passed, first), last
+            for tile in range(first, last):
+                length = _number(address, 2 + tile)
+                if start <= place < stop:
+                    copy(source, out, length)
+                    marker = carray(pointer(out + length), 2, np.uint8)
+                    marker[0], marker[1] = 0xFF, RESTART + (place - start) % 8
+                    out += length + 2
+                source, place = source + length, place + 1
+    return out
+
+
+def cut_boxes(
+    count: int, images_at: int, windows_at: int, sheet: int, across: int, out: int
+) -> int:
+    """Copy each box out of a sheet of decoded tiles, `across` of them in a row. The images and the
+    windows are changed to describe the copies."""
+    images = carray(pointer(images_at), (count, 3), np.int64)
+    windows = carray(pointer(windows_at), (count, 7), np.int64)
+    stride, place = 3 * SIDE * across, 0
+    for n in range(count):
+        top, left, bottom, right = _edges(images[n], windows[n])
+        images[n, 0], images[n, 1], images[n, 2] = out, bottom - top, right - left
+        windows[n, 0] = windows[n, 1] = 0
+        length = 3 * (right - left)
+        for row in range(top // SIDE, _tiles(bottom)):
+            first, last = max(top, row * SIDE), min(bottom, (row + 1) * SIDE)
+            shelf, at, done = place // across, 3 * (place % across * SIDE + left % SIDE), 0
+            while done < length:  # A row of tiles may go on at the start of the sheet's next.
+                part = min(length - done, stride - at)
+                for y in range(first, last):
+                    source = sheet + (shelf * SIDE + y % SIDE) * stride + at
+                    copy(source, out + (y - top) * length + done, part)
+                shelf, at, done = shelf + 1, 0, done + part
+            place += _tiles(right) - left // SIDE
+        out += (bottom - top) * length
+    return 0
+
+
+@compiled
+def _edges(image: np.ndarray, window: np.ndarray) -> tuple[int, int, int, int]:
+    """A box's top, left, bottom and right, as far as it lies in its image."""
+    top, left = window[0], window[1]
+    return top, left, top + min(window[2], image[1] - top), left + min(window[3], image[2] - left)
+
+
+@compiled
+def _tiles(pixels: int) -> int:
+    return (pixels + SIDE - 1) // SIDE
+
+
+@compiled
+def _number(address: int, place: int) -> int:
+    pair = carray(pointer(address + 2 * place), 2, np.uint8)
+    return np.int64(pair[0]) + 256 * np.int64(pair[1])  # type: ignore[return-value]
+
+
+@compiled
+def _bytes_of(address: int, first: int, last: int) -> int:
+    total = 0
+    for tile in range(first, last):
+        total += _number(address, 2 + tile)
+    return total

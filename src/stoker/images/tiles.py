@@ -1,0 +1,144 @@
+"""The JPEG cache, of which a batch decodes only what lies under its crops.
+
+With a restart marker after each tile of 16 x 16 pixels, and the same tables in every image, tiles
+stand alone. So those under a batch's crops can be joined into one JPEG, a sheet, and decoded by one
+call that releases the GIL.
+
+An image is stored as 16-bit numbers, low byte first: its height, its width and each tile's length.
+Then come the tiles' bytes, with no header and no markers.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import simplejpeg
+
+from stoker.images.compiled.machine_code import kernel
+from stoker.images.compiled.one_pass import Located, box_error, scratch, whole_windows
+from stoker.loading.worker import limit_opencv_threads
+
+QUALITY = 90  # With 4:2:0 colour. A checkpoint's store_format=jpeg means these.
+MAX_SIDE = 65_500
+_SIDE = 16
+_ACROSS = 64  # The tiles in a row of a sheet.
+_SHEET_TILES = _ACROSS * (MAX_SIDE // _SIDE)
+_END_OF_IMAGE = 0xD9
+
+
+class Damaged(Exception):
+    """The stored bytes of an image are not as they were written. This holds its place."""
+
+
+def tiled(image: np.ndarray) -> np.ndarray:
+    """The stored form of an HWC image of RGB bytes."""
+    body = _encoded(image)[len(header()) : -2]
+    marks = np.flatnonzero(body == 0xFF)
+    marks = marks[body[marks + 1] != 0]  # A 0xFF of the data itself is followed by a zero.
+    lengths = np.diff(marks, prepend=-2, append=len(body)) - 2
+    index = np.concatenate([image.shape[:2], lengths]).astype("<u2").view(np.uint8)
+    return np.concatenate([index, np.delete(body, np.concatenate([marks, marks + 1]))])
+
+
+@cache
+def header() -> bytes:
+    """What comes before the tiles. It is the same for every image, but for its size."""
+    data = _encoded(np.zeros((1, 1, 3), np.uint8)).tobytes()
+    return data[: data.index(b"\xff\xda") + 14]
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """Where some stored images lie, whose indexes have been checked."""
+
+    images: Located
+
+    @classmethod
+    def among(cls, stored: Located) -> "Tiled":
+        """`stored` has the length of each image's bytes as its height."""
+        table = stored.table.copy()
+        if answer := kernel().measure_tiled(len(table), table.ctypes.data):
+            raise Damaged(-1 - answer)
+        return cls(Located(table, stored.owner))
+
+    def whole(self, place: int) -> np.ndarray:
+        """One image, as any decoder would give it."""
+        one = Tiled(Located(self.images.table[place : place + 1].copy(), self.images.owner))
+        windows = whole_windows(one.images)
+        tiles, nbytes, _ = one._count(windows)
+        height, width = one.images.shapes[0].tolist()
+        try:
+            return simplejpeg.decode_jpeg(one._joined(windows, 0, tiles, nbytes, height, width))
+        except ValueError:
+            raise Damaged(place) from None
+
+    def under(self, windows: np.ndarray) -> tuple[Located, np.ndarray]:
+        """The pixels of each box, and windows on those. They last until this thread's next call.
+
+        Colour is upsampled by repeating it, as smoothing would look into the neighbouring tile.
+        """
+        tiles, nbytes, pixels = self._count(windows)
+        sheet = scratch("sheet", (tiles + _ACROSS) * _SIDE**2 * 3)
+        for start in range(0, tiles, _SHEET_TILES):
+            stop = min(start + _SHEET_TILES, tiles)
+            height = -((start - stop) // _ACROSS) * _SIDE
+            data = self._joined(windows, start, stop, nbytes, height, _ACROSS * _SIDE)
+            try:
+                part = sheet[start * _SIDE**2 * 3 :][: height * _ACROSS * _SIDE * 3]
+                simplejpeg.decode_jpeg(data, fastupsample=True, buffer=part)
+            except ValueError:
+                for place in range(len(windows)):
+                    self.whole(place)  # This finds the image that is damaged.
+                raise
+        table, windows, boxes = (
+            self.images.table.copy(),
+            windows.copy(),
+            scratch("boxes", 3 * pixels),
+        )
+        table_at, windows_at, sheet_at = table.ctypes.data, windows.ctypes.data, sheet.ctypes.data
+        kernel().cut_boxes(len(table), table_at, windows_at, sheet_at, _ACROSS, boxes.ctypes.data)
+        return Located(table, boxes), windows
+
+    def _count(self, windows: np.ndarray) -> list[int]:
+        totals = np.empty(3, np.int64)
+        if answer := kernel().count_tiles(*self._arguments(windows), totals.ctypes.data):
+            raise box_error(self.images, windows, -1 - answer)
+        return totals.tolist()
+
+    def _joined(
+        self, windows: np.ndarray, start: int, stop: int, nbytes: int, height: int, width: int
+    ) -> memoryview:
+        """A JPEG of these of the boxes' tiles, and of blank ones to fill its last row."""
+        size_at = header().index(b"\xff\xc0") + 5
+        size = height.to_bytes(2) + width.to_bytes(2)
+        head = header()[:size_at] + size + header()[size_at + 4 :]
+        places = range(stop - start, -(-height // _SIDE) * -(-width // _SIDE))
+        tail = b"".join([_blank_tiles()[place % 8] for place in places])
+        array = scratch("jpeg", len(head) + nbytes + 2 * (stop - start) + len(tail))
+        address, data = array.ctypes.data, array.data
+        end = kernel().join_tiles(*self._arguments(windows), start, stop, address + len(head))
+        end += len(tail) - address
+        data[: len(head)], data[end - len(tail) : end] = head, tail
+        data[end - 1] = _END_OF_IMAGE  # In place of the last restart marker.
+        return data[:end]
+
+    def _arguments(self, windows: np.ndarray) -> tuple[int, int, int]:
+        table = self.images.table
+        assert windows.shape == (len(table), 7) and windows.dtype == np.int64
+        return len(table), table.ctypes.data, windows.ctypes.data
+
+
+@cache
+def _blank_tiles() -> list[bytes]:
+    """A black tile, followed by each of the eight restart markers."""
+    tile = tiled(np.zeros((1, 1, 3), np.uint8))[6:].tobytes()
+    return [tile + bytes([0xFF, 0xD0 + number]) for number in range(8)]
+
+
+def _encoded(image: np.ndarray) -> np.ndarray:
+    import cv2  # Of the encoders at hand, only its own writes markers and releases the GIL.
+
+    limit_opencv_threads()
+    options = [cv2.IMWRITE_JPEG_QUALITY, QUALITY, cv2.IMWRITE_JPEG_RST_INTERVAL, 1]
+    options += [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_420]
+    return cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), options)[1]
