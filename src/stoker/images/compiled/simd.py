@@ -84,16 +84,24 @@ def transpose_tile(
     def row(start: ir.Value, step: ir.Value, number: int) -> ir.Value:
         return builder.add(start, builder.mul(step, step.type(number)))
 
-    rows = [_load(builder, row(source, stride, number), TILE) for number in range(LANES)]
-    rows = [_joined(builder, rows[number::TILE]) for number in range(TILE)]
-    # Four perfect shuffles of sixteen rows transpose them.
-    runs = range(0, LANES, TILE)
-    low = [run + n + other for run in runs for n in range(TILE // 2) for other in (0, LANES)]
-    high = [place + TILE // 2 for place in low]
-    for _ in range(4):
-        pairs = zip(rows[: TILE // 2], rows[TILE // 2 :], strict=True)
-        rows = [_pick(builder, *pair, places) for pair in pairs for places in (low, high)]
-    for number, values in enumerate(rows):
+    def interleaved(left: ir.Value, right: ir.Value, size: int) -> list[ir.Value]:
+        """In pieces of `size` bytes: the lower half of each run, and then the upper half."""
+        starts = [run + at for run in range(0, LANES, TILE) for at in range(0, TILE // 2, size)]
+        low = [start + other + n for start in starts for other in (0, LANES) for n in range(size)]
+        return [_pick(builder, left, right, [at + half for at in low]) for half in (0, TILE // 2)]
+
+    def columns(first: int, count: int) -> list[ir.Value]:
+        """Half of the rows are finished before the others are read, as AVX2 has 16 registers."""
+        if count == 1:
+            numbers = range(first, LANES, TILE)
+            return [
+                _joined(builder, [_load(builder, row(source, stride, n), TILE) for n in numbers])
+            ]
+        half = count // 2
+        pairs = zip(columns(first, half), columns(first + half, half), strict=True)
+        return [values for pair in pairs for values in interleaved(*pair, half)]
+
+    for number, values in enumerate(columns(0, TILE)):
         _store(builder, values, row(target, pitch, number))
 
 
