@@ -158,6 +158,27 @@ def watch_fetching(
     return partial(vars(loop).update, originals)
 
 
+def skip_idle_hooks(callbacks: list[Any]) -> None:
+    """Lightning enters its profiler around each hook of each callback, even one that does nothing.
+
+    With a dozen callbacks that is a tenth of a short step. It passes over a hook that is None.
+    """
+    from lightning.pytorch import Callback
+
+    for moment in (
+        "before_zero_grad",
+        "before_backward",
+        "after_backward",
+        "before_optimizer_step",
+        "train_batch_start",
+        "train_batch_end",
+    ):
+        hook = f"on_{moment}"
+        for callback in callbacks:
+            if getattr(getattr(callback, hook), "__func__", None) is getattr(Callback, hook):
+                setattr(callback, hook, None)
+
+
 def is_between_epochs(fit_loop: Any) -> bool:
     """Whether every epoch that the Trainer has started has been trained to its end."""
     epochs = fit_loop.epoch_progress.current

@@ -113,8 +113,9 @@ class Classifier(LightningModule):
         """The default for classes is smoothed and corrected here, and plain in `val_loss`."""
         if not self.has_default_loss:
             return self.compute_loss(logits, labels)
-        # The shift explains how common each class is, so the network learns only what is left.
-        logits = logits + self.logit_shift
+        if self.corrections:
+            # The shift explains how common each class is, so the network learns only what is left.
+            logits = logits + self.logit_shift
         loss = cross_entropy(
             logits, labels, self.loss_weights, label_smoothing=self.label_smoothing
         )

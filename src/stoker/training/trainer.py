@@ -20,7 +20,12 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 
 from stoker.errors import UserError
 from stoker.loading.batch import Batch
-from stoker.private import compile_error, keep_attributes_when_converting, trace_all_threads
+from stoker.private import (
+    compile_error,
+    keep_attributes_when_converting,
+    skip_idle_hooks,
+    trace_all_threads,
+)
 from stoker.training.batch_norm import SyncBatchNorm
 from stoker.training.devices import (
     auto_precision,
@@ -99,6 +104,8 @@ def make_trainer(
         raise UserError(f"The trainer.* settings are not valid: {error}") from error
     refuse_if_unusable(trainer.strategy.root_device)
     keep_attributes_when_converting(trainer.precision_plugin, Batch)  # Its seed is one.
+    own = [c for c in options["callbacks"] if type(c).__module__.startswith("stoker.")]
+    skip_idle_hooks(own)
     return trainer
 
 
