@@ -42,9 +42,16 @@ _remembered: set[str] = set()
 
 def hidden(text: str) -> str:
     """The text, with `MASK` in place of each secret."""
+    return _hidden(text, _in_environment())
+
+
+def _in_environment() -> set[str]:
+    return {value for name, value in os.environ.items() if _is_secret(name, value)}
+
+
+def _hidden(text: str, known: set[str]) -> str:
     for form in _FORMS:
         text = form.sub(_masked, text)
-    known = {value for name, value in os.environ.items() if _is_secret(name, value)}
     for secret in sorted(known | _remembered, key=len, reverse=True):
         # A plain word such as `postgres` is also a part of names and paths.
         if len(secret) >= _LEAST and (text == secret or not secret.isalpha()):
@@ -54,14 +61,18 @@ def hidden(text: str) -> str:
 
 def cleaned(value: Any, name: str = "") -> Any:
     """A config's plain values, with no secret. Its secrets are then also known in any text."""
+    return _cleaned(value, name, _in_environment())
+
+
+def _cleaned(value: Any, name: str, known: set[str]) -> Any:
     if type(value) is dict:
         _remembered.update(str(item) for key, item in value.items() if _is_secret(str(key), item))
-        return {key: cleaned(item, str(key)) for key, item in value.items()}
+        return {key: _cleaned(item, str(key), known) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(cleaned, value))
+        return type(value)(_cleaned(item, "", known) for item in value)
     if _is_secret(name, value):
         return MASK
-    return hidden(value) if isinstance(value, str) else value
+    return _hidden(value, known) if isinstance(value, str) else value
 
 
 @contextmanager
