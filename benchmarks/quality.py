@@ -67,9 +67,8 @@ def accuracy(folder: Path, crop: str, seeds: int, epochs: int) -> None:
 
 
 def jpeg(folder: Path, seeds: int, epochs: int) -> None:
-    """Fine-tunes the default network on the photos in `train`, and scores those in `val`."""
-    run = ["data=image_folder", "data.val_share=0", f"data.train={folder / 'train'}"]
-    run += [f"data.test={folder / 'val'}"]
+    """Trains on CIFAR-10, whose small images have the most to lose."""
+    run = [f"data.root={folder}", *SMALL_RUN]
     formats = {name: [f"data.store_format={name}"] for name in ("raw", "jpeg")}
     compare([*run, f"trainer.max_epochs={epochs}"], formats, seeds)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from omegaconf import OmegaConf
 
 import stoker
@@ -26,6 +27,16 @@ RECORDS = {
 }
 RUNS = [(commit, name) for commit, record in RECORDS.items() for name in record["runs"]]
 QUICK = [(FIRST, "images"), (FIRST, "own_model"), (SECOND, "deep")]
+# These runs drew crops and colours, which now come out otherwise. So they are held to the samples
+# of the steps that they had left, as release 2275635 took them.
+PETS_LEFT = ["dog/4 cat/3 bird/4 cat/2 bird/6 dog/2 dog/6 cat/5", "bird/1 cat/4"]
+STEPS_LEFT = {
+    "images": PETS_LEFT,
+    "pretrained": PETS_LEFT,
+    "visits": ["dog/3 cat/0 bird/1 dog/6 dog/2 dog/5 cat/4"],
+    "deep": ["1/16 1/10 0/4 0/9 0/5 1/14 1/18 1/12", "0/1 1/11"],
+}
+WATCH = f"+callbacks.names._target_={__name__}.Names"
 every_release = pytest.mark.parametrize("commit", RECORDS)
 every_run = pytest.mark.parametrize(
     ("commit", "name"), [run if run in QUICK else slow(*run) for run in RUNS]
@@ -56,16 +67,32 @@ def record(commit, unpacked, monkeypatch):
     return RECORDS[commit]
 
 
-def assert_same_run(run, released, commit):
+class Names(Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        paths = map(Path, map(trainer.datamodule.splits["train"].name, batch["index"].tolist()))
+        with open("steps.txt", "a", encoding="utf-8") as file:
+            print(*(f"{path.parent.name}/{path.stem}" for path in paths), file=file)
+
+
+def watched(name):
+    return [WATCH] if name in STEPS_LEFT else []
+
+
+def assert_same_run(run, name, commit):
     """To within rounding, as the release ran on another CPU.
 
     The first release rounded resized pixels otherwise, which training magnifies. So its runs on
     images are held to their samples, their steps and roughly their training loss.
     """
+    released = f"runs/{name}/finished"
     now, then = result_of(run), result_of(released)
     assert now.get("per_class", {}).get("drawn") == then.get("per_class", {}).get("drawn")
     assert checkpoint("last", run)["global_step"] == checkpoint("last", released)["global_step"]
-    if commit == FIRST and checkpoint("last", run)["run"]["preprocessing"].get("kind") == "images":
+    if left := STEPS_LEFT.get(name):
+        assert Path("steps.txt").read_text("utf-8").splitlines()[-len(left) :] == left
+    elif (
+        commit == FIRST and checkpoint("last", run)["run"]["preprocessing"].get("kind") == "images"
+    ):
         losses = [[row["train_loss"] for row in table(f"{f}/metrics.csv")] for f in (run, released)]
         first, expected = (float(next(filter(None, column))) for column in losses)
         assert first == pytest.approx(expected, rel=0.01)
@@ -99,9 +126,9 @@ def test_a_stored_run_loads_scores_and_predicts_as_it_did(record, name, state):
 def test_a_stopped_run_resumes_to_where_the_release_ended(record, commit, name, capsys):
     run, finished = f"runs/{name}/stopped", f"runs/{name}/finished"
     [root] = [word for word in record["runs"][name]["command"] if word.startswith("data.root=")]
-    result = stoker.run(f"resume={run}", root, "loader=single")
+    result = stoker.run(f"resume={run}", root, "loader=single", *watched(name))
     assert "other scores" not in capsys.readouterr().err
-    assert_same_run(run, finished, commit)
+    assert_same_run(run, name, commit)
     assert fields(result) >= fields(result_of(finished))
     assert len(json.loads(Path(run, "provenance.json").read_bytes())["starts"]) == 2
     assert sum(bool(row["train_loss"]) for row in table(f"{run}/metrics.csv")) == 2
@@ -124,8 +151,10 @@ def test_a_finished_run_keeps_its_scores_and_trains_further(record, name):
 def test_a_released_command_trains_as_it_did(record, name):
     """A pretrained ViT now has a lower default rate, so it is given the one that it had."""
     rate = ["optim.lr=0.001"] if name == "pretrained" else []
-    stoker.run(*record["runs"][name]["command"], *rate, "loader=single", "run_dir=again")
-    assert_same_run("again", f"runs/{name}/finished", FIRST)
+    stoker.run(
+        *record["runs"][name]["command"], *rate, *watched(name), "loader=single", "run_dir=again"
+    )
+    assert_same_run("again", name, FIRST)
 
 
 @pytest.mark.slow

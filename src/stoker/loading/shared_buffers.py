@@ -34,7 +34,7 @@ _serving: "Ring | None" = None
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Memory for a tensor of a batch. In a worker process, it is where the batch will be read."""
-    taken = _serving and _serving.take(math.prod(shape) * np.dtype(dtype).itemsize)
+    taken = _serving.take(math.prod(shape) * np.dtype(dtype).itemsize) if _serving else None
     return buffers.empty(shape, dtype) if taken is None else taken.view(dtype).reshape(shape)
 
 
