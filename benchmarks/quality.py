@@ -3,7 +3,7 @@
 python benchmarks/quality.py aliasing photos
 python benchmarks/quality.py accuracy cifar10
 python benchmarks/quality.py accuracy cifar10 --crop resized
-python benchmarks/quality.py jpeg ants_bees
+python benchmarks/quality.py jpeg cifar10
 """
 
 import argparse
