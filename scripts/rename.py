@@ -39,8 +39,8 @@ class Part(NamedTuple):
 
 PARTS = {
     "text": Part(
-        """@/text @/readers/texts @/fields/text.py @/pretrained/tokenizers.py %/data/text.py
-        %/networks/text.py conf/data/_text.yaml conf/model/text_scratch.yaml
+        """@/text @/readers/texts @/fields/text.py @/fields/words.py @/pretrained/tokenizers.py
+        %/data/text.py %/networks/text.py conf/data/_text.yaml conf/model/text_scratch.yaml
         conf/model/transformer.yaml conf/optim/finetune.yaml conf/optim/quick.yaml
         conf/experiment/banking77.yaml tests/text docs/text.md benchmarks/texts.py
         notebooks/sampling_and_padding.ipynb""",
@@ -49,6 +49,7 @@ PARTS = {
     ),
     "images": Part(  # images/device.py and images/compiled stay, to normalise arrays of bytes.
         """@/images/[!_d]*.py @/images/decode.py @/readers/images @/fields/image.py
+        @/fields/spatial.py @/fields/mask.py @/fields/boxes.py
         @/pretrained/images.py @/readers/remote/download.py
         @/pretrained/preprocessing.py %/data/images.py %/data/longtail.py %/networks/images.py
         %/networks/airbench.py conf/model/airbench.yaml conf/optim/muon.yaml docs/tutorial.md

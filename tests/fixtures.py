@@ -54,10 +54,11 @@ def noise(height, width, seed=0):
 
 
 def same_batches(left, right):
-    return len(left) == len(right) and all(
-        a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
-        for a, b in zip(left, right, strict=True)
-    )
+    if isinstance(left, torch.Tensor):
+        return torch.equal(left, right)
+    if isinstance(left, dict):
+        return left.keys() == right.keys() and all(same_batches(left[k], right[k]) for k in left)
+    return len(left) == len(right) and all(map(same_batches, left, right))
 
 
 def python(*arguments, **environment):

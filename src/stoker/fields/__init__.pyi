@@ -1,6 +1,9 @@
+from .boxes import Boxes as Boxes
 from .field import Field as Field
 from .image import Image as Image
 from .labels import Classes as Classes
 from .labels import Tags as Tags
 from .labels import Values as Values
+from .mask import Mask as Mask
 from .text import Text as Text
+from .words import Words as Words

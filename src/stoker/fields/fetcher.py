@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from stoker.errors import UserError
-from stoker.fields.field import Field, FixedField, StoredValues
+from stoker.fields.field import Field, FixedField, Framed, StoredValues, Views
 from stoker.loading.batch import Batch, PreparedBatch, tensor_bytes
 from stoker.loading.resident import HeldCrops, HeldRows, HoldsCrops, uploaded
 
@@ -26,14 +27,32 @@ class SampleFetcher:
     def suits_threads(self) -> bool:
         return all(field.suits_threads for field in self.fields.values())
 
+    @cached_property
+    def _followers(self) -> dict[str, list[str]]:
+        """Under the name of the first field of images, those of the fields that lie on it."""
+        names = [name for name, field in self.fields.items() if field.follows_image]
+        images = [
+            name for name, field in self.fields.items() if names and isinstance(field, Framed)
+        ]
+        return dict.fromkeys(images[:1], names)
+
     def __call__(self, rows: np.ndarray, seed: int) -> Batch:
-        batch = PreparedBatch() if self.is_prepared else Batch()
+        batch: Any = PreparedBatch() if self.is_prepared else Batch()
         for name, field in self.fields.items():
+            if field.follows_image and self._followers:
+                continue
             rng = np.random.default_rng(seed) if field.draws else _UNUSED_RNG
-            made = field.batch(StoredValues(field, field.source_rows(rows), seed), rng)
+            values = StoredValues(field, field.source_rows(rows), seed)
+            if names := self._followers.get(name):
+                others = [self.fields[other] for other in names]
+                followers = [StoredValues(f, f.source_rows(rows), seed) for f in others]
+                together = cast(Framed, field).batch_with(values, followers, rng)
+                batch.update(zip([name, *names], together, strict=True))
+                continue
+            made = field.batch(values, rng)
             if name in batch:
                 raise _unusable(name, field, {name: made})
-            if isinstance(made, torch.Tensor):
+            if isinstance(made, torch.Tensor | Views):
                 batch[name] = made
             elif isinstance(made, dict) and batch.keys().isdisjoint(made):
                 batch.update(made)

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self, overload
+from typing import Any, NamedTuple, Protocol, Self, overload, runtime_checkable
 
 import numpy as np
 import torch
@@ -20,8 +20,8 @@ from stoker.loading.settings import Workload
 from stoker.samples.digests import digest_of
 
 SPOT_CHECKS = 4  # So many cached values are read again whenever the cache is opened.
-# A tensor goes into the batch under the field's name, and the entries of a dict under their own.
-Batched = torch.Tensor | dict[str, torch.Tensor]
+# A tensor or a list goes into the batch under the field's name. A dict's entries keep their own.
+Batched = torch.Tensor | list[Any] | dict[str, torch.Tensor]
 
 
 class Field:
@@ -33,6 +33,8 @@ class Field:
     training = False  # Whether its batches are for training, and so may be augmented.
     suits_threads = True  # False if `batch` draws from a global generator, or is mostly Python.
     draws = True  # False if `batch` makes no use of its generator, which then is not seeded.
+    follows_image = False  # True if it lies on the sample's image, whose field makes its batch.
+    stands_alone = False  # True if its samples are not its sources, so that no other field fits.
     is_stored = False  # Whether its values are ready to be served.
     entry: cache.Entry | None = None  # The cached value of each source.
     rows: np.ndarray | None = None  # Which of the sources its samples are, if not all in order.
@@ -95,6 +97,14 @@ class Field:
     def digests(self) -> np.ndarray | None:
         """A digest of each sample's value, or None for a field that does not tell samples apart."""
         return None if self._digests is None else self.of_samples(self._digests)
+
+    def target_digests(self) -> np.ndarray | None:
+        """The same for what is to be learnt of each sample, which counts for the whole dataset."""
+        return None
+
+    def on(self, image: "Framed", cache_dir: Path) -> Self:
+        """For a field that `follows_image`: the same field, checked against these images."""
+        return self
 
     def lengths(self) -> np.ndarray | None:
         """The length of each sample, if batching those of similar lengths saves padding."""
@@ -203,6 +213,28 @@ class StoredValues(Sequence[np.ndarray]):
         if isinstance(place, slice):
             return StoredValues(self.field, self.rows[place], self.seed)
         return self.field.stored(self.rows[place])
+
+
+class Views(list[Any]):
+    """A batch of a field for each of an image's views."""
+
+
+@runtime_checkable
+class Framed(Protocol):
+    """A field of images, which others can follow."""
+
+    size: int
+    views: int
+
+    def frames(self, cache_dir: Path) -> np.ndarray: ...
+
+    def source_rows(self, rows: Any) -> Any: ...
+
+    def name(self, source_row: int) -> str | None: ...
+
+    def batch_with(
+        self, values: StoredValues, followers: Sequence[StoredValues], rng: np.random.Generator
+    ) -> Sequence[Batched]: ...
 
 
 class FixedField(Field):

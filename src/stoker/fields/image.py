@@ -3,9 +3,8 @@
 import copy
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,20 +13,23 @@ import torch
 
 from stoker.console import log
 from stoker.errors import UserError, some_of
-from stoker.fields.field import Arrival, Field, StoredValues
+from stoker.fields.field import Arrival, Batched, Field, StoredValues, Views
+from stoker.fields.spatial import transformed
 from stoker.images.augment import Augment, Transform, named_augment
 from stoker.images.compiled.machine_code import kernel
 from stoker.images.compiled.one_pass import Located, jitter_factors, make_batch
 from stoker.images.crops import SMALL, Crop, ModelCrop, takes_one_pass
 from stoker.images.device import ModelInputs, normalize
+from stoker.images.geometry import Geometry
 from stoker.images.held import HeldImages, why_not_held
 from stoker.images.in_memory import InMemory
 from stoker.images.libraries import from_compose, is_compose
 from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, usual_store_size
 from stoker.images.sources import Files, common_folder
 from stoker.images.survey import survey
-from stoker.loading import shared_buffers
+from stoker.loading import cache, shared_buffers
 from stoker.loading.host import Host, node_cores
+from stoker.loading.parallel import in_parallel
 from stoker.loading.settings import Workload
 from stoker.loading.stages import stage
 from stoker.paths import absolute
@@ -39,6 +41,7 @@ class Image(Field):
 
     A batch has them as normalised floats, NCHW, at `size`. `augment` is how they are cropped for
     training: `imagenet`, `cifar`, `none` or an `Augment`. `inputs` is how they are normalised.
+    With several `views`, a batch has a list of so many, each with its own draws.
     """
 
     # The loader gives bytes, which `prepare` finishes on the device, unless this is set.
@@ -50,7 +53,11 @@ class Image(Field):
         size: int = 224,
         augment: Augment | str = "none",
         inputs: ModelInputs | None = None,
+        views: int = 1,
     ) -> None:
+        if not isinstance(views, int) or views < 1:
+            raise UserError(f"Image is given views={views!r}. Give a whole number, 1 or more.")
+        self.views = views
         items = list(files)
         super().__init__(range(len(items)))
         are_paths = all(isinstance(item, str | os.PathLike) for item in items)
@@ -82,7 +89,7 @@ class Image(Field):
         decodes = pixels.entry is None or pixels.store_format != "raw"
         return Workload(
             self.suits_threads,
-            batch_size * 3 * self.size**2,
+            batch_size * 3 * self.size**2 * self.views,
             small_batches=is_small and is_in_ram and isinstance(self.augment.train, Crop),
             holds_gil=self.size <= SMALL and decodes and self.training,
             makes_floats=host.accelerator == "cpu",
@@ -115,44 +122,56 @@ class Image(Field):
     def read(self, source: int) -> np.ndarray:
         return self.pixels[source]
 
-    def batch(self, values: StoredValues, rng: np.random.Generator) -> torch.Tensor:
-        transform, floats = self.transform, self.inputs.floats if self.gives_floats else None
+    def batch(self, values: StoredValues, rng: np.random.Generator) -> Batched:
+        return self.batch_with(values, (), rng)[0]
+
+    def batch_with(
+        self, values: StoredValues, followers: Sequence[StoredValues], rng: np.random.Generator
+    ) -> Sequence[Batched]:
+        """The batch of these images, and then that of each field that lies on them."""
+        if self.training and (followers or self.views > 1):
+            self._refuse_steps_for_lone_images(bool(followers))
         with stage("augment"):
-            if takes_one_pass(transform):
-                draw = partial(transform.windows_of_step, seed=values.seed)
-                images, windows = self.pixels.locate(values.rows, draw, self.training)
-                size = transform.size, transform.size
-            else:
-                made = transform(self.pixels, values.rows, rng)
-                if not floats:
-                    return torch.from_numpy(made.transpose(0, 3, 1, 2))
-                images, size, windows = Located.of(made), (made.shape[1], made.shape[2]), None
-            jitter = None
-            if floats and self.training and self.augment.color_jitter:
-                jitter = jitter_factors(self.augment.color_jitter, len(values), values.seed)
-            batch = make_batch(images, size, windows, jitter, floats, shared_buffers.empty)
-            return torch.from_numpy(batch)
+            views = [
+                self._view(values.rows, followers, values.seed + number, rng)
+                for number in range(self.views)
+            ]
+        return [*map(Views, zip(*views, strict=True))] if views[1:] else views[0]
 
     def prepare(self, batch: Any, name: str, arrival: Arrival) -> Any:
         """Crop and jitter what the loader has not, normalise, and then mix."""
-        images, augment = batch[name], self.augment
-        is_normalised = arrival.is_prepared and images.is_floating_point()
+        views, augment = batch[name] if self.views > 1 else [batch[name]], self.augment
+        is_normalised = arrival.is_prepared and views[0].is_floating_point()
         changes = arrival.train and augment.has_device_part and not is_normalised
         mixes = arrival.train and augment.mixing.is_on
         if is_normalised and not mixes:
             return batch
-        seed = arrival.seed() if changes or mixes else None
-        prepared = copy.copy(batch)
-        if not is_normalised:
-            images = augment.after_transfer(images, seed) if changes else images
-            prepared[name] = normalize(images, self.inputs)
-        if mixes:
-            if name != "image" or "label" not in batch:
-                raise UserError(
-                    "MixUp, CutMix and erasing need the fields `image` and `label`, and no other "
-                    f"image, and this one is `{name}`. Set them to 0, or rename the fields."
+        if (
+            mixes
+            and (augment.mixup or augment.cutmix)
+            and (name != "image" or "label" not in batch)
+        ):
+            raise UserError(
+                "MixUp and CutMix need the fields `image` and `label`, and no other image, and "
+                f"this one is `{name}`. Set them to 0, or rename the fields."
+            )
+        first_seed, prepared, finished = (
+            arrival.seed() if changes or mixes else None,
+            copy.copy(batch),
+            Views(),
+        )
+        for number, images in enumerate(views):
+            seed = None if first_seed is None else first_seed + number
+            if not is_normalised:
+                images = normalize(
+                    augment.after_transfer(images, seed) if changes else images, self.inputs
                 )
-            prepared |= augment.mixing(prepared[name], batch["label"], arrival.num_classes, seed)
+            if mixes:
+                mixed = augment.mixing(images, batch.get("label"), arrival.num_classes, seed)
+                images = mixed.pop("image")
+                prepared |= mixed
+            finished.append(images)
+        prepared[name] = finished if self.views > 1 else finished[0]
         return prepared
 
     def prepared_in_loader(self) -> Self | None:
@@ -166,7 +185,7 @@ class Image(Field):
         return self.with_augment(replace(self.augment, mixup=0, cutmix=0))
 
     def why_not_held(self) -> str | None:
-        return why_not_held(self.transform)
+        return "it makes only one view." if self.views > 1 else why_not_held(self.transform)
 
     def held(self) -> HeldImages:
         rows = self.source_rows(np.arange(len(self)))
@@ -181,6 +200,20 @@ class Image(Field):
         if source.holds_pixels:
             return source.read(source_row, None, math.inf)
         return source.encoded(source_row)
+
+    def frames(self, cache_dir: Path) -> np.ndarray:
+        """The height, width and EXIF orientation of each sample's file."""
+        source = self.pixels.source
+
+        def read() -> Iterator[np.ndarray]:
+            frames = in_parallel(
+                source.frame, len(source), threads=node_cores(), chunk=64, label="reading sizes"
+            )
+            yield np.array([*frames], np.int32)
+
+        folder = cache_dir / cache.entry_name("frames", source.name(0), self.pixels.digest)
+        entry = cache.open_or_hold(folder if self.pixels.digest else None, read, 12 * len(source))
+        return np.array(self.of_samples(entry[0]))
 
     def store(self, cache_dir: Path) -> None:
         pixels, threads = self.pixels, node_cores()
@@ -202,3 +235,37 @@ class Image(Field):
             )
         kernel()  # Now, or every worker process would compile it for itself.
         self._digests = found.digests
+
+    def _view(
+        self, rows: np.ndarray, followers: Sequence[Any], seed: int, rng: np.random.Generator
+    ) -> list[Batched]:
+        transform, floats = self.transform, self.inputs.floats if self.gives_floats else None
+        others: list[Batched] = []
+        if takes_one_pass(transform):
+
+            def draw(shapes: np.ndarray) -> np.ndarray:
+                windows = transform.windows_of_step(shapes, seed)
+                if followers:
+                    geometry = Geometry.of_windows(windows, shapes, transform.size)
+                    others.extend(values.field.under(values, geometry) for values in followers)
+                return windows
+
+            images, windows = self.pixels.locate(rows, draw, self.training)
+            size = transform.size, transform.size
+        else:
+            made, others = transformed(transform, self.pixels, rows, followers, rng)
+            if not floats:
+                return [torch.from_numpy(made.transpose(0, 3, 1, 2)), *others]
+            images, size, windows = Located.of(made), (made.shape[1], made.shape[2]), None
+        jitter = None
+        if floats and self.training and self.augment.color_jitter:
+            jitter = jitter_factors(self.augment.color_jitter, len(rows), seed)
+        batch = make_batch(images, size, windows, jitter, floats, shared_buffers.empty)
+        return [torch.from_numpy(batch), *others]
+
+    def _refuse_steps_for_lone_images(self, has_followers: bool) -> None:
+        augment, what = self.augment, "masks or boxes" if has_followers else "several views"
+        if augment.mixup or augment.cutmix:
+            raise UserError(f"MixUp and CutMix cannot mix {what}. Set both to 0.")
+        if augment.on_device and has_followers:
+            raise UserError(f"augment.on_device cannot crop {what}. Set it to false.")

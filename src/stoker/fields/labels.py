@@ -58,8 +58,8 @@ class Classes(Labels):
     """
 
     def __init__(self, names: Iterable[Any], classes: Sequence[Any] | None = None) -> None:
-        labels = [_as_label("Classes", row, name) for row, name in enumerate(_listed(names))]
-        known = _numbered("Classes", labels, classes)
+        labels = [as_label("Classes", row, name) for row, name in enumerate(listed(names))]
+        known = numbered("Classes", labels, classes)
         numbers = np.fromiter(map(known.__getitem__, labels), np.int64, len(labels))
         super().__init__(numbers, Targets("classes", list(known), known))
 
@@ -69,16 +69,16 @@ class Tags(Labels):
 
     def __init__(self, lists: Iterable[Any], classes: Sequence[Any] | None = None) -> None:
         rows = []
-        for row, tags in enumerate(_listed(lists)):
+        for row, tags in enumerate(listed(lists)):
             if isinstance(tags, str) or not isinstance(tags, Iterable):
                 raise UserError(f"Tags is given {tags!r:.60} for sample {row}. Give it a list.")
-            rows.append([_as_label("Tags", row, tag) for tag in _listed(tags)])
+            rows.append([as_label("Tags", row, tag) for tag in listed(tags)])
             if len(set(rows[-1])) < len(rows[-1]) and set(rows[-1]) <= {"0", "1", "-1"}:
                 raise UserError(
                     f"Tags is given a row of marks for sample {row}. Give it the names of the "
                     "tags that are set, such as numpy.flatnonzero(row)."
                 )
-        known = _numbered("Tags", [tag for tags in rows for tag in tags], classes)
+        known = numbered("Tags", [tag for tags in rows for tag in tags], classes)
         numbers = [sorted({known[tag] for tag in tags}) for tags in rows]
         table = TagTable.of_lists(numbers, len(known))
         super().__init__(np.arange(len(rows)), Targets("tags", list(known), {}, table, known))
@@ -89,7 +89,7 @@ class Values(Labels):
 
     def __init__(self, values: Any) -> None:
         try:
-            table = np.array(_listed(values), np.float64)
+            table = np.array(listed(values), np.float64)
         except (TypeError, ValueError) as error:
             raise UserError(f"Values needs numbers, in rows of one length: {error}") from error
         rows = table.reshape(len(table), table[:1].size)
@@ -104,24 +104,24 @@ class Values(Labels):
         )
 
 
-def _listed(items: Any) -> list[Any]:
+def listed(items: Any) -> list[Any]:
     """Arrays, tensors and pandas' columns as lists of Python's own values."""
     return items.tolist() if hasattr(items, "tolist") else list(items)
 
 
-def _as_label(kind: str, row: int, name: Any) -> str:
+def as_label(kind: str, row: int, name: Any) -> str:
     name = name.item() if isinstance(name, np.generic | torch.Tensor) else name
     if not isinstance(name, str | bytes | int | float) or name != name or name == "":
         raise UserError(f"{kind} is given {name!r:.60} for sample {row}. Give a name or a number.")
     return one_spelling(label_of_value(name))
 
 
-def _numbered(kind: str, labels: list[str], classes: Sequence[Any] | None) -> dict[str, int]:
+def numbered(kind: str, labels: list[str], classes: Sequence[Any] | None) -> dict[str, int]:
     """The number of each class."""
     if classes is None:
         names = order_classes(labels, f"this field of {kind}", "List them all as `classes`.")
     else:
-        names = [one_spelling(label_of_value(name)) for name in _listed(classes)]
+        names = [one_spelling(label_of_value(name)) for name in listed(classes)]
     if unknown := sorted({*labels} - {*names}):
         raise UserError(f"{kind} is given {some_of(unknown)}, which its `classes` lack. Add them.")
     return {name: number for number, name in enumerate(dict.fromkeys(names))}

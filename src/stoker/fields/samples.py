@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from stoker.console import log
 from stoker.errors import UserError
 from stoker.fields.fetcher import SampleFetcher
-from stoker.fields.field import Arrival, Field
+from stoker.fields.field import Arrival, Field, Framed, Views
 from stoker.fields.labels import Labels
 from stoker.loading.balance import Weighted
 from stoker.loading.cache import cache_folder
@@ -50,23 +50,24 @@ class Samples(Dataset):
     ) -> None:
         _check_fields(fields)
         self.cache_dir = os.fspath(cache_dir) if cache_dir else None
-        for field in fields.values():
-            self._store(field)
-        self.fields = fields
+        self.fields = fields = self._stored(fields)
         self.origin = origin or Origin(where="the samples", digests=_digests_of(fields))
         self.rows: np.ndarray | None = None  # In the samples that these were taken from.
 
     def __len__(self) -> int:
         return len(next(iter(self.fields.values())))
 
-    def __getitem__(self, row: int) -> dict[str, torch.Tensor]:
+    def __getitem__(self, row: int) -> dict[str, Any]:
         """One sample, with no augmentation."""
         rows = np.array([range(len(self))[row]])
         batch = self.for_training(False).fetcher()(rows, 0)
         for name, field in self.fields.items():
             batch = field.prepare(batch, name, Arrival(False, False, lambda: None, 0))
         batch["index"] = torch.from_numpy(self.index_of(rows))
-        return {name: tensor[0] for name, tensor in batch.items()}
+        return {
+            name: [view[0] for view in each] if isinstance(each, Views) else each[0]
+            for name, each in batch.items()
+        }
 
     def __getitems__(self, rows: list[int]) -> "Rows":
         """torch's DataLoader hands these to its `collate_fn`."""
@@ -140,7 +141,9 @@ class Samples(Dataset):
         """Add or replace a field, which has a value for each sample before any split."""
         if self.rows is None:
             _check_fields(self.fields | {name: field})
-        self._store(field)
+        elif field.follows_image:
+            raise UserError(f"`{name}` is checked against every image, so add it before a split.")
+        field = self._stored(self.fields | {name: field})[name]
         changed = copy.copy(self)
         changed.fields = self.fields | {name: field if self.rows is None else field.only(self.rows)}
         return changed
@@ -172,7 +175,8 @@ class Samples(Dataset):
         """That of all the samples in their order, with their labels."""
         labels = (field for field in self.fields.values() if isinstance(field, Labels))
         contents = (part for field in labels for part in field.targets.contents(field.numbers))
-        return digest_of(self.entries_in(self.origin.digests), *contents)
+        targets = (own for f in self.fields.values() if (own := f.target_digests()) is not None)
+        return digest_of(self.entries_in(self.origin.digests), *contents, *targets)
 
     def name(self, row: int) -> str:
         """A sample's path or its text, if it has one."""
@@ -241,17 +245,26 @@ class Samples(Dataset):
     def workload(self, batch_size: int, host: Host) -> Workload:
         """What their batches cost, which is mostly what the largest field's do."""
         costs = [field.workload(batch_size, host) for field in self.fields.values()]
+        own = (c for c, f in zip(costs, self.fields.values(), strict=True) if not f.follows_image)
         return replace(
-            max(costs, key=lambda cost: cost.batch_bytes),
+            max(own, key=lambda cost: cost.batch_bytes),
             suits_threads=all(cost.suits_threads for cost in costs),
             batch_bytes=sum(cost.batch_bytes for cost in costs),
             defined_in_notebook=any(map(is_defined_in_notebook, self.fields.values())),
         )
 
-    def _store(self, field: Field) -> None:
-        if not field.is_stored and len(field):
-            field.store(cache_folder(self.cache_dir))
-            field.is_stored = True
+    def _stored(self, fields: dict[str, Field]) -> dict[str, Field]:
+        """Those that follow the image come last, as they are read with its sizes."""
+        stored = dict(fields)
+        for name, field in sorted(fields.items(), key=lambda item: item[1].follows_image):
+            if not field.is_stored and len(field):
+                folder = cache_folder(self.cache_dir)
+                if field.follows_image:
+                    image = next(each for each in fields.values() if isinstance(each, Framed))
+                    stored[name] = field = field.on(image, folder)
+                field.store(folder)
+                field.is_stored = True
+        return stored
 
     def _labels_for(self, sampler: Sampler) -> np.ndarray:
         """What a sampler is shown of each sample: its class, or its rarest tag."""
@@ -320,6 +333,13 @@ def _check_fields(fields: Mapping[str, Field]) -> None:
             raise UserError(
                 f"`{name}` is a {type(field).__name__}, and no field. Wrap it in one of "
                 f"stoker.fields, as in {name}=fields.Classes(names)."
+            )
+        if field.follows_image and not any(isinstance(each, Framed) for each in fields.values()):
+            raise UserError(f"`{name}` lies on an image, and there is none. Add an Image field.")
+        if field.stands_alone and len(fields) > 1:
+            raise UserError(
+                f"`{name}` joins its texts into rows, so no other field has a value for each. "
+                "Leave the others out, or leave out `pack`."
             )
     if len({len(field) for field in fields.values()}) > 1:
         counts = ", ".join(f"`{name}` has {len(field):,}" for name, field in fields.items())

@@ -1,23 +1,26 @@
 """The field of texts: tokenised once, and padded to each batch's longest."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from stoker.console import say
 from stoker.errors import UserError
 from stoker.fields.field import Field, StoredValues
 from stoker.loading.batch import Batch
-from stoker.loading.cache import Entry, build_in_memory
+from stoker.loading.cache import Entry, build_in_memory, entry_name, open_or_build
 from stoker.loading.host import Host
 from stoker.loading.settings import Workload
 from stoker.loading.stages import stage
+from stoker.samples.digests import digest_of
 from stoker.tables.table import Record
 from stoker.text.bpe import scratch_inputs
 from stoker.text.collate import PadCollate
+from stoker.text.packing import PackedRows, packed
 from stoker.text.tokenizer import Tokenizer
 
 
@@ -27,6 +30,8 @@ class Text(Field):
     A batch has `input_ids` and `attention_mask`, and `token_type_ids` if the model takes them.
     `tokenizer` is a Hugging Face model's name or folder, or the `tokenizer` of another `Text`.
     With `text_scratch`, one is learnt from these texts. Texts are cut to `max_length` tokens.
+
+    With `pack`, none is cut: the texts are joined, and a sample is a row of so many tokens.
     """
 
     draws = False
@@ -39,9 +44,13 @@ class Text(Field):
         tokenizer: Tokenizer | str | os.PathLike[str],
         pairs: Iterable[str] | None = None,
         max_length: int | None = None,
+        pack: int | None = None,
     ) -> None:
+        if pack is not None and (pack < 2 or pairs is not None or max_length):
+            raise UserError("`pack` is a row's length, 2 or more. It takes no pairs or max_length.")
+        self.stands_alone, max_length = pack is not None, pack or max_length
         super().__init__(_records_of(list(texts), None if pairs is None else list(pairs)))
-        self.tokenizer = tokenizer = _chosen(tokenizer, self.sources, max_length)
+        self.tokenizer = tokenizer = chosen_tokenizer(tokenizer, self.sources, max_length)
         self.collate = PadCollate(tokenizer.pad_id, tokenizer.pad_side)
         self.has_pairs = pairs is not None
 
@@ -79,19 +88,41 @@ class Text(Field):
             return self.collate.gather(self.entry.values, starts, lengths, self.tokenizer.has_types)
 
     def store(self, cache_dir: Path) -> None:
+        if self.stands_alone:
+            return self._store_packed(cache_dir)
         super().store(cache_dir)
         limit = self.tokenizer.max_length
         if count := np.count_nonzero(self.lengths() == limit):
             say("tokens", f"{count:,} texts reach max_length={limit}, and any more of them is cut")
 
-    def lengths(self) -> np.ndarray:
-        return self.of_samples(self.entry.shapes[:, 0])
+    def lengths(self) -> np.ndarray | None:
+        return None if self.stands_alone else self.of_samples(self.entry.shapes[:, 0])
 
     def name(self, source_row: int) -> str:
         return self.sources[source_row].shown()
 
     def original(self, source_row: int) -> str | tuple[str, str]:
         return self.sources[source_row].as_input()
+
+    def _store_packed(self, cache_dir: Path) -> None:
+        """From here on, the sources are the rows."""
+        records, tokenizer = self.sources, self.tokenizer
+        texts = np.fromiter(
+            (xxh3_64_intdigest(r.text.encode(errors="replace")) for r in records), np.uint64
+        )
+        name = entry_name("packed", int(texts[0]), digest_of(texts), tokenizer.as_plain_values())
+
+        def rows() -> Iterator[np.ndarray]:
+            say("cache", f"tokenising {len(records):,} texts, once")
+            return packed(records, tokenizer)
+
+        self.entry = entry = open_or_build(
+            cache_dir / name, rows, lambda: sum(len(r.text) for r in records)
+        )
+        self.sources = PackedRows(entry, tokenizer)
+        self._digests = np.fromiter(
+            (xxh3_64_intdigest(entry[row].data) for row in range(entry.rows)), np.uint64
+        )
 
     def _record_of(self, number: int, item: Any) -> Record:
         parts = list(item) if isinstance(item, list | tuple) else [item]
@@ -124,7 +155,7 @@ def _records_of(texts: list[Any], pairs: list[Any] | None) -> list[Record]:
     ]
 
 
-def _chosen(
+def chosen_tokenizer(
     tokenizer: Tokenizer | str | os.PathLike[str], records: Sequence[Record], max_length: int | None
 ) -> Tokenizer:
     def spread(count: int) -> list[Record]:

@@ -181,8 +181,8 @@ def _plain_jpeg(data: bytes, store_size: int | None, max_megapixels: float) -> n
     orientation = 1
     if b"Exif" in data or b":Orientation" in data:
         with JpegImageFile(io.BytesIO(data)) as image:  # Its size has been checked.
-            orientation = _orientation(image)
-    return _upright(reduced(pixels, store_size), orientation)
+            orientation = orientation_of(image)
+    return upright(reduced(pixels, store_size), orientation)
 
 
 def _within_limit(image: Image.Image, max_megapixels: float) -> Image.Image:
@@ -198,16 +198,25 @@ def _within_limit(image: Image.Image, max_megapixels: float) -> Image.Image:
 def _pixels(image: Image.Image, store_size: int | None, levels: Levels) -> np.ndarray:
     image.draft(None, _reduced_size(image.width, image.height, store_size))
     rgb = _to_rgb(_to_eight_bits(image, levels.pixel_range), levels.has_alpha)
-    return _upright(reduced(np.asarray(rgb), store_size), _orientation(image))
+    return upright(reduced(np.asarray(rgb), store_size), orientation_of(image))
 
 
-def _orientation(image: Image.Image) -> int:
+def frame_of(image: Image.Image) -> tuple[int, int, int]:
+    """The height and width of an image as its file holds it, and its EXIF orientation."""
+    orientation, (width, height) = orientation_of(image), image.size
+    if orientation not in _TO_UPRIGHT:
+        return height, width, 1
+    is_swapped = image.format == "TIFF" and orientation > 4  # Pillow gives its upright size.
+    return (width, height, orientation) if is_swapped else (height, width, orientation)
+
+
+def orientation_of(image: Image.Image) -> int:
     with suppress(SyntaxError, ValueError, OSError, struct.error):  # Viewers ignore bad EXIF too.
         return image.getexif().get(ExifTags.Base.Orientation, 1)
     return 1
 
 
-def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation not in _TO_UPRIGHT:
         return pixels
     return np.asarray(Image.fromarray(pixels).transpose(_TO_UPRIGHT[orientation]))

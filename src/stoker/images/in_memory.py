@@ -15,6 +15,7 @@ from stoker.images.decode import (
     Unreadable,
     decode,
     decode_file,
+    frame_of,
     from_pillow,
     has_deep_colour,
 )
@@ -47,6 +48,11 @@ class InMemory(Source):
         image = item if isinstance(item, Image.Image) else _as_pillow(item, None)
         image.save(file := io.BytesIO(), "TIFF")
         return file.getvalue()
+
+    def frame(self, row: int) -> tuple[int, int, int]:
+        if isinstance(item := self.items[row], str | bytes):
+            return super().frame(row)
+        return frame_of(item if isinstance(item, Image.Image) else _as_pillow(item, (0, 1)))
 
     def read(
         self, row: int, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED

@@ -4,7 +4,7 @@ import copy
 import random
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,42 @@ import torch
 from PIL import Image
 
 from stoker.errors import UserError
+from stoker.images.compiled.one_pass import IGNORE
 from stoker.images.device import ModelInputs
+from stoker.images.geometry import LEAST_VISIBLE, is_visible
 from stoker.images.pixels import Pixels
 from stoker.loading.stages import stage
 
 _TO_UNIT_FLOATS = {"ToTensor", "ToDtype", "ToFloat", "ConvertImageDtype"}
 _CONVERSIONS = _TO_UNIT_FLOATS | {"Normalize", "ToImage", "PILToTensor", "ToTensorV2", "ToPILImage"}
+_LIFT = (
+    256  # Masks are raised by this, so that whatever a library fills in can be told from a class.
+)
 
 
-class Albumentations:
+@dataclass
+class Regions:
+    """The masks and the boxes on one image, in its pixels. A box keeps its key, or is dropped."""
+
+    masks: list[np.ndarray] = field(default_factory=list)
+    boxes: dict[int, Any] = field(default_factory=dict)
+
+
+class Library:
+    """Transforms that take one image at a time, and can move its masks and boxes with it."""
+
+    suits_threads: bool
+
+    def __call__(self, pixels: Pixels, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        transform = self.seeded(rng)
+        return stacked([transform(pixels[row], None)[0] for row in rows], pixels, rows)
+
+    def seeded(self, rng: np.random.Generator) -> Callable[[np.ndarray, Any], tuple[Any, Any]]:
+        """For one batch: a function from an image and its `Regions`, or None, to the same."""
+        raise NotImplementedError
+
+
+class Albumentations(Library):
     """A list of albumentations' transforms, seeded for each batch."""
 
     suits_threads = True
@@ -37,17 +64,43 @@ class Albumentations:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.compose, self._per_thread = state["compose"], threading.local()
 
-    def __call__(self, pixels: Pixels, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        # Seeding changes a Compose, so each thread has a copy of its own.
-        if not hasattr(self._per_thread, "compose"):
-            self._per_thread.compose = copy.deepcopy(self.compose)
-        compose = self._per_thread.compose
-        compose.set_random_state(rng, random.Random(int(rng.integers(2**63))))
-        # The copy is for transforms that work in place: the cache is read-only.
-        return _stacked(lambda image: compose(image=image.copy())["image"], pixels, rows)
+    def seeded(self, rng: np.random.Generator) -> Callable[[np.ndarray, Any], tuple[Any, Any]]:
+        generators, composes = (rng, random.Random(int(rng.integers(2**63)))), {}
+
+        def transform(image: np.ndarray, regions: Regions | None) -> tuple[Any, Regions | None]:
+            has_boxes = bool(regions and regions.boxes)
+            if has_boxes not in composes:
+                composes[has_boxes] = self._own_compose(has_boxes)
+                composes[has_boxes].set_random_state(*generators)
+            # The copy is for transforms that work in place: the cache is read-only.
+            given: dict[str, Any] = {"image": image.copy()}
+            if regions and regions.masks:
+                given["masks"] = np.stack(regions.masks).astype(np.int16) + _LIFT
+            if regions and has_boxes:
+                given |= {"bboxes": np.stack([*regions.boxes.values()]), "keys": [*regions.boxes]}
+            made = composes[has_boxes](**given)
+            boxes = dict(zip(map(int, made.get("keys", ())), made.get("bboxes", ()), strict=True))
+            return made["image"], regions and Regions(
+                [*map(_lowered, made.get("masks", ()))], boxes
+            )
+
+        return transform
+
+    def _own_compose(self, has_boxes: bool) -> Any:
+        """Seeding changes a Compose, so each thread has copies of its own."""
+        import albumentations
+
+        own = vars(self._per_thread)
+        if (name := f"boxes={has_boxes}") not in own:
+            own[name] = compose = copy.deepcopy(self.compose)
+            if has_boxes:
+                rules = {"label_fields": ["keys"], "min_visibility": LEAST_VISIBLE, "clip": True}
+                boxes = albumentations.BboxParams("pascal_voc", **rules)
+                own[name] = albumentations.Compose(compose.transforms, boxes, p=compose.p)
+        return own[name]
 
 
-class Torchvision:
+class Torchvision(Library):
     """The transforms are given PIL images, which both versions of torchvision's accept."""
 
     suits_threads = False  # They draw from torch's global generator.
@@ -55,14 +108,45 @@ class Torchvision:
     def __init__(self, transforms: Sequence[Callable[[Any], Any]]) -> None:
         self.transforms = transforms
 
-    def __call__(self, pixels: Pixels, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return _stacked(self._transform, pixels, rows)
+    def seeded(self, rng: np.random.Generator) -> Callable[[np.ndarray, Any], tuple[Any, Any]]:
+        return self._transform
 
-    def _transform(self, array: np.ndarray) -> Any:
+    def _transform(self, array: np.ndarray, regions: Regions | None) -> tuple[Any, Regions | None]:
         image = Image.fromarray(array)
+        if regions is not None:
+            return self._with_regions(image, regions)
         for transform in self.transforms:
             image = transform(image)
-        return image
+        return image, None
+
+    def _with_regions(self, image: Image.Image, regions: Regions) -> tuple[Any, Regions]:
+        from torchvision.transforms.v2 import Transform
+        from torchvision.tv_tensors import BoundingBoxes, Mask
+
+        rows = torch.tensor(np.array([*regions.boxes.values()], np.float32).reshape(-1, 4))
+        form = {"format": "XYXY", "canvas_size": (image.height, image.width)}
+        targets = {
+            "masks": [Mask(mask.astype(np.int16) + _LIFT) for mask in regions.masks],
+            "boxes": BoundingBoxes(rows, **form),
+            "whole": BoundingBoxes(rows.clone(), **form, clamping_mode=None),
+            "labels": torch.tensor([*regions.boxes], dtype=torch.int64),
+        }
+        for transform in self.transforms:
+            if not isinstance(transform, Transform):
+                raise UserError(
+                    f"{type(transform).__name__} cannot move a mask or a box with its image. Take "
+                    "the transforms under `augment` from torchvision.transforms.v2."
+                )
+            image, targets = transform(image, targets)
+        boxes, whole, keys = (np.asarray(targets[name]) for name in ("boxes", "whole", "labels"))
+        is_kept = is_visible(boxes, whole)
+        kept = dict(zip(keys[is_kept].tolist(), boxes[is_kept], strict=True))
+        return image, Regions([*map(_lowered, targets["masks"])], kept)
+
+
+def _lowered(mask: Any) -> np.ndarray:
+    mask = np.asarray(mask)
+    return np.where(mask < _LIFT, IGNORE, mask - _LIFT)
 
 
 def is_compose(augment: object) -> bool:
@@ -94,12 +178,10 @@ def from_compose(
     return Torchvision([*kept[:first], *after]), inputs
 
 
-def _stacked(
-    transform: Callable[[np.ndarray], Any], pixels: Pixels, rows: np.ndarray
-) -> np.ndarray:
+def stacked(results: Sequence[Any], pixels: Pixels, rows: np.ndarray) -> np.ndarray:
+    """What a library has made of these rows, as NHWC."""
     images: list[np.ndarray] = []
-    for row in rows:
-        result = transform(pixels[row])
+    for row, result in zip(rows, results, strict=True):
         is_tensor = isinstance(result, torch.Tensor)
         image = np.atleast_3d(result.movedim(0, -1).numpy() if is_tensor else np.asarray(result))
         if image.dtype != np.uint8:

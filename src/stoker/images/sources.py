@@ -1,6 +1,7 @@
 """Where images come from: files, the cells of a table, or an array."""
 
 import io
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from stoker.images.decode import AS_VIEWED, decode_file, open_image, reduced
+from stoker.images.decode import AS_VIEWED, decode_file, frame_of, look_at, open_image, reduced
 from stoker.images.depth import Levels
 from stoker.loading.cache import Entry
 from stoker.loading.stamps import stamp
@@ -51,6 +52,14 @@ class Source:
         """HWC, 8-bit RGB. Raises `Unreadable`."""
         with self.open(row) as file:
             return decode_file(file, store_size, max_megapixels, levels)
+
+    def frame(self, row: int) -> tuple[int, int, int]:
+        """The height, width and EXIF orientation of an image that is known to be readable."""
+        if self.holds_pixels:
+            height, width, _ = self.read(row, None, math.inf).shape
+            return height, width, 1
+        with self.open(row) as file:
+            return look_at(file, math.inf, frame_of)
 
 
 def common_folder(folders: list[str]) -> str:

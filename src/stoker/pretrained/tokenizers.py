@@ -62,6 +62,7 @@ def choose_tokenizer(
         "pad_id": _pad_id(chosen, loaded),
         "pad_side": loaded.padding_side,
         "has_types": any(probe.get("token_type_ids", ())),
+        "end_id": loaded.eos_token_id,
     }
     if backend := getattr(loaded, "backend_tokenizer", None):
         backend.no_truncation()

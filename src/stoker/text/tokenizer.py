@@ -26,6 +26,7 @@ class Tokenizer:
     pad_id: int
     pad_side: Literal["left", "right"] = "right"
     has_types: bool = False
+    end_id: int | None = None  # The token that ends a document, if the model has one.
 
     def encode(self, records: Sequence[Record]) -> tuple[list[np.ndarray], list[bool]]:
         """The tokens of each record, and whether it was cut to `max_length`."""

@@ -30,6 +30,7 @@ HERE = Path(__file__).parent
 # would cost the training thread more than the short ones take.
 _FUNCTIONS = {
     "make_batch": ("kernel", 12, True),
+    "crop_masks": ("masks", 6, True),
     "draw_windows": ("draws", 5, False),
     "draw_jitter": ("draws", 3, False),
     "locate_rows": ("stored", 10, False),

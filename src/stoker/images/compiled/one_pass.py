@@ -19,6 +19,7 @@ from stoker.loading import buffers
 from stoker.loading.cache import Entry
 
 CENTRED, PADDED, RESIZED = range(3)  # The kinds of crop that `draws.py` knows.
+IGNORE = 255  # In a mask: padding, and pixels that are not to be scored.
 _thread = threading.local()
 
 

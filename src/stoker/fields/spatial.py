@@ -1,0 +1,95 @@
+"""The base of the fields that lie on a sample's image, and follow its crop and its flip."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from stoker.errors import UserError
+from stoker.fields.field import Batched, Field, Framed, StoredValues
+from stoker.images.augment import Transform
+from stoker.images.crops import ModelCrop
+from stoker.images.geometry import Geometry
+from stoker.images.libraries import Library, Regions, stacked
+from stoker.images.pixels import Pixels
+
+
+class Spatial(Field):
+    """Its values are given on the grid of the image's file, and are turned upright with it."""
+
+    draws, follows_image = False, True
+    frames: np.ndarray  # The height, width and EXIF orientation of each image's file.
+    batch_pixels: int  # Of each sample in a batch.
+
+    def on(self, image: Framed, cache_dir: Path) -> Self:
+        placed = copy.copy(self)
+        placed.frames, placed.batch_pixels = image.frames(cache_dir), image.views * image.size**2
+        placed.check([image.name(image.source_rows(row)) or "" for row in range(len(self))])
+        return placed
+
+    def check(self, images: list[str]) -> None:
+        """Refuse values that do not fit the images of these names."""
+        raise NotImplementedError
+
+    def under(self, values: StoredValues, geometry: Geometry) -> Batched:
+        """Make a batch, after a built-in crop."""
+        raise NotImplementedError
+
+    def add_to(self, regions: Regions, value: np.ndarray, shape: tuple[int, ...]) -> Any:
+        """Enter a value among what a library is to transform with an image of this shape.
+
+        This returns a function that finds the value in the library's result.
+        """
+        raise NotImplementedError
+
+    def collate(self, transformed: list[Any]) -> Batched:
+        """Make a batch of what those functions have found."""
+        raise NotImplementedError
+
+    def batch(self, values: StoredValues, rng: np.random.Generator) -> Batched:
+        raise UserError(
+            f"{type(self).__name__} follows the crop of an Image field, and this loader makes its "
+            "images apart. Pass loader=auto."
+        )
+
+    def digests(self) -> None:
+        """Two samples of one image are the same, whatever is drawn on them."""
+
+    def target_digests(self) -> np.ndarray | None:
+        return super().digests()
+
+
+def transformed(
+    transform: Transform,
+    pixels: Pixels,
+    rows: np.ndarray,
+    followers: Sequence[Any],
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, list[Batched]]:
+    """NHWC images from a transform that is not compiled, and the batch of each follower."""
+    if not followers:
+        return transform(pixels, rows, rng), []
+    if type(transform) is ModelCrop:
+        images = pixels.take(rows)
+        shapes = np.array([image.shape[:2] for image in images])
+        boxes, flips = transform.draw(shapes, copy.deepcopy(rng))
+        geometry = Geometry.of_boxes(boxes, flips, shapes, transform.size)
+        return transform.apply(images, rng), [own.field.under(own, geometry) for own in followers]
+    if not isinstance(transform, Library):
+        raise UserError(
+            f"{type(transform).__name__} does not tell how it moves pixels, so masks and boxes "
+            "cannot follow. Use a Crop that defines only `boxes`, albumentations or torchvision."
+        )
+    apply, results, found = transform.seeded(rng), [], []
+    for place, row in enumerate(rows):
+        image, regions = pixels[row], Regions()
+        finders = [own.field.add_to(regions, own[place], image.shape) for own in followers]
+        result, regions = apply(image, regions)
+        results.append(result)
+        found.append([find(regions) for find in finders])
+    batch, columns = stacked(results, pixels, rows), zip(*found, strict=True)
+    return batch, [
+        own.field.collate([*column]) for own, column in zip(followers, columns, strict=True)
+    ]

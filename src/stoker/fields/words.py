@@ -1,0 +1,141 @@
+"""The field of tagged words: a sentence's tokens, with each word's tag on its first."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from stoker.console import say
+from stoker.errors import UserError, some_of
+from stoker.fields.field import Field, StoredValues
+from stoker.fields.labels import as_label, listed, numbered
+from stoker.fields.text import chosen_tokenizer
+from stoker.loading.batch import Batch
+from stoker.loading.cache import Entry
+from stoker.loading.host import Host
+from stoker.loading.settings import Workload
+from stoker.tables.table import Record
+from stoker.text.collate import PadCollate
+from stoker.text.tokenizer import Tokenizer
+
+NO_TAG = -100  # torch's cross-entropy passes over this.
+STAND_IN = "?"  # For a word of which the tokenizer keeps nothing, so that its tag has a token.
+
+
+class Words(Field):
+    """A list of words for each sample, and a tag for each word.
+
+    A batch has `input_ids`, `attention_mask` and `labels`. A word's first token has its tag's place
+    in `classes`, and every other token has -100. `tokenizer` is as for `Text`.
+    """
+
+    draws = False
+    entry: Entry
+
+    def __init__(
+        self,
+        words: Iterable[Sequence[str]],
+        tags: Iterable[Sequence[Any]],
+        tokenizer: Tokenizer | str | os.PathLike[str],
+        classes: Sequence[Any] | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        self.words, given = [*words], [*tags]
+        super().__init__(range(len(self.words)))
+        if len(given) != len(self.words):
+            raise UserError(f"Words is given {len(self):,} sentences, and tags for {len(given):,}.")
+        names = [_checked(row, self.words[row], own) for row, own in enumerate(given)]
+        numbers = numbered("Words", [name for own in names for name in own], classes)
+        self.classes, self.tags = [*numbers], [[numbers[name] for name in own] for own in names]
+        records = [Record(row, " ".join(own), None, "") for row, own in enumerate(self.words)]
+        self.tokenizer = tokenizer = chosen_tokenizer(tokenizer, records, max_length)
+        if type(tokenizer) is not Tokenizer:
+            raise UserError(
+                f"The tokenizer of {tokenizer.name} does not tell which word a token is from. "
+                "Choose another model."
+            )
+        self.collate = PadCollate(tokenizer.pad_id, tokenizer.pad_side)
+        self.unseen = self._words_with_no_token()
+
+    def read(self, source: int) -> np.ndarray:
+        """Each token's id and its label. The words are tokenised as the sentence that they form."""
+        words = [STAND_IN if word in self.unseen else word for word in self.words[source]]
+        encoding, limit = self.tokenizer.backend.encode(" ".join(words)), self.tokenizer.max_length
+        if len(encoding) > limit:
+            raise UserError(
+                f"Sample {source} has {len(encoding):,} tokens, and the model takes {limit:,}, so "
+                f"its last words would get no tag. Divide it. It begins {self.name(source):.60}"
+            )
+        own = np.flatnonzero([text is not None for text in encoding.sequence_ids])
+        starts = [*accumulate((len(word) + 1 for word in words[:-1]), initial=0)]
+        firsts = np.searchsorted(np.array(encoding.offsets)[own, 1], starts, "right")
+        if len({*firsts.tolist()} - {len(own)}) < len(words):
+            raise UserError(
+                f"The tokenizer gives some words of sample {source} no token of their own. Choose "
+                f"another model. The sample begins {self.name(source):.60}"
+            )
+        labels = np.full(len(encoding), NO_TAG)
+        labels[own[firsts]] = self.tags[source]
+        return np.column_stack([encoding.ids, labels]).astype(np.int32)
+
+    def batch(self, values: StoredValues, rng: np.random.Generator) -> Batch:
+        stored = [*values]
+        batch = self.collate.stack([value[:, 0] for value in stored], has_types=False)
+        labels = replace(self.collate, pad_id=NO_TAG).stack(
+            [value[:, 1] for value in stored], False
+        )
+        batch["labels"] = labels["input_ids"]
+        return batch
+
+    def lengths(self) -> np.ndarray:
+        return self.of_samples(self.entry.shapes[:, 0])
+
+    def workload(self, batch_size: int, host: Host) -> Workload:
+        return Workload(True, batch_size * self.tokenizer.max_length * 24, is_cheap=True)
+
+    def name(self, source_row: int) -> str:
+        return " ".join(self.words[source_row])
+
+    def original(self, source_row: int) -> Sequence[str]:
+        return self.words[source_row]
+
+    def digests(self) -> np.ndarray:
+        """Two samples of one sentence are the same, however they are tagged."""
+        each = (xxh3_64_intdigest(ascii([*words]).encode()) for words in self.words)
+        return self.of_samples(np.fromiter(each, np.uint64))
+
+    def target_digests(self) -> np.ndarray | None:
+        return super().digests()
+
+    def _words_with_no_token(self) -> set[str]:
+        """Such as a joiner of emoji, which BERT's tokenizer takes out."""
+        words = sorted({word for sentence in self.words for word in sentence})
+        encodings = self.tokenizer.backend.encode_batch_fast(words, add_special_tokens=False)
+        unseen = [
+            w for w, own in zip(words, encodings, strict=True) if not own.ids or not w.strip()
+        ]
+        if unseen:
+            shown = some_of(map(ascii, unseen))
+            say("tokens", f"the model sees `{STAND_IN}` for words that have no token: {shown}")
+        return {*unseen}
+
+
+def _checked(row: int, words: Any, tags: Any) -> list[str]:
+    """The names of a sample's tags."""
+    is_list = isinstance(words, Sequence | np.ndarray) and not isinstance(words, str)
+    if not is_list or not len(words) or not all(isinstance(word, str) for word in words):
+        raise UserError(f"Words is given {words!r:.60} for sample {row}. Give it a list of words.")
+    if (
+        isinstance(tags, str)
+        or not isinstance(tags, Iterable)
+        or len(tags := listed(tags)) != len(words)
+    ):
+        raise UserError(
+            f"Sample {row} has {len(words)} words, {' '.join(words)!r:.60}, and the tags "
+            f"{tags!r:.60}. Give a list with one tag for each word."
+        )
+    return [as_label("Words", row, tag) for tag in tags]
