@@ -118,6 +118,7 @@ def can_run(name: str, work: Work) -> bool:
     same_again = ("reduced" if work.small else "threads") in name
     suits = not work.small or (row.pads and row.group != "JPEG cache")  # CIFAR needs no such cache.
     suits = suits and (row.jitters or not work.jitter)
+    suits = suits and ("AVX2" not in name or torch.backends.cpu.get_cpu_capability() == "AVX512")
     return bool(installed) and forks and suits and not same_again
 
 

@@ -4,6 +4,7 @@ A function here does its imports and returns `set_up`, which returns the endless
 """
 
 import math
+import os
 import random
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,8 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
+
+from stoker.images.compiled.machine_code import kernel
 
 from workloads import MEAN, STD, Batches, Work
 
@@ -74,6 +77,13 @@ def stoker(work: Work, *typed: str, as_bytes: bool = False) -> SetUp:
         return (prepare(batch)["image"] for epoch in epochs for _, batch in epoch)
 
     return set_up
+
+
+def stoker_with_avx2(work: Work) -> SetUp:
+    """Each measurement has a process of its own, which has not loaded the image code yet."""
+    os.environ |= {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": ""}
+    kernel()
+    return stoker(work)
 
 
 def read_rgb(source: str | bytes) -> np.ndarray:
@@ -424,6 +434,7 @@ _TURBO = [
 _JPEG = "data.store_format=jpeg"
 ROWS = {
     "Stoker": replace(ours(), build=stoker),
+    "Stoker, AVX2 alone": Row(stoker_with_avx2, "stoker", group="Cached", jitters=True),
     "Stoker, no workers": ours("loader.num_workers=0"),
     "Stoker, spawned workers": ours("loader.start_method=spawn", "loader.num_workers=2"),
     "FFCV": Row(ffcv, "ffcv", _FFCV, build_ffcv, group="Cached"),

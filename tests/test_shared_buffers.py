@@ -95,9 +95,10 @@ def test_workers_send_bytes_where_floats_would_not_fit(monkeypatch):
 
 SCRIPT = """
 import time, torch, stoker
-data = torch.utils.data.TensorDataset(torch.zeros(64, 100_000))
+data = torch.utils.data.TensorDataset(torch.zeros(64, 100_000), torch.zeros(64, 4000))
 for number, batch in enumerate(stoker.DataLoader(data, 4, num_workers=2)):
     if number == 8:
+        time.sleep(1)  # The workers fill the pipe.
         print("ready", flush=True)
         time.sleep(60)
 """

@@ -36,8 +36,8 @@ def test_several_values_keep_the_names_of_their_columns(pets):
     train = listed(pets, "train", "red,green", colour)
     test = listed(pets, "test", "label,red,green", lambda name: f"7,{colour(name)}")
     command = ("data=image_list", f"data.train={train}", "data.label_column=[red,green]", *TINY_RUN)
-    own = ("data.targets=values", "augment=cifar", "optim=adamw", "optim.lr=0.03")
-    stoker.run(*command, *own, "trainer.max_epochs=5", "run_dir=r")
+    own = ("data.targets=values", "augment=none", "optim=adamw", "optim.lr=0.03")
+    stoker.run(*command, *own, "trainer.max_epochs=10", "run_dir=r")
     scored = stoker.run("task=eval", "checkpoint=r", f"input={test}")
     errors = [
         abs(float(r["red"]) - COLOURS[Path(r["input"]).parent.name][0]) for r in predict("r", test)

@@ -132,6 +132,14 @@ def test_a_resume_between_epochs_is_exact(command, capsys):
     assert table("cut/metrics.csv") == table("whole/metrics.csv")
 
 
+@pytest.mark.slow
+def test_a_loader_that_is_made_anew_for_each_epoch_has_each_epochs_order():
+    command = ("data=blobs", "module=tutorial", *QUICK, "trainer.max_epochs=2")
+    stoker.run(*command, "run_dir=once")
+    stoker.run(*command, "+trainer.reload_dataloaders_every_n_epochs=1", "run_dir=anew")
+    assert same_weights("once", "anew")
+
+
 @pytest.mark.parametrize("data", ["blobs", slow("fast")])
 def test_a_resume_in_mid_epoch_is_exact(data, capsys):
     command = (f"data={data}", "module=tutorial", *QUICK)

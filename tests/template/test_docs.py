@@ -127,6 +127,8 @@ def test_every_key_and_option_exists():
         key for key in keys if not key.endswith((".py", ".csv", ".json", ".onnx", ".safetensors"))
     }
     keys -= {"data.left_out", "data.overlap", "data.version"}  # These are in result.json.
+    # These are attributes in Python.
+    keys -= {"loader.settings", "loader.data.tokenizer", "data.settings", "data.loaders.settings"}
     assert len(keys) > 40
     assert not [
         key for key in keys if all(OmegaConf.select(c, key, default=...) is ... for c in configs)

@@ -110,6 +110,7 @@ def listed(items: Any) -> list[Any]:
 
 
 def as_label(kind: str, row: int, name: Any) -> str:
+    """A name or a number as text. `kind` and `row` are for the error."""
     name = name.item() if isinstance(name, np.generic | torch.Tensor) else name
     if not isinstance(name, str | bytes | int | float) or name != name or name == "":
         raise UserError(f"{kind} is given {name!r:.60} for sample {row}. Give a name or a number.")

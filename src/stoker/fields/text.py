@@ -158,6 +158,8 @@ def _records_of(texts: list[Any], pairs: list[Any] | None) -> list[Record]:
 def chosen_tokenizer(
     tokenizer: Tokenizer | str | os.PathLike[str], records: Sequence[Record], max_length: int | None
 ) -> Tokenizer:
+    """The one that a field is given, or names, for these texts."""
+
     def spread(count: int) -> list[Record]:
         return list(records[:: len(records) // count + 1])
 

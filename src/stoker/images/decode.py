@@ -211,12 +211,14 @@ def frame_of(image: Image.Image) -> tuple[int, int, int]:
 
 
 def orientation_of(image: Image.Image) -> int:
+    """Its EXIF orientation, which is 1 if it is upright."""
     with suppress(SyntaxError, ValueError, OSError, struct.error):  # Viewers ignore bad EXIF too.
         return image.getexif().get(ExifTags.Base.Orientation, 1)
     return 1
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """The pixels, turned as an EXIF orientation asks."""
     if orientation not in _TO_UPRIGHT:
         return pixels
     return np.asarray(Image.fromarray(pixels).transpose(_TO_UPRIGHT[orientation]))

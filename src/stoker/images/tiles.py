@@ -65,10 +65,10 @@ class Tiled:
         """One image, as any decoder would give it."""
         one = Tiled(Located(self.images.table[place : place + 1].copy(), self.images.owner))
         windows = whole_windows(one.images)
-        tiles, nbytes, _ = one._count(windows)
+        tiles, nbytes, _ = one.count(windows)
         height, width = one.images.shapes[0].tolist()
         try:
-            return simplejpeg.decode_jpeg(one._joined(windows, 0, tiles, nbytes, height, width))
+            return simplejpeg.decode_jpeg(one.joined(windows, 0, tiles, nbytes, height, width))
         except ValueError:
             raise Damaged(place) from None
 
@@ -77,12 +77,12 @@ class Tiled:
 
         Colour is upsampled by repeating it, as smoothing would look into the neighbouring tile.
         """
-        tiles, nbytes, pixels = self._count(windows)
+        tiles, nbytes, pixels = self.count(windows)
         sheet = scratch("sheet", (tiles + _ACROSS) * _SIDE**2 * 3)
         for start in range(0, tiles, _SHEET_TILES):
             stop = min(start + _SHEET_TILES, tiles)
             height = -((start - stop) // _ACROSS) * _SIDE
-            data = self._joined(windows, start, stop, nbytes, height, _ACROSS * _SIDE)
+            data = self.joined(windows, start, stop, nbytes, height, _ACROSS * _SIDE)
             try:
                 part = sheet[start * _SIDE**2 * 3 :][: height * _ACROSS * _SIDE * 3]
                 simplejpeg.decode_jpeg(data, fastupsample=True, buffer=part)
@@ -99,13 +99,14 @@ class Tiled:
         kernel().cut_boxes(len(table), table_at, windows_at, sheet_at, _ACROSS, boxes.ctypes.data)
         return Located(table, boxes), windows
 
-    def _count(self, windows: np.ndarray) -> list[int]:
+    def count(self, windows: np.ndarray) -> list[int]:
+        """The tiles under the boxes, their bytes, and the boxes' pixels."""
         totals = np.empty(3, np.int64)
         if answer := kernel().count_tiles(*self._arguments(windows), totals.ctypes.data):
             raise box_error(self.images, windows, -1 - answer)
         return totals.tolist()
 
-    def _joined(
+    def joined(
         self, windows: np.ndarray, start: int, stop: int, nbytes: int, height: int, width: int
     ) -> memoryview:
         """A JPEG of these of the boxes' tiles, and of blank ones to fill its last row."""

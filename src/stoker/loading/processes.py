@@ -189,6 +189,7 @@ class _Batches(Dataset):
     def start(self, number: int) -> None:
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, signal.SIG_IGN)  # The main process saves first, then ends this.
+        threading.Thread(target=_end_with_parent, daemon=True).start()
         if self.pickled_fetchers is not None:
             self.fetchers = pickle.loads(self.pickled_fetchers.raw)
             worker.limit_opencv_threads()
@@ -215,6 +216,13 @@ class _Batches(Dataset):
             return self.ring.parcel(fetch, not isinstance(self.fetchers[split], DatasetFetcher))
         except UserError as error:
             return error  # If raised, torch would paste a traceback into its message.
+
+
+def _end_with_parent() -> None:
+    """Left to itself, an orphan would wait for ever to finish writing to a full pipe."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from torch.nn.parallel import DistributedDataParallel
 
+from stoker.data.loader import DataLoader
 from stoker.private import skip_next_buffer_broadcast
 from stoker.seeds import Purpose, seed_for
 
@@ -22,6 +24,10 @@ class StepSeeds(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A DataLoader draws its order now. The first epoch's was drawn as the Trainer started.
         self._seed(pl_module, trainer.current_epoch, trainer.global_rank)
+        # Lightning tells only some samplers, and a loader may be new or have been cut short.
+        for loader in CombinedLoader(trainer.train_dataloader).flattened:
+            if isinstance(loader, DataLoader):
+                loader.set_epoch(trainer.current_epoch)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, index: int

@@ -84,6 +84,7 @@ def windows_of(boxes: ArrayLike, flips: np.ndarray, shifts: ArrayLike = 0) -> np
 
 
 def whole_windows(images: Located) -> np.ndarray:
+    """A window on all of each image."""
     windows = np.zeros((len(images.table), 7), np.int64)
     windows[:, 2:4] = images.shapes
     return windows
@@ -155,6 +156,7 @@ def scratch(use: str, nbytes: int) -> np.ndarray:
 
 
 def box_error(images: Located, windows: np.ndarray, place: int) -> UserError:
+    """For a window that the compiled code has refused."""
     box, (height, width) = windows[place, :4].tolist(), images.shapes[place].tolist()
     return UserError(
         f"The crop's box {box} is empty or starts outside its image of {height} x {width}. "
