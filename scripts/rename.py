@@ -37,15 +37,27 @@ class Part(NamedTuple):
     sections: tuple[str, ...] = ()  # Of the manual.
 
 
+ALL_RECIPES = " %/recipes conf/data/_recipe.yaml tests/recipes docs/recipes*"
+TEXT_RECIPES = """ %/recipes/tagging.py %/recipes/language.py %/recipes/forms/words.py
+    %/recipes/forms/entities.py conf/*/tagg*.yaml conf/*/language*.yaml conf/model/causal.yaml
+    conf/model/token_classifier.yaml tests/recipes/test_text_recipes.py"""
+IMAGE_RECIPES = """ %/recipes/segmentation.py %/recipes/detection.py %/recipes/contrastive.py
+    %/recipes/images.py %/recipes/pyramid.py %/recipes/forms/masks.py %/recipes/forms/boxes.py
+    %/recipes/forms/voc_lists.py conf/*/segment*.yaml conf/*/detect*.yaml conf/*/contrastive.yaml
+    conf/data/_image_recipe.yaml conf/module/simclr.yaml conf/model/semantic_fpn.yaml
+    conf/model/fcos.yaml conf/augment/whole.yaml conf/augment/views.yaml
+    tests/recipes/test_image_recipes.py"""
 PARTS = {
     "text": Part(
         """@/text @/readers/texts @/fields/text.py @/fields/words.py @/pretrained/tokenizers.py
         %/data/text.py %/networks/text.py conf/data/_text.yaml conf/model/text_scratch.yaml
         conf/model/transformer.yaml conf/optim/finetune.yaml conf/optim/quick.yaml
         conf/experiment/banking77.yaml tests/text docs/text.md benchmarks/texts.py
-        notebooks/sampling_and_padding.ipynb""",
+        notebooks/sampling_and_padding.ipynb"""
+        + TEXT_RECIPES,
         "tokenizers",
         "text text_stream",
+        ("Tagging", "Language"),
     ),
     "images": Part(  # images/device.py and images/compiled stay, to normalise arrays of bytes.
         """@/images/[!_d]*.py @/images/decode.py @/readers/images @/fields/image.py
@@ -60,10 +72,13 @@ PARTS = {
         tests/images docs/images.md benchmarks/[!st]*.py
         conf/callbacks/progressive_resizing.yaml @/training/progressive.py benchmarks/scaling.py
         benchmarks/start.py benchmarks/tables.py benchmarks/tuning.py notebooks/first_look.ipynb
-        notebooks/sampling_and_padding.ipynb""",
-        "albumentations pillow-heif simplejpeg timm torchvision",
+        notebooks/sampling_and_padding.ipynb"""
+        + IMAGE_RECIPES,
+        "albumentations imagecodecs pillow-heif pycocotools simplejpeg tifffile timm torchvision",
         "cifar image_folder image_list longtail",
+        ("Segmentation", "Detection", "Contrastive"),
     ),
+    "recipes": Part(ALL_RECIPES + IMAGE_RECIPES + TEXT_RECIPES, "pycocotools"),
     "stores": Part(
         """@/readers/stores @/data/dali.py conf/loader/dali.yaml scripts/pack.py
         benchmarks/stores.py tests/images/stores""",
@@ -73,7 +88,7 @@ PARTS = {
     ),
 }
 SHARED = Part(  # By text and images.
-    "@/pretrained conf/data/_table.yaml",
+    "@/pretrained conf/data/_table.yaml" + ALL_RECIPES,
     "pyarrow python-calamine transformers xlsxwriter",
 )
 

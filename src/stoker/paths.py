@@ -12,7 +12,8 @@ from typing import BinaryIO
 from stoker.errors import UserError, did_you_mean
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-PLACE_KEYS = ("data.root", "data.train", "data.val", "data.test", "data.image_dir", "input")
+PLACE_KEYS: tuple[str, ...] = ("data.root", "data.train", "data.val", "data.test", "input")
+PLACE_KEYS += ("data.image_dir", "data.mask_dir")
 _URL = re.compile(r"([a-z][\w+-]+::)*[a-z][\w+.-]+://", re.IGNORECASE)
 # A password, a token before a web host, or a query such as a signature.
 _SECRET = re.compile(r"://[^/:@]*:(?!\d+(/|$))[^@]*@|https?://[^/]*@|://.*\?.*=", re.IGNORECASE)

@@ -41,17 +41,17 @@ def test_deep_pixels_span_the_range_of_training(load, tmp_path, name, dtype, low
         write_deep(tmp_path / f"d/{label}/{name}", (low + step * levels[..., ::-1]).astype(dtype))
     data = load(tmp_path / "d", *AS_STORED)
     assert data.splits.preprocessing["pixel_range"] == [low, low + 255 * step]
-    assert (first_image(data) == expected).all()
+    assert np.allclose(first_image(data), expected, atol=0.01)
 
 
 def test_other_splits_get_the_range_of_training_and_what_is_clipped_is_said(load, tmp_path, capsys):
     for name, scale in {"train/a": 4, "train/b": 2, "test/a": 8}.items():
         write_deep(tmp_path / f"d/{name}/1.png", (scale * STEPS).astype(np.uint16))
-    assert (
-        (2 * STEPS.T).clip(0, 255) == first_image(load(tmp_path / "d", *AS_STORED), "test").T
-    ).all()
+    assert np.allclose(
+        (2 * STEPS.T).clip(0, 255), first_image(load(tmp_path / "d", *AS_STORED), "test").T
+    )
     said = capsys.readouterr()
-    assert "256 levels from 0 to 1020" in said.out and "1 images have values beyond" in said.err
+    assert "65,536 levels from 0 to 1020" in said.out and "1 images have values beyond" in said.err
     typed = load(tmp_path / "d", *AS_STORED, "data.pixel_range=[0,2040]")
     assert (first_image(typed, "test").T == STEPS.T).all() and not capsys.readouterr().err
     load(tmp_path / "d", *AS_STORED, "data.pixel_range=null")
@@ -68,8 +68,7 @@ def test_a_checkpoint_and_its_export_scale_new_images_as_training_did(tmp_path):
     command = ("data=image_folder", f"data.root={tmp_path / 'd'}", *TINY_RUN)
     stoker.run(*command, "trainer.max_epochs=2", "run_dir=run")
     assert checkpoint("best")["run"]["preprocessing"]["pixel_range"] == [900, 971]
-    as_bytes = np.rint((values - 900) * (255 / 71)).astype(np.uint8)
-    outputs = stoker.load("run").outputs([as_bytes, values, path, Image.open(path)])
+    outputs = stoker.load("run").outputs([values.astype(float), values, path, Image.open(path)])
     np.testing.assert_allclose(outputs, outputs[[0] * 4], atol=1e-6)
     assert float(predict("run", path)[0]["score"]) == pytest.approx(outputs[0].max(), abs=1e-5)
     exported("run")
@@ -77,13 +76,15 @@ def test_a_checkpoint_and_its_export_scale_new_images_as_training_did(tmp_path):
 
 
 def test_a_fourth_band_is_transparency_only_if_it_looks_like_it(load, tmp_path, capsys):
-    def loaded(band):
+    def loaded(band, *overrides):
         for label in (0, 1):
             bands = np.dstack([noise(16, 16, label), band.astype(np.uint8)])
             write_image(tmp_path / f"d/{label}/1.tif", bands)
-        return first_image(load(tmp_path / "d", *AS_STORED)), capsys.readouterr()
+        return first_image(load(tmp_path / "d", *AS_STORED, *overrides)), capsys.readouterr()
 
     image, said = loaded(30 + STEPS // 2)
+    assert np.allclose(image, np.dstack([noise(16, 16), 30 + STEPS // 2])) and not said.err
+    image, said = loaded(30 + STEPS // 2, "data.channels=3")
     assert (image == noise(16, 16)).all() and "2 images have a band that is neither" in said.err
     image, said = loaded(255 * (STEPS >= 128))
     assert (image[:8] == 255).all() and (image[8:] == noise(16, 16)[8:]).all()
@@ -107,7 +108,7 @@ def test_the_doctor_shows_what_is_left_out_of_the_pixels(tmp_path):
             tmp_path / f"d/{number % 2}/{number}.tif", noise(16, 64, number).reshape(16, 48, 4)
         )
     command = ("data=image_folder", f"data.root={tmp_path / 'd'}", *TINY_RUN, "loader=notebook")
-    check = doctor(*command)["checks"]["pixels"]
+    check = doctor(*command, "data.channels=3")["checks"]["pixels"]
     assert check["status"] == "warn" and "8 images have a band" in check["text"]
 
 

@@ -76,7 +76,7 @@ def test_deep_arrays_are_scaled_by_their_range():
     steps = np.arange(256).reshape(16, 16)
     deep, plain = (1000 + 3 * steps).astype(np.uint16), steps.astype(np.uint8)
     made = [Samples(image=fields.Image([pixels], 16))[0]["image"] for pixels in (deep, plain)]
-    assert torch.equal(*made)
+    torch.testing.assert_close(*made)
 
 
 def test_further_fields_follow_their_images_through_a_split(pets):

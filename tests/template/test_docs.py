@@ -15,10 +15,11 @@ from omegaconf import OmegaConf
 import stoker
 from stoker import cli
 from stoker.config.compose import CONF, compose, options
+from stoker_project.recipes import generated
 
 from fixtures import PROJECT, TRAIN_PY, write
 from image_fixtures import tiny_vit, write_dataset
-from text_fixtures import as_csv, reviews, tiny_bert
+from text_fixtures import as_csv, reviews, tiny_bert, tiny_gpt
 
 PAGES = [*sorted(PROJECT.glob("[CR]*.md")), *sorted(PROJECT.glob("docs/*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
@@ -39,8 +40,8 @@ def examples(tmp_path_factory):
         shutil.copytree(photos, folder / name)
     listed = [(path.relative_to(folder), path.parent.name) for path in photos.glob("train/*/*")]
     write(folder / "labels.csv", as_csv(listed, ("path", "label")))
-    visits = [(*row, at % 5) for at, row in enumerate(listed)]
-    write(folder / "visits.csv", as_csv(visits, ("path", "label", "patient_id")))
+    visits = [(*row, at % 5, 20 + at, "fm"[at % 2]) for at, row in enumerate(listed)]
+    write(folder / "visits.csv", as_csv(visits, ("path", "label", "patient_id", "age", "sex")))
     plants = [(path, at, at % 7) for at, (path, _) in enumerate(listed)]
     write(folder / "plants.csv", as_csv(plants, ("path", "height", "mass")))
     write(folder / "tagged.csv", as_csv([(text, f"{label};film") for text, label in reviews(40)]))
@@ -53,7 +54,16 @@ def examples(tmp_path_factory):
     np.savez(folder / "spectra.npz", x=np.arange(40.0)[:, None], y=np.arange(40) % 2)
     write(folder / "conf/loader/tuned.yaml", "# Written by task=tune\ndefaults: [auto]")
     tiny_bert(folder / "bert")
+    tiny_gpt(folder / "gpt")
     tiny_vit(folder / "vit")
+    for name, generate in {
+        "camvid": generated.shapes_with_masks,
+        "bccd": generated.shapes_with_boxes,
+        "wnut17": generated.tagged_sentences,
+        "shakespeare": generated.plain_text,
+    }.items():
+        (folder / name).mkdir()
+        generate(folder / name)
     places = (f"run_dir={folder / 'runs/mine'}", f"data.cache_dir={folder / 'cache'}")
     stoker.run(f"data.root={photos}", "model.width=4", "experiment=smoke", *places)
     return folder
@@ -87,6 +97,8 @@ def shortened(words):
     short += ["data.root=photos"] * ("url" in cfg.data and not cfg.data.root)
     short += ["model.pretrained=false", "data.image_size=32"] * ("pretrained" in cfg.model)
     short += ["model.name=bert", "optim.lr=0.01"] * ("train_embeddings" in cfg.model)
+    short += ["model.name=bert"] * ("experiment=tagging" in words)
+    short += ["model.name=gpt", "data.max_length=32"] * ("experiment=language" in words)
     short += ["trainer.devices=1"]  # Many devices have tests of their own.
     return [*words, *short]
 

@@ -41,7 +41,7 @@ def own_imports(path):
     return [module for module in modules if module.startswith((PACKAGE, "stoker"))]
 
 
-@pytest.mark.parametrize("dropped", ["", "text", "images", "stores", "text images"])
+@pytest.mark.parametrize("dropped", ["", "text", "images", "stores", "recipes", "text images"])
 @pytest.mark.slow
 def test_what_is_left_lints_and_names_nothing_that_is_gone(copy, monkeypatch, dropped):
     data = write(copy / "data/notes.txt", "stoker_project")
@@ -74,6 +74,7 @@ def test_what_is_left_lints_and_names_nothing_that_is_gone(copy, monkeypatch, dr
     assert (project["name"], project["scripts"]) == (NAME, {NAME: "stoker.cli:main"})
     for part, package in {"text": "tokenizers", "images": "timm", "stores|images": "lmdb"}.items():
         assert (package in str(project)) != bool(re.search(part, dropped))
+    assert Path("src", PACKAGE, "recipes").exists() == (dropped not in ("recipes", "text images"))
     assert texts[copy / "README.md"].startswith(f"# {NAME}\n")
 
 

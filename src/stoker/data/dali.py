@@ -36,8 +36,8 @@ class DaliEngine:
             raise UserError("DALI runs only on Linux. Pass loader=auto, which works on every OS.")
         if not isinstance(image := loaders.fields.get("image"), Image):
             raise UserError("loader=dali is for training on images. Pass loader=auto.")
-        if image.views > 1:
-            raise UserError("DALI makes only one view of an image. Pass loader=auto.")
+        if image.views > 1 or image.pixels.levels.full_depth:
+            raise UserError("DALI makes only one view of an image, in 8-bit RGB. Pass loader=auto.")
         for crop in (image.augment.train, image.augment.val):
             if type(crop) not in (CenterCrop, ModelCrop, PadCrop, RandomResizedCrop):
                 raise UserError(

@@ -61,6 +61,7 @@ class Splits(UserDict[str, Samples]):
     version: str | None = None  # The digest of every split.
     sample_note: str | None = None  # Why a generated sample stands in, and how to get real data.
     unlabelled: list[str] = field(default_factory=list)  # The splits that cannot be scored.
+    class_names: list[str] = field(default_factory=list)  # If no field `label` has them.
 
     # For the checkpoint: how a raw sample becomes an input, and what else a network is told.
     preprocessing: dict[str, Any] = field(default_factory=dict)

@@ -68,7 +68,7 @@ def summarise(splits: Splits, overlap: dict[str, int]) -> DataSummary:
         class_counts = train.labels.targets.class_counts(train.label_counts())
     return DataSummary(
         name=splits.name,
-        classes=splits.first.classes,
+        classes=splits.class_names or splits.first.classes,
         counts={name: len(splits.get(name, ())) for name in SPLITS},
         cache=splits.cache.mode,
         cache_bytes=splits.cache.nbytes,

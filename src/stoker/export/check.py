@@ -2,6 +2,7 @@
 
 import io
 import runpy
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,23 +18,24 @@ MAX_PIXEL_GAP = 4.0  # The mean difference of an image, in levels of 255.
 
 
 def scripts_in(folder: Path) -> tuple[Any, Any]:
-    """The exported `preprocess.py` and, if there is one, `predict.py`, as modules."""
-    preprocess: Any = SimpleNamespace(**runpy.run_path(str(folder / "preprocess.py")))
-    if not (folder / "predict.py").exists():
-        return preprocess, None
-    with imported_as("preprocess", preprocess):
-        return preprocess, SimpleNamespace(**runpy.run_path(str(folder / "predict.py")))
+    """As modules: the exported script that makes batches and, if there is one, `predict.py`."""
+    scripts: dict[str, Any] = {}
+    with ExitStack() as imported:
+        for name in ("preprocess", "features", "predict"):
+            if (path := folder / f"{name}.py").exists():
+                scripts[name] = SimpleNamespace(**runpy.run_path(str(path)))
+                imported.enter_context(imported_as(name, scripts[name]))
+    return scripts.get("features", scripts["preprocess"]), scripts.get("predict")
 
 
-def as_files(samples: list[Any], kind: str) -> list[Any]:
-    """The samples as a user of the scripts would have them."""
-    if kind != "images":
-        return samples
-    files = [io.BytesIO(sample if isinstance(sample, bytes) else b"") for sample in samples]
-    for sample, file in zip(samples, files, strict=True):
-        if not isinstance(sample, bytes):  # From a store of pixels.
-            Image.fromarray(sample).save(file, "PNG")
-    return files
+def as_file(sample: Any) -> Any:
+    """An image as a user of the scripts would have it."""
+    if isinstance(sample, dict):
+        return sample | {"input": as_file(sample["input"])}
+    file = io.BytesIO(sample if isinstance(sample, bytes) else b"")
+    if not isinstance(sample, bytes):  # From a store of pixels.
+        Image.fromarray(sample).save(file, "PNG")
+    return file
 
 
 def check_pixels(ours: np.ndarray, theirs: np.ndarray, std: list[float]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from stoker.errors import UserError
 from stoker.paths import write_text
 from stoker.runs.predictor import Predictor
+from stoker.samples.labels import GAP
 from stoker.training.protocols import ScalesValues
 
 FORMAT_VERSION = 1
@@ -32,10 +33,14 @@ def write_description(
     kind = trained.preprocessing.get("kind", "arrays")
     settings = {"images": _of_images, "text": _of_text, "arrays": _of_arrays}[kind]
     description[kind] = settings(predictor, inputs)
+    if columns := trained.preprocessing.get("features"):
+        description["features"] = {"columns": columns, "gap": GAP.pattern}
+        copy_script("features.py", folder / "features.py")
     if kind == "text":
         write_text(folder / "tokenizer.json", whole_tokenizer(facts["tokenizer"]).to_str())
     write_text(folder / "model.json", json.dumps(description, indent=2) + "\n")
-    copy_script(f"{kind}.py", folder / "preprocess.py")
+    script = "bands" if trained.preprocessing.get("full_depth") else kind
+    copy_script(f"{script}.py", folder / "preprocess.py")
 
 
 def copy_script(name: str, path: Path) -> None:
@@ -61,7 +66,9 @@ def _of_images(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
     """Any but a built-in crop is taken for a resize and a centre crop, and then checked."""
     image: Any = predictor.reader().splits["test"].inputs
     known, crop = predictor.trained.preprocessing, image.transform
-    settings = {key: known.get(key) for key in ("store_size", "mean", "std")}
+    mean, std = image.inputs.scales(channels := image.pixels.levels.channels)
+    settings = {"store_size": known.get("store_size"), "mean": mean, "std": std}
+    settings |= {"channels": channels, "full_depth": image.pixels.levels.full_depth}
     settings |= {"store_format": known.get("store_format", "raw"), "bgr": known.get("bgr", False)}
     settings |= {"pixel_range": known.get("pixel_range"), "has_alpha": known.get("has_alpha", True)}
     settings |= {"size": inputs["image"].shape[-1], "share": getattr(crop, "share", 1.0)}
@@ -72,7 +79,7 @@ def _of_images(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
 
 def _of_text(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
     has_pairs = predictor.trained.preprocessing["columns"][1] is not None
-    return {"inputs": list(inputs), "pairs": has_pairs}
+    return {"inputs": [name for name in inputs if name != "features"], "pairs": has_pairs}
 
 
 def _of_arrays(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:

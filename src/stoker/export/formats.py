@@ -39,6 +39,7 @@ class WholeModel(nn.Module):
 def write_onnx(model: WholeModel, inputs: dict[str, torch.Tensor], folder: Path) -> None:
     """The batch size is free, and so is the length of texts."""
     free = {0: "batch", 1: "length"} if "input_ids" in inputs else {0: "batch"}
+    shapes = [{0: "batch"} if name == "features" else free for name in inputs]
     # The exporter would take a size of 1 for fixed.
     examples = [torch.cat([tensor[:2]] * 2).contiguous() for tensor in inputs.values()]
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
@@ -50,7 +51,7 @@ def write_onnx(model: WholeModel, inputs: dict[str, torch.Tensor], folder: Path)
                 (examples,),
                 input_names=list(inputs),
                 output_names=["outputs"],
-                dynamic_shapes=([free] * len(inputs),),
+                dynamic_shapes=(shapes,),
                 dynamo=True,
                 verbose=False,
             )
@@ -78,7 +79,7 @@ def write_safetensors(network: nn.Module, folder: Path) -> None:
 def write_huggingface(predictor: Predictor, description: dict[str, Any], folder: Path) -> None:
     """If the network is one of transformers: it, its labels, and its tokenizer or processor."""
     models = (layer for layer in predictor.network.modules() if hasattr(layer, "save_pretrained"))
-    if (original := next(models, None)) is None:
+    if (original := next(models, None)) is None or "features" in description:
         return
     import transformers
 
@@ -103,7 +104,7 @@ def write_huggingface(predictor: Predictor, description: dict[str, Any], folder:
             model_input_names=description["text"]["inputs"],
         )
     elif (images := description.get("images")) and not images["bgr"]:
-        companion = _processor(images)
+        companion = None if images["full_depth"] else _processor(images)
         if getattr(predictor.network, "options", {}).get("interpolate_pos_encoding"):
             model = _for_size(model, images["size"])
     transformers.logging.disable_progress_bar()
@@ -124,7 +125,7 @@ def _unstandardise(layer: Any, description: dict[str, Any]) -> None:
 @torch.no_grad()
 def _for_size(model: Any, size: int) -> Any:
     """A ViT that was trained at another size, with its positions interpolated once and for all."""
-    image = torch.rand(1, 3, size, size)
+    image = torch.rand(1, getattr(model.config, "num_channels", 3), size, size)
     expected = model(pixel_values=image, interpolate_pos_encoding=True).logits
     with suppress(ValueError, RuntimeError):
         if torch.allclose(model(pixel_values=image).logits, expected, atol=1e-4):

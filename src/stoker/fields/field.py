@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, overload, runtime_checkable
 
@@ -117,6 +117,22 @@ class Field:
     def given(self, items: Any) -> "Field":
         """A field of these settings, for values that a trained model is given in Python."""
         raise UserError(f"{type(self).__name__} cannot take samples that are given in Python.")
+
+    def cached(self) -> cache.Entry | None:
+        """What it has in the cache."""
+        return self.entry
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        """Plain values that say how it was read, once it is stored."""
+        return {}
+
+    def read_like(self, known: Mapping[str, Any]) -> Self:
+        """The same field, to be read as one was that gave these values `for_checkpoint`."""
+        return self
+
+    def model_facts(self) -> dict[str, Any]:
+        """What a network or a module is given, if it has a parameter of that name."""
+        return {}
 
     def with_augment(self, augment: Any) -> Self:
         """The same field with another `Augment`, if it is one that takes any."""

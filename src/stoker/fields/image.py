@@ -3,22 +3,25 @@
 import copy
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from stoker.console import log
+from stoker.console import log, say
 from stoker.errors import UserError, some_of
 from stoker.fields.field import Arrival, Batched, Field, StoredValues, Views
 from stoker.fields.spatial import transformed
 from stoker.images.augment import Augment, Transform, named_augment
+from stoker.images.bands import crop_bands
 from stoker.images.compiled.machine_code import kernel
 from stoker.images.compiled.one_pass import Located, jitter_factors, make_batch
-from stoker.images.crops import SMALL, Crop, ModelCrop, takes_one_pass
+from stoker.images.crops import SMALL, CenterCrop, Crop, ModelCrop, takes_one_pass
+from stoker.images.depth import Channels, Levels, TypedRange
 from stoker.images.device import ModelInputs, normalize
 from stoker.images.geometry import Geometry
 from stoker.images.held import HeldImages, why_not_held
@@ -41,7 +44,8 @@ class Image(Field):
 
     A batch has them as normalised floats, NCHW, at `size`. `augment` is how they are cropped for
     training: `imagenet`, `cifar`, `none` or an `Augment`. `inputs` is how they are normalised.
-    With several `views`, a batch has a list of so many, each with its own draws.
+    With several `views`, a batch has a list of so many, each with its own draws. `channels` and
+    `pixel_range` are for images that are not 8-bit RGB, and `auto` measures either.
     """
 
     # The loader gives bytes, which `prepare` finishes on the device, unless this is set.
@@ -54,7 +58,13 @@ class Image(Field):
         augment: Augment | str = "none",
         inputs: ModelInputs | None = None,
         views: int = 1,
+        channels: Channels = 3,
+        pixel_range: TypedRange = "auto",
     ) -> None:
+        if channels != "auto" and (not isinstance(channels, int) or channels < 1):
+            raise UserError(f"Image is given channels={channels!r}. Give auto, or 1 or more.")
+        # What decides how the images are read: these two, or else the `Levels` of other images.
+        self.asked: Levels | tuple[TypedRange, Channels] = pixel_range, channels
         if not isinstance(views, int) or views < 1:
             raise UserError(f"Image is given views={views!r}. Give a whole number, 1 or more.")
         self.views = views
@@ -80,8 +90,47 @@ class Image(Field):
     def given(self, items: Any) -> Self:
         return self.over(replace(self.pixels, source=InMemory(items), entry=None))
 
+    def cached(self) -> cache.Entry | None:
+        return self.pixels.entry
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        pixels = self.pixels
+        stored = {"store_size": pixels.store_size, "store_format": pixels.store_format}
+        known = {"kind": "images", "image_size": self.size, **stored}
+        return known | pixels.levels.for_checkpoint() | asdict(self.inputs)
+
+    def read_like(self, known: Mapping[str, Any]) -> Self:
+        changed = copy.copy(self)
+        changed.asked = Levels.of_model(dict(known)) if "has_alpha" in known else self.asked
+        return changed
+
+    def model_facts(self) -> dict[str, Any]:
+        channels = self.pixels.levels.channels
+        return {} if channels == 3 else {"in_channels": channels}
+
+    def upright_shape(self, row: int) -> tuple[int, int]:
+        """The height and width of a sample's original, as a viewer shows it."""
+        height, width, turn = self.pixels.source.frame(self.source_rows(row), self.pixels.levels)
+        return (width, height) if turn > 4 else (height, width)
+
+    def for_training(self, training: bool) -> Self:
+        changed = super().for_training(training)
+        if self.pixels.levels.full_depth and not takes_one_pass(changed.transform):
+            name = type(changed.transform).__name__
+            if self.pixels.levels.channels != 3:
+                raise UserError(
+                    f"{name} takes only three channels. Use one of the built-in crops, such as "
+                    "augment=imagenet, or pass data.channels=3."
+                )
+            if training:
+                say("pixels", f"{name} takes bytes, so it leaves the images 256 of their levels")
+        return changed
+
     def workload(self, batch_size: int, host: Host) -> Workload:
         pixels = self.pixels
+        if pixels.levels.full_depth:
+            floats = batch_size * pixels.levels.channels * self.size**2 * self.views
+            return Workload(self.suits_threads, 4 * floats)
         is_small = max(self.size, pixels.store_size or math.inf) <= SMALL
         is_in_ram = pixels.is_all_raw and bool(
             pixels.entry and pixels.entry.nbytes < host.spare_ram
@@ -109,7 +158,10 @@ class Image(Field):
     @property
     def transform(self) -> Transform:
         """The share of the augmentation that the loader does."""
-        return self.augment.in_loader(self.training)
+        crop = self.augment.in_loader(self.training)
+        if type(crop) is ModelCrop and self.pixels.levels.full_depth:  # Its filters take bytes.
+            return CenterCrop(crop.size, crop.flip, min(1, crop.share or crop.default_share))
+        return crop
 
     @property
     def suits_threads(self) -> bool:  # type: ignore[override]
@@ -170,12 +222,15 @@ class Image(Field):
                 mixed = augment.mixing(images, batch.get("label"), arrival.num_classes, seed)
                 images = mixed.pop("image")
                 prepared |= mixed
+                if "other_share" in mixed and "features" in batch:
+                    own, share = batch["features"], mixed["other_share"][:, None]
+                    prepared["features"] = own + share * (own.roll(1, dims=0) - own)
             finished.append(images)
         prepared[name] = finished if self.views > 1 else finished[0]
         return prepared
 
     def prepared_in_loader(self) -> Self | None:
-        if self.training and self.augment.on_device:
+        if (self.training and self.augment.on_device) or self.pixels.levels.full_depth:
             return None
         changed = copy.copy(self)
         changed.gives_floats = True
@@ -185,6 +240,8 @@ class Image(Field):
         return self.with_augment(replace(self.augment, mixup=0, cutmix=0))
 
     def why_not_held(self) -> str | None:
+        if self.pixels.levels.full_depth:
+            return "it holds only 8-bit RGB."
         return "it makes only one view." if self.views > 1 else why_not_held(self.transform)
 
     def held(self) -> HeldImages:
@@ -207,7 +264,11 @@ class Image(Field):
 
         def read() -> Iterator[np.ndarray]:
             frames = in_parallel(
-                source.frame, len(source), threads=node_cores(), chunk=64, label="reading sizes"
+                partial(source.frame, levels=self.pixels.levels),
+                len(source),
+                threads=node_cores(),
+                chunk=64,
+                label="reading sizes",
             )
             yield np.array([*frames], np.int32)
 
@@ -216,14 +277,14 @@ class Image(Field):
         return np.array(self.of_samples(entry[0]))
 
     def store(self, cache_dir: Path) -> None:
-        pixels, threads = self.pixels, node_cores()
+        pixels, threads, asked = self.pixels, node_cores(), self.asked
+        place, folder = "a list in memory", None  # Only a file shows cheaply that it is unchanged.
         if isinstance(source := pixels.source, Files):
-            place = common_folder(source.folders)
-            found = survey(source, MAX_MEGAPIXELS, threads, cache_dir, place)
-        else:  # Only a file can show cheaply that it has not changed.
-            place = "a list in memory"
-            found = survey(source, MAX_MEGAPIXELS, threads, None, place)
-        pixels.levels, pixels.digest = found.levels("auto"), digest_of(found.digests)
+            place, folder = common_folder(source.folders), cache_dir
+        channels = asked.channels if isinstance(asked, Levels) else asked[1]
+        found = survey(source, MAX_MEGAPIXELS, threads, folder, place, channels)
+        pixels.levels = asked if isinstance(asked, Levels) else found.levels(*asked)
+        pixels.digest = digest_of(found.digests)
         for warning in found.account(pixels.levels):
             log.warning(warning)
         pixels.fill_cache(cache_dir, threads, place)
@@ -240,7 +301,7 @@ class Image(Field):
         self, rows: np.ndarray, followers: Sequence[Any], seed: int, rng: np.random.Generator
     ) -> list[Batched]:
         transform, floats = self.transform, self.inputs.floats if self.gives_floats else None
-        others: list[Batched] = []
+        others, levels = list[Batched](), self.pixels.levels
         if takes_one_pass(transform):
 
             def draw(shapes: np.ndarray) -> np.ndarray:
@@ -250,10 +311,15 @@ class Image(Field):
                     others.extend(values.field.under(values, geometry) for values in followers)
                 return windows
 
+            if levels.full_depth:
+                deep = [self.pixels[row] for row in rows]
+                drawn = draw(np.array([image.shape[:2] for image in deep]))
+                return [crop_bands(deep, drawn, transform.size, levels.channels), *others]
             images, windows = self.pixels.locate(rows, draw, self.training)
             size = transform.size, transform.size
         else:
-            made, others = transformed(transform, self.pixels, rows, followers, rng)
+            pixels = replace(self.pixels, as_bytes=True) if levels.full_depth else self.pixels
+            made, others = transformed(transform, pixels, rows, followers, rng)
             if not floats:
                 return [torch.from_numpy(made.transpose(0, 3, 1, 2)), *others]
             images, size, windows = Located.of(made), (made.shape[1], made.shape[2]), None

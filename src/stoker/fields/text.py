@@ -21,7 +21,9 @@ from stoker.tables.table import Record
 from stoker.text.bpe import scratch_inputs
 from stoker.text.collate import PadCollate
 from stoker.text.packing import PackedRows, packed
-from stoker.text.tokenizer import Tokenizer
+from stoker.text.tokenizer import TextInputs, Tokenizer
+
+TokenizerChoice = Tokenizer | TextInputs | str | os.PathLike[str]
 
 
 class Text(Field):
@@ -41,7 +43,7 @@ class Text(Field):
     def __init__(
         self,
         texts: Iterable[str],
-        tokenizer: Tokenizer | str | os.PathLike[str],
+        tokenizer: TokenizerChoice,
         pairs: Iterable[str] | None = None,
         max_length: int | None = None,
         pack: int | None = None,
@@ -97,6 +99,12 @@ class Text(Field):
 
     def lengths(self) -> np.ndarray | None:
         return None if self.stands_alone else self.of_samples(self.entry.shapes[:, 0])
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        return self.tokenizer.for_checkpoint()
+
+    def model_facts(self) -> dict[str, Any]:
+        return {"tokenizer": self.tokenizer}
 
     def name(self, source_row: int) -> str:
         return self.sources[source_row].shown()
@@ -156,7 +164,7 @@ def _records_of(texts: list[Any], pairs: list[Any] | None) -> list[Record]:
 
 
 def chosen_tokenizer(
-    tokenizer: Tokenizer | str | os.PathLike[str], records: Sequence[Record], max_length: int | None
+    tokenizer: TokenizerChoice, records: Sequence[Record], max_length: int | None
 ) -> Tokenizer:
     """The one that a field is given, or names, for these texts."""
 
@@ -167,6 +175,8 @@ def chosen_tokenizer(
         return tokenizer.as_inputs().tokenizer(spread, max_length) if max_length else tokenizer
     if not records:
         raise UserError("Text is given no texts, so there is nothing to check its tokenizer on.")
+    if isinstance(tokenizer, TextInputs):
+        return tokenizer.tokenizer(spread, max_length)
     if tokenizer == "text_scratch":
         return scratch_inputs().tokenizer(spread, max_length)
     from stoker.pretrained.tokenizers import choose_tokenizer

@@ -1,6 +1,5 @@
 """The field of tagged words: a sentence's tokens, with each word's tag on its first."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -13,7 +12,7 @@ from stoker.console import say
 from stoker.errors import UserError, some_of
 from stoker.fields.field import Field, StoredValues
 from stoker.fields.labels import as_label, listed, numbered
-from stoker.fields.text import chosen_tokenizer
+from stoker.fields.text import TokenizerChoice, chosen_tokenizer
 from stoker.loading.batch import Batch
 from stoker.loading.cache import Entry
 from stoker.loading.host import Host
@@ -40,7 +39,7 @@ class Words(Field):
         self,
         words: Iterable[Sequence[str]],
         tags: Iterable[Sequence[Any]],
-        tokenizer: Tokenizer | str | os.PathLike[str],
+        tokenizer: TokenizerChoice,
         classes: Sequence[Any] | None = None,
         max_length: int | None = None,
     ) -> None:
@@ -96,6 +95,12 @@ class Words(Field):
 
     def workload(self, batch_size: int, host: Host) -> Workload:
         return Workload(True, batch_size * self.tokenizer.max_length * 24, is_cheap=True)
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        return self.tokenizer.for_checkpoint()
+
+    def model_facts(self) -> dict[str, Any]:
+        return {"tokenizer": self.tokenizer}
 
     def name(self, source_row: int) -> str:
         return " ".join(self.words[source_row])

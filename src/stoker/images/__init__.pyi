@@ -4,8 +4,13 @@ from .crops import Crop as Crop
 from .crops import ModelCrop as ModelCrop
 from .crops import PadCrop as PadCrop
 from .crops import RandomResizedCrop as RandomResizedCrop
+from .crops import Resize as Resize
 from .crops import crop_for_size as crop_for_size
+from .decode import is_image as is_image
+from .depth import Channels as Channels
+from .depth import TypedRange as TypedRange
 from .device import ModelInputs as ModelInputs
+from .device import denormalize as denormalize
 from .libraries import Albumentations as Albumentations
 from .libraries import Torchvision as Torchvision
 from .sources import Files as Files

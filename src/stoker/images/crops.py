@@ -103,6 +103,14 @@ class CenterCrop(_DrawnCrop):
 
 
 @dataclass(frozen=True)
+class Resize(Crop):
+    """All of the image, squeezed into the square: for scoring masks and boxes."""
+
+    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return np.hstack([np.zeros_like(shapes), shapes])
+
+
+@dataclass(frozen=True)
 class ModelCrop(Crop):
     """The resize and centre crop of a pretrained model's own preprocessing, at `size`.
 

@@ -185,19 +185,23 @@ def _plain_jpeg(data: bytes, store_size: int | None, max_megapixels: float) -> n
     return upright(reduced(pixels, store_size), orientation)
 
 
-def _within_limit(image: Image.Image, max_megapixels: float) -> Image.Image:
-    megapixels = image.width * image.height / 1e6
-    if megapixels > max_megapixels:
+def refuse_if_large(width: int, height: int, max_megapixels: float) -> None:
+    """This comes before any decoding."""
+    if (megapixels := width * height / 1e6) > max_megapixels:
         raise Unreadable(
-            f"{image.width:,} x {image.height:,} is {megapixels:,.1f} megapixels, "
+            f"{width:,} x {height:,} is {megapixels:,.1f} megapixels, "
             f"above data.max_megapixels={max_megapixels:g}"
         )
+
+
+def _within_limit(image: Image.Image, max_megapixels: float) -> Image.Image:
+    refuse_if_large(image.width, image.height, max_megapixels)
     return image
 
 
 def _pixels(image: Image.Image, store_size: int | None, levels: Levels) -> np.ndarray:
     image.draft(None, _reduced_size(image.width, image.height, store_size))
-    rgb = _to_rgb(_to_eight_bits(image, levels.pixel_range), levels.has_alpha)
+    rgb = as_rgb(_to_eight_bits(image, levels.pixel_range), levels.has_alpha)
     return upright(reduced(np.asarray(rgb), store_size), orientation_of(image))
 
 
@@ -229,7 +233,8 @@ def _reduced_size(side: int, other: int, store_size: int | None) -> tuple[int, i
     return round(side * scale), round(other * scale)
 
 
-def _to_rgb(image: Image.Image, has_alpha: bool) -> Image.Image:
+def as_rgb(image: Image.Image, has_alpha: bool) -> Image.Image:
+    """An image of 8 bits as a viewer shows it, on white."""
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         from PIL import ImageCms
 
@@ -241,19 +246,24 @@ def _to_rgb(image: Image.Image, has_alpha: bool) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def viewed_range(values: np.ndarray) -> Range:
+    """The black and the white that a viewer takes for deep values."""
+    white = 1 if values.dtype.kind == "f" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise Unreadable(
+            f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}, "
+            "so its black and white are unknown; rescale it, or train with data.pixel_range"
+        )
+    return 0, white
+
+
 def _to_eight_bits(image: Image.Image, ends: Range | None) -> Image.Image:
     """With no `ends`, the values span their type. Pillow's `convert` would clip grey to white."""
     values = deep_values(image) if ends or not has_deep_colour(image) else None
     image.load()
     if values is None:
         return image
-    white = 1 if image.mode == "F" else 65535
-    if not ends and not 0 <= values.min() <= values.max() <= white:
-        raise Unreadable(
-            f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}, "
-            "so its black and white are unknown; rescale it, or train with data.pixel_range"
-        )
-    pixels = to_bytes(values, ends or (0, white))
+    pixels = to_bytes(values, ends or viewed_range(values))
     if values.shape[2:] == (4,):
         pixels[..., 3] = values[..., 3] >> 8
     elif values.ndim == 2 and "transparency" in image.info:

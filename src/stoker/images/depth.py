@@ -1,16 +1,18 @@
-"""How pixels of more than 8 bits become bytes, and what a fourth band is."""
+"""How images that are not 8-bit RGB are scaled, and what a fourth band is."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from annotated_types import Len
+from annotated_types import Ge, Len
 
 from stoker.errors import UserError
 
 Range = tuple[float, float]  # The values that become black and white.
 TypedRange = Literal["auto"] | Annotated[list[float], Len(2, 2)] | None
+Channels = Literal["auto"] | Annotated[int, Ge(1)]
 FEW_LEVELS = 16
+GREY = (0.2989, 0.587, 0.114)  # The share of each colour in it.
 
 
 @dataclass(frozen=True)
@@ -18,22 +20,34 @@ class Levels:
     """The defaults show an image as a viewer does."""
 
     pixel_range: Range | None = None
-    has_alpha: bool = True  # Otherwise a fourth band is a measurement, and is left out.
+    has_alpha: bool = True  # Otherwise a fourth band is a measurement.
+    channels: int = 3
+    full_depth: bool = False  # Then `bands.py` decodes and crops them, and not the compiled code.
 
     @classmethod
     def of_model(cls, preprocessing: dict[str, Any]) -> "Levels":
         ends = preprocessing.get("pixel_range")
-        return cls((ends[0], ends[1]) if ends else None, preprocessing.get("has_alpha", True))
+        others = {
+            k: preprocessing[k]
+            for k in ("has_alpha", "channels", "full_depth")
+            if k in preprocessing
+        }
+        return cls((ends[0], ends[1]) if ends else None, **others)
 
     def for_checkpoint(self) -> dict[str, Any]:
         ends = self.pixel_range and list(self.pixel_range)
-        return {"pixel_range": ends, "has_alpha": self.has_alpha}
+        return vars(self) | {"pixel_range": ends}
+
+    @property
+    def steps(self) -> int:
+        """From black to white."""
+        return 65535 if self.full_depth else 255
 
 
 def chosen_range(typed: TypedRange, lows: np.ndarray, highs: np.ndarray) -> Range | None:
     """What `data.pixel_range` comes to, given the extremes of each deep training image."""
-    if isinstance(typed, list):
-        if not -np.inf < typed[0] < typed[1] < np.inf:
+    if typed is not None and typed != "auto":
+        if len(typed) != 2 or isinstance(typed, str) or not -np.inf < typed[0] < typed[1] < np.inf:
             raise UserError(f"data.pixel_range={typed} is empty. Give black first, and then white.")
         return float(typed[0]), float(typed[1])
     if typed is None or not len(lows) or lows.min() == highs.max():
@@ -48,15 +62,17 @@ def to_bytes(values: np.ndarray, ends: Range) -> np.ndarray:
     return np.rint(((exact - low) * (255 / (high - low))).clip(0, 255)).astype(np.uint8)
 
 
-def scaling_line(count: int, ends: Range) -> str:
+def scaling_line(count: int, ends: Range, steps: int = 255) -> str:
     """What a run says of its deep images."""
     return (
-        f"{count:,} images have more than 8 bits, and are reduced to 256 levels from "
+        f"{count:,} images have more than 8 bits, and are given {steps + 1:,} levels from "
         f"{ends[0]:g} to {ends[1]:g} (data.pixel_range)"
     )
 
 
-def scaling_warnings(lows: np.ndarray, highs: np.ndarray, ends: tuple[Any, Any]) -> list[str]:
+def scaling_warnings(
+    lows: np.ndarray, highs: np.ndarray, ends: tuple[Any, Any], steps: int = 255
+) -> list[str]:
     """For deep images of these extremes. The `ends` may differ from image to image."""
     found, spans = [], highs - lows
     if clipped := int(((lows < ends[0]) | (highs > ends[1])).sum()):
@@ -64,7 +80,7 @@ def scaling_warnings(lows: np.ndarray, highs: np.ndarray, ends: tuple[Any, Any])
             f"{clipped:,} images have values beyond data.pixel_range, which are clipped. "
             f"The data runs from {lows.min():g} to {highs.max():g}."
         )
-    if flat := int(((spans > 0) & (255 * spans < FEW_LEVELS * (ends[1] - ends[0]))).sum()):
+    if flat := int(((spans > 0) & (steps * spans < FEW_LEVELS * (ends[1] - ends[0]))).sum()):
         found.append(
             f"{flat:,} of the {len(lows):,} deep images keep fewer than {FEW_LEVELS} levels of "
             f"grey. To spend the levels on a typical one, train with "

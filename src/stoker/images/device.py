@@ -11,9 +11,9 @@ from annotated_types import Gt, Len
 from torch.nn import functional
 
 from stoker.images.compiled.one_pass import Floats, Located, make_batch
+from stoker.images.depth import GREY
 
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
-_GREY = (0.2989, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,13 @@ class ModelInputs:
     def among(cls, values: dict[str, Any]) -> "ModelInputs":
         return cls(**{key: values[key] for key in values.keys() & cls.__annotations__.keys()})
 
+    def scales(self, channels: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The mean and deviation of each channel. Any but three have those of the colours' mean."""
+        mean, std = (
+            (*x,) if channels == 3 else (sum(x) / 3,) * channels for x in (self.mean, self.std)
+        )
+        return mean, std
+
     @cached_property
     def floats(self) -> Floats:
         return Floats(self.mean, self.std, self.channels_last, self.bgr)
@@ -49,15 +56,28 @@ def normalize(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
     """NCHW values from 0 to 255 become normalised floats."""
     if _is_for_kernel(images):
         return _by_kernel(images, floats=inputs.floats)
-    if inputs.bgr:
+    if inputs.bgr and images.shape[1] == 3:
         images = images.flip(1)
     channels_last = inputs.channels_last and suits_channels_last(images.device.type)
     layout = torch.channels_last if channels_last else torch.contiguous_format
     scale, shift = _scale_and_shift(
-        tuple(inputs.mean), tuple(inputs.std), images.shape[2:], layout, images.device
+        *inputs.scales(images.shape[1]), images.shape[2:], layout, images.device
     )
     out = images.to(torch.float32, memory_format=layout, copy=True)
     return torch.addcmul(shift, out, scale, out=out)
+
+
+def denormalize(images: torch.Tensor, inputs: ModelInputs) -> np.ndarray:
+    """From a normalised batch to pictures, as NHWC bytes of RGB."""
+    mean, std = torch.tensor(inputs.scales(images.shape[1]))[..., None, None]
+    values = 255 * (images.detach().cpu().float() * std + mean)
+    return as_pictures(values.flip(1) if inputs.bgr and images.shape[1] == 3 else values)
+
+
+def as_pictures(images: torch.Tensor) -> np.ndarray:
+    """The same from values between 0 and 255. They show three bands, or else one."""
+    shown = images[:, :3] if images.shape[1] >= 3 else images[:, :1].expand(-1, 3, -1, -1)
+    return shown.float().clamp(0, 255).round().byte().permute(0, 2, 3, 1).contiguous().numpy()
 
 
 def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
@@ -69,8 +89,11 @@ def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
         return _by_kernel(images, jitter=factors)
     brightness, contrast, saturation = upload(factors.T, images.device).view(3, -1, 1, 1, 1)
     out = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    red, green, blue = out.split(1, dim=1)
-    grey = (red * _GREY[0]).add_(green, alpha=_GREY[1]).add_(blue, alpha=_GREY[2])
+    if out.shape[1] == 3:
+        red, green, blue = out.split(1, dim=1)
+        grey = (red * GREY[0]).add_(green, alpha=GREY[1]).add_(blue, alpha=GREY[2])
+    else:  # Other bands have no saturation.
+        grey, saturation = out.mean(dim=1, keepdim=True), torch.ones_like(saturation)
     offset = grey.mean(dim=(2, 3), keepdim=True) * brightness * (1 - contrast)
     grey.mul_(brightness * contrast * (1 - saturation)).add_(offset)
     return torch.addcmul(grey, out, brightness * contrast * saturation, out=out).clamp_(0, 255)
@@ -124,5 +147,5 @@ def _scale_and_shift(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each as a whole image: broadcasting over runs of three channels would not vectorise."""
     values = upload(np.array([1 / (255 * np.array(std)), -np.array(mean) / std]), device)
-    both = values.view(2, 3, 1, 1).expand(2, 3, *size).contiguous(memory_format=layout)
+    both = values.view(2, -1, 1, 1).expand(2, -1, *size).contiguous(memory_format=layout)
     return both[:1], both[1:]

@@ -2,6 +2,7 @@
 
 import io
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from stoker.errors import UserError
+from stoker.images.bands import as_levels
 from stoker.images.decode import (
     AS_VIEWED,
     Unreadable,
@@ -45,20 +47,44 @@ class InMemory(Source):
         item = self.items[row]
         if isinstance(item, str | bytes):
             return Path(item).read_bytes() if isinstance(item, str) else item
-        image = item if isinstance(item, Image.Image) else _as_pillow(item, None)
-        image.save(file := io.BytesIO(), "TIFF")
+        file = io.BytesIO()
+        if isinstance(item, Image.Image):
+            item.save(file, "TIFF")
+        elif self._are_as_viewed or _is_plain(_as_array(item), has_unit_floats=False):
+            _as_pillow(item, None).save(file, "TIFF")
+        else:
+            import tifffile
+
+            values = _as_array(item)
+            layout: Any = "contig" if values.ndim == 3 else None
+            values = values.astype(np.float32) if values.itemsize == 8 else values  # For Pillow.
+            tifffile.imwrite(file, values, photometric="minisblack", planarconfig=layout)
         return file.getvalue()
 
-    def frame(self, row: int) -> tuple[int, int, int]:
+    def frame(self, row: int, levels: Levels) -> tuple[int, int, int]:
         if isinstance(item := self.items[row], str | bytes):
-            return super().frame(row)
-        return frame_of(item if isinstance(item, Image.Image) else _as_pillow(item, (0, 1)))
+            return super().frame(row, levels)
+        if isinstance(item, Image.Image):
+            return frame_of(item)
+        height, width = _as_array(item).shape[:2]
+        return height, width, 1
+
+    @cached_property
+    def _are_as_viewed(self) -> bool:
+        """Whether every array has bytes, or floats from 0 to 1, of grey or of colours."""
+        arrays = (item for item in self.items if isinstance(item, np.ndarray | torch.Tensor))
+        return all(_is_plain(_as_array(item), has_unit_floats=True) for item in arrays)
 
     def read(
         self, row: int, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED
     ) -> np.ndarray:
         item = self.items[row]
         try:
+            if levels.full_depth:
+                if isinstance(item, str | bytes | Image.Image) or _as_array(item).dtype == np.uint8:
+                    return super().read(row, store_size, max_megapixels, levels)
+                values = _in_units(_as_array(item), levels.pixel_range)
+                return as_levels(values, store_size, levels)
             if isinstance(item, str):
                 return decode(item, store_size, max_megapixels, levels)
             if isinstance(item, bytes):
@@ -84,7 +110,8 @@ def _kept(item: Any) -> Any:
     return item.read() if hasattr(item, "read") else item
 
 
-def _as_pillow(item: Any, ends: Range | None) -> Image.Image:
+def _as_array(item: Any) -> np.ndarray:
+    """HW for one band, and otherwise HWC."""
     is_tensor = isinstance(item, torch.Tensor)
     if is_tensor:
         item = (item.float() if item.is_floating_point() else item).numpy(force=True)
@@ -92,34 +119,50 @@ def _as_pillow(item: Any, ends: Range | None) -> Image.Image:
         raise Unreadable(
             f"it is a {type(item).__name__}; give a path, bytes, a PIL image, an array or a tensor"
         )
+    if item.ndim not in (2, 3) or not item.size:
+        raise Unreadable(f"its shape, {item.shape}, is not that of one image")
     # Where both ends could count the colours, a tensor has them first and an array last.
-    if (
-        item.ndim == 3
-        and item.shape[0] in _CHANNELS
-        and (is_tensor or item.shape[2] not in _CHANNELS)
-    ):
+    # Where neither could, the shorter counts the bands.
+    first, last = item.shape[0], item.shape[-1]
+    is_first = first in _CHANNELS and (is_tensor or last not in _CHANNELS)
+    if item.ndim == 3 and (is_first or (last not in _CHANNELS and first < last + is_tensor)):
         item = item.transpose(1, 2, 0)
-    if (
-        item.shape[2:] not in ((), *((count,) for count in _CHANNELS))
-        or item.ndim < 2
-        or not item.size
-    ):
-        raise Unreadable(f"its shape, {item.shape}, is not that of one grey, RGB or RGBA image")
-    is_unit = item.dtype.kind == "f" and 0 <= item.min() <= item.max() <= 1
+    return item[..., 0] if item.shape[2:] == (1,) else item
+
+
+def _is_unit(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" and 0 <= values.min() <= values.max() <= 1
+
+
+def _is_plain(values: np.ndarray, has_unit_floats: bool) -> bool:
+    has_levels = values.dtype == np.uint8 or (has_unit_floats and _is_unit(values))
+    return has_levels and values.shape[2:] in ((), (3,), (4,))
+
+
+def _in_units(values: np.ndarray, ends: Range | None) -> np.ndarray:
+    """The values, unless they cannot be meant in the units of these ends."""
+    is_rescaled = ends and _is_unit(values) and values.any() and ends[1] - ends[0] > 16
+    if ends and (is_rescaled or not np.isfinite(values).all()):
+        raise Unreadable(
+            f"it is {values.dtype} from {values.min()} to {values.max()}, and the model was "
+            f"trained on values from {ends[0]:g} to {ends[1]:g}; give it in those units"
+        )
+    return values
+
+
+def _as_pillow(given: Any, ends: Range | None) -> Image.Image:
+    if (item := _as_array(given)).shape[2:] not in ((), (3,), (4,)):
+        shape = tuple(given.shape)
+        raise Unreadable(f"its shape, {shape}, is not that of one grey, RGB or RGBA image")
     if ends and item.dtype != np.uint8 and item.dtype.kind in "iuf":
-        if not np.isfinite(item).all() or (is_unit and item.any() and ends[1] - ends[0] > 16):
-            raise Unreadable(
-                f"it is {item.dtype} from {item.min()} to {item.max()}, and the model was trained "
-                f"on values from {ends[0]:g} to {ends[1]:g}; give it in those units"
-            )
-        deep, item = item, to_bytes(item, ends)
+        deep, item = item, to_bytes(_in_units(item, ends), ends)
         if deep.dtype == np.uint16 and deep.shape[2:] == (4,):
             item[..., 3] = deep[..., 3] >> 8
-    elif is_unit:
+    elif _is_unit(item):
         item = np.rint(item * 255).astype(np.uint8)
     if item.dtype != np.uint8 and (item.dtype != np.uint16 or item.ndim > 2):
         raise Unreadable(
             f"it is {item.dtype} from {item.min()} to {item.max()}; give uint8, or floats from 0 "
             "to 1 that have not been normalised"
         )
-    return Image.fromarray(item[..., 0] if item.shape[2:] == (1,) else item)
+    return Image.fromarray(item)

@@ -14,6 +14,7 @@ import PIL
 from stoker.console import say
 from stoker.errors import SampleError, UserError
 from stoker.images import tiles
+from stoker.images.bands import as_levels
 from stoker.images.compiled.one_pass import Located, check_image
 from stoker.images.decode import AS_VIEWED, Unreadable
 from stoker.images.depth import Levels
@@ -41,11 +42,13 @@ class Pixels:
     store_format: StoreFormat = "raw"
     levels: Levels = AS_VIEWED
     digest: str = ""  # Of the source's contents, by which the cache knows them.
+    as_bytes: bool = False  # Whether images that are stored at full depth are given as 8-bit RGB.
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """NHWC if the cache knows that all images have one size, and otherwise a list of HWC."""
         with stage("read"):
-            if self.entry and self.store_format == "raw" and self.cached > rows.max():
+            is_as_stored = self.store_format == "raw" and not self.as_bytes
+            if self.entry and is_as_stored and self.cached > rows.max():
                 return self.entry.take(rows)
             return [self[row] for row in rows]
 
@@ -74,6 +77,8 @@ class Pixels:
         stored = self._stored(row)
         if not stored.size:
             return _NOTHING["raw"]
+        if self.as_bytes:
+            return np.rint(stored / 257).astype(np.uint8).repeat(3 // stored.shape[2], axis=2)
         if self.store_format == "raw":
             return stored
         with stage("decode"), self._naming_damage([row]):
@@ -175,6 +180,8 @@ class Pixels:
     def _decode(self, row: int) -> np.ndarray:
         """An image in the form in which it is stored."""
         image = self.source.read(row, self.store_size, self.max_megapixels, self.levels)
+        if self.levels.full_depth:  # A store of pixels gives bytes, whatever it is asked for.
+            return image if image.dtype == np.uint16 else as_levels(image, None, self.levels)
         if self.store_format == "raw":
             return check_image(image)
         if max(image.shape) > tiles.MAX_SIDE:
@@ -187,7 +194,9 @@ class Pixels:
         try:
             return self._decode(row)
         except Unreadable:
-            return _NOTHING[self.store_format]
+            return _NOTHING[self.store_format].astype(
+                np.uint16 if self.levels.full_depth else np.uint8
+            )
 
     def _fault(self, row: int) -> str | None:
         try:

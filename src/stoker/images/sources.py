@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from stoker.images.bands import decode_bands, many_bands
 from stoker.images.decode import AS_VIEWED, decode_file, frame_of, look_at, open_image, reduced
 from stoker.images.depth import Levels
 from stoker.loading.cache import Entry
@@ -49,16 +50,21 @@ class Source:
     def read(
         self, row: int, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED
     ) -> np.ndarray:
-        """HWC, 8-bit RGB. Raises `Unreadable`."""
+        """HWC, 8-bit RGB, or uint16 if `levels` keep the full depth. Raises `Unreadable`."""
         with self.open(row) as file:
-            return decode_file(file, store_size, max_megapixels, levels)
+            return (decode_bands if levels.full_depth else decode_file)(
+                file, store_size, max_megapixels, levels
+            )
 
-    def frame(self, row: int) -> tuple[int, int, int]:
+    def frame(self, row: int, levels: Levels) -> tuple[int, int, int]:
         """The height, width and EXIF orientation of an image that is known to be readable."""
         if self.holds_pixels:
             height, width, _ = self.read(row, None, math.inf).shape
             return height, width, 1
         with self.open(row) as file:
+            values = many_bands(file, math.inf, levels.channels) if levels.full_depth else None
+            if values is not None:
+                return values.shape[0], values.shape[1], 1
             return look_at(file, math.inf, frame_of)
 
 

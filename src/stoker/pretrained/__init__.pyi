@@ -1,5 +1,5 @@
 from .hub import from_hub as from_hub
-from .hub import load_classifier as load_classifier
+from .hub import load_model as load_model
 from .images import downloading as downloading
 from .images import huggingface_inputs as huggingface_inputs
 from .images import timm_config as timm_config

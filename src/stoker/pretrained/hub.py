@@ -37,17 +37,18 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def load_classifier(auto_class: Any, name: str, classes: int, definition: str | None) -> Any:
-    """With a `definition` from a checkpoint, the network is built empty, and nothing is fetched."""
+def load_model(auto_class: Any, name: str, definition: str | None, **settings: Any) -> Any:
+    """With a `definition` from a checkpoint, the network is built empty, and nothing is fetched.
+
+    The `settings`, such as `num_labels`, replace those of the model's config.
+    """
     from transformers import AutoConfig
 
     safe = {"dtype": torch.float32, "trust_remote_code": False}
     if definition is None:
-        return auto_class.from_pretrained(
-            name, num_labels=classes, ignore_mismatched_sizes=True, **safe
-        )
+        return auto_class.from_pretrained(name, ignore_mismatched_sizes=True, **settings, **safe)
     config = AutoConfig.for_model(**json.loads(definition, object_hook=_without_code))
-    config.num_labels = classes
+    config.update(settings)
     return auto_class.from_config(config, **safe)
 
 

@@ -124,7 +124,7 @@ def _folder_or_name(name: str) -> str:
 
 def loading_text_model(name: str) -> Any:
     """A context that turns a failure to load the model into one message."""
-    return from_hub(name, "a text classifier", " model=text_scratch needs no download.")
+    return from_hub(name, "a text model", " model=text_scratch needs no download.")
 
 
 def _strangeness(loaded: Any, texts: list[str]) -> tuple[float, float]:

@@ -123,7 +123,7 @@ def files_of(place: Path, key: str, form: Form, tree: Tree) -> list[Path]:
 def files_to_score(place: Path, form: Form, tree: Tree, key: str = "input") -> list[Path]:
     """The files of `input=`. Of a folder of splits, they are the test split's."""
     if place.is_dir():
-        found = _by_name(_under(place, form, tree), lambda path: _split_in(place, path)[0])
+        found = _by_name(_under(place, form, tree), lambda path: split_in(place, path)[0])
         if "test" in found and key != "data.val":
             return _one_split(place, found["test"], form, "test")
     return files_of(place, key, form, tree)
@@ -148,7 +148,7 @@ def by_split(paths: Iterable[Path], named: Iterable[str] = ()) -> dict[str, Path
 def _in_folder(
     root: Path, files: list[Path], form: Form, named: Iterable[str]
 ) -> dict[str, list[Path]]:
-    found = _by_name(files, lambda path: _split_in(root, path)[0])
+    found = _by_name(files, lambda path: split_in(root, path)[0])
     unnamed = found.pop(None, [])
     if form.joins_all:
         if unnamed and "train" in found:
@@ -160,7 +160,7 @@ def _in_folder(
         )
 
     def level(path: Path) -> int:
-        return len(_split_in(root, path)[1].parts)
+        return len(split_in(root, path)[1].parts)
 
     # The splits lie side by side, as near to the root as anything that could be trained on.
     trainable = [] if "train" in named else found.get("train", []) + unnamed
@@ -176,7 +176,7 @@ def _in_folder(
 
 def _one_split(root: Path, files: list[Path], form: Form, split: str) -> list[Path]:
     """Of the files that are named after a split, or lie in a folder that is, those that make it."""
-    in_folders = _by_name(files, lambda path: _split_in(root, path)[1])
+    in_folders = _by_name(files, lambda path: split_in(root, path)[1])
     loose = [path for path in files if path in in_folders]
     rivals = {
         folder: _nearest(paths, form) for folder, paths in in_folders.items() if folder not in paths
@@ -222,7 +222,7 @@ def _shards(paths: list[Path]) -> list[list[Path]]:
     return list(_by_name(paths, pattern).values())
 
 
-def _split_in(root: Path, path: Path) -> tuple[str | None, Path]:
+def split_in(root: Path, path: Path) -> tuple[str | None, Path]:
     """The split that a file is in, and the outermost folder or file whose name says so."""
     for place in reversed([path, *path.parents[: len(path.parts) - len(root.parts) - 1]]):
         if not _is_partition(place) and (split := split_named(_stem(place))):

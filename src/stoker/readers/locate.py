@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker.data.context import Context
+from stoker.errors import UserError
 from stoker.loading.cache import cache_folder
 from stoker.paths import data_path, is_url, pattern_path, refuse_inside_data
 from stoker.readers.layout import Locations
@@ -26,6 +27,12 @@ def locate(
     if new := context.new_input:
         typed |= {"input": new.place} if new.place is not None else {}
         sniffer = replace(sniffer, class_labels=new.model.class_labels())
+        names = [column["name"] for column in new.model.preprocessing.get("features", ())]
+        if len(sniffer.feature_columns or names) != len(names):
+            raise UserError(
+                f"This model was trained with data.feature_columns={names}. Match that."
+            )
+        sniffer = replace(sniffer, feature_columns=sniffer.feature_columns or names or None)
         if new.needs_labels and new.model.kind != "classes":  # Whatever the labels look like.
             sniffer = replace(sniffer, targets=new.model.kind)
 

@@ -7,7 +7,7 @@ a field for each part to `splits`.
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from stoker.data.cache import Cache
 from stoker.data.context import Context
 from stoker.data.splits import Findings, Splits
 from stoker.errors import UserError, some_of
+from stoker.fields.features import Features
 from stoker.fields.field import Field
 from stoker.fields.labels import Labels
 from stoker.fields.samples import Samples
@@ -24,6 +25,7 @@ from stoker.readers.layout import Locations
 from stoker.readers.options import DataOptions
 from stoker.readers.part import Part
 from stoker.samples.digests import digest_of
+from stoker.samples.features import Encoding, learnt_encoding, width_of
 from stoker.samples.labels import NO_LABEL
 from stoker.samples.left_out import LeftOut, Reason, report_faults
 from stoker.samples.splitter import is_among, is_held_out_name
@@ -122,8 +124,13 @@ class Manifest:
         """`fields` has those of each part, for all its samples. A `label` is added to them."""
         self._know_inherited_by_content()
         urls = {k: v for mirror in self.locations.mirrors for k, v in mirror.urls().items()}
-        samples = {}
+        samples, encodings = {}, self._feature_encodings()
+        preprocessing |= {"features": encodings} if encodings else {}
         for split, part in self.parts.items():
+            if encodings and len(part.codes):
+                fields[split]["features"] = Features(
+                    [*part.features.values()], encodings, part.where
+                )
             origin = replace(part.origin(), urls=urls)
             labels = (
                 fields[split].pop("label") if "label" in fields[split] else self.label_field(split)
@@ -143,6 +150,7 @@ class Manifest:
             version=digest_of(sorted(digests.items()), self.targets.classes),
             unlabelled=[split for split, part in self.parts.items() if not any(part.labels)],
             preprocessing=preprocessing,
+            input_facts={"num_features": sum(map(width_of, encodings))} if encodings else {},
             has_typed_groups=group_column is not None and group_column is not False,
             places=self.locations.given(),
             left_out=self.left_out,
@@ -161,6 +169,30 @@ class Manifest:
         if targets.kind != "classes" and "train" in self.parts:
             known["label_columns"] = list(self.parts["train"].label_columns)
         return known
+
+    def _feature_encodings(self) -> list[Encoding]:
+        """Those of `data.feature_columns`: a checkpoint's, or else learnt from training's rows."""
+        if not (names := self.locations.sniffer.feature_columns):
+            return []
+        for part in self.parts.values():
+            if len(part.codes) and not part.features:
+                raise UserError(
+                    f"{part.where} does not give the columns {some_of(names)}, which are "
+                    "data.feature_columns. Name a table that has them beside each sample."
+                )
+        stored = cast(list[Encoding], (self.context.stored_preprocessing or {}).get("features", []))
+        if (train := self.parts.get("train")) is None:
+            return stored
+        if self.context.stored_preprocessing:
+            if (had := [encoding["name"] for encoding in stored]) != [*train.features]:
+                raise UserError(
+                    f"The run has data.feature_columns={had}. Leave those as they were."
+                )
+            return stored
+        return [
+            learnt_encoding(name, cells._replace(places=train.of_used(cells.places)), train.where)
+            for name, cells in train.features.items()
+        ]
 
     def _know_inherited_by_content(self) -> None:
         """A new run that starts from a checkpoint of format 2 has today's ids from the start."""

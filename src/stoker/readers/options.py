@@ -45,6 +45,7 @@ class TableOptions(DataOptions):
     split_column: Choice | Literal[False] = None
     group_column: Choice | Literal[False] = None
     fold_column: Choice | Literal[False] = None
+    feature_columns: list[int | str] | None = None
     tag_separator: str | None = None
     header: bool | None = None
     delimiter: str | None = None

@@ -1,12 +1,13 @@
 """One split as a reader lists it, with its labels as they were written."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Literal
 
 import numpy as np
 
 from stoker.samples.digests import digest_of
+from stoker.samples.features import Cells
 from stoker.samples.origin import Origin
 
 
@@ -18,6 +19,7 @@ class Part(Origin):
     labels: list[str]  # An empty one means that there is none.
     name: Callable[[int], str]  # A sample's path, or its text.
     label_columns: Sequence[str] = ()  # Their names, if the samples come with a header.
+    features: dict[int | str, Cells] = field(default_factory=dict)  # By the columns' names.
     labels_from: Literal["folders", "first words", ""] = ""
     inner_folders: list[str] = field(default_factory=list)  # Those inside its class folders.
     used: np.ndarray | None = None  # Whether each sample is, once any has been left out.
@@ -31,7 +33,8 @@ class Part(Origin):
 
     def digest(self) -> str:
         """That of the samples in their order, with their targets, groups and folds."""
-        columns = self.digests, self.codes, self.groups, self.folds, self.used
+        columns: tuple[object, ...] = self.digests, self.codes, self.groups, self.folds, self.used
+        columns += tuple(part for cells in self.features.values() for part in cells)
         return digest_of(*columns, "\n".join(self.labels), self.label_columns, self.further)
 
     def rows(self) -> np.ndarray:
@@ -58,3 +61,9 @@ def coded(labels: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     """Each label as a place in a list of the different ones, and that list."""
     places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
     return np.fromiter(map(places.__getitem__, labels), np.int32, len(labels)), list(places)
+
+
+def feature_cells(names: list[int | str], rows: Iterable[Sequence[str]]) -> dict[int | str, Cells]:
+    """From each sample's cells to the columns of these names."""
+    columns = [*zip(*rows, strict=True)] if names else []
+    return {name: Cells(*coded(cells)) for name, cells in zip(names, columns, strict=False)}

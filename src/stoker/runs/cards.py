@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from stoker.errors import UserError
+from stoker.images.device import ModelInputs, as_pictures, denormalize
 from stoker.loading.batch import tensors_in
 from stoker.reports.page import Card
 from stoker.samples.trained import Trained
@@ -16,10 +17,10 @@ from stoker.training.plain_data import Data
 
 def sample_cards(data: Data, split: str, rows: np.ndarray, captions: list[str]) -> list[Card]:
     """These rows of a split. Images are cropped as for evaluation."""
-    pictures = [None] * len(rows)
+    pictures: Any = [None] * len(rows)
     if data.splits.preprocessing.get("kind") == "images" and len(rows):
         batch = data.splits[split].for_training(False).fetcher()(rows, 0)
-        pictures = batch["image"].permute(0, 2, 3, 1).numpy()
+        pictures = as_pictures(batch["image"])
     by_row = {row: data.splits[split].name(row) for row in sorted(rows.tolist())}  # One reading.
     names = map(by_row.__getitem__, rows.tolist())
     return [Card(*parts) for parts in zip(captions, names, pictures, strict=True)]
@@ -33,12 +34,12 @@ def batch_cards(data: Data, trained: Trained, batch: Any, split: str) -> list[Ca
     if data.gives_features and isinstance(batch, dict):
         return sample_cards(data, split, batch["index"].numpy(), captions)
 
-    cards = []
+    cards, depths = [], (1, 3, trained.preprocessing.get("channels"))
     if tokenizer := data.splits.tokenizer:
         texts = inputs_of(batch) if batch else {"input_ids": (), "attention_mask": ()}
         pairs = zip(texts["input_ids"], texts["attention_mask"], strict=True)
         cards = [Card("", tokenizer.decode(ids[mask.bool()].tolist())) for ids, mask in pairs]
-    elif images := [t for t in tensors_in(batch) if t.ndim == 4 and t.shape[1] in (1, 3)]:
+    elif images := [t for t in tensors_in(batch) if t.ndim == 4 and t.shape[1] in depths]:
         cards = [
             Card("", "", picture) for picture in _pictures(images[0].float(), trained.preprocessing)
         ]
@@ -51,19 +52,17 @@ def batch_cards(data: Data, trained: Trained, batch: Any, split: str) -> list[Ca
 
 
 def _pictures(images: torch.Tensor, preprocessing: dict[str, Any]) -> np.ndarray:
-    values = images.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
     if "mean" in preprocessing:
-        values = values * preprocessing["std"] + preprocessing["mean"]
-    else:
-        values = (values - values.min()) / max(np.ptp(values), 1e-9)
-    values = values[..., ::-1] if preprocessing.get("bgr") else values
-    return (255 * values.clip(0, 1)).round().astype(np.uint8)
+        return denormalize(images, ModelInputs.among(preprocessing))
+    return as_pictures(255 * (images - images.min()) / (images.max() - images.min() + 1e-9))
 
 
 def _caption(target: torch.Tensor, trained: Trained) -> str:
     if not trained.classes:
         return ", ".join(f"{value:.7g}" for value in target.flatten()[:6].tolist())
     if target.shape not in ((), (len(trained.classes),)):  # Such as a mask.
+        return ""
+    if target.ndim and trained.kind != "tags" and not target.is_floating_point():  # Tokens' tags.
         return ""
     if not target.ndim:
         return trained.classes[int(target)]

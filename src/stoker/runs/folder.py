@@ -30,7 +30,8 @@ _RUN_FILES = """config.yaml provenance.json result.json metrics.csv metrics-new.
     classes.csv class_counts.png confusion.csv confusion.png mistakes.csv predictions.csv
     predictions.npz batches.png left_out.csv report.html values.csv values.png held_out.csv
     submission.csv lr_find.csv lr_find.png model.onnx model.onnx.data model.safetensors model.json
-    tokenizer.json predict.py preprocess.py huggingface""".split()  # noqa: SIM905
+    tokenizer.json predict.py preprocess.py features.py huggingface predictions predictions.json
+    predictions.conll""".split()  # noqa: SIM905
 _SWEEP_FILES: tuple[str, ...] = (
     "multirun.yaml",
     "sweep.csv",

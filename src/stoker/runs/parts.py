@@ -32,6 +32,7 @@ from stoker.images.device import ModelInputs, suits_channels_last
 from stoker.loading.host import detect_host, usable_cores
 from stoker.loading.worker import seeded_globals
 from stoker.samples.hold_out import Seen
+from stoker.training.adapters import WithFeatures, set_channels
 from stoker.training.datamodule import DataModule
 from stoker.training.devices import device_type, first_device
 from stoker.training.finetune import Full
@@ -46,7 +47,7 @@ from stoker.training.tta import add_mirrored_view
 
 # What a network or a module can learn only from the data.
 FACTS = {"num_classes", "class_counts", "input_shape", "num_outputs", "tokenizer"}
-FACTS |= {"target_kind", "tag_shares", "value_mean", "value_std"}
+FACTS |= {"target_kind", "tag_shares", "value_mean", "value_std", "num_features", "in_channels"}
 WORKER_KEYS = {"num_workers", "prefetch_factor", "pin_memory", "persistent_workers"}
 
 
@@ -179,7 +180,21 @@ def make_network(cfg: DictConfig, data: Data | None) -> nn.Module | None:
     """That of `model`, or None if the module builds its own."""
     if "network" not in wanted_by(cfg, "module"):
         return None
-    return build(cfg, "model", data.splits.model_facts() if data else {})
+    return build_network(cfg, data.splits.model_facts() if data else {})
+
+
+def build_network(cfg: DictConfig, facts: dict[str, Any]) -> nn.Module:
+    """That of `model`, fitted to the data's channels and features unless it takes them itself."""
+    wanted, made = wanted_by(cfg, "model"), class_made_by(target_of(cfg, "model"))
+    names = _parameters(made.forward)[0] if made and issubclass(made, nn.Module) else set()
+    adds_features = "num_features" in facts and not {"num_features", "features"} & (wanted | names)
+    widths = dict.fromkeys(("num_classes", "num_outputs"), WithFeatures.WIDTH)
+    network = build(cfg, "model", facts | widths if adds_features else facts)
+    if facts.get("in_channels", 3) != 3 and "in_channels" not in wanted | {*cfg.model}:
+        set_channels(network, facts["in_channels"])
+    if adds_features:
+        return WithFeatures(network, facts["num_features"], facts["num_classes"])
+    return network
 
 
 def make_module(

@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 
 from stoker.console import log, progress_bar
 from stoker.errors import UserError
+from stoker.fields.features import Features
 from stoker.fields.fetcher import SampleFetcher
 from stoker.fields.labels import unlabelled
 from stoker.loading.batch import Batch
@@ -114,8 +115,13 @@ class Predictor:
         """Those of samples that are given in Python. Similar lengths share a batch."""
         data = self.reader()
         [(name, blank)] = data.splits["test"].fields.items()
+        others = {}
+        if encodings := self.trained.preprocessing.get("features"):
+            items = items if isinstance(items, list | tuple) else [items]
+            others["features"] = Features.of_items(items, encodings)
+            items = [item["input"] for item in items]
         field, size = blank.given(items), data.context.loader.batch_size
-        fetcher = SampleFetcher({name: field, "label": unlabelled(len(field))})
+        fetcher = SampleFetcher({name: field, **others, "label": unlabelled(len(field))})
         lengths = field.lengths() if len(field) else None
         rows = np.arange(len(field)) if lengths is None else np.argsort(lengths, kind="stable")
         steps = [rows[start : start + size] for start in range(0, len(rows), size)]

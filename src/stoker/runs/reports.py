@@ -139,6 +139,8 @@ class RunReports:
             mistakes = sample_cards(
                 data, self.split, table.rows[worst], [*map(table.verdict, worst)]
             )
+        cards = self.recorder.cards
+        own_cards = cards.get("test" if self.split == "test" else "best") or cards.get("val", [])
         starts = read_json(path.with_name("provenance.json")).get("starts", [])
         write_run_page(
             path,
@@ -153,6 +155,7 @@ class RunReports:
             split=self.split,
             columns=self.scores.columns() if self.scores else {},
             mistakes=mistakes,
+            own_cards=own_cards,
         )
 
     def _warn_if_collapsed(self) -> None:

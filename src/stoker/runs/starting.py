@@ -6,6 +6,7 @@ from torch import nn
 
 from stoker.config.plain import to_plain
 from stoker.console import log, say
+from stoker.errors import UserError
 from stoker.runs import parts
 from stoker.runs.stored import StoredRun
 from stoker.runs.weights import load_weights
@@ -43,6 +44,12 @@ def start_from(
 ) -> None:
     """Load the weights, with a new last layer if the data has other targets."""
     before, now = source.trained(), data.splits.as_trained(data.classes)
+    for name, usual in {"num_features": 0, "in_channels": 3}.items():
+        if (had := before.facts.get(name, usual)) != (has := now.facts.get(name, usual)):
+            raise UserError(
+                f"{source.path} was trained with {name}={had}, and this data has {has}. Match its "
+                "data.channels and data.feature_columns, or leave out checkpoint=."
+            )
     new_head = (before.kind, len(before.names), before.classes) != (
         now.kind,
         len(now.names),

@@ -24,7 +24,7 @@ from stoker.moved import current_name
 from stoker.paths import data_path
 from stoker.private import COMPILED_PREFIX
 from stoker.runs.folder import checkpoint_in, finished_jobs
-from stoker.runs.parts import build, build_module, typed_keys, wanted_by
+from stoker.runs.parts import build_module, build_network, typed_keys, wanted_by
 from stoker.runs.weights import load_weights
 from stoker.samples.hold_out import Seen
 from stoker.samples.trained import Trained
@@ -163,7 +163,7 @@ class StoredRun:
         """The network of these settings, with nothing downloaded for it."""
         model = model | ({"pretrained": False} if "pretrained" in model else {})
         offered = facts | {"definition": self.run.get("definition")}
-        return build(from_plain({"model": model}), "model", offered)
+        return build_network(from_plain({"model": model}), offered)
 
     def network(self) -> nn.Module:
         """The network of `model`, not yet with its weights."""

@@ -9,7 +9,7 @@ from stoker.errors import UserError, some_of
 NO_LABEL = -1
 FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*|,[0-9]+)?|[.,][0-9]+)([eE][-+]?[0-9]{1,3})?")
-_GAP = re.compile(
+GAP = re.compile(
     r"-+|\u2013|\u2014|\?+|nan|n/?a|n\.a\.|<na>|null|nil|none|missing|unsup|unlabell?ed"
     r"|#[a-z/0]+[!?]|#n/a",
     re.IGNORECASE,
@@ -29,7 +29,7 @@ def is_number(cell: str) -> bool:
 
 def marks_a_gap(cell: str) -> bool:
     """Whether a cell holds what people and programs write where they have no label."""
-    return _GAP.fullmatch(cell) is not None
+    return GAP.fullmatch(cell) is not None
 
 
 def tag_set(tags: Iterable[str]) -> str:

@@ -26,6 +26,7 @@ class Reason(StrEnum):
     OTHER_GROUP = "held out with its group, but repeats a training sample"
     TRAINED_ON = "in validation, but the starting checkpoint was trained on it"
     EMPTY = "has nothing to predict on"
+    UNUSABLE = "cannot be used"
     # The rest are ordinary, and get no warning.
     IGNORED_LABEL = "has one of data.ignore_labels"
     NO_SAMPLE = "a file of another kind"

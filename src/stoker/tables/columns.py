@@ -56,11 +56,13 @@ class ColumnKeys:
     split_column: Choice | Literal[False] = None
     group_column: Choice | Literal[False] = None
     fold_column: Choice | Literal[False] = None
+    feature_columns: Sequence[int | str] | None = None
     began_with: int = LATEST  # As in `Seen`: a stored run keeps the splits that it had.
 
     def typed(self) -> list[int | str]:
         choices = [self.text_column, self.pair_column, self.path_column, self.id_column]
         choices += [self.split_column, self.group_column, self.fold_column]
+        choices += self.feature_columns or ()
         return [choice for typed in (*choices, self.label_column) for choice in _listed(typed)]
 
     def typed_names(self) -> list[str]:
@@ -140,6 +142,7 @@ class Chooser:
         self._typed("pair", keys.pair_column)
         self._typed("id", keys.id_column, is_optional=self.needs == "maybe")
         self._typed("label", keys.label_column, is_optional=self.needs != "labels")
+        self._typed("feature", keys.feature_columns)
         self._typed("group", keys.group_column, is_optional=self.needs != "labels")
         self._typed("fold", keys.fold_column, is_optional=bool(self.known_labels))
         if keys.split_column is not False:
@@ -173,16 +176,19 @@ class Chooser:
             self._take("fold", [column for column in self._free() if column.numbers_folds()])
         free = self._free()
         if keys.group_column is None:
-            self._take("group", self._most_like_groups(free))
+            features = [self.columns[at] for at in self.found.get("feature", ())]
+            self._take("group", self._most_like_groups([*free, *features]))
         ids = [c for c in free if c.key in _INDEX or (c.key.endswith("id") and c.is_unique())]
         self._take("id", sorted(ids, key=lambda column: column.key != "id")[:1])
         if self.needs == "nothing":
-            self.found = {r: at for r, at in self.found.items() if r in (sample, "pair", "id")}
+            kept = sample, "pair", "id", "feature"
+            self.found = {role: at for role, at in self.found.items() if role in kept}
         one = {role: places[0] for role, places in self.found.items()}
         labels = tuple(self.found.get("label", ()))
         label = labels if len(labels) > 1 else one.get("label")
-        others = map(one.get, ("split", "id", "group", "fold"))
-        return Columns(one[sample], one.get("pair"), label, *others)
+        split, name, group, fold = map(one.get, ("split", "id", "group", "fold"))
+        further = tuple(self.found.get("feature", ())) or None
+        return Columns(one[sample], one.get("pair"), label, split, name, group, fold, further)
 
     def _typed(
         self, role: str, choices: Choice | Sequence[int | str], is_optional: bool = False
@@ -194,7 +200,7 @@ class Chooser:
             if len(columns) > 1:
                 self._refuse(f"more than one column is called {choice}", role)
             if not columns and not is_optional:
-                self._refuse(f"data.{role}_column={choice} is not a column that is free", role)
+                self._refuse(f"{_key_of(role)}={choice} is not a column that is free", role)
         if chosen and all(chosen):
             self.found[role] = [columns[0].at for columns in chosen]
 
@@ -298,7 +304,7 @@ class Chooser:
         )
         raise UserError(
             f"In {self.path}, {cause}. The columns and their first values are:{seen}\n"
-            f"Choose one by name or number with data.{role}_column{also}."
+            f"Choose one by name or number with {_key_of(role)}{also}."
         )
 
 
@@ -310,6 +316,10 @@ def is_known_name(cell: str) -> bool:
 def is_text_name(cell: str) -> bool:
     """Whether a cell is a usual name of a column of texts."""
     return any(_plain(cell) in names for names in _TEXT)
+
+
+def _key_of(role: str) -> str:
+    return "data.feature_columns" if role == "feature" else f"data.{role}_column"
 
 
 def _listed(choices: Choice | Sequence[int | str]) -> list[int | str]:

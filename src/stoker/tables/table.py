@@ -41,6 +41,7 @@ class Record(NamedTuple):
     id: str = ""
     group: str = ""
     fold: str = ""
+    features: tuple[str, ...] = ()
 
     def as_input(self) -> str | tuple[str, str]:
         """The text, or the pair of texts, as a tokenizer or a trained model takes it."""
@@ -59,8 +60,8 @@ class Columns(NamedTuple):
     split: int | None
     id: int | None = None
     group: int | None = None  # One that was typed, or else one whose name suggests groups.
-
     fold: int | None = None
+    features: Sequence[int] | None = None
 
     def labels(self) -> Sequence[int]:
         return [self.label] if isinstance(self.label, int) else self.label or []
@@ -103,6 +104,7 @@ class Table:
         roles = {role: [at] for role, at in self.columns._asdict().items() if at is not None}
         roles = {"text" if self.holds == "texts" else self.holds: roles.pop("text")} | roles
         roles |= {"label": list(self.columns.labels())} if "label" in roles else {}
+        roles |= {"features": list(self.columns.features)} if self.columns.features else {}
         found = [f"{role} in {some_of(map(self.column_name, at), 9)}" for role, at in roles.items()]
         used = {at for places in roles.values() for at in places}
         unused = [repr(name) for at, name in enumerate(self.names) if name and at not in used]
@@ -118,6 +120,9 @@ class Table:
 
     def label_columns(self) -> list[str]:
         return [self.names[at] for at in self.columns.labels()] if self.names else []
+
+    def feature_columns(self) -> list[int | str]:
+        return [self.names[at] if self.names else at for at in self.columns.features or ()]
 
     def keys_of(self, record: Record) -> dict[str, object]:
         """What joins a prediction to its row of this table."""
@@ -248,7 +253,7 @@ class Reader:
 
     def _records(self, rows: Iterator[Row]) -> Iterator[Record]:
         table = self.table
-        text_at, pair_at, label_at, split_at, id_at, group_at, fold_at = table.columns
+        text_at, pair_at, label_at, split_at, id_at, group_at, fold_at, features_at = table.columns
         needs_label = label_at is not None and table.targets != "tags"
         # This loop sees millions of rows. The cells of a delimited file are known to be text.
         text_of: Callable[[Any], str] = str.strip if table.dialect else as_text
@@ -291,7 +296,8 @@ class Reader:
             name = "" if id_at is None else text_of(cells[id_at])
             group = "" if group_at is None else label_of_cell(as_text(cells[group_at]))
             fold = "" if fold_at is None else label_of_cell(as_text(cells[fold_at]))
-            yield Record(line, text, pair, label, problem, name, group, fold)
+            features = tuple(as_text(cells[at]) for at in features_at) if features_at else ()
+            yield Record(line, text, pair, label, problem, name, group, fold, features)
 
     def _with_last_rows_marked(self, records: Iterator[Record]) -> Generator[Record, None, None]:
         """A total counts as one only at the very end, and blank rows only before it."""
@@ -388,7 +394,8 @@ def image_or_value(cell: Any) -> Any:
 
 def _columnar_rows(table: Table) -> Iterator[Row]:
     """Only the columns that are needed are read, and stored images are not among them."""
-    text, pair, label, *others = table.columns
+    text, pair, label, *others, features = table.columns
+    others += features or ()
     used = [None if table.holds == "images" else text, pair, *table.columns.labels(), *others]
     places = sorted({at for at in used if at is not None})
     labels = {number: label for number, (label, _) in enumerate(table.class_names)}

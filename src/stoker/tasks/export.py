@@ -15,6 +15,8 @@ from stoker.console import say
 from stoker.errors import UserError, library
 from stoker.export import check, formats
 from stoker.export.description import copy_script, write_description
+from stoker.fields.features import Features
+from stoker.fields.samples import Samples
 from stoker.paths import rename
 from stoker.runs.predictor import Predictor, predicting_trainer
 from stoker.runs.stored import StoredRun, named_checkpoint
@@ -77,12 +79,18 @@ def _real_samples(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> Any:
         split = next(split for split in ("val", "test", "train") if data.loaders.of(split))
         if stored.preprocessing or cfg.input:
             rows = _rows_to_check(data, split)
-            return [data.splits[split].original(row) for row in rows]
+            return [_as_given(data.splits[split], row) for row in rows]
         # A Dataset's files are its own affair, so the export starts from its tensors.
         inputs = inputs_of(data.prepare_batch(next(iter(data.loaders.of(split)[0])), False))
     if not torch.is_tensor(inputs):
         raise UserError("task=export needs a network that takes one tensor, or the built-in texts.")
     return list(inputs[:CHECKED].numpy())
+
+
+def _as_given(samples: Samples, row: int) -> Any:
+    if not isinstance(features := samples.fields.get("features"), Features):
+        return samples.original(row)
+    return {"input": samples.original(row), **features.original(features.source_rows(row))}
 
 
 def _rows_to_check(data: Data, split: str) -> list[int]:
@@ -106,8 +114,9 @@ def _from_raw_files(
 ) -> np.ndarray:
     """The outputs that a user of the exported files gets."""
     preprocess, script = check.scripts_in(folder)
-    files = check.as_files(samples, predictor.trained.preprocessing.get("kind", ""))
+    files = samples
     if images := description.get("images"):
+        files = [*map(check.as_file, samples)]
         ours = inputs["image"].numpy()
         check.check_pixels(ours, preprocess.batch(files[: len(ours)])["image"], images["std"])
     if script:  # A first batch of one shows that the size is free.

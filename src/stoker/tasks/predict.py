@@ -1,6 +1,6 @@
 """`task=predict`: write what a checkpoint's module predicts for each sample."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
@@ -30,6 +30,7 @@ from stoker.runs.stored import StoredRun, models_in
 from stoker.runs.unseen import has_dataloader, own_data, read_input
 from stoker.training.devices import device_count
 from stoker.training.plain_data import Data, PlainData
+from stoker.training.protocols import WritesPredictions
 from stoker.training.trainer import quiet_lightning
 
 
@@ -47,23 +48,34 @@ def run_predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     if others or sample:
         whole = _averaged(predictor, joined(batches), others, cfg)
         batches = [(list(range(len(main_output(whole)))), whole)]
-    with ExitStack() as files:
-        table = PredictionsFile(run_dir / "predictions.csv", files)
-        for rows, outputs in batches:
-            table.add(rows, _columns(predictor, outputs, cfg.task.get("scores") == "all"))
-    inputs = table.write(_input_rows(data, split))
+    if isinstance(data, WritesPredictions) and not sample:
+        written = data.write_predictions(_by_sample(batches), run_dir)
+        done, left = len(data.splits[split]), 0
+    else:
+        with ExitStack() as files:
+            table = PredictionsFile(run_dir / "predictions.csv", files)
+            for rows, outputs in batches:
+                table.add(rows, _columns(predictor, outputs, cfg.task.get("scores") == "all"))
+        inputs = table.write(_input_rows(data, split))
+        written, done, left = table.path, table.count, table.skipped
     write_left_out(data.splits.left_out, run_dir)
 
     source = Path(first).parent if others else predictor.stored.path
     by = f"the mean of the {1 + len(others)} models of {source}" if others else source
-    skipped = f"; {table.skipped:,} skipped" if table.skipped else ""
-    say("saved", f"{table.path}: {table.count:,} predictions by {by}{skipped}")
-    result = {"checkpoint": str(source), "models": 1 + len(others), "predictions": str(table.path)}
+    skipped = f"; {left:,} skipped" if left else ""
+    say("saved", f"{written}: {done:,} predictions by {by}{skipped}")
+    result = {"checkpoint": str(source), "models": 1 + len(others), "predictions": str(written)}
     if sample:
         path, answers = run_dir / "submission.csv", predictor.table_of(main_output(whole))
         sample.write(path, inputs, predictor.trained, answers, cfg.task.scores == "all")
         result["submission"] = str(path)
     return parts.describe(data, run_dir) | result
+
+
+def _by_sample(batches: Iterable[tuple[list[int], Outputs]]) -> Iterator[tuple[int, Outputs]]:
+    for rows, outputs in batches:
+        for place, row in enumerate(rows):
+            yield row, {name: values[place] for name, values in outputs.items()}
 
 
 def _input_rows(data: Data, split: str) -> Iterable[InputRow]:

@@ -58,6 +58,9 @@ class Tokenizer:
     def as_plain_values(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(Tokenizer)}
 
+    def for_checkpoint(self) -> dict[str, Any]:
+        return {"model": self.name, "tokenizer": self.as_plain_values()}
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "backend"}
 

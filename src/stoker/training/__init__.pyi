@@ -9,6 +9,7 @@ from .finetune import Full as Full
 from .finetune import Gradual as Gradual
 from .finetune import Head as Head
 from .finetune import start_at_shares as start_at_shares
+from .gathering import from_every_rank as from_every_rank
 from .muon import Muon as Muon
 from .optimizers import allow_gradient_clipping as allow_gradient_clipping
 from .optimizers import by_rate as by_rate

@@ -10,6 +10,7 @@ from torch import nn
 from stoker.console import log
 from stoker.errors import UserError
 from stoker.private import batch_norm_base, expect_unused_parameters
+from stoker.training.adapters import WithFeatures
 
 STAGES = 6  # Of a backbone, each with a rate of its own.
 
@@ -42,6 +43,9 @@ class Head(Full):
 
     def head_of(self, network: nn.Module) -> list[nn.Parameter]:
         """The weights that pretraining did not give, as far as the network's library says."""
+        if isinstance(network, WithFeatures):
+            added = [*network.features.parameters(), *network.head.parameters()]
+            return [*self.head_of(network.network), *added]
         for part in network.modules():
             if (
                 isinstance(base := getattr(part, "base_model", part), nn.Module)

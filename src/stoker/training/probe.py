@@ -55,8 +55,11 @@ class Probe(Head):
         `settings` are all that changes the features, apart from the weights and the samples.
         """
         kind = data.splits.preprocessing.get("kind")
-        if not isinstance(data, DataModule) or kind not in ("images", "text"):
+        is_built_in = kind in ("images", "text") and data.splits.first.labels is not None
+        if not isinstance(data, DataModule) or not is_built_in:
             raise UserError(f"finetune=probe works on the built-in images and texts. {_INSTEAD}")
+        if "features" in data.splits.preprocessing:
+            raise UserError(f"finetune=probe takes no data.feature_columns. {_INSTEAD}")
         if data.splits.ids("train") is None:
             raise UserError("data=text_stream keeps nothing for each text. Use data=text.")
         modes = {layer: layer.training for layer in self.network.modules()}

@@ -1,11 +1,15 @@
-"""What a run asks of a module, a callback or a loader, beyond Lightning's hooks.
+"""What a run asks of a module, a data module, a callback or a loader, beyond Lightning's hooks.
 
 None of it is needed. Each thing that an object has switches on the feature that is named.
 """
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+
+from stoker.reports.page import Card
 
 
 @runtime_checkable
@@ -55,6 +59,29 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+
+
+@runtime_checkable
+class ShowsSamples(Protocol):
+    """A data module that hands `report.html` pictures or rows of its own.
+
+    It is given batches of a split, with what the module's step returned, until there are enough.
+    """
+
+    def cards(self, split: str, batch: Any, outputs: Any) -> Iterable[Card]: ...
+
+
+@runtime_checkable
+class WritesPredictions(Protocol):
+    """A data module that writes the files of `task=predict`, in place of `predictions.csv`.
+
+    It is given each row of the split `test`, in any order, with its part of what `predict_step`
+    returned. It returns the file or the folder that it has made in `folder`.
+    """
+
+    def write_predictions(
+        self, predictions: Iterable[tuple[int, dict[str, Any]]], folder: Path
+    ) -> Path: ...
 
 
 def kind_learnt_by(module: object) -> str | None:

@@ -1,5 +1,6 @@
 """Keep what the model made of each sample that it scored, and one batch as it was given."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ from stoker.console import log
 from stoker.errors import UserError
 from stoker.loading.batch import Batch, map_tensors
 from stoker.loading.loader import Loader
+from stoker.reports.page import Card
 from stoker.reports.predictions import MAX_COLUMNS
 from stoker.training.batches import class_numbers, targets_of
 from stoker.training.gathering import from_every_rank
-from stoker.training.protocols import kind_learnt_by
+from stoker.training.protocols import ShowsSamples, kind_learnt_by
 from stoker.training.scores import predictions_of
 from stoker.training.values import with_all_digits
 
@@ -27,12 +29,14 @@ class Recorder(Callback):
     def __init__(self) -> None:
         self.first_batch: Any = None
         self.first_split = ""
+        self.cards: dict[str, list[Card]] = {}  # The data module's, of `best`, `val` and `test`.
         self._passes: dict[str, list[Columns] | None] = {}
         self._batches: list[Columns] | None = None
 
     def keep_as_best(self) -> None:
         """The latest validation is that of the best weights."""
         self._passes["best"] = self._passes.get("val")
+        self.cards["best"] = self.cards.get("val", [])
 
     def columns(self, name: str) -> Columns | None:
         """Those of the `best` or latest `val`, or of `test`. Every rank has to call this."""
@@ -53,11 +57,17 @@ class Recorder(Callback):
         is_known = kind_learnt_by(pl_module) and isinstance(loader, Loader)
         self._batches = [] if is_known else None
         self._steps = loader.plan.steps(0) if is_known else iter(())
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        self._shower = data if isinstance(data, ShowsSamples) and trainer.is_global_zero else None
+        self.cards["test" if trainer.testing else "val"] = []
 
     def on_test_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *others: Any
     ) -> None:
-        self._keep_if_first(batch, "test" if trainer.testing else "val")
+        split = "test" if trainer.testing else "val"
+        self._keep_if_first(batch, split)
+        if self._shower and (room := SHOWN - len(self.cards[split])):
+            self.cards[split] += islice(self._shower.cards(split, batch, outputs), room)
         if self._batches is None or not torch.is_tensor(outputs) or outputs.ndim != 2:
             self._batches = None
             return

@@ -23,9 +23,10 @@ class Airbench(nn.Module):
         name: Literal["airbench_small", "airbench94"] = "airbench_small",
         width: Annotated[int, Ge(1)] = 32,
         dropout: Annotated[float, Ge(0), Lt(1)] = 0.0,
+        in_channels: int = 3,
     ) -> None:
         super().__init__()
-        layers, channels = [Whitening(), nn.ReLU(inplace=True)], 24
+        layers, channels = [Whitening(in_channels), nn.ReLU(inplace=True)], 8 * in_channels
         for outputs in (width * multiple for multiple in WIDTHS[name]):
             layers += [_conv(channels, outputs), nn.MaxPool2d(2), _norm(outputs), nn.GELU()]
             layers += [_conv(outputs, outputs), _norm(outputs), nn.GELU()]
@@ -41,16 +42,16 @@ class Airbench(nn.Module):
 
 
 class Whitening(nn.Module):
-    """Fixed filters that make the twelve values of a 2 x 2 patch uncorrelated and equally large.
+    """Fixed filters that make the values of a 2 x 2 patch uncorrelated and equally large.
 
     They are set from the first training batch. Each has its negative beside it, for the ReLU.
     """
 
     filters: torch.Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, channels: int) -> None:
         super().__init__()
-        self.register_buffer("filters", torch.zeros(24, 3, 2, 2))
+        self.register_buffer("filters", torch.zeros(8 * channels, channels, 2, 2))
         self._is_set = False
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -62,9 +63,9 @@ class Whitening(nn.Module):
 
 
 def _whitening_filters(images: torch.Tensor) -> torch.Tensor:
-    patches = functional.unfold(images[:256].cpu().double(), 2).transpose(1, 2).reshape(-1, 12)
+    patches = functional.unfold(images[:256].cpu().double(), 2).transpose(1, 2).flatten(0, 1)
     variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
-    filters = (directions / (variances + 5e-4).sqrt()).T.reshape(12, 3, 2, 2)
+    filters = (directions / (variances + 5e-4).sqrt()).T.reshape(len(variances), -1, 2, 2)
     return torch.cat([filters, -filters])
 
 

@@ -11,7 +11,7 @@ from stoker import UserError
 from stoker.pretrained import (
     downloading,
     from_hub,
-    load_classifier,
+    load_model,
     timm_config,
     torchvision_weights,
 )
@@ -119,8 +119,8 @@ class HuggingFaceNetwork(nn.Module):
 
         super().__init__()
         with from_hub(name, "an image classifier"):
-            self.model = load_classifier(
-                AutoModelForImageClassification, name, num_classes, definition
+            self.model = load_model(
+                AutoModelForImageClassification, name, definition, num_labels=num_classes
             )
         self.definition = self.model.config.to_json_string(use_diff=False)
         # A ViT takes images of another size than it was trained on only if it is asked to.

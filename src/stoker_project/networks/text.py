@@ -8,7 +8,7 @@ import torch
 from annotated_types import Ge, Lt
 from torch import nn
 
-from stoker.pretrained import load_classifier, loading_text_model
+from stoker.pretrained import load_model, loading_text_model
 from stoker.text import Tokenizer
 
 
@@ -27,8 +27,11 @@ class TransformerNetwork(nn.Module):
 
         super().__init__()
         with loading_text_model(tokenizer.name):  # This is what a `name` of auto came to.
-            self.model = load_classifier(
-                AutoModelForSequenceClassification, tokenizer.name, num_classes, definition
+            self.model = load_model(
+                AutoModelForSequenceClassification,
+                tokenizer.name,
+                definition,
+                num_labels=num_classes,
             )
         self.definition = self.model.config.to_json_string(use_diff=False)
         for config in (self.model.config, self.model.config.get_text_config()):

@@ -1,24 +1,26 @@
 """Predict with model.onnx, which lies beside this file. It needs neither Stoker nor torch.
 
-    python -m pip install numpy onnxruntime pillow tokenizers
+    python -m pip install numpy onnxruntime pillow tifffile tokenizers
     python predict.py FILE ...
 
-It prints a line of JSON for each sample. preprocess.py says what a file may hold.
+It prints a line of JSON for each sample. features.py if there is one, or else preprocess.py,
+says what a file may hold.
 """
 
 import json
 import sys
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
-import preprocess
 
 HERE = Path(__file__).resolve().parent
 MODEL = json.loads((HERE / "model.json").read_bytes())
 BATCH_SIZE = 32
+preprocess = import_module("features" if "features" in MODEL else "preprocess")
 
 
 @cache

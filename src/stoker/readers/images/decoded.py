@@ -8,7 +8,8 @@ import numpy as np
 
 from stoker.console import log, size
 from stoker.data.cache import Cache
-from stoker.images.depth import Levels, TypedRange
+from stoker.errors import UserError
+from stoker.images.depth import Channels, Levels, TypedRange
 from stoker.images.pixels import Pixels
 from stoker.images.sources import Files, common_folder
 from stoker.images.survey import Survey, survey
@@ -46,21 +47,35 @@ class Decoded:
         """Each split's pixels, and its samples' rows in them if it has only some."""
         return ((s, (self._pixels[id(source)], rows)) for s, (source, rows) in self.sources.items())
 
-    def survey(self, levels: Levels | TypedRange) -> tuple[dict[str, np.ndarray], list[str]]:
+    def survey(
+        self, asked: Levels | tuple[TypedRange, Channels]
+    ) -> tuple[dict[str, np.ndarray], list[str]]:
         """Look at every image. This returns each split's digests, and warnings of what is lost.
 
-        `levels` are those of a checkpoint, or else `data.pixel_range`.
+        `asked` are the levels of a checkpoint, or else `data.pixel_range` and `data.channels`.
         """
         folder, threads = (
             self.cache.folder if self.cache.is_on else None,
             self._threads(node_cores()),
         )
+        channels = asked.channels if isinstance(asked, Levels) else asked[1]
         whole = {
-            key: survey(pixels.source, pixels.max_megapixels, threads, folder, self._places[key])
+            key: survey(
+                pixels.source, pixels.max_megapixels, threads, folder, self._places[key], channels
+            )
             for key, pixels in self._pixels.items()
         }
         surveys = {s: whole[id(source)][rows] for s, (source, rows) in self.sources.items()}
-        self.like.levels = levels if isinstance(levels, Levels) else surveys["train"].levels(levels)
+        needs_bytes = self.like.store_format == "jpeg" or self.cache.context.loader.backend
+        if not isinstance(asked, Levels):
+            asked = surveys["train"].levels(*asked, may_be_deep=not needs_bytes)
+        if asked.full_depth and needs_bytes:
+            raise UserError(
+                "data.store_format=jpeg and loader=dali take only 8-bit RGB, and the network is to "
+                f"be given {asked.channels} bands of 16 bits. Leave those out, or train with "
+                "data.channels=3."
+            )
+        self.like.levels = asked
         for key, pixels in self._pixels.items():
             pixels.levels, pixels.digest = self.like.levels, digest_of(whole[key].digests)
         records = [found.records for found in surveys.values()]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stoker.images.sources import Source
+from stoker.samples.features import Cells
 from stoker.samples.left_out import LeftOut
 from stoker.tables.table import Record, Table
 
@@ -26,6 +27,7 @@ class Listing:
     folds: Sequence[str] | None = None  # Likewise, in `fold_column`.
     fold_column: str = ""
     label_columns: Sequence[str] = ()
+    features: dict[int | str, Cells] = field(default_factory=dict)
     left_out: LeftOut = field(default_factory=LeftOut)
     has_class_folders: bool = False
     is_list: bool = False

@@ -45,7 +45,7 @@ def part_of(listing: Listing, placed: Placed, digests: np.ndarray) -> Part:
     part = Part(
         where=listing.where, codes=codes, labels=labels, name=_namer(*placed), digests=digests
     )
-    part.label_columns = listing.label_columns
+    part.label_columns, part.features = listing.label_columns, listing.features
     if listing.groups is not None:
         part.groups, part.group_column = group_hashes(listing.groups, digests), listing.group_column
     if listing.folds is not None:

@@ -22,6 +22,7 @@ from stoker.loading import cache
 from stoker.loading.stamps import stamp
 from stoker.readers.images.found import Listing
 from stoker.readers.layout import SEARCH_DEPTH, Form, Locations
+from stoker.readers.part import feature_cells
 from stoker.readers.tree import is_table
 from stoker.samples.left_out import NO_ROWS, Reason
 from stoker.samples.splitter import split_named
@@ -65,6 +66,7 @@ class Lists:
         paths: list[str] = []
         groups: list[str] = []
         folds: list[str] = []
+        features: list[tuple[str, ...]] = []
         rows, start = array("q"), 0
         for table in tables:
             records = list(Reader(table).records)
@@ -86,6 +88,7 @@ class Lists:
                     labels.append(record.label)
                     groups.append(record.group)
                     folds.append(record.fold)
+                    features.append(record.features)
                     paths.append(path or "")
                     rows.append(start + record.line - 1)
                 if table.every_row and problem not in NO_ROWS:
@@ -101,6 +104,7 @@ class Lists:
         has_labels = first.columns.label is not None or any(labels)
         listing.labels = labels if has_labels else None
         listing.label_columns = first.label_columns()
+        listing.features = feature_cells(first.feature_columns(), features)
         if first.columns.group is not None:
             listing.groups, listing.group_column = groups, first.column_key(first.columns.group)
         if first.columns.fold is not None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -18,7 +18,7 @@ from stoker.fields.samples import Samples
 from stoker.images.compiled.machine_code import kernel
 from stoker.images.crops import Size
 from stoker.images.decode import SUFFIXES, suffix_of
-from stoker.images.depth import Levels, TypedRange
+from stoker.images.depth import Channels, Levels, TypedRange
 from stoker.images.device import ModelInputs
 from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, StoreFormat, usual_store_size
 from stoker.images.sources import Files
@@ -47,6 +47,7 @@ class ImageOptions(TableOptions):
     image_size: Size = 224
     store_size: Size | Literal["auto"] | None = "auto"
     store_format: StoreFormat = "raw"
+    channels: Channels = "auto"
     pixel_range: TypedRange = "auto"
     max_megapixels: Annotated[float, Gt(0)] = MAX_MEGAPIXELS
     cache_disk_gb: Annotated[float, Gt(0)] | None = None
@@ -84,21 +85,15 @@ def read_images(
     fields: dict[str, dict[str, Field]] = {
         split: {"image": blank.over(pixels, rows)} for split, (pixels, rows) in decoded.items()
     }
-    like = decoded.like
-    preprocessing = {
-        "kind": "images",
-        "image_size": options.image_size,
-        "store_size": like.store_size,
-        "store_format": like.store_format,
-        **like.levels.for_checkpoint(),
-        **asdict(inputs),
-        **manifest.labels_for_checkpoint(),
-    }
-    splits = manifest.splits(found.name, fields, preprocessing)
+    blank = blank.over(decoded.like)
+    splits = manifest.splits(
+        found.name, fields, blank.for_checkpoint() | manifest.labels_for_checkpoint()
+    )
+    splits.input_facts |= blank.model_facts()
     splits.sample_note, splits.image_folder = found.sample_note, image_folder
     splits.on_sample_error = partial(_report_all_unreadable, decoded, manifest)
     if context.new_input and context.new_input.place is None:
-        splits["test"] = Samples(image=blank.over(like))
+        splits["test"] = Samples(image=blank)
     elif context.new_input and "test" in splits:
         splits.listed_input = list(_input_rows(found.splits["test"], manifest, splits["test"]))
     return splits
@@ -139,8 +134,8 @@ def _list(found: Found, manifest: Manifest, options: ImageOptions) -> tuple[Deco
     like = Pixels(Files([]), store_size, options.max_megapixels, None, options.store_format)
     decoded = Decoded(sources, listings, like, manifest.cache)
     stored = context.stored_preprocessing
-    levels = options.pixel_range if stored is None else Levels.of_model(stored)
-    digests, warnings = decoded.survey(levels)
+    asked = options.pixel_range, options.channels
+    digests, warnings = decoded.survey(asked if stored is None else Levels.of_model(stored))
     if listings:
         manifest.findings.note("pixels", warnings)
     for split, listing in listings.items():

@@ -21,7 +21,7 @@ from stoker.errors import UserError
 from stoker.loading.cache import Entry, entry_name, fingerprint
 from stoker.loading.stamps import stamp
 from stoker.loading.worker import working_on
-from stoker.readers.part import Part
+from stoker.readers.part import Part, feature_cells
 from stoker.samples.left_out import LeftOut, Omission
 from stoker.samples.origin import fold_numbers, group_hashes
 from stoker.tables.table import Reader, Record, Table
@@ -103,6 +103,10 @@ class Scan:
         if first.columns.fold is not None:
             part.folds, part.fold_numbers = others[-1].view(np.int64), self.folds
             part.fold_column = first.column_key(first.columns.fold)
+        if names := first.feature_columns():
+            records = (r for number in range(len(self.pieces)) for r in self.pieces.read(number))
+            part.features = feature_cells(names, (record.features for record in records))
+            self.pieces.close()
         if first.files:
             part.labels_from = "folders"
         elif first.dialect and first.dialect.delimiter == " ":
@@ -201,7 +205,7 @@ def _scan(tables: list[Table], notes: dict[str, Any]) -> Iterator[np.ndarray]:
                     number, position, skip, row, len(records), xxh3_64_intdigest(keys.data)
                 )
                 notes["pieces"].append(piece)
-                _, _, _, labels, _, _, groups, fold_cells = zip(*records, strict=True)
+                _, _, _, labels, _, _, groups, fold_cells, _ = zip(*records, strict=True)
                 columns = [np.fromiter(map(codes.__getitem__, labels), np.uint64), keys]
                 if tables[0].columns.group is not None:
                     columns.append(group_hashes(groups, keys))

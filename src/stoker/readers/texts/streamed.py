@@ -31,6 +31,8 @@ def stream_texts(
     """As `read_texts`, in flat memory. New input for a trained model is read whole."""
     if context.new_input:
         return list_texts(options, context, limit=None)[0]
+    if options.feature_columns:
+        raise UserError("A stream takes no data.feature_columns. Pass data=text.")
     splits, manifest, scans = list_texts(options, context, CHECKED_ROWS)
     for split, part in manifest.parts.items():
         if counts := part.counts():

@@ -1,7 +1,6 @@
 """Choose a tokenizer for some texts, and tokenise each split once."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from stoker.readers.texts.scan import Scan
 from stoker.readers.texts.streamed import StreamedSamples
 from stoker.tables.table import Columns, Record
 from stoker.text.collate import PadCollate
+from stoker.text.tally import TokenTally
 from stoker.text.tokenizer import TextInputs, Tokenizer
 
 
@@ -68,7 +68,7 @@ def tokenise(splits: Splits, tokenizer: Tokenizer, collate: PadCollate) -> None:
     elif cache.mode != "device":  # Of that the loaders warn.
         cache.mode = "stream"
     splits.input_facts["tokenizer"] = tokenizer
-    splits.preprocessing |= {"model": tokenizer.name, "tokenizer": tokenizer.as_plain_values()}
+    splits.preprocessing |= tokenizer.for_checkpoint()
 
 
 def scan_of(samples: Samples) -> Scan | None:
@@ -76,36 +76,6 @@ def scan_of(samples: Samples) -> Scan | None:
     field = samples.fields["text"]
     assert isinstance(field, ScannedTexts), "These texts have been tokenised already."
     return field.scan
-
-
-@dataclass
-class TokenTally:
-    """How much of the training batches is padding, and how many of their texts were cut."""
-
-    tokenizer: Tokenizer
-    truncated_share: float | None = None  # A stream knows it only from its batches.
-    texts: int = 0
-    truncated: int = 0
-    real_tokens: int = 0
-    tokens: int = 0
-
-    def count(self, batch: Any) -> None:
-        mask = batch["attention_mask"].numpy()
-        self.texts += len(mask)
-        self.truncated += getattr(batch, "truncated", 0)
-        self.real_tokens += int(mask.sum())
-        self.tokens += mask.size
-
-    def report(self) -> dict[str, Any]:
-        share = self.truncated_share
-        text = {
-            "model": self.tokenizer.name,
-            "max_length": self.tokenizer.max_length,
-            # A probe trains on no tokens.
-            "real_token_share": self.real_tokens / self.tokens if self.tokens else None,
-            "truncated_share": self.truncated / max(1, self.texts) if share is None else share,
-        }
-        return {"text": text}
 
 
 def _tokens_of(scan: Scan, tokenizer: Tokenizer, cache: Cache) -> Entry:

@@ -1,0 +1,12 @@
+# @package _global_
+# Images with boxes in Pascal VOC's XML or COCO's JSON. experiment=detection trains on them.
+defaults:
+  - _image_recipe
+  - override /module: detector
+  - override /model: fcos
+  - override /augment: whole
+
+data:
+  _target_: stoker_project.recipes.detection.DetectionData
+  image_dir: null # If the images are not under data.root.
+  image_size: 320

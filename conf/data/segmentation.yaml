@@ -1,0 +1,15 @@
+# @package _global_
+# Images beside masks of the same stem. experiment=segmentation trains on them.
+defaults:
+  - _image_recipe
+  - override /module: segmenter
+  - override /model: semantic_fpn
+  - override /augment: whole
+
+data:
+  _target_: stoker_project.recipes.segmentation.SegmentationData
+  image_dir: null # These two are needed only if the folders' names do not say which is which.
+  mask_dir: null
+  classes: null # Their names, from class 0 on.
+  ignore: null # A void class, which is neither learnt nor scored: its number, name or colour.
+  palette: null # For painted masks: each class's colour or grey, such as [0, 255].

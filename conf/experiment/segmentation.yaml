@@ -1,0 +1,13 @@
+# @package _global_
+# A class for every pixel, from data.root=PATH.
+defaults:
+  - override /data: segmentation
+
+loader:
+  batch_size: 8
+
+optim:
+  lr: 0.002
+
+trainer:
+  max_epochs: 16

@@ -1,0 +1,7 @@
+# @package _global_
+# The LightningModule of experiment=language.
+module:
+  _target_: stoker_project.recipes.language.LanguageModel
+
+monitor:
+  metric: val_perplexity

@@ -1,0 +1,9 @@
+# @package _global_
+# The LightningModule of experiment=contrastive.
+module:
+  _target_: stoker_project.recipes.contrastive.SimClr
+  temperature: 0.2
+  grey: 0.2 # The chance that a training view loses its colours.
+
+monitor:
+  metric: val_loss

@@ -1,0 +1,85 @@
+"""Further columns of a table as numbers: standardised, or one-hot, and with their gaps marked."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.console import log
+from stoker.errors import UserError, some_of
+from stoker.samples.labels import is_number, label_of_cell, marks_a_gap
+
+MAX_CATEGORIES = 200
+# What a checkpoint records of a column: its `name`, and `mean` and `std` or else `categories`.
+Encoding = dict[str, Any]
+
+
+class Cells(NamedTuple):
+    """A column: each row's place among its different cells, and those."""
+
+    places: np.ndarray
+    texts: list[str]
+
+
+def learnt_encoding(name: int | str, cells: Cells, where: str) -> Encoding:
+    """A column in which most cells are numbers has nothing else, apart from gaps."""
+    counts = np.bincount(cells.places, minlength=len(cells.texts)).tolist()
+    used = {text: count for text, count in zip(cells.texts, counts, strict=True) if text and count}
+    filled = {text: count for text, count in used.items() if not marks_a_gap(text)}
+    if not filled:
+        raise UserError(f"The column {name} of {where} is empty. Take it off data.feature_columns.")
+    if 2 * sum(count for text, count in filled.items() if is_number(text)) > sum(filled.values()):
+        values, weights = (
+            np.array([_number(text, name, where) for text in filled]),
+            [*filled.values()],
+        )
+        mean = np.average(values, weights=weights)
+        std = np.sqrt(np.average((values - mean) ** 2, weights=weights))
+        return {
+            "name": name,
+            "mean": float(mean),
+            "std": float(std) if len(filled) > 1 and std else 1.0,
+        }
+    if len(categories := sorted({*map(label_of_cell, used)})) > MAX_CATEGORIES:
+        raise UserError(
+            f"The column {name} of {where} has {len(categories):,} different cells, such as "
+            f"{categories[0]!r:.40}, and the limit for categories is {MAX_CATEGORIES}. Merge the "
+            "rare ones, or take it off data.feature_columns."
+        )
+    return {"name": name, "categories": categories}
+
+
+def width_of(encoding: Encoding) -> int:
+    """The numbers that a column becomes. The last is 1 for a gap, and then the others are 0."""
+    return len(encoding["categories"]) + 1 if "categories" in encoding else 2
+
+
+def encoded(encoding: Encoding, texts: Sequence[str], where: str) -> np.ndarray:
+    """A row for each of these cells."""
+    name, width = encoding["name"], width_of(encoding)
+    if "categories" not in encoding:
+        values = np.array([_number(text, name, where) for text in texts])
+        scaled = (values - encoding["mean"]) / encoding["std"]
+        return np.column_stack([np.nan_to_num(scaled), np.isnan(values)]).astype(np.float32)
+    places = {category: place for place, category in enumerate(encoding["categories"])}
+    names = [*map(label_of_cell, texts)]
+    if unknown := sorted({*names} - {"", *places}):
+        log.warning(
+            f"In {where}, the column {name} has {some_of(map(repr, unknown), 5)}, which training "
+            f"lacks. The model is given a gap for that. It knows {some_of(places, 5)}."
+        )
+    return np.eye(width, dtype=np.float32)[[places.get(name, -1) for name in names]]
+
+
+def _number(text: str, name: int | str, where: str) -> float:
+    if not text or marks_a_gap(text):
+        return math.nan
+    value = float(text.replace(",", ".")) if is_number(text) else math.inf
+    if not math.isfinite(value) or re.search(r",\d{3}$", text):  # Such a comma may mean two things.
+        raise UserError(
+            f"The column {name} of {where} holds numbers, and {text!r:.40}. Write that as a plain "
+            "number, or leave its cell empty."
+        )
+    return value

@@ -1,0 +1,1 @@
+from .textfile import read_text as read_text

@@ -1,0 +1,1 @@
+"""Read annotations in the forms in which they are published."""
