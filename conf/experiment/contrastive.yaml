@@ -1,7 +1,7 @@
 # @package _global_
 # Learn from the images in data.root=PATH with no labels. The checkpoint can start a probe.
 defaults:
-  - override /data: contrastive
+  - override /data: recipe_contrastive
   - override /optim: adamw
 
 loader:

@@ -1,7 +1,7 @@
 # @package _global_
 # A box and a class for every object, from data.root=PATH.
 defaults:
-  - override /data: detection
+  - override /data: recipe_detection
 
 loader:
   batch_size: 4

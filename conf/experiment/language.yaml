@@ -1,7 +1,7 @@
 # @package _global_
 # Fine-tune a language model on the text in data.root=PATH.
 defaults:
-  - override /data: language
+  - override /data: recipe_language
 
 loader:
   batch_size: 8

@@ -1,7 +1,7 @@
 # @package _global_
 # A class for every pixel, from data.root=PATH.
 defaults:
-  - override /data: segmentation
+  - override /data: recipe_segmentation
 
 loader:
   batch_size: 8

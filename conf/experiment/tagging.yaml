@@ -1,7 +1,7 @@
 # @package _global_
 # A tag for every word, from data.root=PATH.
 defaults:
-  - override /data: tagging
+  - override /data: recipe_tagging
 
 loader:
   batch_size: 16

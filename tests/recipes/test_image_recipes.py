@@ -134,7 +134,7 @@ def test_voc_and_coco_give_the_same_boxes(capsys):
         dog, nothing = batch["targets"]
         assert data.classes == ["cat", "dog"] and not len(nothing["boxes"])
         assert (dog["boxes"].tolist(), dog["labels"].tolist()) == ([[32, 0, 64, 32]], [2])
-    assert "b.jpg. Its box [5.0, 5.0, 5.0, 5.0] has no area" in " ".join(
+    assert "b.jpg, box [5.0, 5.0, 5.0, 5.0]. A box needs" in " ".join(
         capsys.readouterr().err.split()
     )
 

@@ -26,25 +26,23 @@ WIDTH = 256
 
 
 class ContrastiveData(ImageRecipeData):
-    """A batch is a dict of `image`, which in training is a list of two views, and `index`."""
+    """A batch is a dict of `image`, which is a list of two views, and `index`."""
 
-    data_option = "contrastive"
+    data_option = "recipe_contrastive"
     generate = staticmethod(generated.shapes)
 
     def read(self, files: DataFiles) -> Splits:
         paths = [path for path in files.under() if is_image(str(path))]
         found = files.by_split(paths, lambda path: files.split_of(path.parent) or "train", "images")
-        samples = {
-            split: files.samples(image=self.images(own, views=2 if split == "train" else 1))
-            for split, own in found.items()
-        }
+        views = 2 if files.needs_labels else 1  # `task=predict` needs just one.
+        samples = {s: files.samples(image=self.images(own, views)) for s, own in found.items()}
         splits = files.splits(samples, is_image)
         splits.input_facts |= {"num_classes": WIDTH, "num_outputs": WIDTH}
         return splits
 
     def cards(self, split: str, batch: Any, nearest: torch.Tensor) -> Iterator[Card]:
         """For the report: an image, and the other one of its batch that the model finds nearest."""
-        pictures, rows = denormalize(batch["image"], self.inputs), batch["index"].tolist()
+        pictures, rows = denormalize(batch["image"][0], self.inputs), batch["index"].tolist()
         for at, other in enumerate(nearest.tolist()):
             for caption, place in (("an image", at), ("its nearest", other)):
                 yield Card(caption, self.splits[split].name(rows[place]), pictures[place])
@@ -87,8 +85,8 @@ class SimClr(RecipeModule):
         return cross_entropy(*self.similarities(views))
 
     def evaluate(self, batch: Any, batch_idx: int) -> torch.Tensor:
-        # Here a twin is always the same: most of the image, mirrored and grey.
-        images, side = batch["image"], batch["image"].shape[2]
+        # Here the two views are alike, so the twin is most of the image, mirrored and grey.
+        images, side = batch["image"][0], batch["image"][0].shape[2]
         part = images[..., side // 4 :, side // 4 :].flip(3).mean(dim=1, keepdim=True)
         others = interpolate(part, side, mode="bilinear").expand_as(images)
         logits, twins = self.similarities(torch.cat([images, others]))

@@ -33,7 +33,7 @@ SURE = 0.45  # The report draws the boxes that have this score.
 class DetectionData(ImageRecipeData):
     """A batch is a dict of `image`, `targets` and `index`."""
 
-    data_option = "detection"
+    data_option = "recipe_detection"
     generate = staticmethod(generated.shapes_with_boxes)
 
     def __init__(self, image_dir: str | None = None, **shared: Any) -> None:

@@ -10,7 +10,7 @@ from stoker_project.recipes.base import RecipeData
 
 
 class ImageRecipeData(RecipeData):
-    """The arguments are those of conf/data/_image_recipe.yaml."""
+    """The arguments are those of conf/data/_recipe_images.yaml."""
 
     def __init__(
         self,

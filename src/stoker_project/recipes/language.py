@@ -27,7 +27,7 @@ Written = list[tuple[list[int], list[int]]]  # Prompts, and the tokens that it a
 class LanguageData(RecipeData):
     """A batch is a dict of `input_ids`, `attention_mask` and `index`. Its rows are full."""
 
-    data_option = "language"
+    data_option = "recipe_language"
     generate = staticmethod(generated.plain_text)
 
     def __init__(

@@ -30,7 +30,7 @@ COLOURS = colormaps["tab20"](range(20), bytes=True)[[*range(0, 20, 2), *range(1,
 class SegmentationData(ImageRecipeData):
     """A batch is a dict of `image`, `mask` and `index`."""
 
-    data_option = "segmentation"
+    data_option = "recipe_segmentation"
     generate = staticmethod(generated.shapes_with_masks)
 
     def __init__(

@@ -29,7 +29,7 @@ NO_TAG = -100  # A batch's `labels` have this on all but the first token of each
 class TaggingData(RecipeData):
     """A batch is a dict of `input_ids`, `attention_mask`, `labels` and `index`."""
 
-    data_option = "tagging"
+    data_option = "recipe_tagging"
     generate = staticmethod(generated.tagged_sentences)
 
     def __init__(

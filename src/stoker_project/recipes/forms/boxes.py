@@ -81,7 +81,7 @@ class BoxFiles:
             for each in coco["annotations"]:
                 sample, (x, y, width, height) = samples[each["image_id"]], map(float, each["bbox"])
                 if each.get("iscrowd"):
-                    self.files.leave_out(f"a box of {sample.image}", "It marks a crowd.")
+                    self.files.leave_out(f"{sample.image}, box {each['bbox']}", "It is a crowd.")
                 else:
                     self._add(sample, [x, y, x + width, y + height], names[each["category_id"]])
         return [*samples.values()]
@@ -90,7 +90,7 @@ class BoxFiles:
         if not name:
             raise ValueError(f"the box {box} has no name")
         if box[0] == box[2] or box[1] == box[3]:  # A click that was not dragged.
-            self.files.leave_out(f"a box of {sample.image}", f"Its box {box} has no area.")
+            self.files.leave_out(f"{sample.image}, box {box}", "A box needs an area.")
         else:
             sample.boxes.append(box)
             sample.names.append(name)

@@ -13,7 +13,7 @@ from stoker.tables import read_text
 SUFFIXES = re.compile(
     r"\.(conllu?|txt|tsv|bio|bmes|iob2?|jsonl?|annotated|train|dev|valid|test[ab]?)(\.gz)?$", re.I
 )
-_COMMENT = re.compile(r"# ([\w. ]+ = |id |newdoc|newpar)")  # Otherwise `#` is a word.
+_COMMENT = re.compile(r"# (.*=|id |newdoc|newpar)")  # Otherwise `#` is a word.
 Line = tuple[int, str]
 
 
@@ -47,7 +47,7 @@ def read_sentences(
     sentences = []
     for block in blocks:
         for number, cells in block:
-            if len(cells) != len(rows[0]) or (is_wide and not has_tags and cells is rows[-1]):
+            if len(cells) != len(rows[0]) or (is_wide and len(cells) <= tag_at):
                 raise UserError(
                     f"{path}, line {number}, has {len(cells)} columns, and the first word has "
                     f"{len(rows[0])}. Give every word its tag, in the column data.tag_column."
@@ -64,16 +64,9 @@ def _blocks(lines: list[Line]) -> Iterator[list[tuple[int, list[str]]]]:
     for is_filled, block in groupby(lines, key=lambda line: bool(line[1].strip())):
         rows: list[tuple[int, list[str]]] = []
         for number, line in block if is_filled else ():
-            is_comment = not rows and (
-                _COMMENT.match(line) or (line.startswith("# ") and "=" in line)
-            )
-            if not is_comment and not line.startswith("-DOCSTART-"):
-                rows.append(
-                    (
-                        number,
-                        re.split(" *\t *" if "\t" in line.strip() else " +", line.strip(" \t")),
-                    )
-                )
+            if not line.startswith("-DOCSTART-") and (rows or not _COMMENT.match(line)):
+                text = line.strip(" \t")
+                rows.append((number, re.split(" *\t *" if "\t" in text else " +", text)))
         yield rows
 
 

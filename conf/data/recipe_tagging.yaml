@@ -2,8 +2,8 @@
 # Tagged words in CoNLL's columns, CoNLL-U or JSON Lines. experiment=tagging trains on them.
 defaults:
   - _recipe
-  - override /module: tagger
-  - override /model: token_classifier
+  - override /module: recipe_tagging
+  - override /model: recipe_tagging
   - override /augment: null
 
 data:

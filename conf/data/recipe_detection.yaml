@@ -1,10 +1,10 @@
 # @package _global_
 # Images with boxes in Pascal VOC's XML or COCO's JSON. experiment=detection trains on them.
 defaults:
-  - _image_recipe
-  - override /module: detector
-  - override /model: fcos
-  - override /augment: whole
+  - _recipe_images
+  - override /module: recipe_detection
+  - override /model: recipe_detection
+  - override /augment: recipe_whole
 
 data:
   _target_: stoker_project.recipes.detection.DetectionData

@@ -1,10 +1,10 @@
 # @package _global_
 # Images beside masks of the same stem. experiment=segmentation trains on them.
 defaults:
-  - _image_recipe
-  - override /module: segmenter
-  - override /model: semantic_fpn
-  - override /augment: whole
+  - _recipe_images
+  - override /module: recipe_segmentation
+  - override /model: recipe_segmentation
+  - override /augment: recipe_whole
 
 data:
   _target_: stoker_project.recipes.segmentation.SegmentationData

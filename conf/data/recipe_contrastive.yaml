@@ -1,9 +1,9 @@
 # @package _global_
 # Images with no labels, in two views each. experiment=contrastive trains on them.
 defaults:
-  - _image_recipe
-  - override /module: simclr
-  - override /augment: views
+  - _recipe_images
+  - override /module: recipe_contrastive
+  - override /augment: recipe_views
 
 data:
   _target_: stoker_project.recipes.contrastive.ContrastiveData

@@ -2,8 +2,8 @@
 # Plain text, packed into full rows of tokens. experiment=language trains on it.
 defaults:
   - _recipe
-  - override /module: language_model
-  - override /model: causal
+  - override /module: recipe_language
+  - override /model: recipe_language
   - override /augment: null
 
 data:
