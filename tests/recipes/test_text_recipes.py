@@ -74,6 +74,7 @@ def test_every_form_gives_the_same_sentences(form):
     ("text", "message"),
     [
         ("Ada B-PER\nKing\n", "line 2, has 1 columns"),
+        ('[{"tokens": ["a"], "ner_tags": ["O"]}]', "Each line needs a list of `tokens`"),
         ('{"tokens": ["a", "b"], "ner_tags": [0]}', "2 tokens and 1 tags"),
     ],
 )

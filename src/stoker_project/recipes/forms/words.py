@@ -14,6 +14,7 @@ SUFFIXES = re.compile(
     r"\.(conllu?|txt|tsv|bio|bmes|iob2?|jsonl?|annotated|train|dev|valid|test[ab]?)(\.gz)?$", re.I
 )
 _COMMENT = re.compile(r"# (.*=|id |newdoc|newpar)")  # Otherwise `#` is a word.
+_JSON = re.compile(r'[\s\[]*\{\s*"')
 Line = tuple[int, str]
 
 
@@ -28,7 +29,7 @@ def read_sentences(
     """`column` has the tags. With `known_tags`, a file that has none may have a sentence a line."""
     lines = [*enumerate(read_text(path, encoding).split("\n"), 1)]
     filled = [(number, line) for number, line in lines if line.strip()]
-    if filled and re.match(r'\s*\{\s*"', filled[0][1]):
+    if filled and ({".json", ".jsonl"} & {*path.suffixes} or _JSON.match(filled[0][1])):
         return [_of_json(path, number, line, column) for number, line in filled]
     if isinstance(column, str):
         raise UserError(f"{path} has no named columns. Give data.tag_column as a number from 0.")
