@@ -59,6 +59,7 @@ def test_a_report_that_fails_costs_neither_the_result_nor_the_other_reports(monk
     assert len(table("r/confusion.csv")) == 2 and not list(Path("r").glob("*.png*"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_no_part_of_the_predictions(trained):
     command = ("task=predict", f"checkpoint={trained / 'run'}", f"input={trained / 'a.npz'}")
     with files_limited_to(30_000), pytest.raises(UserError, match=r"predictions\.csv cannot be"):

@@ -122,6 +122,7 @@ def with_validation(labels):
 
 
 @pytest.mark.parametrize("epochs", [4, slow(6)])
+@pytest.mark.slow
 def test_a_resume_scores_the_best_on_validation_as_it_is_now(capsys, epochs):
     command = (*with_validation([0, 1, 0, 1]), "callbacks=early_stopping", "trainer.max_epochs=4")
     assert stoker.run(*command, "run_dir=r")["monitor"]["value"] == 1

@@ -181,6 +181,7 @@ def test_memory_is_used_again_but_never_while_a_view_of_it_is_held(context):
     assert all((part == index).all() for index, parts in kept.items() for part in parts)
 
 
+@pytest.mark.slow
 def test_a_timeout_is_a_runtime_error():
     loader = DataLoader(Numbers(2, 30), num_workers=1, timeout=0.2)
     with loader, pytest.raises(RuntimeError, match=r"timeout=0\.2 seconds"):

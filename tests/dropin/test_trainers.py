@@ -57,6 +57,7 @@ def test_a_trainer_sees_what_it_would_from_torchs(options):
 
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize("step", [3, 4, 6])
+@pytest.mark.slow
 def test_a_trainer_resumes_at_the_step(step, seed):
     def fit(checkpoint=None):
         saver = pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)

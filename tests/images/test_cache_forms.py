@@ -46,6 +46,7 @@ def batches(data):
         slow("loader.start_method=spawn"),
     ],
 )
+@pytest.mark.slow
 def test_jpeg_gives_the_same_batches_in_every_mode(load, pets, way):
     expected = batches(load(pets, JPEG, "augment=cifar"))
     assert same_batches(batches(load(pets, JPEG, "augment=cifar", way)), expected)
@@ -118,6 +119,7 @@ def test_a_raw_cache_beyond_the_ram_gets_a_warning(pets, monkeypatch, caplog, se
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_device_makes_the_same_batches(load, pets, overrides):
     held, usual = load(pets, *overrides, "data.cache=device"), load(pets, *overrides)
     assert held.summary.cache == "device" and not held.loaders.settings.num_workers
@@ -178,6 +180,7 @@ def interrupted(load, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("form", ["data.store_format=raw", JPEG])
+@pytest.mark.slow
 def test_an_interrupted_build_goes_on_from_where_it_stopped(load, interrupted, form):
     root, draft, rows = interrupted(form)
     for name in ("values.bin", "progress.bin"):  # A kill leaves part of a row.
@@ -190,6 +193,7 @@ def test_an_interrupted_build_goes_on_from_where_it_stopped(load, interrupted, f
 
 
 @pytest.mark.parametrize("change", ["short", "lost", "swapped"])
+@pytest.mark.slow
 def test_a_draft_that_no_longer_holds_is_not_built_on(load, interrupted, change, no_change_times):
     root, draft, rows = interrupted()
     if change == "short":

@@ -37,6 +37,7 @@ def changed(run, pretrained):
 HEAD = {"network.head.1.weight", "network.head.1.bias"}
 
 
+@pytest.mark.slow
 def test_a_frozen_backbone_keeps_its_weights_and_its_statistics(pets, pretrained, capsys):
     stoker.run(*tuning(pets, pretrained, "finetune=head", "run_dir=r"))
     assert changed("r", pretrained) == HEAD

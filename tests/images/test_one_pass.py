@@ -176,6 +176,7 @@ def fitted(module, data):
 
 
 @pytest.mark.parametrize("augment", ["imagenet", "cifar", slow("albumentations")])
+@pytest.mark.slow
 def test_workers_prepare_batches_only_where_no_code_expects_bytes(load, pets, augment):
     def data(*overrides):
         return load(pets, f"augment={augment}", "loader.num_workers=2", *overrides)

@@ -34,6 +34,7 @@ def edited(checkpoint, change):
     return "edited.ckpt"
 
 
+@pytest.mark.slow
 def test_images_are_predicted_alike_from_a_folder_a_list_a_file_and_python(trained, pets):
     rows = predict(trained / "images.ckpt", pets / "test")
     paths = [row["input"] for row in rows]

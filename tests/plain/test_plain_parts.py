@@ -82,6 +82,7 @@ def test_masks_are_predicted_as_they_are():
         assert np.array_equal([arrays[row["output"]] for row in rows], expected)
 
 
+@pytest.mark.slow
 def test_the_built_in_module_takes_an_ordinary_data_module():
     result = stoker.run(*BUILT_IN_MODULE, "run_dir=run")
     assert result["per_class"]["recall"] == {"0": 1, "1": 1}
@@ -141,6 +142,7 @@ def test_a_loader_that_is_made_anew_for_each_epoch_has_each_epochs_order():
 
 
 @pytest.mark.parametrize("data", ["blobs", slow("fast")])
+@pytest.mark.slow
 def test_a_resume_in_mid_epoch_is_exact(data, capsys):
     command = (f"data={data}", "module=tutorial", *QUICK)
     stoker.run(*command, "run_dir=whole")

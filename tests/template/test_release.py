@@ -110,6 +110,7 @@ def fields(value, prefix=""):
 
 @every_run
 @pytest.mark.parametrize("state", ["finished", slow("stopped")])
+@pytest.mark.slow
 def test_a_stored_run_loads_scores_and_predicts_as_it_did(record, name, state):
     run, source = f"runs/{name}/{state}", record["runs"][name]["input"]
     expected = record["runs"][name][state]
@@ -123,6 +124,7 @@ def test_a_stored_run_loads_scores_and_predicts_as_it_did(record, name, state):
 
 
 @every_run
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_where_the_release_ended(record, commit, name, capsys):
     run, finished = f"runs/{name}/stopped", f"runs/{name}/finished"
     [root] = [word for word in record["runs"][name]["command"] if word.startswith("data.root=")]

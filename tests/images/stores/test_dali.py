@@ -13,6 +13,7 @@ pytest.importorskip("nvidia.dali")
 
 
 @pytest.mark.parametrize("augment", ["imagenet", "cifar", "none"])
+@pytest.mark.slow
 def test_it_gives_the_plans_rows_as_normalised_floats(load, pets, augment):
     given = (f"augment={augment}", "sampler=weighted", "loader.batch_size=2")
     ours, dali = load(pets, *given), load(pets, *given, "loader=dali")

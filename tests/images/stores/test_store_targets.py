@@ -64,6 +64,7 @@ def lmdb(folder, kind):
         (lmdb, "tags"),
     ],
 )
+@pytest.mark.slow
 def test_each_sample_gets_its_own_row(load, tmp_path, store, kind):
     (root := tmp_path / "store").mkdir()
     if kind == "tags":
