@@ -71,7 +71,9 @@ class BoxFiles:
     def _coco(self, path: Path) -> list[Annotated]:
         with _reading(path, "COCO's JSON"):
             coco = json.loads(path.read_bytes())
-            names = {category["id"]: str(category["name"]) for category in coco["categories"]}
+            names = {
+                c["id"]: "" if c["name"] is None else str(c["name"]) for c in coco["categories"]
+            }
             self.category_ids = {name: number for number, name in names.items()} | self.category_ids
             samples = {
                 i["id"]: Annotated(self._image(i["file_name"], path)) for i in coco["images"]
