@@ -219,12 +219,10 @@ class Image(Field):
                     augment.after_transfer(images, seed) if changes else images, self.inputs
                 )
             if mixes:
-                mixed = augment.mixing(images, batch.get("label"), arrival.num_classes, seed)
+                labels, features = batch.get("label"), batch.get("features")
+                mixed = augment.mixing(images, labels, arrival.num_classes, seed, features)
                 images = mixed.pop("image")
                 prepared |= mixed
-                if "other_share" in mixed and "features" in batch:
-                    own, share = batch["features"], mixed["other_share"][:, None]
-                    prepared["features"] = own + share * (own.roll(1, dims=0) - own)
             finished.append(images)
         prepared[name] = finished if self.views > 1 else finished[0]
         return prepared

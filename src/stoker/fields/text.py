@@ -175,10 +175,10 @@ def chosen_tokenizer(
         return tokenizer.as_inputs().tokenizer(spread, max_length) if max_length else tokenizer
     if not records:
         raise UserError("Text is given no texts, so there is nothing to check its tokenizer on.")
+    if tokenizer == "text_scratch":
+        tokenizer = scratch_inputs()
     if isinstance(tokenizer, TextInputs):
         return tokenizer.tokenizer(spread, max_length)
-    if tokenizer == "text_scratch":
-        return scratch_inputs().tokenizer(spread, max_length)
     from stoker.pretrained.tokenizers import choose_tokenizer
 
     return choose_tokenizer(os.fspath(tokenizer), spread, max_length)

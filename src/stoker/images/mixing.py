@@ -25,7 +25,12 @@ class Mixing:
         return bool(self.mixup or self.cutmix or self.erase)
 
     def __call__(
-        self, images: torch.Tensor, labels: torch.Tensor, num_classes: int, seed: int | None
+        self,
+        images: torch.Tensor,
+        labels: torch.Tensor,
+        num_classes: int,
+        seed: int | None,
+        features: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
         """The entries of the batch that change. `num_classes` is 0 for tags and values."""
         seed = int(torch.randint(2**62, ())) if seed is None else seed
@@ -44,13 +49,16 @@ class Mixing:
             images = images.lerp(_partners(images), share)
         soft = one_hot(labels, num_classes) if num_classes else labels
         soft = soft if soft.is_floating_point() else soft.to(images.dtype)
-        return {
+        mixed = {
             "image": images,
             "label": soft.lerp(_partners(soft), share),
             "own_label": labels,
             "other_label": _partners(labels),
             "other_share": images.new_full((len(images),), share),
         }
+        if features is not None:
+            mixed["features"] = features + share * (_partners(features) - features)
+        return mixed
 
 
 def _partners(values: torch.Tensor) -> torch.Tensor:

@@ -93,7 +93,7 @@ class Survey:
             found.append(
                 f"{count:,} files have several pages or frames, and only the first is read. "
                 "If they are bands, give their number as data.channels. Otherwise save each "
-                " as an image of its own."
+                "as an image of its own."
             )
         return found
 

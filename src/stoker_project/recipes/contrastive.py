@@ -16,6 +16,7 @@ from stoker.data import Splits
 from stoker.images import denormalize, is_image
 from stoker.readers import DataFiles
 from stoker.reports import Card
+from stoker.training import full_precision
 from stoker_project.recipes import generated
 from stoker_project.recipes.base import RecipeModule
 from stoker_project.recipes.images import ImageRecipeData
@@ -71,7 +72,7 @@ class SimClr(RecipeModule):
     def similarities(self, views: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """That of each view to every other, as logits, and the place of each view's twin."""
         embeddings, places = self(views), torch.arange(len(views), device=self.device)
-        with torch.autocast(self.device.type, enabled=False):
+        with full_precision(self.device):
             logits = embeddings @ embeddings.T / self.temperature
         return logits.masked_fill(places[:, None] == places, -torch.inf), places.roll(
             len(views) // 2

@@ -1,5 +1,6 @@
 """`experiment=segmentation`: a class for every pixel."""
 
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -78,9 +79,8 @@ class SegmentationData(ImageRecipeData):
     def write_predictions(self, predictions: Iterable[tuple[int, Any]], folder: Path) -> Path:
         """A PNG for each image, of its size. The palette's indices are the classes."""
         images: Any = self.splits["test"].fields["image"]
-        names = Path(images.name(0)).parents  # Of the folders above it, the first to hold all.
         paths = [Path(images.name(row)) for row in range(len(images))]
-        top = next(above for above in names if all(above in path.parents for path in paths))
+        top = os.path.commonpath([path.parent for path in paths])
         are_unlike = len({path.with_suffix("") for path in paths}) == len(paths)
         for row, outputs in predictions:
             inner = paths[row].relative_to(top)

@@ -19,7 +19,9 @@ def images_with_masks(
     """Each split's images, and their masks if any are needed. One that is missing is None."""
     everything = files.under()
     image_top, images = _images_in(files, image_dir, "data.image_dir")
-    mask_top, masks = _images_in(files, mask_dir, "data.mask_dir")
+    mask_top, masks = image_top, images
+    if mask_dir != image_dir:
+        mask_top, masks = _images_in(files, mask_dir, "data.mask_dir")
     if not mask_dir:
         masks = [path for path in masks if MASKS.search(str(path.parent.relative_to(mask_top)))]
     images = sorted({*images} - {*masks})
