@@ -134,6 +134,7 @@ def only_run():
     return json.loads((folder / "result.json").read_bytes())
 
 
+needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
 needs_gloo = pytest.mark.skipif(os.name == "nt", reason="gloo finds no network device under Wine")
 
 

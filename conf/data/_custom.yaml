@@ -15,3 +15,4 @@ sampler: ${sampler} # Or a PyTorch sampler's class, which is given the Dataset.
 batch_sampler: null # Likewise.
 cache: null # disk or memory makes each sample once. The Dataset may then draw nothing at random.
 cache_dir: null # $STOKER_CACHE, or the user's cache folder.
+cache_key: null # A name for this version of your data. With a key, the cache is kept between runs.

@@ -18,6 +18,8 @@ from stoker.secrets import hidden
 
 log = logging.getLogger(__package__)
 _HAS_QUOTES = re.compile(r"""(?=.*')[^"$`\\!]*""")  # And nothing that acts within double ones.
+# Control characters apart from tab and line feed, and those that reverse the direction of text.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 COMMAND = "STOKER_COMMAND"  # Tells a child process how the user starts this program.
 
 
@@ -29,6 +31,19 @@ def is_first_rank() -> bool:
 def say(topic: str, text: str) -> None:
     """Log one line of a run's account of itself, such as `data    cifar10 ...`."""
     log.info("%-7s %s", topic, text)
+
+
+def tell(topic: str, text: str) -> None:
+    """Log a line as `say` does, and print it even in a script that has set up no logging."""
+    if log.hasHandlers() and log.isEnabledFor(logging.INFO):
+        say(topic, text)
+    elif is_first_rank():
+        print(f"stoker: {printable(hidden(text))}", file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Escape the control characters in a text, with which a name could command the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def size(count: float) -> str:
@@ -66,14 +81,15 @@ def progress_bar(label: str, total: int | None, **options: Any) -> tqdm:
     """A bar with the time left. It shows on terminals and in notebooks, and stays out of pipes."""
     is_off = False if "ipykernel" in sys.modules else None
     is_off = is_off if is_first_rank() else True
-    return tqdm(desc=label, total=total, disable=is_off, leave=False, dynamic_ncols=True, **options)
+    options |= {"total": total, "disable": is_off, "leave": False, "dynamic_ncols": True}
+    return tqdm(desc=printable(label), **options)
 
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.ERROR and not is_first_rank():
             return
-        text = hidden(record.getMessage())
+        text = printable(hidden(record.getMessage()))
         if record.levelno >= logging.WARNING:
             tqdm.write(f"{record.levelname.lower()}: {text}", file=sys.stderr)
         else:
@@ -114,7 +130,7 @@ class _File(logging.FileHandler):
             super().emit(record)
 
     def format(self, record: logging.LogRecord) -> str:
-        return hidden(super().format(record))
+        return printable(hidden(super().format(record)))
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
-from stoker.console import as_command
+from stoker.console import as_command, printable
 from stoker.secrets import hidden
 
 
@@ -13,7 +13,7 @@ class UserError(Exception):
     """A mistake in the config or data. The message names the thing, the cause and the fix."""
 
     def __str__(self) -> str:
-        return hidden(super().__str__())
+        return printable(hidden(super().__str__()))
 
 
 class Ambiguous(UserError):

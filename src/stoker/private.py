@@ -7,6 +7,7 @@ Worker processes import this file, so it imports nothing until it is asked to.
 """
 
 import atexit
+import copy
 import multiprocessing
 import sys
 import threading
@@ -70,6 +71,61 @@ def set_worker_dataset(dataset: Any) -> None:
     from torch.utils.data import get_worker_info
 
     object.__setattr__(get_worker_info(), "dataset", dataset)
+
+
+def seed_worker(base_seed: int) -> None:
+    """In a DataLoader's worker, seed the global generators as torch does when a worker starts."""
+    import random
+
+    import numpy as np
+    import torch
+    from torch.utils.data._utils.worker import _generate_state
+
+    info: Any = torch.utils.data.get_worker_info()
+    object.__setattr__(info, "seed", base_seed + info.id)
+    random.seed(info.seed)
+    torch.manual_seed(info.seed)
+    np.random.seed(_generate_state(base_seed, info.id))
+
+
+def current_error_of_worker(worker_id: int) -> Any:
+    """Wrap the exception being handled, so that it unpickles as the one that torch would raise."""
+    from torch._utils import ExceptionWrapper
+
+    return _WorkerError(ExceptionWrapper(where=f"in DataLoader worker process {worker_id}"))
+
+
+class _WorkerError:
+    def __init__(self, wrapper: Any) -> None:
+        self.wrapper = wrapper
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unwrapped, (self.wrapper,)
+
+
+def _unwrapped(wrapper: Any) -> Exception | None:
+    try:
+        return wrapper.reraise()
+    except Exception as error:
+        return error
+
+
+def is_lightnings_worker_init_fn(function: object) -> bool:
+    """Return True for the function that `seed_everything(workers=True)` adds to each loader."""
+    return getattr(getattr(function, "func", None), "__name__", "") == "pl_worker_init_function"
+
+
+def call_at_exit(
+    function: Callable[[], object], owner: object = None, before_others: bool = False
+) -> Callable[[], object]:
+    """Call a function once: at exit, when `owner` is collected, or through the returned callable.
+
+    Unlike `atexit`, this also works in a child of `multiprocessing`, and it runs before the
+    process waits for its own children. A forked child never makes its parent's call.
+    """
+    from multiprocessing.util import Finalize
+
+    return Finalize(owner, function, exitpriority=2 if before_others else 1)
 
 
 def shut_down_workers(iterator: Any) -> None:
@@ -229,9 +285,12 @@ def lists_folder_by_folder(filesystem: Any) -> bool:
     return getattr(type(filesystem), name).__module__ in ("fsspec.spec", "fsspec.asyn")
 
 
-def tensor_version(tensor: Any) -> int:
-    """A count of the changes that were made to a tensor in place."""
-    return 0 if tensor.is_inference() else tensor._version
+def with_attributes(instance: Any, attributes: dict[str, Any]) -> Any:
+    """Copy an object and replace some of its attributes, even if it is a frozen dataclass."""
+    changed = copy.copy(instance)
+    for name, value in attributes.items():
+        object.__setattr__(changed, name, value)
+    return changed
 
 
 def index_sampler(loader: Any) -> Any:

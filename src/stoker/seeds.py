@@ -13,6 +13,7 @@ class Purpose(IntEnum):
     BATCH = 2
     LONG_TAIL = 3
     STEP = 4
+    WORKER = 5
 
 
 def seed_for(purpose: Purpose, seed: int, *position: int) -> np.random.SeedSequence:

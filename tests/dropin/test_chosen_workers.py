@@ -6,11 +6,26 @@ from pathlib import Path
 
 import pytest
 import torch
-from their_data import Counting, Lines, Numbers, Scaled, Whereabouts
+from PIL import Image
+from their_data import (
+    Config,
+    Configured,
+    Counting,
+    Holding,
+    LazyRecords,
+    Lines,
+    Numbers,
+    Scaled,
+    Whereabouts,
+    mark_worker,
+)
+from torch.utils.data import ConcatDataset, Subset
+from torchvision.datasets import ImageFolder
 
+import stoker
 from stoker import DataLoader, UserError
 
-from fixtures import python, write
+from fixtures import needs_fork, python, slow, write
 
 SLOW = 0.001
 SCRIPT = """
@@ -28,7 +43,7 @@ class Slow(torch.utils.data.Dataset):
         return self.change(index)
 
 {guard}
-    loader = DataLoader(Slow({change}), 4)
+    loader = DataLoader(Slow({change}), 4, preset="auto")
     assert torch.cat([*loader, *loader]).tolist() == [*range(24)] * 2
     print(loader.settings.num_workers > 0, loader.settings.reasons["num_workers"])
 """
@@ -38,18 +53,76 @@ def values(loader):
     return torch.cat([*loader]).tolist()
 
 
-def test_a_slow_dataset_gets_workers_and_a_quick_one_none():
-    with DataLoader(Whereabouts(24, SLOW), 4) as loader:
-        processes = {int(batch[1][0]) for batch in loader}
-    assert processes - {os.getpid()} and loader.settings.num_workers
-    quick = DataLoader(range(24), 4)
-    assert values(quick) == [*range(24)] and not quick.settings.num_workers
+def process_of(image):
+    return os.getpid()
+
+
+def only_in_main_process(image):
+    assert not torch.utils.data.get_worker_info()
+    return 7
+
+
+def folder(transform):
+    for number in range(8):
+        Path("photos/a").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 4)).save(f"photos/a/{number}.png")
+    return ImageFolder("photos", transform)
+
+
+@pytest.mark.parametrize("make", [DataLoader, stoker.loader])
+def test_a_dataset_of_an_unknown_class_gets_workers_only_from_a_preset(make):
+    def processes(**options):
+        with make(Whereabouts(), 4, **options) as loader:
+            return {int(batch[1][0]) for batch in loader}
+
+    assert processes() == {os.getpid()}
+    assert os.getpid() not in processes(preset="auto")
+
+
+def test_torchvisions_datasets_and_cached_ones_get_workers():
+    photos = folder(process_of)
+    for dataset in (photos, ConcatDataset([Subset(photos, [0, 1]), photos])):
+        with DataLoader(dataset, 4) as loader:
+            assert os.getpid() not in torch.cat([processes for processes, _ in loader])
+    with DataLoader(stoker.cached(Numbers(), process_of), 4) as loader:
+        assert os.getpid() not in values(loader)
+
+
+def test_the_calling_thread_takes_over_from_a_chosen_worker_that_fails():
+    loader = DataLoader(folder(only_in_main_process), 4)
+    assert [images.tolist() for images, _ in loader] == [[7] * 4] * 2
+    assert "failed with AssertionError" in loader.settings.reasons["num_workers"]
 
 
 def test_a_dataset_that_keeps_state_stays_in_the_calling_thread():
-    loader = DataLoader(Counting(24, SLOW), 4)
+    loader = DataLoader(Counting(), 4)
     assert values(loader) + values(loader) == [*range(1, 49)]
-    assert "keeps state" in loader.settings.reasons["num_workers"]
+
+
+def lazy_loader_of_a_run(*overrides):
+    command = ("data=custom", "data.train._target_=their_data.LazyRecords", "loader.batch_size=8")
+    return stoker.datamodule(*command, "loader.num_workers=2", *overrides).train_dataloader()
+
+
+def lazy_loader_after_caching():
+    stoker.cached(dataset := LazyRecords())
+    return torch.utils.data.DataLoader(dataset, 8, num_workers=2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(LazyRecords(), 8),
+        lambda: DataLoader(LazyRecords(), 8, preset="auto"),
+        lambda: stoker.loader(LazyRecords(), 8, num_workers=2),
+        lazy_loader_after_caching,
+        lazy_loader_of_a_run,
+        slow(lambda: lazy_loader_of_a_run("loader=windows_safe")),
+    ],
+)
+def test_a_file_that_is_opened_on_first_use_gives_the_right_records(make):
+    asked, read = map(torch.cat, zip(*make(), strict=True))
+    assert len(asked) >= 180 and torch.equal(asked, read)
 
 
 def test_an_open_file_is_not_shared():
@@ -57,16 +130,54 @@ def test_an_open_file_is_not_shared():
     with Path("bytes").open("rb") as file:
         loader = DataLoader(Lines(file), 4)
         assert b"".join(byte for batch in loader for byte in batch) == bytes(range(24))
-    assert "open file" in loader.settings.reasons["num_workers"]
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1}], ids=str)
-def test_a_change_between_epochs_reaches_the_workers(options):
-    dataset = Scaled(24, SLOW)
-    with DataLoader(dataset, 4, **options) as loader:
+@pytest.mark.parametrize("make", [DataLoader, stoker.loader])
+@pytest.mark.parametrize("preset", ["auto", slow("windows_safe")])
+def test_a_change_between_epochs_reaches_the_workers(make, preset):
+    with make(dataset := Scaled(), 4, preset=preset) as loader:
         assert values(loader) == [*range(24)]
         dataset.scale = 2
         assert values(loader) == [*range(0, 48, 2)] and loader.settings.num_workers
+
+
+@needs_fork
+@pytest.mark.parametrize(("persistent", "scale"), [({}, 3), ({"persistent_workers": True}, 1)])
+def test_forked_workers_see_a_changed_global_unless_they_persist(persistent, scale, monkeypatch):
+    with DataLoader(Configured(), 4, num_workers=2, **persistent) as loader:
+        assert values(loader) == [*range(24)]
+        monkeypatch.setattr(Config, "scale", 3)
+        assert values(loader) == [*range(0, 24 * scale, scale)]
+
+
+@pytest.mark.slow
+def test_spawned_workers_stay_and_run_worker_init_fn_on_each_new_copy():
+    options = {"num_workers": 2, "worker_init_fn": mark_worker, "multiprocessing_context": "spawn"}
+    with DataLoader(dataset := Whereabouts(), 4, **options) as loader:
+        first = [*loader]
+        dataset.count = 8
+        second = [*loader]
+    assert len(second) == 2 and [int(batch[2][0]) for batch in second] == [0, 1]
+    assert {int(batch[1][0]) for batch in first} == {int(batch[1][0]) for batch in second}
+
+
+@pytest.mark.slow
+def test_a_dataset_that_can_only_be_inherited_restarts_spawned_workers():
+    dataset = Holding(multiprocessing.get_context("spawn").Value("i", 1))
+    with DataLoader(dataset, 4, num_workers=1, multiprocessing_context="spawn") as loader:
+        assert values(loader) == [*range(8)]
+        dataset.shared.value, dataset.offset = 2, 1
+        assert values(loader) == [*range(1, 17, 2)]
+
+
+@pytest.mark.slow
+def test_persistent_spawned_workers_share_a_datasets_tensors():
+    dataset = Holding(torch.ones((), dtype=torch.int64).share_memory_())
+    options = {"num_workers": 2, "multiprocessing_context": "spawn", "persistent_workers": True}
+    with DataLoader(dataset, 4, **options) as loader:
+        assert values(loader) == [*range(8)]
+        dataset.shared.fill_(2)
+        assert values(loader) == [*range(0, 16, 2)]
 
 
 def test_a_change_in_mid_epoch_holds_from_the_next_batch():

@@ -2,9 +2,13 @@
 
 import inspect
 import io
+import multiprocessing
 import pickle
+import typing
 from itertools import islice
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -16,17 +20,20 @@ from their_data import (
     Numbers,
     Pictures,
     Records,
+    SlowFirst,
     Stream,
     Whereabouts,
     mark_worker,
     plain,
+    seed_worker,
 )
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, WeightedRandomSampler
 
+import stoker
 from stoker import DataLoader, UserError
 
-from fixtures import slow
+from fixtures import needs_fork, slow
 
 SAMPLERS = {
     "list": lambda data: [*range(data.count)][::-2],
@@ -152,9 +159,92 @@ def test_random_samples_do_not_depend_on_the_workers(workers):
 
 
 @pytest.mark.parametrize("context", [None, slow("spawn")])
-def test_workers_start_once_and_know_who_they_are(context):
+def test_the_seeds_of_worker_init_fn_give_torchs_draws(context):
+    def epochs(kind):
+        options = {"num_workers": 2, "multiprocessing_context": context}
+        generator = torch.Generator().manual_seed(1)
+        loader = kind(Noisy(), 4, True, worker_init_fn=seed_worker, generator=generator, **options)
+        return torch.cat([*loader, *loader])
+
+    assert torch.equal(epochs(DataLoader), epochs(torch_data.DataLoader))
+
+
+def test_a_worker_init_fn_that_sets_no_seed_keeps_batches_independent_of_workers():
+    with DataLoader(Noisy(), 4, num_workers=2, worker_init_fn=mark_worker, seed=0) as loader:
+        assert torch.equal(torch.cat([*loader]), torch.cat([*DataLoader(Noisy(), 4, seed=0)]))
+
+
+@pytest.mark.parametrize("suits_threads", [False, True])
+def test_batches_overtake_a_slow_one_if_order_is_not_needed(suits_threads):
+    dataset = SlowFirst()
+    dataset.suits_threads = suits_threads
+    with DataLoader(dataset, 4, num_workers=2, in_order=False, timeout=60) as loader:
+        batches = iter(loader)
+        first = next(batches)
+        Path("go").touch()
+        assert 0 not in first and sorted(torch.cat([first, *batches]).tolist()) == [*range(24)]
+
+
+@pytest.mark.parametrize("make", [DataLoader, stoker.loader])
+@pytest.mark.parametrize(("workers", "suits_threads"), [(0, False), (2, False), (2, True)])
+def test_the_epoch_goes_on_after_a_caught_error(make, workers, suits_threads):
+    dataset = Broken(32)
+    dataset.suits_threads = suits_threads
+    with make(dataset, 4, num_workers=workers) as loader:
+        batches = iter(loader)
+        before = [*islice(batches, 5)]
+        with pytest.raises(KeyError, match="21"):
+            next(batches)
+        assert torch.cat([*before, *batches]).tolist() == [*range(20), *range(24, 32)]
+
+
+def test_it_takes_a_type_parameter():
+    assert typing.get_origin(DataLoader[int]) is DataLoader
+
+
+@given(st.integers(1, 9), st.integers(1, 5), st.booleans())
+def test_a_tensor_dataset_gives_torchs_batches(count, batch_size, is_subset):
+    def batches(kind):
+        torch.manual_seed(0)
+        tensors = torch_data.TensorDataset(
+            torch.rand(2, 3, count).mT.transpose(0, 1), torch.arange(count)
+        )
+        dataset = torch_data.Subset(tensors, np.arange(count)[::-2]) if is_subset else tensors
+        return [
+            (plain(batch), batch[0].is_contiguous()) for batch in kind(dataset, batch_size, True)
+        ]
+
+    assert batches(DataLoader) == batches(torch_data.DataLoader)
+
+
+HELD_LOADERS = []
+
+
+def load_and_return():
+    HELD_LOADERS.append(DataLoader(range(16), 4, num_workers=2, persistent_workers=True))
+    list(HELD_LOADERS[0])
+
+
+def load_and_raise():
+    for _ in (loader := DataLoader(range(16), 4, num_workers=2)):
+        raise ValueError(f"The step of {loader} failed.")
+
+
+@needs_fork
+@pytest.mark.parametrize(("function", "status"), [(load_and_return, 0), (load_and_raise, 1)])
+def test_a_child_process_with_a_loader_exits(function, status):
+    child = multiprocessing.Process(target=function)
+    child.start()
+    child.join(60)
+    status_in_time = child.exitcode
+    child.kill()
+    assert status_in_time == status
+
+
+@pytest.mark.parametrize("context", [None, slow("spawn")])
+def test_persistent_workers_start_once_and_know_who_they_are(context):
     options = {"num_workers": 2, "worker_init_fn": mark_worker, "multiprocessing_context": context}
-    with DataLoader(Whereabouts(), 4, **options) as loader:
+    with DataLoader(Whereabouts(), 4, persistent_workers=True, **options) as loader:
         batches = [*loader, *loader]
     parts = zip(*batches, strict=True)
     _, processes, marks, counts = (set(torch.cat(part).tolist()) for part in parts)

@@ -6,6 +6,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.fabric import Fabric
 from their_data import Noisy, Numbers
 
 from stoker import DataLoader, SpeedMonitor
@@ -72,6 +73,31 @@ def test_a_trainer_resumes_at_the_step(step, seed):
     assert len(resumed) == 12 - step and resumed[:exact] == whole[step:][:exact]
 
 
+def prepared_by_fabric(loader):
+    return Fabric(accelerator="cpu").setup_dataloaders(loader)
+
+
+def prepared_by_accelerate(loader):
+    return pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(loader)
+
+
+@pytest.mark.parametrize("prepared", [prepared_by_fabric, prepared_by_accelerate])
+def test_a_wrapper_keeps_the_order_of_the_seed(prepared):
+    def epochs(loader):
+        return torch.cat([*loader, *loader]).tolist()
+
+    expected = epochs(DataLoader(Numbers(), 4, shuffle=True, seed=3))
+    assert expected[:24] != expected[24:]
+    assert epochs(prepared(DataLoader(Numbers(), 4, shuffle=True, seed=3))) == expected
+
+
+def test_lightnings_worker_seeds_leave_the_draws_to_the_seed(monkeypatch):
+    monkeypatch.setenv("PL_SEED_WORKERS", "1")
+    loader = prepared_by_fabric(DataLoader(Noisy(), 4, num_workers=2, seed=3))
+    assert loader.worker_init_fn
+    assert torch.equal(torch.cat([*loader]), torch.cat([*DataLoader(Noisy(), 4, seed=3)]))
+
+
 LOOPS = {
     "trainer": """
 from test_trainers import Watcher, trainer
@@ -86,6 +112,9 @@ assert predicted == [*range(fitter.global_rank, 13, 2)]
 from lightning.fabric import Fabric
 fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
 fabric.launch()
+seeded = (DataLoader(range(24), 12, shuffle=True, seed=seed) for seed in (1, 1, 2))
+orders = [next(iter(loader)).tolist() for loader in fabric.setup_dataloaders(*seeded)]
+assert orders[0] == orders[1] != orders[2]
 train, val = fabric.setup_dataloaders(train, val)
 trained, scored = [b.tolist() for _ in range(2) for b in train], [b.tolist() for b in val]
 """,

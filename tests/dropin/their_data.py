@@ -4,6 +4,7 @@ import os
 import random
 import time
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -85,6 +86,60 @@ class Scaled(Numbers):
 
     def sample(self, index):
         return index * self.scale
+
+
+class LazyRecords(Numbers):
+    """Opens its file on first use, so that each worker gets its own handle."""
+
+    SIZE = 10_000
+    classes = ("a", "b")
+    file = None
+
+    def __init__(self, path="records", count=200):
+        super().__init__(count)
+        self.path = path
+        records = (row.to_bytes(4) * (self.SIZE // 4) for row in range(count))
+        Path(path).write_bytes(b"".join(records))
+
+    def sample(self, index):
+        self.file = self.file or open(self.path, "rb")  # noqa: SIM115
+        self.file.seek(index * self.SIZE)
+        time.sleep(0.0005)
+        return index, int.from_bytes(self.file.read(self.SIZE)[:4])
+
+
+class Config:
+    scale = 1
+
+
+class Configured(Numbers):
+    def sample(self, index):
+        return index * Config.scale
+
+
+class Holding(Numbers):
+    """Scales by an object that processes share, such as a `multiprocessing.Value`."""
+
+    def __init__(self, shared):
+        super().__init__(8)
+        self.shared, self.offset = shared, 0
+
+    def sample(self, index):
+        scale = self.shared.item() if isinstance(self.shared, torch.Tensor) else self.shared.value
+        return index * scale + self.offset
+
+
+class SlowFirst(Numbers):
+    def sample(self, index):
+        while index == 0 and not Path("go").exists():
+            time.sleep(0.01)
+        return index
+
+
+def seed_worker(number):
+    """The function that PyTorch's notes on reproducibility recommend."""
+    np.random.seed(torch.initial_seed() % 2**32)
+    random.seed(torch.initial_seed() % 2**32)
 
 
 class Lines(Numbers):

@@ -51,7 +51,9 @@ class DaliEngine:
         self.on_gpu = loaders.context.device.type == "cuda"
         say("loader", f"DALI {self.dali.__version__}, on the {'GPU' if self.on_gpu else 'CPU'}")
 
-    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
+    def run(
+        self, split: str, steps: Iterator[Step], worker_seed: int | None = None
+    ) -> Generator[Any, None, None]:
         fields, fed = dict(self.splits[split].fields), deque[Step]()
         image: Any = fields.pop("image")
         fetch_others = SampleFetcher(fields)

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
+from stoker.data.context import Context
 from stoker.data.packing import CachedDataset
 from stoker.errors import UserError
 from stoker.fields.labels import Labels
@@ -14,11 +15,12 @@ from stoker.fields.samples import Samples
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import same_tensors, tensor_bytes
 from stoker.loading.datasets import DatasetFetcher, TorchBatchSampler, TorchSampler
-from stoker.loading.host import Host
-from stoker.loading.pickling import is_defined_in_notebook
-from stoker.loading.plan import Sampler, Shuffle
-from stoker.loading.settings import Workload
-from stoker.loading.worker import fetch_here
+from stoker.loading.host import Host, detect_host
+from stoker.loading.pickling import is_defined_in_notebook, private_copy
+from stoker.loading.plan import Sampler, Shuffle, Step
+from stoker.loading.processes import ProcessEngine
+from stoker.loading.settings import LoaderRequest, Workload, resolve
+from stoker.loading.worker import fetch_here, raising
 from stoker.samples.digests import digest_of
 from stoker.samples.labels import NO_LABEL
 from stoker.samples.origin import Origin
@@ -36,7 +38,9 @@ class DatasetSamples(Samples):
 
     kind = None
 
-    def __init__(self, split: str, dataset: Any, collate: Collate, classes: list[str]) -> None:
+    def __init__(
+        self, split: str, dataset: Any, collate: Collate, classes: list[str], context: Context
+    ) -> None:
         count, self.is_training = len(dataset), split == "train"
         labels = labels_of(dataset, len(classes) if self.is_training else 0)
         # A run knows its samples by this, so it must be the same with and without `stoker.cached`.
@@ -46,7 +50,8 @@ class DatasetSamples(Samples):
         origin = Origin(where=split, digests=places)
         super().__init__(origin, label=Labels(labels, Targets("classes", classes, {})))
         self.dataset, self.collate = dataset, collate
-        # This comes before any real fetcher, which has to find transforms that are made lazily.
+        workload = Workload(self.fetcher().suits_threads, 0)
+        self._forks = resolve(context.loader, context.host, workload).start_method == "fork"
         self.example = self._first_batch(seed=0) if self.is_training else None
 
     def __getitem__(self, row: int) -> Any:
@@ -85,12 +90,32 @@ class DatasetSamples(Samples):
         )
 
     def _first_batch(self, seed: int) -> Any:
-        rows = np.arange(min(2, len(self.dataset)))
-        return fetch_here(DatasetFetcher(self.dataset, rows, self.collate), rows, seed)
+        return first_batch(self.dataset, self.collate, seed, self._forks)
+
+
+def first_batch(dataset: Any, collate: Collate, seed: int, forks: bool) -> Any:
+    """Return a batch of a Dataset's first two items, and leave no open file in the Dataset.
+
+    Many Datasets open a file on first use. Forked workers would share that file and read each
+    other's records, and spawned workers could not be sent it. So if the loader `forks`, a forked
+    worker reads the items, and otherwise a copy of the Dataset does.
+    """
+    rows = np.arange(min(2, len(dataset)))
+    if not forks:
+        return fetch_here(DatasetFetcher(private_copy(dataset), rows, collate), rows, seed)
+    request = LoaderRequest(engine="processes", num_workers=1, start_method="fork")
+    settings = resolve(request, detect_host(), Workload(False, 0))
+    engine = ProcessEngine({"": DatasetFetcher(dataset, rows, collate)}, settings)
+    [batch] = raising(engine.run("", iter([Step(rows, seed)])))
+    return batch
 
 
 def as_samples(
-    split: str, dataset: Any, collate_fn: Collate | str | None, classes: Sequence[Any] | int | None
+    split: str,
+    dataset: Any,
+    collate_fn: Collate | str | None,
+    classes: Sequence[Any] | int | None,
+    context: Context,
 ) -> Samples:
     """`Samples` as they are, and any other Dataset wrapped. `classes` are names, or a number."""
     is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -107,7 +132,7 @@ def as_samples(
         return dataset
     names = range(classes) if isinstance(classes, int) else classes or classes_of(dataset)
     collate = _named("collate_fn", collate_fn) or default_collate
-    return DatasetSamples(split, dataset, collate, [*map(str, names)])
+    return DatasetSamples(split, dataset, collate, [*map(str, names)], context)
 
 
 def as_sampler(samples: Samples, sampler: Any, batch_sampler: Any, is_whole: bool) -> Any:

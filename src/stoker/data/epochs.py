@@ -25,7 +25,32 @@ class _KnowsEpoch:
 
 
 class Shuffled(_KnowsEpoch, RandomSampler):
-    """The default sampler with `shuffle`."""
+    """The default sampler with `shuffle`.
+
+    It keeps the loader's `seed`, so the order follows from that seed even in the ordinary
+    DataLoader that Accelerate builds around this sampler.
+    """
+
+    def __init__(self, dataset: Any, generator: torch.Generator | None, seed: int | None) -> None:
+        super().__init__(dataset, generator=generator)
+        self.seed = None if generator else seed
+        self.next_epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = self.next_epoch = epoch
+
+    def __iter__(self) -> Iterator[int]:
+        if self.seed is None:
+            return super().__iter__()
+        with seeded_globals(order_seed(self.seed, self.next_epoch)):
+            order = list(RandomSampler(self.data_source))
+        self.next_epoch += 1
+        return iter(order)
+
+
+def order_seed(seed: int, epoch: int) -> int:
+    """Return the seed from which a sampler draws the order of an epoch."""
+    return int(seed_for(Purpose.ORDER, seed, epoch).generate_state(1)[0])
 
 
 class InOrder(_KnowsEpoch, SequentialSampler):
@@ -42,6 +67,7 @@ class Draws:
         self.generator, self.seed, self.epoch = generator, seed, epoch
         self.start = self._states()
         self.is_replay = False
+        self.worker_seed = 0
 
     def steps(self, keys: Iterable[Any], skip: int, draws_seed: bool) -> Iterator[Step]:
         """A step for each of the sampler's `keys`, after the first so many."""
@@ -54,6 +80,11 @@ class Draws:
             rest = iter(keys)
             first = [*islice(rest, skip, skip + 1)]  # Most samplers draw their whole order now.
         rank = torch.distributed.get_rank() if _is_distributed() else 0
+        self.worker_seed = base
+        if self.seed is not None:
+            self.worker_seed = int(
+                seed_for(Purpose.WORKER, base, self.epoch, rank).generate_state(1)[0]
+            )
         seeds = np.random.default_rng(seed_for(Purpose.BATCH, base, self.epoch, rank))
         blocks = (seeds.integers(2**63, size=256).tolist() for _ in count())
         return map(Step, chain(first, rest), islice(chain.from_iterable(blocks), skip, None))
@@ -73,9 +104,7 @@ class Draws:
         if self.is_replay and self.generator and self.start["generator"] is not None:
             self.generator.set_state(self.start["generator"].cpu())
         if self.seed is not None:
-            with seeded_globals(
-                int(seed_for(Purpose.ORDER, self.seed, self.epoch).generate_state(1)[0])
-            ):
+            with seeded_globals(order_seed(self.seed, self.epoch)):
                 yield
         elif self.is_replay:
             with seeded_globals(0):  # It puts the generators back afterwards.

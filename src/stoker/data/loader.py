@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import count
 from multiprocessing import get_start_method
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -17,23 +17,25 @@ from torch.utils.data import DistributedSampler, IterableDataset, SequentialSamp
 from stoker.data.collate import FieldCollate
 from stoker.data.context import Context
 from stoker.data.dataset import classes_of
-from stoker.data.epochs import Draws, InOrder, Shuffled, by_length, without_padding
+from stoker.data.epochs import Draws, InOrder, Shuffled, by_length, order_seed, without_padding
 from stoker.data.loaders import Loaders
 from stoker.data.planned import Planned, check_state
 from stoker.data.splits import Splits
-from stoker.data.workers import DatasetWorkers
+from stoker.data.workers import DatasetWorkers, is_safe_in_workers
 from stoker.errors import UserError
 from stoker.fields.samples import Samples
-from stoker.loading.batch import to_device
+from stoker.loading.batch import pin, to_device
 from stoker.loading.datasets import DatasetFetcher
 from stoker.loading.host import detect_host
 from stoker.loading.plan import Sequential, Step
 from stoker.loading.presets import preset_named
 from stoker.loading.settings import LoaderRequest, Settings
+from stoker.loading.worker import Failed
 from stoker.private import index_sampler, is_being_rebuilt_by_lightning
 
 Device = str | torch.device | None
-STATE_VERSION = 2
+STATE_VERSION = 3
+Sample = TypeVar("Sample", covariant=True)
 
 
 class _LeftOut(int):
@@ -46,7 +48,7 @@ class _LeftOut(int):
 AUTO: Any = _LeftOut()
 
 
-class DataLoader(torch_data.DataLoader):
+class DataLoader(torch_data.DataLoader[Sample]):
     """Takes torch's arguments, and gives its batches. The last four arguments are added.
 
     Workers, pinning and prefetching that are left out are chosen for the machine, as `preset`
@@ -87,11 +89,16 @@ class DataLoader(torch_data.DataLoader):
         self.augment, self.seed, self.device, self.preset = augment, seed, device, preset
         self._preferred = preset_named(preset) if preset else LoaderRequest()
         if sampler is None and batch_sampler is None and not isinstance(dataset, IterableDataset):
-            sampler = Shuffled(dataset, generator=generator) if shuffle else InOrder(dataset)
+            sampler = Shuffled(dataset, generator, seed) if shuffle else InOrder(dataset)
             shuffle = False
         inner = getattr(batch_sampler, "sampler", batch_sampler) if sampler is None else sampler
         self._inner = inner  # What chooses the samples, whoever batches them.
-        self._drops_padding = is_being_rebuilt_by_lightning() and _is_padded_share(inner)
+        is_rebuilt = is_being_rebuilt_by_lightning()
+        self._drops_padding = is_rebuilt and _is_padded_share(inner)
+        # The DistributedSampler that Lightning or Fabric adds has a seed that ignores ours.
+        self._lightnings_seed: int | None = None
+        if is_rebuilt and seed is not None and type(inner) is DistributedSampler:
+            self._lightnings_seed, inner.seed = inner.seed, order_seed(seed, 0)
         self._collate: FieldCollate | None = None
         if isinstance(inner, Planned):
             self._collate = FieldCollate.of_plan(inner) if isinstance(dataset, Samples) else None
@@ -169,6 +176,7 @@ class DataLoader(torch_data.DataLoader):
             "epoch": draws.epoch if draws else self._epoch,
             "step": self._step if draws else 0,
             "sampler_epoch": self._sampler_epoch,
+            "sampler_seed": None if self._lightnings_seed is None else self._inner.seed,
             "generators": (draws or Draws(self.generator, self.seed, 0)).start,
             **self._fixed(),
         }
@@ -177,7 +185,10 @@ class DataLoader(torch_data.DataLoader):
         """Make the next loop start with the batch that would have come next."""
         if isinstance(self._inner, Planned):
             return self._inner.load_state_dict(state)
-        check_state(state, STATE_VERSION, self._fixed())
+        check_state(state, [2, STATE_VERSION], self._fixed())
+        if self._lightnings_seed is not None:
+            stored = state.get("sampler_seed")
+            self._inner.seed = self._lightnings_seed if stored is None else stored
         self._epoch, self._step, self._draws = state["epoch"], state["step"], None
         self._sampler_epoch = state["sampler_epoch"]
         if self._step or self.generator:
@@ -204,13 +215,19 @@ class DataLoader(torch_data.DataLoader):
         batches: Any = self._inner.batches() if isinstance(self._inner, Planned) else self._drawn()
         with closing(batches):
             for batch in batches:
-                if self._collate:
-                    batch = self._collate.with_index(batch)
-                if device is not None:
-                    batch = to_device(batch, device)
-                if self._collate:
-                    batch = self._engine().prepare(batch, self._collate.trains)
-                yield batch
+                yield batch if isinstance(batch, Failed) else self._finished(batch, device)
+
+    def _finished(self, batch: Any, device: torch.device | None) -> Any:
+        if self._collate:
+            batch = self._collate.with_index(batch)
+        if device is not None:
+            batch = to_device(batch, device)
+        if self._collate:
+            workers = self._engine()
+            batch = workers.prepare(batch, self._collate.trains)
+            # Preparing a batch on the CPU may have made new tensors.
+            batch = pin(batch) if workers.settings.pin_memory else batch
+        return batch
 
     def _drawn(self) -> Generator[Any, None, None]:
         """The batches of one epoch of the sampler, or of the rest of a loaded one."""
@@ -222,10 +239,13 @@ class DataLoader(torch_data.DataLoader):
             draws, self._step = Draws(self.generator, self.seed, self._epoch), 0
         self._draws, self._epoch, self._sampler_epoch = draws, draws.epoch + 1, sampler_epoch
         if isinstance(self.dataset, IterableDataset):  # It has no keys, so torch's own loop runs.
-            batches: Any = (batch for batch in islice(super().__iter__(), self._step, None))
+            batches: Any = _outcomes(super().__iter__(), skip=self._step)
         else:
+            if isinstance(self._inner, Shuffled):
+                self._inner.next_epoch = draws.epoch
             draws_seed = not (self.persistent_workers and draws.epoch)
-            batches = self._run(draws.steps(self._keys(), self._step, draws_seed))
+            steps = draws.steps(self._keys(), self._step, draws_seed)
+            batches = self._run(steps, draws.worker_seed)
         draws.is_replay = False
         with closing(batches):
             for step, batch in enumerate(batches, self._step + 1):
@@ -242,28 +262,35 @@ class DataLoader(torch_data.DataLoader):
             keys = keys if lengths is None else by_length(keys, lengths)
         yield from keys
 
-    def _run(self, steps: Iterator[Step]) -> Generator[Any, None, None]:
+    def _run(self, steps: Iterator[Step], worker_seed: int) -> Generator[Any, None, None]:
         workers = self._engine()
         if isinstance(workers, DatasetWorkers):
-            return workers.run(steps)
+            return workers.run(steps, worker_seed)
         rows = np.arange(len(self.dataset))  # type: ignore[arg-type]
-        return workers.run(*workers, (Step(rows[keys], seed) for keys, seed in steps))
+        return workers.run(*workers, (Step(rows[keys], seed) for keys, seed in steps), worker_seed)
 
     def _engine(self) -> Any:
         """The workers for the attributes as they are now, since torch lets those be changed."""
         if isinstance(self._inner, Planned):
             return self._inner.loaders
-        made_for = self.num_workers, self.pin_memory, self.collate_fn, self.worker_init_fn
+        made_for = (
+            *(self.num_workers, self.num_workers is AUTO, self.pin_memory, self.pin_memory is AUTO),
+            *(self.collate_fn, self.worker_init_fn),
+        )
         if self._workers is None or made_for != self._made_for:
             self.close()
             context = self._context()
             if self._collate:
                 split = "train" if self._collate.trains else "val"
                 self._workers = Loaders({split: self._collate.samples}, context, Sequential())
+                if not self.in_order:
+                    self._workers.let_batches_overtake()
             else:
                 is_batched = self.batch_sampler is not None
                 fetcher = DatasetFetcher(self.dataset, None, self.collate_fn, is_batched)
-                self._workers = DatasetWorkers(fetcher, context.loader, context.host)
+                self._workers = DatasetWorkers(
+                    fetcher, context.loader, context.host, bool(self.preset), self.in_order
+                )
             self._made_for = made_for
             weakref.finalize(self, self._workers.close)
         return self._workers
@@ -287,7 +314,8 @@ class DataLoader(torch_data.DataLoader):
             del keys["worker_init_fn"]
         device = torch.device(self.device or "cpu")
         # Batches that stay on the CPU are still pinned, for a GPU that the caller moves them to.
-        pins = self.device is None and not self._collate and torch.cuda.is_available()
+        is_trusted = not self._collate and (self.preset or is_safe_in_workers(self.dataset))
+        pins = self.device is None and is_trusted and torch.cuda.is_available()
         host = detect_host("cuda" if pins else device.type)
         # A start method that the script has set comes first.
         if (method := get_start_method(allow_none=True)) in host.start_methods:
@@ -314,15 +342,41 @@ class _Pass:
 
     def __init__(self, loader: DataLoader, batches: Generator[Any, None, None]) -> None:
         self.loader, self.batches = loader, batches
+        self._fatal: Exception | None = None
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        return next(self.batches)
+        if self._fatal:
+            raise self._fatal
+        try:
+            batch = next(self.batches)
+        except StopIteration:
+            raise
+        # A dead worker or a timeout ends the loop, which must not pass for the end of the epoch.
+        except Exception as error:
+            self._fatal = error
+            raise
+        if isinstance(batch, Failed):
+            raise batch.error
+        return batch
 
     def __len__(self) -> int:
         return len(self.loader)
+
+
+def _outcomes(batches: Iterator[Any], skip: int) -> Generator[Any, None, None]:
+    """Yield the batches of torch's own iterator after the first `skip`, with errors as `Failed`."""
+    for step in count():
+        try:
+            batch = next(batches)
+        except StopIteration:
+            return
+        except Exception as error:
+            batch = Failed(error)
+        if step >= skip:
+            yield batch
 
 
 def _is_in_order(sampler: Any) -> bool:

@@ -67,13 +67,14 @@ class Loaders(UserDict[str, Loader]):
         self._may_prepare = may_prepare and context.device.type == "cpu"  # A GPU is faster at it.
         self._engine: Engine | None = None
         self._latest: tuple[Any, int | None] = None, None  # A training batch's index and seed.
-        self._has_warned_of_seed = False
+        self._has_warned_of_seed, self._in_order = False, True
         self.use(context.loader)
 
     def use(self, request: LoaderRequest) -> None:
         """Serve the same batches with other loader settings."""
         self.close()
         self.request, self.settings = request, resolve(request, self.context.host, self.workload)
+        self.settings = replace(self.settings, in_order=self._in_order)
         self._preparing: dict[str, Fetcher] = {}
         if request.backend:
             self._engine = pkgutil.resolve_name(request.backend)(self)
@@ -108,14 +109,21 @@ class Loaders(UserDict[str, Loader]):
             raise UserError(f"{count} training samples are too few for {ranks} devices. Use fewer.")
         return loader
 
+    def let_batches_overtake(self) -> None:
+        """Yield each batch as soon as it is ready, as torch's `in_order=False` does."""
+        self._in_order = False
+        self.use(self.request)
+
     def pass_from(self, split: str, epoch: int, step: int, prepared: bool) -> Loader:
         """A loader for one pass. With `prepared`, the workers may prepare its batches."""
         name = self._prepared_name(split) if prepared else split
         return replace(self[split], position=lambda: (epoch, step), fetcher_name=lambda _: name)
 
-    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
+    def run(
+        self, split: str, steps: Iterator[Step], worker_seed: int
+    ) -> Generator[Any, None, None]:
         """The batches of steps that no plan has made. The workers may prepare them."""
-        return self[split].engine.run(self._prepared_name(split), steps)
+        return self[split].engine.run(self._prepared_name(split), steps, worker_seed)
 
     def training_batches(self, epoch: int, prepared: bool = False) -> Iterator[tuple[int, Any]]:
         """An epoch's batches, each after its number of samples, outside any Trainer."""

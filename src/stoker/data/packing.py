@@ -78,6 +78,11 @@ class Packer:
             items = [self._describe(item, contents) for item in value]
             return ["list", *items] if isinstance(value, list) else ["tuple", kind, *items]
         about: list[Any]
+        if type(value).__module__.startswith("torchvision.tv_tensors."):
+            settings = {k: getattr(v, "name", v) for k, v in vars(value).items()}
+            plain = value.as_subclass(torch.Tensor)
+            parts = [self._describe(part, contents) for part in (plain, settings)]
+            return ["tv_tensor", type(value).__name__, *parts]
         if type(value) is torch.Tensor and value.layout == torch.strided:
             flat = value.detach().cpu().contiguous().view(-1)
             data = flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
@@ -112,6 +117,11 @@ class Packer:
             case ["dict", *items]:
                 parts = [self._rebuild(item, take) for item in items]
                 return dict(zip(parts[::2], parts[1::2], strict=True))
+            case ["tv_tensor", kind, plain, settings]:
+                from torchvision import tv_tensors
+
+                tensor, options = self._rebuild(plain, take), self._rebuild(settings, take)
+                return getattr(tv_tensors, kind)(tensor, **options)
             case ["tensor", dtype, shape, size]:
                 if not math.prod(shape):
                     return torch.empty(shape, dtype=getattr(torch, dtype))

@@ -56,6 +56,7 @@ class Planned(DistributedSampler):
         self._next = epoch + 1, 0
         self.share()
         loader = self.loaders.pass_from(self.split, epoch, start, prepared=True)
+        loader.yields_failures = True
         with closing(iter(loader)) as batches:  # type: ignore[type-var]
             for step, batch in enumerate(batches, start + 1):
                 self._reached = epoch, step
@@ -67,7 +68,7 @@ class Planned(DistributedSampler):
         return {"format_version": STATE_VERSION, "epoch": epoch, "step": step, **self._fixed()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        check_state(state, STATE_VERSION, self._fixed())
+        check_state(state, [STATE_VERSION], self._fixed())
         self._reached = self._next = state["epoch"], state["step"]
 
     def _whole_epoch(self) -> Iterator[Any]:
@@ -84,9 +85,9 @@ class Planned(DistributedSampler):
         }
 
 
-def check_state(state: dict[str, Any], version: int, fixed: dict[str, Any]) -> None:
+def check_state(state: dict[str, Any], versions: list[int], fixed: dict[str, Any]) -> None:
     """Refuse a state whose steps held other samples than this loader's do."""
-    if state.get("format_version") != version:
+    if state.get("format_version") not in versions:
         raise UserError(
             "This is no state of this kind of Stoker loader, or is that of a newer version."
         )

@@ -16,7 +16,9 @@ from stoker.data.loaders import Loaders
 from stoker.data.planned import Planned
 from stoker.data.splits import Splits
 from stoker.data.summary import check
+from stoker.data.workers import is_safe_in_workers, without_automatic_settings
 from stoker.errors import UserError, did_you_mean
+from stoker.fields.samples import Samples
 from stoker.loading.host import detect_host
 from stoker.loading.plan import Sequential, Shuffle
 from stoker.loading.presets import preset_named
@@ -46,7 +48,11 @@ def loader(
     sampler, batch_sampler = options.get("sampler"), options.get("batch_sampler")
     has_order = sampler is not None or batch_sampler is not None
     split = "train" if shuffle or has_order or context.loader.drop_last else "val"
-    samples = as_samples("train", dataset, collate_fn, options.get("classes"))
+    if not (isinstance(dataset, Samples) or settings.get("preset") or is_safe_in_workers(dataset)):
+        request = without_automatic_settings(context.loader)
+        is_left_out = request.num_workers == "auto" and request.engine == "auto"
+        context.loader = replace(request, num_workers=0) if is_left_out else request
+    samples = as_samples("train", dataset, collate_fn, options.get("classes"), context)
     if sampler is None:
         sampler = Shuffle() if shuffle else Sequential()
     order = as_sampler(samples, sampler, batch_sampler, is_whole=True)

@@ -14,7 +14,7 @@ from stoker.diagnosis.findings import Finding
 from stoker.diagnosis.pipelines import Pipeline
 from stoker.errors import some_of
 from stoker.loading.batch import Batch, same_tensors, tensors_in
-from stoker.loading.pickling import pickle_for_workers
+from stoker.loading.pickling import pickled_size
 from stoker.private import batch_norm_base
 from stoker.samples.labels import is_heavily_imbalanced
 from stoker.training.plain_data import Data
@@ -126,8 +126,7 @@ def on_cpu(batches: list[Any]) -> Finding:
 
 def pickles(pipeline: Pipeline) -> Finding:
     """Raises an error that names whatever cannot be sent to a spawned worker."""
-    sent = pickle_for_workers(pipeline.sent_to_workers())
-    return Finding("pass", f"each worker is sent {size(len(sent))}")
+    return Finding("pass", f"each worker is sent {size(pickled_size(pipeline.sent_to_workers()))}")
 
 
 def spawned_worker(pipeline: Pipeline, inline: list[Any]) -> Finding:

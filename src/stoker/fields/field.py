@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
-from stoker.console import say
+from stoker.console import tell
 from stoker.errors import UserError
 from stoker.loading import cache
 from stoker.loading.host import Host, node_cores
-from stoker.loading.identity import identity_of
 from stoker.loading.parallel import in_parallel
 from stoker.loading.settings import Workload
+from stoker.loading.stamps import stamp_of_sources
+from stoker.loading.temporary import open_for_this_run
 from stoker.samples.digests import digest_of
 
 SPOT_CHECKS = 4  # So many cached values are read again whenever the cache is opened.
@@ -36,6 +37,9 @@ class Field:
     follows_image = False  # True if it lies on the sample's image, whose field makes its batch.
     stands_alone = False  # True if its samples are not its sources, so that no other field fits.
     is_stored = False  # Whether its values are ready to be served.
+    # With a version, the cache is kept between runs until the version or a source's file changes.
+    # Without one, the cache lasts for one run, as a change to `read` could not be detected.
+    version: object = None
     entry: cache.Entry | None = None  # The cached value of each source.
     rows: np.ndarray | None = None  # Which of the sources its samples are, if not all in order.
     _digests: np.ndarray | None = None  # Of each source's value.
@@ -157,7 +161,6 @@ class Field:
         fresh = {row: self._read_checked(row) for row in checked}
 
         def values() -> Iterator[np.ndarray]:
-            say("cache", f"reading {count:,} values of {kind}, once")
             threads = node_cores() if self.suits_threads else 1
             read = in_parallel(self._read_checked, count, threads=threads, chunk=16, label=kind)
             for row, value in enumerate(read):
@@ -176,17 +179,32 @@ class Field:
             each = (xxh3_64_intdigest(entry[row].tobytes()) for row in range(count))
             yield np.fromiter(each, np.uint64, count)
 
-        place, version = (kind, self.name(0)), identity_of(self)
+        place, spot_check = (kind, self.name(0)), digest_of(*fresh.values())
         size = count * sum(value.nbytes for value in fresh.values()) // len(fresh)
-        folder = cache_dir / cache.entry_name("values", place, version)
-        entry = cache.open_or_build(folder, values, lambda: size, still_valid)
+        # A subclass of a built-in field may read its values in any way.
+        is_built_in = type(self).__module__.startswith("stoker.")
+        digests_folder = None
+        if is_built_in or self.version is not None:
+            if not is_built_in:
+                tell("cache", f"{kind} is cached until its files or its version change.")
+            version = self.version, self.contents(), spot_check
+            folder = cache_dir / cache.entry_name("values", place, version)
+            digests_folder = cache_dir / cache.entry_name("digests", place, version)
+            entry = cache.open_or_build(folder, values, lambda: size, still_valid)
+        else:
+            tell("cache", f"{kind} is cached for this run only. To keep that, give it a `version`.")
+            entry = open_for_this_run(cache_dir, (place, count, spot_check), values, size)
         if not still_valid(entry):
             raise UserError(
                 f"{kind}.read gives another value each time for one source, so its values cannot "
                 "be cached. Move its random steps into `batch`."
             )
-        folder = cache_dir / cache.entry_name("digests", place, version, digest_of(*fresh.values()))
-        self.entry, self._digests = entry, cache.open_or_hold(folder, digests, 8 * count).values
+        self.entry = entry
+        self._digests = cache.open_or_hold(digests_folder, digests, 8 * count).values
+
+    def contents(self) -> object:
+        """Return a hash of the sources, and of the files that they name."""
+        return stamp_of_sources(self.sources)
 
     def _read_checked(self, source_row: int) -> np.ndarray:
         kind = type(self).__name__

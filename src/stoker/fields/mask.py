@@ -21,7 +21,9 @@ from stoker.images.pixels import MAX_MEGAPIXELS
 from stoker.loading.cache import Entry
 from stoker.loading.host import Host
 from stoker.loading.settings import Workload
+from stoker.loading.stamps import stamp_of_sources
 from stoker.paths import absolute
+from stoker.samples.digests import digest_of
 
 Colour = int | Sequence[int]
 
@@ -80,6 +82,10 @@ class Mask(Spatial):
                 f"image is {width} x {height}. Resize it by nearest neighbour, or pair them anew."
             )
         return mask
+
+    def contents(self) -> object:
+        items = (np.asarray(i) if isinstance(i, Image.Image) else i for i in self.items)
+        return stamp_of_sources(items), digest_of(self.frames), self.palette, self.void
 
     def store(self, cache_dir: Path) -> None:
         super().store(cache_dir)

@@ -97,6 +97,10 @@ class Text(Field):
         if count := np.count_nonzero(self.lengths() == limit):
             say("tokens", f"{count:,} texts reach max_length={limit}, and any more of them is cut")
 
+    def contents(self) -> object:
+        texts = [record.as_input() for record in self.sources]
+        return digest_of(texts, self.tokenizer.as_plain_values())
+
     def lengths(self) -> np.ndarray | None:
         return None if self.stands_alone else self.of_samples(self.entry.shapes[:, 0])
 

@@ -17,6 +17,7 @@ from stoker.loading.batch import Batch
 from stoker.loading.cache import Entry
 from stoker.loading.host import Host
 from stoker.loading.settings import Workload
+from stoker.samples.digests import digest_of
 from stoker.tables.table import Record
 from stoker.text.collate import PadCollate
 from stoker.text.tokenizer import Tokenizer
@@ -89,6 +90,10 @@ class Words(Field):
         )
         batch["labels"] = labels["input_ids"]
         return batch
+
+    def contents(self) -> object:
+        sentences = [list(words) for words in self.words]
+        return digest_of(sentences, self.tags, self.tokenizer.as_plain_values())
 
     def lengths(self) -> np.ndarray:
         return self.of_samples(self.entry.shapes[:, 0])

@@ -1,12 +1,14 @@
 """Batches, and their way to the device."""
 
 import copy
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import cache
 from typing import Any
 
 import torch
 
+from stoker.private import with_attributes
 from stoker.samples.digests import digest_of
 
 
@@ -21,17 +23,37 @@ class PreparedBatch(Batch):
     """One that a worker has finished, so that `prepare_batch` has nothing left to do."""
 
 
-def map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """A copy of any nest of dicts, lists and tuples, with each tensor changed."""
+def map_tensors(batch: Any, change: Callable[[Any], Any], method: str = "") -> Any:
+    """Copy any nest of mappings, lists, tuples and dataclasses, and change each tensor in it.
+
+    An object that has a `method` of this name, such as a `PackedSequence`, knows best how to treat
+    its own tensors. So it is passed to `change` whole.
+    """
     if isinstance(batch, torch.Tensor):
         return change(batch)
-    if isinstance(batch, dict):
+    if isinstance(batch, Mapping):
+        values = {key: map_tensors(value, change, method) for key, value in batch.items()}
+        if not isinstance(batch, MutableMapping):
+            return values
         changed = copy.copy(batch)
-        changed.update({key: map_tensors(value, change) for key, value in batch.items()})
+        for key, value in values.items():
+            changed[key] = value
         return changed
+    if callable(getattr(batch, method, None)):
+        return change(batch)
     if isinstance(batch, list | tuple):
-        items = [map_tensors(item, change) for item in batch]
-        return getattr(batch, "_make", type(batch))(items)  # Named tuples have _make.
+        items = [map_tensors(item, change, method) for item in batch]
+        # Named tuples have _make.
+        return getattr(batch, "_make", type(batch))(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return with_attributes(
+            batch,
+            {
+                field.name: map_tensors(getattr(batch, field.name), change, method)
+                for field in dataclasses.fields(batch)
+                if hasattr(batch, field.name)
+            },
+        )
     return batch
 
 
@@ -79,9 +101,13 @@ def tensor_bytes(batch: Any) -> int:
 
 
 def pin(batch: Any) -> Any:
-    """A copy of a batch in pinned memory."""
+    """Copy a batch into pinned memory. Tensors that are already on a GPU stay there."""
+
     # torch's allocator reuses a pinned buffer only after the copies from it have ended.
-    return map_tensors(batch, torch.Tensor.pin_memory)
+    def pinned(part: Any) -> Any:
+        return part.pin_memory() if getattr(part, "is_cpu", True) else part
+
+    return map_tensors(batch, pinned, "pin_memory")
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -91,16 +117,20 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "mps":  # It has no float64, which is what NumPy and Python's floats give.
         batch = map_tensors(batch, lambda t: t.float() if t.dtype == torch.float64 else t)
     if device.type != "cuda":
-        return map_tensors(batch, lambda tensor: tensor.to(device))
+        return map_tensors(batch, lambda part: part.to(device), "to")
     compute, copies = torch.cuda.current_stream(device), _copy_stream(device)
 
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        moved = tensor.to(device, non_blocking=True)
+    def move(part: Any) -> Any:
+        # A tensor on a GPU may still be being computed, and other objects hide their tensors.
+        if not isinstance(part, torch.Tensor) or not part.is_cpu:
+            with torch.cuda.stream(compute):
+                return part.to(device)
+        moved = part.to(device, non_blocking=True)
         moved.record_stream(compute)  # Or its memory could be reused while the step reads it.
         return moved
 
     with torch.cuda.stream(copies):
-        batch = map_tensors(batch, move)
+        batch = map_tensors(batch, move, "to")
     compute.wait_stream(copies)
     return batch
 

@@ -115,7 +115,7 @@ class Entry:
         return stacked.take(self.offsets[rows] // stacked[0].size, axis=0)
 
 
-class _Published(Entry):
+class MappedEntry(Entry):
     """An entry on disk. It pickles as its path, and each process maps the file for itself."""
 
     def __init__(self, folder: Path) -> None:
@@ -132,7 +132,7 @@ class _Published(Entry):
             raise ValueError("a file changed after it was written")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, (self.folder, self.stamps)
+        return reopened, (MappedEntry, self.folder, self.stamps)
 
     def load_into_memory(self, limit: int | None = None) -> int:
         taken = self.nbytes if limit is None else min(limit, self.nbytes)
@@ -145,10 +145,10 @@ class _Published(Entry):
         return taken
 
 
-def _reopened(folder: Path, stamps: dict[str, list[int]]) -> Entry:
-    """In a spawned worker, the very entry that the run opened."""
+def reopened(kind: type[MappedEntry], folder: Path, stamps: dict[str, list[int]]) -> Entry:
+    """In a spawned worker, open the very entry that the run opened."""
     with suppress(*_DAMAGED):
-        if (entry := _Published(folder)).stamps == stamps:
+        if (entry := kind(folder)).stamps == stamps:
             return entry
     raise UserError(f"{folder} was deleted or changed while this run used it. Start it again.")
 
@@ -212,7 +212,7 @@ def open_or_build(
                 if not rest or isinstance(error, OSError):  # Such as a full disk.
                     shutil.rmtree(draft, ignore_errors=True)
                 raise
-            return mark_in_use(_Published(folder), folder)
+            return mark_in_use(MappedEntry(folder), folder)
     except OSError as error:
         raise CacheUnavailable(folder.parent, error.strerror or str(error)) from error
 
@@ -255,7 +255,7 @@ def locked(path: Path) -> Any:
 def _open(folder: Path, still_valid: Callable[[Entry], bool]) -> Entry | None:
     for build in (folder, *folder.parent.glob(f"{folder.name}+*")):
         try:
-            entry = _Published(build)
+            entry = MappedEntry(build)
         except _DAMAGED:
             continue
         if still_valid(entry):

@@ -29,6 +29,12 @@ class Host:
     accelerator: str  # "cpu", "cuda" or "mps"
     in_a_daemon: bool = False  # Such as a Pool's worker, which may start no process.
 
+    def has_cuda(self) -> bool:
+        """Return True if there is a CUDA GPU. After this call, a forked child cannot use CUDA."""
+        import torch
+
+        return torch.cuda.is_available()
+
     @property
     def kind(self) -> str:
         """Hosts of one kind have the same best loader settings."""

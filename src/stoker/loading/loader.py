@@ -3,7 +3,6 @@
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
 from stoker.errors import SampleError
@@ -11,14 +10,20 @@ from stoker.loading.plan import Schedule, Step
 from stoker.loading.processes import ProcessEngine
 from stoker.loading.settings import Settings
 from stoker.loading.threads import InlineEngine, ThreadEngine
-from stoker.loading.worker import Fetcher
+from stoker.loading.worker import Fetcher, raising
 
 
 class Engine(Protocol):
     """Decides where a fetcher runs, and nothing about what it makes."""
 
-    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
-        """The batches of these steps, in order. Workers start when the first is asked for."""
+    def run(
+        self, split: str, steps: Iterator[Step], worker_seed: int | None = None
+    ) -> Generator[Any, None, None]:
+        """Yield the batch of each step, or `Failed` in its place.
+
+        Workers start when the first batch is asked for. `worker_seed` is the base of the seeds
+        that worker processes start with.
+        """
 
     def explain(self, error: BaseException) -> None:
         """Add to an error what is known about the workers."""
@@ -51,6 +56,8 @@ class Loader:
     fetcher_name: Callable[[str], str] = lambda split: split
     epoch: int = 0
     last_count: int = 0  # The number of samples in the latest batch.
+    # If set, a batch that cannot be made is yielded as `Failed`, and the epoch goes on.
+    yields_failures: bool = False
 
     def __len__(self) -> int:
         # Lightning refuses an empty loader, though a rank may have no share of a small split.
@@ -58,7 +65,12 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         epoch, step = self.position() or (self.epoch, 0)
-        self.epoch, run = epoch + 1, partial(self.engine.run, self.fetcher_name(self.split))
+        self.epoch, name = epoch + 1, self.fetcher_name(self.split)
+
+        def run(steps: Iterator[Step]) -> Generator[Any, None, None]:
+            outcomes = self.engine.run(name, steps)
+            return outcomes if self.yields_failures else raising(outcomes)
+
         try:
             with closing(self.plan.batches(run, epoch, step)) as batches:
                 for count, batch in batches:

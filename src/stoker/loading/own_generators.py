@@ -19,14 +19,21 @@ _LIBRARIES = {*sys.stdlib_module_names, "albumentations", "numpy", "pandas", "to
 
 
 def albumentations_in(owner: Any) -> list[Any]:
-    """The outermost transforms that `owner` can reach. The search runs none of its code."""
+    """Return the outermost albumentations transforms that `owner` can reach."""
     if not (library := sys.modules.get("albumentations")):
         return []
+    return reachable_from(owner, (library.BaseCompose, library.BasicTransform))
+
+
+def reachable_from(owner: Any, kinds: tuple[type, ...]) -> list[Any]:
+    """Return the objects of these classes that `owner` can reach, and run none of its code."""
     found, seen, waiting = [], {id(owner): owner}, deque([owner])
     while waiting and len(seen) < MAX_OBJECTS:
         value = waiting.popleft()
-        if issubclass(type(value), library.BaseCompose | library.BasicTransform):
+        if issubclass(type(value), kinds):
             found.append(value)
+            continue
+        if type(value).__module__.startswith("albumentations."):
             continue
         for part in islice(_parts(value), MAX_PARTS):
             if id(part) not in seen and type(part) not in (str, bytes, int, float):

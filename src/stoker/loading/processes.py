@@ -1,4 +1,4 @@
-"""The process engine: one `DataLoader`, whose workers serve every split."""
+"""The process engine: one torch `DataLoader`, whose worker processes serve every split."""
 
 import atexit
 import ctypes
@@ -8,60 +8,105 @@ import pickle
 import signal
 import threading
 import warnings
-from collections import deque
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import chain, count
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from stoker import private
 from stoker.errors import UserError
 from stoker.loading import shared_buffers, worker
 from stoker.loading.datasets import DatasetFetcher
 from stoker.loading.main_guard import UNGUARDED_STATUS, exit_if_unguarded, unguarded_error
-from stoker.loading.pickling import pickle_for_workers
+from stoker.loading.pickling import NeedsInheritance, pickle_for_workers
 from stoker.loading.plan import Step
 from stoker.loading.settings import Settings
-from stoker.private import set_worker_dataset, shut_down_workers, workers_of
+from stoker.loading.worker import Failed, Fetcher
+
+
+class _Handover(NamedTuple):
+    """What a worker receives with its first job, and again whenever its fetchers are renewed."""
+
+    base_seed: int
+    # None means that the worker inherited the fetchers when it started.
+    pickled_fetchers: bytes | None
+
+
+class _Job(NamedTuple):
+    split: str
+    number: int
+    step: Step
+    handover: _Handover | None
 
 
 class ProcessEngine:
-    """Runs the fetchers in the worker processes of one `DataLoader`."""
+    """Runs the fetchers in worker processes.
 
-    def __init__(self, fetchers: Mapping[str, worker.Fetcher], settings: Settings) -> None:
+    A user's Dataset or transform may change between epochs, so each pass gives the workers a new
+    copy of it, unless `persistent_workers=True` was asked for. Forked workers start again for
+    that. Spawned workers are slow to start, so they stay and receive a new pickle.
+    """
+
+    def __init__(self, fetchers: Mapping[str, Fetcher], settings: Settings) -> None:
         self.fetchers, self.settings = fetchers, settings
         self._jobs = _Jobs()
         self._loader: DataLoader | None = None
-        self._batches: Any = None  # The DataLoader's iterator.
+        self._batches: Any = None
         self._status_buffers: list[Any] = []
-        self._kill = partial(_kill, [])
+        self._kill: Callable[[], object] = lambda: None
+        self._inherits = settings.start_method == "fork"
+        # Workers take jobs in turn, so these are the first so many workers.
+        self._workers_up_to_date = 0
+        has_users_code = any(
+            isinstance(fetcher, DatasetFetcher) or not fetcher.suits_threads
+            for fetcher in fetchers.values()
+        )
+        self._renews = settings.renews_workers and has_users_code
 
-    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
-        handed_out: deque[Step] = deque()
+    def run(
+        self, split: str, steps: Iterator[Step], worker_seed: int | None = None
+    ) -> Generator[Any, None, None]:
+        if (first := next(steps, None)) is None:
+            return
+        numbered = enumerate(chain([first], steps))
+        base_seed = first.seed % 2**62 if worker_seed is None else worker_seed
+        awaited: dict[int, Step] = {}
 
-        def jobs(again: list[Step]) -> Iterator[tuple[str, Step]]:
-            for step in chain(again, steps):
-                handed_out.append(step)
-                yield split, step
+        def jobs(repeated: list[tuple[int, Step]], pickled: bytes | None) -> Iterator[_Job]:
+            for place, (number, step) in enumerate(chain(repeated, numbered)):
+                awaited[number], handover = step, None
+                if self._workers_up_to_date == place < self.settings.num_workers:
+                    # A pickle of shared tensors can be loaded only once.
+                    own = self._pickled_fetchers() if place else pickled
+                    # Workers that start again in mid-pass must not repeat their random draws.
+                    offset = (number - place) * self.settings.num_workers
+                    handover = _Handover(base_seed + offset, own)
+                    self._workers_up_to_date += 1
+                yield _Job(split, number, step, handover)
 
+        if self._renews:
+            self._workers_up_to_date = 0
+            if self._inherits:
+                self._stop_workers()
         # A DataLoader runs one pass at a time. If another pass takes the workers, as validation
-        # in mid-epoch does, this one later asks again for the steps that it had not received.
-        mine: Iterator[tuple[str, Step]] = iter(())
+        # in mid-epoch does, this pass later repeats the jobs whose batches it had not received.
+        current: Iterator[_Job] = iter(())
         try:
             while True:
-                if self._jobs.current is not mine:
-                    mine = jobs(list(handed_out))
-                    handed_out.clear()
-                    self._begin(mine)
-                batch = next(self._batches, _END)
-                if batch is _END:
+                if self._jobs.current is not current:
+                    if not self.settings.persistent_workers:
+                        self._stop_workers()
+                    pickled = None if self._workers_up_to_date else self._pickled_fetchers()
+                    current = jobs(list(awaited.items()), pickled)
+                    self._begin(current)
+                if (result := next(self._batches, None)) is None:
                     return
-                if isinstance(batch, UserError):
-                    raise batch
-                handed_out.popleft()
+                number, batch = result
+                del awaited[number]
                 yield batch
         except RuntimeError as error:
             if any(process.exitcode == UNGUARDED_STATUS for process in self._workers()):
@@ -71,12 +116,16 @@ class ProcessEngine:
             self.explain(error)
             raise
         finally:
-            if not self.settings.persistent_workers and self._jobs.current is mine:
+            stays = self.settings.persistent_workers and not (self._renews and self._inherits)
+            if not stays and self._jobs.current is current:
                 self._stop_workers()
 
     def explain(self, error: BaseException) -> None:
-        """Name the sample that a dead worker held. torch reports a death from a signal handler,
-        so the error can surface anywhere in the main thread."""
+        """Add to an error the sample that a dead worker was loading.
+
+        torch reports a worker's death from a signal handler, so the error can surface anywhere in
+        the main thread.
+        """
         for process, status_buffer in zip(self._workers(), self._status_buffers, strict=False):
             if process.exitcode and status_buffer.value:
                 error.add_note(f"The worker died while loading {worker.read_status(status_buffer)}")
@@ -86,30 +135,41 @@ class ProcessEngine:
         self._stop_workers()
         self._loader, self._status_buffers = None, []
 
-    def _begin(self, jobs: Iterator[tuple[str, Step]]) -> None:
-        if not self.settings.persistent_workers:
-            self._stop_workers()
+    def _pickled_fetchers(self) -> bytes | None:
+        """Pickle the fetchers for one worker, or return None if workers must inherit them."""
+        if not self._inherits:
+            try:
+                return pickle_for_workers(self.fetchers)
+            except NeedsInheritance:
+                self.close()
+                self._inherits = True
+        return None
+
+    def _begin(self, jobs: Iterator[_Job]) -> None:
+        starts_workers = self._batches is None
         self._jobs.current = jobs
-        with warnings.catch_warnings():  # The settings have their own warning about this.
+        with warnings.catch_warnings():
+            # The settings have their own warning about too many workers.
             warnings.filterwarnings("ignore", "This DataLoader will create")
             if self._loader is None:
                 self._loader = self._make_loader()
             self._batches = iter(self._loader)
-        atexit.unregister(self._kill)
-        self._kill = partial(_kill, self._workers())
-        atexit.register(self._kill)  # Or at exit, Python would wait for them for ever.
+        if starts_workers:
+            # The workers ignore SIGTERM, so at exit Python would wait for them for ever.
+            self._kill = private.call_at_exit(partial(_kill, self._workers()), before_others=True)
 
     def _make_loader(self) -> DataLoader:
         exit_if_unguarded()
         settings = self.settings
-        worker.find_init_fn(settings.worker_init_fn)  # A wrong name fails before workers start.
+        # A wrong name should fail before any worker starts.
+        worker.find_init_fn(settings.worker_init_fn)
         worker.limit_opencv_threads()
         context = multiprocessing.get_context(settings.start_method)
         self._status_buffers = [
             context.RawArray(ctypes.c_char, worker.STATUS_BYTES)
             for _ in range(settings.num_workers)
         ]
-        dataset = _Batches(self.fetchers, self._status_buffers, settings)
+        dataset = _Batches(self.fetchers if self._inherits else {}, self._status_buffers, settings)
         return DataLoader(
             dataset,
             sampler=self._jobs,
@@ -118,34 +178,31 @@ class ProcessEngine:
             num_workers=settings.num_workers,
             prefetch_factor=settings.prefetch_factor,
             pin_memory=settings.pin_memory,
-            persistent_workers=settings.persistent_workers,
+            persistent_workers=True,
             timeout=settings.timeout,
             worker_init_fn=dataset.start,
             multiprocessing_context=context,
-            # With none, each pass would draw from dropout's generator.
-            generator=torch.Generator().manual_seed(torch.initial_seed() + next(_starts)),
+            in_order=settings.in_order,
+            # Without a generator, each pass would draw from the one that dropout uses.
+            generator=torch.Generator(),
         )
 
     def _workers(self) -> list[multiprocessing.Process]:
-        return workers_of(self._batches)
+        return private.workers_of(self._batches)
 
     def _stop_workers(self) -> None:
         if self._batches is not None:
-            shut_down_workers(self._batches)
+            private.shut_down_workers(self._batches)
         self._kill()
         for process in self._workers():
             shared_buffers.forget(process.pid or 0)
-        atexit.unregister(self._kill)
-        self._batches = self._jobs.current = None
-
-
-_END = object()
-_starts = count()  # Each start of workers has another seed, as `get_worker_info` shows it.
+        self._loader = self._batches = self._jobs.current = None
+        self._workers_up_to_date = 0
 
 
 def _kill(processes: list[multiprocessing.Process]) -> None:
     if alive := [process for process in processes if process.is_alive()]:
-        # Or torch would take these deaths for a crash.
+        # torch's handler of SIGCHLD would take these deaths for a crash.
         before = signal.signal(signal.SIGCHLD, signal.SIG_DFL) if _may_handle_children() else None
         for process in alive:
             process.kill()
@@ -159,67 +216,85 @@ def _may_handle_children() -> bool:
 
 
 class _Jobs:
-    """The DataLoader's sampler: the jobs of whichever pass has the workers."""
+    """The torch DataLoader's sampler. It yields the jobs of whichever pass has the workers."""
 
-    current: Iterator[tuple[str, Step]] | None = None
+    current: Iterator[_Job] | None = None
 
-    def __iter__(self) -> Iterator[tuple[str, Step]]:
+    def __iter__(self) -> Iterator[_Job]:
         return self.current or iter(())
 
 
 class _Batches(Dataset):
-    """The DataLoader's dataset, whose every item is a whole batch."""
+    """The torch DataLoader's dataset, in which every item is a whole batch. It runs in a worker."""
 
     def __init__(
-        self, fetchers: Mapping[str, worker.Fetcher], status_buffers: list[Any], settings: Settings
+        self, fetchers: Mapping[str, Fetcher], status_buffers: list[Any], settings: Settings
     ) -> None:
-        self.status_buffers, self.init_fn = status_buffers, settings.worker_init_fn
-        self.fetchers, self.pickled_fetchers = fetchers, None
-        # Besides those that are ahead, the user holds one, and the one before until it arrives.
+        self.fetchers, self.status_buffers = fetchers, status_buffers
+        self.init_fn, self.is_forked = settings.worker_init_fn, settings.start_method == "fork"
+        # Besides the prefetched batches, the user holds one batch while the next one arrives.
         self.batches_in_use = (settings.prefetch_factor or 0) + 2
-        if settings.start_method != "fork":
-            # Sent through the start-up pipe, over 64 KB would make workers start one by one.
-            pickled = pickle_for_workers(fetchers)
-            self.fetchers, self.pickled_fetchers = (
-                {},
-                multiprocessing.RawArray(ctypes.c_char, len(pickled)),
-            )
-            self.pickled_fetchers.raw = pickled
 
-    def start(self, number: int) -> None:
+    def start(self, worker_id: int) -> None:
+        # On Ctrl-C or SIGTERM the main process saves a checkpoint first, and then ends the workers.
         for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, signal.SIG_IGN)  # The main process saves first, then ends this.
+            signal.signal(stop, signal.SIG_IGN)
         threading.Thread(target=_end_with_parent, daemon=True).start()
-        if self.pickled_fetchers is not None:
-            self.fetchers = pickle.loads(self.pickled_fetchers.raw)
-            worker.limit_opencv_threads()
+        if not self.is_forked:
             # End as a forked worker does. Finalising Python aborts if a batch is being sent.
             atexit.register(os._exit, 0)
-        self.status_buffer = self.status_buffers[number]
+        self.worker_id, self.status_buffer = worker_id, self.status_buffers[worker_id]
         self.ring = shared_buffers.Ring(self.batches_in_use)
-        self.fetchers = {split: self._sharing(each) for split, each in self.fetchers.items()}
-        # A worker_init_fn expects get_worker_info().dataset to be the user's own Dataset.
-        datasets = [getattr(fetcher, "dataset", self) for fetcher in self.fetchers.values()]
-        for dataset in {id(dataset): dataset for dataset in datasets}.values():
-            set_worker_dataset(dataset)
-            worker.find_init_fn(self.init_fn)(number)
 
-    def _sharing(self, fetcher: worker.Fetcher) -> worker.Fetcher:
-        if isinstance(fetcher, DatasetFetcher) and fetcher.collate is default_collate:
-            return replace(fetcher, collate=self.ring.collate)
-        return fetcher
-
-    def __getitem__(self, job: tuple[str, Step]) -> Any:
-        split, step = job
-        fetch = partial(worker.fetch, self.fetchers[split], step, self.status_buffer)
-        try:  # A Dataset that wraps `Samples` would take a buffer for each sample.
-            return self.ring.parcel(fetch, not isinstance(self.fetchers[split], DatasetFetcher))
+    def __getitem__(self, job: _Job) -> tuple[int, Any]:
+        if job.handover:
+            self._take_over(job.handover)
+        fetcher = self.fetchers[job.split]
+        is_dataset = isinstance(fetcher, DatasetFetcher)
+        private.set_worker_dataset(getattr(fetcher, "dataset", self))
+        fetch = partial(
+            worker.fetch, fetcher, job.step, self.status_buffer, seeds_globals=self.seeds_globals
+        )
+        try:
+            # A Dataset that wraps `Samples` would take a shared buffer for each sample.
+            return job.number, self.ring.parcel(fetch, serves_fields=not is_dataset)
         except UserError as error:
-            return error  # If raised, torch would paste a traceback into its message.
+            return job.number, Failed(error)
+        except Exception:
+            return job.number, Failed(private.current_error_of_worker(self.worker_id))
+
+    def _take_over(self, handover: _Handover) -> None:
+        """Set up this worker as torch sets up a new one: copy, seed, and call `worker_init_fn`."""
+        if handover.pickled_fetchers is not None:
+            self.fetchers = {}
+            self.fetchers = pickle.loads(handover.pickled_fetchers)
+        worker.limit_opencv_threads()
+        private.seed_worker(handover.base_seed)
+        self.fetchers = {split: self._sharing(each) for split, each in self.fetchers.items()}
+
+        init_fn = worker.find_init_fn(self.init_fn)
+        of_datasets = [each for each in self.fetchers.values() if isinstance(each, DatasetFetcher)]
+        datasets = {id(each.dataset): each.dataset for each in of_datasets}
+        before = worker.global_states(), [each.transform_generators() for each in of_datasets]
+        for dataset in datasets.values() or [self]:
+            # A worker_init_fn expects get_worker_info().dataset to be the user's own Dataset.
+            private.set_worker_dataset(dataset)
+            init_fn(self.worker_id)
+        # Seeds that the user's function has set are obeyed, so batches do not replace them.
+        is_lightnings = private.is_lightnings_worker_init_fn(init_fn)
+        self.seeds_globals = is_lightnings or worker.global_states() == before[0]
+        for fetcher, generators in zip(of_datasets, before[1], strict=True):
+            fetcher.leave_reseeded_transforms(generators)
+
+    def _sharing(self, fetcher: Fetcher) -> Fetcher:
+        if not isinstance(fetcher, DatasetFetcher):
+            return fetcher
+        is_default = fetcher.collate is default_collate
+        return replace(fetcher, collate=self.ring.collate if is_default else fetcher.collate)
 
 
 def _end_with_parent() -> None:
-    """Left to itself, an orphan would wait for ever to finish writing to a full pipe."""
+    """Exit when the parent dies. An orphan would wait for ever to write to a full pipe."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

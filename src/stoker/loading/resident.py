@@ -103,7 +103,9 @@ class ResidentEngine:
         self.fetchers: Mapping[str, Holdable] = fetchers
         self.device, self._held = device, dict[str, HeldRows]()
 
-    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
+    def run(
+        self, split: str, steps: Iterator[Step], worker_seed: int | None = None
+    ) -> Generator[Any, None, None]:
         if not (planned := list(steps)):
             return
         if split not in self._held:

@@ -68,6 +68,8 @@ class Workload:
     holds_gil: bool = False  # Threads work, but hold up each other and the training thread.
     makes_floats: bool = False  # Its workers make batches of bytes four times as large.
     is_resident: bool = False  # The device makes the batches.
+    # Why no workers should be chosen, although the user may still ask for some.
+    why_no_workers: str | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,10 @@ class Settings:
     worker_init_fn: str | None
     reasons: dict[str, str]
     warnings: list[str]
+    # Whether worker processes get a new copy of the user's Dataset and transforms for each pass.
+    renews_workers: bool = False
+    # False lets a batch overtake a slower one, as torch's `in_order=False` does.
+    in_order: bool = True
 
     def brief(self) -> str:
         """What was chosen, for the console."""
@@ -161,6 +167,7 @@ def resolve(request: LoaderRequest, host: Host, workload: Workload) -> Settings:
             "pin_memory": why_pinned,
         },
         warnings=warnings,
+        renews_workers=request.persistent_workers == "auto",
     )
 
 
@@ -227,6 +234,8 @@ def _workers(request: LoaderRequest, host: Host, workload: Workload, room: Room)
         return 0, _RESIDENT
     if request.num_workers != "auto":
         return request.num_workers, "as asked"
+    if workload.why_no_workers:
+        return 0, workload.why_no_workers
     limits = [
         _wanted_workers(request, host, workload, room),
         (host.cores, "1 usable core" if host.cores == 1 else f"{host.cores} usable cores"),
@@ -270,7 +279,8 @@ def _prefetch(request: LoaderRequest, workers: int, room: Room) -> tuple[int, st
 
 
 def _pinning(request: LoaderRequest, host: Host) -> tuple[bool, str]:
-    if host.accelerator != "cuda":
+    # A loop that moves the batches itself tells the loader of its GPU only by asking for pinning.
+    if host.accelerator != "cuda" and not (request.pin_memory is True and host.has_cuda()):
         return False, "no CUDA GPU"
     if request.pin_memory != "auto":
         return request.pin_memory, "as asked"

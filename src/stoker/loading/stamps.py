@@ -4,8 +4,11 @@ import os
 from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from numbers import Number
 from operator import attrgetter
 
+import numpy as np
+import torch
 from xxhash import xxh3_128
 
 from stoker.loading.cache import fingerprint
@@ -32,6 +35,28 @@ def stamp(paths: Iterable[str | bytes | os.PathLike[str]]) -> str:
         except (OSError, ValueError):  # Reading the file will give the reason.
             facts.append(-1)
     return fingerprint(b"\0".join(names), facts.tobytes(), sampled_contents(names))
+
+
+def stamp_of_sources(sources: Iterable[object]) -> str:
+    """Return a hash of a field's sources, and of the files that any of them name.
+
+    A source may also be a tuple, such as a path and an offset. Of any object but a path, a string,
+    bytes, a number or an array, only the class counts.
+    """
+    digest, paths = xxh3_128(), list[str]()
+    for source in sources:
+        for part in source if isinstance(source, tuple | list) else [source]:
+            if isinstance(part, os.PathLike) or (isinstance(part, str) and os.path.isfile(part)):
+                paths.append(os.path.abspath(part))
+            if isinstance(part, np.ndarray | torch.Tensor):
+                part = part.shape, xxh3_128(np.asarray(part).tobytes()).digest()
+            elif isinstance(part, bytes):
+                part = xxh3_128(part).digest()
+            elif not isinstance(part, str | Number | os.PathLike):
+                part = type(part).__name__
+            digest.update(ascii(part).encode())
+        digest.update(b"\0")
+    return fingerprint(digest.digest(), stamp(paths))
 
 
 def sampled_contents(names: Sequence[bytes]) -> str:

@@ -6,7 +6,8 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from queue import SimpleQueue
@@ -16,6 +17,7 @@ import torch
 
 from stoker.loading import worker
 from stoker.loading.batch import pin
+from stoker.loading.datasets import DatasetFetcher
 from stoker.loading.plan import Step
 from stoker.loading.settings import Settings
 
@@ -28,11 +30,20 @@ class InlineEngine:
     def __init__(self, fetchers: Mapping[str, worker.Fetcher], settings: Settings) -> None:
         self.fetchers, self.settings = fetchers, settings
 
-    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
+    def run(
+        self, split: str, steps: Iterator[Step], worker_seed: int | None = None
+    ) -> Generator[Any, None, None]:
         worker.limit_opencv_threads()
         status_buffer = ctypes.create_string_buffer(worker.STATUS_BYTES)
+        fetcher = self.fetchers[split]
+        if isinstance(fetcher, DatasetFetcher):
+            # A new fetcher looks again for the Dataset's transforms, which may have been replaced.
+            fetcher = replace(fetcher)
         for step in steps:
-            batch = worker.fetch(self.fetchers[split], step, status_buffer)
+            try:
+                batch = worker.fetch(fetcher, step, status_buffer)
+            except Exception as error:
+                batch = worker.Failed(error)
             yield pin(batch) if self.settings.pin_memory else batch
 
     def explain(self, error: BaseException) -> None:
@@ -54,16 +65,19 @@ class ThreadEngine(InlineEngine):
         self._status_buffers: list[Any] = []
         self._stop: weakref.finalize | None = None
 
-    def run(self, split: str, steps: Iterator[Step]) -> Generator[Any, None, None]:
+    def run(
+        self, split: str, steps: Iterator[Step], worker_seed: int | None = None
+    ) -> Generator[Any, None, None]:
         ahead = self.settings.num_workers * (self.settings.prefetch_factor or 1)
         pending: deque[Future] = deque()
         try:
             pending.extend(self._submit(split, step) for step in islice(steps, ahead))
             while pending:
-                timeout = self.settings.timeout
-                if timeout and not wait([pending[0]], timeout).done:
-                    raise worker.timed_out(timeout, self._status_buffers)
-                batch = pending.popleft().result()
+                pending.remove(future := self._next_finished(pending))
+                try:
+                    batch = future.result()
+                except Exception as error:
+                    batch = worker.Failed(error)
                 pending.extend(self._submit(split, step) for step in islice(steps, 1))
                 yield batch
         finally:
@@ -75,11 +89,21 @@ class ThreadEngine(InlineEngine):
             self._stop()
         self._stop = None
 
+    def _next_finished(self, pending: deque[Future]) -> Future:
+        """Return the future whose batch is to be yielded next."""
+        timeout = self.settings.timeout
+        if self.settings.in_order and not timeout:
+            return pending[0]
+        candidates = [pending[0]] if self.settings.in_order else pending
+        if not (done := wait(candidates, timeout or None, FIRST_COMPLETED).done):
+            raise worker.timed_out(timeout, self._status_buffers)
+        return next(future for future in pending if future in done)
+
     def _submit(self, split: str, step: Step) -> Future:
         if self._stop is None:
             self._start()
         future: Future = Future()
-        task = partial(worker.fetch, self.fetchers[split], step, owns_globals=False)
+        task = partial(worker.fetch, self.fetchers[split], step, seeds_globals=False)
         self._tasks.put((task, future))
         return future
 

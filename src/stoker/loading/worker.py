@@ -1,12 +1,14 @@
 """What every worker does, be it the calling thread, another thread or a process."""
 
 import ctypes
+import pickle
 import pkgutil
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,6 +31,22 @@ class Fetcher(Protocol):
     def __call__(self, rows: np.ndarray, seed: int) -> Any: ...
 
 
+@dataclass
+class Failed:
+    """Takes the place of a batch that could not be made, so that the later batches still come."""
+
+    error: Exception
+
+
+def raising(outcomes: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    """Yield an engine's batches, and raise the error of the first batch that failed."""
+    with closing(outcomes):
+        for outcome in outcomes:
+            if isinstance(outcome, Failed):
+                raise outcome.error
+            yield outcome
+
+
 def working_on(sample: str) -> None:
     """Note the sample in hand, so that an error, a hang or a kill can be traced to it."""
     status_buffer = getattr(_thread, "status_buffer", None)
@@ -41,12 +59,13 @@ def read_status(status_buffer: Any) -> str:
     return status_buffer.value.decode(errors="replace")
 
 
-def fetch(fetcher: Fetcher, step: Step, status_buffer: Any, *, owns_globals: bool = True) -> Any:
+def fetch(fetcher: Fetcher, step: Step, status_buffer: Any, *, seeds_globals: bool = True) -> Any:
     """Make one batch. `status_buffer` is a ctypes character array that the engine can read."""
     _thread.status_buffer = status_buffer
-    seeded = owns_globals and not fetcher.suits_threads
     try:
-        with seeded_globals(step.seed) if seeded else nullcontext():
+        if fetcher.suits_threads or not seeds_globals:
+            return fetcher(step.rows, step.seed)
+        with seeded_globals(step.seed):
             return fetcher(step.rows, step.seed)
     except Exception as error:
         if status_buffer.value and not isinstance(error, UserError):
@@ -66,15 +85,22 @@ def fetch_here(fetcher: Fetcher, rows: np.ndarray, seed: int = 0) -> Any:
 def seeded_globals(seed: int) -> Iterator[None]:
     """Seed the global generators for one batch, then put them back, so dropout is not shifted."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            yield
+        yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+
+
+def global_states() -> list[bytes]:
+    """Return the states of the global generators of Python, NumPy and torch, for comparing."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
+    return [pickle.dumps(state) for state in states]
 
 
 def limit_opencv_threads() -> None:

@@ -15,6 +15,7 @@ from stoker.errors import UserError, some_of
 from stoker.fields.samples import Samples
 from stoker.loading.batch import batch_digest, sizes_in
 from stoker.loading.cache import CacheMode, cache_folder
+from stoker.loading.settings import Workload, resolve
 from stoker.loading.stamps import sampled_contents
 from stoker.loading.worker import fetch_here
 from stoker.paths import absolute, refuse_inside_data
@@ -30,19 +31,28 @@ def read_datasets(
     root: str | None = None,
     cache: CacheMode = "none",
     cache_dir: str | None = None,
+    cache_key: str | int | None = None,
 ) -> Splits:
     """`datasets` has one for `train`. `root` holds their files, by which a sweep sees a change."""
     _check_splits_agree(datasets)
     name, use = type(datasets["train"]).__name__, Cache("none", cache_folder(cache_dir), context)
     if cache != "none" and not isinstance(datasets["train"], Samples):  # Those are cached already.
         refuse_inside_data("data.cache_dir", use.folder, [root])
-        datasets = {split: cached(each, cache_dir=use.folder) for split, each in datasets.items()}
+        workers = resolve(context.loader, context.host, Workload(False, 0))
+        # Spawned workers would take longer to start than many a cache takes to build.
+        count = workers.num_workers if workers.start_method == "fork" else None
+        datasets = {
+            split: cached(each, key=cache_key, cache_dir=use.folder, num_workers=count)
+            for split, each in datasets.items()
+        }
         use = Cache(cache, use.folder, context)
         use.mode = "disk" if use.mode == "none" else use.mode
         use.settle([each.entry for each in datasets.values()])
-    train = as_samples("train", datasets["train"], collate_fn, classes)
+    train = as_samples("train", datasets["train"], collate_fn, classes, context)
     others = {
-        s: as_samples(s, d, collate_fn, train.classes) for s, d in datasets.items() if s != "train"
+        s: as_samples(s, d, collate_fn, train.classes, context)
+        for s, d in datasets.items()
+        if s != "train"
     }
     splits = Splits(
         {"train": train, **others},

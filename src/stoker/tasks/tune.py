@@ -16,7 +16,7 @@ from stoker.console import log, say
 from stoker.diagnosis.comparison import TIE, at_least, clearly_faster, interleaved
 from stoker.diagnosis.search import Choice, Engine, Search, confirm
 from stoker.errors import UserError
-from stoker.loading.pickling import pickle_for_workers
+from stoker.loading.pickling import pickled_size
 from stoker.loading.settings import LoaderRequest, Room, Settings, resolve
 from stoker.paths import absolute, reason, write_text
 from stoker.reports.files import write_left_out
@@ -140,7 +140,7 @@ def _fits(data: Data, request: LoaderRequest, choice: Choice) -> bool:
             return False
         if settings.start_method != "fork" and isinstance(data, DataModule):
             try:
-                pickle_for_workers(data.loaders.fetchers)
+                pickled_size(data.loaders.fetchers)
             except UserError:
                 return False
     room = Room(data.context.host, data.loaders.workload.batch_bytes, settings.start_method)

@@ -2,9 +2,7 @@
 
 from typing import Annotated, Any
 
-import torch
 from annotated_types import Ge
-from lightning.pytorch.utilities import move_data_to_device
 
 from stoker.console import log
 from stoker.data.context import Context
@@ -62,6 +60,7 @@ class CustomDataModule(DataModule):
         batch_sampler: Any = None,
         cache: CacheMode | None = None,
         cache_dir: str | None = None,
+        cache_key: str | int | None = None,
     ) -> None:
         super().__init__(context)
         if val is not None and folds:
@@ -71,13 +70,13 @@ class CustomDataModule(DataModule):
         self.collate_fn, self.class_names, self.root = collate_fn, classes, root
         self.val_share, self.folds, self.fold = val_share, folds, fold
         self.sampler, self.batch_sampler = sampler, batch_sampler
-        self.cache, self.cache_dir = cache or "none", cache_dir
+        self.cache, self.cache_dir, self.cache_key = cache or "none", cache_dir, cache_key
 
     def setup(self, stage: str | None = None) -> None:
         if self.is_set_up:
             return
         given = self.collate_fn, self.class_names, self.root, self.cache, self.cache_dir
-        splits = read_datasets(self.datasets, self.context, *given)
+        splits = read_datasets(self.datasets, self.context, *given, self.cache_key)
         hold_out(splits, self.val_share, self.folds, self.fold)
         train = splits["train"]
         is_whole = len(train) == len(self.datasets["train"])
@@ -89,9 +88,3 @@ class CustomDataModule(DataModule):
             )
         sampler = as_sampler(train, self.sampler, self.batch_sampler, is_whole)
         self.serve(splits, sampler, may_bucket(sampler))
-
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
-        moved = super().transfer_batch_to_device(batch, device, dataloader_idx)
-        return move_data_to_device(moved, device)  # For dataclasses, and objects that have `to`.

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from stoker.data.cache import Cache
 from stoker.data.context import Context
-from stoker.data.dataset import classes_of, labels_of
+from stoker.data.dataset import classes_of, first_batch, labels_of
 from stoker.data.loader import AUTO
 from stoker.data.loader import DataLoader as EngineLoader
 from stoker.data.planned import Planned
@@ -40,7 +40,7 @@ _SPLITS_OF = {"fit": ["train", "val"], "validate": ["val"]}  # Other stages have
 
 
 _PASSED_ON = ["num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"]
-_PASSED_ON += ["multiprocessing_context", "prefetch_factor", "persistent_workers"]
+_PASSED_ON += ["multiprocessing_context", "prefetch_factor", "in_order"]
 
 
 class PlainData:
@@ -201,13 +201,22 @@ def _example_of(loader: Any, seed: int) -> Any:
     """A small batch, made with no workers if it can be."""
     with seeded_globals(seed):
         if is_map_style(loader):
-            rows = range(min(2, len(loader.dataset)))
-            return next(iter(in_order(loader, batch_sampler=[rows])), None) if rows else None
+            if not len(loader.dataset):
+                return None
+            return first_batch(loader.dataset, loader.collate_fn, seed, _forks(loader))
         if not isinstance(loader, Stateful):
             return next(iter(loader), None)
         state, batch = loader.state_dict(), next(iter(loader), None)  # type: ignore[call-overload]
         loader.load_state_dict(state)
         return batch
+
+
+def _forks(loader: DataLoader) -> bool:
+    if isinstance(loader, EngineLoader):
+        return loader.settings.start_method == "fork"
+    context = loader.multiprocessing_context
+    start_method = context.get_start_method() if context else get_start_method()
+    return loader.num_workers > 0 and start_method == "fork"
 
 
 def _flattened(loaders: Any) -> list[Any]:
@@ -222,7 +231,8 @@ def _dataloader_arguments(request: LoaderRequest, settings: Settings) -> dict[st
         "drop_last": request.drop_last,
         "num_workers": settings.num_workers,
         "pin_memory": settings.pin_memory,
-        "persistent_workers": settings.persistent_workers,
+        # Workers that persist would not see a Dataset that changes, so they are never a default.
+        "persistent_workers": settings.persistent_workers and not settings.renews_workers,
         "prefetch_factor": settings.prefetch_factor,
         "timeout": settings.timeout,
         "multiprocessing_context": settings.start_method,
@@ -301,6 +311,8 @@ def _like(loader: Any, seed: int) -> Any:
     if type(loader) is not DataLoader or isinstance(loader.dataset, IterableDataset | Samples):
         return loader
     options = {name: getattr(loader, name) for name in _PASSED_ON}
+    # Our workers see the Dataset as new ones would, without the cost of spawning them again.
+    options["persistent_workers"] = loader.persistent_workers or AUTO
     if loader.batch_size is None and loader.batch_sampler is not None:
         options["batch_sampler"] = loader.batch_sampler
     else:

@@ -84,7 +84,7 @@ class Recorder(Callback):
             self._batches = None
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        on_host = map_tensors(self._batches, lambda tensor: tensor.numpy(force=True))  # type: ignore[arg-type, return-value]
+        on_host = map_tensors(self._batches, lambda tensor: tensor.numpy(force=True))
         self._passes["test" if trainer.testing else "val"] = on_host
 
     on_validation_start = on_test_start
