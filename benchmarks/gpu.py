@@ -20,8 +20,8 @@ import psutil
 
 HERE = Path(__file__).resolve().parent
 # The parts of `gpu_parts.py`, and each one's share of the time. What one leaves goes to the rest.
-PARTS = {"tests": 4, "default": 2, "held": 2, "cifar94": 4}
-PARTS |= {"resnet50": 4, "threads": 2, "resume": 2}
+PARTS = {"tests": 6, "default": 2, "held": 2, "cifar94": 4}
+PARTS |= {"resnet50": 4, "text": 2, "recipes": 3, "threads": 2, "resume": 2}
 
 
 def run_part(name: str, seconds: float, log: Path, environment: dict[str, str]) -> str | None:

@@ -33,6 +33,7 @@ from stoker.training.datamodule import DataModule
 from gpu import HERE, add_row, parser
 from workloads import MEAN, STD
 
+WORDS = [f"word{number}" for number in range(1000)]
 Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -122,12 +123,10 @@ def tests(bench: Bench) -> None:
     name = "the CPU, at tiny sizes" if bench.is_tiny else torch.cuda.get_device_name()
     software = f"{platform.system()}, Python {platform.python_version()}, torch {torch.__version__}"
     bench.report("Machine", f"{name}; {usable_cores()} cores; {software}")
-    command = [sys.executable, "-m", "pytest", "-n0", "-q", "tests/images/test_gpu.py"]
-    environment = os.environ | {"STOKER_TEST_DEVICE": bench.device.type}
+    command = [sys.executable, "-m", "pytest", "-q", "tests/gpu"]
+    command += bench.sized([], ["-n0", "--simulate-gpu", "-k", "test_dropin"])
     last = ""
-    with subprocess.Popen(
-        command, cwd=HERE.parent, env=environment, stdout=subprocess.PIPE, text=True
-    ) as pytest:
+    with subprocess.Popen(command, cwd=HERE.parent, stdout=subprocess.PIPE, text=True) as pytest:
         for last in pytest.stdout or ():
             print(last, end="", flush=True)
     bench.report("CUDA tests", last.strip())
@@ -154,6 +153,60 @@ def _train(bench: Bench, title: str, *overrides: str) -> None:
         f"{result['metrics']['test_accuracy']:.1%} in {speed['total_s']:.1f} s, "
         f"{speed['training_s']:.1f} s of it in steps; {speed['samples_per_s']:,.0f} images/s; "
         f"waited {speed['wait_share']:.1%}" + ("" if busy is None else f"; GPU {busy:.0%} busy"),
+    )
+
+
+def text(bench: Bench) -> None:
+    """Train a network of DistilBERT's size, with random weights, on generated texts."""
+    rng, table = np.random.default_rng(0), bench.scratch / "texts.csv"
+    lengths = rng.lognormal(3, 0.6, bench.sized(20_000, 60)).astype(int) + 1
+    texts = (" ".join(rng.choice(WORDS, length)) for length in lengths)
+    rows = "".join(f"{text},{'ab'[number % 2]}\n" for number, text in enumerate(texts))
+    table.write_text(f"text,label\n{rows}", encoding="utf-8")
+    model = f"model.name={_text_model(bench, 'distilbert')}"
+    _throughput(bench, "A text classifier", "data=text", f"data.root={table}", model)
+
+
+def recipes(bench: Bench) -> None:
+    """Train each recipe on its generated sample, with random weights."""
+    backbone = ["model.pretrained=false", *bench.sized([], ["model.name=test_resnet"])]
+    backbone += bench.sized([], ["data.image_size=64", "model.width=32"])
+    settings = {
+        "segmentation": backbone,
+        "detection": backbone,
+        "contrastive": bench.sized([], ["model.width=4"]),
+        "tagging": [f"model.name={_text_model(bench, 'distilbert')}"],
+        "language": [f"model.name={_text_model(bench, 'gpt2')}"],
+    }
+    for name, overrides in settings.items():
+        length = f"trainer.max_epochs={bench.sized(8, 1)}"
+        _throughput(bench, f"The {name} recipe", f"experiment={name}", *overrides, length)
+
+
+def _text_model(bench: Bench, kind: str) -> Path:
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokens = {token: number for number, token in enumerate(["[PAD]", "[UNK]", *WORDS])}
+    inner = Tokenizer(models.WordLevel(tokens, "[UNK]"))
+    inner.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "model_max_length": 512}
+    folder = bench.scratch / kind
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special).save_pretrained(folder)
+    tiny = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(kind, **bench.sized({"num_hidden_layers": 6}, tiny))
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def _throughput(bench: Bench, title: str, *overrides: str) -> None:
+    place = [
+        f"trainer.accelerator={bench.device.type}",
+        f"run_dir={bench.scratch / 'runs' / title}",
+    ]
+    speed = stoker.run("trainer.max_epochs=1", *overrides, *place)["speed"]
+    bench.report(
+        title, f"{speed['samples_per_s']:,.0f} samples/s; waited {speed['wait_share']:.1%}"
     )
 
 

@@ -38,15 +38,16 @@ class Part(NamedTuple):
 
 
 ALL_RECIPES = " %/recipes conf/data/_recipe.yaml tests/recipes docs/recipes*"
-TEXT_RECIPES = """ %/recipes/tagging.py %/recipes/language.py %/recipes/forms/words.py
-    %/recipes/forms/entities.py conf/*/recipe_tagging.yaml conf/*/recipe_language.yaml
+TEXT_RECIPES = """ %/recipes/tagging.py %/recipes/language.py @/readers/annotations/words.py
+    conf/*/recipe_tagging.yaml conf/*/recipe_language.yaml
     conf/experiment/tagging.yaml conf/experiment/language.yaml tests/recipes/test_text_recipes.py"""
 IMAGE_RECIPES = """ %/recipes/segmentation.py %/recipes/detection.py %/recipes/contrastive.py
-    %/recipes/images.py %/recipes/pyramid.py %/recipes/forms/masks.py %/recipes/forms/boxes.py
-    %/recipes/forms/voc_lists.py conf/*/recipe_segmentation.yaml conf/*/recipe_detection.yaml
+    %/recipes/images.py %/recipes/pyramid.py @/readers/annotations/[bimv]*.py
+    conf/*/recipe_segmentation.yaml conf/*/recipe_detection.yaml
     conf/*/recipe_contrastive.yaml conf/augment/recipe_* conf/data/_recipe_images.yaml
     conf/experiment/segmentation.yaml conf/experiment/detection.yaml
-    conf/experiment/contrastive.yaml tests/recipes/test_image_recipes.py"""
+    conf/experiment/contrastive.yaml tests/recipes/test_image_recipes.py
+    tests/recipes/test_annotations.py"""
 PARTS = {
     "text": Part(
         """@/text @/readers/texts @/fields/text.py @/fields/words.py @/pretrained/tokenizers.py

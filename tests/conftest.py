@@ -9,8 +9,10 @@ from hypothesis import settings
 
 from stoker.images.compiled.machine_code import kernel
 
+import simulated_gpu
 from bucket_fixtures import s3, server  # noqa: F401
-from fixtures import PROJECT
+from fixtures import PROJECT, datamodule
+from image_fixtures import write_dataset
 
 # The tests run side by side, and so do the processes that they start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -18,6 +20,15 @@ torch.set_num_threads(1)
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulate-gpu", action="store_true", help="run tests/gpu with no real GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulate-gpu") and not simulated_gpu.why_unavailable():
+        simulated_gpu.install()
 
 
 def pytest_collection_finish():
@@ -60,3 +71,24 @@ def no_plots(request, monkeypatch):
     """Drawing would take most of the time of the many small runs."""
     if not request.node.get_closest_marker("plots"):
         monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *given, **named: None)
+
+
+@pytest.fixture(scope="session")
+def pets(tmp_path_factory):
+    """Class folders of mixed sizes: 36 images to train on and 9 to test. Do not change them."""
+    return write_dataset(tmp_path_factory.mktemp("shared") / "pets")
+
+
+@pytest.fixture
+def load():
+    """Makes data modules for small images, and stops their workers afterwards."""
+    made = []
+
+    def make(root, *overrides):
+        base = ["data=image_folder", "data.image_size=16", "loader.batch_size=8"]
+        made.append(datamodule(root, *base, "model=cifar_resnet", *overrides))
+        return made[-1]
+
+    yield make
+    for data in made:
+        data.close()

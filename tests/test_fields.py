@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker import DataLoader, Samples, UserError, fields
-from stoker.console import log_to_console
 
 from fixtures import PROJECT, assert_resumes_exactly, same_batches, slow, table
 from own_fields import Audio, sounds
@@ -63,7 +62,12 @@ def test_a_field_of_ones_own_is_read_once_and_again_after_a_change(recordings, m
 
     opened, real_open = [], wave.open
     monkeypatch.setattr(wave, "open", lambda *given: opened.append(given) or real_open(*given))
-    assert reads()[1] == 44 and reads()[1] == 4 and reads(length=8)[1] == 44
+    assert reads()[1] == reads()[1] == 44
+    assert not [*Path(os.environ["STOKER_CACHE"]).glob("run-*")]
+    monkeypatch.setattr(Audio, "version", 1)
+    assert reads()[1] == 44 and reads()[1] == reads(length=8)[1] == 4
+    monkeypatch.setattr(Audio, "version", 2)
+    assert reads()[1] == 44
     write_wav(recordings / "high/02.wav", [16384] * 14)
     samples, count = reads()
     assert count == 44 and samples[1]["input"].tolist() == [0.5] * 14 + [0] * 2
@@ -219,17 +223,19 @@ class Mapped(fields.Field):
         return {"mapped": torch.tensor(np.array(values))}
 
 
-def test_a_function_is_known_by_its_code_and_not_by_its_address(capsys):
-    def times(factor):
-        return lambda number: factor * number
+def test_a_field_with_no_version_never_gets_the_values_of_another():
+    kept = [Samples(x=Mapped(range(90), lambda n, k=k: k * (n == 8))) for k in (2, 3)]
+    assert [samples[8]["mapped"] for samples in kept] == [2, 3]
 
-    kept = [times(2), times(2), times(3)]
-    reads = []
-    for function in kept:
-        log_to_console()
-        assert Samples(x=Mapped(range(9), function))[8]["mapped"] == function(8)
-        reads.append("reading 9" in capsys.readouterr().out)
-    assert reads == [True, False, True]
+
+def test_words_are_not_taken_for_paths():
+    class Letters(Mapped):
+        version = 1
+
+    for name in ("a", "b"):
+        Path(name).touch()
+        Samples(x=Letters([".", "word"], len))
+    assert len([*Path(os.environ["STOKER_CACHE"]).glob("values-*/")]) == 1
 
 
 def test_a_field_that_is_added_later_is_stored_and_may_not_hide_another():
@@ -237,3 +243,11 @@ def test_a_field_that_is_added_later_is_stored_and_may_not_hide_another():
     assert samples.fields["x"].entry.rows == 3
     with pytest.raises(UserError, match="another field has such an entry"):
         samples.with_field("mapped", fields.Values([1, 2, 3]))[0]
+
+
+def test_a_model_of_ones_own_field_predicts_without_its_training_data(recordings):
+    train = ("data.train._target_=own_fields.sounds", f"+data.train.folder={recordings}")
+    stoker.run("data=custom", *train, "trainer.max_epochs=1", "run_dir=run")
+    new = recordings.rename(recordings.with_name("new"))
+    test = ("+data.test._target_=own_fields.sounds", f"+data.test.folder={new}")
+    assert len(table(stoker.run("task=predict", "checkpoint=run", *test)["predictions"])) == 40

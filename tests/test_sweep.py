@@ -65,7 +65,7 @@ def test_other_sweeps_rank_by_the_metric_averaged_over_seeds():
         ),
         (
             [job(n, f"optim.lr={n}", score=s) for n, s in enumerate([0.1, 0.9, 0.901])],
-            "the best 2 are within noise of each other\nkeep    optim.lr=1 (the first",
+            "the best 2 are within noise of each other\nkeep    optim.lr=2 (the best mean",
         ),
         (
             [job(n, f"optim.lr={n}", score=1 + n, metric="val_loss", mode="min") for n in (0, 1)],
@@ -79,6 +79,28 @@ def test_no_winner_is_named_on_a_tie_or_with_unknown_noise(jobs, answer, capsys)
     report_sweep(jobs, Path())
     said = capsys.readouterr().out
     assert answer in said and "winner" not in said
+
+
+@pytest.mark.parametrize(
+    ("gains", "answer"),
+    [
+        ((0.05, 0.052, 0.048), "winner  trick=1\nversus  trick=0: the mean difference is 0.0500, "),
+        ((0.05, 0.052, 0.048), "a 95% interval of 0.0450 to 0.0550, over 3 pairs by seed"),
+        ((0.09, 0.001, 0.002), "keep    trick=1 (the best mean of them)"),
+        # The job of the hardest seed failed, which must not flatter the other setting.
+        ((None, -0.05, -0.049), "winner  trick=0"),
+    ],
+)
+def test_settings_are_compared_in_pairs_by_seed(gains, answer, capsys):
+    log_to_console()
+    jobs = [job(seed, "trick=0", f"seed={seed}", score=0.6 + seed / 10) for seed in range(3)]
+    jobs += [
+        job(3 + seed, "trick=1", f"seed={seed}", score=0.6 + seed / 10 + gain)
+        for seed, gain in enumerate(gains)
+        if gain is not None
+    ]
+    report_sweep(jobs, Path())
+    assert answer in capsys.readouterr().out
 
 
 def test_swept_text_stays_text(capsys):

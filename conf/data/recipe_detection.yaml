@@ -10,3 +10,4 @@ data:
   _target_: stoker_project.recipes.detection.DetectionData
   image_dir: null # If the images are not under data.root.
   image_size: 320
+  grid: upright # Or stored, if the boxes ignore the photos' EXIF orientation.

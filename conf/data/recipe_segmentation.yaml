@@ -12,4 +12,5 @@ data:
   mask_dir: null
   classes: null # Their names, from class 0 on.
   ignore: null # A void class, which is neither learnt nor scored: its number, name or colour.
-  palette: null # For painted masks: each class's colour or grey, such as [0, 255].
+  palette: null # Each class's grey or colour, such as [0, 255], or `numbers`. null works it out.
+  grid: upright # Or stored, if the masks ignore the photos' EXIF orientation.

@@ -10,3 +10,4 @@ model:
 inputs:
   _target_: stoker.pretrained.transformer_inputs
   name: ${model.name}
+  classifies: false

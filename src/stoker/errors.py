@@ -1,8 +1,11 @@
 """The errors that a user can fix without reading a traceback."""
 
+import pkgutil
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 from stoker.console import as_command, printable
@@ -38,6 +41,10 @@ class SampleError(UserError):
     """One sample cannot be read."""
 
 
+class Unreadable(Exception):
+    """A file gives no image. The message is the cause alone, without the path."""
+
+
 def status_of(error: BaseException) -> int:
     """The exit status of a process that this ends."""
     if isinstance(error, SystemExit) and isinstance(error.code, int):
@@ -58,6 +65,22 @@ def some_of(names: Iterable[object], limit: int = 20) -> str:
     listed = [str(name) for name in names]
     more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
+
+
+def imported(name: str) -> Any:
+    """Return the object with this dotted name.
+
+    `pkgutil.resolve_name` reports a module whose own import fails as if the module did not exist.
+    This function raises that module's `ImportError` instead.
+    """
+    try:
+        return pkgutil.resolve_name(name)
+    except AttributeError as error:
+        if isinstance(error.obj, ModuleType) and hasattr(error.obj, "__path__"):
+            module = f"{error.obj.__name__}.{error.name}"
+            if find_spec(module):
+                import_module(module)
+        raise
 
 
 def library(name: str, extra: str) -> Any:

@@ -3,6 +3,8 @@
 import errno
 import os
 import re
+import shutil
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -98,6 +100,25 @@ def write_whole(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+@contextmanager
+def write_all_or_none(folder: Path, what: str) -> Iterator[Path]:
+    """Yield an empty folder, whose contents move into `folder` only once all are written."""
+    try:
+        with tempfile.TemporaryDirectory(".draft", ".", folder) as draft:
+            yield Path(draft)
+            for path in [*Path(draft).iterdir()]:
+                if (folder / path.name).is_dir():
+                    shutil.rmtree(folder / path.name)
+                rename(path, folder / path.name)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        raise WriteError(
+            f"The {what} cannot be written into {folder}: {reason(error)}. Make room on its disk, "
+            "or choose another place."
+        ) from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -26,7 +26,7 @@ GREY = {"photometric": "minisblack"}
 
 def bands(seed, count=13, dtype=np.uint16):
     values = np.random.default_rng(seed).integers(0, 10_000, (16, 16, count))
-    values[0, :2, 0] = 0, 10_000
+    values[0, :2] = [[0], [10_000]]
     return values.astype(dtype)
 
 

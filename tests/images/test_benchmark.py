@@ -27,7 +27,7 @@ def test_the_gpu_benchmark_runs_on_a_cpu():
     logs = "".join(path.read_text("utf-8", "replace") for path in Path("runs/gpu").glob("*.log"))
     assert ran.returncode == 0 and rows in ran.stdout, rows + logs
     counts = {"CUDA tests": 1, "cifar94": 1, "ResNet-50": 3, "threads:": 5, "by up to 0;": 2}
-    counts["data.cache=device"] = 1
+    counts |= {"data.cache=device": 1, "A text classifier": 1, " recipe |": 5}
     assert {words: rows.count(words) for words in counts} == counts
 
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -17,6 +18,8 @@ from stoker import UserError
 from stoker.images import device
 from stoker.images.augment import Augment
 from stoker.images.compiled import machine_code, one_pass
+from stoker.images.compiled.known_answers import gives_known_answers
+from stoker.images.compiled.machine_code import kernel
 from stoker.images.compiled.one_pass import Floats, Located, make_batch, windows_of
 from stoker.images.crops import CenterCrop, Crop
 from stoker.images.resize import antialiased
@@ -248,6 +251,22 @@ def test_a_read_only_install_compiles_once_and_again_if_the_file_is_damaged(tmp_
     [stored] = (tmp_path / "home").rglob("kernel-*.o")
     stored.write_bytes(stored.read_bytes()[:-100])
     assert run_script(**environment) == [digest, "True"]
+
+
+def test_the_known_answers_tell_a_right_kernel_from_a_wrong_one():
+    def with_a_wrong_height(count, height, *others):
+        return kernel().make_batch(count, height - 1, *others)
+
+    assert gives_known_answers(kernel())
+    assert not gives_known_answers(SimpleNamespace(make_batch=with_a_wrong_height))
+
+
+@pytest.mark.slow
+def test_code_that_gives_a_wrong_answer_is_replaced_by_generic_code(monkeypatch, capsys):
+    answers = iter([lambda kernel: False, gives_known_answers])
+    monkeypatch.setattr(machine_code, "gives_known_answers", lambda kernel: next(answers)(kernel))
+    stoker.console.log_to_console()
+    assert machine_code._checked_code() and "computes wrong pixels" in capsys.readouterr().err
 
 
 def test_scratch_memory_grows_with_the_box_and_not_with_the_image():

@@ -146,6 +146,42 @@ def test_a_checkpoint_cannot_hide_a_call_in_an_interpolation(trained):
     assert not os.path.exists("sprung")
 
 
+def test_another_image_size_is_obeyed_and_other_settings_of_training_are_refused(trained, pets):
+    sides = []
+    predictor = stoker.load(trained / "images.ckpt", "data.image_size=32")
+    predictor.network.register_forward_pre_hook(lambda _, given: sides.append(given[0].shape[2:]))
+    predictor(pets / "test/cat/1.png")
+    assert sides == [(32, 32)]
+    for key in ("data.channels=1", "data.store_size=99", "+augment.val.flip=1"):
+        with pytest.raises(UserError, match=r"as it did in training, so \S+ cannot change"):
+            predict(trained / "images.ckpt", pets / "test", key)
+
+
+def test_a_network_of_one_size_refuses_another(pets, monkeypatch):
+    source = "from torch import nn\ndef flat(num_classes):\n"
+    write(Path("my_flat.py"), f"{source} return nn.Sequential(nn.Flatten(), nn.Linear(768, 3))")
+    monkeypatch.syspath_prepend(Path.cwd())
+    model = ("~model", "+model._target_=my_flat.flat", "data.image_size=16")
+    stoker.run(f"data.root={pets}", *model, "trainer.max_epochs=1", "run_dir=run")
+    with pytest.raises(UserError, match=r"16 pixels, and cannot take data\.image_size=32"):
+        stoker.run(
+            "task=eval", "checkpoint=run", "allow_targets=[my_flat.flat]", "data.image_size=32"
+        )
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [(None, torch.float32), ("bf16-mixed", torch.bfloat16), ("64-true", torch.float64)],
+)
+def test_a_typed_precision_is_obeyed(trained, pets, precision, dtype):
+    predictor = stoker.load(
+        trained / "images.ckpt", *[f"trainer.precision={precision}"] * bool(precision)
+    )
+    found = []
+    predictor.network.register_forward_hook(lambda *arguments: found.append(arguments[2].dtype))
+    assert predictor(pets / "test/cat/1.png").labels == ["cat"] and found == [dtype]
+
+
 def test_a_newer_or_cut_off_checkpoint_is_refused(trained):
     with pytest.raises(UserError, match="newer version"):
         stoker.load(

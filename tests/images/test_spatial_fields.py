@@ -171,8 +171,8 @@ def test_exif_orientation_turns_all_of_a_samples_fields_alike(tmp_path, suffix):
     for masks in ([mask] * 8, tagged, turned):
         samples = Samples(
             image=fields.Image(files, 48, inputs=AS_BYTES),
-            mask=fields.Mask(masks),
-            boxes=fields.Boxes([boxes] * 8, [[3]] * 8),
+            mask=fields.Mask(masks, grid="stored"),
+            boxes=fields.Boxes([boxes] * 8, [[3]] * 8, grid="stored"),
         )
         for row in range(8):
             assert_aligned(*(samples[row][name] for name in ("image", "mask", "boxes")))
@@ -209,9 +209,8 @@ def test_masks_are_read_as_people_save_them(tmp_path):
     [
         ("a.png", None, r"no mask: .*photo\.png \(.*a\.png is missing"),
         ("a.png", np.zeros((2, 3), np.uint8), r"a\.png is 3 x 2, and its image is 2 x 2"),
-        ("a.png", COLOURS[NUMBERS], r"a\.png cannot be used: it is in colours; pass `palette`"),
-        ("a.png", NUMBERS.astype(np.uint16) * 200, r"a\.png cannot be used: it holds 400"),
-        ("a.png", np.uint8(NUMBERS == 1) * 255, r"only 0 and 255.*palette=\[0, 255\]"),
+        ("a.png", NUMBERS.astype(np.uint16) + 399, r"a\.png cannot be used: it holds 399"),
+        ("a.jpg", COLOURS[NUMBERS], r"a\.jpg cannot be told from their \d colours"),
         ("a.jpg", NUMBERS, r"a\.jpg cannot be used: it is a JPEG"),
     ],
 )

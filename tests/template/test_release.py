@@ -5,12 +5,15 @@ import json
 import pkgutil
 import shutil
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
 from omegaconf import OmegaConf
+from release.make import read_predictions, rows_in, stored_loaders
 
 import stoker
 from stoker.annotations import parameters_of
@@ -20,10 +23,10 @@ from stoker.moved import MOVED, current_name
 from fixtures import TRAIN_PY, checkpoint, predict, python, result_of, slow, table, weights
 
 FOLDER = Path(__file__).with_name("release")
-FIRST, SECOND = "1b46b99", "2275635"
+FIRST, SECOND, THIRD = "1b46b99", "2275635", "62e5754"
 RECORDS = {
     commit: json.loads(zipfile.Path(FOLDER / f"{commit}.zip", "record.json").read_bytes())
-    for commit in (FIRST, SECOND)
+    for commit in (FIRST, SECOND, THIRD)
 }
 RUNS = [(commit, name) for commit, record in RECORDS.items() for name in record["runs"]]
 QUICK = [(FIRST, "images"), (FIRST, "own_model"), (SECOND, "deep")]
@@ -64,6 +67,8 @@ def record(commit, unpacked, monkeypatch):
     monkeypatch.syspath_prepend(
         shutil.copytree(FOLDER / "own", unpacked / "own", dirs_exist_ok=True)
     )
+    # This registers the backbone of the recipes' runs with timm.
+    import_module("my_models")
     return RECORDS[commit]
 
 
@@ -88,7 +93,7 @@ def assert_same_run(run, name, commit):
     now, then = result_of(run), result_of(released)
     assert now.get("per_class", {}).get("drawn") == then.get("per_class", {}).get("drawn")
     assert checkpoint("last", run)["global_step"] == checkpoint("last", released)["global_step"]
-    if left := STEPS_LEFT.get(name):
+    if commit != THIRD and (left := STEPS_LEFT.get(name)):
         assert Path("steps.txt").read_text("utf-8").splitlines()[-len(left) :] == left
     elif (
         commit == FIRST and checkpoint("last", run)["run"]["preprocessing"].get("kind") == "images"
@@ -117,10 +122,29 @@ def test_a_stored_run_loads_scores_and_predicts_as_it_did(record, name, state):
     assert stoker.load(run).classes == result_of(f"runs/{name}/finished")["data"]["classes"]
     scored = stoker.run("task=eval", f"checkpoint={run}", f"input={source}")
     assert scored["metrics"] == pytest.approx(expected["metrics"], abs=1e-4)
-    for row, before in zip(predict(run, source), expected["predictions"], strict=True):
+    predictions = read_predictions(run, source)
+    if name == "tagging":
+        assert predictions == expected["predictions"]
+    elif name == "segmentation":
+        assert np.mean(np.equal(predictions, expected["predictions"])) > 0.995
+    elif name == "detection":
+        assert np.array(predictions) == pytest.approx(np.array(expected["predictions"]), abs=0.02)
+    else:
+        assert_same_rows(predictions, expected["predictions"])
+
+
+def assert_same_rows(rows, expected):
+    for row, before in zip(rows, expected, strict=True):
         assert (Path(row["input"]).name, row.get("label")) == (before["input"], before.get("label"))
-        for number in before.keys() & {"score", "output_0"}:
-            assert float(row[number]) == pytest.approx(float(before[number]), abs=1e-4)
+        for number in before.keys() & {"score", "output_0", "perplexity", "embedding_0"}:
+            assert float(row[number]) == pytest.approx(float(before[number]), abs=1e-4, rel=1e-4)
+
+
+@pytest.mark.parametrize("commit", [THIRD])
+def test_a_stored_loader_state_gives_the_rest_of_its_epoch(record):
+    for name, loader in stored_loaders().items():
+        loader.load_state_dict(torch.load(f"states/{name}.pt"))
+        assert [rows_in(batch) for batch in loader] == record["loaders"][name], name
 
 
 @every_run
@@ -185,9 +209,9 @@ def test_a_stored_preset_gives_its_settings(record):
 
 
 def test_every_stored_target_resolves_and_takes_its_keys():
-    assert len(RECORDS[SECOND]["paths"]) > 40
+    assert len(RECORDS[SECOND]["paths"]) > 40 and len(RECORDS[THIRD]["paths"]) > 40
     from_the_run = {"data", "shared", "loader", "seed", "host"}
-    for path, parameters in RECORDS[SECOND]["paths"].items():
+    for path, parameters in [*RECORDS[SECOND]["paths"].items(), *RECORDS[THIRD]["paths"].items()]:
         found = pkgutil.resolve_name(current_name(path))
         if parameters:  # A parameter may now be one that `**shared` passes on.
             taken = {*inspect.signature(found).parameters, *parameters_of(found)[0]}

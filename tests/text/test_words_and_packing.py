@@ -72,5 +72,5 @@ def test_packed_rows_hold_every_token_once_and_an_end_after_each_text(pack):
 
 
 def test_packed_texts_have_no_other_field():
-    with pytest.raises(UserError, match="joins its texts into rows"):
+    with pytest.raises(UserError, match="joins or divides its texts"):
         Samples(text=fields.Text(TEXTS, "text_scratch", pack=16), label=fields.Classes([0, 1] * 30))

@@ -1,6 +1,5 @@
 """Check a config's values against the type annotations of the code that will receive them."""
 
-import pkgutil
 from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -12,7 +11,7 @@ from pydantic import Field
 
 from stoker.annotations import check_value, parameters_of
 from stoker.config.monitor import check_mode
-from stoker.errors import UserError, did_you_mean
+from stoker.errors import UserError, did_you_mean, imported
 from stoker.moved import current_name
 from stoker.project import PACKAGE
 
@@ -94,7 +93,7 @@ def _is_scalar(hint: Any) -> bool:
 def locate(key: str, target: str) -> Callable[..., Any]:
     """The class or function that the `_target_` under `key` names."""
     try:
-        return pkgutil.resolve_name(target)
+        return imported(target)
     except (ImportError, AttributeError, ValueError) as error:
         fix = f" It is now {today}." if (today := current_name(target)) != target else ""
         raise UserError(f"{key}._target_={target} cannot be imported: {error}.{fix}") from error

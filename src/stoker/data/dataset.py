@@ -1,6 +1,5 @@
 """A map-style Dataset and torch's samplers, in the place of `Samples` and the engine's samplers."""
 
-import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -9,7 +8,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
 from stoker.data.context import Context
 from stoker.data.packing import CachedDataset
-from stoker.errors import UserError
+from stoker.errors import UserError, imported
 from stoker.fields.labels import Labels
 from stoker.fields.samples import Samples
 from stoker.loading.balance import Weighted
@@ -188,7 +187,7 @@ def labels_of(dataset: Any, num_classes: int) -> np.ndarray:
 
 def _named(key: str, value: Any) -> Any:
     try:
-        return pkgutil.resolve_name(value) if isinstance(value, str) else value
+        return imported(value) if isinstance(value, str) else value
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"data.{key}={value} cannot be imported: {error}.") from error
 

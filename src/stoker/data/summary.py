@@ -44,14 +44,16 @@ def check(splits: Splits) -> dict[str, int]:
     overlap, earlier = {}, np.empty(0, np.uint64)
     warnings = []
     for name, samples in comparable.items():
-        ids = samples.entries_in(samples.origin.ids)
+        ids, rows, noun = samples.entries_in(samples.origin.ids), np.arange(len(samples)), "samples"
+        if documents := samples.inputs.documents():
+            (ids, rows), noun = documents, "documents"
         if len(shared := np.flatnonzero(is_among(ids, earlier))):
             overlap[name] = len(shared)
             other = "training or validation" if name == "test" and "val" in splits else "training"
             warnings.append(
-                f"{len(shared):,} of the {len(samples):,} {name} samples are in {other} too, such "
-                f"as {samples.name(shared[0])[-100:]!r}. They flatter its score: keep each in one "
-                "split only."
+                f"{len(shared):,} of the {len(ids):,} {name} {noun} are in {other} too, such "
+                f"as {samples.name(rows[shared[0]])[-100:]!r}. They flatter its score: keep each "
+                "in one split only."
             )
         earlier = np.concatenate([earlier, ids])
     splits.findings.note("splits", [*warnings, *_shared_groups(comparable, splits)])

@@ -71,6 +71,8 @@ def _of_images(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
     settings |= {"channels": channels, "full_depth": image.pixels.levels.full_depth}
     settings |= {"store_format": known.get("store_format", "raw"), "bgr": known.get("bgr", False)}
     settings |= {"pixel_range": known.get("pixel_range"), "has_alpha": known.get("has_alpha", True)}
+    levels = image.pixels.levels
+    settings |= {"band_ranges": levels.band_ranges, "obeys_tiff_tags": levels.obeys_tiff_tags}
     settings |= {"size": inputs["image"].shape[-1], "share": getattr(crop, "share", 1.0)}
     settings["crops_first"] = hasattr(crop, "boxes") and not hasattr(crop, "inputs")
     usual = {"interpolation": "bilinear", "squash": False, "rounds_down": False}

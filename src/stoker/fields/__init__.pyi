@@ -5,5 +5,6 @@ from .labels import Classes as Classes
 from .labels import Tags as Tags
 from .labels import Values as Values
 from .mask import Mask as Mask
+from .spatial import Grid as Grid
 from .text import Text as Text
 from .words import Words as Words

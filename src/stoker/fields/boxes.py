@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
+from stoker.console import say
 from stoker.errors import UserError
 from stoker.fields.field import StoredValues
 from stoker.fields.labels import as_label, listed, numbered
-from stoker.fields.spatial import Spatial
+from stoker.fields.spatial import Grid, Spatial
+from stoker.images.decode import TURNS
 from stoker.images.geometry import Geometry
 from stoker.images.libraries import Regions
 from stoker.loading.cache import build_in_memory
@@ -19,30 +21,43 @@ from stoker.loading.host import Host
 from stoker.loading.settings import Workload
 
 Target = dict[str, torch.Tensor]
-_SLACK = 1.0  # Tools that count from 1, or that round, overshoot an edge by so many pixels.
-# For each EXIF orientation: whether x and y swap, and then whether each is mirrored.
-_TURNS = {
-    2: (0, 1, 0),
-    3: (0, 1, 1),
-    4: (0, 0, 1),
-    5: (1, 0, 0),
-    6: (1, 1, 0),
-    7: (1, 1, 1),
-    8: (1, 0, 1),
-}
+# Tools that count from 1, or that round, overshoot an edge by so many pixels.
+_ROUNDING = 1.0
+# A box that was dragged past an edge by up to this share of the image's side is clipped.
+_OVERSHOOT = 0.05
 
 
 class Boxes(Spatial):
-    """Rows of x1, y1, x2, y2 in the pixels of the image's file, and a label for each row.
+    """A field of bounding boxes on the sample's image, each with a class.
 
-    A batch is a list of `boxes` and `labels`, as torchvision's detectors take. Whole numbers stay
-    as they are. Names are numbered from 1 in the order of `classes`, as 0 is the background.
+    A batch is a list of dicts of `boxes` and `labels`, as torchvision's detectors take.
+
+    Args:
+        boxes: For each sample, rows of x1, y1, x2, y2 in the pixels of the upright image.
+        labels: For each sample, a label for each box. Whole numbers stay as they are. Names are
+            numbered from 1, as 0 is the background.
+        classes: The order in which names are numbered. By default they are sorted.
+        sizes: For each sample, the width and height that its annotation states, or None. Boxes are
+            scaled from that size to the image's.
+        grid: "stored" takes the boxes to be on the file's own pixels, before its EXIF orientation
+            turns them, and ignores `sizes`.
+
+    Example:
+        >>> fields.Boxes([[[10, 20, 50, 80]], []], [["cat"], []])
     """
 
     def __init__(
-        self, boxes: Iterable[Any], labels: Iterable[Any], classes: Sequence[Any] | None = None
+        self,
+        boxes: Iterable[Any],
+        labels: Iterable[Any],
+        classes: Sequence[Any] | None = None,
+        sizes: Iterable[Sequence[float] | None] | None = None,
+        grid: Grid = "upright",
     ) -> None:
         self.boxes, names = [*map(_as_rows, boxes)], [*map(listed, labels)]
+        self.sizes, self.grid = [None] * len(self.boxes) if sizes is None else [*sizes], grid
+        if len(self.sizes) != len(self.boxes):
+            raise UserError(f"Boxes is given {len(self.boxes):,} samples, and other `sizes`.")
         super().__init__(range(len(self.boxes)))
         if len(names) != len(self.boxes):
             raise UserError(f"Boxes is given {len(self):,} samples, and labels for {len(names):,}.")
@@ -60,31 +75,63 @@ class Boxes(Spatial):
         self.labels = names
 
     def check(self, images: list[str]) -> None:
-        for image, boxes, labels, frame in zip(
-            images, self.boxes, self.labels, self.frames, strict=True
+        """Find the grid that each sample's boxes are on, and refuse boxes that do not fit it."""
+        self._grids = [self._grid_of(row, image) for row, image in enumerate(images)]
+        clipped = []
+        for image, boxes, labels, (width, height, _) in zip(
+            images, self.boxes, self.labels, self._grids, strict=True
         ):
             if boxes is None or len(boxes) != len(labels):
                 raise UserError(
                     f"The boxes of {image} need rows of x1, y1, x2, y2, and one label for each row."
                 )
-            height, width, orientation = frame.tolist()
-            inside = boxes.clip(0, [width, height] * 2)
-            is_sound = (np.abs(boxes - inside) <= _SLACK).all(axis=1) & (
-                inside[:, 2:] > inside[:, :2]
-            ).all(axis=1)
+            if boxes.size and np.abs(boxes).max() < 1.1 and (boxes % 1).any():
+                raise UserError(
+                    f"The coordinates of the boxes of {image}, such as {boxes[0].tolist()}, are "
+                    "all between 0 and 1. Give pixels: multiply them by the width and the height."
+                )
+            sides = np.array([width, height] * 2)
+            inside = boxes.clip(0, sides)
+            overshoot = np.abs(boxes - inside)
+            is_sound = (overshoot <= np.maximum(_ROUNDING, _OVERSHOOT * sides)).all(axis=1)
+            is_sound &= (inside[:, 2:] > inside[:, :2]).all(axis=1)
             if not is_sound.all():
-                turned = ", before its EXIF orientation turns it" if orientation > 4 else ""
                 raise UserError(
                     f"The box {boxes[is_sound.argmin()].tolist()} of {image} is empty or lies "
-                    f"outside it, which is {width} x {height}{turned}. Give x1, y1, x2, y2 in "
-                    "those pixels, or leave the box out."
+                    f"outside it, which is {width:g} x {height:g}. Give x1, y1, x2, y2 in those "
+                    "pixels, or leave the box out."
                 )
+            clipped += [image] * int((overshoot > _ROUNDING).any(axis=1).sum())
+        if clipped:
+            say("boxes", f"{len(clipped):,} overshoot their image and are clipped: {clipped[0]}")
+        sizes = zip(self._grids, self.frames.tolist(), images, strict=True)
+        if scaled := [name for grid, frame, name in sizes if {*grid[:2]} != {*frame[:2]}]:
+            say("boxes", f"those of {len(scaled):,} images are scaled to fit, as for {scaled[0]}")
+
+    def _grid_of(self, row: int, image: str) -> tuple[float, float, int]:
+        """Return the width and height that a sample's boxes refer to, and the turn they need."""
+        height, width, orientation = self.frames[row].tolist()
+        if self.grid == "stored":
+            return width, height, orientation
+        upright = (height, width) if orientation > 4 else (width, height)
+        if (stated := self.sizes[row]) is None or not all(stated):
+            return *upright, 1
+        for sides, turn in ((upright, 1), ((width, height), orientation)):
+            # Each side was rounded to whole pixels when the image was resized.
+            error = abs(stated[0] * sides[1] - stated[1] * sides[0])
+            if min(stated) > 0 and error <= sum(stated) + sum(sides):
+                return stated[0], stated[1], turn
+        raise UserError(
+            f"The annotation of {image} states a size of {stated[0]:g} x {stated[1]:g}, but the "
+            f"image is {upright[0]} x {upright[1]}, so its boxes would be misplaced. Restore the "
+            "image that was labelled, or correct the annotation."
+        )
 
     def read(self, source: int) -> np.ndarray:
-        """Each box in shares of the upright image, and then its label."""
-        height, width, orientation = self.frames[source].tolist()
+        """Return each box in shares of the upright image, followed by its label."""
+        width, height, orientation = self._grids[source]
         corners = (self.boxes[source].reshape(-1, 2, 2) / [width, height]).clip(0, 1)
-        swaps, *mirrors = _TURNS.get(orientation, (0, 0, 0))
+        swaps, *mirrors = TURNS.get(orientation, (0, 0, 0))
         corners = corners[..., ::-1] if swaps else corners
         corners = np.sort(np.where(mirrors, 1 - corners, corners), axis=1)
         return np.column_stack([corners.reshape(-1, 4), self.labels[source]])
@@ -93,7 +140,8 @@ class Boxes(Spatial):
         """They are few, so they stay in memory: in one array, which no forked worker copies."""
         self.entry = entry = build_in_memory(map(self.read, self.sources), {})
         digests = (xxh3_64_intdigest(entry[row].tobytes()) for row in self.sources)
-        self._digests, self.boxes, self.labels = np.fromiter(digests, np.uint64), [], []
+        self._digests = np.fromiter(digests, np.uint64)
+        self.boxes, self.labels, self.sizes, self._grids = [], [], [], []
 
     def workload(self, batch_size: int, host: Host) -> Workload:
         return Workload(True, 0)

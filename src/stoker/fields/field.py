@@ -106,6 +106,10 @@ class Field:
         """The same for what is to be learnt of each sample, which counts for the whole dataset."""
         return None
 
+    def documents(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """If samples are cut from documents, return each document's hash and its first sample."""
+        return None
+
     def on(self, image: "Framed", cache_dir: Path) -> Self:
         """For a field that `follows_image`: the same field, checked against these images."""
         return self

@@ -279,7 +279,7 @@ class Image(Field):
         place, folder = "a list in memory", None  # Only a file shows cheaply that it is unchanged.
         if isinstance(source := pixels.source, Files):
             place, folder = common_folder(source.folders), cache_dir
-        channels = asked.channels if isinstance(asked, Levels) else asked[1]
+        channels = asked if isinstance(asked, Levels) else asked[1]
         found = survey(source, MAX_MEGAPIXELS, threads, folder, place, channels)
         pixels.levels = asked if isinstance(asked, Levels) else found.levels(*asked)
         pixels.digest = digest_of(found.digests)

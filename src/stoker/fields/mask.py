@@ -2,37 +2,52 @@
 
 import io
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from PIL import Image
 
+from stoker.console import say
 from stoker.errors import UserError, some_of
 from stoker.fields.field import StoredValues
-from stoker.fields.spatial import Spatial
-from stoker.images.compiled.one_pass import IGNORE, Located
+from stoker.fields.spatial import Grid, Spatial
+from stoker.images.compiled.one_pass import Located
 from stoker.images.decode import Unreadable, explained, look_at, open_image, orientation_of, upright
 from stoker.images.geometry import Geometry
 from stoker.images.libraries import Regions
+from stoker.images.mask_values import IGNORE, Census, Coding, Colour, Painted, coding_of, packed
 from stoker.images.pixels import MAX_MEGAPIXELS
-from stoker.loading.cache import Entry
-from stoker.loading.host import Host
+from stoker.loading.cache import Entry, entry_name, open_or_hold
+from stoker.loading.host import Host, node_cores
+from stoker.loading.parallel import in_parallel
 from stoker.loading.settings import Workload
 from stoker.loading.stamps import stamp_of_sources
 from stoker.paths import absolute
 from stoker.samples.digests import digest_of
 
-Colour = int | Sequence[int]
+# In a colour JPEG of a grey mask, the channels of a pixel differ by at most this much.
+_JPEG_TINT = 32
 
 
 class Mask(Spatial):
-    """A path, encoded bytes, a PIL image or an array of class numbers for each sample.
+    """A field of segmentation masks: a class for each pixel of the sample's image.
 
-    A batch has them as NHW int64, in which 255 is padding or a pixel to ignore. For masks that are
-    painted in colours or in greys, `palette` lists that of each class, and `void` that of 255.
+    A batch is an int64 tensor of shape (N, H, W), in which 255 is padding or a pixel to ignore.
+
+    Args:
+        files: For each sample, a path, encoded bytes, a PIL image or an array.
+        palette: The grey or the colour of each class, or "numbers" if the values are the class
+            numbers. By default, Stoker works this out from the masks, and sets it here.
+        void: A value or a colour that marks pixels to ignore.
+        grid: "stored" takes the masks to be on the file's own pixels, before its EXIF orientation
+            turns them.
+
+    Example:
+        >>> fields.Mask(["masks/1.png", "masks/2.png"], palette=[0, 255])
     """
 
     entry: Entry
@@ -40,17 +55,36 @@ class Mask(Spatial):
     def __init__(
         self,
         files: Iterable[Any],
-        palette: Sequence[Colour] | None = None,
+        palette: Sequence[Colour] | Literal["numbers"] | None = None,
         void: Colour | None = None,
+        grid: Grid = "upright",
     ) -> None:
         self.items = [
             str(absolute(os.fspath(item))) if isinstance(item, str | os.PathLike) else item
             for item in files
         ]
         super().__init__(range(len(self.items)))
-        self.palette, self.void = None if palette is None else [*palette], void
+        self.palette = palette if palette is None or isinstance(palette, str) else [*palette]
+        self.void, self.grid = void, grid
+        self.index_colours: list[list[int]] | None = None
+        if isinstance(palette, str) and palette != "numbers":
+            raise UserError(f"`palette` is {palette!r}. Give a list of colours, or `numbers`.")
         if self.palette and len(self.palette) > IGNORE:
             raise UserError(f"A mask has at most {IGNORE} classes. Shorten `palette`.")
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        known = {"palette": self.palette, "void": self.void, "index_colours": self.index_colours}
+        return super().for_checkpoint() | known
+
+    def read_like(self, known: Mapping[str, Any]) -> Self:
+        changed = super().read_like(known)
+        if self.palette is None:
+            changed.palette, changed.index_colours = (
+                known.get("palette"),
+                known.get("index_colours"),
+            )
+            changed.void = known.get("void") if self.void is None else self.void
+        return changed
 
     def check(self, images: list[str]) -> None:
         lacking = [
@@ -69,33 +103,77 @@ class Mask(Spatial):
 
     def read(self, source: int) -> np.ndarray:
         height, width, orientation = self.frames[source].tolist()
-        try:
-            painted, is_upright = self._decoded(self.items[source])
-            mask = self._numbers(painted)
-        except Unreadable as error:
-            raise UserError(f"The mask {self._named(source)} cannot be used: {error}.") from error
-        if not is_upright and mask.shape == (height, width):
+        with self._naming(source):
+            painted, is_upright = _decoded(self.items[source])
+            mask = self._coding.numbers(painted, self._is_soft)
+        upright_shape = (width, height) if orientation > 4 else (height, width)
+        # A mask that fits only the stored pixels of a turned photo must have been drawn on those.
+        is_stored = self.grid == "stored" or mask.shape != upright_shape
+        if not is_upright and is_stored and mask.shape == (height, width):
             return upright(mask, orientation)
-        if mask.shape != ((width, height) if orientation > 4 else (height, width)):
+        if mask.shape != upright_shape:
             raise UserError(
                 f"The mask {self._named(source)} is {mask.shape[1]} x {mask.shape[0]}, and its "
-                f"image is {width} x {height}. Resize it by nearest neighbour, or pair them anew."
+                f"image is {upright_shape[1]} x {upright_shape[0]}. Resize it by nearest "
+                "neighbour, or pair them anew."
             )
         return mask
 
     def contents(self) -> object:
-        items = (np.asarray(i) if isinstance(i, Image.Image) else i for i in self.items)
-        return stamp_of_sources(items), digest_of(self.frames), self.palette, self.void
+        return self._stamp, digest_of(self.frames), self.grid, self._coding, self._is_soft
 
     def store(self, cache_dir: Path) -> None:
+        self._stamp = stamp_of_sources(map(_comparable, self.items))
+        census = self._census(cache_dir)
+        if self.palette is None:
+            self._coding = coding = coding_of(census, self.void, self._named(0))
+            self.palette, self.void = coding.palette or "numbers", coding.void
+            self.index_colours = coding.index_colours
+            say("masks", f"{coding.describe()}; `palette` overrides this")
+        else:
+            palette = None if isinstance(self.palette, str) else self.palette
+            self._coding = Coding(palette, self.void, self.index_colours)
+        self._is_soft = bool(self._coding.palette) and census.is_soft(self._coding.palette or ())
+        if self._is_soft:
+            say("masks", "pixels of soft edges, or with JPEG's noise, take the nearest class")
         super().store(cache_dir)
-        masks = map(self.stored, range(len(self.sources)))
-        has_classes = any(((mask != 0) & (mask != IGNORE)).any() for mask in masks)
-        if not has_classes and self.palette is None and self.entry.values.any():
-            raise UserError(
-                f"Masks such as {self._named(0)} hold only 0 and 255, and 255 marks the pixels to "
-                "ignore. For a class in white, pass palette=[0, 255]."
-            )
+
+        def highest() -> Iterator[np.ndarray]:
+            masks = map(self.stored, range(len(self.sources)))
+            yield np.array([mask.max(initial=0, where=mask != IGNORE) for mask in masks], np.uint8)
+
+        folder = cache_dir / entry_name("classes", self.name(0), self.contents())
+        self._highest = open_or_hold(folder, highest).values
+
+    def highest_class(self) -> tuple[int, str]:
+        """Return the highest class number in these masks, and the name of a mask that has it."""
+        row = int(self.source_rows(self.of_samples(self._highest).argmax()))
+        return int(self._highest[row]), self._named(row)
+
+    def value_of(self, number: int) -> str:
+        """Return the value or the colour that a class has in the files, as it would be typed."""
+        return str(self._coding.palette[number] if self._coding.palette else number).replace(
+            " ", ""
+        )
+
+    def _census(self, cache_dir: Path) -> Census:
+        def census_of(source: int) -> np.ndarray:
+            with self._naming(source):
+                return _decoded(self.items[source])[0].census()
+
+        def counted() -> Iterator[np.ndarray]:
+            options = {"threads": node_cores(), "chunk": 16, "label": "reading masks"}
+            return in_parallel(census_of, len(self.items), **options)  # type: ignore[arg-type]
+
+        folder = cache_dir / entry_name("census", self.name(0), self._stamp)
+        return Census.of(open_or_hold(folder, counted).values.reshape(-1, 5))
+
+    @contextmanager
+    def _naming(self, source: int) -> Iterator[None]:
+        try:
+            yield
+        except Unreadable as error:
+            raise UserError(f"The mask {self._named(source)} cannot be used: {error}.") from error
 
     def workload(self, batch_size: int, host: Host) -> Workload:
         return Workload(True, 8 * batch_size * self.batch_pixels)
@@ -117,56 +195,54 @@ class Mask(Spatial):
     def collate(self, transformed: list[np.ndarray]) -> torch.Tensor:
         return torch.from_numpy(np.stack(transformed).astype(np.int64))
 
-    def _decoded(self, item: Any) -> tuple[np.ndarray, bool]:
-        """HW or HWC, and whether an EXIF orientation of its own has turned it."""
-        if isinstance(item, Image.Image):
-            return self._pixels_of(item)
-        if not isinstance(item, str | bytes):
-            return np.asarray(item), False
-        with open_image(item) if isinstance(item, str) else io.BytesIO(item) as file, explained():
-            return look_at(file, MAX_MEGAPIXELS, self._pixels_of)
 
-    def _pixels_of(self, image: Image.Image) -> tuple[np.ndarray, bool]:
-        if image.format in ("JPEG", "MPO"):
-            raise Unreadable("it is a JPEG, which blurs class numbers; save the original as PNG")
-        is_turned = orientation_of(image) != 1
-        image.load()  # Pillow turns a TIFF itself.
-        wants_colours = self.palette is not None and image.mode in ("P", "1")
-        pixels = np.asarray(image.convert("RGB") if wants_colours else image)
-        pixels = pixels.astype(np.uint8) if pixels.dtype == bool else pixels
-        return upright(pixels, orientation_of(image)), is_turned
+def _comparable(item: Any) -> Any:
+    return (
+        (np.asarray(item), bytes(item.getpalette() or ()))
+        if isinstance(item, Image.Image)
+        else item
+    )
 
-    def _numbers(self, painted: np.ndarray) -> np.ndarray:
-        if (
-            painted.ndim not in (2, 3)
-            or painted.shape[2:] > (4,)
-            or painted.dtype.kind not in "biuf"
-        ):
-            raise Unreadable(f"it is {painted.dtype} {painted.shape}; give a number for each pixel")
-        bands = np.atleast_3d(painted)
-        if bands.shape[2] in (2, 4):
-            if bands[..., -1].min() != bands[..., -1].max():
-                raise Unreadable("parts of it are transparent; paint them in a class's colour")
-            bands = bands[..., :-1]
-        if self.palette is not None:
-            return self._looked_up(bands)
-        if (bands != bands[..., :1]).any():
-            raise Unreadable("it is in colours; pass `palette`, with the colour of each class")
-        numbers = bands[..., 0]
-        if self.void is not None:
-            numbers = np.where(numbers == self.void, np.uint8(IGNORE), numbers)
-        if len(wrong := numbers[~((numbers >= 0) & (numbers <= IGNORE) & (numbers % 1 == 0))]):
-            raise Unreadable(
-                f"it holds {wrong[0]}, and classes go from 0 to 254; list its values as `palette`, "
-                "or pass that one as `void`"
-            )
-        return numbers.astype(np.uint8)
 
-    def _looked_up(self, bands: np.ndarray) -> np.ndarray:
-        numbers = np.full(bands.shape[:2], -1, np.int16)
-        voids = [] if self.void is None else [(IGNORE, self.void)]
-        for number, colour in [*enumerate(self.palette or ()), *voids]:
-            numbers[(bands == np.asarray(colour)).all(axis=2)] = number
-        if len(unknown := bands[numbers < 0]):
-            raise Unreadable(f"its colour {unknown[0].tolist()} is not in `palette`; add it")
-        return numbers.astype(np.uint8)
+def _decoded(item: Any) -> tuple[Painted, bool]:
+    """Return a mask's values, and whether an EXIF orientation of its own has turned them."""
+    if isinstance(item, Image.Image):
+        return _of_pillow(item)
+    if not isinstance(item, str | bytes):
+        return Painted(_one_value_a_pixel(np.asarray(item))), False
+    with open_image(item) if isinstance(item, str) else io.BytesIO(item) as file, explained():
+        return look_at(file, MAX_MEGAPIXELS, _of_pillow)
+
+
+def _of_pillow(image: Image.Image) -> tuple[Painted, bool]:
+    is_turned, is_jpeg = orientation_of(image) != 1, image.format in ("JPEG", "MPO")
+    # Pillow turns a TIFF as it loads it.
+    image.load()
+    pixels, palette = np.asarray(image), None
+    if image.mode == "1":
+        palette = np.array([0, 255])
+    elif image.mode == "P":
+        colours = np.zeros(768, np.uint8)
+        listed = image.getpalette() or []
+        colours[: len(listed)] = listed
+        palette = packed(colours.reshape(256, 3))
+    elif is_jpeg and image.mode == "RGB" and np.ptp(pixels, axis=2).max() <= _JPEG_TINT:
+        pixels = np.asarray(image.convert("L"))
+    values = upright(_one_value_a_pixel(pixels), orientation_of(image))
+    return Painted(values, palette, is_jpeg), is_turned
+
+
+def _one_value_a_pixel(pixels: np.ndarray) -> np.ndarray:
+    is_image = pixels.ndim in (2, 3) and pixels.size and pixels.shape[2:] <= (4,)
+    if not is_image or pixels.dtype.kind not in "biuf":
+        raise Unreadable(f"it is {pixels.dtype} {pixels.shape}; give a number for each pixel")
+    if pixels.dtype.kind == "f" and len(wrong := pixels[pixels % 1 != 0]):
+        raise Unreadable(f"it holds {wrong[0]}; give a whole number for each pixel")
+    if pixels.dtype != np.uint8:
+        pixels = pixels.astype(np.uint8 if pixels.dtype == bool else np.int64)
+    bands = np.atleast_3d(pixels)
+    if bands.shape[2] in (2, 4):
+        if bands[..., -1].min() != bands[..., -1].max():
+            raise Unreadable("parts of it are transparent; paint them in a class's colour")
+        bands = bands[..., :-1]
+    return packed(bands)

@@ -338,8 +338,8 @@ def _check_fields(fields: Mapping[str, Field]) -> None:
             raise UserError(f"`{name}` lies on an image, and there is none. Add an Image field.")
         if field.stands_alone and len(fields) > 1:
             raise UserError(
-                f"`{name}` joins its texts into rows, so no other field has a value for each. "
-                "Leave the others out, or leave out `pack`."
+                f"`{name}` joins or divides its texts, so no other field has a value for each "
+                "sample. Leave the others out, or leave out `pack` or `divide`."
             )
     if len({len(field) for field in fields.values()}) > 1:
         counts = ", ".join(f"`{name}` has {len(field):,}" for name, field in fields.items())

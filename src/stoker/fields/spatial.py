@@ -1,9 +1,9 @@
 """The base of the fields that lie on a sample's image, and follow its crop and its flip."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -15,9 +15,15 @@ from stoker.images.geometry import Geometry
 from stoker.images.libraries import Library, Regions, stacked
 from stoker.images.pixels import Pixels
 
+# Whether values refer to an image as a viewer shows it, or as its file stores it. The two differ
+# for a photo that has an EXIF orientation.
+Grid = Literal["upright", "stored"]
+
 
 class Spatial(Field):
-    """Its values are given on the grid of the image's file, and are turned upright with it."""
+    """A field whose values are given in the pixels of the sample's image."""
+
+    grid: Grid = "upright"
 
     draws, follows_image = False, True
     frames: np.ndarray  # The height, width and EXIF orientation of each image's file.
@@ -28,6 +34,14 @@ class Spatial(Field):
         placed.frames, placed.batch_pixels = image.frames(cache_dir), image.views * image.size**2
         placed.check([image.name(image.source_rows(row)) or "" for row in range(len(self))])
         return placed
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        return {"grid": self.grid}
+
+    def read_like(self, known: Mapping[str, Any]) -> Self:
+        changed = copy.copy(self)
+        changed.grid = known.get("grid", self.grid)
+        return changed
 
     def check(self, images: list[str]) -> None:
         """Refuse values that do not fit the images of these names."""

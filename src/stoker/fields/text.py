@@ -101,6 +101,15 @@ class Text(Field):
         texts = [record.as_input() for record in self.sources]
         return digest_of(texts, self.tokenizer.as_plain_values())
 
+    def documents(self) -> tuple[np.ndarray, np.ndarray] | None:
+        if not self.stands_alone:
+            return None
+        digests, first_rows = self._documents
+        sample_of_row = np.full(self.entry.rows + 1, -1)
+        sample_of_row[self.source_rows(np.arange(len(self)))] = np.arange(len(self))
+        samples = sample_of_row[first_rows]
+        return digests[samples >= 0], samples[samples >= 0]
+
     def lengths(self) -> np.ndarray | None:
         return None if self.stands_alone else self.of_samples(self.entry.shapes[:, 0])
 
@@ -122,15 +131,18 @@ class Text(Field):
         texts = np.fromiter(
             (xxh3_64_intdigest(r.text.encode(errors="replace")) for r in records), np.uint64
         )
-        name = entry_name("packed", int(texts[0]), digest_of(texts), tokenizer.as_plain_values())
+        name = entry_name("rows", int(texts[0]), digest_of(texts), tokenizer.as_plain_values())
+
+        notes: dict[str, list[int]] = {"starts": []}
 
         def rows() -> Iterator[np.ndarray]:
             say("cache", f"tokenising {len(records):,} texts, once")
-            return packed(records, tokenizer)
+            return packed(records, tokenizer, notes["starts"])
 
         self.entry = entry = open_or_build(
-            cache_dir / name, rows, lambda: sum(len(r.text) for r in records)
+            cache_dir / name, rows, lambda: sum(len(r.text) for r in records), notes=notes
         )
+        self._documents = texts, np.array(entry.notes.pop("starts"), np.int64)
         self.sources = PackedRows(entry, tokenizer)
         self._digests = np.fromiter(
             (xxh3_64_intdigest(entry[row].data) for row in range(entry.rows)), np.uint64

@@ -20,6 +20,7 @@ from stoker.loading.settings import Workload
 from stoker.samples.digests import digest_of
 from stoker.tables.table import Record
 from stoker.text.collate import PadCollate
+from stoker.text.entities import continues_entity
 from stoker.text.tokenizer import Tokenizer
 
 NO_TAG = -100  # torch's cross-entropy passes over this.
@@ -31,6 +32,9 @@ class Words(Field):
 
     A batch has `input_ids`, `attention_mask` and `labels`. A word's first token has its tag's place
     in `classes`, and every other token has -100. `tokenizer` is as for `Text`.
+
+    A sentence that is longer than the model takes is refused. With `divide`, it becomes several
+    samples instead, and `sentence_numbers` says which sentence each sample is from.
     """
 
     draws = False
@@ -43,6 +47,7 @@ class Words(Field):
         tokenizer: TokenizerChoice,
         classes: Sequence[Any] | None = None,
         max_length: int | None = None,
+        divide: bool = False,
     ) -> None:
         self.words, given = [*words], [*tags]
         super().__init__(range(len(self.words)))
@@ -59,16 +64,56 @@ class Words(Field):
                 "Choose another model."
             )
         self.collate = PadCollate(tokenizer.pad_id, tokenizer.pad_side)
-        self.unseen = self._words_with_no_token()
+        # What the model is given for a word that has no token, or more tokens than it takes.
+        self.stand_ins = dict.fromkeys(self._words_with_no_token(), STAND_IN)
+        self.sentence_numbers, self.stands_alone = [*range(len(self.words))], divide
+        if divide:
+            self._divide_long_sentences()
+
+    def _divide_long_sentences(self) -> None:
+        parts = [
+            (number, part)
+            for number, (words, tags) in enumerate(zip(self.words, self.tags, strict=True))
+            for part in self._parts_that_fit(words, tags, 0, len(words))
+        ]
+        if divided := {number for number, part in parts if part.start}:
+            limit = self.tokenizer.max_length
+            say("tokens", f"{len(divided):,} sentences have over {limit} tokens, and are divided")
+        self.words = [self.words[number][part] for number, part in parts]
+        self.tags = [self.tags[number][part] for number, part in parts]
+        self.sentence_numbers, self.sources = [number for number, _ in parts], range(len(parts))
+
+    def _parts_that_fit(
+        self, words: Sequence[str], tags: list[int], start: int, stop: int
+    ) -> list[slice]:
+        """Halve some words until each part fits, and cut through no entity if that is possible."""
+        text = " ".join(self.stand_ins.get(word, word) for word in words[start:stop])
+        limit = self.tokenizer.max_length
+        # Few tokenizers make more tokens than there are bytes, so short texts need no count.
+        if 2 * len(text.encode(errors="replace")) < limit - 4:
+            return [slice(start, stop)]
+        if len(self.tokenizer.backend.encode(text)) <= limit:
+            return [slice(start, stop)]
+        if stop - start == 1:
+            self.stand_ins[words[start]] = words[start][: max(1, limit // 4 - 1)]
+            return [slice(start, stop)]
+        middle, reach = (start + stop) // 2, (stop - start) // 4
+        cut = min(
+            range(middle - reach, middle + reach + 1),
+            key=lambda at: (continues_entity(self.classes[tags[at]]), abs(at - middle)),
+        )
+        halves = ((start, cut), (cut, stop))
+        return [part for half in halves for part in self._parts_that_fit(words, tags, *half)]
 
     def read(self, source: int) -> np.ndarray:
         """Each token's id and its label. The words are tokenised as the sentence that they form."""
-        words = [STAND_IN if word in self.unseen else word for word in self.words[source]]
+        words = [self.stand_ins.get(word, word) for word in self.words[source]]
         encoding, limit = self.tokenizer.backend.encode(" ".join(words)), self.tokenizer.max_length
         if len(encoding) > limit:
             raise UserError(
                 f"Sample {source} has {len(encoding):,} tokens, and the model takes {limit:,}, so "
-                f"its last words would get no tag. Divide it. It begins {self.name(source):.60}"
+                f"its last words would get no tag. Pass divide=True. It begins "
+                f"{self.name(source):.60}"
             )
         own = np.flatnonzero([text is not None for text in encoding.sequence_ids])
         starts = [*accumulate((len(word) + 1 for word in words[:-1]), initial=0)]

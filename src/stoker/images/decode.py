@@ -13,8 +13,10 @@ import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from stoker.images.depth import Levels, Range, to_bytes
+from stoker.errors import Unreadable
+from stoker.images.depth import Levels, Range, refuse_if_large, to_bytes
 from stoker.images.resize import antialiased
+from stoker.images.tiff import read_tiff
 from stoker.loading.stages import stage
 from stoker.private import without_pillows_limit
 
@@ -30,23 +32,20 @@ SUFFIXES |= _HEIC | _UNSUPPORTED
 
 _TOO_LARGE_FOR_PILLOW = (Image.DecompressionBombError, Image.DecompressionBombWarning)
 _READ_AT_ONCE = 1 << 24  # A larger file may be refused from its header alone.
-_TO_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
+# For each EXIF orientation: whether x and y swap, and then whether x and whether y is mirrored.
+TURNS = {
+    2: (0, 1, 0),
+    3: (0, 1, 1),
+    4: (0, 0, 1),
+    5: (1, 0, 0),
+    6: (1, 1, 0),
+    7: (1, 1, 1),
+    8: (1, 0, 1),
 }
 _BITS_PER_SAMPLE = 258  # A TIFF tag.
 AS_VIEWED = Levels()
 
 T = TypeVar("T")
-
-
-class Unreadable(Exception):
-    """A file gives no image. The message is the cause alone, without the path."""
 
 
 def suffix_of(path: str) -> str:
@@ -97,7 +96,18 @@ def decode_file(
         if isinstance(file, io.BytesIO) and (data := file.getvalue()).startswith(b"\xff\xd8\xff"):
             with suppress(Exception):  # Pillow forgives more, and names what it does not.
                 return _plain_jpeg(data, store_size, max_megapixels)
+        if (grey := _one_band_tiff(file, max_megapixels, levels)) is not None:
+            return reduced(grey.repeat(3, axis=2), store_size)
         return look_at(file, max_megapixels, partial(_pixels, store_size=store_size, levels=levels))
+
+
+def _one_band_tiff(file: BinaryIO, max_megapixels: float, levels: Levels) -> np.ndarray | None:
+    """Return a TIFF of one deep band as upright bytes, and None for any other file."""
+    tiff = read_tiff(file, max_megapixels, None, levels.obeys_tiff_tags, only_one_band=True)
+    if tiff is None:
+        return None
+    pixels = to_bytes(tiff.values, levels.pixel_range or viewed_range(tiff.values))
+    return upright(pixels, tiff.orientation)
 
 
 def look_at(file: BinaryIO, max_megapixels: float, look: Callable[[Image.Image], T]) -> T:
@@ -185,15 +195,6 @@ def _plain_jpeg(data: bytes, store_size: int | None, max_megapixels: float) -> n
     return upright(reduced(pixels, store_size), orientation)
 
 
-def refuse_if_large(width: int, height: int, max_megapixels: float) -> None:
-    """This comes before any decoding."""
-    if (megapixels := width * height / 1e6) > max_megapixels:
-        raise Unreadable(
-            f"{width:,} x {height:,} is {megapixels:,.1f} megapixels, "
-            f"above data.max_megapixels={max_megapixels:g}"
-        )
-
-
 def _within_limit(image: Image.Image, max_megapixels: float) -> Image.Image:
     refuse_if_large(image.width, image.height, max_megapixels)
     return image
@@ -208,7 +209,7 @@ def _pixels(image: Image.Image, store_size: int | None, levels: Levels) -> np.nd
 def frame_of(image: Image.Image) -> tuple[int, int, int]:
     """The height and width of an image as its file holds it, and its EXIF orientation."""
     orientation, (width, height) = orientation_of(image), image.size
-    if orientation not in _TO_UPRIGHT:
+    if orientation not in TURNS:
         return height, width, 1
     is_swapped = image.format == "TIFF" and orientation > 4  # Pillow gives its upright size.
     return (width, height, orientation) if is_swapped else (height, width, orientation)
@@ -223,9 +224,11 @@ def orientation_of(image: Image.Image) -> int:
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """The pixels, turned as an EXIF orientation asks."""
-    if orientation not in _TO_UPRIGHT:
+    if orientation not in TURNS:
         return pixels
-    return np.asarray(Image.fromarray(pixels).transpose(_TO_UPRIGHT[orientation]))
+    swaps, mirrors_x, mirrors_y = TURNS[orientation]
+    turned = pixels.swapaxes(0, 1) if swaps else pixels
+    return turned[:: -1 if mirrors_y else 1, :: -1 if mirrors_x else 1].copy()
 
 
 def _reduced_size(side: int, other: int, store_size: int | None) -> tuple[int, int]:
@@ -249,7 +252,7 @@ def as_rgb(image: Image.Image, has_alpha: bool) -> Image.Image:
 def viewed_range(values: np.ndarray) -> Range:
     """The black and the white that a viewer takes for deep values."""
     white = 1 if values.dtype.kind == "f" else 65535
-    if not 0 <= values.min() <= values.max() <= white:
+    if np.ma.count(values) and not 0 <= values.min() <= values.max() <= white:
         raise Unreadable(
             f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}, "
             "so its black and white are unknown; rescale it, or train with data.pixel_range"

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from annotated_types import Ge, Len
 
-from stoker.errors import UserError
+from stoker.errors import Unreadable, UserError
 
 Range = tuple[float, float]  # The values that become black and white.
 TypedRange = Literal["auto"] | Annotated[list[float], Len(2, 2)] | None
@@ -23,20 +23,22 @@ class Levels:
     has_alpha: bool = True  # Otherwise a fourth band is a measurement.
     channels: int = 3
     full_depth: bool = False  # Then `bands.py` decodes and crops them, and not the compiled code.
+    # For images of several bands: the range of each band, in place of `pixel_range`.
+    band_ranges: tuple[Range, ...] = ()
+    # Whether a one-band TIFF is read by its own type, and `GDAL_NODATA` is obeyed.
+    obeys_tiff_tags: bool = True
 
     @classmethod
     def of_model(cls, preprocessing: dict[str, Any]) -> "Levels":
         ends = preprocessing.get("pixel_range")
-        others = {
-            k: preprocessing[k]
-            for k in ("has_alpha", "channels", "full_depth")
-            if k in preprocessing
-        }
-        return cls((ends[0], ends[1]) if ends else None, **others)
+        names = ("has_alpha", "channels", "full_depth", "obeys_tiff_tags")
+        others = {name: preprocessing[name] for name in names if name in preprocessing}
+        bands = tuple((low, high) for low, high in preprocessing.get("band_ranges", ()))
+        return cls((ends[0], ends[1]) if ends else None, band_ranges=bands, **others)
 
     def for_checkpoint(self) -> dict[str, Any]:
         ends = self.pixel_range and list(self.pixel_range)
-        return vars(self) | {"pixel_range": ends}
+        return vars(self) | {"pixel_range": ends, "band_ranges": [*map(list, self.band_ranges)]}
 
     @property
     def steps(self) -> int:
@@ -50,7 +52,7 @@ def chosen_range(typed: TypedRange, lows: np.ndarray, highs: np.ndarray) -> Rang
         if len(typed) != 2 or isinstance(typed, str) or not -np.inf < typed[0] < typed[1] < np.inf:
             raise UserError(f"data.pixel_range={typed} is empty. Give black first, and then white.")
         return float(typed[0]), float(typed[1])
-    if typed is None or not len(lows) or lows.min() == highs.max():
+    if typed is None or not len(lows) or not lows.min() < highs.max():
         return None
     return float(lows.min()), float(highs.max())
 
@@ -59,7 +61,17 @@ def to_bytes(values: np.ndarray, ends: Range) -> np.ndarray:
     """Values beyond the ends are clipped."""
     low, high = ends
     exact = values.astype(np.result_type(values.dtype, np.float32))
-    return np.rint(((exact - low) * (255 / (high - low))).clip(0, 255)).astype(np.uint8)
+    scaled = np.ma.filled(((exact - low) * (255 / (high - low))).clip(0, 255), 0)
+    return np.rint(scaled).astype(np.uint8)
+
+
+def refuse_if_large(width: int, height: int, max_megapixels: float) -> None:
+    """Refuse an image from its header, before any decoding."""
+    if (megapixels := width * height / 1e6) > max_megapixels:
+        raise Unreadable(
+            f"{width:,} x {height:,} is {megapixels:,.1f} megapixels, "
+            f"above data.max_megapixels={max_megapixels:g}"
+        )
 
 
 def scaling_line(count: int, ends: Range, steps: int = 255) -> str:

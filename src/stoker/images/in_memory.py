@@ -58,7 +58,8 @@ class InMemory(Source):
             values = _as_array(item)
             layout: Any = "contig" if values.ndim == 3 else None
             values = values.astype(np.float32) if values.itemsize == 8 else values  # For Pillow.
-            tifffile.imwrite(file, values, photometric="minisblack", planarconfig=layout)
+            photometric: Any = "rgb" if values.shape[2:] == (3,) else "minisblack"
+            tifffile.imwrite(file, values, photometric=photometric, planarconfig=layout)
         return file.getvalue()
 
     def frame(self, row: int, levels: Levels) -> tuple[int, int, int]:

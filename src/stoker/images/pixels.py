@@ -24,7 +24,7 @@ from stoker.loading.parallel import in_parallel
 from stoker.loading.stages import stage
 from stoker.loading.worker import working_on
 
-DECODER_VERSION = 2  # Raise this when a change to decoding alters any pixel.
+DECODER_VERSION = 3  # Raise this when a change to decoding alters any pixel.
 MAX_MEGAPIXELS = 120
 StoreFormat = Literal["raw", "jpeg"]
 # These hold the place of an unreadable image in the cache.

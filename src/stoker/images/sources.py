@@ -13,9 +13,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from stoker.images.bands import decode_bands, many_bands
+from stoker.images.bands import decode_bands
 from stoker.images.decode import AS_VIEWED, decode_file, frame_of, look_at, open_image, reduced
 from stoker.images.depth import Levels
+from stoker.images.tiff import read_tiff
 from stoker.loading.cache import Entry
 from stoker.loading.stamps import stamp
 
@@ -62,9 +63,10 @@ class Source:
             height, width, _ = self.read(row, None, math.inf).shape
             return height, width, 1
         with self.open(row) as file:
-            values = many_bands(file, math.inf, levels.channels) if levels.full_depth else None
-            if values is not None:
-                return values.shape[0], values.shape[1], 1
+            is_deep = levels.full_depth
+            pages = levels.channels if is_deep else None
+            if tiff := read_tiff(file, math.inf, pages, levels.obeys_tiff_tags, not is_deep):
+                return tiff.values.shape[0], tiff.values.shape[1], tiff.orientation
             return look_at(file, math.inf, frame_of)
 
 

@@ -2,37 +2,42 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from stoker.console import say
-from stoker.images.bands import NoCodec, many_bands
+from stoker.errors import some_of
 from stoker.images.decode import Unreadable, deep_values, explained, look_at
 from stoker.images.depth import (
     Channels,
     Levels,
+    Range,
     TypedRange,
     chosen_range,
     scaling_line,
     scaling_warnings,
 )
 from stoker.images.sources import Source
+from stoker.images.tiff import NoCodec, read_tiff
 from stoker.loading import cache
 from stoker.loading.parallel import in_parallel
 
-SURVEY_VERSION = 2
+SURVEY_VERSION = 3
 # An image has the flag MEASURED_BAND if its fourth band does not look like transparency.
 UNREAD, DEEP, FLOAT, FOURTH_BAND, MEASURED_BAND, SEE_THROUGH, BANDS, PAGES = (
     1 << n for n in range(8)
 )
+# A record with this flag describes one band of a deep image. In place of a digest, it has the
+# image's index, and in place of the number of bands, the band's index.
+_ONE_BAND = 1 << 8
 _COUNT_SHIFT = 16  # Above the flags is the number of bands, for BANDS and FOURTH_BAND.
 _RECORD = np.dtype([("digest", "<u8"), ("flags", "<u8"), ("low", "<f8"), ("high", "<f8")])
 _CHUNK = 64
@@ -40,12 +45,17 @@ _CHUNK = 64
 
 @dataclass(frozen=True)
 class Survey:
-    """A record for each image."""
+    """A record for each image, and for each band of the deep images that have several bands."""
 
     records: np.ndarray
+    band_records: np.ndarray = field(default_factory=lambda: np.empty(0, _RECORD))
 
-    def __getitem__(self, rows: np.ndarray | None) -> "Survey":
-        return self if rows is None else Survey(self.records[rows])
+    def subset(self, rows: np.ndarray | None) -> "Survey":
+        """Return the survey of some images of a whole source."""
+        if rows is None:
+            return self
+        bands = self.band_records
+        return Survey(self.records[rows], bands[np.isin(bands["digest"].astype(np.int64), rows)])
 
     @property
     def digests(self) -> np.ndarray:
@@ -63,7 +73,20 @@ class Survey:
             channels = int(np.bincount(self._bands(has_alpha), minlength=4).argmax()) or 3
         is_deep = 2 * len(self.having(BANDS | DEEP if ends else BANDS)) > len(self.records)
         full_depth = channels != 3 or (is_deep and may_be_deep)
-        return Levels(ends, has_alpha and channels in (1, 3), channels, full_depth)
+        band_ranges = self._band_ranges() if full_depth and ends and typed == "auto" else ()
+        return Levels(ends, has_alpha and channels in (1, 3), channels, full_depth, band_ranges)
+
+    def _band_ranges(self) -> tuple[Range, ...]:
+        bands = self.band_records
+        numbers = (bands["flags"] >> _COUNT_SHIFT).astype(np.int64)
+        count = int(numbers.max(initial=-1)) + 1
+        lows, highs = np.full(count, np.inf), np.full(count, -np.inf)
+        np.minimum.at(lows, numbers, bands["low"])
+        np.maximum.at(highs, numbers, bands["high"])
+        # A band that never varies, or is always missing, is black.
+        lows = np.where(np.isfinite(lows), lows, 0)
+        highs = np.where(highs > lows, highs, lows + np.maximum(1, np.abs(lows)))
+        return tuple(zip(lows.tolist(), highs.tolist(), strict=True))
 
     def _bands(self, has_alpha: bool) -> np.ndarray:
         """Those of each image, or 0 if it has just colours and transparency."""
@@ -73,11 +96,15 @@ class Survey:
     def account(self, levels: Levels) -> list[str]:
         """Say what decoding changes in these images, and return a warning for what it loses."""
         deep, found = self.having(DEEP), list[str]()
+        deep = deep[deep["low"] <= deep["high"]]
         if len(deep):
             white = np.where(deep["flags"] & FLOAT, 1, 65535)
             ends, steps = levels.pixel_range, levels.steps
             say("pixels", scaling_line(len(deep), ends or (0, white.max()), steps))
             found += scaling_warnings(deep["low"], deep["high"], ends or (0, white), steps)
+        if levels.band_ranges:
+            ranges = (f"{low:g} to {high:g}" for low, high in levels.band_ranges)
+            say("pixels", f"each band is scaled by its own range in training: {some_of(ranges, 8)}")
         if levels.channels != 3:
             say("pixels", f"the network is given {levels.channels} bands (data.channels)")
         if levels.has_alpha and (count := len(self.having(SEE_THROUGH))):
@@ -104,15 +131,26 @@ def survey(
     threads: int,
     folder: Path | None,
     place: str,
-    channels: Channels = "auto",
+    asked: Levels | Channels = "auto",
 ) -> Survey:
-    """With a cache `folder`, the files are read again only after they have changed."""
+    """Look at every image. With a cache `folder`, files are read again only after they change.
+
+    `asked` is how a checkpoint's images were read, or else the value of `data.channels`.
+    """
+    channels = asked.channels if isinstance(asked, Levels) else asked
+    obeys_tags = not isinstance(asked, Levels) or asked.obeys_tiff_tags
     pages = None if channels in ("auto", 1, 3) else int(channels)  # So many may be its bands.
-    record = partial(_record, source, max_megapixels=max_megapixels, pages=pages)
+    traits = partial(_traits_of_file, max_megapixels=max_megapixels, pages=pages, tags=obeys_tags)
+    records_of = partial(_records, source, max_megapixels, traits)
 
     def chunk(number: int) -> np.ndarray:
         rows = range(number * _CHUNK, min(len(source), (number + 1) * _CHUNK))
-        return np.array([*map(record, rows)], _RECORD)
+        return np.array([record for row in rows for record in records_of(row)], _RECORD)
+
+    def of_entry(entry: cache.Entry) -> Survey:
+        records = entry.values.view(_RECORD)
+        is_band = records["flags"] & _ONE_BAND > 0
+        return Survey(records[~is_band], records[is_band])
 
     def chunks() -> Iterator[np.ndarray]:
         count = math.ceil(len(source) / _CHUNK)
@@ -121,61 +159,84 @@ def survey(
 
     def still_valid(entry: cache.Entry) -> bool:
         """A file can become readable with no change to it: a permission, a new codec."""
-        unread = np.flatnonzero(entry.values.view(_RECORD)["flags"] & UNREAD).tolist()
-        return all(record(row)[1] & UNREAD for row in unread)
+        unread = np.flatnonzero(of_entry(entry).records["flags"] & UNREAD).tolist()
+        return all(records_of(row)[0][1] & UNREAD for row in unread)
 
     if folder and len(source):
-        version = source.fingerprint(), float(max_megapixels), pages, SURVEY_VERSION
+        version = source.fingerprint(), float(max_megapixels), pages, obeys_tags, SURVEY_VERSION
         folder /= cache.entry_name("digests", place, *version)
     size = len(source) * _RECORD.itemsize
     entry = cache.open_or_hold(folder if size else None, chunks, size, still_valid)
-    return Survey(entry.values.view(_RECORD).copy())
+    return of_entry(entry)
 
 
-def _record(
-    source: Source, row: int, max_megapixels: float, pages: int | None
-) -> tuple[int, int, float, float]:
+class _Traits(NamedTuple):
+    flags: int = 0
+    # The lowest and the highest value of each band of a deep image, as an array of shape (2, C).
+    extremes: np.ndarray | None = None
+
+
+def _records(
+    source: Source, max_megapixels: float, traits_of: Callable[[BinaryIO], _Traits], row: int
+) -> list[tuple[int, int, float, float]]:
+    """Return an image's record, followed by any records of its bands."""
     with suppress(Unreadable), explained():
         if source.holds_pixels:
             pixels = np.ascontiguousarray(source.read(row, None, max_megapixels))
-            return xxh3_64_intdigest(pixels.data, pixels.shape[0]), 0, 0, 0
+            return [(xxh3_64_intdigest(pixels.data, pixels.shape[0]), 0, 0, 0)]
         with source.open(row) as file:
-            traits = _traits_of_file(file, max_megapixels, pages)
+            flags, extremes = traits_of(file)
             file.seek(0)
-            digest: Any = hashlib.file_digest(file, xxh3_64)  # type: ignore[call-overload]
-            return digest.intdigest(), *traits
-    return xxh3_64_intdigest(ascii(source.name(row)).encode()), UNREAD, 0, 0
+            digest = hashlib.file_digest(file, xxh3_64).intdigest()  # type: ignore[call-overload]
+        if extremes is None:
+            return [(digest, flags, 0, 0)]
+        has_bands = flags & (BANDS | MEASURED_BAND) and extremes.shape[1] > 1
+        bands = enumerate(extremes.T.tolist() if has_bands else ())
+        return [
+            (digest, flags, extremes[0].min(), extremes[1].max()),
+            *((row, _ONE_BAND | band << _COUNT_SHIFT, low, high) for band, (low, high) in bands),
+        ]
+    return [(xxh3_64_intdigest(ascii(source.name(row)).encode()), UNREAD, 0, 0)]
 
 
 def _traits_of_file(
-    file: BinaryIO, max_megapixels: float, pages: int | None
-) -> tuple[int, float, float]:
+    file: BinaryIO, max_megapixels: float, pages: int | None, tags: bool
+) -> _Traits:
     """Most images are JPEGs or plain PNGs, which their first bytes show."""
     start = file.read(41)
     is_plain_png = start.startswith(b"\x89PNG") and start[24:26] in (b"\x08\x00", b"\x08\x02")
     if start.startswith(b"\xff\xd8\xff") or (is_plain_png and start.endswith(b"IDAT")):
-        return 0, 0, 0
+        return _Traits()
     file.seek(0)
     try:
-        values = many_bands(file, max_megapixels, pages)
+        tiff = read_tiff(file, max_megapixels, pages, tags)
     except NoCodec as error:  # Pillow may still read three of its bands.
-        return UNREAD | BANDS | error.args[1] << _COUNT_SHIFT, 0, 0
-    if values is None:
+        return _Traits(UNREAD | BANDS | error.args[1] << _COUNT_SHIFT)
+    if tiff is None:
         return look_at(file, max_megapixels, _traits)
-    flags = DEEP * (values.dtype != np.uint8) | FLOAT * (values.dtype.kind == "f")
-    return flags | BANDS | values.shape[2] << _COUNT_SHIFT, float(values.min()), float(values.max())
+    values, count = tiff.values, tiff.values.shape[2]
+    flags = PAGES * tiff.has_pages | (BANDS | count << _COUNT_SHIFT if count > 1 else 0)
+    return _Traits(flags) if values.dtype == np.uint8 else _deep(flags, values, tiff.is_rgb)
 
 
-def _traits(image: Image.Image) -> tuple[int, float, float]:
+def _traits(image: Image.Image) -> _Traits:
     flags, values = SEE_THROUGH * ("transparency" in image.info), deep_values(image)
     if image.mode in ("RGBA", "LA"):
         flags |= _band_flags(np.asarray(image)) | len(image.mode) << _COUNT_SHIFT
-    low = high = 0.0
-    if values is not None:
-        flags |= DEEP | FLOAT * (values.dtype.kind == "f")
-        colours = values[..., :3] if values.ndim == 3 and not flags & MEASURED_BAND else values
-        low, high = float(colours.min()), float(colours.max())
-    return flags | PAGES * getattr(image, "is_animated", False), low, high
+    flags |= PAGES * getattr(image, "is_animated", False)
+    if values is None:
+        return _Traits(flags)
+    values = np.atleast_3d(values)
+    return _deep(flags, values if flags & MEASURED_BAND else values[..., :3], is_rgb=True)
+
+
+def _deep(flags: int, values: np.ndarray, is_rgb: bool) -> _Traits:
+    lows = np.ma.filled(values.min(axis=0).min(axis=0).astype(float), np.inf)
+    highs = np.ma.filled(values.max(axis=0).max(axis=0).astype(float), -np.inf)
+    # Separate ranges would change an image's colours.
+    if is_rgb:
+        lows[:3], highs[:3] = lows[:3].min(), highs[:3].max()
+    return _Traits(flags | DEEP | FLOAT * (values.dtype.kind == "f"), np.array([lows, highs]))
 
 
 def _band_flags(pixels: np.ndarray) -> int:

@@ -2,7 +2,6 @@
 
 import ctypes
 import pickle
-import pkgutil
 import random
 import sys
 import threading
@@ -14,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from stoker.errors import UserError
+from stoker.errors import UserError, imported
 from stoker.loading.plan import Step
 
 STATUS_BYTES = 2048
@@ -114,7 +113,7 @@ def find_init_fn(name: str | Callable[[int], object] | None) -> Callable[[int], 
     if not isinstance(name, str):
         return name or (lambda worker: None)
     try:
-        return pkgutil.resolve_name(name)
+        return imported(name)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise UserError(
             f"loader.worker_init_fn={name} cannot be imported: {error}. "

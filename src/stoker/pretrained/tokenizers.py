@@ -25,19 +25,25 @@ MAX_UNKNOWN_SHARE = 0.05
 MAX_FRAGMENT_SHARE = 0.3  # Of tokens that only continue a word. English text has about 0.1.
 
 
-def transformer_inputs(name: str) -> TextInputs:
-    """The `inputs` of a Hugging Face text model. `auto` chooses one for the language."""
-    return TextInputs(partial(choose_tokenizer, name))
+def transformer_inputs(name: str, classifies: bool = True) -> TextInputs:
+    """The `inputs` of a Hugging Face text model. `auto` chooses one for the language.
+
+    Only a run that `classifies` texts is told that model=text_scratch would do instead.
+    """
+    return TextInputs(partial(choose_tokenizer, name, classifies=classifies))
 
 
 def choose_tokenizer(
-    name: str, sample: Callable[[int], list[Record]], max_length: int | None
+    name: str,
+    sample: Callable[[int], list[Record]],
+    max_length: int | None,
+    classifies: bool = False,
 ) -> Tokenizer:
     """Load a model's tokenizer, and check it on a `sample` of the training texts."""
     records = sample(500)
     texts = [record.text[:1000] for record in records]
     chosen = ENGLISH if name == "auto" else name
-    loaded, config = _load(chosen)
+    loaded, config = _load(chosen, classifies)
     unknown, fragments = _strangeness(loaded, texts)
     if name == "auto" and (unknown > MAX_UNKNOWN_SHARE or fragments > MAX_FRAGMENT_SHARE):
         say(
@@ -46,12 +52,12 @@ def choose_tokenizer(
             f"{fragments:.0%} word fragments), so a multilingual one is used",
         )
         chosen = MULTILINGUAL
-        loaded, config = _load(chosen)
+        loaded, config = _load(chosen, classifies)
         unknown, _ = _strangeness(loaded, texts)
     if unknown > MAX_UNKNOWN_SHARE:
         log.warning(
             f"{chosen} does not know {unknown:.0%} of the tokens in this text. "
-            "Choose a model.name for its language, or pass model=text_scratch."
+            f"Choose a model.name for its language{', or pass model=text_scratch' * classifies}."
         )
 
     probe = loaded(texts[0], records[0].pair and records[0].pair[:1000])
@@ -106,11 +112,11 @@ class PythonTokenizer(Tokenizer):
         return self.backend.decode(ids)
 
 
-def _load(name: str) -> tuple[Any, Any]:
+def _load(name: str, classifies: bool) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoTokenizer
 
     source = _folder_or_name(name)
-    with loading_text_model(name):
+    with loading_text_model(name) if classifies else from_hub(name, "a text model"):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         loaded = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
         if len(loaded) <= len(loaded.all_special_ids):  # transformers makes up an empty one.

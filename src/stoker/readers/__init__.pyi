@@ -1,3 +1,11 @@
+from .annotations.boxes import BoxFiles as BoxFiles
+from .annotations.documents import document_splits as document_splits
+from .annotations.documents import is_document as is_document
+from .annotations.documents import read_documents as read_documents
+from .annotations.masks import images_with_masks as images_with_masks
+from .annotations.words import Sentence as Sentence
+from .annotations.words import SentenceReader as SentenceReader
+from .annotations.words import is_tagged_file as is_tagged_file
 from .arrays.read import ArrayOptions as ArrayOptions
 from .arrays.read import read_arrays as read_arrays
 from .datasets import read_datasets as read_datasets

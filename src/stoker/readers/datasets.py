@@ -33,10 +33,11 @@ def read_datasets(
     cache_dir: str | None = None,
     cache_key: str | int | None = None,
 ) -> Splits:
-    """`datasets` has one for `train`. `root` holds their files, by which a sweep sees a change."""
+    """`root` holds the Datasets' files, by which a sweep sees that they have changed."""
+    first = next(iter(datasets))
     _check_splits_agree(datasets)
-    name, use = type(datasets["train"]).__name__, Cache("none", cache_folder(cache_dir), context)
-    if cache != "none" and not isinstance(datasets["train"], Samples):  # Those are cached already.
+    name, use = type(datasets[first]).__name__, Cache("none", cache_folder(cache_dir), context)
+    if cache != "none" and not isinstance(datasets[first], Samples):  # Those are cached already.
         refuse_inside_data("data.cache_dir", use.folder, [root])
         workers = resolve(context.loader, context.host, Workload(False, 0))
         # Spawned workers would take longer to start than many a cache takes to build.
@@ -48,19 +49,19 @@ def read_datasets(
         use = Cache(cache, use.folder, context)
         use.mode = "disk" if use.mode == "none" else use.mode
         use.settle([each.entry for each in datasets.values()])
-    train = as_samples("train", datasets["train"], collate_fn, classes, context)
+    train = as_samples(first, datasets[first], collate_fn, classes, context)
     others = {
         s: as_samples(s, d, collate_fn, train.classes, context)
         for s, d in datasets.items()
-        if s != "train"
+        if s != first
     }
     splits = Splits(
-        {"train": train, **others},
+        {first: train, **others},
         name,
         context,
         use,
         fingerprint=train.digest(),
-        sample_note=getattr(datasets["train"], "sample_note", None) or None,
+        sample_note=getattr(datasets[first], "sample_note", None) or None,
     )
     if isinstance(train, DatasetSamples):
         # A Dataset's contents show only in its labels, its first samples and some of its files.
@@ -87,7 +88,7 @@ def _check_splits_agree(datasets: Mapping[str, Any]) -> None:
     """ImageFolder, for one, numbers each split's classes by itself."""
     if len({isinstance(dataset, Samples) for dataset in datasets.values()}) > 1:
         raise UserError("Some splits are Samples, and some are not. Make them all one kind.")
-    known = classes_of(datasets["train"])
+    known = classes_of(datasets.get("train"))
     for split, dataset in datasets.items():
         if known and (classes := classes_of(dataset)) and classes != known[: len(classes)]:
             raise UserError(

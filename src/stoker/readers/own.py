@@ -57,6 +57,8 @@ class DataFiles:
         self._locations = locate(TableOptions(root=root, cache_dir=cache_dir), context)
         self.root = data_path("input" if new else "data.root", str(self._locations.root))
         self.model = new.model if new else None  # What its checkpoint has recorded.
+        # What `splits` recorded in the run that is resumed or scored. It is empty for a new run.
+        self.recorded: dict[str, Any] = context.stored_preprocessing or {}
         self.needs_labels = not new or new.needs_labels
         self._left_out, self._preprocessing = LeftOut(), dict[str, Any]()
 
@@ -112,7 +114,7 @@ class DataFiles:
 
     def samples(self, **fields: Field) -> Samples:
         """One split. It is read as the first one was, or as a checkpoint's data was."""
-        known = self.context.stored_preprocessing or self._preprocessing
+        known = self.recorded or self._preprocessing
         fields = {name: field.read_like(known) for name, field in fields.items()}
         samples = Samples(cache_dir=self._locations.cache_dir, **fields)
         for field in samples.fields.values():

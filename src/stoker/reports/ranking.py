@@ -3,9 +3,7 @@
 import math
 import statistics
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 SPEED_NOISE = 0.03  # At least, as a share: a run cannot see how the host drifts between runs.
 REPEATS = ("seed", "data.fold")  # Jobs that differ only in these are no rivals.
@@ -70,6 +68,15 @@ class Entry:
         return found
 
 
+class Difference(NamedTuple):
+    """The mean difference between two settings' scores, paired by seed or by fold."""
+
+    mean: float
+    # Half the width of the 95% confidence interval.
+    margin: float
+    pairs: int
+
+
 class Ranking:
     """A sweep's entries from best to worst. Those that tie share a rank."""
 
@@ -105,6 +112,13 @@ class Ranking:
             for entry in ranked:
                 original = first.setdefault(repr(entry.finished[0].resolved()), entry)
                 entry.same_as = None if original is entry else original
+        # Seeds and folds differ in how hard they are, so settings are compared on those they share.
+        self.repeat_keys = [key for key in self.swept if key not in self.keys]
+        self._shared = [
+            repeat
+            for repeat in (self._by_repeat(ranked[0]) if ranked and self.by == "metric" else ())
+            if all(repeat in self._by_repeat(entry) for entry in ranked)
+        ]
         self._estimate_errors(ranked)
         ranked.sort(
             key=lambda entry: (-self._score(entry), -self.sign * (entry.mean(self.by) or 0))
@@ -120,8 +134,8 @@ class Ranking:
         return [entry for entry in self.entries if entry.rank == 1]
 
     def simplest(self) -> Entry:
-        """Of the first rank: the cheapest loader, a search's best, or else the first job."""
-        if self.is_search:
+        """Return the entry with the best mean score, or the simplest of the fastest entries."""
+        if self.is_search or self.by == "metric":
             return self.entries[0]
 
         def cost(entry: Entry) -> tuple[Any, ...]:
@@ -131,11 +145,37 @@ class Ranking:
 
         return min(self.winners(), key=cost)
 
+    def difference(self, entry: Entry, other: Entry) -> "Difference | None":
+        """Compare two entries on each seed or fold, or return None if they share under two."""
+        if len(self._shared) < 2:
+            return None
+        from scipy.stats import t
+
+        ours, theirs = self._by_repeat(entry), self._by_repeat(other)
+        differences = [ours[repeat] - theirs[repeat] for repeat in self._shared]
+        count = len(differences)
+        margin = t.ppf(0.975, count - 1) * statistics.stdev(differences) / math.sqrt(count)
+        return Difference(statistics.fmean(differences), float(margin), count)
+
+    def _by_repeat(self, entry: Entry) -> dict[tuple[str | None, ...], float]:
+        scores = ((job, job.figure("metric")) for job in entry.finished)
+        return {
+            tuple(map(job.settings.get, self.repeat_keys)): score
+            for job, score in scores
+            if score is not None
+        }
+
     def _score(self, entry: Entry) -> float:
-        """Jobs that came to the same settings are repeats of one measurement."""
+        if self._shared and self.repeat_keys:
+            return self.sign * statistics.fmean(
+                map(self._by_repeat(entry).__getitem__, self._shared)
+            )
+        # Jobs that came to the same settings are repeats of one measurement.
         return self.sign * statistics.fmean(self._repeats[id(entry.same_as or entry)])
 
     def _ties(self, leader: Entry, entry: Entry) -> bool:
+        if paired := self.difference(leader, entry):
+            return abs(paired.mean) <= paired.margin
         return self._score(leader) - self._score(entry) <= 2 * math.hypot(leader.error, entry.error)
 
     def _estimate_errors(self, entries: list[Entry]) -> None:
@@ -150,8 +190,6 @@ class Ranking:
             if len(values) > 1
         ]
         pooled = math.sqrt(statistics.fmean(spreads)) if spreads else 0.0
-        if not by_speed and (paired := self._spread_beyond_folds(entries)) is not None:
-            pooled = paired
         for entry in entries:
             values = self._repeats[id(entry.same_as or entry)]
             mean = statistics.fmean(values)
@@ -164,26 +202,6 @@ class Ranking:
                 share = (mean * scored + 2) / (scored + 4)  # Agresti-Coull: 9 of 9 is not certain.
                 spread = math.sqrt(share * (1 - share) / max(1, scored))
             entry.error = spread / math.sqrt(len(values))
-
-    def _spread_beyond_folds(self, entries: list[Entry]) -> float | None:
-        """A hard fold is hard for every rival, so that part of the spread is no noise."""
-        if len(entries) < 2 or not any(key.lstrip("+") == "data.fold" for key in self.swept):
-            return None
-        repeats = [key for key in self.swept if key not in self.keys]
-        by_repeat = [
-            {tuple(map(job.settings.get, repeats)): job.figure("metric") for job in entry.finished}
-            for entry in entries
-        ]
-        if len(by_repeat[0]) < 2 or any(
-            scores.keys() != by_repeat[0].keys() for scores in by_repeat
-        ):
-            return None
-        table = np.array(
-            [[scores[repeat] for repeat in by_repeat[0]] for scores in by_repeat], float
-        )
-        rest = table - table.mean(axis=0) - table.mean(axis=1, keepdims=True) + table.mean()
-        spread = math.sqrt((rest**2).sum() / ((len(table) - 1) * (table.shape[1] - 1)))
-        return spread if math.isfinite(spread) else None
 
 
 def is_loader_key(key: str) -> bool:

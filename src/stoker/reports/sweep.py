@@ -23,6 +23,8 @@ from stoker.reports.private_paths import without_folders
 from stoker.reports.ranking import Entry, Job, Ranking
 from stoker.reports.tables import write_csv
 
+# The best setting is compared with this many of the next.
+_COMPARED = 5
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "samples_per_s": ("samples/s", "{:,.0f}".format),
     "wait_share": ("wait", "{:.1%}".format),
@@ -72,7 +74,7 @@ def report_sweep(
 def _answer(ranking: Ranking) -> Iterator[tuple[str, str]]:
     ranked, first = [entry for entry in ranking.entries if entry.rank], ranking.winners()
     best = ranking.simplest()
-    chosen = as_command(f"{key}={_unquoted(value)}" for key, value in best.settings.items())
+    chosen = _as_typed(best)
     if ranking.keys:
         yield "ranked", f"by {ranking.metric if ranking.by == 'metric' else 'speed'}"
         if len(first) > 1:
@@ -82,13 +84,23 @@ def _answer(ranking: Ranking) -> Iterator[tuple[str, str]]:
         if ranking.is_search:
             yield "winner", f"{chosen} ({ranking.metric} {figure(best.mean(ranking.by))})"
         elif len(first) > 1:
-            yield "keep", f"{chosen} (the {'simplest' if ranking.only_loader else 'first'} of them)"
+            why = "simplest" if ranking.only_loader else "first"
+            yield "keep", f"{chosen} (the {'best mean' if ranking.by == 'metric' else why} of them)"
         elif len(ranked) > 1 and not any(entry.error for entry in ranked):
             yield "leader", f"{chosen} (its lead may be noise: add seed=0,1,2 to tell)"
         else:
             yield "winner", chosen
     if ranking.by != "metric":
         return
+    for other in ranked[1 : 1 + _COMPARED]:
+        if paired := ranking.difference(best, other):
+            low, high = (figure(paired.mean + side * paired.margin) for side in (-1, 1))
+            by = " and ".join(key.lstrip("+") for key in ranking.repeat_keys)
+            yield (
+                "versus",
+                f"{_as_typed(other)}: the mean difference is {figure(paired.mean)}, with a 95% "
+                f"interval of {low} to {high}, over {paired.pairs} pairs by {by}",
+            )
     tested = best.scores(re.sub(r"^val", "test", ranking.metric)) or best.scores("test")
     if len(values := best.values("metric")) > 1:
         for name, scores in ({ranking.metric: values} | tested).items():
@@ -101,6 +113,10 @@ def _answer(ranking: Ranking) -> Iterator[tuple[str, str]]:
             yield "mean", f"{name} {mean}, with {spread} over {len(scores)} jobs"
     elif ranking.is_search and tested:
         yield "test", ", ".join(f"{name} {figure(scores[0])}" for name, scores in tested.items())
+
+
+def _as_typed(entry: Entry) -> str:
+    return as_command(f"{key}={_unquoted(value)}" for key, value in entry.settings.items())
 
 
 def _winning_command(ranking: Ranking, typed: Sequence[str]) -> str:

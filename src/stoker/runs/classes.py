@@ -1,7 +1,7 @@
 """The parts of a task that only classification has."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -16,16 +16,19 @@ from stoker.training.protocols import (
     CorrectsImbalance,
 )
 
+_MIRRORS = re.compile("Flip$|^Transpose$|^D4$|^SquareSymmetry$")
 _SIDE = re.compile("left|right|左|右|counter-?(?=clockwise)|anti-?(?=clockwise)")
 
 
 def check_flip(data: Data, typed: Collection[str]) -> None:
     """A mirror turns some classes into each other. Where their names show that, the run asks."""
-    if data.splits.preprocessing.get("kind") != "images" or "augment.train.flip" in typed:
+    if data.splits.preprocessing.get("kind") != "images":
         return
     image: Any = data.splits["train"].fields["image"]
-    if not (flip := getattr(image.augment.train, "flip", 0)):  # A library's transforms have none.
+    flips = dict(_flips_in(image.augment.train, "augment.train"))
+    if not (flips := {key: p for key, p in flips.items() if p and key.lstrip("+") not in typed}):
         return
+    off = [f"{key}=0" for key in flips]
     alike: dict[str, list[str]] = {}
     for name in data.classes:
         alike.setdefault(_SIDE.sub("", name.lower()), []).append(name)
@@ -34,11 +37,23 @@ def check_flip(data: Data, typed: Collection[str]) -> None:
         raise Ambiguous(
             f"Training mirrors images at random, which would turn {pair[0]!r} into {pair[1]!r}.",
             {
-                "To leave the flip off": ["augment.train.flip=0"],
-                "If a mirror does not change them": [f"augment.train.flip={flip}"],
+                "To leave the flip off": off,
+                "If a mirror does not change them": [f"{key}={p}" for key, p in flips.items()],
             },
         )
-    say("augment", "training mirrors images at random; augment.train.flip=0 stops that")
+    say("augment", f"training mirrors images at random; {' '.join(off)} stops that")
+
+
+def _flips_in(transform: Any, key: str) -> Iterator[tuple[str, float]]:
+    """Yield the override's key and the probability of each step that mirrors an image."""
+    if hasattr(transform, "flip"):
+        yield f"{key}.flip", transform.flip
+    elif _MIRRORS.search(type(transform).__name__) and hasattr(transform, "p"):
+        # `++` sets a key whether or not the config file has it.
+        yield f"++{key}.p", transform.p
+    steps = getattr(getattr(transform, "compose", transform), "transforms", ())
+    for place, step in enumerate(steps):
+        yield from _flips_in(step, f"{key}.transforms.{place}")
 
 
 def refuse_unordered_grades(data: Data, module: LightningModule, typed_classes: object) -> None:

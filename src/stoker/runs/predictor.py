@@ -60,7 +60,8 @@ class Predictor:
             module.network.load_state_dict(stored.weights(f"{stored.network_path}."))
         else:
             stored.restore(module)
-        module.float().to(self.device).eval()
+        self._precision = self.trainer.precision_plugin
+        self._precision.convert_module(module.float().to(self.device).eval())
         path = "network" if type(module) is _NetworkOnly else stored.network_path
         self.network = module if path is None else module.get_submodule(path)
         self._lock = threading.RLock()
@@ -175,7 +176,8 @@ class Predictor:
             batch = hook("on_before_batch_transfer")(batch, loader or 0)
             batch = hook("transfer_batch_to_device")(batch, self.device, loader or 0)
             batch = hook("on_after_batch_transfer")(batch, loader or 0)
-            return self._named(self.step(batch, index, loader))
+            with self._precision.forward_context():
+                return self._named(self.step(batch, index, loader))
 
     def _default_step(self, batch: Any) -> Any:
         """A module's `forward` may give anything. The run's network gives logits for classes."""
@@ -216,8 +218,13 @@ def predicting_trainer(stored: StoredRun, cfg: DictConfig) -> Trainer:
             raise
         module = _NetworkOnly(stored.network())
         log.warning(f"Predicting with the network alone, without its module. {error}")
+    options = parts.trainer_options(cfg)
+    # By default, a prediction does not depend on the kind of device. An export is always float32.
+    is_export = cfg.task.get("_target_", "").endswith("run_export")
+    if is_export or "trainer.precision" not in parts.typed_keys(cfg):
+        options["precision"] = "32-true"
     with quiet_lightning():
-        trainer = one_device_trainer(parts.trainer_options(cfg) | {"precision": "32-true"})
+        trainer = one_device_trainer(options)
     attach_for_predicting(trainer, module)
     return trainer
 
@@ -246,7 +253,12 @@ def main_output(outputs: Outputs) -> np.ndarray:
 
 def _on_host(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy().copy()
+        return (
+            (value.float() if value.dtype in (torch.bfloat16, torch.half) else value)
+            .cpu()
+            .numpy()
+            .copy()
+        )
     return [_on_host(item) for item in value] if isinstance(value, list | tuple) else value
 
 

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import re
 import sys
 import traceback
 import uuid
@@ -19,7 +20,7 @@ from omegaconf import DictConfig
 from stoker.config.check import check_config
 from stoker.config.overrides import as_typed, on_top_of
 from stoker.config.plain import escaped, from_plain, to_plain
-from stoker.console import is_first_rank, log, log_to_console, log_to_file, own_command
+from stoker.console import is_first_rank, log, log_to_console, log_to_file, own_command, printable
 from stoker.errors import Ambiguous, UserError
 from stoker.paths import DISK_FULL, WriteError
 from stoker.runs import ranks, resume
@@ -110,6 +111,15 @@ def _call_task(cfg: DictConfig, folder: Path) -> dict[str, Any]:
             return get_method(cfg.task._target_)(cfg, folder)
     except Ambiguous as question:
         raise question.with_commands(command) from None
+    except RuntimeError as error:
+        # CUDA, ROCm and Apple's GPU each have an error of their own for this.
+        if not re.search("out of memory|_STATUS_ALLOC_FAILED", str(error)):
+            raise
+        raise UserError(
+            f"The GPU ran out of memory. {'. '.join(str(error).split('. ')[:2]).rstrip('.')}.\n"
+            f"Lower loader.batch_size, which is {cfg.loader.batch_size}. To train with the same "
+            "effective batch size, raise trainer.accumulate_grad_batches by the same factor."
+        ) from error
 
 
 def note_early_end(folder: Path, error: BaseException) -> None:
@@ -139,7 +149,7 @@ def exit_status(work: Callable[[], dict[str, Any] | None], quiet: bool = False) 
         if isinstance(error, OSError) and error.errno in DISK_FULL:  # Such as a tracker's files.
             log.error(f"{error}. Make room on the disk, or choose another run_dir.")
             return 2
-        print(hidden(traceback.format_exc()), end="", file=sys.stderr)
+        print(printable(hidden(traceback.format_exc())), end="", file=sys.stderr)
         return 1
     return 2 if result and result["status"] == "failed" else 0
 

@@ -5,7 +5,7 @@ import pkgutil
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,12 +16,14 @@ from omegaconf import DictConfig
 from torch import nn
 
 from stoker.config.compose import CONF, all_options
-from stoker.config.plain import from_plain
+from stoker.config.plain import from_plain, to_plain
 from stoker.config.upgrade import NAMES_CODE, upgraded
 from stoker.errors import UserError
 from stoker.images.device import ModelInputs
+from stoker.images.pixels import usual_store_size
 from stoker.moved import current_name
 from stoker.paths import data_path
+from stoker.pretrained.hub import first_line
 from stoker.private import COMPILED_PREFIX
 from stoker.runs.folder import checkpoint_in, finished_jobs
 from stoker.runs.parts import build_module, build_network, typed_keys, wanted_by
@@ -40,6 +42,8 @@ _HARMLESS = re.compile(
 # Stored text is never interpolated, so a path may hold `${`. No honest one calls a resolver.
 _CALLS_RESOLVER = re.compile(r"\$\{[\w.]+:")
 _FOR_TRAINING = re.compile("opt|sched")  # Such as a module's `optimizer` and `scheduler`.
+# The settings of a transform that are numbers of pixels.
+_SIZES = ("image_size", "size", "max_size", "height", "width", "min_height", "min_width")
 _BROKEN = (
     pickle.UnpicklingError,
     RuntimeError,
@@ -108,7 +112,7 @@ class StoredRun:
         node = self.run["config"]
         for key in keys:
             node = node[key]
-        return self._vetted(node)
+        return self.vetted(node)
 
     def tokenizer(self) -> Any:
         """That of a text model, and otherwise None."""
@@ -143,7 +147,41 @@ class StoredRun:
         self.allowed |= set(cfg.allow_targets)
         if cfg.get("tta") or "tta" in typed_keys(cfg):
             self.tta = cfg.tta
+        typed, trained_with = typed_keys(cfg), self.run["config"]["data"]
+        for key in ("channels", "pixel_range"):
+            if f"data.{key}" in typed and to_plain(cfg.data)[key] != trained_with.get(key):
+                raise fixed_by_training(f"data.{key}")
+        for key in typed:
+            if key.startswith("augment.val."):
+                raise fixed_by_training(key)
+        size = cfg.data.get("image_size") if "data.image_size" in typed else None
+        if size and size != self.preprocessing.get("image_size", size):
+            self._resize(size)
         return self
+
+    def _resize(self, size: int) -> None:
+        """Take images of another size than training did, if the network can."""
+        trained_at, config = self.preprocessing["image_size"], self.run["config"]
+        config["data"] = _with_sizes(config["data"], trained_at, size)
+        config["model"] = _with_sizes(config["model"], trained_at, size, ("image_size",))
+        self.preprocessing["image_size"] = size
+        if config["data"].get("store_size", "auto") == "auto":
+            self.preprocessing["store_size"] = usual_store_size(size)
+        if self.network_path is None:
+            return
+        facts = self.facts()
+        images = torch.zeros(1, facts.get("in_channels", 3), size, size)
+        features = [torch.zeros(1, facts["num_features"])] if "num_features" in facts else []
+        try:
+            network = self.empty_network(self.node("model"), facts).eval()
+            network.load_state_dict(self.weights(f"{self.network_path}."), strict=False)
+            with torch.no_grad():
+                network(images, *features)
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise UserError(
+                f"This network was trained on images of {trained_at} pixels, and cannot take "
+                f"data.image_size={size}: {first_line(error)} Leave that key out."
+            ) from error
 
     def seen(self, purpose: Literal["start", "resume", "score"]) -> Seen:
         """Which samples the run trained on and held out, as far as it has recorded that."""
@@ -178,7 +216,7 @@ class StoredRun:
         for key, value in settings.items():
             if _FOR_TRAINING.search(key) and isinstance(value, dict) and value.get("_partial_"):
                 settings[key] = None
-        cfg = from_plain({"module": self._vetted(settings)})
+        cfg = from_plain({"module": self.vetted(settings)})
         network = self.network() if "network" in wanted_by(cfg, "module") else None
         if self.tta and network is None:
             add_mirrored_view(None, {})
@@ -196,11 +234,12 @@ class StoredRun:
         }
         return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
 
-    def _vetted(self, node: Any, key: str = "") -> Any:
+    def vetted(self, node: Any, key: str = "") -> Any:
+        """Return a part of a config, after refusing any code in it that is not known here."""
         if isinstance(node, dict):
-            return {name: self._vetted(value, name) for name, value in node.items()}
+            return {name: self.vetted(value, name) for name, value in node.items()}
         if isinstance(node, list | tuple):
-            return [self._vetted(item, key) for item in node]
+            return [self.vetted(item, key) for item in node]
         if isinstance(node, str) and _CALLS_RESOLVER.search(node):
             raise UserError(
                 f"{self.path} has an interpolation in its setting {key}, so it is not used."
@@ -213,6 +252,23 @@ class StoredRun:
                 f"If that is code that you know and trust, pass allow_targets=[{node}]."
             )
         return node
+
+
+def fixed_by_training(key: str) -> UserError:
+    """Return the error for a typed key that a trained model would otherwise ignore."""
+    return UserError(
+        f"A trained model reads its input as it did in training, so {key} cannot change. "
+        "Leave that key out."
+    )
+
+
+def _with_sizes(node: Any, old: int, new: int, keys: Sequence[str] = _SIZES, key: str = "") -> Any:
+    if isinstance(node, dict):
+        return {name: _with_sizes(value, old, new, keys, name) for name, value in node.items()}
+    if isinstance(node, list):
+        return [_with_sizes(item, old, new, keys, key) for item in node]
+    # A resize that comes before a crop keeps its proportion to the crop.
+    return round(node * new / old) if key in keys and isinstance(node, int) else node
 
 
 def storable_samples(seen: Seen) -> dict[str, Any]:
@@ -237,7 +293,23 @@ def _in_current_format(run: dict[str, Any]) -> dict[str, Any]:
         }
         if kind == "text":  # Its fingerprint was one of the reader of that release.
             run["resume_requirements"].pop("data", None)
+    if run["format_version"] < 4:
+        run = run | {"preprocessing": run["preprocessing"] | _reading_before_format_4(run)}
     return run | {"config": upgraded(run["config"])}
+
+
+def _reading_before_format_4(run: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings under which files are read as they were when such a run was trained."""
+    known, settings = run["preprocessing"], dict[str, Any]()
+    if known.get("kind") == "images":
+        settings |= {"obeys_tiff_tags": False, "grid": "stored"}
+    if "palette" in known:
+        settings["palette"] = known["palette"] or "numbers"
+    if "tag_column" in known:
+        settings["word_column"] = "first"
+    if run["data_option"] == "recipe_language":
+        settings["is_raw_corpus"] = True
+    return settings
 
 
 def named_checkpoint(cfg: DictConfig) -> StoredRun:

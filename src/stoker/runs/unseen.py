@@ -16,7 +16,7 @@ from stoker.errors import UserError, some_of
 from stoker.loading.cache import cache_folder
 from stoker.paths import PLACE_KEYS, is_url
 from stoker.runs import parts
-from stoker.runs.stored import StoredRun
+from stoker.runs.stored import StoredRun, fixed_by_training
 from stoker.training.datamodule import DataModule
 from stoker.training.plain_data import Data
 
@@ -41,6 +41,10 @@ def read_input(
     data = (
         now["data"] if reads_such_input and "inputs" in now["data"] else _option(stored.data_option)
     )
+    typed, trained_with = parts.typed_keys(cfg), stored.run["config"]["data"]
+    for key in ("store_size", "store_format", "max_length"):
+        if f"data.{key}" in typed and now["data"][key] != trained_with.get(key):
+            raise fixed_by_training(f"data.{key}")
     fixed = dict.fromkeys(("root", "train", "val", "test", "cache_ram_gb", "max_length"))
     fixed |= {"cache": "none", "sampler": {"_target_": "stoker.loading.Sequential"}}
     fixed |= {key: stored.preprocessing.get(key) for key in ("image_size", "store_size")}
@@ -63,7 +67,13 @@ def own_data_config(stored: StoredRun, cfg: DictConfig) -> DictConfig:
     if parts.is_plain_data(cfg):  # The command names a data module of the user's.
         data_config = now["data"]
     elif stored.run["is_plain_data"] or "stored_data" in now:
-        data_config = _with_changes(stored.node("data"), now.get("stored_data", {}))
+        changes, settings = now.get("stored_data", {}), dict(stored.run["config"]["data"])
+        if _predicts_on_named_test(cfg) and not stored.run["is_plain_data"]:
+            # The other splits are not needed, so their code and files need not be here either.
+            settings |= {"train": None, "val": None, "classes": stored.classes or None}
+        named = (node.get("_target_") for node in changes.values() if isinstance(node, dict))
+        stored.allowed |= {*filter(None, named)}
+        data_config = stored.vetted(_with_changes(settings, changes))
     else:
         data_config = stored.node("data")
         # Where to download from and where to write are never for a checkpoint to say.
@@ -76,6 +86,11 @@ def own_data_config(stored: StoredRun, cfg: DictConfig) -> DictConfig:
     if keys := hidden_keys({"data": data_config}):
         raise UserError(f"A checkpoint keeps no secret. Pass {some_of(keys)} again.")
     return from_plain(now | {"data": data_config, "seed": stored.run["config"]["seed"]})
+
+
+def _predicts_on_named_test(cfg: DictConfig) -> bool:
+    is_named = OmegaConf.select(cfg, "stored_data.test._target_") is not None
+    return is_named and cfg.task._target_.endswith("run_predict")
 
 
 def _with_changes(stored: dict[str, Any], changes: dict[str, Any]) -> Any:
@@ -108,7 +123,10 @@ def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -
         raise UserError(
             f"{error}\nThat is the run's own data. Name other data with input=PATH."
         ) from error
-    if data.classes != stored.classes and (data.classes or isinstance(data, DataModule)):
+    needs_labels = not _predicts_on_named_test(cfg) and (
+        data.classes or isinstance(data, DataModule)
+    )
+    if needs_labels and data.classes != stored.classes:
         raise UserError(
             f"The run's data now has the classes {some_of(data.classes)}, and the model has "
             f"{some_of(stored.classes)}. Name the split to score with input=PATH."

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from stoker.console import log, quiet_console, say
 from stoker.data.splits import InputRow
 from stoker.errors import UserError
-from stoker.paths import data_path
+from stoker.paths import data_path, write_all_or_none
 from stoker.reports.files import write_left_out
 from stoker.reports.predictions_file import PredictionsFile
 from stoker.reports.submission import Submission
@@ -49,7 +49,9 @@ def run_predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         whole = _averaged(predictor, joined(batches), others, cfg)
         batches = [(list(range(len(main_output(whole)))), whole)]
     if isinstance(data, WritesPredictions) and not sample:
-        written = data.write_predictions(_by_sample(batches), run_dir)
+        with write_all_or_none(run_dir, "predictions") as draft:
+            written = data.write_predictions(_by_sample(batches), draft)
+        written = run_dir / written.relative_to(draft) if draft in written.parents else written
         done, left = len(data.splits[split]), 0
     else:
         with ExitStack() as files:

@@ -1,12 +1,14 @@
 """`callbacks=ema`: Lightning's weight averaging, made to suit short runs and several ranks."""
 
-from functools import partial
+from collections import defaultdict
+from itertools import chain
 from typing import Annotated, Any
 
 from annotated_types import Gt, Lt
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
-from torch.optim.swa_utils import get_ema_multi_avg_fn
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from stoker.private import EXTRA_STATE
 from stoker.training.precision import refuse_half_precision
@@ -17,12 +19,16 @@ class Ema(WeightAveraging):
     """Validates and saves an exponential moving average of the weights."""
 
     def __init__(self, decay: Annotated[float, Gt(0), Lt(1)] = 0.999) -> None:
-        super().__init__(multi_avg_fn=partial(_average, decay))
+        super().__init__()
+        self.decay = decay
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         refuse_half_precision(trainer.precision, "an average of the weights")
         # The average stays on the device that the module is on now.
-        super().setup(trainer, pl_module.to(trainer.strategy.root_device), stage)
+        pl_module.to(trainer.strategy.root_device)
+        if stage == "fit":
+            pl_module.configure_model()
+            self._average_model = _Average(pl_module, self.decay)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_epoch_start(trainer, pl_module)
@@ -37,6 +43,23 @@ class Ema(WeightAveraging):
         checkpoint["state_dict"] |= extra
 
 
-def _average(decay: float, averaged: list[Any], current: list[Any], count: Any) -> None:
-    """The decay starts low, or a short run's average would mostly be its first weights."""
-    get_ema_multi_avg_fn(min(decay, (1 + int(count)) / (10 + int(count))))(averaged, current, count)
+class _Average(AveragedModel):
+    """Counts its updates on the CPU. torch's class reads the count from the GPU in every step."""
+
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        super().__init__(model, use_buffers=True)
+        self.decay = decay
+
+    def update_parameters(self, model: nn.Module) -> None:
+        groups: dict[Any, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
+        both = (chain(each.parameters(), each.buffers()) for each in (self.module, model))
+        for averaged, current in zip(*both, strict=False):
+            group = groups[averaged.device, averaged.dtype]
+            group[0].append(averaged.detach())
+            group[1].append(current.detach().to(averaged.device))
+        # The decay starts low, or a short run's average would mostly be its first weights.
+        count = int(self.n_averaged)
+        decay = min(self.decay, (1 + count) / (10 + count)) if count else 0.0
+        for averages, values in groups.values():
+            get_ema_multi_avg_fn(decay)(averages, values, count)
+        self.n_averaged += 1

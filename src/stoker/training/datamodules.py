@@ -11,7 +11,7 @@ from stoker.data.validation import Fold, Folds, Share, hold_out
 from stoker.errors import UserError
 from stoker.images.device import ModelInputs
 from stoker.loading.cache import CacheMode
-from stoker.loading.plan import Sampler
+from stoker.loading.plan import Sampler, Sequential
 from stoker.readers.arrays.read import ArrayOptions, read_arrays
 from stoker.readers.datasets import read_datasets
 from stoker.training.datamodule import DataModule
@@ -65,8 +65,10 @@ class CustomDataModule(DataModule):
         super().__init__(context)
         if val is not None and folds:
             raise UserError("data.val and data.folds both choose what validates. Remove one.")
-        others = {"val": val, "test": test}
-        self.datasets = {"train": train} | {s: d for s, d in others.items() if d is not None}
+        given = {"train": train, "val": val, "test": test}
+        self.datasets = {split: each for split, each in given.items() if each is not None}
+        if train is None and context.seen.purpose != "score":
+            raise UserError("data.train is null. Name a Dataset with data.train._target_=NAME.")
         self.collate_fn, self.class_names, self.root = collate_fn, classes, root
         self.val_share, self.folds, self.fold = val_share, folds, fold
         self.sampler, self.batch_sampler = sampler, batch_sampler
@@ -78,7 +80,8 @@ class CustomDataModule(DataModule):
         given = self.collate_fn, self.class_names, self.root, self.cache, self.cache_dir
         splits = read_datasets(self.datasets, self.context, *given, self.cache_key)
         hold_out(splits, self.val_share, self.folds, self.fold)
-        train = splits["train"]
+        if (train := splits.get("train")) is None:
+            return self.serve(splits, Sequential())
         is_whole = len(train) == len(self.datasets["train"])
         if not is_whole and isinstance(train, DatasetSamples) and train.is_augmented():
             log.warning(

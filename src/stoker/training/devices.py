@@ -66,7 +66,8 @@ def refuse_if_unusable(device: torch.device) -> None:
 
 def cuda_fault(device: torch.device) -> str | None:
     """Why torch cannot compute on this GPU, or None if it can."""
-    if not torch.version.cuda:
+    # The builds for AMD's GPUs serve them as `cuda` too.
+    if not (torch.version.cuda or torch.version.hip):
         return "it was built without CUDA"
     try:
         torch.ones(1, device=device).add(1).item()

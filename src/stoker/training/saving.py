@@ -13,7 +13,7 @@ from stoker.errors import UserError, some_of
 from stoker.paths import reason, write_whole
 from stoker.secrets import cleaned
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 

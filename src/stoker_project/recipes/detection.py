@@ -16,12 +16,11 @@ from stoker import UserError, fields
 from stoker.data import Splits
 from stoker.images import denormalize, is_image
 from stoker.loading import Positive
-from stoker.readers import DataFiles
+from stoker.readers import BoxFiles, DataFiles
 from stoker.reports import Card
 from stoker.training import from_every_rank
 from stoker_project.recipes import generated
 from stoker_project.recipes.base import RecipeModule
-from stoker_project.recipes.forms.boxes import BoxFiles
 from stoker_project.recipes.images import ImageRecipeData
 from stoker_project.recipes.pyramid import Pyramid
 
@@ -36,9 +35,11 @@ class DetectionData(ImageRecipeData):
     data_option = "recipe_detection"
     generate = staticmethod(generated.shapes_with_boxes)
 
-    def __init__(self, image_dir: str | None = None, **shared: Any) -> None:
+    def __init__(
+        self, image_dir: str | None = None, grid: fields.Grid = "upright", **shared: Any
+    ) -> None:
         super().__init__(**shared)
-        self.image_dir = image_dir
+        self.image_dir, self.grid = image_dir, grid
 
     def read(self, files: DataFiles) -> Splits:
         annotations = BoxFiles(files, self.image_dir)
@@ -48,7 +49,14 @@ class DetectionData(ImageRecipeData):
             raise UserError(f"No annotation in {files.root} has a box. Check the path.")
         for split, own in found.items():
             image = self.images([each.image for each in own])
-            boxes = fields.Boxes([a.boxes for a in own], [a.names for a in own], classes)
+            sizes = [each.size for each in own]
+            boxes = fields.Boxes(
+                [each.boxes for each in own],
+                [each.names for each in own],
+                classes,
+                sizes,
+                self.grid,
+            )
             samples[split] = files.samples(image=image, targets=boxes)
         ids = [annotations.category_ids.get(name, number) for number, name in enumerate(classes, 1)]
         self.category_ids = files.model.preprocessing["category_ids"] if files.model else ids

@@ -1,6 +1,5 @@
 """`experiment=language`: fine-tune a language model on plain text."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,14 +11,12 @@ from torchmetrics import MeanMetric
 from stoker import UserError, fields
 from stoker.data import Splits
 from stoker.pretrained import from_hub, load_model
-from stoker.readers import DataFiles
+from stoker.readers import DataFiles, document_splits, is_document, read_documents
 from stoker.reports import Card
-from stoker.tables import read_text
 from stoker.text import MaxLength, Tokenizer, TokenTally
 from stoker_project.recipes import generated
 from stoker_project.recipes.base import RecipeData, RecipeModule
 
-SUFFIXES = re.compile(r"\.(txt|text|md|rst|raw|tokens|train|valid|dev|test)(\.gz)?$", re.I)
 PROMPTS, PROMPT_TOKENS = 6, 32  # What the report shows of the model's writing.
 Written = list[tuple[list[int], list[int]]]  # Prompts, and the tokens that it adds to each.
 
@@ -31,27 +28,34 @@ class LanguageData(RecipeData):
     generate = staticmethod(generated.plain_text)
 
     def __init__(
-        self, max_length: MaxLength = None, encoding: str | None = None, **shared: Any
+        self,
+        max_length: MaxLength = None,
+        encoding: str | None = None,
+        text_column: str = "text",
+        **shared: Any,
     ) -> None:
         super().__init__(**shared)
-        self.max_length, self.encoding = max_length, encoding
+        self.max_length, self.encoding, self.text_column = max_length, encoding, text_column
         if self.folds:
             raise UserError("Folds would mix neighbouring rows of a text. Leave data.folds out.")
 
     def read(self, files: DataFiles) -> Splits:
-        paths = [path for path in files.under() if SUFFIXES.search(path.name) or path == files.root]
+        is_raw = files.recorded.get("is_raw_corpus", False)
         tokenizer, samples = self.inputs, {}
         length = files.model.facts["tokenizer"].max_length if files.model else self.max_length
-        for split, own in files.by_split(paths, files.split_of, "plain text").items():
-            texts = {path: read_text(path, self.encoding) for path in own}
-            for path in (path for path in own if not texts[path].strip()):
-                files.leave_out(path, "It is empty.")
-                del texts[path]
+        for split, own in document_splits(files, is_raw).items():
+            texts = []
+            for path in own:
+                for name, document in read_documents(path, self.encoding, self.text_column, is_raw):
+                    if document and not document.isspace():
+                        texts.append(document)
+                    else:
+                        files.leave_out(name, "It is empty.")
             if not texts:
                 raise UserError(f"{own[0]} is empty. Give the {split} split some text.")
-            text = fields.Text(texts.values(), tokenizer, pack=length or 128)
+            text = fields.Text(texts, tokenizer, pack=length or 128)
             samples[split], tokenizer = files.samples(text=text), text.tokenizer
-        splits = files.splits(samples, SUFFIXES.search)
+        splits = files.splits(samples, is_document, is_raw_corpus=is_raw)
         splits.tally = TokenTally(tokenizer, truncated_share=0)
         if "train" in splits and self.val_share:
             self.hold_out_the_end(splits)

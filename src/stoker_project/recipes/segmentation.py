@@ -3,24 +3,23 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from matplotlib import colormaps
 from PIL import Image
 from torch import nn
 from torch.nn.functional import cross_entropy, interpolate
-from torchmetrics.classification import MulticlassConfusionMatrix
+from torchmetrics import Metric
 
 from stoker import Samples, UserError, fields
 from stoker.data import Splits
 from stoker.images import denormalize, is_image
 from stoker.loading import Positive
-from stoker.readers import DataFiles
+from stoker.readers import DataFiles, images_with_masks
 from stoker.reports import Card
 from stoker_project.recipes import generated
 from stoker_project.recipes.base import RecipeModule
-from stoker_project.recipes.forms.masks import images_with_masks
 from stoker_project.recipes.images import ImageRecipeData
 from stoker_project.recipes.pyramid import Pyramid
 
@@ -39,32 +38,32 @@ class SegmentationData(ImageRecipeData):
         image_dir: str | None = None,
         mask_dir: str | None = None,
         classes: list[str] | None = None,
-        palette: list[Any] | None = None,
+        palette: list[Any] | Literal["numbers"] | None = None,
         ignore: int | str | list[int] | None = None,
+        grid: fields.Grid = "upright",
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         self.root = self.root or image_dir
-        self.folders = image_dir, mask_dir
+        self.folders, self.grid = (image_dir, mask_dir), grid
         self.names, self.palette, self.ignore = [*map(str, classes or ())], palette, ignore
 
     def read(self, files: DataFiles) -> Splits:
-        # New masks are read as training's were, unless the command says otherwise.
-        known = files.model.preprocessing if files.model else {}
         names = files.model.classes if files.model else self.names
-        palette = self.palette or known.get("palette")
-        void = known.get("void") if self.ignore is None else self.ignore
+        void = self.ignore
         if isinstance(void, str):
             if void not in names:
                 raise UserError(f"data.ignore={void} is none of data.classes. Give its number.")
-            void = palette[names.index(void)] if palette else names.index(void)
-
+            number = names.index(void)
+            void = self.palette[number] if isinstance(self.palette, list) else number
+        # A class that is ignored by its name shows that the masks hold class numbers.
+        palette = self.palette or ("numbers" if isinstance(self.ignore, str) else None)
         samples = {}
         for split, (images, masks) in images_with_masks(files, *self.folders).items():
-            mask = {"mask": fields.Mask(masks, palette, void)} if masks else {}
+            mask = {"mask": fields.Mask(masks, palette, void, self.grid)} if masks else {}
             samples[split] = files.samples(image=self.images(images), **mask)
         names = class_names(samples.values(), names) if files.needs_labels else names
-        return files.splits(samples, is_image, names, palette=palette, void=void)
+        return files.splits(samples, is_image, names)
 
     def cards(self, split: str, batch: Any, predicted: torch.Tensor) -> Iterator[Card]:
         """For the report: the true mask and the predicted one, drawn over the image."""
@@ -97,17 +96,20 @@ class SegmentationData(ImageRecipeData):
 
 def class_names(splits: Iterable[Samples], names: list[str]) -> list[str]:
     """The names that are given, or else the numbers up to the highest in any mask."""
-    highest = 1
-    for masks in (samples.fields["mask"] for samples in splits):
-        for row in range(len(masks)):
-            mask = masks.stored(row)
-            highest = max(highest, int(mask.max(initial=0, where=mask != IGNORE)))
-            if names and highest >= len(names):
-                raise UserError(
-                    f"{masks.name(row)} holds the class {highest}, and the {len(names)} classes "
-                    f"count from 0. Name it in data.classes, or pass data.ignore={highest}."
-                )
-    return names or [str(number) for number in range(highest + 1)]
+    masks: list[Any] = [samples.fields["mask"] for samples in splits]
+    if isinstance(palette := masks[0].palette, list) and len(names) > len(palette):
+        raise UserError(
+            f"data.classes names {len(names)} classes, and the masks were read as {len(palette)}: "
+            f"{palette}. List each class's grey or colour in data.palette. If the values are class "
+            "numbers, pass data.palette=numbers."
+        )
+    highest, example = max((field.highest_class() for field in masks), key=lambda pair: pair[0])
+    if names and highest >= len(names):
+        raise UserError(
+            f"{example} holds the class {highest}, and the {len(names)} classes count from 0. "
+            f"Name it in data.classes, or pass data.ignore={masks[0].value_of(highest)}."
+        )
+    return names or [str(number) for number in range(max(1, highest) + 1)]
 
 
 class SemanticFpn(nn.Module):
@@ -125,12 +127,30 @@ class SemanticFpn(nn.Module):
         return interpolate(self.head(total).float(), images.shape[2:], mode="bilinear")
 
 
+class PixelCounts(Metric):
+    """A confusion matrix. On some devices, torchmetrics' own takes pixels x classes squared."""
+
+    counts: torch.Tensor
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__()
+        self.add_state("counts", torch.zeros(num_classes, num_classes, dtype=torch.int64), "sum")
+
+    def update(self, predicted: torch.Tensor, masks: torch.Tensor) -> None:
+        cells = (masks * len(self.counts) + predicted)[masks != IGNORE].cpu()
+        counts = torch.bincount(cells, minlength=self.counts.numel())
+        self.counts += counts.view_as(self.counts).to(self.counts.device)
+
+    def compute(self) -> torch.Tensor:
+        return self.counts
+
+
 class Segmenter(RecipeModule):
     """Cross-entropy on each pixel. It logs `miou` and `accuracy`."""
 
     def __init__(self, num_classes: int, **shared: Any) -> None:
         super().__init__(**shared)
-        self.confusion = MulticlassConfusionMatrix(num_classes, IGNORE, validate_args=False)
+        self.confusion = PixelCounts(num_classes)
 
     def loss(self, batch: Any) -> torch.Tensor:
         logits, masks = self.network(batch["image"]), batch["mask"]

@@ -15,13 +15,11 @@ from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 from stoker import UserError, fields
 from stoker.data import Splits
 from stoker.pretrained import from_hub, load_model
-from stoker.readers import DataFiles
+from stoker.readers import DataFiles, Sentence, SentenceReader, is_tagged_file
 from stoker.reports import Card
-from stoker.text import Tokenizer
+from stoker.text import Tokenizer, entities, marked, marks_entities, stray_tags
 from stoker_project.recipes import generated
 from stoker_project.recipes.base import RecipeData, RecipeModule
-from stoker_project.recipes.forms.entities import entities, mark_entities, marked
-from stoker_project.recipes.forms.words import SUFFIXES, Sentence, read_sentences
 
 NO_TAG = -100  # A batch's `labels` have this on all but the first token of each word.
 
@@ -35,18 +33,21 @@ class TaggingData(RecipeData):
     def __init__(
         self,
         classes: list[str] | None = None,
+        word_column: int | str | None = None,
         tag_column: int | str | None = None,
         encoding: str | None = None,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         self.names = [*map(str, classes or ())]
-        self.tag_column, self.encoding = tag_column, encoding
+        self.columns = {"word_column": word_column, "tag_column": tag_column}
+        self.encoding = encoding
 
     def read(self, files: DataFiles) -> Splits:
-        if files.model and self.tag_column is None:
-            self.tag_column = files.model.preprocessing["tag_column"]
-        paths = [path for path in files.under() if SUFFIXES.search(path.name) or path == files.root]
+        # New files are read as training's were, unless the command says otherwise.
+        for key, typed in self.columns.items():
+            self.columns[key] = files.recorded.get(key) if typed is None else typed
+        paths = [path for path in files.under() if is_tagged_file(path.name) or path == files.root]
         paths = [path for path in paths if ".conllu" in path.suffixes] or paths
 
         def split_of(path: Path) -> str | None:  # These two are CoNLL-2003's.
@@ -61,16 +62,15 @@ class TaggingData(RecipeData):
         tokenizer, samples = self.inputs, {}
         for split, own in filter(lambda item: item[1], found.items()):
             given = [s.tags if files.needs_labels else classes[:1] * len(s.words) for s in own]
-            words = fields.Words([s.words for s in own], given, tokenizer, classes)
+            words = fields.Words([s.words for s in own], given, tokenizer, classes, divide=True)
             samples[split], tokenizer = files.samples(words=words), words.tokenizer
-        return files.splits(samples, SUFFIXES.search, words.classes, tag_column=self.tag_column)
+        return files.splits(samples, is_tagged_file, words.classes, **self.columns)
 
     def sentences_of(self, files: DataFiles, split: str, path: Path) -> list[Sentence]:
         """A tag that is a number is a place in `data.classes`."""
         names = files.model.classes if files.model else self.names
-        own = read_sentences(
-            path, self.encoding, self.tag_column, () if files.needs_labels else names
-        )
+        known_tags = () if files.needs_labels else names
+        own = SentenceReader(self.encoding, **self.columns, known_tags=known_tags).read(path)
         if not own or (files.needs_labels and not all(sentence.tags for sentence in own)):
             if split != "test" or files.model:
                 raise UserError(f"{path} has no sentences, or some with no tags. Check its form.")
@@ -91,13 +91,17 @@ class TaggingData(RecipeData):
 
     def write_predictions(self, predictions: Iterable[tuple[int, Any]], folder: Path) -> Path:
         """CoNLL's columns: a word and its tag on each line, and a blank one after each sentence."""
+        field: Any = self.splits["test"].fields["words"]
+        # A long sentence was divided into several samples, which are joined again here.
+        sentences = [*field.sentence_numbers, None]
         with open(folder / "predictions.conll", "w", encoding="utf-8") as file:
             for row, outputs in sorted(predictions, key=lambda pair: pair[0]):
                 for word, tag in zip(
                     self.splits["test"].original(row), outputs["tags"], strict=True
                 ):
                     print(re.sub(r"[\t\r\n]", " ", word), tag, sep="\t", file=file)
-                print(file=file)
+                if sentences[row + 1] != sentences[row]:
+                    print(file=file)
         return folder / "predictions.conll"
 
 
@@ -110,13 +114,15 @@ class TokenClassifier(nn.Module):
     """Any Hugging Face encoder. A checkpoint's `definition` spares the download."""
 
     def __init__(
-        self, num_classes: int, tokenizer: Tokenizer, name: str, definition: str | None = None
+        self, classes: list[str], tokenizer: Tokenizer, name: str, definition: str | None = None
     ) -> None:
         from transformers import AutoModelForTokenClassification as Auto
 
         super().__init__()
         with from_hub(tokenizer.name, "a token classifier"):
-            self.model = load_model(Auto, tokenizer.name, definition, num_labels=num_classes)
+            self.model = load_model(
+                Auto, tokenizer.name, definition, classes, num_labels=len(classes)
+            )
         self.definition = self.model.config.to_json_string(use_diff=False)
         self.model.get_input_embeddings().requires_grad_(False)  # Many, and rarely worth training.
         self.train()  # from_pretrained returns it in eval mode.
@@ -130,7 +136,14 @@ class Tagger(RecipeModule):
 
     def __init__(self, classes: list[str], **shared: Any) -> None:
         super().__init__(**shared)
-        self.classes, self.by_entity = classes, mark_entities(classes)
+        self.classes, self.by_entity = classes, marks_entities(classes)
+        self.strays = stray_tags(classes)
+        if self.by_entity and self.strays:
+            warnings.warn(
+                f"The tags {self.strays} are neither O nor part of an entity, as B-PER is. The F1 "
+                "of entities counts them as O. If they are typing errors, correct them.",
+                stacklevel=1,
+            )
         if all(map(str.isdecimal, classes)):
             warnings.warn(
                 "The tags are numbers. To score entities, name them in data.classes.", stacklevel=1
@@ -151,7 +164,10 @@ class Tagger(RecipeModule):
         self.word_f1.update(numbers, labels)
         predicted = [tags_of(*pair, self.classes) for pair in zip(numbers, labels, strict=True)]
         for tags, own in zip(predicted, labels, strict=True):
-            found, true = entities(tags), entities(tags_of(own, own, self.classes))
+            found, true = (
+                entities(["O" if tag in self.strays else tag for tag in sentence])
+                for sentence in (tags, tags_of(own, own, self.classes))
+            )
             self.matched.update(2 * len(found & true))
             self.entities.update(len(found) + len(true))
         return predicted

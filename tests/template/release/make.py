@@ -45,6 +45,29 @@ LATER_RUNS = {
     "deep_arrays": ("data=arrays data.root=data/scans.npz model.width=4", "data/scans.npz"),
     "spaced_tags": (f"{TINY_TEXT} data.root=data/tagged.csv data.targets=tags", "data/tagged.csv"),
 }
+BACKBONE = "model.name=thin_resnet model.pretrained=false data.image_size=32"
+# The task recipes, and the TIFF files, masks and boxes that later releases read differently.
+RECIPE_RUNS = {
+    "bands": (SMALL.replace("data/pets", "data/bands"), "data/bands"),
+    "signed": (SMALL.replace("data/pets", "data/signed"), "data/signed"),
+    "segmentation": (
+        f"data=recipe_segmentation data.root=data/scenes {BACKBONE} model.width=4",
+        "data/scenes/test",
+    ),
+    "detection": (
+        f"data=recipe_detection data.root=data/spots {BACKBONE} model.width=32",
+        "data/spots/test",
+    ),
+    "tagging": ("data=recipe_tagging data.root=data/words model.name=bert", "data/words/test.txt"),
+    "language": (
+        "data=recipe_language data.root=data/prose model.name=gpt data.max_length=16",
+        "data/prose/test.txt",
+    ),
+    "contrastive": (
+        "data=recipe_contrastive data.root=data/pets data.image_size=16 model.width=2",
+        "data/pets/test",
+    ),
+}
 SWEEP = f"-m {SMALL} experiment=tiny optim.lr=0.1,0.2 run_dir=runs/sweep"
 
 
@@ -88,15 +111,150 @@ def write_later_data():
     write(Path("data/tagged.csv"), as_csv(rows))
 
 
+def write_recipe_images():
+    import numpy as np
+    import tifffile
+    from PIL import Image
+
+    from fixtures import noise, write
+
+    rng = np.random.default_rng(0)
+    for number in range(20):
+        tiles = {
+            "bands": (rng.random((16, 16, 5)) * [900, 900, 900, 900, 1]).astype("f4"),
+            "signed": rng.integers(-100, 100, (16, 16), np.int8),
+        }
+        for name, tile in tiles.items():
+            (folder := Path("data", name, "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+            layout = {"planarconfig": "contig"} if tile.ndim == 3 else {}
+            tifffile.imwrite(folder / f"{number}.tif", tile, photometric="minisblack", **layout)
+
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    for split, count in (("train", 18), ("test", 3)):
+        for inner in ("scenes/{}/images", "scenes/{}/masks", "spots/{}"):
+            Path("data", inner.format(split)).mkdir(parents=True)
+        for number in range(count):
+            image = Image.fromarray(noise(24, 32, seed=count + number) // 4)
+            mask, box = Image.new("L", image.size), (2 + number % 5, 3, 18, 20)
+            image.paste("white", box)
+            mask.paste(40, box)
+            mask.paste(255, (24, 0, 32, 8))
+            image.save(f"data/scenes/{split}/images/{number}.png")
+            mask.save(f"data/scenes/{split}/masks/{number}.png")
+            image.save(f"data/spots/{split}/{split}{number}.jpg", exif=turned)
+            sides = zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True)
+            corners = "".join(f"<{side}>{value}</{side}>" for side, value in sides)
+            spot = f"<object><name>spot</name><bndbox>{corners}</bndbox></object>"
+            xml = Path(f"data/spots/{split}/{split}{number}.xml")
+            write(xml, f"<annotation>{spot}</annotation>")
+
+
+def write_recipe_texts():
+    import random
+
+    from fixtures import write
+
+    rng, words = random.Random(0), ["red", "green", "river", "stone", "lamp", "quiet"]
+    for split, count in (("train", 20), ("test", 4)):
+        sentences = [rng.choices(words, k=rng.randint(4, 9)) for _ in range(count)]
+        blocks = (
+            "".join(
+                f"{place} {word} {'B-PLACE' if word == 'river' else 'O'}\n"
+                for place, word in enumerate(sentence, 1)
+            )
+            for sentence in sentences
+        )
+        write(Path(f"data/words/{split}.txt"), "\n".join(blocks))
+        write(Path(f"data/prose/{split}.txt"), "\n".join(map(" ".join, sentences * 2)))
+    return words
+
+
+def write_recipe_models(words):
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokens = ["[PAD]", "[UNK]", "[END]", *words, *"123456789"]
+    inner = Tokenizer(models.WordLevel({token: n for n, token in enumerate(tokens)}, "[UNK]"))
+    inner.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "eos_token": "[END]"}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, model_max_length=32, **special
+    )
+    sizes = {"vocab_size": len(tokens), "hidden_size": 4, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 1, "max_position_embeddings": 32}
+    sizes |= {"bos_token_id": 2, "eos_token_id": 2}
+    networks = {
+        "bert": transformers.BertModel(transformers.BertConfig(intermediate_size=4, **sizes)),
+        "gpt": transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)),
+    }
+    for name, network in networks.items():
+        tokenizer.save_pretrained(name)
+        network.save_pretrained(name)
+
+
+def stored_loaders():
+    """Return a loader of each kind whose state a user may have stored."""
+    import stoker
+
+    return {
+        "unseeded": stoker.DataLoader(range(30), 4, shuffle=True),
+        "seeded": stoker.DataLoader(range(30), 4, shuffle=True, seed=3),
+        "loader": stoker.loader(range(30), 4, shuffle=True, seed=3, num_workers=0),
+        "images": stoker.image_loader("data/pets", image_size=16, batch_size=4),
+        "texts": stoker.text_loader("data/texts", tokenizer="text_scratch", batch_size=4),
+    }
+
+
+def rows_in(batch):
+    return (batch["index"] if isinstance(batch, dict) else batch).tolist()
+
+
+def make_loader_states():
+    """Save each loader's state in its second epoch, and return the rows that it had left."""
+    import torch
+
+    Path("states").mkdir()
+    left = {}
+    for name, loader in stored_loaders().items():
+        list(loader)
+        batches = iter(loader)
+        next(batches), next(batches)
+        torch.save(loader.state_dict(), f"states/{name}.pt")
+        left[name] = [rows_in(batch) for batch in batches]
+    return left
+
+
+def read_predictions(run, source):
+    """Return the rows of `predictions.csv`, or the contents of a recipe's own files."""
+    import numpy as np
+    from PIL import Image
+
+    import stoker
+
+    from fixtures import table
+
+    path = Path(stoker.run("task=predict", f"checkpoint={run}", f"input={source}")["predictions"])
+    if path.is_dir():
+        return [np.asarray(Image.open(mask)).tolist() for mask in sorted(path.rglob("*.png"))]
+    if path.suffix == ".json":
+        return [
+            [*box["bbox"], box["score"]] for box in json.loads(path.read_bytes())["annotations"]
+        ]
+    if path.suffix == ".conll":
+        return path.read_text("utf-8").splitlines()
+    return [{**row, "input": Path(row["input"]).name} for row in table(path)]
+
+
 def train_py(command, status=0):
     ran = subprocess.run([sys.executable, "train.py", *command.split()])
     assert ran.returncode == status, command
 
 
 def make_runs():
-    import stoker
+    import my_models  # noqa: F401
 
-    from fixtures import predict
+    import stoker
 
     runs = {}
     for name, (command, source) in RUNS.items():
@@ -108,7 +266,7 @@ def make_runs():
         for state in ("finished", "stopped"):
             run = f"runs/{name}/{state}"
             scored = stoker.run("task=eval", f"checkpoint={run}", f"input={source}")
-            rows = [{**row, "input": Path(row["input"]).name} for row in predict(run, source)]
+            rows = read_predictions(run, source)
             runs[name][state] = {"metrics": scored["metrics"], "predictions": rows}
     Path("stop").touch()
     train_py(SWEEP, status=1)  # One job is stopped, and the other finishes.
@@ -156,7 +314,7 @@ def make(commit, folder):
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(folder, filter="data")
     os.chdir(folder)
-    os.environ["STOKER_CACHE"] = str(folder / "cache")
+    os.environ |= {"STOKER_CACHE": str(folder / "cache"), "PYTHONPATH": str(folder / "src")}
     sys.path[:0] = [str(folder / part) for part in ("src", "tests", "tests/images", "tests/text")]
     sys.path.append(str(folder))
     record = names()
@@ -165,6 +323,11 @@ def make(commit, folder):
     if commit != "1b46b99":
         write_later_data()
         RUNS.update(LATER_RUNS)
+    if commit not in ("1b46b99", "2275635"):
+        write_recipe_images()
+        write_recipe_models(write_recipe_texts())
+        RUNS.update(RECIPE_RUNS)
+        record["loaders"] = make_loader_states()
     record |= {"runs": make_runs(), "sweep": SWEEP.split()}
 
     for path in Path("runs").rglob("provenance.json"):
@@ -172,7 +335,8 @@ def make(commit, folder):
         for start in provenance["starts"]:
             start["host"]["name"] = "host"
         path.write_text(json.dumps(provenance, indent=2), encoding="utf-8")
-    kept = ["data", "vit", "runs/sweep", *(f"runs/{name}" for name in RUNS)]
+    kept = ["data", "vit", "bert", "gpt", "states", "runs/sweep"]
+    kept += [f"runs/{name}" for name in RUNS]
     files = [path for name in kept for path in Path(name).rglob("[!.]*") if path.is_file()]
     with zipfile.ZipFile(HERE / f"{commit}.zip", "x", zipfile.ZIP_LZMA) as stored:
         stored.writestr("record.json", json.dumps(record, indent=1))

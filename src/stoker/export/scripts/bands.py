@@ -37,7 +37,11 @@ def bands_of(file: Any) -> np.ndarray:
     )
     white = 255 if values.dtype == np.uint8 else 1 if values.dtype.kind == "f" else 65535
     low, high = (white != 255 and SETTINGS["pixel_range"]) or (0, white)
-    shares = ((values.astype(np.float64) - low) / (high - low)).clip(0, 1)
+    if SETTINGS["band_ranges"] and values.shape[2] > 1 and white != 255:
+        ranges = [*SETTINGS["band_ranges"], *[(low, high)] * values.shape[2]]
+        low, high = np.array(ranges[: values.shape[2]]).T
+    # A missing pixel is black.
+    shares = np.ma.filled(((values.astype(np.float64) - low) / (high - low)).clip(0, 1), 0)
     if SETTINGS["has_alpha"] and values.shape[2] == 4:
         opacity = values[..., 3:] / white
         shares = shares[..., :3] * opacity + (1 - opacity)
@@ -56,9 +60,14 @@ def values_of(data: bytes) -> np.ndarray:
             page: Any = tiff.pages.first
             shape = tiff.series[0].shape
             if page.samplesperpixel > 1 and page.photometric in (1, 2):  # Grey, or RGB.
-                return np.moveaxis(page.asarray(), page.axes.index("S"), 2)
+                return masked(np.moveaxis(page.asarray(), page.axes.index("S"), 2), page)
             if CHANNELS not in (1, 3) and len(shape) == 3:  # The pages are the bands.
-                return np.moveaxis(tiff.asarray(), 2 if shape[2] == CHANNELS else 0, 2)
+                return masked(
+                    np.moveaxis(tiff.asarray(), 2 if shape[2] == CHANNELS else 0, 2), page
+                )
+            is_deep_grey = page.photometric in (0, 1) and page.dtype not in (np.uint8, np.bool_)
+            if is_deep_grey and SETTINGS["obeys_tiff_tags"]:
+                return one_band(data, page)
     with Image.open(io.BytesIO(data)) as opened:
         if opened.format in ("PNG", "PPM") and opened.mode in ("RGB", "RGBA"):
             import cv2  # Pillow keeps only the upper half of a 16-bit colour.
@@ -70,6 +79,31 @@ def values_of(data: bytes) -> np.ndarray:
     if image.mode.startswith(("I", "F")) or (image.mode == "LA" and CHANNELS == 2):
         return np.asarray(image)
     return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+
+
+def one_band(data: bytes, page: Any) -> np.ndarray:
+    """Return the upright values of a TIFF that has one band of more than 8 bits."""
+    try:
+        values, turn = page.asarray(), page.tags.valueof("Orientation", 1)
+    # Without imagecodecs, only Pillow can decompress some files. It also turns them upright.
+    except (ValueError, ImportError):
+        values, turn = np.asarray(Image.open(io.BytesIO(data))), 1
+    values = masked(values.T if turn > 4 else values, page)
+    # In such a file, zero is white.
+    if page.photometric == 0:
+        values = 1 - values if values.dtype.kind == "f" else ~values
+    return values[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]
+
+
+def masked(values: np.ndarray, page: Any) -> np.ndarray:
+    """Mask the pixels that the TIFF's tag GDAL_NODATA marks as missing."""
+    text = page.tags.valueof("GDAL_NODATA", "").strip().replace(",", ".")
+    if not text or not SETTINGS["obeys_tiff_tags"]:
+        return values
+    # The tag may have fewer digits than the float32 that it stands for.
+    tolerance = 1e-5 if abs(float(text)) > 1e30 else 1e-7 * (values.dtype == np.float32)
+    is_missing = np.isclose(values.astype(np.float64), float(text), tolerance, 0, equal_nan=True)
+    return np.ma.masked_array(np.where(is_missing, 0, values), is_missing)
 
 
 def cropped(band: np.ndarray) -> np.ndarray:

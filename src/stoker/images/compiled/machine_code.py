@@ -22,6 +22,7 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from stoker.console import log, say
 from stoker.errors import UserError
+from stoker.images.compiled.known_answers import gives_known_answers
 from stoker.paths import write_whole
 from stoker.project import NAME
 
@@ -62,7 +63,28 @@ def _loaded() -> SimpleNamespace:
     sources = [path.read_bytes() for path in sorted(HERE.glob("*.py"))]
     version = xxh3_128_hexdigest(ascii([sources, llvmlite.__version__, _cpu()]).encode())
     paths = [folder / f"kernel-{version}.o" for folder in folders()]
-    code = next(filter(None, map(_read, paths)), None) or _save(_compile(), paths)
+    return _linked(next(filter(None, map(_read, paths)), None) or _save(_checked_code(), paths))
+
+
+def _checked_code() -> bytes:
+    """Compile for this CPU, or for any CPU of its kind if that code computes a wrong answer."""
+    code = _compile(_machine())
+    if gives_known_answers(_linked(code)):
+        return code
+    log.warning(
+        f"The image code that was compiled for this CPU ({_cpu()[1]}) computes wrong pixels, so "
+        "slower code is used, which needs none of the CPU's special instructions."
+    )
+    code = _compile(_machine(is_generic=True))
+    if gives_known_answers(_linked(code)):
+        return code
+    raise UserError(
+        f"llvmlite {llvmlite.__version__} compiles the image code wrongly on this machine. Install "
+        "the versions of numba and llvmlite that constraints.txt names."
+    )
+
+
+def _linked(code: bytes) -> SimpleNamespace:
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -86,14 +108,14 @@ def _cpu() -> tuple[str, str, str]:
     return binding.get_process_triple(), binding.get_host_cpu_name(), features
 
 
-def _machine() -> Any:
-    triple, name, features = _cpu()
+def _machine(is_generic: bool = False) -> Any:
+    triple, name, features = (_cpu()[0], "generic", "") if is_generic else _cpu()
     target = binding.Target.from_triple(triple)
     relocation = "static" if target.name.startswith("x86") else "default"
     return target.create_target_machine(name, features, 3, relocation, "jitdefault", jit=True)
 
 
-def _compile() -> bytes:
+def _compile(machine: Any) -> bytes:
     import numba
 
     if numba.config.DISABLE_JIT:
@@ -102,7 +124,7 @@ def _compile() -> bytes:
             "that. Run once without that variable; later runs do not need numba."
         )
     say("compile", "the image code for this CPU, once")
-    module, machine = binding.parse_assembly(""), _machine()
+    module = binding.parse_assembly("")
     for name, (file, arguments, _) in _FUNCTIONS.items():
         signature = numba.int64(*[numba.int64] * arguments)
         function = pkgutil.resolve_name(f"{__package__}.{file}:{name}")

@@ -58,14 +58,14 @@ class Decoded:
             self.cache.folder if self.cache.is_on else None,
             self._threads(node_cores()),
         )
-        channels = asked.channels if isinstance(asked, Levels) else asked[1]
+        channels = asked if isinstance(asked, Levels) else asked[1]
         whole = {
             key: survey(
                 pixels.source, pixels.max_megapixels, threads, folder, self._places[key], channels
             )
             for key, pixels in self._pixels.items()
         }
-        surveys = {s: whole[id(source)][rows] for s, (source, rows) in self.sources.items()}
+        surveys = {s: whole[id(source)].subset(rows) for s, (source, rows) in self.sources.items()}
         needs_bytes = self.like.store_format == "jpeg" or self.cache.context.loader.backend
         if not isinstance(asked, Levels):
             asked = surveys["train"].levels(*asked, may_be_deep=not needs_bytes)

@@ -221,7 +221,10 @@ def _refusal(url: str, error: Exception) -> Refused | None:
     answer = getattr(error.__cause__, "response", None)
     code = answer.get("Error", {}).get("Code") if isinstance(answer, dict) else None
     is_denied |= code in ("400", "ExpiredToken", "InvalidToken", "TokenRefreshRequired")
-    if is_denied or getattr(error.__cause__ or error, "status", None) in (401, 403):
+    # gcsfs gives a 401 as an error with a `code`, and a 403 as a plain OSError.
+    is_denied |= isinstance(error, OSError) and str(error).startswith("Forbidden")
+    errors, names = (error, error.__cause__), ("status", "status_code", "code")
+    if is_denied or any(getattr(e, name, None) in (401, 403) for e in errors for name in names):
         return Refused(
             f"{url} may not be read ({str(error).rstrip('.')}). Check the credentials, such as "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and what they allow. For a public "

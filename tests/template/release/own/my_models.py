@@ -3,6 +3,7 @@
 import signal
 from pathlib import Path
 
+import timm
 from lightning.pytorch import Callback
 from torch import nn
 
@@ -15,6 +16,16 @@ class Net(nn.Sequential):
         super().__init__(
             nn.Linear(input_shape[0], hidden), nn.Tanh(), nn.Linear(hidden, num_classes)
         )
+
+
+default_cfgs = timm.models.generate_default_cfgs({"thin_resnet": {}})
+
+
+@timm.models.register_model
+def thin_resnet(pretrained=False, **options):
+    """A backbone that keeps the recipes' stored checkpoints small."""
+    options = {key: value for key, value in options.items() if "pretrained" not in key}
+    return timm.create_model("test_resnet", channels=(4, 4, 4, 4), stem_width=4, **options)
 
 
 class Penalised(Classifier):

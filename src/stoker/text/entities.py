@@ -1,14 +1,28 @@
 """Tags that mark where entities begin and end: BIO, and its relatives BIOES, BILOU and BMES."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 _MARKED = re.compile(r"([BIESLUM])(?:[-_](.*))?")
 
 
-def mark_entities(tags: Iterable[str]) -> bool:
-    """Whether all of these are such tags, and not parts of speech or the like."""
-    return all(tag == "O" or _MARKED.fullmatch(tag) for tag in tags)
+def marks_entities(tags: Collection[str]) -> bool:
+    """Return True if a tag set marks entities, and is not parts of speech or the like.
+
+    A few stray tags, such as a zero in place of the letter O, do not change the answer.
+    """
+    has_kinds = any(tag[:2] in ("B-", "I-", "B_", "I_") for tag in tags)
+    return not (strays := stray_tags(tags)) or (has_kinds and 2 * len(strays) < len(tags))
+
+
+def stray_tags(tags: Iterable[str]) -> list[str]:
+    """Return the tags that are neither `O` nor part of an entity."""
+    return [tag for tag in tags if tag != "O" and not _MARKED.fullmatch(tag)]
+
+
+def continues_entity(tag: str) -> bool:
+    """Return True if a word with this tag belongs to the same entity as the word before it."""
+    return bool(_MARKED.fullmatch(tag)) and tag[0] in "IELM"
 
 
 def entities(tags: Sequence[str]) -> set[tuple[int, int, str]]:

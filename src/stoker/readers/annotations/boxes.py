@@ -1,17 +1,19 @@
 """Read boxes from Pascal VOC's XML, or from COCO's JSON."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree import ElementTree
 
-from stoker import UserError
-from stoker.images import is_image
-from stoker.readers import DataFiles
-from stoker_project.recipes.forms.voc_lists import listed_splits
+from stoker.errors import UserError
+from stoker.images.decode import is_image
+from stoker.readers.annotations.image_index import ImageIndex
+from stoker.readers.annotations.voc_lists import listed_splits
+from stoker.readers.own import DataFiles
+
+_WRONG_STRUCTURE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 @dataclass
@@ -21,6 +23,8 @@ class Annotated:
     image: Path
     boxes: list[list[float]] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
+    # The width and height that the annotation states, if it states any.
+    size: tuple[float, float] | None = None
 
 
 class BoxFiles:
@@ -31,9 +35,7 @@ class BoxFiles:
         beside = files.root.parent if files.root.suffix == ".json" else files.root
         self.image_top = files.place(image_dir or beside, "data.image_dir")
         self.images = [path for path in files.under(self.image_top) if is_image(str(path))]
-        self.by_stem = defaultdict(list)
-        for image in self.images:
-            self.by_stem[image.stem].append(image)
+        self.index = ImageIndex(files, self.image_top, self.images)
 
     def splits(self) -> dict[str, list[Annotated]]:
         files, paths = self.files, self.files.under()
@@ -58,8 +60,16 @@ class BoxFiles:
         with _reading(path, "Pascal VOC's XML"):
             root = ElementTree.parse(path).getroot()
             # Files are often renamed after they are annotated, so the XML's own name comes first.
-            name = path.name if path.stem in self.by_stem else root.findtext("filename", path.name)
-            sample = Annotated(self._image(name, path))
+            is_renamed, stated = (
+                path.stem in self.index.stems,
+                root.findtext("filename", "").strip(),
+            )
+            name = (
+                path.stem + (Path(stated).suffix or ".jpg") if is_renamed else stated or path.name
+            )
+            image = self.index.find(name, path, is_second_choice=not is_renamed)
+            size = _size(root.findtext("size/width"), root.findtext("size/height"))
+            sample = Annotated(image, size=size)
             for each in root.findall("object"):
                 sides = (
                     each.findtext(f"bndbox/{side}") for side in ("xmin", "ymin", "xmax", "ymax")
@@ -76,13 +86,17 @@ class BoxFiles:
             }
             self.category_ids = {name: number for number, name in names.items()} | self.category_ids
             samples = {
-                i["id"]: Annotated(self._image(i["file_name"], path)) for i in coco["images"]
+                image["id"]: Annotated(
+                    self.index.find(image["file_name"], path),
+                    size=_size(image.get("width"), image.get("height")),
+                )
+                for image in coco["images"]
             }
             if len(samples) < len(coco["images"]):
                 raise ValueError("two of its images have the same id")
             for each in coco["annotations"]:
                 sample, (x, y, width, height) = samples[each["image_id"]], map(float, each["bbox"])
-                if each.get("iscrowd"):
+                if _is_set(each.get("iscrowd")):
                     self.files.leave_out(f"{sample.image}, box {each['bbox']}", "It is a crowd.")
                 else:
                     self._add(sample, [x, y, x + width, y + height], names[each["category_id"]])
@@ -97,29 +111,28 @@ class BoxFiles:
             sample.boxes.append(box)
             sample.names.append(name)
 
-    def _image(self, name: str, annotation: Path) -> Path:
-        """Of the images that have this stem, the one that fits the name and the place best."""
-        named, split = Path(name.replace("\\", "/")), self.files.split_of(annotation)
 
-        def fit(image: Path) -> tuple[bool, ...]:
-            has_name = image.parts[-len(named.parts) :] == named.parts
-            is_in_split = self.files.split_of(image.parent, self.image_top) == split
-            return has_name, image.parent == annotation.parent, is_in_split
+def _size(width: str | float | None, height: str | float | None) -> tuple[float, float] | None:
+    sides = [float(str(side or 0).strip() or 0) for side in (width, height)]
+    return (sides[0], sides[1]) if all(sides) else None
 
-        ranked = sorted(self.by_stem[named.stem], key=fit, reverse=True)
-        if not ranked or (ranked[1:] and fit(ranked[0]) == fit(ranked[1])):
-            raise UserError(
-                f"{annotation} is about the image {named.stem}, and {self.image_top} has "
-                f"{'several' if ranked else 'none'} of that name. Pass data.image_dir=FOLDER."
-            )
-        self.files.take(ranked[:1])
-        return ranked[0]
+
+def _is_set(flag: object) -> bool:
+    """Read a flag that tools write as a number, as a Boolean, or as the text of either."""
+    text = str(flag or "").strip().lower()
+    if text not in ("", "0", "0.0", "false", "1", "1.0", "true"):
+        raise ValueError(f"{flag!r:.40} is neither 0 nor 1")
+    return text in ("1", "1.0", "true")
 
 
 @contextmanager
 def _reading(path: Path, form: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ElementTree.ParseError, ValueError, LookupError, TypeError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise UserError(f"{path} cannot be read as {form}: {cause}. Mend or remove it.") from error
+    except (OSError, ElementTree.ParseError, RecursionError, *_WRONG_STRUCTURE) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        if isinstance(error, RecursionError):
+            cause = "it is nested too deeply"
+        elif isinstance(error, TypeError | AttributeError):
+            cause = f"one of its values has the wrong type ({error})"
+        raise UserError(f"{path} cannot be read as {form}: {cause}. Fix or remove it.") from error

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from stoker.readers import DataFiles
-from stoker.tables import read_text
+from stoker.readers.own import DataFiles
+from stoker.tables.textfile import read_text
 
 
 def listed_splits(files: DataFiles, paths: list[Path], task: str) -> dict[str, str]:

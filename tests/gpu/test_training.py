@@ -1,6 +1,4 @@
-"""The CUDA tests. `benchmarks/gpu.py --device cpu` runs those that can on the CPU, so none rots."""
-
-import os
+"""Training on a GPU gives the CPU's batches, scores and predictions."""
 
 import pytest
 import torch
@@ -11,11 +9,9 @@ from stoker.loading.batch import to_device
 from fixtures import doctor, failed, predict, same_weights, stop, stopping_at
 from image_fixtures import TINY_RUN
 
-DEVICE = os.environ.get("STOKER_TEST_DEVICE", "cuda")
-IS_CUDA, GPUS = DEVICE == "cuda", torch.cuda.device_count()
+DEVICE = "cuda"
 ON_DEVICE = f"trainer.accelerator={DEVICE}"
-pytestmark = pytest.mark.skipif(IS_CUDA and not GPUS, reason="needs a CUDA GPU")
-needs_two = pytest.mark.skipif(not IS_CUDA or GPUS < 2, reason="needs two CUDA GPUs")
+needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 
 
 def train(pets, *overrides):
@@ -27,15 +23,15 @@ def train(pets, *overrides):
 def test_pinned_batches_are_prepared_on_the_gpu_as_on_the_cpu(load, pets, engine, augment):
     data = load(pets, f"loader.engine={engine}", f"augment={augment}", ON_DEVICE)
     for batch in data.train_dataloader():
-        assert batch["image"].is_pinned() == IS_CUDA
+        assert batch["image"].is_pinned()
         on_gpu = data.prepare_batch(to_device(batch, torch.device(DEVICE)), train=True)
         on_cpu = data.prepare_batch(batch, train=True)  # A CPU jitters bytes.
         assert torch.allclose(on_gpu["image"].cpu(), on_cpu["image"], atol=0.02)
 
 
-def test_batches_that_are_copied_while_the_gpu_is_busy_arrive_whole(load, pets):
+def test_batches_that_are_copied_while_the_gpu_is_busy_arrive_whole(load, pets, is_simulated):
     data, device = load(pets, "loader.num_workers=2", ON_DEVICE), torch.device(DEVICE)
-    work, sums, expected = torch.rand(2048 if IS_CUDA else 8, 2048, device=device), [], []
+    work, sums, expected = torch.rand(8 if is_simulated else 2048, 2048, device=device), [], []
     for batch in (batch for _ in range(10) for batch in data.train_dataloader()):
         expected.append(int(batch["image"].sum()))
         moved = to_device(batch, device)
@@ -57,11 +53,11 @@ def test_data_that_the_gpu_holds_gives_the_hosts_batches(load, pets, augment):
 
 def test_a_run_on_the_gpu_uses_mixed_precision(pets, capsys):
     result = train(pets, "trainer.max_epochs=8")
-    assert (result["loader"]["pin_memory"], result["metrics"]["test_accuracy"]) == (IS_CUDA, 1)
-    assert not IS_CUDA or "16-mixed" in capsys.readouterr().out
+    assert (result["loader"]["pin_memory"], result["metrics"]["test_accuracy"]) == (True, 1)
+    assert "16-mixed" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"] if IS_CUDA else ["bf16-true"])
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
 def test_other_precisions_train_and_clip_gradients(pets, precision):
     given = (f"trainer.precision={precision}", "optim=adamw", "trainer.gradient_clip_val=1")
     assert 0 < train(pets, *given)["metrics"]["test_loss"] < 2
@@ -89,8 +85,10 @@ def test_with_deterministic_kernels_a_run_resumes_exactly(pets):
 
 
 @pytest.mark.parametrize("loader", ["notebook", "dali"])
-def test_the_doctor_finds_no_fault(pets, loader):
+def test_the_doctor_finds_no_fault(pets, loader, is_simulated):
     if loader == "dali":
+        if is_simulated:
+            pytest.skip("DALI's decoder needs a real GPU")
         pytest.importorskip("nvidia.dali")
     assert not failed(doctor(f"data.root={pets}", *TINY_RUN, f"loader={loader}", ON_DEVICE))
 
@@ -107,7 +105,9 @@ def test_predict_takes_the_named_gpu(pets):
 
 
 @needs_two
-def test_two_gpus_share_batch_norm_and_resume(pets):
+def test_two_gpus_share_batch_norm_and_resume(pets, is_simulated):
+    if is_simulated:
+        pytest.skip("NCCL needs real GPUs")
     command = (f"data.root={pets}", *TINY_RUN, ON_DEVICE, "trainer.max_epochs=2", "run_dir=r")
     stop(*command, "trainer.devices=2", "trainer.sync_batchnorm=true", stopping_at(2, rank=1))
     result = stoker.run("resume=r")

@@ -1,0 +1,120 @@
+"""Read the documents of a corpus for language modelling."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from stoker.errors import UserError, library
+from stoker.readers.own import DataFiles
+from stoker.samples.splitter import split_named
+from stoker.tables.textfile import open_lines, read_text
+
+_PLAIN = re.compile(r"\.(txt|text|md|rst|raw|tokens|train|valid|dev|test)(\.gz)?$", re.IGNORECASE)
+_RECORDS = re.compile(r"\.(jsonl?|ndjson|parquet|csv|tsv)(\.gz)?$", re.IGNORECASE)
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+
+
+def is_document(name: str) -> bool:
+    """Return True if a file of this name holds plain text, or records with a text in each."""
+    return bool(_PLAIN.search(name) or _RECORDS.search(name))
+
+
+def document_splits(files: DataFiles, is_raw: bool = False) -> dict[str, list[Path]]:
+    """Return the files of each split of a corpus.
+
+    A title such as "Dog training basics" names no split. So if any file is in no split, only a
+    folder, or a name such as `train.txt` or `wiki.valid.raw`, puts a file into one.
+
+    Args:
+        files: The files under `data.root`.
+        is_raw: Take only plain text, and let any word of a file's name give its split.
+    """
+    everything = files.under()
+    paths = [path for path in everything if _PLAIN.search(path.name) or path == files.root]
+    if not is_raw:
+        records = [path for path in everything if _RECORDS.search(path.name)]
+        paths = max(paths, records, key=lambda group: sum(path.stat().st_size for path in group))
+
+    def strict_split_of(path: Path) -> str | None:
+        named = (split_named(part, exactly=True) for part in path.name.split("."))
+        return files.split_of(path.parent) or next(filter(None, named), None)
+
+    split_of: Callable[[Path], str | None] = files.split_of
+    if not is_raw and not all(map(files.split_of, paths)):
+        split_of = strict_split_of
+    return files.by_split(paths, split_of, "plain text, JSON Lines or Parquet")
+
+
+def read_documents(
+    path: Path, encoding: str | None = None, column: str = "text", is_raw: bool = False
+) -> Iterator[tuple[str, str]]:
+    """Yield the name and the text of each document in a file.
+
+    A text file is one document. In JSON, JSON Lines, Parquet and CSV, each record is one.
+
+    Args:
+        path: The file.
+        encoding: The file's encoding, if it is not UTF-8 and has no byte-order mark.
+        column: The key or the column that holds a record's text.
+        is_raw: Take the whole file as one document, whatever it holds.
+    """
+    suffix = found[1].lower() if (found := _RECORDS.search(path.name)) else ""
+    if suffix in ("parquet", "csv", "tsv") and not is_raw:
+        records = _parquet_rows(path, column) if suffix == "parquet" else _csv_rows(path, encoding)
+    else:
+        text = read_text(path, encoding)
+        if is_raw or not (suffix or _STARTS_AS_JSON.match(text)):
+            yield str(path), text
+            return
+        records = json_records(path, text)
+    for place, record in records:
+        value = record.get(column, record) if isinstance(record, dict) else record
+        if not isinstance(value, str | None):
+            keys = f" It has the keys {list(record)!r:.200}." if isinstance(record, dict) else ""
+            raise UserError(
+                f"{path}, {place}, has no text under `{column}`.{keys} Name the key of the texts "
+                "in this JSON or table with data.text_column."
+            )
+        yield f"{path}, {place}", value or ""
+
+
+def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    """Yield each record of a JSON array or of JSON Lines, after the words that say where it is."""
+    decoder, position, line = json.JSONDecoder(), 0, 1
+    while start := re.compile(r"\S").search(text, position):
+        line += text.count("\n", position, start.start())
+        try:
+            value, position = decoder.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "it is nested too deeply, or a number is too long")
+            raise UserError(
+                f"{path}, line {getattr(error, 'lineno', line)}, is not valid JSON: {cause}. "
+                "Correct or remove that line."
+            ) from error
+        if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+            yield from ((f"record {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+        line += text.count("\n", start.start(), position)
+
+
+def _parquet_rows(path: Path, column: str) -> Iterator[tuple[str, Any]]:
+    try:
+        file = library("pyarrow.parquet", "parquet").ParquetFile(path)
+        columns = [column] if column in file.schema_arrow.names else None
+        rows = (row for batch in file.iter_batches(columns=columns) for row in batch.to_pylist())
+        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as Parquet: {error}. Save it again.") from error
+
+
+def _csv_rows(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    with open_lines(path, encoding) as lines:
+        rows = csv.DictReader(lines, delimiter="\t" if ".tsv" in path.suffixes else ",")
+        try:
+            yield from ((f"line {rows.line_num}", row) for row in rows)
+        except csv.Error as error:
+            raise UserError(f"{path} cannot be read: {error}. Save it as JSON Lines.") from error

@@ -1,0 +1,89 @@
+"""Find the image that an annotation names, and never another image of the same name."""
+
+from collections import defaultdict
+from pathlib import Path, PurePosixPath
+
+from stoker.errors import UserError
+from stoker.readers.own import DataFiles
+
+# The last parts of a path, with the file's suffix left out, as images are often converted.
+_Tail = tuple[str, ...]
+
+
+class ImageIndex:
+    """The images under a folder, by every ending of their paths. A lookup takes constant time."""
+
+    def __init__(self, files: DataFiles, top: Path, images: list[Path]) -> None:
+        self.files, self.top = files, top
+        self.stems = {image.stem for image in images}
+        self._folders = {image.parent for image in images}
+        self._folder_names = {name for folder in self._folders for name in folder.parts}
+        self._split_of = {folder: files.split_of(folder, top) for folder in self._folders}
+        self._splits = {*self._split_of.values()}
+        self._by_tail: dict[_Tail, list[Path]] = defaultdict(list)
+        self._by_split_and_tail: dict[tuple[str | None, _Tail], list[Path]] = defaultdict(list)
+        for image in images:
+            parts = (*image.parent.parts, image.stem)
+            for start in range(len(parts)):
+                self._by_tail[parts[start:]].append(image)
+                self._by_split_and_tail[self._split_of[image.parent], parts[start:]].append(image)
+        # For each image that was found: how well it fitted, the annotation, and the name in it.
+        self._claims: dict[Path, tuple[tuple[int, ...], Path, str]] = {}
+
+    def find(self, name: str, annotation: Path, is_second_choice: bool = False) -> Path:
+        """Return the image that `annotation` calls `name`.
+
+        A name may be a path from another machine, so only its last parts have to fit.
+
+        Raises:
+            UserError: If no image fits, if several do, or if the image belongs to another name.
+        """
+        named = PurePosixPath(name.replace("\\", "/"))
+        parts = (*(part for part in named.parent.parts if part != ".."), named.stem)
+        beside = self._by_tail.get((*annotation.parent.parts, *parts))
+        candidates = beside or self._elsewhere(parts, annotation)
+        same_suffix = [image for image in candidates[:8] if image.suffix == named.suffix]
+        if len(candidates) > 1 and (len(candidates) > 8 or len(same_suffix) != 1):
+            raise UserError(
+                f"{annotation} is about the image {name}, and {self.top} has several of that name. "
+                "Pass data.image_dir=FOLDER."
+            )
+        if not candidates:
+            raise self._missing(annotation, name)
+        image = (same_suffix or candidates)[0]
+        has_whole_name = (*image.parent.parts, image.stem)[-len(parts) :] == parts
+        fit = not is_second_choice, has_whole_name, image.parent == annotation.parent
+        self._claim(image, (*fit, bool(same_suffix)), annotation, name)
+        self.files.take([image])
+        return image
+
+    def _elsewhere(self, parts: _Tail, annotation: Path) -> list[Path]:
+        start = next((at for at in range(len(parts)) if parts[at:] in self._by_tail), None)
+        # If the folder that is named exists, the image should have been in it.
+        if start is None or (start and parts[start - 1] in self._folder_names):
+            return []
+        split = self.files.split_of(annotation)
+        if split and split in self._splits:
+            found = self._by_split_and_tail.get((split, parts[start:]))
+            found = found or self._by_split_and_tail.get((None, parts[start:]), [])
+        else:
+            found = self._by_tail[parts[start:]]
+        # An annotation that lies among images is not about those of the next folder.
+        is_bare = len(parts) - start == 1
+        if is_bare and annotation.parent in self._folders and len(found) == 1:
+            return [image for image in found if image.parent.parent != annotation.parent.parent]
+        return found
+
+    def _claim(self, image: Path, fit: tuple[int, ...], annotation: Path, name: str) -> None:
+        """Of two names that lead to one image, the name that fits less well has lost its image."""
+        claim = fit, annotation, name
+        earlier = self._claims.setdefault(image, claim)
+        are_other_names = earlier[1] == annotation and earlier[2] != name
+        if are_other_names or earlier[0][:2] != fit[:2]:
+            raise self._missing(*min(earlier, claim)[1:])
+
+    def _missing(self, annotation: Path, name: str) -> UserError:
+        return UserError(
+            f"{annotation} is about the image {name}, which is missing from {self.top}. Restore "
+            "the image, remove it from the annotations, or pass data.image_dir=FOLDER."
+        )
