@@ -31,18 +31,18 @@ TEMPLATE_ONLY = """README.zh-CN.md docs/run.png docs/report.png scripts/rename.p
 
 
 class Part(NamedTuple):
-    paths: str  # Patterns. `@` is the engine's folder, and `%` the project's.
+    paths: str  # Patterns. `%` is the project's folder. The engine always stays whole.
     packages: str
     options: str = ""  # Of `data=`.
     sections: tuple[str, ...] = ()  # Of the manual.
 
 
-ALL_RECIPES = " %/recipes conf/data/_recipe.yaml tests/recipes docs/recipes*"
-TEXT_RECIPES = """ %/recipes/tagging.py %/recipes/language.py @/readers/annotations/words.py
+ALL_RECIPES = " %/recipes conf/data/_recipe.yaml tests/recipes tests/gpu docs/recipes*"
+TEXT_RECIPES = """ %/recipes/tagging.py %/recipes/language.py
     conf/*/recipe_tagging.yaml conf/*/recipe_language.yaml
     conf/experiment/tagging.yaml conf/experiment/language.yaml tests/recipes/test_text_recipes.py"""
 IMAGE_RECIPES = """ %/recipes/segmentation.py %/recipes/detection.py %/recipes/contrastive.py
-    %/recipes/images.py %/recipes/pyramid.py @/readers/annotations/[bimv]*.py
+    %/recipes/images.py %/recipes/pyramid.py
     conf/*/recipe_segmentation.yaml conf/*/recipe_detection.yaml
     conf/*/recipe_contrastive.yaml conf/augment/recipe_* conf/data/_recipe_images.yaml
     conf/experiment/segmentation.yaml conf/experiment/detection.yaml
@@ -50,46 +50,46 @@ IMAGE_RECIPES = """ %/recipes/segmentation.py %/recipes/detection.py %/recipes/c
     tests/recipes/test_annotations.py"""
 PARTS = {
     "text": Part(
-        """@/text @/readers/texts @/fields/text.py @/fields/words.py @/pretrained/tokenizers.py
+        """
         %/data/text.py %/networks/text.py conf/data/_text.yaml conf/model/text_scratch.yaml
         conf/model/transformer.yaml conf/optim/finetune.yaml conf/optim/quick.yaml
-        conf/experiment/banking77.yaml tests/text docs/text.md benchmarks/texts.py
+        conf/experiment/banking77.yaml tests/text tests/gpu tests/test_messages.py
+        docs/text.md benchmarks/texts.py
         notebooks/sampling_and_padding.ipynb"""
         + TEXT_RECIPES,
-        "tokenizers",
+        "",
         "text text_stream",
         ("Tagging", "Language"),
     ),
-    "images": Part(  # images/device.py and images/compiled stay, to normalise arrays of bytes.
-        """@/images/[!_d]*.py @/images/decode.py @/readers/images @/fields/image.py
-        @/fields/spatial.py @/fields/mask.py @/fields/boxes.py
-        @/pretrained/images.py @/readers/remote/download.py
-        @/pretrained/preprocessing.py %/data/images.py %/data/longtail.py %/networks/images.py
+    "images": Part(
+        """
+
+        %/data/images.py %/data/longtail.py %/networks/images.py
         %/networks/airbench.py conf/model/airbench.yaml conf/optim/muon.yaml docs/tutorial.md
         conf/experiment/cifar_quick.yaml conf/augment conf/data/_images.yaml
         conf/model/cifar_resnet.yaml conf/model/timm.yaml conf/model/torchvision.yaml
         conf/model/huggingface.yaml conf/experiment/cifar94.yaml conf/experiment/photos.yaml
         conf/experiment/longtail.yaml conf/sampler/effective.yaml
-        tests/images docs/images.md benchmarks/[!st]*.py
-        conf/callbacks/progressive_resizing.yaml @/training/progressive.py benchmarks/scaling.py
+        tests/images tests/gpu tests/test_messages.py docs/images.md benchmarks/[!st]*.py
+        conf/callbacks/progressive_resizing.yaml benchmarks/scaling.py
         benchmarks/start.py benchmarks/tables.py benchmarks/tuning.py notebooks/first_look.ipynb
         notebooks/sampling_and_padding.ipynb"""
         + IMAGE_RECIPES,
-        "albumentations imagecodecs pillow-heif pycocotools simplejpeg tifffile timm torchvision",
+        "imagecodecs pillow-heif timm",
         "cifar image_folder image_list longtail",
         ("Segmentation", "Detection", "Contrastive"),
     ),
     "recipes": Part(ALL_RECIPES + IMAGE_RECIPES + TEXT_RECIPES, "pycocotools"),
     "stores": Part(
-        """@/readers/stores @/data/dali.py conf/loader/dali.yaml scripts/pack.py
-        benchmarks/stores.py tests/images/stores""",
+        """conf/loader/dali.yaml scripts/pack.py
+        benchmarks/stores.py tests/images/stores tests/gpu""",
         "braceexpand h5py lmdb nvidia-dali-cuda130 webdataset",
         "hdf5 lmdb webdataset",
         ("Stores", "NVIDIA DALI"),
     ),
 }
 SHARED = Part(  # By text and images.
-    "@/pretrained conf/data/_table.yaml" + ALL_RECIPES,
+    "conf/data/_table.yaml" + ALL_RECIPES,
     "pyarrow python-calamine transformers xlsxwriter",
 )
 
@@ -201,14 +201,8 @@ def drop(names: set[str]) -> None:
             spelt = package.replace("-", "[-_]")
             edit("pyproject.toml", rf'^(    |\w+ = \[)"{spelt}["<>=].*\n', "")
             edit("constraints.txt", rf"^{spelt}==.*\n", "")
-    for stub in ENGINE.glob("**/__init__.pyi"):  # The public names of what is gone go too.
-        edit(
-            stub,
-            r"^from \.([\w.]+) import .*\n",
-            lambda line, folder=stub.parent: (  # type: ignore[misc]
-                line[0] if (folder / f"{line[1].replace('.', '/')}.py").exists() else ""
-            ),
-        )
+    if names:
+        edit(".ci/run", r"^.*--simulate-gpu\n", "")
     if "stores" in names:
         edit(".ci/run", ",dali", "")
     if "images" in names:
@@ -262,9 +256,7 @@ def own_files() -> list[Path]:
 
 def remove(patterns: str) -> None:
     for pattern in patterns.split():
-        for path in list(
-            ROOT.glob(pattern.replace("@", "src/stoker").replace("%", f"src/{OLD_PACKAGE}"))
-        ):
+        for path in list(ROOT.glob(pattern.replace("%", f"src/{OLD_PACKAGE}"))):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 

@@ -95,7 +95,7 @@ def test_workers_send_bytes_where_floats_would_not_fit(monkeypatch):
 
 SCRIPT = """
 import time, torch, stoker
-data = torch.utils.data.TensorDataset(torch.zeros(64, 100_000), torch.zeros(64, 4000))
+data = [(torch.zeros(100_000), torch.zeros(4000))] * 64
 for number, batch in enumerate(stoker.DataLoader(data, 4, num_workers=2)):
     if number == 8:
         time.sleep(1)  # The workers fill the pipe.

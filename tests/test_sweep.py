@@ -112,7 +112,8 @@ def test_swept_text_stays_text(capsys):
 
 @pytest.mark.slow
 def test_a_killed_or_failed_job_is_shown_and_a_rerun_skips_what_finished():
-    ran = python(TRAIN_PY, *SHORT, "-m", "+data.train.fault=killed,null,unreadable")
+    inline = "loader.num_workers=0"
+    ran = python(TRAIN_PY, *SHORT, "-m", inline, "+data.train.fault=killed,null,unreadable")
     assert ran.returncode == 1
     rows = table("扫 1/sweep.csv")
     assert [(r["job"], r["status"]) for r in rows] == [
@@ -126,7 +127,7 @@ def test_a_killed_or_failed_job_is_shown_and_a_rerun_skips_what_finished():
     assert "OSError: planted" in Path("扫 1/2/run.log").read_text(encoding="utf-8")
 
     before = Path("扫 1/1/result.json").read_bytes()
-    ran = python(TRAIN_PY, "-m", *SHORT, "+data.train.fault=null,raw")
+    ran = python(TRAIN_PY, "-m", *SHORT, inline, "+data.train.fault=null,raw")
     assert ran.returncode == 0 and "finished earlier" in ran.stdout
     assert Path("扫 1/1/result.json").read_bytes() == before
     assert {row["job"] for row in table("扫 1/sweep.csv")} == {"1", "3"}

@@ -134,11 +134,14 @@ scored = scored if accelerator.is_main_process else []
 @pytest.mark.parametrize("library", LOOPS)
 def test_on_two_ranks_no_sample_is_sharded_or_scored_twice(library):
     script = f"""
-import json, os, pathlib
+import json, os, pathlib, torch
 from stoker import DataLoader
 train, val = DataLoader(range(24), 4, shuffle=True), DataLoader(range(13), 3)
 {LOOPS[library]}
 pathlib.Path(os.environ["RANK"]).write_text(json.dumps([trained, scored]))
+# gloo's threads can abort Python while it shuts down.
+torch.distributed.barrier()
+os._exit(0)
 """
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}")
     ran = python(*launcher, "--master-addr=127.0.0.1", write(Path("loop.py"), script))

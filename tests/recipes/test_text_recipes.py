@@ -150,10 +150,10 @@ def texts_in(data):
     return "".join(data.splits["train"].name(row) for row in range(len(data.splits["train"])))
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.txt", "a.csv", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.txt", "a.parquet"])
 def test_only_the_texts_of_records_are_learnt(language, name):
     rows = [{"id": 7, "text": "one two"}, {"id": 8, "text": ""}, {"id": 9, "text": "three"}]
-    forms = {"a.json": json.dumps(rows, indent=1), "a.csv": "id,text\n7,one two\n8,\n9,three\n"}
+    forms = {"a.json": json.dumps(rows, indent=1)}
     path = write(Path("d", name), forms.get(name) or "\n".join(map(json.dumps, rows)))
     if name == "a.parquet":
         import pyarrow.parquet
@@ -164,6 +164,11 @@ def test_only_the_texts_of_records_are_learnt(language, name):
     assert sum(data.summary.left_out.values()) == 1
     with pytest.raises(UserError, match=r"no text under `body`.*'id', 'text'.*data.text_column"):
         datamodule("d", *language, "data.text_column=body")
+
+
+def test_a_table_is_not_learnt_as_raw_text(language):
+    with pytest.raises(UserError, match="is a table"):
+        datamodule(write(Path("a.csv"), "id,text\n7,one two\n"), *language)
 
 
 def test_a_title_names_no_split(language):

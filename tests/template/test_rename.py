@@ -63,7 +63,7 @@ def test_what_is_left_lints_and_names_nothing_that_is_gone(copy, monkeypatch, dr
     assert [p for p, text in outside.items() if re.search("stoker_project|STOKER_CACHE", text)] == [
         data
     ]
-    assert dropped or engine == engine_of(copy)
+    assert engine == engine_of(copy)
     modules = [m for path in texts if path.suffix == ".py" for m in own_imports(path)]
     targets = " ".join(text for path, text in texts.items() if path.suffix == ".yaml")
     for module in {*modules, *re.findall(rf"((?:{PACKAGE}|stoker)[\w.]*)\.\w+", targets)}:
@@ -72,7 +72,7 @@ def test_what_is_left_lints_and_names_nothing_that_is_gone(copy, monkeypatch, dr
 
     project = tomllib.loads(texts[copy / "pyproject.toml"])["project"]
     assert (project["name"], project["scripts"]) == (NAME, {NAME: "stoker.cli:main"})
-    for part, package in {"text": "tokenizers", "images": "timm", "stores|images": "lmdb"}.items():
+    for part, package in {"images": "timm", "stores|images": "lmdb"}.items():
         assert (package in str(project)) != bool(re.search(part, dropped))
     assert Path("src", PACKAGE, "recipes").exists() == (dropped not in ("recipes", "text images"))
     assert texts[copy / "README.md"].startswith(f"# {NAME}\n")

@@ -167,7 +167,7 @@ class PlainLoaders:
 
     def _note_settings_of(self, loader: Any) -> None:
         """The data module has the last word, so its loader's settings are the ones to report."""
-        if isinstance(loader, EngineLoader) and (loader.num_workers is AUTO or loader.preset):
+        if isinstance(loader, EngineLoader) and not isinstance(loader.dataset, IterableDataset):
             self.settings = loader.settings
         elif isinstance(loader, DataLoader):
             self.settings = _settings_of(loader, self.settings)

@@ -1,6 +1,5 @@
 """Read the documents of a corpus for language modelling."""
 
-import csv
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -10,10 +9,10 @@ from typing import Any
 from stoker.errors import UserError, library
 from stoker.readers.own import DataFiles
 from stoker.samples.splitter import split_named
-from stoker.tables.textfile import open_lines, read_text
+from stoker.tables.textfile import read_text
 
 _PLAIN = re.compile(r"\.(txt|text|md|rst|raw|tokens|train|valid|dev|test)(\.gz)?$", re.IGNORECASE)
-_RECORDS = re.compile(r"\.(jsonl?|ndjson|parquet|csv|tsv)(\.gz)?$", re.IGNORECASE)
+_RECORDS = re.compile(r"\.(jsonl?|ndjson|parquet)(\.gz)?$", re.IGNORECASE)
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -53,7 +52,7 @@ def read_documents(
 ) -> Iterator[tuple[str, str]]:
     """Yield the name and the text of each document in a file.
 
-    A text file is one document. In JSON, JSON Lines, Parquet and CSV, each record is one.
+    A text file is one document. In JSON, JSON Lines and Parquet, each record is one.
 
     Args:
         path: The file.
@@ -62,8 +61,13 @@ def read_documents(
         is_raw: Take the whole file as one document, whatever it holds.
     """
     suffix = found[1].lower() if (found := _RECORDS.search(path.name)) else ""
-    if suffix in ("parquet", "csv", "tsv") and not is_raw:
-        records = _parquet_rows(path, column) if suffix == "parquet" else _csv_rows(path, encoding)
+    if {".csv", ".tsv", ".xlsx"} & {*path.suffixes} and not is_raw:
+        raise UserError(
+            f"{path} is a table, of which a model should learn only one column. Save it as JSON "
+            "Lines or Parquet, or save the texts alone as a .txt file."
+        )
+    if suffix == "parquet" and not is_raw:
+        records = _parquet_rows(path, column)
     else:
         text = read_text(path, encoding)
         if is_raw or not (suffix or _STARTS_AS_JSON.match(text)):
@@ -109,12 +113,3 @@ def _parquet_rows(path: Path, column: str) -> Iterator[tuple[str, Any]]:
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be read as Parquet: {error}. Save it again.") from error
-
-
-def _csv_rows(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    with open_lines(path, encoding) as lines:
-        rows = csv.DictReader(lines, delimiter="\t" if ".tsv" in path.suffixes else ",")
-        try:
-            yield from ((f"line {rows.line_num}", row) for row in rows)
-        except csv.Error as error:
-            raise UserError(f"{path} cannot be read: {error}. Save it as JSON Lines.") from error
