@@ -278,7 +278,7 @@ def threads(bench: Bench) -> None:
     with closing(bench.photo_data()) as data:
         rates = {}
         for count in (1, 2, 4, 8, 16):
-            data.loaders.use(replace(data.loaders.request, engine="threads", num_workers=count))
+            data.use(replace(data.loaders.request, engine="threads", num_workers=count))
             with closing(_from_stoker(bench, data)) as batches:
                 rates[count] = bench.rate(lambda: len(next(batches)[1]), 2 * count + 2)
             figures = f"{rates[count]:,.0f} images/s; {rates[count] / rates[1]:.1f} times one's"

@@ -124,7 +124,7 @@ def slow(folder: Path) -> None:
     data = module(*FOLDER, f"data.root={folder}", "data.cache=none", "loader.batch_size=8")
     counted(data).delay = 0.02
     for workers in (1, 2, 4, 8, 16):
-        data.loaders.use(replace(data.loaders.request, num_workers=workers))
+        data.use(replace(data.loaders.request, num_workers=workers))
         started, count = time.perf_counter(), 0
         for batch in data.train_dataloader():
             count += len(data.prepare_batch(batch, train=True)["image"])

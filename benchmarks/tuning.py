@@ -61,7 +61,7 @@ def compare(name: str, folder: Path, budget: float) -> str:
         def measure(choices: list[Choice], rounds: int) -> dict[Choice, float]:
             rates: dict[Choice, list[float]] = {choice: [] for choice in choices}
             for choice in [*rates] * rounds:
-                data.loaders.use(replace(data.loaders.request, **choice._asdict()))
+                data.use(replace(data.loaders.request, **choice._asdict()))
                 rates[choice].append(runner.together(budget / TRIALS_IN_BUDGET).rate)
             return {choice: statistics.mean(values) for choice, values in rates.items()}
 

@@ -48,7 +48,7 @@ def write_dataset(root, counts=(("train", 12), ("test", 3)), seed=0):
 def labels_by_file(datamodule, split="train"):
     """{file name: class name}, taken from the batches themselves."""
     found = {}
-    for batch in datamodule.loaders[split]:
+    for batch in datamodule.dataloader(split):
         for index, label in zip(batch["index"].tolist(), batch["label"].tolist(), strict=True):
             name = os.path.basename(datamodule.splits[split].name(index))
             assert name not in found
@@ -64,7 +64,7 @@ def samples_in(root, split):
 def assert_loads_like(store, folder):
     assert store.classes == folder.classes
     assert all(
-        same_batches(list(store.loaders[s]), list(folder.loaders[s])) for s in folder.loaders
+        same_batches(list(store.dataloader(s)), list(folder.dataloader(s))) for s in folder.splits
     )
 
 

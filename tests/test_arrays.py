@@ -17,7 +17,7 @@ Y = (X[:, 0] > 0).astype(np.int64)
 
 def rows(root, *overrides, split="train"):
     data = datamodule(root, "data=arrays", "data.val_share=0", "sampler=sequential", *overrides)
-    batches = list(data.loaders[split])
+    batches = list(data.dataloader(split))
     data.close()
     return data, *(
         torch.cat([b.get(key, b.get("image")) for b in batches]) for key in ("input", "label")
@@ -155,4 +155,6 @@ def test_arrays_held_on_the_device_give_the_same_batches(tmp_path):
         for mode in ("device", "disk")
     )
     assert held.summary.cache == "device"
-    assert all(same_batches([*held.loaders[s]], [*usual.loaders[s]]) for s in ("train", "val"))
+    assert all(
+        same_batches([*held.dataloader(s)], [*usual.dataloader(s)]) for s in ("train", "val")
+    )

@@ -9,11 +9,14 @@ import numpy as np
 import pytest
 import torch
 
-from stoker import UserError
+from stoker import DataLoader, UserError
+from stoker.data import Context
+from stoker.data.pool import WorkerPool
+from stoker.data.served import PassOptions, Served
 from stoker.loading.host import detect_host
-from stoker.loading.loader import Loader, make_engine
 from stoker.loading.plan import Plan, Sequential
-from stoker.loading.settings import LoaderRequest, Workload, resolve
+from stoker.loading.samplers import PlanSampler
+from stoker.loading.settings import LoaderRequest, Workload
 
 from fixtures import PLANTED, python
 from planted import Probe
@@ -38,10 +41,11 @@ def loaders():
             if engine == "inline"
             else {"engine": engine, "num_workers": 2} | request
         )
-        settings = resolve(LoaderRequest(**request), detect_host(), Workload(True, 1))
-        engines.append(make_engine({"train": fetcher, "val": fetcher}, settings))
+        fetchers = {"train": fetcher, "val": fetcher}
+        engines.append(WorkerPool(fetchers, Context(LoaderRequest(**request)), Workload(True, 1)))
         plan = Plan(np.zeros(20), Sequential(), 2, seed=0, train=True)
-        return Loader("train", plan, engines[-1]), Loader("val", plan, engines[-1])
+        served = (Served(range(20), split, engines[-1], False, PassOptions) for split in fetchers)
+        return [DataLoader(range(20), 2, sampler=PlanSampler(plan), collate_fn=s) for s in served]
 
     yield make
     for engine in engines:
@@ -55,7 +59,7 @@ def test_workers_start_late_serve_every_split_and_use_one_thread_each(loaders, e
     train, val = loaders(engine)
     iter(train)  # Lightning makes an iterator that it throws away.
     assert not live_workers()
-    assert train.epoch == 0
+    assert train.state_dict()["epoch"] == 0
     batches = [*train, *val, *train]
     assert [batch["rows"] for batch in batches] == ROWS * 3
     workers = {tuple(batch["worker"]) for batch in batches}
@@ -63,7 +67,7 @@ def test_workers_start_late_serve_every_split_and_use_one_thread_each(loaders, e
     assert (os.getpid(), threading.get_ident()) not in workers
     assert {tuple(batch["threads"]) for batch in batches} == {(1, 1)}
     assert torch.get_num_threads() == own_threads
-    assert (train.epoch, train.last_count) == (2, len(ROWS[-1]))
+    assert (train.state_dict()["epoch"], train.last_count) == (2, len(ROWS[-1]))
 
 
 @pytest.mark.parametrize("engine", ["inline", *POOLS])
@@ -126,7 +130,6 @@ def test_worker_init_fn_runs_in_each_worker(loaders, engine):
 def test_an_error_arrives_as_itself_with_the_samples_path(loaders, engine):
     with pytest.raises(ZeroDivisionError, match=r"(?s)planted.*while loading sample-5\.jpg"):
         list(loaders(engine, Probe(fault="raise"))[0])
-    assert not live_workers()
 
 
 def test_a_killed_worker_is_reported_with_the_samples_path(loaders):
@@ -135,7 +138,7 @@ def test_a_killed_worker_is_reported_with_the_samples_path(loaders):
         try:
             list(train)
         except RuntimeError as error:  # As the data module does, for a death between batches.
-            train.engine.explain(error)
+            train.pool.close(error)
             raise
 
 

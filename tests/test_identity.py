@@ -35,7 +35,7 @@ ONE_EPOCH = (*RUN, "trainer.max_epochs=1")
 
 def firsts(data, split):
     """The first number of each sample that a split serves."""
-    return [x for batch in data.loaders[split] for x in batch["input"][:, 0].tolist()]
+    return [x for batch in data.dataloader(split) for x in batch["input"][:, 0].tolist()]
 
 
 def trained_on(run):

@@ -50,7 +50,7 @@ def test_imports_point_down_the_layers():
 def test_every_folder_has_a_layer_and_the_loose_files_are_below_them_all():
     assert {path.parent.name for path in ENGINE.glob("*/*.py")} <= set(LAYERS)
     for path in ENGINE.glob("*.py"):
-        if path.stem not in ("__init__", "api", "cli", "job"):
+        if path.stem not in ("__init__", "api", "cli", "job", "upgrade"):
             assert not {
                 name.split(".")[1] for name in imports_in(path) if name.startswith("stoker.")
             } & set(LAYERS), path

@@ -57,6 +57,6 @@ def test_a_large_file_goes_on_from_the_block_where_it_stopped(s3, tmp_path, monk
     with pytest.raises(UserError, match="fetched is kept"):
         datamodule(url, "data=arrays")
     s3.reset()
-    loaded = [list(datamodule(own, "data=arrays").loaders["train"]) for own in (url, folder)]
+    loaded = [list(datamodule(own, "data=arrays").dataloader("train")) for own in (url, folder)]
     assert same_batches(*loaded)
     assert int(s3.ranges[0].removeprefix("bytes=").partition("-")[0]) >= 500_000

@@ -35,7 +35,7 @@ def rows_of(datamodule, split="train"):
     from tokenizers import decoders
 
     found = {}
-    for batch in datamodule.loaders[split]:
+    for batch in datamodule.dataloader(split):
         for ids, mask, label, index in zip(
             *(batch[key] for key in ("input_ids", "attention_mask", "label", "index")), strict=True
         ):

@@ -91,9 +91,10 @@ def test_an_image_keeps_its_mode_and_pixels(mode):
 
 
 def entries():
-    return sorted(
-        path.name.partition("-")[0] for path in Path(os.environ["STOKER_CACHE"]).iterdir()
-    )
+    """The kind of each entry in the cache, and of any other file that a temporary entry left."""
+    paths = Path(os.environ["STOKER_CACHE"]).iterdir()
+    kinds = ((path.name.partition("-")[0], path.is_dir()) for path in paths)
+    return sorted(kind for kind, is_entry in kinds if is_entry or kind == "run")
 
 
 def test_with_a_key_samples_are_made_once_and_again_when_the_key_or_the_spot_check_changes():
@@ -113,7 +114,7 @@ def test_splits_under_one_key_do_not_collide():
     splits = [Subset(zeros, range(50)), Subset(zeros, range(49, 99)), range(9), range(1, 10)]
     for _ in range(2):
         assert [sum(stoker.cached(split, key="v1")) for split in splits] == [0, 1, 36, 45]
-    assert entries().count("samples") == 2 * 4
+    assert entries().count("samples") == 4
 
 
 def test_a_build_can_be_shared_among_workers():
@@ -145,7 +146,7 @@ def photos(transform=None, **options):
 def test_an_image_folder_is_kept_until_a_file_a_label_or_a_transform_changes():
     def checked(dataset):
         assert plain([*stoker.cached(dataset)]) == plain([dataset[n] for n in range(len(dataset))])
-        return entries().count("samples") // 2
+        return entries().count("samples")
 
     def subset(fill=0):
         steps = transforms.Compose([transforms.Pad(1, fill), transforms.ToTensor()])

@@ -284,3 +284,23 @@ def test_two_loops_at_once_and_a_copy_each_get_every_sample():
         with pickle.loads(pickle.dumps(loader)) as copy:
             for batches in (*zip(*together, strict=True), [*copy]):
                 assert torch.cat(batches).tolist() == [*range(24)]
+
+
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_with_one_seed_both_loaders_give_one_order_and_take_each_others_state(has_lengths):
+    texts = [" ".join(["word"] * (1 + number % 7)) + f" {number}" for number in range(46)]
+    dataset = (
+        stoker.Samples(text=stoker.fields.Text(texts, "text_scratch")) if has_lengths else range(46)
+    )
+
+    def rows(batches):
+        return [(batch["index"] if has_lengths else batch).tolist() for batch in batches]
+
+    makers = (DataLoader, stoker.loader)
+    first, second = (make(dataset, 4, shuffle=True, seed=3) for make in makers)
+    assert rows([*first, *first]) == rows([*second, *second])
+    for one, other in ((first, second), (second, first)):
+        batches = iter(one)
+        next(batches)
+        other.load_state_dict(one.state_dict())
+        assert rows(other) == rows(batches)

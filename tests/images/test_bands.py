@@ -50,7 +50,7 @@ def test_every_band_and_level_of_a_tiff_is_kept(load, count, dtype, is_chw, opti
     for label in (0, 1):
         values = bands(label, count, dtype)
         write_bands(f"d/{label}/a.tif", values.transpose(2, 0, 1) if is_chw else values, **options)
-    batch = next(iter(load(Path("d"), *AS_STORED, *keys).loaders["train"]))
+    batch = next(iter(load(Path("d"), *AS_STORED, *keys).dataloader("train")))
     found = batch["image"][0].permute(1, 2, 0).numpy() * (10_000 / 255)
     assert np.array_equal(found.round(), bands(0, count))
 
@@ -86,7 +86,7 @@ def test_a_stray_deep_image_leaves_the_others_on_the_compiled_path(load):
             Path(f"d/{number % 2}/{number}.png"),
             bands(0, 1)[..., 0] if number == 3 else smooth(16, 16, number),
         )
-    assert next(iter(load(Path("d"), *AS_STORED).loaders["train"]))["image"].dtype == torch.uint8
+    assert next(iter(load(Path("d"), *AS_STORED).dataloader("train")))["image"].dtype == torch.uint8
 
 
 @given(

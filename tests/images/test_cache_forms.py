@@ -32,7 +32,7 @@ JPEG = "data.store_format=jpeg"
 
 
 def batches(data):
-    return [batch for split in data.loaders for _ in range(2) for batch in data.loaders[split]]
+    return [batch for split in data.splits for _ in range(2) for batch in data.dataloader(split)]
 
 
 @pytest.mark.parametrize(

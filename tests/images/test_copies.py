@@ -49,7 +49,7 @@ def test_an_archive_unpacked_over_the_data_is_noticed(load, tmp_path, no_change_
             os.utime(write_image(path, noise(16, 16, seed + number)), (1000, 1000))
 
     def batches(*keys):
-        return list(load(tmp_path / "d", *keys).loaders["train"])
+        return list(load(tmp_path / "d", *keys).dataloader("train"))
 
     unpack(0)
     before = batches()

@@ -22,7 +22,7 @@ def write_deep(path, values):
 
 
 def first_image(data, split="train"):
-    return next(iter(data.loaders[split]))["image"][0].permute(1, 2, 0).numpy()
+    return next(iter(data.dataloader(split)))["image"][0].permute(1, 2, 0).numpy()
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_a_small_disk_caches_less_until_there_is_room(load, pets, monkeypatch, c
     assert cramped.summary.cached_share < 0.5 and "has room for" in capsys.readouterr().err
     assert_loads_like(cramped, load(pets, "data.cache=none"))
     cramped.close()
-    cramped.splits = cramped.loaders = cramped.is_set_up = None
+    del cramped
     assert load(pets).summary.cached_share is None
 
 

@@ -28,7 +28,7 @@ def write_visits(count=96):
 def test_each_image_keeps_its_features_through_a_split():
     path, rows = write_visits(20)
     data, ages = datamodule(path, *COMMAND), np.array([float(row[2]) for row in rows])
-    [batch] = data.loaders["val"]
+    [batch] = data.dataloader("val")
     for row, features in zip(batch["index"], batch["features"], strict=True):
         sex, _, age, _ = rows[int(Path(data.splits["val"].name(row)).stem)]
         expected = [(float(age) - ages.mean()) / ages.std(), 0, int(sex == "f"), int(sex == "m"), 0]
@@ -39,7 +39,7 @@ def test_each_image_keeps_its_features_through_a_split():
 
 def test_mixup_mixes_the_features_as_it_does_the_images():
     data = datamodule(write_visits(20)[0], *COMMAND, "augment.mixup=1")
-    batch = next(iter(data.loaders["train"]))
+    batch = next(iter(data.dataloader("train")))
     mixed, own = data.prepare_batch(batch, train=True), batch["features"]
     torch.testing.assert_close(mixed["features"][1], own[1].lerp(own[0], mixed["other_share"][1]))
 

@@ -19,7 +19,7 @@ def test_it_gives_the_batches_of_a_run(load, pets, augment):
         options = {"image_size": 16, "batch_size": 8, "seed": 2, "augment": augment}
         with stoker.image_loader(pets, split, **options) as loader:
             for _ in range(2):
-                expected = [data.prepare_batch(b, split == "train") for b in data.loaders[split]]
+                expected = [data.prepare_batch(b, split == "train") for b in data.dataloader(split)]
                 for own, other in zip(loader, expected, strict=True):
                     torch.testing.assert_close(dict(own), dict(other), rtol=0, atol=1e-6)
             assert loader.classes == data.classes
@@ -42,11 +42,13 @@ def test_a_rebuilt_batch_keeps_its_seed_or_gets_a_warning(load, pets, capsys):
     data = load(pets, "augment=on_device", "loader=single")
     expected = [
         data.prepare_batch(batch, True)
-        for batch in load(pets, "augment=on_device").loaders["train"]
+        for batch in load(pets, "augment=on_device").dataloader("train")
     ]
-    assert same_batches([data.prepare_batch({**b}, True) for b in data.loaders["train"]], expected)
+    assert same_batches(
+        [data.prepare_batch({**b}, True) for b in data.dataloader("train")], expected
+    )
     assert not capsys.readouterr().err
-    first, *_ = data.loaders["train"]
+    first, *_ = data.dataloader("train")
     data.prepare_batch({**first}, True)
     assert "A batch has no seed" in capsys.readouterr().err
 

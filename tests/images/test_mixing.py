@@ -59,7 +59,7 @@ def test_erasing_takes_one_box_from_about_its_share_of_the_images():
 def test_the_mixed_batches_do_not_depend_on_the_loader(load, pets):
     def epoch(*overrides, prepared=False):
         data = load(pets, "augment=strong", *overrides)
-        return [data.prepare_batch(b, True) for _, b in data.loaders.training_batches(1, prepared)]
+        return [data.prepare_batch(b, True) for _, b in data.training_batches(1, prepared)]
 
     plain = epoch("loader=single")
     assert plain[0]["label"].shape == (8, 3)

@@ -175,7 +175,7 @@ def fitted(module, data):
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     trainer = Trainer(accelerator="cpu", max_epochs=1, limit_val_batches=0, **off)
     trainer.fit(module, data)
-    return module.seen, {type(batch).__name__ for batch in module.seen}
+    return module.seen, {batch.is_prepared for batch in module.seen}
 
 
 @pytest.mark.parametrize("augment", ["imagenet", "cifar", slow("albumentations")])
@@ -187,8 +187,8 @@ def test_workers_prepare_batches_only_where_no_code_expects_bytes(load, pets, au
     plain = data()
     expected = [plain.prepare_batch(batch, train=True) for batch in plain.train_dataloader()]
     for engine in ("threads", "processes"):
-        seen, kinds = fitted(Watcher(), data(f"loader.engine={engine}"))
-        assert same_batches(seen, expected) and kinds == {"PreparedBatch"}
+        seen, were_prepared = fitted(Watcher(), data(f"loader.engine={engine}"))
+        assert same_batches(seen, expected) and were_prepared == {True}
 
     class Own(type(plain)):
         def prepare_batch(self, batch, train):
@@ -200,8 +200,8 @@ def test_workers_prepare_batches_only_where_no_code_expects_bytes(load, pets, au
     own.serve(own.splits, own.sampler)
     wrapped.train_dataloader = lambda: (batch for batch in wrapped.dataloader("train"))
     for module, datamodule in [(Peeker, data()), (Watcher, own), (Watcher, wrapped)]:
-        seen, kinds = fitted(module(), datamodule)
-        assert same_batches(seen, expected) and kinds == {"Batch"}
+        seen, were_prepared = fitted(module(), datamodule)
+        assert same_batches(seen, expected) and were_prepared == {False}
 
 
 SCRIPT = """

@@ -153,7 +153,7 @@ def test_views_get_the_same_colours_from_the_device_as_from_the_loader():
     samples = Samples(image=image).for_training(True)
     arrival = fields.field.Arrival(True, False, lambda: 5, 0)
     late = samples.inputs.prepare(samples.fetcher()(np.arange(4), 5), "image", arrival)
-    assert same_batches(late, samples.fetcher().prepared()(np.arange(4), 5))
+    assert same_batches(late, samples.fetcher()(np.arange(4), 5, prepare=True))
     assert not torch.equal(*late["image"])
 
 

@@ -56,7 +56,7 @@ def test_each_image_gets_its_own_mask(images, masks, keys):
     data = datamodule(None if keys else "d", *SEGMENT, *keys)
     assert data.summary.counts == {"train": 2, "val": 2, "test": 0}
     assert data.classes == ["0", "1", "2"] and not data.summary.left_out
-    [batch] = data.loaders["val"]
+    [batch] = data.dataloader("val")
     assert torch.equal(
         batch["image"][:, 0, 8::32, 8::32].long(), 100 * batch["mask"][:, 8::32, 8::32]
     )
@@ -78,7 +78,7 @@ def test_voc_lists_choose_the_splits_of_masks():
 )
 def test_a_void_class_is_255(keys):
     write_pairs("{}/{}.png", "{}annot/{}.png")
-    [batch] = datamodule("d", *SEGMENT, *keys).loaders["val"]
+    [batch] = datamodule("d", *SEGMENT, *keys).dataloader("val")
     assert batch["mask"].unique().tolist() == [0, 1, 255]
 
 
@@ -99,7 +99,7 @@ def test_every_split_of_deep_images_is_scaled_as_training_is():
         Path("d", split).mkdir()
         bands = np.dstack([top * (mask_of(0) > 0).astype(np.uint16)] * 5)
         tifffile.imwrite(f"d/{split}/a.tif", bands, photometric="minisblack", planarconfig="contig")
-    [batch] = datamodule("d", *SEGMENT).loaders["val"]
+    [batch] = datamodule("d", *SEGMENT).dataloader("val")
     assert batch["image"].shape[1] == 5 and batch["image"].max() == pytest.approx(127.5, abs=0.01)
 
 
@@ -130,7 +130,7 @@ def test_voc_and_coco_give_the_same_boxes(capsys):
         }
         write(Path(f"coco/instances_{split}2017.json"), json.dumps(coco), "utf-8-sig")
     for data in (datamodule("d", *DETECT), datamodule("coco", *DETECT, "data.image_dir=d")):
-        [batch] = data.loaders["val"]
+        [batch] = data.dataloader("val")
         dog, nothing = batch["targets"]
         assert data.classes == ["cat", "dog"] and not len(nothing["boxes"])
         assert (dog["boxes"].tolist(), dog["labels"].tolist()) == ([[32, 0, 64, 32]], [2])
@@ -155,7 +155,7 @@ def test_a_bad_box_is_named_with_its_file(box, message):
 def test_contrastive_learning_has_two_views_and_leaves_the_test_split_alone():
     data = datamodule(write_dataset(Path("pets")), *CONTRAST)
     assert data.summary.counts == {"train": 32, "val": 4, "test": 9}
-    first, second = next(iter(data.loaders["train"]))["image"]
+    first, second = next(iter(data.dataloader("train")))["image"]
     assert first.shape == second.shape and not torch.equal(first, second)
 
 

@@ -227,7 +227,7 @@ def test_numbered_tags_get_their_names_and_testb_does_not_train(tagging):
         write(Path(f"d/eng.{name}"), json.dumps({"tokens": [word, "#"], "ner_tags": [1, 0]}))
     data = datamodule("d", *tagging, "data.classes=[O,B-PER]")
     assert [data.splits[split].name(0) for split in data.splits] == ["ada #", "king #", "hi #"]
-    assert next(iter(data.loaders["val"]))["labels"].tolist() == [[-100, 1, 0, -100]]
+    assert next(iter(data.dataloader("val")))["labels"].tolist() == [[-100, 1, 0, -100]]
 
 
 def test_the_end_of_a_text_is_held_out(language):

@@ -76,7 +76,7 @@ def test_epochs_of_set_steps_go_on_through_the_passes(stream, engine):
         held = indices(data.val_dataloader())
     assert same_batches(seen, expected[:36])
     assert sorted(held + indices(expected[: len(passes)])) == list(range(203)) and len(held) == 40
-    loader.epoch = 2
+    loader.set_epoch(2)
     assert same_batches(list(loader), expected[18:27])
 
 

@@ -29,7 +29,7 @@ def test_every_format_gives_the_same_features():
     made = (
         datamodule(f"a.{s}", *COMMAND, "model=text_scratch") for s in ("csv", "jsonl", "parquet")
     )
-    first, *others = (next(iter(data.loaders["val"])) for data in made)
+    first, *others = (next(iter(data.dataloader("val"))) for data in made)
     assert all(torch.equal(first["features"], other["features"]) for other in others)
     assert torch.equal(first["features"][:, 0] > 0, first["label"] == 0)
 

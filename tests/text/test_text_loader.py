@@ -23,7 +23,7 @@ def test_it_gives_the_batches_of_a_run(load_text, texts, pretrained):
     for split in ("train", "val"):  # The second takes its tokenizer from the cache.
         with stoker.text_loader(texts, split, tokenizer=name, batch_size=8) as loader:
             for _ in range(2):
-                assert same_batches([*loader], [*data.loaders[split]])
+                assert same_batches([*loader], [*data.dataloader(split)])
 
 
 def test_a_tokenizer_that_has_changed_is_loaded_anew(texts):

@@ -14,7 +14,7 @@ import torch
 from PIL.JpegImagePlugin import JpegImageFile
 
 from stoker.console import say
-from stoker.data.loaders import Loaders
+from stoker.data.pool import WorkerPool
 from stoker.errors import UserError, library
 from stoker.fields.fetcher import SampleFetcher
 from stoker.fields.image import Image
@@ -31,10 +31,10 @@ _FILTERS |= {"lanczos": "INTERP_LANCZOS3", "nearest": "INTERP_NN"}
 class DaliEngine:
     """`loader=dali`: an engine that makes the plan's batches with a DALI pipeline."""
 
-    def __init__(self, loaders: Loaders) -> None:
+    def __init__(self, loaders: WorkerPool) -> None:
         if sys.platform != "linux":
             raise UserError("DALI runs only on Linux. Pass loader=auto, which works on every OS.")
-        if not isinstance(image := loaders.fields.get("image"), Image):
+        if not isinstance(image := next(iter(loaders.splits.values())).fields.get("image"), Image):
             raise UserError("loader=dali is for training on images. Pass loader=auto.")
         if image.views > 1 or image.pixels.levels.full_depth:
             raise UserError("DALI makes only one view of an image, in 8-bit RGB. Pass loader=auto.")
@@ -68,7 +68,7 @@ class DaliEngine:
         pipeline = self._pipeline(files(), split == "train", first.seed % 2**31)
         with suppress(StopIteration):
             while True:
-                [images], (rows, seed) = pipeline.run(), fed.popleft()
+                [images], (rows, seed, _) = pipeline.run(), fed.popleft()
                 pixels = torch.from_dlpack(images.as_tensor()).clone()  # DALI reuses its buffer.
                 batch = Batch(image=pixels, **fetch_others(rows, seed))
                 batch.seed = seed

@@ -13,11 +13,12 @@ from stoker.fields.labels import Labels
 from stoker.fields.samples import Samples
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import same_tensors, tensor_bytes
-from stoker.loading.datasets import DatasetFetcher, TorchBatchSampler, TorchSampler
+from stoker.loading.datasets import DatasetFetcher
 from stoker.loading.host import Host, detect_host
 from stoker.loading.pickling import is_defined_in_notebook, private_copy
 from stoker.loading.plan import Sampler, Shuffle, Step
-from stoker.loading.processes import ProcessEngine
+from stoker.loading.processes import ProcessExecutor
+from stoker.loading.samplers import SamplerPlan, TorchSampler
 from stoker.loading.settings import LoaderRequest, Workload, resolve
 from stoker.loading.worker import fetch_here, raising
 from stoker.samples.digests import digest_of
@@ -104,7 +105,7 @@ def first_batch(dataset: Any, collate: Collate, seed: int, forks: bool) -> Any:
         return fetch_here(DatasetFetcher(private_copy(dataset), rows, collate), rows, seed)
     request = LoaderRequest(engine="processes", num_workers=1, start_method="fork")
     settings = resolve(request, detect_host(), Workload(False, 0))
-    engine = ProcessEngine({"": DatasetFetcher(dataset, rows, collate)}, settings)
+    engine = ProcessExecutor({"": DatasetFetcher(dataset, rows, collate)}, settings)
     [batch] = raising(engine.run("", iter([Step(rows, seed)])))
     return batch
 
@@ -143,7 +144,7 @@ def as_sampler(samples: Samples, sampler: Any, batch_sampler: Any, is_whole: boo
     if batch_sampler is not None:
         if isinstance(sampler, Weighted):
             raise UserError("A weighted sampler takes no data.batch_sampler. Pass sampler=shuffle.")
-        return TorchBatchSampler(_built("batch_sampler", batch_sampler, samples, is_whole))
+        return SamplerPlan(_built("batch_sampler", batch_sampler, samples, is_whole), seed=None)
     if isinstance(sampler, Sampler):
         return sampler
     return TorchSampler(_built("sampler", sampler, samples, is_whole))

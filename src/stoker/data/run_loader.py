@@ -12,13 +12,10 @@ from stoker.console import log
 from stoker.data.context import Context
 from stoker.data.dataset import as_sampler, as_samples, may_bucket
 from stoker.data.loader import DataLoader, Device
-from stoker.data.loaders import Loaders
-from stoker.data.planned import Planned
+from stoker.data.pool import WorkerPool, is_safe_in_workers
 from stoker.data.splits import Splits
 from stoker.data.summary import check
-from stoker.data.workers import is_safe_in_workers, without_automatic_settings
 from stoker.errors import UserError, did_you_mean
-from stoker.fields.samples import Samples
 from stoker.loading.host import detect_host
 from stoker.loading.plan import Sequential, Shuffle
 from stoker.loading.presets import preset_named
@@ -48,36 +45,36 @@ def loader(
     sampler, batch_sampler = options.get("sampler"), options.get("batch_sampler")
     has_order = sampler is not None or batch_sampler is not None
     split = "train" if shuffle or has_order or context.loader.drop_last else "val"
-    if not (isinstance(dataset, Samples) or settings.get("preset") or is_safe_in_workers(dataset)):
-        request = without_automatic_settings(context.loader)
+    if not (settings.get("preset") or is_safe_in_workers(dataset)):
+        request = replace(context.loader, pin_memory=context.loader.pin_memory is True)
         is_left_out = request.num_workers == "auto" and request.engine == "auto"
         context.loader = replace(request, num_workers=0) if is_left_out else request
     samples = as_samples("train", dataset, collate_fn, options.get("classes"), context)
     if sampler is None:
         sampler = Shuffle() if shuffle else Sequential()
     order = as_sampler(samples, sampler, batch_sampler, is_whole=True)
-    plan = Planned(Loaders({split: samples}, context, order, may_bucket(order)), keeps_index=True)
-    return _with_plan(plan, dataset, collate_fn)
+    pool = WorkerPool.for_samples({split: samples}, context)
+    return _on_own_pool(pool, order, may_bucket(order), dataset=dataset)
 
 
-def loader_of(splits: Splits, split: str, sampler: Any, bucket: bool = False) -> DataLoader:
-    """That of one of the splits that a reader has returned."""
+def loader_of(splits: Splits, split: str, sampler: Any, bucket: bool = False) -> DataLoader[Any]:
+    """Return a DataLoader for one of the splits that a reader has returned."""
     if split not in splits:
         raise UserError(f"{splits.name} has no split {split!r}. It has {', '.join(splits)}.")
     check(splits)
-    chosen, cache = {split: splits[split]}, splits.cache
-    loaders = Loaders(chosen, splits.context, sampler, bucket, cache, splits.on_sample_error)
-    made = _with_plan(Planned(loaders, keeps_index=False), splits[split], None)
+    pool = WorkerPool.for_samples(
+        {split: splits[split]}, splits.context, splits.cache, on_sample_error=splits.on_sample_error
+    )
+    made = _on_own_pool(pool, sampler, bucket, keeps_index=False)
     made.data = splits
     return made
 
 
-def _with_plan(plan: Planned, dataset: Any, collate_fn: Any) -> DataLoader:
-    request, device = plan.loaders.request, plan.loaders.context.device
-    for warning in plan.loaders.settings.warnings:
+def _on_own_pool(pool: WorkerPool, sampler: Any, bucket: bool, **options: Any) -> DataLoader[Any]:
+    for warning in pool.settings.warnings:
         log.warning(warning)
-    options = {"collate_fn": collate_fn, "drop_last": request.drop_last, "device": device}
-    return DataLoader(dataset, request.batch_size, sampler=plan, **options)
+    [split], device = pool.splits, pool.context.device
+    return DataLoader.of_split(pool, split, sampler, bucket, device=device, **options)
 
 
 def settings_of(

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from stoker.console import progress_bar, size
+from stoker.diagnosis import probing
 from stoker.diagnosis.findings import Finding
-from stoker.diagnosis.pipelines import Pipeline
 from stoker.errors import some_of
 from stoker.loading.batch import Batch, same_tensors, tensors_in
 from stoker.loading.pickling import pickled_size
@@ -24,11 +24,11 @@ LEAK_SHARE = 0.01  # Real datasets repeat a few samples by chance.
 Identities = dict[str, np.ndarray]  # For each split, a hash and a row for each sample.
 
 
-def read_everything(data: Data, pipeline: Pipeline) -> Identities:
+def read_everything(data: Data) -> Identities:
     """Load every sample of every split, and return a hash of each."""
     parts, counts = defaultdict(list), Counter[str]()
     with progress_bar("reading", None, unit=" samples") as bar:
-        for split, count, batch in pipeline.every_batch():
+        for split, count, batch in probing.every_batch(data):
             rows = range(counts[split], counts[split] + count)
             parts[split].append(np.array([*identify(batch, rows)], np.int64).reshape(-1, 2))
             counts[split] += count
@@ -93,25 +93,25 @@ def overlap(data: Data, identities: Identities) -> Finding:
     return Finding("fail" if worst > LEAK_SHARE else "warn", text)
 
 
-def shuffling(pipeline: Pipeline) -> Finding:
+def shuffling(data: Data) -> Finding:
     """Fails if training has one order in every epoch."""
-    if (rows := pipeline.first_rows(0)) is None:
+    if (rows := probing.first_rows(data, 0)) is None:
         return Finding("warn", "not checked, as the order is not a sampler's.")
-    if len(rows) > 1 and rows == pipeline.first_rows(1):
-        fix = pipeline.fixes["shuffling"]
+    if len(rows) > 1 and rows == probing.first_rows(data, 1):
+        fix = _fix(data, "shuffling")
         return Finding("fail", f"training has one order in every epoch. {fix}")
     return Finding("pass", "training is shuffled")
 
 
-def steady_validation(pipeline: Pipeline) -> Finding:
+def steady_validation(data: Data) -> Finding:
     """Fails if the same evaluation samples come out differently."""
-    first, second = map(pipeline.evaluation_batches, (1, 2))
+    first, second = (probing.evaluation_batches(data, seed) for seed in (1, 2))
     for split in first:
         if not same_tensors(first[split], second[split]):
             return Finding(
                 "fail",
                 f"the same {split} samples come out differently each time, so scores are noisy. "
-                + pipeline.fixes["validation"],
+                + _fix(data, "validation"),
             )
     return Finding("pass", "evaluation is not augmented")
 
@@ -124,16 +124,18 @@ def on_cpu(batches: list[Any]) -> Finding:
     return Finding("pass", "the batches are on the CPU")
 
 
-def pickles(pipeline: Pipeline) -> Finding:
+def pickles(data: Data) -> Finding:
     """Raises an error that names whatever cannot be sent to a spawned worker."""
-    return Finding("pass", f"each worker is sent {size(pickled_size(pipeline.sent_to_workers()))}")
+    return Finding(
+        "pass", f"each worker is sent {size(pickled_size(probing.sent_to_workers(data)))}"
+    )
 
 
-def spawned_worker(pipeline: Pipeline, inline: list[Any]) -> Finding:
+def spawned_worker(data: Data, inline: list[Any]) -> Finding:
     """Fails unless a spawned worker, as Windows and macOS have, gives the right batches."""
-    if (spawned := pipeline.first_batches(spawned=True)) is None:
+    if (spawned := probing.first_batches(data, spawned=True)) is None:
         return Finding("warn", "not checked, as the Dataset is not one of numbered items.")
-    if not pipeline.repeats_in_workers:
+    if not data.splits:
         return Finding("pass", "a spawned worker gives batches")
     if same_tensors(spawned, inline):
         return Finding("pass", "a spawned worker gives the same samples as inline loading")
@@ -161,12 +163,12 @@ def value_range(prepared: Any) -> Finding:
     return Finding("warn", f"{found}. Scale the inputs to about 1, unless the network does.")
 
 
-def last_batch(pipeline: Pipeline, module: nn.Module) -> Finding:
+def last_batch(data: Data, module: nn.Module) -> Finding:
     """Fails if batch norm would have to train on one sample."""
     has_batch_norm = any(isinstance(layer, batch_norm_base()) for layer in module.modules())
-    if has_batch_norm and pipeline.smallest_batch() == 1:
+    if has_batch_norm and probing.smallest_batch(data) == 1:
         fault = "a training batch has one sample, on which batch norm cannot train."
-        return Finding("fail", f"{fault} {pipeline.fixes['last batch']}")
+        return Finding("fail", f"{fault} {_fix(data, 'last batch')}")
     return Finding("pass", "no batch is too small for batch norm")
 
 
@@ -196,3 +198,21 @@ def identify(batch: Any, rows: Any) -> Iterator[tuple[int, int]]:
     for at, row in enumerate(rows if arrays else ()):
         digest = hashlib.blake2b(b"".join(array[at].tobytes() for array in arrays), digest_size=8)
         yield int.from_bytes(digest.digest(), signed=True), row
+
+
+# What to do about each check that fails: with Stoker's data modules, and with a user's own loaders.
+_FIXES = {
+    "shuffling": ("Pass sampler=shuffle.", "Give its DataLoader shuffle=True."),
+    "validation": (
+        "Take the random transforms out of augment.val, or give data.val its own Dataset.",
+        "Give validation a Dataset with no random transforms.",
+    ),
+    "last batch": (
+        "Raise loader.batch_size, or let the batch sampler drop that batch.",
+        "Give the DataLoader drop_last=True.",
+    ),
+}
+
+
+def _fix(data: Data, check: str) -> str:
+    return _FIXES[check][0 if data.splits else 1]

@@ -14,7 +14,6 @@ from lightning.pytorch import Callback, LightningModule
 
 from stoker.loading.batch import tensor_bytes
 from stoker.private import replace_hooks
-from stoker.training.datamodule import DataModule
 from stoker.training.plain_data import Data
 from stoker.training.trainer import one_device_trainer
 
@@ -89,9 +88,9 @@ class TrialRunner:
 
     def batches(self) -> Any:
         """Endless training batches, each after its number of samples."""
-        prepared = isinstance(self.data, DataModule) and not self.data.has_early_hook(self.module)
+        prepared = not self.data.has_early_hook(self.module)
         while True:
-            yield from self.data.loaders.training_batches(next(self._epochs), prepared)
+            yield from self.data.training_batches(next(self._epochs), prepared)
 
     def fit(
         self, batches: Iterable[Any], callbacks: Iterable[Callback], steps: int = 10**7

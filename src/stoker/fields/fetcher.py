@@ -10,7 +10,7 @@ import torch
 
 from stoker.errors import UserError
 from stoker.fields.field import Field, FixedField, Framed, StoredValues, Views
-from stoker.loading.batch import Batch, PreparedBatch, tensor_bytes
+from stoker.loading.batch import Batch, tensor_bytes
 from stoker.loading.resident import HeldCrops, HeldRows, HoldsCrops, uploaded
 
 _UNUSED_RNG = np.random.default_rng(0)  # To seed one takes as long as a whole batch of texts.
@@ -21,7 +21,6 @@ class SampleFetcher:
     """Turns rows and a seed into a dict of the fields' batches, and `index`, which is the rows."""
 
     fields: Mapping[str, Field]
-    is_prepared: bool = False  # Whether the fields have also done the device's share of the work.
 
     @cached_property
     def suits_threads(self) -> bool:
@@ -36,13 +35,14 @@ class SampleFetcher:
         ]
         return dict.fromkeys(images[:1], names)
 
-    def __call__(self, rows: np.ndarray, seed: int) -> Batch:
-        batch: Any = PreparedBatch() if self.is_prepared else Batch()
+    def __call__(self, rows: np.ndarray, seed: int, prepare: bool = False) -> Batch:
+        batch: Any = Batch()
+        batch.is_prepared = prepare
         for name, field in self.fields.items():
             if field.follows_image and self._followers:
                 continue
             rng = np.random.default_rng(seed) if field.draws else _UNUSED_RNG
-            values = StoredValues(field, field.source_rows(rows), seed)
+            values = StoredValues(field, field.source_rows(rows), seed, prepare)
             if names := self._followers.get(name):
                 others = [self.fields[other] for other in names]
                 followers = [StoredValues(f, f.source_rows(rows), seed) for f in others]
@@ -60,15 +60,6 @@ class SampleFetcher:
                 raise _unusable(name, field, made)
         batch["index"], batch.seed = torch.from_numpy(rows.astype(np.int64)), seed
         return batch
-
-    def prepared(self) -> "SampleFetcher | None":
-        """One that leaves the device nothing but mixing to do, if the fields allow that."""
-        fields = {}
-        for name, field in self.fields.items():
-            if (prepared := field.prepared_in_loader()) is None:
-                return None
-            fields[name] = prepared
-        return SampleFetcher(fields, is_prepared=True) if fields != self.fields else None
 
     def why_not_held(self) -> str | None:
         for field in self.fields.values():

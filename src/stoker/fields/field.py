@@ -154,10 +154,6 @@ class Field:
         """Do the work that is left to the model's device, without changing the given batch."""
         return batch
 
-    def prepared_in_loader(self) -> Self | None:
-        """A field that does the work of `prepare` in the loader, or None if it cannot be done."""
-        return self
-
     def store(self, cache_dir: Path) -> None:
         """Open this field's cache entry, and first read every source into it if need be."""
         count, kind = len(self.sources), type(self).__name__
@@ -232,11 +228,14 @@ class StoredValues(Sequence[np.ndarray]):
     """The values of one batch. Each is looked up when it is asked for, and is not copied.
 
     A field that has a quicker way to many values at once can go by `rows`, which are source rows.
-    `seed` is that of the batch's generator.
+    `seed` is that of the batch's generator. If `may_prepare` is set, the field may already do the
+    work of its `prepare`.
     """
 
-    def __init__(self, field: Field, rows: np.ndarray, seed: int) -> None:
-        self.field, self.rows, self.seed = field, rows, seed
+    def __init__(
+        self, field: Field, rows: np.ndarray, seed: int, may_prepare: bool = False
+    ) -> None:
+        self.field, self.rows, self.seed, self.may_prepare = field, rows, seed, may_prepare
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -249,7 +248,7 @@ class StoredValues(Sequence[np.ndarray]):
 
     def __getitem__(self, place: int | slice) -> "np.ndarray | StoredValues":
         if isinstance(place, slice):
-            return StoredValues(self.field, self.rows[place], self.seed)
+            return StoredValues(self.field, self.rows[place], self.seed, self.may_prepare)
         return self.field.stored(self.rows[place])
 
 

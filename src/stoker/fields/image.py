@@ -48,9 +48,6 @@ class Image(Field):
     `pixel_range` are for images that are not 8-bit RGB, and `auto` measures either.
     """
 
-    # The loader gives bytes, which `prepare` finishes on the device, unless this is set.
-    gives_floats = False
-
     def __init__(
         self,
         files: Iterable[Any],
@@ -183,9 +180,10 @@ class Image(Field):
         """The batch of these images, and then that of each field that lies on them."""
         if self.training and (followers or self.views > 1):
             self._refuse_steps_for_lone_images(bool(followers))
+        gives_floats = values.may_prepare and self._can_prepare_in_loader
         with stage("augment"):
             views = [
-                self._view(values.rows, followers, values.seed + number, rng)
+                self._view(values.rows, followers, values.seed + number, rng, gives_floats)
                 for number in range(self.views)
             ]
         return [*map(Views, zip(*views, strict=True))] if views[1:] else views[0]
@@ -194,6 +192,7 @@ class Image(Field):
         """Crop and jitter what the loader has not, normalise, and then mix."""
         views, augment = batch[name] if self.views > 1 else [batch[name]], self.augment
         is_normalised = arrival.is_prepared and views[0].is_floating_point()
+        is_normalised &= not self.pixels.levels.full_depth
         changes = arrival.train and augment.has_device_part and not is_normalised
         mixes = arrival.train and augment.mixing.is_on
         if is_normalised and not mixes:
@@ -227,12 +226,9 @@ class Image(Field):
         prepared[name] = finished if self.views > 1 else finished[0]
         return prepared
 
-    def prepared_in_loader(self) -> Self | None:
-        if (self.training and self.augment.on_device) or self.pixels.levels.full_depth:
-            return None
-        changed = copy.copy(self)
-        changed.gives_floats = True
-        return changed
+    @property
+    def _can_prepare_in_loader(self) -> bool:
+        return not (self.training and self.augment.on_device) and not self.pixels.levels.full_depth
 
     def without_mixing(self) -> Self:
         return self.with_augment(replace(self.augment, mixup=0, cutmix=0))
@@ -296,9 +292,14 @@ class Image(Field):
         self._digests = found.digests
 
     def _view(
-        self, rows: np.ndarray, followers: Sequence[Any], seed: int, rng: np.random.Generator
+        self,
+        rows: np.ndarray,
+        followers: Sequence[Any],
+        seed: int,
+        rng: np.random.Generator,
+        gives_floats: bool,
     ) -> list[Batched]:
-        transform, floats = self.transform, self.inputs.floats if self.gives_floats else None
+        transform, floats = self.transform, self.inputs.floats if gives_floats else None
         others, levels = list[Batched](), self.pixels.levels
         if takes_one_pass(transform):
 

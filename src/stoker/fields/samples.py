@@ -16,12 +16,9 @@ from stoker.errors import UserError
 from stoker.fields.fetcher import SampleFetcher
 from stoker.fields.field import Arrival, Field, Framed, Views
 from stoker.fields.labels import Labels
-from stoker.loading.balance import Weighted
 from stoker.loading.cache import cache_folder
-from stoker.loading.datasets import BatchSamplerPlan, TorchBatchSampler
 from stoker.loading.host import Host
 from stoker.loading.pickling import is_defined_in_notebook
-from stoker.loading.plan import Order, Plan, Sampler, Schedule
 from stoker.loading.settings import Workload
 from stoker.loading.worker import Fetcher
 from stoker.samples.digests import digest_of, row_digests
@@ -29,7 +26,6 @@ from stoker.samples.hold_out import HoldOut, Seen
 from stoker.samples.labels import NO_LABEL, label_of_value
 from stoker.samples.origin import Origin, group_hashes
 from stoker.samples.splitter import Splitter, is_among
-from stoker.samples.tags import TagTable
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # Odd, so that multiplying by it loses nothing.
 
@@ -61,8 +57,7 @@ class Samples(Dataset):
         """One sample, with no augmentation."""
         rows = np.array([range(len(self))[row]])
         batch = self.for_training(False).fetcher()(rows, 0)
-        for name, field in self.fields.items():
-            batch = field.prepare(batch, name, Arrival(False, False, lambda: None, 0))
+        batch = self.prepare(batch, train=False)
         batch["index"] = torch.from_numpy(self.index_of(rows))
         return {
             name: [view[0] for view in each] if isinstance(each, Views) else each[0]
@@ -228,14 +223,25 @@ class Samples(Dataset):
         """What makes a batch of some of their rows."""
         return SampleFetcher(self.fields)
 
-    def plan(self, order: Order) -> Schedule:
-        """The rows of every batch."""
-        if isinstance(order.sampler, TorchBatchSampler):
-            return BatchSamplerPlan(order.sampler.sampler, len(self), order.seed)
-        lengths = self.lengths() if order.bucket else None
-        sampler, batch_size, seed, train, drop_last, _ = order
-        labels = self._labels_for(sampler) if train else self.targets
-        return Plan(labels, sampler, batch_size, seed, train, drop_last, lengths)
+    def prepare(
+        self,
+        batch: Any,
+        train: bool,
+        is_prepared: bool = False,
+        seed: Callable[[], int | None] | None = None,
+    ) -> Any:
+        """Let each field finish a batch on its device.
+
+        `is_prepared` says that the loader has normalised the batch, even if the batch does not
+        say so. `seed` returns the batch's seed, for a batch that may have lost it.
+        """
+        is_prepared |= getattr(batch, "is_prepared", False)
+        num_classes = len(self.classes) if self.kind == "classes" else 0
+        own_seed = getattr(batch, "seed", None)
+        arrival = Arrival(train, is_prepared, seed or (lambda: own_seed), num_classes)
+        for name, field in self.fields.items():
+            batch = field.prepare(batch, name, arrival)
+        return batch
 
     def lengths(self) -> np.ndarray | None:
         """Those by which the samples are best batched, if a field has any."""
@@ -265,23 +271,6 @@ class Samples(Dataset):
                 field.store(folder)
                 field.is_stored = True
         return stored
-
-    def _labels_for(self, sampler: Sampler) -> np.ndarray:
-        """What a sampler is shown of each sample: its class, or its rarest tag."""
-        counts = self.label_counts()
-        if isinstance(sampler, Weighted) and self.kind == "values":
-            raise UserError(
-                "A weighted sampler needs classes or tags, not values. Pass sampler=shuffle."
-            )
-        if isinstance(sampler, Weighted) and not len(counts):
-            raise UserError(
-                "A weighted sampler needs a Dataset with `classes` and `targets`, which lists "
-                "every sample's class. Otherwise pass sampler=shuffle."
-            )
-        table = None if self.labels is None else self.labels.targets.table
-        if isinstance(table, TagTable):
-            return table.rarest(table.counts(counts), if_none=table.width)[self.targets]
-        return self.targets if table is None else np.zeros(len(self), int)
 
     def _with_groups(self, groups: Iterable[Any]) -> Self:
         names = [label_of_value(group) for group in np.asarray(list(groups)).tolist()]

@@ -17,10 +17,8 @@ class Batch(dict[str, torch.Tensor]):
 
     seed: int | None = None
     truncated = 0  # How many of a streamed batch's texts were cut.
-
-
-class PreparedBatch(Batch):
-    """One that a worker has finished, so that `prepare_batch` has nothing left to do."""
+    # Whether the worker was allowed to do the work that is otherwise left to the device.
+    is_prepared = False
 
 
 def map_tensors(batch: Any, change: Callable[[Any], Any], method: str = "") -> Any:

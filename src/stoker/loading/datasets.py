@@ -1,7 +1,6 @@
-"""PyTorch's own Datasets, samplers and collate functions, as fetchers and plans."""
+"""Make batches from a map-style Dataset and its `collate_fn`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,13 +9,9 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from stoker.console import log
-from stoker.errors import UserError
 from stoker.loading.own_generators import albumentations_in, seed_transforms
-from stoker.loading.plan import Batches, Run, Step
 from stoker.loading.stages import stage
-from stoker.loading.worker import seeded_globals, working_on
-from stoker.seeds import Purpose, seed_for
+from stoker.loading.worker import working_on
 
 
 @dataclass
@@ -112,85 +107,3 @@ class DatasetFetcher:
         with stage("collate"):
             working_on(f"the batch of items {items} of {name}")
             return self.collate(samples)
-
-
-@dataclass(frozen=True)
-class TorchSampler:
-    """A PyTorch sampler as a plan's sampler."""
-
-    sampler: Any
-
-    def count(self, labels: np.ndarray) -> int:
-        return len(self.sampler)
-
-    def order(self, labels: np.ndarray, epoch: int, rng: np.random.Generator) -> np.ndarray:
-        rows = _as_rows(draw(self.sampler, epoch, rng), len(labels), "sampler")
-        if len(rows) != len(self.sampler):
-            raise UserError(
-                f"data.sampler gave {len(rows):,} indices, but its len() is {len(self.sampler):,}. "
-                "Make the two agree."
-            )
-        return rows
-
-
-@dataclass(frozen=True)
-class TorchBatchSampler:
-    """A PyTorch batch sampler, where a sampler is expected."""
-
-    sampler: Any
-
-
-@dataclass(frozen=True)
-class BatchSamplerPlan:
-    """A PyTorch batch sampler in place of a plan. Ranks take its batches in turn."""
-
-    sampler: Any
-    rows: int
-    seed: int
-    rank: int = 0
-    ranks: int = 1
-
-    def __len__(self) -> int:
-        return len(self.sampler) // self.ranks
-
-    def steps(self, epoch: int) -> Iterator[Step]:
-        rng = np.random.default_rng(seed_for(Purpose.ORDER, self.seed, epoch))
-        drawn = draw(self.sampler, epoch, rng)
-        if len(drawn) != len(self.sampler):
-            log.warning(
-                f"data.batch_sampler gave {len(drawn):,} batches, but its len() is "
-                f"{len(self.sampler):,}. An epoch ends at the smaller number."
-            )
-        seeds = seed_for(Purpose.BATCH, self.seed, epoch).generate_state(len(drawn), np.uint64)
-        for at in range(self.rank, len(drawn) - len(drawn) % self.ranks, self.ranks):
-            yield Step(_as_rows(drawn[at], self.rows, "batch_sampler"), int(seeds[at]))
-
-    def batches(self, run: Run, epoch: int, start: int) -> Batches:
-        steps = list(self.steps(epoch))[start:]
-        with closing(run(iter(steps))) as batches:
-            yield from zip((len(step.rows) for step in steps), batches, strict=True)
-
-    def in_order(self) -> "BatchSamplerPlan":
-        return self
-
-    def close(self) -> None:
-        pass
-
-
-def draw(sampler: Any, epoch: int, rng: np.random.Generator) -> list[Any]:
-    """An epoch of a torch sampler, which repeats if that uses only `set_epoch` and global state."""
-    for part in (sampler, getattr(sampler, "sampler", None)):
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)  # type: ignore[union-attr]
-    with seeded_globals(int(rng.integers(2**63))):
-        return list(sampler)
-
-
-def _as_rows(indices: Any, count: int, key: str) -> np.ndarray:
-    rows = np.asarray(indices)
-    if rows.ndim != 1 or rows.dtype.kind not in "iu" or not 0 <= rows.min() <= rows.max() < count:
-        raise UserError(
-            f"data.{key} gave {str(indices[:5])[:200]} and so on. It must give whole numbers from "
-            f"0 to {count - 1}, which are places in the training split."
-        )
-    return rows.astype(np.int64)

@@ -43,7 +43,7 @@ class Shuffle(Sequential):
 class Order(NamedTuple):
     """How a split is cut into batches."""
 
-    sampler: Any  # A `Sampler`, or a `TorchBatchSampler`.
+    sampler: Any  # A `Sampler`, or a `SamplerPlan` of a torch batch sampler.
     batch_size: int
     seed: int
     train: bool
@@ -56,9 +56,12 @@ class Step(NamedTuple):
 
     rows: np.ndarray
     seed: int
+    # Whether the worker may also do the work that is otherwise left to the device.
+    prepare: bool = False
 
 
-Run = Callable[[Iterator[Step]], Generator[Any, None, None]]  # An engine, at work on one split.
+# Turns one split's steps into batches. Its second argument is the base seed of the workers.
+Run = Callable[[Iterator[Step], int | None], Generator[Any, None, None]]
 Batches = Generator[tuple[int, Any], None, None]  # Each after its number of samples.
 
 
@@ -113,10 +116,7 @@ class Plan:
         order = self.sampler.order(self.labels, epoch, rng)
         (whole, tail), width = self._step_sizes(), self.batch_size * self.ranks
         if self.lengths is not None:
-            pool = pool_steps(whole) * width
-            for at in range(0, whole * width, pool):
-                rows = order[at : min(at + pool, whole * width)]
-                rows[:] = rows[bucketed(self.lengths[rows], width, rng)]
+            sort_into_buckets(order, self.lengths, whole, width, rng)
         edges = np.cumsum([0, *[width] * whole, *tail]).tolist()
         seeds = seed_for(Purpose.BATCH, self.seed, epoch)
         mine = seeds.generate_state(len(edges) * self.ranks, np.uint64)[self.rank :: self.ranks]
@@ -125,7 +125,7 @@ class Plan:
             yield Step(rows, int(mine[step]))
 
     def batches(self, run: Run, epoch: int, start: int) -> Batches:
-        with closing(run(self.steps(epoch, start))) as batches:
+        with closing(run(self.steps(epoch, start), None)) as batches:
             yield from zip(self.batch_sizes()[start:], batches, strict=True)
 
     def in_order(self) -> "Plan":
@@ -157,6 +157,16 @@ def step_sizes(
 def shares_of(steps: list[int], rank: int, ranks: int) -> list[int]:
     """One rank's batch sizes in these steps. In evaluation it may have no part in the last."""
     return [len(range(rank, rows, ranks)) for rows in steps if rows > rank]
+
+
+def sort_into_buckets(
+    order: np.ndarray, lengths: np.ndarray, steps: int, width: int, rng: np.random.Generator
+) -> None:
+    """Reorder the first `steps` batches in place, so that each has samples of similar lengths."""
+    pool = pool_steps(steps) * width
+    for at in range(0, steps * width, pool):
+        rows = order[at : min(at + pool, steps * width)]
+        rows[:] = rows[bucketed(lengths[rows], width, rng)]
 
 
 def pool_steps(steps: int) -> int:

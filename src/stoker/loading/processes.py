@@ -43,7 +43,7 @@ class _Job(NamedTuple):
     handover: _Handover | None
 
 
-class ProcessEngine:
+class ProcessExecutor:
     """Runs the fetchers in worker processes.
 
     A user's Dataset or transform may change between epochs, so each pass gives the workers a new

@@ -96,7 +96,7 @@ def why_not_resident(fetchers: Mapping[str, Any], device: torch.device, host: Ho
     return None
 
 
-class ResidentEngine:
+class ResidentExecutor:
     """An epoch's rows and random draws go to the device at its start, so a step sends nothing."""
 
     def __init__(self, fetchers: Mapping[str, Any], device: torch.device) -> None:

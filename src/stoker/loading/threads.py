@@ -24,7 +24,7 @@ from stoker.loading.settings import Settings
 _Task = tuple[Callable[[Any], Any], Future]  # The function is given its thread's status buffer.
 
 
-class InlineEngine:
+class InlineExecutor:
     """Makes each batch in the calling thread, when it is asked for."""
 
     def __init__(self, fetchers: Mapping[str, worker.Fetcher], settings: Settings) -> None:
@@ -53,7 +53,7 @@ class InlineEngine:
         """There is nothing to stop."""
 
 
-class ThreadEngine(InlineEngine):
+class ThreadExecutor(InlineExecutor):
     """Threads that start at the first batch and serve every split.
 
     They are daemons, unlike a ThreadPoolExecutor's, so a hung read cannot keep the run alive.

@@ -64,10 +64,12 @@ def fetch(fetcher: Fetcher, step: Step, status_buffer: Any, *, seeds_globals: bo
     """Make one batch. `status_buffer` is a ctypes character array that the engine can read."""
     _thread.status_buffer = status_buffer
     try:
+        # Only the fetcher of `Samples` is ever asked to prepare a batch.
+        options = {"prepare": True} if step.prepare else {}
         if fetcher.suits_threads or not seeds_globals:
-            return fetcher(step.rows, step.seed)
+            return fetcher(step.rows, step.seed, **options)
         with seeded_globals(step.seed):
-            return fetcher(step.rows, step.seed)
+            return fetcher(step.rows, step.seed, **options)
     except Exception as error:
         if status_buffer.value and not isinstance(error, UserError):
             error.add_note(f"This happened while loading {read_status(status_buffer)}")

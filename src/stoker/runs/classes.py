@@ -89,7 +89,7 @@ def say_balance(data: Data, module: LightningModule) -> None:
     if not sizes or not isinstance(module, CorrectsImbalance):
         return
     corrections = list(module.corrections)
-    if isinstance(data.loaders.sampler, Weighted):
+    if isinstance(data.sampler, Weighted):
         corrections.insert(0, "the sampler")
     spread = (
         f"{data.summary.targets or 'classes'} run from {max(sizes):,} samples to {min(sizes):,}"

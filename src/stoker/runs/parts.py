@@ -38,7 +38,7 @@ from stoker.training.devices import device_type, first_device
 from stoker.training.finetune import Full
 from stoker.training.optimizers import TorchOptim
 from stoker.training.pairs import takes_pairs
-from stoker.training.plain_data import Data, PlainData, PlainLoaders
+from stoker.training.plain_data import Data, PlainData
 from stoker.training.protocols import (
     kind_learnt_by,
 )
@@ -123,6 +123,16 @@ def is_plain_data(cfg: DictConfig) -> bool:
     return not open_ended and "context" not in names
 
 
+def takes_workers(cfg: DictConfig) -> bool:
+    """Return True if `loader.num_workers` reaches the data module's loaders."""
+    return not is_plain_data(cfg) or "num_workers" in wanted_by(cfg, "data")
+
+
+def module_before_data(cfg: DictConfig) -> LightningModule | None:
+    """Build the module now, if the data module's `setup` may look at it and it needs no data."""
+    return make_module(cfg) if is_plain_data(cfg) and not needs_data(cfg) else None
+
+
 def make_datamodule(
     cfg: DictConfig,
     inputs: Any = None,
@@ -139,11 +149,11 @@ def make_datamodule(
     if is_plain_data(cfg):
         if trainer is None:
             trainer = one_device_trainer(trainer_options(cfg))
-            if not needs_data(cfg):
-                trainer.strategy.connect(make_module(cfg))
+            if module := module_before_data(cfg):
+                trainer.strategy.connect(module)
         _warn_of_unused_loader_keys(cfg)
         make = partial(_plain_datamodule, cfg)
-        data = PlainData(PlainLoaders(make, make_context(cfg), trainer, stage))
+        data = PlainData(make, make_context(cfg), trainer, stage)
     else:
         data = build_data(cfg, make_context(cfg, seen), inputs)
     for warning in data.loaders.settings.warnings:

@@ -98,7 +98,7 @@ class Predictor:
     def batches(self, data: Data, split: str = "test") -> Iterator[tuple[list[int], Outputs]]:
         """Each batch's outputs, after the rows that they are for. Texts come sorted by length."""
         self._attach(data)
-        loaders = data.loaders.of(split)
+        loaders = data.loaders_of(split)
         with closing(data), progress_bar("predicting", _length(loaders), unit="batch") as bar:
             for rows, outputs in self._outputs_of(data, loaders):
                 yield rows, outputs

@@ -53,6 +53,6 @@ def _warm_up(cfg: DictConfig) -> None:
     log.disabled = True
     with suppress(Exception), closing(make_datamodule(cfg)) as data:
         limit, deadline = cfg.trainer.limit_train_batches, time.monotonic() + WARM_UP_SECONDS
-        for done, _ in enumerate(data.loaders.training_batches(0), 1):
+        for done, _ in enumerate(data.training_batches(0), 1):
             if (isinstance(limit, int) and done >= limit) or time.monotonic() > deadline:
                 break

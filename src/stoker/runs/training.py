@@ -53,9 +53,8 @@ from stoker.secrets import cleaned
 from stoker.training.batch_norm import refuse_without_gpus
 from stoker.training.checkpoints import Checkpoints
 from stoker.training.class_counts import ClassCounts
-from stoker.training.datamodule import DataModule
 from stoker.training.metrics_file import MetricsFile
-from stoker.training.plain_data import PlainData, count_samples
+from stoker.training.plain_data import count_samples
 from stoker.training.precision import refuse_half_precision
 from stoker.training.probe import Probe
 from stoker.training.progress import EpochLog
@@ -155,8 +154,8 @@ class TrainingRun:
     def build_datamodule(self) -> LightningDataModule:
         """The data module under `data`, set up."""
         cfg, trainer = self.cfg, self.trainer
-        if parts.is_plain_data(cfg) and not parts.needs_data(cfg):
-            self._early_module = parts.make_module(cfg)  # Its `setup` may look at the module.
+        self._early_module = parts.module_before_data(cfg)
+        if self._early_module is not None:
             trainer.strategy.connect(self._early_module)
         with setting_up_together():
             inputs = self._source.inputs() if self._source else None
@@ -174,8 +173,8 @@ class TrainingRun:
             check_flip(data, parts.typed_keys(cfg))
         data.datamodule.trainer = trainer  # From here on, its loaders are this rank's.
         self._requirements = self._resume_requirements()
-        if isinstance(data.loaders.sampler, Deferred) and isinstance(data, DataModule):
-            data.loaders.sampler.epochs = planned_epochs(trainer, len(data.train_dataloader()))
+        if isinstance(data.sampler, Deferred):
+            data.sampler.epochs = planned_epochs(trainer, len(data.datamodule.train_dataloader()))
         if self._source and self.last_checkpoint:
             self._prepare_resume(self._source)
         if self._source and (count := count_inherited(data)):
@@ -212,7 +211,7 @@ class TrainingRun:
             "classes": self.data.classes,
             "preprocessing": self.data.splits.preprocessing,
             "data_option": self.data.data_option,
-            "is_plain_data": isinstance(self.data, PlainData),
+            "is_plain_data": not self.data.splits,
             "model_facts": {name: value for name, value in facts.items() if name != "tokenizer"},
             "definition": getattr(network, "definition", None),
             "network_path": path,
@@ -245,13 +244,13 @@ class TrainingRun:
         for scores in test_scores:
             metrics |= scores
         result = self._result | (data.splits.tally.report() if data.splits.tally else {})
-        if test_scores and isinstance(data, PlainData):
+        if test_scores and result["data"]["counts"]["test"] is None:
             result["data"]["counts"]["test"] = count_samples(self.trainer.test_dataloaders)
         result |= {"best_epoch": saver.best_epoch, "metrics": metrics}
         monitored = saver.monitored(metrics)
         result["monitor"] = {**self.cfg.monitor, "metric": monitored}
         result["monitor"]["value"] = metrics.get(monitored) if monitored else None
-        if folds := None if isinstance(data, PlainData) else self.cfg.data.get("folds"):
+        if folds := self.cfg.data.get("folds") if data.splits else None:
             result["fold"] = {"number": self.cfg.data.fold, "of": folds}
         result["devices"] = self.trainer.world_size
 
@@ -322,9 +321,10 @@ class TrainingRun:
             "number of training samples": data.summary.counts["train"],
             "batch size": data.loaders.request.batch_size,
             "number of devices": trainer.world_size,
-            "number of batches an epoch": None
-            if isinstance(data, PlainData)
-            else len(data.train_dataloader()),
+            # A user's own loader may have no length, and checks its own state if it has one.
+            "number of batches an epoch": len(data.datamodule.train_dataloader())
+            if data.splits
+            else None,
             "limit on batches": trainer.limit_train_batches,
             "gradient accumulation": trainer.accumulate_grad_batches,
             "data": data.splits.fingerprint,
@@ -337,7 +337,7 @@ class TrainingRun:
         check_resume_requirements(before, self._requirements, self.run_dir)
         refuse_training_on_held_out(last.seen("resume"), data.splits, is_changed, self.run_dir)
         say("resume", f"from step {last.checkpoint['global_step']:,} of {last.path}")
-        if isinstance(data, PlainData) and last.is_mid_epoch and not last.has_loader_state:
+        if not data.splits and last.is_mid_epoch and not last.has_loader_state:
             log.warning(
                 "The loader stored no place in its epoch, so some samples are seen twice in this "
                 "one, and some not at all. A stream or a subclass of DataLoader needs "

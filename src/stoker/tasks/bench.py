@@ -97,7 +97,7 @@ def run_bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
 def _stage_times(runner: TrialRunner, seconds: float) -> dict[str, float]:
     """The seconds a batch of each stage, with no workers, so that none overlaps another."""
     data = runner.data
-    data.loaders.use(replace(data.loaders.request, num_workers=0))
+    data.use(replace(data.loaders.request, num_workers=0))
     device = torch.device(data.context.host.accelerator)
 
     def finish() -> None:

@@ -14,7 +14,7 @@ from stoker.console import log, say
 from stoker.diagnosis import data_checks, host_checks
 from stoker.diagnosis.findings import Finding
 from stoker.diagnosis.learning_check import overfits
-from stoker.diagnosis.pipelines import Pipeline, pipeline_of
+from stoker.diagnosis.probing import first_batches
 from stoker.diagnosis.trials import TrialRunner
 from stoker.errors import UserError
 from stoker.loading.balance import Weighted
@@ -28,7 +28,7 @@ from stoker.runs.cards import batch_cards
 from stoker.runs.parts import build, describe, make_datamodule, make_trial_runner
 from stoker.training.batches import targets_of
 from stoker.training.devices import cuda_fault, device_type, named_devices
-from stoker.training.plain_data import Data, PlainData
+from stoker.training.plain_data import Data
 from stoker.training.protocols import CorrectsImbalance
 from stoker.training.trainer import quiet_lightning
 
@@ -65,11 +65,10 @@ def run_doctor(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         for name in data.splits.findings:
             report.check(name, data_checks.of_manifest, data, name)
         with closing(data):
-            pipeline = pipeline_of(data)
-            if identities := report.check("readable", data_checks.read_everything, data, pipeline):
+            if identities := report.check("readable", data_checks.read_everything, data):
                 report.check("readable", data_checks.readable, data)
                 report.check("overlap", data_checks.overlap, data, identities)
-                _check_pipeline(report, cfg, data, pipeline, run_dir)
+                _check_pipeline(report, cfg, data, run_dir)
     statuses = [check["status"] for check in report.checks.values()]
     log.info("")
     say("doctor", ", ".join(f"{statuses.count(s)} {s}" for s in ("pass", "warn", "fail")))
@@ -97,17 +96,15 @@ def _check_host(report: _Report, cfg: DictConfig, data: Data | None) -> None:
     report.check("cache", host_checks.cache_entries, folder)
 
 
-def _check_pipeline(
-    report: _Report, cfg: DictConfig, data: Data, pipeline: Pipeline, run_dir: Path
-) -> None:
-    inline = report.check("inline", pipeline.first_batches, False)
+def _check_pipeline(report: _Report, cfg: DictConfig, data: Data, run_dir: Path) -> None:
+    inline = report.check("inline", first_batches, data, False)
     runner = report.check("model", make_trial_runner, cfg, data)
-    corrected = isinstance(data.loaders.sampler, Weighted)
+    corrected = isinstance(data.sampler, Weighted)
     if runner and isinstance(runner.module, CorrectsImbalance):
         corrected |= bool(runner.module.corrections)
     report.check("classes", data_checks.class_counts, data, corrected)
-    report.check("shuffling", data_checks.shuffling, pipeline)
-    report.check("validation", data_checks.steady_validation, pipeline)
+    report.check("shuffling", data_checks.shuffling, data)
+    report.check("validation", data_checks.steady_validation, data)
     if not inline:
         return
     report.check("values", lambda: data_checks.value_range(data.prepare_batch(inline[0], True)))
@@ -116,35 +113,26 @@ def _check_pipeline(
     if has_workers:
         report.check("cpu data", data_checks.on_cpu, inline)
     if has_workers and data.loaders.request.prefer.max_processes != 0:
-        report.check("pickling", data_checks.pickles, pipeline)
+        report.check("pickling", data_checks.pickles, data)
         if report.checks["pickling"]["status"] == "pass":
-            report.check("worker", data_checks.spawned_worker, pipeline, inline)
+            report.check("worker", data_checks.spawned_worker, data, inline)
     if runner:
-        report.check("last batch", data_checks.last_batch, pipeline, runner.module)
+        report.check("last batch", data_checks.last_batch, data, runner.module)
         report.check("learning", _overfits_unmixed, runner, inline[0])
     report.check("picture", _show_batches, data, run_dir)
 
 
 def _overfits_unmixed(runner: TrialRunner, batch: Any) -> Finding:
     """The loss on mixed labels cannot fall far, however well the model learns."""
-    if isinstance(runner.data, PlainData):
+    with runner.data.without_mixing():
         return overfits(runner, batch)
-    loaders = runner.data.loaders
-    fields, loaders.fields = (
-        loaders.fields,
-        {n: f.without_mixing() for n, f in loaders.fields.items()},
-    )
-    try:
-        return overfits(runner, batch)
-    finally:
-        loaders.fields = fields
 
 
 def _show_batches(data: Data, run_dir: Path) -> Finding:
     images, lines = {}, []
-    data.loaders.use(replace(data.loaders.request, num_workers=0))
+    data.use(replace(data.loaders.request, num_workers=0))
     for split in ("train", "val"):
-        loaders = data.loaders.of(split)
+        loaders = data.loaders_of(split)
         if not loaders:
             continue
         batch = data.prepare_batch(next(iter(loaders[0])), train=split == "train")

@@ -23,7 +23,7 @@ from stoker.runs.unseen import has_dataloader, own_data, read_input
 from stoker.samples.splitter import is_among
 from stoker.training.datamodule import DataModule
 from stoker.training.pairs import takes_pairs
-from stoker.training.plain_data import Data, PlainData
+from stoker.training.plain_data import Data
 from stoker.training.protocols import (
     latest_counts_of,
 )
@@ -132,13 +132,9 @@ def _score(trainer: Trainer, data: Data, split: str) -> dict[str, float]:
         "test": is_overridden("test_step", module),
         "val": is_overridden("validation_step", module),
     }
-    step = (
-        split
-        if has_step[split] or isinstance(data, PlainData)
-        else {"test": "val", "val": "test"}[split]
-    )
-    if step != split and isinstance(data, DataModule):
-        data.loaders[step] = data.loaders[split]
+    step = split
+    if not has_step[split] and isinstance(data, DataModule):
+        data.score_as(step := "val" if split == "test" else "test", split)
     run = trainer.test if step == "test" else trainer.validate
     scores = run(module, datamodule=data.datamodule, verbose=False)
     return {re.sub(f"^{step}", split, name): v for each in scores for name, v in each.items()}

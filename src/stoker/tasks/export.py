@@ -76,12 +76,12 @@ def _real_samples(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> Any:
         read_input(stored, cfg, cfg.input) if cfg.input else own_data(stored, cfg, trainer, "fit")
     )
     with closing(data):
-        split = next(split for split in ("val", "test", "train") if data.loaders.of(split))
+        split = next(split for split in ("val", "test", "train") if data.loaders_of(split))
         if stored.preprocessing or cfg.input:
             rows = _rows_to_check(data, split)
             return [_as_given(data.splits[split], row) for row in rows]
         # A Dataset's files are its own affair, so the export starts from its tensors.
-        inputs = inputs_of(data.prepare_batch(next(iter(data.loaders.of(split)[0])), False))
+        inputs = inputs_of(data.prepare_batch(next(iter(data.loaders_of(split)[0])), False))
     if not torch.is_tensor(inputs):
         raise UserError("task=export needs a network that takes one tensor, or the built-in texts.")
     return list(inputs[:CHECKED].numpy())

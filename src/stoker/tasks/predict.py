@@ -29,7 +29,7 @@ from stoker.runs.predictor import (
 from stoker.runs.stored import StoredRun, models_in
 from stoker.runs.unseen import has_dataloader, own_data, read_input
 from stoker.training.devices import device_count
-from stoker.training.plain_data import Data, PlainData
+from stoker.training.plain_data import Data
 from stoker.training.protocols import WritesPredictions
 from stoker.training.trainer import quiet_lightning
 
@@ -81,7 +81,8 @@ def _by_sample(batches: Iterable[tuple[list[int], Outputs]]) -> Iterator[tuple[i
 
 
 def _input_rows(data: Data, split: str) -> Iterable[InputRow]:
-    if isinstance(data, PlainData):  # Its number of samples may not be known.
+    # The number of samples of a user's own loader may not be known.
+    if not data.splits:
         return (InputRow(f"{split} sample {row}", row) for row in count())
     return data.splits.input_rows()
 
@@ -140,7 +141,7 @@ def _data(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tuple[Data, s
     if stored.run["is_plain_data"] or parts.is_plain_data(cfg):
         split = "predict" if has_dataloader(stored, cfg, "predict") else "test"
         data = own_data(stored, cfg, trainer, split)
-        if data.loaders.of(split):
+        if data.loaders_of(split):
             return data, split
         raise UserError(f"{data.summary.name} has no predict_dataloader. Give it one.")
     if not stored.preprocessing:  # The run had a Dataset of the user's own.

@@ -22,8 +22,7 @@ from stoker.paths import absolute, reason, write_text
 from stoker.reports.files import write_left_out
 from stoker.reports.summary import say_data
 from stoker.runs.folder import refuse_inside_own_data
-from stoker.runs.parts import describe, is_plain_data, make_datamodule, make_trial_runner, wanted_by
-from stoker.training.datamodule import DataModule
+from stoker.runs.parts import describe, make_datamodule, make_trial_runner, takes_workers
 from stoker.training.plain_data import Data
 from stoker.training.trainer import quiet_lightning
 
@@ -44,7 +43,7 @@ def run_tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         taken = shipped if hidden else preset
         raise UserError(f"{taken} already is loader={cfg.task.name}. Choose another task.name.")
 
-    if is_plain_data(cfg) and "num_workers" not in wanted_by(cfg, "data"):
+    if not takes_workers(cfg):
         raise UserError(
             f"There is nothing to tune, as loader settings do not reach {cfg.data._target_}. Give "
             "its constructor `num_workers`, and leave that out of its YAML file."
@@ -61,7 +60,7 @@ def run_tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         estimate = runner.model_alone(batch, seconds).rate
 
         def measure(choice: Choice) -> float:
-            data.loaders.use(_with(request, choice))
+            data.use(_with(request, choice))
             rate = runner.together(seconds).rate
             say("trial", f"{rate:>11,.0f} samples/s  {choice}")
             return rate
@@ -77,7 +76,7 @@ def run_tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         rates = interleaved(rivals)
         chosen, outcome = confirm(found, default, rates)
         spent = time.monotonic() - started
-        data.loaders.use(_with(request, chosen))
+        data.use(_with(request, chosen))
 
     rate, ceiling = mean(rates[chosen]), at_least(rates["model"], rates[chosen])
     costs_time = clearly_faster(rates["model"], rates[chosen]) and rate < (1 - 3 * TIE) * ceiling
@@ -138,7 +137,7 @@ def _fits(data: Data, request: LoaderRequest, choice: Choice) -> bool:
         limit = request.prefer.max_processes
         if choice.num_workers > (8 * data.context.host.cores if limit is None else limit):
             return False
-        if settings.start_method != "fork" and isinstance(data, DataModule):
+        if settings.start_method != "fork":
             try:
                 pickled_size(data.loaders.fetchers)
             except UserError:

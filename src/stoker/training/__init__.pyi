@@ -2,6 +2,7 @@ from .averaging import Ema as Ema
 from .batches import check_labels as check_labels
 from .batches import class_numbers as class_numbers
 from .class_counts import with_batch_counted as with_batch_counted
+from .datamodule import SplitLoader as SplitLoader
 from .datamodules import ArrayDataModule as ArrayDataModule
 from .datamodules import CustomDataModule as CustomDataModule
 from .early_stopping import EarlyStop as EarlyStop

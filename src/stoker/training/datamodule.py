@@ -1,7 +1,9 @@
 """The base of the data modules that serve `Samples` on the engine's loaders."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -9,18 +11,24 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from stoker.console import log
 from stoker.data.context import Context
-from stoker.data.loaders import Loaders
+from stoker.data.loader import DataLoader
+from stoker.data.pool import WorkerPool
+from stoker.data.served import PassOptions
 from stoker.data.splits import Splits
 from stoker.data.summary import DataSummary, check, summarise
 from stoker.errors import UserError
 from stoker.fields.samples import Samples
 from stoker.loading.batch import to_device
-from stoker.loading.loader import Loader
-from stoker.loading.plan import Plan, Shuffle
+from stoker.loading.plan import Plan, Sequential, Shuffle
+from stoker.loading.samplers import PlanSampler
+from stoker.loading.settings import LoaderRequest, Preferences
 from stoker.loading.stages import stage
 from stoker.training.batches import inputs_of, targets_of
 
+# Lightning takes an empty list to mean that a split has no loader.
+SplitLoader = DataLoader[Any] | list[DataLoader[Any]]
 _TRANSFER_HOOKS = (
     "on_before_batch_transfer",
     "transfer_batch_to_device",
@@ -41,8 +49,11 @@ class DataModule(LightningDataModule):
     gives_features = False  # A network's features in place of the samples, for a probe.
 
     splits: Splits  # A batch's `index` is a row of these.
-    loaders: Loaders
+    loaders: WorkerPool  # The workers that all splits share, and their `settings`.
+    sampler: Any
     summary: DataSummary
+    # The fields of these samples prepare the batches of every split.
+    _preparer: Samples
 
     def __init__(self, context: Context) -> None:
         super().__init__()
@@ -68,16 +79,18 @@ class DataModule(LightningDataModule):
         self.close()
         self.gives_features = True
         self.context.loader = replace(self.loaders.request, backend=None)
-        self._make_loaders(features, self.loaders.sampler, bucket=False)
+        self._make_loaders(features, self.sampler, bucket=False)
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
         """Finish a batch on its device. Under a Trainer, this is called after the transfer."""
-        return self.loaders.prepare(batch, train)
+        # Another kind of executor, such as DALI, has done all but the mixing.
+        is_prepared = bool(self.loaders.request.backend)
+        return self._preparer.prepare(batch, train, is_prepared, partial(self._seed_of, batch))
 
     def close(self) -> None:
-        """Stop the workers. Another loop would start new ones."""
-        if self.is_set_up:
-            self.loaders.close()
+        """Stop the workers. Another loop would start new workers."""
+        for loader in self._by_split.values() if self.is_set_up else ():
+            loader.close()
 
     @property
     def classes(self) -> list[str]:
@@ -86,27 +99,70 @@ class DataModule(LightningDataModule):
 
     @property
     def datamodule(self) -> "DataModule":
-        """What a Trainer is given, which for `PlainData` is another object."""
+        """What a Trainer is given, which is this object itself."""
         return self
 
     def can_score(self, split: str) -> bool:
         """Whether there is such a split, with labels."""
         return split in self.splits and split not in self.splits.unlabelled
 
-    def dataloader(self, split: str) -> Loader | list[Loader]:
-        """This rank's loader of a split. Lightning takes an empty list to mean that it has none."""
-        if split not in self.loaders:
-            return []
-        if not self.trainer:
-            return self.loaders[split]
-        loader = self.loaders.share(split, self.trainer.global_rank, self.trainer.world_size)
+    def dataloader(self, split: str) -> SplitLoader:
+        """Return this rank's loader of a split, or an empty list if there is no such split."""
+        if (loader := self._by_split.get(split)) is None or not self.trainer:
+            return [] if loader is None else loader
+        loader.shard(self.trainer.global_rank, self.trainer.world_size)
         limit = getattr(self.trainer, f"limit_{split}_batches")
         is_cut = split != "train" and limit < (len(loader) if isinstance(limit, int) else 1)
         if is_cut and isinstance(loader.plan, Plan) and self.context.seen.has_todays_rules:
             # The first batches of a split may all be of one class.
-            shuffled = replace(loader.plan, sampler=Shuffle(), lengths=None)
-            loader.plan = self.loaders.plans[split] = shuffled
+            sampler: Any = loader.sampler
+            sampler.plan = replace(loader.plan, sampler=Shuffle(), lengths=None)
         return loader
+
+    def loaders_of(self, split: str) -> list[Any]:
+        """Return a split's loader in a list, which is empty if there is no such split."""
+        return [self._by_split[split]] if split in self._by_split else []
+
+    def score_as(self, step: str, split: str) -> None:
+        """Serve a split as another one, for a module that has only that other split's step."""
+        self._by_split[step] = self._by_split[split]
+
+    def use(self, request: LoaderRequest) -> None:
+        """Serve the same batches with other loader settings."""
+        self.close()
+        self.loaders.use(request)
+
+    def training_batches(self, epoch: int, may_prepare: bool = False) -> Iterator[tuple[int, Any]]:
+        """Yield an epoch's batches, each after its number of samples, outside any Trainer."""
+        loader = self._by_split["train"]
+        with closing(loader.one_pass(epoch, may_prepare and self._lets_workers_prepare)) as batches:
+            for batch in batches:
+                yield loader.last_count, batch
+
+    def in_order(self, samples: Samples) -> DataLoader[Any]:
+        """Return a loader that gives each sample once, with no augmentation and no process."""
+        request = LoaderRequest(
+            self.loaders.request.batch_size, prefer=Preferences(max_processes=0)
+        )
+        context, on_error = replace(self.context, loader=request), self.splits.on_sample_error
+        pool = WorkerPool.for_samples({"val": samples}, context, on_sample_error=on_error)
+        return DataLoader.of_split(pool, "val", Sequential(), at_each_pass=PassOptions)
+
+    def loaders_in_order(self) -> Iterator[tuple[str, Any]]:
+        """Yield each split's name, with a loader that gives each of its samples once."""
+        for split, samples in self.loaders.splits.items():
+            with self.in_order(samples) as loader:
+                yield split, loader
+
+    @contextmanager
+    def without_mixing(self) -> Iterator[None]:
+        """Prepare batches with no MixUp or CutMix for as long as this lasts."""
+        usual = self._preparer
+        self._preparer = usual.with_fields(lambda field: field.without_mixing())
+        try:
+            yield
+        finally:
+            self._preparer = usual
 
     def has_early_hook(self, module: LightningModule) -> bool:
         """Whether a hook of the user's is given each batch before `prepare_batch` is."""
@@ -115,19 +171,24 @@ class DataModule(LightningDataModule):
 
     # Lightning's hooks.
 
-    def train_dataloader(self) -> Loader | list[Loader]:
+    def train_dataloader(self) -> SplitLoader:
         return self.dataloader("train")
 
-    def val_dataloader(self) -> Loader | list[Loader]:
+    def val_dataloader(self) -> SplitLoader:
         return self.dataloader("val")
 
-    def test_dataloader(self) -> Loader | list[Loader]:
+    def test_dataloader(self) -> SplitLoader:
         return self.dataloader("test")
 
-    def predict_dataloader(self) -> Loader | list[Loader]:
+    def predict_dataloader(self) -> SplitLoader:
         """The test split in its own order, so that predictions line up with the file."""
         test = self.dataloader("test")
-        return test if isinstance(test, list) else replace(test, plan=test.plan.in_order())
+        if isinstance(test, list):
+            return test
+        sampler = PlanSampler(test.plan.in_order())
+        return DataLoader(
+            test.dataset, test.batch_size, sampler=sampler, collate_fn=test.collate_fn
+        )
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -156,25 +217,59 @@ class DataModule(LightningDataModule):
     def on_exception(self, exception: BaseException) -> None:
         if self.is_set_up:
             self.loaders.close(exception)
+            self.close()
 
     def _make_loaders(self, samples: Mapping[str, Samples], sampler: Any, bucket: bool) -> None:
-        # A `prepare_batch` of a subclass's own is promised bytes, so no worker does its work.
-        may_prepare = type(self).prepare_batch is DataModule.prepare_batch
         cache, on_error = self.splits.cache, self.splits.on_sample_error
-        self.loaders = Loaders(samples, self.context, sampler, bucket, cache, on_error, may_prepare)
-        self.loaders.position, self.loaders.takes_prepared = self._position, self._takes_prepared
+        self.loaders = pool = WorkerPool.for_samples(
+            samples, self.context, cache, on_sample_error=on_error
+        )
+        self.sampler, self._has_warned_of_seed = sampler, False
+        self._preparer = pool.splits.get("train", next(iter(pool.splits.values())))
+        self._by_split = {
+            split: DataLoader.of_split(
+                pool, split, sampler, bucket, at_each_pass=partial(self._pass_options, split)
+            )
+            for split in samples
+        }
 
-    def _position(self) -> tuple[int, int] | None:
-        """The epoch and step to start at: after what was trained on, whatever was prefetched."""
-        trainer = self.trainer
-        if not trainer or trainer.state.fn != TrainerFn.FITTING or trainer.state.stopped:
-            return None
-        return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.completed
+    @property
+    def _lets_workers_prepare(self) -> bool:
+        """False if a subclass has its own `prepare_batch`, which is promised uint8 images."""
+        return type(self).prepare_batch is DataModule.prepare_batch
 
-    def _takes_prepared(self, split: str) -> bool:
-        """Only if the Trainer has the loader itself, and not something that is made from it."""
+    def _pass_options(self, split: str) -> PassOptions:
+        """Decide where a pass starts, and whether the workers or the device normalise it."""
         if not (trainer := self.trainer) or trainer.state.stopped:
-            return False
+            return PassOptions()
+        position = None
+        if split == "train" and trainer.state.fn == TrainerFn.FITTING:
+            # This counts the batches that were trained on, and not those that were prefetched.
+            progress = trainer.fit_loop.epoch_loop.batch_progress
+            position = trainer.current_epoch, progress.current.completed
+        # If the user has wrapped the loader, the wrapper sees each batch first.
         attribute = "train_dataloader" if split == "train" else f"{split}_dataloaders"
-        has_loader = getattr(trainer, attribute) is self.loaders[split]
-        return has_loader and not self.has_early_hook(trainer.lightning_module)
+        is_unwrapped = getattr(trainer, attribute) is self._by_split[split]
+        is_unseen = is_unwrapped and not self.has_early_hook(trainer.lightning_module)
+        return PassOptions(position, is_unseen and self._lets_workers_prepare)
+
+    def _seed_of(self, batch: Any) -> int | None:
+        """Return a training batch's seed, even if a user's hook has rebuilt it as a plain dict."""
+        latest_index, latest_seed = None, None
+        for loader in self.loaders_of("train"):
+            (latest_index, latest_seed), loader.last_seed = loader.last_seed, (None, None)
+        if (seed := getattr(batch, "seed", None)) is not None:
+            return seed
+        index = batch.get("index")
+        # To compare on a GPU would wait for it. A batch that has been moved is the latest batch.
+        if latest_seed is not None and (
+            index is None or not index.is_cpu or torch.equal(index, latest_index)  # type: ignore[arg-type]
+        ):
+            return latest_seed
+        if not self._has_warned_of_seed:
+            self._has_warned_of_seed = True
+            log.warning(
+                "A batch has no seed, so its augmentation draws from torch's global generator and "
+                "may not repeat. To change a batch and keep its seed, start from copy.copy(batch)."
+            )
+        return None

@@ -1,7 +1,7 @@
 """An ordinary LightningDataModule, and what a run can learn about it from its DataLoaders."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing import get_start_method
@@ -19,14 +19,14 @@ from stoker.data.context import Context
 from stoker.data.dataset import classes_of, first_batch, labels_of
 from stoker.data.loader import AUTO
 from stoker.data.loader import DataLoader as EngineLoader
-from stoker.data.planned import Planned
+from stoker.data.pool import WorkerPool
 from stoker.data.splits import Splits
 from stoker.data.summary import DataSummary
 from stoker.errors import UserError
 from stoker.fields.samples import Samples
 from stoker.loading.batch import batch_digest, samples_in, sizes_in, tensor_bytes
 from stoker.loading.cache import cache_folder
-from stoker.loading.settings import LoaderRequest, Settings, Workload, resolve
+from stoker.loading.settings import LoaderRequest, Settings, Workload
 from stoker.loading.stages import stage
 from stoker.loading.worker import find_init_fn, seeded_globals
 from stoker.private import attach_datamodule, replace_hooks
@@ -49,14 +49,26 @@ class PlainData:
     It is set up for `stage` before the Trainer starts, as a network may need its number of classes.
     """
 
-    data_option, gives_pairs, gives_features = "arrays", False, False
+    data_option, gives_pairs, gives_features, sampler = "arrays", False, False, None
 
-    def __init__(self, loaders: "PlainLoaders") -> None:
-        self.loaders, self.context = loaders, loaders.context
-        name, stage, context = type(self.datamodule).__name__, loaders.stage, self.context
+    def __init__(
+        self,
+        make: Callable[[dict[str, Any]], LightningDataModule],
+        context: Context,
+        trainer: Trainer,
+        stage: str,
+    ) -> None:
+        """`make` builds the data module from the DataLoader arguments that it names."""
+        self._make, self.context, self._trainer, self.stage = make, context, trainer, stage
+        _refuse_threads(context.loader)
+        # This pool only describes the settings, as each of the user's loaders has its own workers.
+        self.loaders = WorkerPool({}, context, Workload(suits_threads=False, batch_bytes=0))
+        self._train_loader: Any = None
+        self.use(context.loader)
+        name = type(self.datamodule).__name__
         # It has no `Samples`, so the run can list none.
         self.splits = Splits({}, name, context, Cache("none", cache_folder(None), context))
-        of_stage = {split: loaders.of(split) for split in _SPLITS_OF.get(stage, [stage])}
+        of_stage = {split: self.loaders_of(split) for split in _SPLITS_OF.get(stage, [stage])}
         if stage == "fit" and not of_stage["train"]:
             raise UserError(f"{name} has no train_dataloader. Give it one.")
         first = next((found[0] for found in of_stage.values() if found), None)
@@ -68,17 +80,13 @@ class PlainData:
             summary.class_counts = _class_counts(dataset, len(self.classes))
             example = _example_of(first, context.seed)
             sample_bytes = tensor_bytes(example) // max(1, samples_in(example))
-            loaders.workload = Workload(False, sample_bytes * loaders.request.batch_size)
+            self.loaders.workload = Workload(False, sample_bytes * self.loaders.request.batch_size)
         facts = {"num_classes": len(self.classes), "class_counts": summary.class_counts}
         self.splits.input_facts = {name: value for name, value in facts.items() if value}
         self.splits.input_facts |= sizes_in(example, len(self.classes))
         # Its contents show only in its counts and its first samples.
         counts = summary.counts["train"], summary.counts["val"], summary.class_counts
         summary.version = digest_of(self.classes, counts, batch_digest(example))
-
-    @property
-    def datamodule(self) -> LightningDataModule:
-        return self.loaders.datamodule
 
     @property
     def classes(self) -> list[str]:
@@ -90,8 +98,11 @@ class PlainData:
     def prepare_batch(self, batch: Any, train: bool) -> Any:
         return self.datamodule.on_after_batch_transfer(batch, 0)
 
-    def close(self) -> None:
-        self.loaders.close()
+    def has_early_hook(self, module: object) -> bool:
+        return True
+
+    def without_mixing(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def _classes(self, dataset: Any) -> list[str]:
         names = classes_of(self.datamodule) or classes_of(dataset)
@@ -100,55 +111,38 @@ class PlainData:
             names = list(range(count))
         return [str(name) for name in names]
 
-
-Data = DataModule | PlainData  # What a task has, whichever kind the config names.
-
-
-class PlainLoaders:
-    """The DataLoaders of such a data module, with as much of `Loaders` as can apply to them.
-
-    `make` builds the data module from those of the offered `DataLoader` arguments that it names.
-    """
-
-    sampler = None
-
-    def __init__(
-        self,
-        make: Callable[[dict[str, Any]], LightningDataModule],
-        context: Context,
-        trainer: Trainer,
-        stage: str,
-    ) -> None:
-        self._make, self.context, self._trainer, self.stage = make, context, trainer, stage
-        self.workload = Workload(suits_threads=False, batch_bytes=0)
-        self._train_loader: Any = None
-        self.use(context.loader)
-
     def use(self, request: LoaderRequest) -> None:
         """Build the data module anew, with these loader settings."""
         self.close()
-        if request.engine == "threads" or request.backend:
-            raise UserError(
-                "This data module makes its own DataLoaders, which have worker processes only. "
-                "Pass loader=auto, or let it return a stoker.loader, which has threads."
-            )
-        settings = resolve(request, self.context.host, self.workload)
+        _refuse_threads(request)
+        self.loaders.use(request)
+        settings = self.loaders.settings
         with seeded_globals(self.context.seed):
             self.datamodule = self._make(_dataloader_arguments(request, settings))
         _set_up_early(self.datamodule, self._trainer, self.stage, self.context.seed)
         _stand_in_for_dataloaders(self.datamodule, self.context.seed)
-        self.request, self.settings = request, settings
-        for loader in self.of(_SPLITS_OF.get(self.stage, [self.stage])[0])[:1]:
+        for loader in self.loaders_of(_SPLITS_OF.get(self.stage, [self.stage])[0])[:1]:
             self._note_settings_of(loader)
 
-    def of(self, split: str) -> list[Any]:
+    def loaders_in_order(self) -> Iterator[tuple[str, Any]]:
+        has_test = self.can_score("test")
+        for split, set_up_for in (("test", "test"), ("train", "fit"), ("val", None)):
+            if has_test and set_up_for:
+                self.datamodule.setup(set_up_for)
+            for loader in self.loaders_of(split):
+                if is_map_style(loader):
+                    size, collate = self.loaders.request.batch_size, loader.collate_fn
+                    loader = EngineLoader(loader.dataset, size, num_workers=0, collate_fn=collate)
+                yield split, loader
+
+    def loaders_of(self, split: str) -> list[Any]:
         """A split's loaders, of which a data module may have none or several."""
         if not is_overridden(f"{split}_dataloader", self.datamodule):
             return []
         with seeded_globals(self.context.seed):
             return _flattened(getattr(self.datamodule, f"{split}_dataloader")())
 
-    def training_batches(self, epoch: int, prepared: bool = False) -> Iterator[tuple[int, Any]]:
+    def training_batches(self, epoch: int, may_prepare: bool = False) -> Iterator[tuple[int, Any]]:
         if self._train_loader is None:  # It is kept, and so are its workers if they persist.
             self._train_loader = self.datamodule.train_dataloader()
         if isinstance(self._train_loader, list | tuple | Mapping):
@@ -160,7 +154,7 @@ class PlainLoaders:
                 batch = next(batches, None)
             if batch is None:
                 return
-            yield samples_in(batch) or self.request.batch_size, batch
+            yield samples_in(batch) or self.loaders.request.batch_size, batch
 
     def close(self) -> None:
         self._train_loader = None
@@ -168,25 +162,32 @@ class PlainLoaders:
     def _note_settings_of(self, loader: Any) -> None:
         """The data module has the last word, so its loader's settings are the ones to report."""
         if isinstance(loader, EngineLoader) and not isinstance(loader.dataset, IterableDataset):
-            self.settings = loader.settings
+            self.loaders.settings = loader.settings
         elif isinstance(loader, DataLoader):
-            self.settings = _settings_of(loader, self.settings)
+            self.loaders.settings = _settings_of(loader, self.loaders.settings)
         else:
             return
-        size = loader.batch_size or self.request.batch_size
-        self.request = replace(self.request, batch_size=size, drop_last=loader.drop_last)
+        request = self.loaders.request
+        size = loader.batch_size or request.batch_size
+        self.loaders.request = replace(request, batch_size=size, drop_last=loader.drop_last)
+
+
+# What a task has, whichever kind of data module the config names.
+Data = DataModule | PlainData
 
 
 def is_map_style(loader: Any) -> bool:
-    """Whether this is a DataLoader that makes batches of a Dataset's items by their numbers."""
+    """Return True for a DataLoader that makes batches of a Dataset's items by their indices."""
     is_batching = isinstance(loader, DataLoader) and loader.batch_sampler is not None
-    is_batching = is_batching and not isinstance(loader.sampler, Planned)
-    return is_batching and not isinstance(loader.dataset, IterableDataset)
+    return is_batching and not isinstance(loader.dataset, IterableDataset | Samples)
 
 
-def in_order(loader: DataLoader, **options: Any) -> DataLoader:
-    """A DataLoader of the same samples, with no shuffling and with no workers unless asked for."""
-    return DataLoader(loader.dataset, collate_fn=loader.collate_fn, **options)
+def _refuse_threads(request: LoaderRequest) -> None:
+    if request.engine == "threads" or request.backend:
+        raise UserError(
+            "This data module makes its own DataLoaders, which have worker processes only. "
+            "Pass loader=auto, or let it return a stoker.loader, which has threads."
+        )
 
 
 def count_samples(loaders: Any) -> int:
@@ -301,14 +302,19 @@ def _stand_in_for_dataloaders(datamodule: Any, seed: int) -> None:
 def _our_loaders(hook: Callable[[Any], Any], datamodule: Any, seed: int) -> Any:
     loaders = hook(datamodule)
     if isinstance(loaders, CombinedLoader):
-        loaders.flattened = [_like(loader, seed) for loader in loaders.flattened]
+        loaders.flattened = [as_stokers(loader, seed) for loader in loaders.flattened]
         return loaders
-    return apply_to_collection(loaders, DataLoader, _like, seed)
+    return apply_to_collection(loaders, DataLoader, as_stokers, seed)
 
 
-def _like(loader: Any, seed: int) -> Any:
-    """A subclass may do anything, and a stream has no steps to go back to, so those stay."""
-    if type(loader) is not DataLoader or isinstance(loader.dataset, IterableDataset | Samples):
+def as_stokers(loader: Any, seed: int, even_subclass: bool = False) -> Any:
+    """Return a torch DataLoader as a `stoker.DataLoader`, and any other loader as it is.
+
+    A subclass may do anything, and a stream has no steps to go back to, so those stay.
+    """
+    is_subclass = isinstance(loader, DataLoader) and not isinstance(loader, EngineLoader)
+    is_torchs = type(loader) is DataLoader or (even_subclass and is_subclass)
+    if not is_torchs or isinstance(loader.dataset, IterableDataset | Samples):
         return loader
     options = {name: getattr(loader, name) for name in _PASSED_ON}
     # Our workers see the Dataset as new ones would, without the cost of spawning them again.

@@ -1,7 +1,6 @@
 """`finetune=probe`: compute a frozen network's features once, and train its last layer on those."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
@@ -143,8 +142,7 @@ class _Features:
 
         def compute() -> Iterator[np.ndarray]:
             say("cache", f"computing the features of {len(samples):,} samples of {where}, once")
-            loader = data.loaders.in_order(samples)
-            with closing(loader.engine), progress_bar("features", len(samples)) as bar:
+            with data.in_order(samples) as loader, progress_bar("features", len(samples)) as bar:
                 for features in map(self._of_batch, loader):
                     yield from features
                     bar.update(len(features))

@@ -10,10 +10,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from stoker.console import log
 from stoker.errors import UserError
 from stoker.loading.batch import Batch, map_tensors
-from stoker.loading.loader import Loader
 from stoker.reports.page import Card
 from stoker.reports.predictions import MAX_COLUMNS
 from stoker.training.batches import class_numbers, targets_of
+from stoker.training.datamodule import DataModule
 from stoker.training.gathering import from_every_rank
 from stoker.training.protocols import ShowsSamples, kind_learnt_by
 from stoker.training.scores import predictions_of
@@ -54,10 +54,11 @@ class Recorder(Callback):
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loader: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-        is_known = kind_learnt_by(pl_module) and isinstance(loader, Loader)
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        is_ours = isinstance(data, DataModule) and hasattr(loader, "plan")
+        is_known = kind_learnt_by(pl_module) and is_ours
         self._batches = [] if is_known else None
         self._steps = loader.plan.steps(0) if is_known else iter(())
-        data = trainer.datamodule  # type: ignore[attr-defined]
         self._shower = data if isinstance(data, ShowsSamples) and trainer.is_global_zero else None
         self.cards["test" if trainer.testing else "val"] = []
 

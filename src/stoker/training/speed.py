@@ -17,7 +17,7 @@ from stoker.data.packing import CachedDataset
 from stoker.fields.samples import Samples
 from stoker.loading.batch import samples_in
 from stoker.loading.host import usable_cores
-from stoker.loading.loader import Loader
+from stoker.loading.samplers import PlanSampler
 from stoker.private import logger_step, watch_fetching
 from stoker.reports.verdict import why_no_change
 
@@ -67,8 +67,10 @@ class SpeedMonitor(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, index: int
     ) -> None:
-        loader = trainer.train_dataloader  # The engine's knows its count, whatever a batch holds.
-        self.samples += loader.last_count if isinstance(loader, Loader) else samples_in(batch)
+        loader = trainer.train_dataloader
+        # Stoker's loader knows the count, whatever a batch holds, unless Lightning reads ahead.
+        is_known = isinstance(getattr(loader, "sampler", None), PlanSampler)
+        self.samples += getattr(loader, "last_count", 0) if is_known else samples_in(batch)
         self._end, now = self._mark(), time.perf_counter()
         self.steps_s.append(now - self._since)
         self._since = now

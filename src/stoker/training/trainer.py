@@ -160,7 +160,7 @@ def limit_note(trainer: Trainer, data: Data, split: str) -> str:
     """What to say of a split's scores, if a limit on its batches has left samples unscored."""
     scored = sum(getattr(trainer, f"num_{split}_batches"))
     with suppress(TypeError):  # A loader may have no length.
-        if 0 < scored < (whole := sum(map(len, data.loaders.of(split)))):
+        if 0 < scored < (whole := sum(map(len, data.loaders_of(split)))):
             return (
                 f"These scores are of only {scored:,} of the {whole:,} {split} batches "
                 f"(trainer.limit_{split}_batches), so they do not measure the model."

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from stoker import DataModule, Samples
 from stoker.data import Context, Fold, Folds, Share, Splits, hold_out
 from stoker.images import Augment, ModelInputs
-from stoker.loading import Loader, Sampler
+from stoker.loading import Sampler
 from stoker.readers import ImageOptions, Reader, read_cifar, read_folders, read_images, read_lists
+from stoker.training import SplitLoader
 
 
 class ImageDataModule(DataModule):
@@ -63,13 +64,13 @@ class ImageDataModule(DataModule):
 
     # `loader=` sets the batch size and the workers. On several devices, each gets its share.
 
-    def train_dataloader(self) -> Loader | list[Loader]:
+    def train_dataloader(self) -> SplitLoader:
         return self.dataloader("train")
 
-    def val_dataloader(self) -> Loader | list[Loader]:
+    def val_dataloader(self) -> SplitLoader:
         return self.dataloader("val")
 
-    def test_dataloader(self) -> Loader | list[Loader]:
+    def test_dataloader(self) -> SplitLoader:
         return self.dataloader("test")
 
 

@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 from stoker import DataModule
 from stoker.data import Context, Fold, Folds, Share, Splits, hold_out
-from stoker.loading import Loader, Positive, Sampler
+from stoker.loading import Positive, Sampler
 from stoker.readers import TextOptions, choose_tokenizer, read_texts, stream_texts, tokenise
 from stoker.text import MaxLength, PadCollate, Padding, TextInputs
+from stoker.training import SplitLoader
 
 
 class TextDataModule(DataModule):
@@ -65,13 +66,13 @@ class TextDataModule(DataModule):
 
     # `loader=` sets the batch size and the workers. On several devices, each gets its share.
 
-    def train_dataloader(self) -> Loader | list[Loader]:
+    def train_dataloader(self) -> SplitLoader:
         return self.dataloader("train")
 
-    def val_dataloader(self) -> Loader | list[Loader]:
+    def val_dataloader(self) -> SplitLoader:
         return self.dataloader("val")
 
-    def test_dataloader(self) -> Loader | list[Loader]:
+    def test_dataloader(self) -> SplitLoader:
         return self.dataloader("test")
 
 
@@ -93,4 +94,4 @@ class TextStreamDataModule(TextDataModule):
     @property
     def streams(self) -> dict[str, Any]:
         """Each split as an `IterableDataset` of batches, for a plain `DataLoader`."""
-        return self.loaders.plans
+        return {split: self.loaders_of(split)[0].plan for split in self.splits}

@@ -27,6 +27,7 @@ from stoker.loading.plan import (
     step_sizes,
 )
 from stoker.loading.stages import stage
+from stoker.loading.worker import raising
 from stoker.readers.texts.scan import Piece, Pieces, changed
 from stoker.samples.splitter import Splitter
 from stoker.samples.targets import Targets
@@ -136,7 +137,7 @@ class TextStream(IterableDataset):
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         mine = replace(self, rank=self.rank * workers + worker, ranks=self.ranks * workers)
-        batches = mine._one_pass(lambda steps: (self.fetcher(*step) for step in steps), 0)
+        batches = mine._one_pass(lambda steps, _: (self.fetcher(s.rows, s.seed) for s in steps), 0)
         return (batch for _, batch in batches)
 
     def batches(self, run: Run, epoch: int, start: int) -> Batches:
@@ -168,7 +169,7 @@ class TextStream(IterableDataset):
         rng = np.random.default_rng(seed_for(Purpose.BATCH, self.seed, number, self.rank))
         whole, tail = self._batch_sizes(self.rank)
         pool = pool_steps(whole) if self.bucket else 1
-        with closing(run(self.steps(number))) as pieces:
+        with closing(raising(run(self.steps(number), None))) as pieces:
             samples = _shuffled(chain.from_iterable(pieces), self.buffer, rng)
             for done in range(0, whole, pool):
                 pooled = list(islice(samples, min(pool, whole - done) * self.batch_size))
