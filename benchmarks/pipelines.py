@@ -73,7 +73,7 @@ def stoker(work: Work, *typed: str, as_bytes: bool = False) -> SetUp:
         data = make_datamodule(cfg)
         prepare = (lambda batch: batch) if as_bytes else partial(data.prepare_batch, train=True)
         # These are the batches that a Trainer gets: on a CPU, or as bytes on a GPU.
-        epochs = (data.training_batches(epoch, prepared=not as_bytes) for epoch in count())
+        epochs = (data.training_batches(epoch, may_prepare=not as_bytes) for epoch in count())
         return (prepare(batch)["image"] for epoch in epochs for _, batch in epoch)
 
     return set_up

@@ -22,12 +22,13 @@ from stoker.errors import UserError, library
 from stoker.images.crops import CenterCrop
 from stoker.images.decode import SUFFIXES, is_image, suffix_of
 from stoker.images.pixels import Pixels
+from stoker.loading.cache_front import Cache
 from stoker.paths import absolute, data_path, refuse_inside_data, rename, write_text
 from stoker.readers.classfile import class_file_text
 from stoker.readers.images.find import read_folders
-from stoker.readers.images.found import Listing
+from stoker.readers.images.listing import Listing
 from stoker.readers.layout import Locations
-from stoker.samples.labels import NO_LABEL, label_numbers, order_classes
+from stoker.samples.labels import NO_LABEL, Vocabulary, order_classes
 
 SHARD_IMAGES, COMMIT_IMAGES = 5000, 1000
 
@@ -88,7 +89,7 @@ def pack(source: str, target: str, form: str, size: int) -> None:
     refuse_inside_data("the target", folder, [source])
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Name a new folder.")
-    locations = Locations(data_path("the source", source), {}, folder)
+    locations = Locations(data_path("the source", source), {}, Cache("none"))
     found = read_folders(locations)
     left_out = locations.tree.rest(locations.given(), is_image)
     left_out.say_ordinary()
@@ -107,7 +108,9 @@ def pack(source: str, target: str, form: str, size: int) -> None:
         raise UserError(f"{draft} is left from an earlier try. Delete it.") from error
     try:
         for split, listing in found.splits.items():
-            numbers = label_numbers(listing.label_names(), classes, split, listing.where)
+            numbers = Vocabulary.of_names(classes).numbers_in(
+                listing.label_names(), split, listing.where
+            )
             labels = np.array(
                 [numbers[name] for name in listing.labels or ()] or [NO_LABEL] * len(listing)
             )

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker import UserError
-from stoker.loading.cache import CacheUnavailable, entry_name, open_or_build
+from stoker.loading.cache import CacheUnavailable, open_or_build
+from stoker.loading.cache_front import Key
 from stoker.loading.parallel import in_parallel
 
 from fixtures import files_limited_to, noise, write
@@ -103,7 +104,7 @@ def test_a_disk_that_fills_during_the_build_keeps_whole_rows(tmp_path):
 
 def test_stale_entries_go_but_not_one_in_use_or_a_strangers_folder(tmp_path):
     def entry(place, version):
-        return build(tmp_path / entry_name("images", place, version))
+        return build(tmp_path / Key("images", place, version).name)
 
     in_use, old, other = entry("a", 0), entry("b", 0).folder, entry("c", 0).folder
     mine = write(tmp_path / "images-mine" / "1.txt", "mine").parent

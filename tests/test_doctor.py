@@ -28,7 +28,7 @@ HEALTHY = (*PLANTED, "+data.val={_target_: own_data.Planted, start: 100}", "opti
         ("values", ["+data.train.fault=raw"]),
         ("pickling", ["+data.train.fault=lambda", "loader=auto"]),
         ("worker", ["+data.train.fault=state", "loader=auto"]),
-        ("worker", ["+data.train.fault=dies in workers", "loader=auto"]),
+        ("worker", ["+data.train.fault=dies in workers", "loader=windows_safe"]),
         ("learning", ["optim.lr=0"]),
         ("last batch", ["data.batch_sampler=[[0,1,2,3],[4,5,6,7],[8]]"]),
     ],

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker import UserError
-from stoker.samples.digests import digest_of, row_digests
+from stoker.hashing import digest_of, row_digests
 from stoker.samples.hold_out import HoldOut, Seen
 from stoker.samples.splitter import Splitter
 

@@ -19,7 +19,7 @@ from stoker.diagnosis.comparison import ROUNDS, clearly_faster
 from stoker.diagnosis.search import PREFETCH, WORKERS, Choice, Search, confirm
 from stoker.diagnosis.trials import TrialRunner
 from stoker.loading import stages
-from stoker.reports.verdict import verdict
+from stoker.reports.verdict import LoaderFacts, verdict
 from stoker.training.resources import steady_growth, tree_memory
 
 from fixtures import PLANTED, slow
@@ -162,15 +162,16 @@ def test_tune_says_when_the_model_is_the_bottleneck_and_keeps_the_simplest(monke
 
 def test_a_run_that_waits_says_what_to_try():
     result = stoker.run(*QUICK, "loader=single", "trainer.max_epochs=1")
-    assert result["verdict"] == verdict(result, False)
-    result["speed"] |= {"wait_share": 0.5, "training_s": 100, "first_batch_s": 1}
-    assert "held training back. Try loader.num_workers=2" in verdict(result, False)
-    result["speed"] |= {"training_s": 0.5, "first_batch_s": 0.01}
-    assert "too short to matter" in verdict(result, False)
-    result["speed"] |= {"wait_share": 0.01, "gpu_utilization": 0.4}
-    assert "only 40% busy" in verdict(result, False)
-    result["speed"]["gpu_utilization"] = 0.9
-    assert "did not hold" in verdict(result, False)
+    speed, loader = result["speed"], LoaderFacts(workers=0, prefix="loader.")
+    assert result["verdict"] == verdict(speed, loader)
+    speed |= {"wait_share": 0.5, "training_s": 100, "first_batch_s": 1}
+    assert "held training back. Pass loader.num_workers=" in verdict(speed, loader)
+    speed |= {"training_s": 0.5, "first_batch_s": 0.01}
+    assert "too short to matter" in verdict(speed, loader)
+    speed |= {"wait_share": 0.01, "gpu_utilization": 0.4}
+    assert "only 40% busy" in verdict(speed, loader)
+    speed["gpu_utilization"] = 0.9
+    assert "did not hold" in verdict(speed, loader)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork, and Linux's shares of pages")

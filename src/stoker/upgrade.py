@@ -1,13 +1,304 @@
-"""Turn what an earlier release stored into today's form, as it is opened."""
+"""Turn what an earlier release stored into today's form, as it is opened.
+
+No other module knows about earlier releases. `--help` imports this module, so torch is imported
+only where it is needed.
+"""
 
 import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from stoker.errors import UserError
+from stoker.hashing import DIGEST_PREFIX
+from stoker.project import PACKAGE
+from stoker.samples.hold_out import Guesses, Seen
+from stoker.samples.splitter import is_among
 from stoker.seeds import Purpose, seed_for
 
+if TYPE_CHECKING:
+    from stoker.fields.samples import Samples
+
 LOADER_STATE_VERSION = 3
+
+# Configs.
+
+# The keys whose text is imported.
+NAMES_CODE = ("_target_", "collate_fn", "sampler", "batch_sampler", "worker_init_fn", "backend")
+_CROPS = "stoker.images"
+# From a name below `stoker` to today's. A module's entry holds for every name in it that has no
+# entry of its own.
+MOVED = {
+    "datamodules.arrays": "stoker.training",
+    "datamodules.cifar": f"{PACKAGE}.data.images",
+    "datamodules.custom": "stoker.training",
+    "datamodules.images": f"{PACKAGE}.data.images",
+    "datamodules.longtail": f"{PACKAGE}.data.longtail",
+    "datamodules.text": f"{PACKAGE}.data.text",
+    "datamodules.text_stream": f"{PACKAGE}.data.text",
+    "examples.projectiles": f"{PACKAGE}.data.projectiles",
+    "examples.regressor": f"{PACKAGE}.regressor",
+    "models.cifar_resnet": f"{PACKAGE}.networks.images",
+    "models.classifier": f"{PACKAGE}.module",
+    "models.mlp": f"{PACKAGE}.networks.mlp",
+    "models.optim": f"{PACKAGE}.optim",
+    "models.pretrained": f"{PACKAGE}.networks.images",
+    "models.pretrained.huggingface_inputs": "stoker.pretrained.huggingface_inputs",
+    "models.pretrained.timm_inputs": "stoker.pretrained.timm_inputs",
+    "models.pretrained.torchvision_inputs": "stoker.pretrained.torchvision_inputs",
+    "models.text_scratch": f"{PACKAGE}.networks.text",
+    "models.text_scratch.scratch_inputs": "stoker.text.scratch_inputs",
+    "models.transformer": f"{PACKAGE}.networks.text",
+    "models.transformer.transformer_inputs": "stoker.pretrained.transformer_inputs",
+    "tasks.train": f"{PACKAGE}.train",
+    "extras.dali.DaliEngine": "stoker.data.DaliEngine",
+    "extras.hdf5.Reader": "stoker.readers.Hdf5Reader",
+    "extras.lmdb.Reader": "stoker.readers.LmdbReader",
+    "extras.webdataset.Reader": "stoker.readers.WebDatasetReader",
+    "images.augment": "stoker.images",
+    "images.crops": "stoker.images",
+    "images.device": "stoker.images",
+    "images.libraries": "stoker.images",
+    "loading.balance": "stoker.loading",
+    "loading.plan": "stoker.loading",
+    "loading.settings": "stoker.loading",
+    "pretrained.images": "stoker.pretrained",
+    "pretrained.tokenizers": "stoker.pretrained",
+    "tasks.bench.bench": "stoker.tasks.run_bench",
+    "tasks.doctor.doctor": "stoker.tasks.run_doctor",
+    "tasks.evaluate.evaluate": "stoker.tasks.run_eval",
+    "tasks.export.export": "stoker.tasks.run_export",
+    "tasks.lr_find.lr_find": "stoker.tasks.run_lr_find",
+    "tasks.predict.predict": "stoker.tasks.run_predict",
+    "tasks.tune.tune": "stoker.tasks.run_tune",
+    "text.bpe": "stoker.text",
+    "training.averaging": "stoker.training",
+    "training.datamodule": "stoker.training",
+    "training.early_stopping": "stoker.training",
+    "training.finetune": "stoker.training",
+    "training.probe": "stoker.training",
+    "training.progressive": "stoker.training",
+    "training.trackers.mlflow": "stoker.training.mlflow_logger",
+    "training.trackers.wandb": "stoker.training.wandb_logger",
+}
+
+
+def current_name(target: str) -> str:
+    """Today's name of a class or function. One that has not moved is returned as it is."""
+    old = target.removeprefix("stoker.")
+    module, _, name = old.rpartition(".")
+    if old == target or (old not in MOVED and module not in MOVED):
+        return target
+    return MOVED.get(old) or f"{MOVED[module]}.{name}"
+
+
+def upgraded(config: dict[str, Any]) -> dict[str, Any]:
+    """The config, with every class and function under the name that it has today."""
+    task = str(config.get("task", {}).get("_target_"))
+    saved_by = task.partition(".")[0]
+    renamed = {}
+    if re.fullmatch(r"\w+\.tasks\.\w+\.\w+", task):  # The first release was one package.
+        renamed[saved_by] = "stoker"
+    elif re.fullmatch(r"\w+\.train\.train", task):
+        renamed[saved_by] = PACKAGE
+
+    def rename(name: str) -> str:
+        package, dot, rest = name.partition(".")
+        return current_name(renamed.get(package, package) + dot + rest)
+
+    return _with_names(config, rename)
+
+
+def _with_model_crops(node: Any) -> Any:
+    """A config of the first release, as the same command composes it today.
+
+    A sweep knows its earlier jobs by this. What they have stored keeps the crops that it had.
+    """
+    if not isinstance(node, dict):
+        return node
+    node = {key: _with_model_crops(value) for key, value in node.items()}
+    is_augment = node.get("_target_") == "stoker.images.Augment"
+    if is_augment and node["train"]["_target_"] != f"{_CROPS}.PadCrop":  # CIFAR's has not changed.
+        node |= {key: _model_crop(node[key]) for key in ("train", "val")}
+    return node
+
+
+def _with_names(node: Any, rename: Callable[[str], str], key: str = "") -> Any:
+    if isinstance(node, dict):
+        return {name: _with_names(value, rename, name) for name, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [_with_names(item, rename, key) for item in node]
+    return rename(node) if key in NAMES_CODE and isinstance(node, str) else node
+
+
+def _model_crop(crop: dict[str, Any]) -> dict[str, Any]:
+    if crop["_target_"] != f"{_CROPS}.CenterCrop":
+        return crop
+    crop = crop | {"_target_": f"{_CROPS}.ModelCrop"}
+    if "share" in crop:  # `augment=imagenet` had 0.875.
+        crop |= {"share": None if crop["share"] == 0.875 else crop["share"], "default_share": 0.875}
+    return crop
+
+
+# Sweeps.
+
+# Keys that some releases lacked, each with the value at which it changes nothing.
+_ADDED: dict[str, Any] = dict.fromkeys(("tta", "loss", "like")) | {"metrics": {}, "scores": "best"}
+_ADDED |= {"mixup": 0, "cutmix": 0, "erase": 0, "_target_": "stoker.training.Full"}
+_ADDED |= {"fold": 0, "store_format": "raw", "on_error": "raise", "max_megapixels": 120}
+
+
+def is_set(key: tuple[Any, ...], value: Any) -> bool:
+    """Return False for a config key whose absence means the same, so that it makes no other job."""
+    is_data_key = len(key) == 2 and key[0] == "data"
+    return value != _ADDED.get(key[-1], ...) and not (is_data_key and value in (None, "auto"))
+
+
+def configs_of_job(job: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return each config that the same command as a stored job's could compose today."""
+    config = upgraded(job["config"])
+    return [config, _with_model_crops(config)] if job["format_version"] == 1 else [config]
+
+
+# Checkpoints.
+
+
+def upgraded_run(run: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's `run`, with today's keys and with today's names in its config."""
+    if run["format_version"] == 1:
+        kind = run["preprocessing"].get("kind", "images" if run["preprocessing"] else "arrays")
+        run = run | {
+            "data_option": {"images": "image_list", "text": "text"}.get(kind, "arrays"),
+            "is_plain_data": False,
+            "network_path": "network",
+            "network_suffices": True,
+            "resume_requirements": run.get("course", {}),
+        }
+        if run["preprocessing"]:
+            run["preprocessing"]["kind"] = kind
+    # Before format 3, a fingerprint was a hash of paths and times, which says nothing of contents.
+    if not str(run["resume_requirements"].get("data")).startswith(DIGEST_PREFIX):
+        run["resume_requirements"].pop("data", None)
+    if run["format_version"] < 4:
+        run = run | {"preprocessing": run["preprocessing"] | _reading_before_format_4(run)}
+    return run | {"config": upgraded(run["config"])}
+
+
+def _reading_before_format_4(run: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings under which files are read as they were when such a run was trained."""
+    known, settings = run["preprocessing"], dict[str, Any]()
+    if known.get("kind") == "images":
+        settings |= {"obeys_tiff_tags": False, "grid": "stored"}
+    if "palette" in known:
+        settings["palette"] = known["palette"] or "numbers"
+    if "tag_column" in known:
+        settings["word_column"] = "first"
+    if run["data_option"] == "recipe_language":
+        settings["is_raw_corpus"] = True
+    return settings
+
+
+def stored_history(checkpoint: dict[str, Any]) -> Seen:
+    """Return what a checkpoint of any format knows about the samples of its run."""
+    stored = dict(checkpoint.get("samples", {"is_first_release": True}))
+    if checkpoint["run"]["format_version"] < 3:
+        stored["began_with"] = 1 if stored.pop("is_first_release", False) else 2
+        stored["keys_are_places"] = stored.get("trained") is not None
+    stored |= {k: v.numpy().view("uint64") for k, v in stored.items() if hasattr(v, "numpy")}
+    began_with = stored.get("began_with", 3)
+    guesses = Guesses(*[began_with > 1] * 3, *[began_with > 2] * 2)
+    return _EarlierHistory(**stored, guesses=guesses)
+
+
+@dataclass(frozen=True)
+class _EarlierHistory(Seen):
+    """The history of a run that may have begun with a checkpoint of format 1 or 2."""
+
+    began_with: int = 3
+    # Format 2 knew an image by its path from `folder`, and a row of an array by its number.
+    keys_are_places: bool = False
+    folder: str = ""
+
+    def matched_to(self, splits: Mapping[str, "Samples"]) -> Self:
+        history = replace(self, began_with=3) if self.is_new_run else self
+        if not self.keys_are_places:
+            return history
+        places, folder = _places_of(splits, self.folder)
+        if not self.is_new_run:
+            for split, keys in places.items():
+                splits[split].origin.keys = keys
+            return replace(history, keys_are_places=bool(places), folder=folder)
+        # A new run that starts from such a checkpoint has today's ids from its start.
+        inherited = self.inherited
+        for split, keys in places.items():
+            if inherited is not None:
+                inherited = np.append(
+                    inherited, splits[split].origin.ids[is_among(keys, inherited)]
+                )
+        return replace(history, inherited=inherited, keys_are_places=False, folder="")
+
+    def has_lost_track(self, training_ids: np.ndarray | None) -> bool:
+        if training_ids is None or self.trained is None or not self.keys_are_places:
+            return False
+        return bool(is_among(training_ids, self.trained).mean() < 0.5)
+
+
+def _places_of(splits: Mapping[str, "Samples"], trained_in: str) -> tuple[dict[str, Any], str]:
+    """Return each split's ids in format 2, and the folder that the paths of images start from."""
+    from stoker.images.sources import Files, common_folder
+
+    fields: dict[str, Any] = {split: each.inputs for split, each in splits.items() if len(each)}
+    if not all(hasattr(field, "pixels") for field in fields.values()) or not fields:
+        arrays = {s: field.array.values for s, field in fields.items() if hasattr(field, "array")}
+        return {split: _places_of_rows(values) for split, values in arrays.items()}, ""
+    real = cache(os.path.realpath)
+
+    def names_of(field: Any) -> list[str]:
+        names = [*map(field.name, field.source_rows(np.arange(len(field))))]
+        if not isinstance(field.pixels.source, Files):
+            return names
+        return [
+            real(name) if os.path.islink(name) else os.path.join(real(folder), file_name)
+            for name in names
+            for folder, file_name in [os.path.split(name)]
+        ]
+
+    def key(field: Any, path: str) -> int:
+        if not isinstance(field.pixels.source, Files):
+            return xxh3_64_intdigest(os.fsencode(path.removeprefix(start)))
+        folder, name = os.path.split(path)
+        inside = os.fsencode((folder + os.sep).removeprefix(start + os.sep)).replace(b"\\", b"/")
+        size = os.path.getsize(path) if os.path.exists(path) else 0
+        return xxh3_64_intdigest(os.fsencode(name), size) >> 1 ^ xxh3_64_intdigest(inside)
+
+    names, start = {split: names_of(field) for split, field in fields.items()}, trained_in
+    if "train" in fields:
+        source = fields["train"].pixels.source
+        ends = (
+            names["train"] if isinstance(source, Files) else map(source.name, (0, len(source) - 1))
+        )
+        start = common_folder([*{*map(os.path.dirname, ends)}])
+    elif trained_in and not os.path.exists(trained_in):
+        # The training data has moved. New input may lie in it, under a folder of the same name.
+        name = f"{os.sep}{os.path.basename(trained_in)}{os.sep}"
+        above, found, _ = os.path.realpath(next(iter(names.values()))[0]).rpartition(name)
+        start = above + found[:-1] if found else trained_in
+    keys = {s: np.array([key(fields[s], path) for path in names[s]], np.uint64) for s in fields}
+    return keys, start
+
+
+def _places_of_rows(values: np.ndarray) -> np.ndarray:
+    spread = values[:: max(1, len(values) // 64)].tobytes()
+    return np.arange(len(values), dtype=np.uint64) + (xxh3_64_intdigest(spread, len(values)) >> 1)
+
+
+# Loader states.
 
 
 def upgraded_loader_state(state: dict[str, Any], loader: Any) -> dict[str, Any]:
@@ -30,7 +321,6 @@ def upgraded_loader_state(state: dict[str, Any], loader: Any) -> dict[str, Any]:
 
 def _batches_of_format_2(state: dict[str, Any], loader: Any) -> list[Any]:
     """Draw the indices of each batch of the state's epoch, as loaders of that format did."""
-    import numpy as np
     import torch
     from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 

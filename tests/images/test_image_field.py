@@ -91,5 +91,7 @@ def test_further_fields_follow_their_images_through_a_split(pets):
 
 def test_unreadable_files_are_named(pets, tmp_path):
     files = [pets / "train/cat/1.png", write(tmp_path / "empty.png", ""), tmp_path / "gone.png"]
-    with pytest.raises(UserError, match=r"2 of 3 images .*empty\.png \(the file is empty\).*gone"):
+    with pytest.raises(
+        UserError, match=r"2 of the 3 values of `image` .*empty\.png \(the file is empty\).*gone"
+    ):
         Samples(image=fields.Image(files))

@@ -207,7 +207,7 @@ def test_masks_are_read_as_people_save_them(tmp_path):
 @pytest.mark.parametrize(
     ("name", "mask", "message"),
     [
-        ("a.png", None, r"no mask: .*photo\.png \(.*a\.png is missing"),
+        ("a.png", None, r"a\.png: it is missing, so .*photo\.png has no mask"),
         ("a.png", np.zeros((2, 3), np.uint8), r"a\.png is 3 x 2, and its image is 2 x 2"),
         ("a.png", NUMBERS.astype(np.uint16) + 399, r"a\.png cannot be used: it holds 399"),
         ("a.jpg", COLOURS[NUMBERS], r"a\.jpg cannot be told from their \d colours"),

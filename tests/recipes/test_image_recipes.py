@@ -12,6 +12,7 @@ from sklearn.metrics import jaccard_score
 
 import stoker
 from stoker import UserError
+from stoker.loading.batch import same_tensors
 from stoker_project.recipes import generated
 
 from fixtures import datamodule, needs_gloo, noise, table, weights, write
@@ -89,8 +90,35 @@ def test_bad_masks_are_named():
     with pytest.raises(UserError, match="has no folder of masks"):
         datamodule("d/train", *SEGMENT)
     Path("d/valannot/b.png").unlink()
-    with pytest.raises(UserError, match=r"1 of 2 images have no mask: .*val.b.png"):
+    with pytest.raises(
+        UserError, match=r"1 sample that cannot be read:\s.*val.b.png: it has no mask"
+    ):
         datamodule("d", *SEGMENT)
+
+
+@pytest.mark.parametrize("recipe", ["segmentation", "detection", "contrastive"])
+def test_a_recipe_skips_bad_files_and_gives_the_same_batches_with_any_cache(recipe):
+    root = Path("d")
+    root.mkdir()
+    write = {"segmentation": generated.shapes_with_masks, "detection": generated.shapes_with_boxes}
+    write.get(recipe, generated.shapes)(root)
+    photo = next(
+        p for p in sorted(root.rglob("*.*g")) if "train" in str(p) and "mask" not in str(p)
+    )
+    photo.write_bytes(photo.read_bytes()[:100])
+    typed = [f"experiment={recipe}", "data.root=d", "data.image_size=32", "loader=single"]
+    with pytest.raises(UserError, match=rf"(?s){photo.name}.*data\.on_error=skip"):
+        stoker.datamodule(*typed)
+
+    def first_batch(*overrides):
+        data = stoker.datamodule(*typed, "data.on_error=skip", *overrides)
+        assert data.summary.skipped == 1 and photo.name in data.summary.skipped_samples[0]
+        return data.summary, next(iter(data.train_dataloader()))
+
+    summary, batch = first_batch()
+    uncached, same = first_batch("data.cache=none")
+    assert uncached.cache == "none" and same_tensors(batch, same)
+    assert first_batch("data.store_format=jpeg")[0].cache_bytes != summary.cache_bytes
 
 
 def test_every_split_of_deep_images_is_scaled_as_training_is():

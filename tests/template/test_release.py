@@ -18,7 +18,7 @@ from release.make import read_predictions, rows_in, stored_loaders
 import stoker
 from stoker.annotations import parameters_of
 from stoker.config.compose import compose
-from stoker.moved import MOVED, current_name
+from stoker.upgrade import MOVED, current_name
 
 from fixtures import TRAIN_PY, checkpoint, predict, python, result_of, slow, table, weights
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker import UserError
+from stoker.readers.labelling import Written, labelling_for_training
 from stoker.samples.tags import TagFormat, TagTable
-from stoker.samples.targets import read_targets
 
 from fixtures import TRAIN_PY, python, write
 from text_fixtures import as_csv, reviews
@@ -72,7 +72,7 @@ def test_the_table_of_tags_is_a_dense_one_to_its_readers(sets, random):
 def test_memory_follows_the_tags_that_are_set():
     labels = [f"{n};{n + 1}" for n in range(10_000)]
     tracemalloc.start()
-    targets = read_targets("tags", {"train": (labels, "a")}, TagFormat(";"), lambda found: {})
+    targets = labelling_for_training("tags", {"train": Written(labels, "a")}, TagFormat(";")).field
     targets.table.strata()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -12,8 +12,8 @@ from pydantic import Field
 from stoker.annotations import check_value, parameters_of
 from stoker.config.monitor import check_mode
 from stoker.errors import UserError, did_you_mean, imported
-from stoker.moved import current_name
 from stoker.project import PACKAGE
+from stoker.upgrade import current_name
 
 _WITHOUT_TARGET: dict[str, Any] = {
     "seed": Annotated[int, Ge(0), Lt(2**32)],

@@ -17,12 +17,11 @@ from stoker.data.loader import AUTO, DataLoader
 from stoker.data.packing import CachedDataset, Packer
 from stoker.data.sample_transforms import Transform, for_whole_samples
 from stoker.errors import UserError
-from stoker.loading import cache
+from stoker.hashing import digest_of
+from stoker.loading.cache_front import Cache, Key
 from stoker.loading.own_generators import albumentations_in, reachable_from, seed_transforms
 from stoker.loading.pickling import private_copy
-from stoker.loading.temporary import open_for_this_run
 from stoker.loading.worker import global_states, seeded_globals
-from stoker.samples.digests import digest_of
 
 # So many samples, spread over the Dataset, are made afresh at each start and compared.
 SPOT_CHECKS = 16
@@ -90,18 +89,16 @@ def cached(
                 bar.update(len(samples))
 
     size = count * sum(map(len, fresh)) // len(fresh)
-    folder = cache.cache_folder(os.fspath(cache_dir) if cache_dir else None)
+    cache = Cache("disk", cache_dir)
     # Two splits of one class and length differ in the samples of the spot check.
     place = outline(dataset), digest_of(*fresh)
     verified = verified_version(dataset)
-    if verified is None and key is None:
+    if (version := None if verified is None and key is None else (verified, key)) is None:
         tell("cache", f"{name} is cached for this run only. To keep the cache, give it a key.")
-        entry = open_for_this_run(folder, place, every_sample, size)
     else:
         until = "its files or transforms change" if verified else f"the key {key!r} changes"
-        tell("cache", f"{name} is cached in {folder} until {until}.")
-        folder /= cache.entry_name("samples", place, verified, key)
-        entry = cache.open_or_build(folder, every_sample, lambda: size)
+        tell("cache", f"{name} is cached in {cache.folder} until {until}.")
+    entry = cache.open(Key("samples", place, version), every_sample, size)
     # The spot check read these samples in another order, and perhaps in another process.
     reader.refuse_if_different(rows, fresh, [entry[row] for row in rows])
     return CachedDataset(dataset, entry, packer, applied)

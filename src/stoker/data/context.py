@@ -1,10 +1,11 @@
 """What a run tells its data module, apart from the `data.*` keys."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from stoker.loading.cache_front import Cache, CacheMode
 from stoker.loading.host import Host, detect_host
 from stoker.loading.settings import LoaderRequest
 from stoker.samples.hold_out import Seen
@@ -35,8 +36,20 @@ class Context:
         number = "" if self.device_index is None else f":{self.device_index}"
         return torch.device(self.host.accelerator + number)
 
+    def cache(
+        self,
+        mode: CacheMode = "auto",
+        folder: str | None = None,
+        disk_gb: float | None = None,
+        ram_gb: float | None = None,
+    ) -> Cache:
+        """Return the cache for a dataset that has these `data.cache*` keys."""
+        preferred, workers = self.loader.prefer.cache, self.loader.num_workers
+        threads = workers if isinstance(workers, int) else 0
+        return Cache(mode, folder, disk_gb, ram_gb, preferred, self.host, threads)
+
     @property
-    def stored_preprocessing(self) -> dict[str, object] | None:
+    def stored_preprocessing(self) -> dict[str, Any] | None:
         """That of the checkpoint which the samples must suit, unless this is a new run."""
         if self.new_input:
             return self.new_input.model.preprocessing

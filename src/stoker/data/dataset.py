@@ -11,6 +11,7 @@ from stoker.data.packing import CachedDataset
 from stoker.errors import UserError, imported
 from stoker.fields.labels import Labels
 from stoker.fields.samples import Samples
+from stoker.hashing import digest_of
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import same_tensors, tensor_bytes
 from stoker.loading.datasets import DatasetFetcher
@@ -21,10 +22,8 @@ from stoker.loading.processes import ProcessExecutor
 from stoker.loading.samplers import SamplerPlan, TorchSampler
 from stoker.loading.settings import LoaderRequest, Workload, resolve
 from stoker.loading.worker import fetch_here, raising
-from stoker.samples.digests import digest_of
 from stoker.samples.labels import NO_LABEL
 from stoker.samples.origin import Origin
-from stoker.samples.targets import Targets
 
 Collate = Callable[[list[Any]], Any]
 
@@ -48,7 +47,7 @@ class DatasetSamples(Samples):
         self.fingerprint = digest_of(type(original).__name__, labels)
         places = np.arange(count, dtype=np.uint64) + int(self.fingerprint[-15:], 16)
         origin = Origin(where=split, digests=places)
-        super().__init__(origin, label=Labels(labels, Targets("classes", classes, {})))
+        super().__init__(origin, label=Labels(labels, "classes", classes))
         self.dataset, self.collate = dataset, collate
         workload = Workload(self.fetcher().suits_threads, 0)
         self._forks = resolve(context.loader, context.host, workload).start_method == "fork"

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from stoker.hashing import digest_of
 from stoker.loading.stamps import stamp
-from stoker.samples.digests import digest_of
 
 _PLAIN = (type(None), bool, int, float, str, Enum, torch.dtype)
 

@@ -186,7 +186,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
         samples, device = pool.splits[split], options.pop("device", None)
         return cls(
             options.pop("dataset", samples),
-            request.batch_size,
+            batch_size=request.batch_size,
             sampler=PlanSampler(plan_for(samples, order)),
             collate_fn=Served(samples, split, pool, **options),
             drop_last=request.drop_last,

@@ -9,13 +9,13 @@ from itertools import chain
 from typing import Any, Protocol
 
 from stoker.console import log
-from stoker.data.cache import Cache
 from stoker.data.context import Context
 from stoker.data.known_datasets import innermost, is_torchvisions
 from stoker.data.packing import CachedDataset
 from stoker.errors import SampleError, UserError, imported
 from stoker.fields.fetcher import SampleFetcher
 from stoker.fields.samples import Samples
+from stoker.loading.cache_front import Cache
 from stoker.loading.datasets import DatasetFetcher
 from stoker.loading.main_guard import is_guarded
 from stoker.loading.pickling import pickled_size
@@ -83,7 +83,7 @@ class WorkerPool:
         workload = replace(
             first.workload(context.loader.batch_size, context.host),
             suits_threads=all(fetcher.suits_threads for fetcher in fetchers.values()),
-            is_resident=cache is not None and _fits_on_device(fetchers, cache),
+            is_resident=cache is not None and _fits_on_device(fetchers, cache, context),
         )
         return cls(fetchers, context, workload, splits, **options)
 
@@ -225,10 +225,9 @@ def _sample_bytes(dataset: Any) -> int:
     return 4 * math.prod(shape[1:]) if shape else _USUAL_SAMPLE_BYTES
 
 
-def _fits_on_device(fetchers: Mapping[str, Fetcher], cache: Cache) -> bool:
+def _fits_on_device(fetchers: Mapping[str, Fetcher], cache: Cache, context: Context) -> bool:
     if cache.mode != "device":
         return False
-    context = cache.context
     cause: str | None = "this loader reads the files itself. Pass loader=auto."
     if not context.loader.backend:
         cause = why_not_resident(fetchers, context.device, context.host)

@@ -89,7 +89,7 @@ def _labels_for(samples: Samples, sampler: Sampler) -> np.ndarray:
             "A weighted sampler needs a Dataset with `classes` and `targets`, which lists "
             "every sample's class. Otherwise pass sampler=shuffle."
         )
-    table = None if samples.labels is None else samples.labels.targets.table
+    table = None if samples.labels is None else samples.labels.table
     if isinstance(table, TagTable):
         return table.rarest(table.counts(counts), if_none=table.width)[samples.targets]
     return samples.targets if table is None else np.zeros(len(samples), int)

@@ -1,7 +1,7 @@
 """What a reader returns: the `Samples` of each split, and an account of the reading."""
 
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from stoker.console import log
-from stoker.data.cache import Cache
 from stoker.data.context import Context
 from stoker.errors import SampleError
 from stoker.fields.samples import Samples
+from stoker.loading.cache import Mappable
+from stoker.loading.cache_front import Cache
 from stoker.samples.hold_out import HoldOut, Seen
 from stoker.samples.left_out import LeftOut
 from stoker.samples.trained import Trained
@@ -66,7 +67,6 @@ class Splits(UserDict[str, Samples]):
     # For the checkpoint: how a raw sample becomes an input, and what else a network is told.
     preprocessing: dict[str, Any] = field(default_factory=dict)
     input_facts: dict[str, Any] = field(default_factory=dict)
-    image_folder: str = ""  # A checkpoint of format 2 knows each image by its path from here.
 
     # For the hold-out.
     has_typed_groups: bool = False
@@ -102,7 +102,7 @@ class Splits(UserDict[str, Samples]):
         """What a network or a LightningModule is given, if it has a parameter of that name."""
         if not self or (labels := self.first.labels) is None:
             return self.input_facts
-        return labels.targets.model_facts(self.first.label_counts()) | self.input_facts
+        return labels.facts(self.first.label_counts()) | self.input_facts
 
     def as_trained(self, classes: list[str]) -> Trained:
         """What a checkpoint is to record of the labels and the preprocessing."""
@@ -122,9 +122,16 @@ class Splits(UserDict[str, Samples]):
             held=self.ids("val") if self.hold_out else None,
             reserved=np.sort(np.concatenate(reserved)) if reserved else None,
             held_by=self.hold_out.describe() if self.hold_out else "",
-            keys_are_places=any(each.origin.places is not None for each in self.values()),
-            folder=self.image_folder,
         )
+
+    def settle_cache(self, others: Sequence[Mappable] = ()) -> None:
+        """Measure the fields' cache entries, and load them into RAM if `data.cache` asks for it."""
+        entries = (field.cached() for each in self.values() for field in each.fields.values())
+        held = self.cache.settle(
+            [*{id(entry): entry for entry in entries if entry}.values(), *others]
+        )
+        host = self.context.host
+        self.context.host = replace(host, available_ram=host.available_ram - held)
 
     def input_rows(self) -> Iterator[InputRow]:
         """Every row of the test split as it was given, the skipped ones too."""

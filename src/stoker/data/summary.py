@@ -67,14 +67,14 @@ def summarise(splits: Splits, overlap: dict[str, int]) -> DataSummary:
     left_out, train = splits.left_out, splits.get("train")
     class_counts = []
     if train is not None and train.labels is not None:
-        class_counts = train.labels.targets.class_counts(train.label_counts())
+        class_counts = train.labels.class_counts(train.label_counts())
     return DataSummary(
         name=splits.name,
         classes=splits.class_names or splits.first.classes,
         counts={name: len(splits.get(name, ())) for name in SPLITS},
         cache=splits.cache.mode,
         cache_bytes=splits.cache.nbytes,
-        cached_share=splits.cache.share,
+        cached_share=_cached_share(splits),
         is_sample=splits.sample_note is not None,
         sample_note=splits.sample_note,
         skipped=left_out.counts[Reason.UNREADABLE],
@@ -86,6 +86,14 @@ def summarise(splits: Splits, overlap: dict[str, int]) -> DataSummary:
         overlap=overlap,
         version=splits.version,
     )
+
+
+def _cached_share(splits: Splits) -> float | None:
+    """Return the share of the inputs that the cache holds, if it holds only some of them."""
+    fields = {id(entry): each.inputs for each in splits.values() if (entry := each.inputs.cached())}
+    held = sum(entry.rows for field in fields.values() if (entry := field.cached()))
+    total = sum(len(field.sources) for field in fields.values())
+    return held / total if held < total else None
 
 
 def _shared_groups(comparable: dict[str, Samples], splits: Splits) -> Iterator[str]:

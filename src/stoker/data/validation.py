@@ -62,7 +62,7 @@ def _choose(splits: Splits, splitter: Splitter) -> HoldOut:
         return chosen
     if splits.has_typed_groups and origin.groups is None:
         raise UserError(f"{origin.where} has no columns, so data.group_column cannot apply.")
-    if not seen.has_todays_rules:
+    if not seen.guesses.groups:
         return chosen
     if len(origin.fold_numbers) > 1:
         numbers = splitter.among_table_folds(origin.fold_numbers, origin.fold_column)

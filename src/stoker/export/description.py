@@ -30,16 +30,14 @@ def write_description(
         description["thresholds"] = predictor.thresholds.tolist()
     if isinstance(predictor.module, ScalesValues) and trained.kind == "values":
         description |= {name: facts[name] for name in ("value_mean", "value_std")}
-    kind = trained.preprocessing.get("kind", "arrays")
-    settings = {"images": _of_images, "text": _of_text, "arrays": _of_arrays}[kind]
-    description[kind] = settings(predictor, inputs)
+    script, settings = predictor.reader().splits["test"].inputs.for_export(inputs)
+    description[script] = settings
     if columns := trained.preprocessing.get("features"):
         description["features"] = {"columns": columns, "gap": GAP.pattern}
         copy_script("features.py", folder / "features.py")
-    if kind == "text":
+    if "tokenizer" in facts:
         write_text(folder / "tokenizer.json", whole_tokenizer(facts["tokenizer"]).to_str())
     write_text(folder / "model.json", json.dumps(description, indent=2) + "\n")
-    script = "bands" if trained.preprocessing.get("full_depth") else kind
     copy_script(f"{script}.py", folder / "preprocess.py")
 
 
@@ -60,32 +58,3 @@ def whole_tokenizer(tokenizer: Any) -> Any:
     token = backend.id_to_token(tokenizer.pad_id)
     backend.enable_padding(direction=tokenizer.pad_side, pad_id=tokenizer.pad_id, pad_token=token)
     return backend
-
-
-def _of_images(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Any but a built-in crop is taken for a resize and a centre crop, and then checked."""
-    image: Any = predictor.reader().splits["test"].inputs
-    known, crop = predictor.trained.preprocessing, image.transform
-    mean, std = image.inputs.scales(channels := image.pixels.levels.channels)
-    settings = {"store_size": known.get("store_size"), "mean": mean, "std": std}
-    settings |= {"channels": channels, "full_depth": image.pixels.levels.full_depth}
-    settings |= {"store_format": known.get("store_format", "raw"), "bgr": known.get("bgr", False)}
-    settings |= {"pixel_range": known.get("pixel_range"), "has_alpha": known.get("has_alpha", True)}
-    levels = image.pixels.levels
-    settings |= {"band_ranges": levels.band_ranges, "obeys_tiff_tags": levels.obeys_tiff_tags}
-    settings |= {"size": inputs["image"].shape[-1], "share": getattr(crop, "share", 1.0)}
-    settings["crops_first"] = hasattr(crop, "boxes") and not hasattr(crop, "inputs")
-    usual = {"interpolation": "bilinear", "squash": False, "rounds_down": False}
-    return settings | {k: getattr(getattr(crop, "inputs", None), k, v) for k, v in usual.items()}
-
-
-def _of_text(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
-    has_pairs = predictor.trained.preprocessing["columns"][1] is not None
-    return {"inputs": [name for name in inputs if name != "features"], "pairs": has_pairs}
-
-
-def _of_arrays(predictor: Predictor, inputs: dict[str, Any]) -> dict[str, Any]:
-    if "image" in inputs:
-        known = predictor.trained.preprocessing
-        return {key: known.get(key) for key in ("mean", "std", "pixel_range")}
-    return {"dtype": str(inputs["input"].dtype).removeprefix("torch.")}

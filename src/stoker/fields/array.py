@@ -1,6 +1,7 @@
 """The field of `data=arrays`: the rows of an array, which may be images."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -10,7 +11,7 @@ import torch
 from stoker.errors import UserError
 from stoker.fields.field import Arrival, FixedField, StoredValues
 from stoker.images.depth import Levels, Range, to_bytes
-from stoker.images.device import ModelInputs, normalize
+from stoker.images.device import ModelInputs, denormalize, normalize
 from stoker.loading.host import Host
 from stoker.loading.settings import Workload
 from stoker.loading.stages import stage
@@ -109,6 +110,16 @@ class Array(FixedField):
         prepared = copy.copy(batch)
         prepared["image"] = normalize(batch["image"], self.inputs)
         return prepared
+
+    def show(self, batch: Any, name: str) -> np.ndarray | None:  # type: ignore[override]
+        return denormalize(batch["image"], self.inputs) if "image" in batch else None
+
+    def for_export(self, inputs: Mapping[str, torch.Tensor]) -> tuple[str, dict[str, Any]]:
+        assert self.model
+        if "image" in inputs:
+            known = self.model.preprocessing
+            return "arrays", {key: known.get(key) for key in ("mean", "std", "pixel_range")}
+        return "arrays", {"dtype": str(inputs["input"].dtype).removeprefix("torch.")}
 
     def tensor_of(self, source_rows: np.ndarray) -> torch.Tensor:
         """These rows of the array, as a batch has them."""

@@ -1,7 +1,6 @@
 """The field of boxes: any number for each sample's image, each with a class."""
 
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,15 @@ from xxhash import xxh3_64_intdigest
 from stoker.console import say
 from stoker.errors import UserError
 from stoker.fields.field import StoredValues
-from stoker.fields.labels import as_label, listed, numbered
 from stoker.fields.spatial import Grid, Spatial
 from stoker.images.decode import TURNS
 from stoker.images.geometry import Geometry
 from stoker.images.libraries import Regions
 from stoker.loading.cache import build_in_memory
+from stoker.loading.cache_front import Cache
 from stoker.loading.host import Host
 from stoker.loading.settings import Workload
+from stoker.samples.labels import Vocabulary, as_label, listed
 
 Target = dict[str, torch.Tensor]
 # Tools that count from 1, or that round, overshoot an edge by so many pixels.
@@ -67,15 +67,18 @@ class Boxes(Spatial):
                 [as_label("Boxes", row, name) for name in own] for row, own in enumerate(names)
             ]
             flat = [name for own in names for name in own]
-            self.classes = [
-                *numbered("Boxes", flat, classes or ([*{*flat}] if len({*flat}) < 2 else None))
-            ]
+            # Detection, unlike classification, makes sense with one class.
+            order = classes or ([*{*flat}] if len({*flat}) < 2 else None)
+            self.classes = Vocabulary.for_field("Boxes", flat, order).names
             numbers = {name: number for number, name in enumerate(self.classes, 1)}
             names = [[numbers[name] for name in own] for own in names]
         self.labels = names
 
     def check(self, images: list[str]) -> None:
         """Find the grid that each sample's boxes are on, and refuse boxes that do not fit it."""
+        # An unreadable image is reported by its own field.
+        for row in np.flatnonzero(self.frames[:, 0] == 0):
+            self.boxes[row], self.labels[row], self.sizes[row] = np.empty((0, 4)), [], None
         self._grids = [self._grid_of(row, image) for row, image in enumerate(images)]
         clipped = []
         for image, boxes, labels, (width, height, _) in zip(
@@ -136,7 +139,7 @@ class Boxes(Spatial):
         corners = np.sort(np.where(mirrors, 1 - corners, corners), axis=1)
         return np.column_stack([corners.reshape(-1, 4), self.labels[source]])
 
-    def store(self, cache_dir: Path) -> None:
+    def store(self, cache: Cache) -> None:
         """They are few, so they stay in memory: in one array, which no forked worker copies."""
         self.entry = entry = build_in_memory(map(self.read, self.sources), {})
         digests = (xxh3_64_intdigest(entry[row].tobytes()) for row in self.sources)

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, overload, runtime_checkable
 
 import numpy as np
@@ -12,13 +11,13 @@ from xxhash import xxh3_64_intdigest
 
 from stoker.console import tell
 from stoker.errors import UserError
-from stoker.loading import cache
+from stoker.hashing import digest_of
+from stoker.loading.cache import Entry
+from stoker.loading.cache_front import Cache, Key
 from stoker.loading.host import Host, node_cores
 from stoker.loading.parallel import in_parallel
 from stoker.loading.settings import Workload
 from stoker.loading.stamps import stamp_of_sources
-from stoker.loading.temporary import open_for_this_run
-from stoker.samples.digests import digest_of
 
 SPOT_CHECKS = 4  # So many cached values are read again whenever the cache is opened.
 # A tensor or a list goes into the batch under the field's name. A dict's entries keep their own.
@@ -37,10 +36,11 @@ class Field:
     follows_image = False  # True if it lies on the sample's image, whose field makes its batch.
     stands_alone = False  # True if its samples are not its sources, so that no other field fits.
     is_stored = False  # Whether its values are ready to be served.
+    needs_entry = False  # True if its values are held in memory when there is no cache.
     # With a version, the cache is kept between runs until the version or a source's file changes.
     # Without one, the cache lasts for one run, as a change to `read` could not be detected.
     version: object = None
-    entry: cache.Entry | None = None  # The cached value of each source.
+    entry: Entry | None = None  # The cached value of each source.
     rows: np.ndarray | None = None  # Which of the sources its samples are, if not all in order.
     _digests: np.ndarray | None = None  # Of each source's value.
 
@@ -110,7 +110,7 @@ class Field:
         """If samples are cut from documents, return each document's hash and its first sample."""
         return None
 
-    def on(self, image: "Framed", cache_dir: Path) -> Self:
+    def on(self, image: "Framed", cache: Cache) -> Self:
         """For a field that `follows_image`: the same field, checked against these images."""
         return self
 
@@ -126,7 +126,7 @@ class Field:
         """A field of these settings, for values that a trained model is given in Python."""
         raise UserError(f"{type(self).__name__} cannot take samples that are given in Python.")
 
-    def cached(self) -> cache.Entry | None:
+    def cached(self) -> Entry | None:
         """What it has in the cache."""
         return self.entry
 
@@ -154,7 +154,26 @@ class Field:
         """Do the work that is left to the model's device, without changing the given batch."""
         return batch
 
-    def store(self, cache_dir: Path) -> None:
+    def faults(self, is_thorough: bool) -> dict[int, str]:
+        """Return the cause for each source that cannot be read, once the field is stored.
+
+        Unless `is_thorough` is set, sources that the cache does not hold are not tried.
+        """
+        return {}
+
+    def account(self, splits: Sequence[Self]) -> list[str] | None:
+        """Say what reading changes in this field of these splits, and return any warnings."""
+        return None
+
+    def show(self, batch: Any, name: str) -> Sequence[np.ndarray | str] | None:
+        """Return a picture or a text for each sample of a prepared batch, if the field has any."""
+        return None
+
+    def for_export(self, inputs: Mapping[str, torch.Tensor]) -> tuple[str, dict[str, Any]]:
+        """Return the name of the exported script that makes these `inputs`, and its settings."""
+        raise UserError(f"Cannot export a model whose input is a {type(self).__name__} field.")
+
+    def store(self, cache: Cache) -> None:
         """Open this field's cache entry, and first read every source into it if need be."""
         count, kind = len(self.sources), type(self).__name__
         checked = range(0, count, count // SPOT_CHECKS + 1)
@@ -172,35 +191,42 @@ class Field:
                     )
                 yield value
 
-        def still_valid(entry: cache.Entry) -> bool:
+        def still_valid(entry: Entry) -> bool:
             return all(entry[row].tobytes() == value.tobytes() for row, value in fresh.items())
 
         def digests() -> Iterator[np.ndarray]:
-            each = (xxh3_64_intdigest(entry[row].tobytes()) for row in range(count))
+            stored = map(entry.__getitem__, range(count)) if entry else values()
+            each = (xxh3_64_intdigest(value.tobytes()) for value in stored)
             yield np.fromiter(each, np.uint64, count)
 
         place, spot_check = (kind, self.name(0)), digest_of(*fresh.values())
         size = count * sum(value.nbytes for value in fresh.values()) // len(fresh)
         # A subclass of a built-in field may read its values in any way.
         is_built_in = type(self).__module__.startswith("stoker.")
-        digests_folder = None
+        version = None
         if is_built_in or self.version is not None:
-            if not is_built_in:
-                tell("cache", f"{kind} is cached until its files or its version change.")
             version = self.version, self.contents(), spot_check
-            folder = cache_dir / cache.entry_name("values", place, version)
-            digests_folder = cache_dir / cache.entry_name("digests", place, version)
-            entry = cache.open_or_build(folder, values, lambda: size, still_valid)
-        else:
+        if not is_built_in and version:
+            tell("cache", f"{kind} is cached until its files or its version change.")
+        elif not is_built_in:
             tell("cache", f"{kind} is cached for this run only. To keep that, give it a `version`.")
-            entry = open_for_this_run(cache_dir, (place, count, spot_check), values, size)
-        if not still_valid(entry):
+        key = (
+            Key("values", (*place, count), version)
+            if version
+            else Key("values", (place, count, spot_check), None)
+        )
+        if self.needs_entry:
+            entry: Entry | None = cache.open(key, values, size, still_valid=still_valid)
+        else:
+            instead = f"Reading {kind} in every epoch"
+            entry = cache.open_on_disk(key, values, lambda: size, instead, still_valid=still_valid)
+        if entry and not still_valid(entry):
             raise UserError(
                 f"{kind}.read gives another value each time for one source, so its values cannot "
                 "be cached. Move its random steps into `batch`."
             )
         self.entry = entry
-        self._digests = cache.open_or_hold(digests_folder, digests, 8 * count).values
+        self._digests = cache.open_small(key._replace(kind="digests"), digests, 8 * count).values
 
     def contents(self) -> object:
         """Return a hash of the sources, and of the files that they name."""
@@ -263,7 +289,7 @@ class Framed(Protocol):
     size: int
     views: int
 
-    def frames(self, cache_dir: Path) -> np.ndarray: ...
+    def frames(self, cache: Cache) -> np.ndarray: ...
 
     def source_rows(self, rows: Any) -> Any: ...
 

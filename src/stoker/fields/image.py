@@ -3,17 +3,15 @@
 import copy
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 
-from stoker.console import log, say
-from stoker.errors import UserError, some_of
+from stoker.console import say
+from stoker.errors import UserError
 from stoker.fields.field import Arrival, Batched, Field, StoredValues, Views
 from stoker.fields.spatial import transformed
 from stoker.images.augment import Augment, Transform, named_augment
@@ -22,72 +20,82 @@ from stoker.images.compiled.machine_code import kernel
 from stoker.images.compiled.one_pass import Located, jitter_factors, make_batch
 from stoker.images.crops import SMALL, CenterCrop, Crop, ModelCrop, takes_one_pass
 from stoker.images.depth import Channels, Levels, TypedRange
-from stoker.images.device import ModelInputs, normalize
+from stoker.images.device import ModelInputs, denormalize, normalize
 from stoker.images.geometry import Geometry
 from stoker.images.held import HeldImages, why_not_held
 from stoker.images.in_memory import InMemory
 from stoker.images.libraries import from_compose, is_compose
-from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, usual_store_size
-from stoker.images.sources import Files, common_folder
-from stoker.images.survey import survey
-from stoker.loading import cache, shared_buffers
-from stoker.loading.host import Host, node_cores
-from stoker.loading.parallel import in_parallel
+from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, StoreFormat, usual_store_size
+from stoker.images.sources import Files, Source
+from stoker.images.survey import Survey, survey
+from stoker.loading import shared_buffers
+from stoker.loading.cache import Entry
+from stoker.loading.cache_front import Cache
+from stoker.loading.host import Host
 from stoker.loading.settings import Workload
 from stoker.loading.stages import stage
 from stoker.paths import absolute
-from stoker.samples.digests import digest_of
 
 
 class Image(Field):
-    """A path, encoded bytes, a PIL image or an array for each sample.
+    """A field of images, which are decoded once and then augmented a whole batch at a time.
 
-    A batch has them as normalised floats, NCHW, at `size`. `augment` is how they are cropped for
-    training: `imagenet`, `cifar`, `none` or an `Augment`. `inputs` is how they are normalised.
-    With several `views`, a batch has a list of so many, each with its own draws. `channels` and
-    `pixel_range` are for images that are not 8-bit RGB, and `auto` measures either.
+    A batch is a tensor of normalised floats, of shape (N, C, H, W).
+
+    Args:
+        files: For each sample, a path, encoded bytes, a PIL image or an array.
+        size: The side of the images in a batch.
+        augment: The training augmentation: a name such as "imagenet", an `Augment`, or a `Compose`.
+        inputs: How the network expects its images to be normalised.
+        views: With more than one view, a batch is a list of tensors, each augmented separately.
+        channels: The number of bands that the network is given, or "auto" to measure it.
+        pixel_range: The values of black and white in images of more than 8 bits.
+        store_size: The shorter side that photos are reduced to in the cache. "auto" is 8/7 of
+            `size`, and None keeps every pixel.
+        store_format: "raw", or "jpeg" for a cache of about a ninth of the size.
+        max_megapixels: A larger image is refused.
+
+    Example:
+        >>> fields.Image(["cat/1.jpg", "dog/1.jpg"], size=224, augment="imagenet")
     """
 
     def __init__(
         self,
-        files: Iterable[Any],
+        files: Iterable[Any] | Source,
         size: int = 224,
         augment: Augment | str = "none",
         inputs: ModelInputs | None = None,
         views: int = 1,
         channels: Channels = 3,
         pixel_range: TypedRange = "auto",
+        store_size: int | Literal["auto"] | None = "auto",
+        store_format: StoreFormat = "raw",
+        max_megapixels: float = MAX_MEGAPIXELS,
     ) -> None:
         if channels != "auto" and (not isinstance(channels, int) or channels < 1):
             raise UserError(f"Image is given channels={channels!r}. Give auto, or 1 or more.")
-        # What decides how the images are read: these two, or else the `Levels` of other images.
-        self.asked: Levels | tuple[TypedRange, Channels] = pixel_range, channels
+        # These decide the pixel format. None means that other images have already decided it.
+        self.asked: tuple[TypedRange, Channels] | None = pixel_range, channels
+        self.takes_only_bytes = store_format == "jpeg"
         if not isinstance(views, int) or views < 1:
             raise UserError(f"Image is given views={views!r}. Give a whole number, 1 or more.")
         self.views = views
-        items = list(files)
-        super().__init__(range(len(items)))
-        are_paths = all(isinstance(item, str | os.PathLike) for item in items)
-        source = (
-            Files([str(absolute(os.fspath(p))) for p in items]) if are_paths else InMemory(items)
-        )
-        self.pixels = Pixels(source, usual_store_size(size), MAX_MEGAPIXELS)
+        source = files if isinstance(files, Source) else _source_of(list(files))
+        super().__init__(range(len(source)))
+        store_size = usual_store_size(size) if store_size == "auto" else store_size
+        self.pixels = Pixels(source, store_size, max_megapixels, store_format=store_format)
         self.size, self.inputs = size, inputs or ModelInputs()
         self.augment = Augment(ModelCrop(size), ModelCrop(size))
         chosen = self.with_augment(augment)
         self.augment, self.inputs = chosen.augment, chosen.inputs
 
-    def over(self, pixels: Pixels, rows: np.ndarray | None = None) -> Self:
-        """A field of these settings, for images that a reader has found and cached."""
+    def given(self, items: Any) -> Self:
         field = copy.copy(self)
-        field.sources, field.pixels = range(len(pixels.source)), pixels
-        field.rows, field.is_stored = rows, True
+        field.pixels = replace(self.pixels, source=InMemory(items), entry=None)
+        field.sources, field.rows, field.is_stored = range(len(field.pixels.source)), None, True
         return field
 
-    def given(self, items: Any) -> Self:
-        return self.over(replace(self.pixels, source=InMemory(items), entry=None))
-
-    def cached(self) -> cache.Entry | None:
+    def cached(self) -> Entry | None:
         return self.pixels.entry
 
     def for_checkpoint(self) -> dict[str, Any]:
@@ -97,9 +105,27 @@ class Image(Field):
         return known | pixels.levels.for_checkpoint() | asdict(self.inputs)
 
     def read_like(self, known: Mapping[str, Any]) -> Self:
+        if "image_size" not in known:
+            return self
         changed = copy.copy(self)
-        changed.asked = Levels.of_model(dict(known)) if "has_alpha" in known else self.asked
+        changed.asked, changed.pixels.levels = None, Levels.of_model(dict(known))
         return changed
+
+    def show(self, batch: Any, name: str) -> np.ndarray:  # type: ignore[override]
+        images = batch[name][0] if self.views > 1 else batch[name]
+        return denormalize(images.float(), self.inputs)
+
+    def for_export(self, inputs: Mapping[str, torch.Tensor]) -> tuple[str, dict[str, Any]]:
+        """Describe the preprocessing. Any unknown transform is taken for a resize and a crop."""
+        crop, levels = self.transform, self.pixels.levels
+        mean, std = self.inputs.scales(levels.channels)
+        settings = levels.for_checkpoint() | {"mean": mean, "std": std, "bgr": self.inputs.bgr}
+        settings |= {"store_size": self.pixels.store_size, "store_format": self.pixels.store_format}
+        settings |= {"size": inputs["image"].shape[-1], "share": getattr(crop, "share", 1.0)}
+        settings["crops_first"] = hasattr(crop, "boxes") and not hasattr(crop, "inputs")
+        usual = {"interpolation": "bilinear", "squash": False, "rounds_down": False}
+        of_crop = {k: getattr(getattr(crop, "inputs", None), k, v) for k, v in usual.items()}
+        return "images", settings | of_crop
 
     def model_facts(self) -> dict[str, Any]:
         channels = self.pixels.levels.channels
@@ -252,44 +278,42 @@ class Image(Field):
             return source.read(source_row, None, math.inf)
         return source.encoded(source_row)
 
-    def frames(self, cache_dir: Path) -> np.ndarray:
-        """The height, width and EXIF orientation of each sample's file."""
-        source = self.pixels.source
+    def frames(self, cache: Cache) -> np.ndarray:
+        """Return the height, width and EXIF orientation of each sample's file."""
+        return np.array(self.of_samples(self.pixels.frames(cache)))
 
-        def read() -> Iterator[np.ndarray]:
-            frames = in_parallel(
-                partial(source.frame, levels=self.pixels.levels),
-                len(source),
-                threads=node_cores(),
-                chunk=64,
-                label="reading sizes",
-            )
-            yield np.array([*frames], np.int32)
-
-        folder = cache_dir / cache.entry_name("frames", source.name(0), self.pixels.digest)
-        entry = cache.open_or_hold(folder if self.pixels.digest else None, read, 12 * len(source))
-        return np.array(self.of_samples(entry[0]))
-
-    def store(self, cache_dir: Path) -> None:
-        pixels, threads, asked = self.pixels, node_cores(), self.asked
-        place, folder = "a list in memory", None  # Only a file shows cheaply that it is unchanged.
-        if isinstance(source := pixels.source, Files):
-            place, folder = common_folder(source.folders), cache_dir
-        channels = asked if isinstance(asked, Levels) else asked[1]
-        found = survey(source, MAX_MEGAPIXELS, threads, folder, place, channels)
-        pixels.levels = asked if isinstance(asked, Levels) else found.levels(*asked)
-        pixels.digest = digest_of(found.digests)
-        for warning in found.account(pixels.levels):
-            log.warning(warning)
-        pixels.fill_cache(cache_dir, threads, place)
-        if causes := pixels.unreadable(threads, only_cached=True):
-            faults = (f"{self.name(row)} ({cause})" for row, cause in causes.items())
+    def store(self, cache: Cache) -> None:
+        pixels = self.pixels
+        # Splits that list images of one folder share their `pixels`, which are read only once.
+        if is_new := pixels.survey is None:
+            asked = self.asked[1] if self.asked else pixels.levels
+            pixels.survey = survey(pixels.source, pixels.max_megapixels, cache, asked)
+        assert pixels.survey
+        if self.asked:
+            own_images = pixels.survey.subset(self.rows)
+            pixels.levels = own_images.levels(*self.asked, may_be_deep=not self.takes_only_bytes)
+        if pixels.levels.full_depth and self.takes_only_bytes:
             raise UserError(
-                f"{len(causes):,} of {len(self):,} images cannot be read: {some_of(faults)}. "
-                "Replace them, or leave those samples out."
+                "data.store_format=jpeg and loader=dali take only 8-bit RGB, and the network is to "
+                f"be given {pixels.levels.channels} bands of 16 bits. Leave those out, or train "
+                "with data.channels=3."
             )
-        kernel()  # Now, or every worker process would compile it for itself.
-        self._digests = found.digests
+        if is_new:
+            pixels.fill_cache(cache)
+        # Compile the kernel now, or every worker process would compile it for itself.
+        kernel()
+        self._digests, self._threads = pixels.survey.digests, cache.threads
+
+    def faults(self, is_thorough: bool) -> dict[int, str]:
+        return self.pixels.unreadable(self._threads, is_thorough) if self.pixels.survey else {}
+
+    def account(self, splits: Sequence[Self]) -> list[str] | None:
+        surveys = [each.pixels.survey.subset(each.rows) for each in splits if each.pixels.survey]
+        if not surveys:
+            return None
+        return Survey(np.concatenate([each.records for each in surveys])).account(
+            self.pixels.levels
+        )
 
     def _view(
         self,
@@ -334,3 +358,9 @@ class Image(Field):
             raise UserError(f"MixUp and CutMix cannot mix {what}. Set both to 0.")
         if augment.on_device and has_followers:
             raise UserError(f"augment.on_device cannot crop {what}. Set it to false.")
+
+
+def _source_of(items: list[Any]) -> Source:
+    if all(isinstance(item, str | os.PathLike) for item in items):
+        return Files([str(absolute(os.fspath(path))) for path in items])
+    return InMemory(items)

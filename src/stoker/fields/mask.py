@@ -3,8 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,22 +11,23 @@ import torch
 from PIL import Image
 
 from stoker.console import say
-from stoker.errors import UserError, some_of
+from stoker.errors import UserError
 from stoker.fields.field import StoredValues
 from stoker.fields.spatial import Grid, Spatial
+from stoker.hashing import digest_of
 from stoker.images.compiled.one_pass import Located
 from stoker.images.decode import Unreadable, explained, look_at, open_image, orientation_of, upright
 from stoker.images.geometry import Geometry
 from stoker.images.libraries import Regions
 from stoker.images.mask_values import IGNORE, Census, Coding, Colour, Painted, coding_of, packed
 from stoker.images.pixels import MAX_MEGAPIXELS
-from stoker.loading.cache import Entry, entry_name, open_or_hold
+from stoker.loading.cache import Entry
+from stoker.loading.cache_front import Cache, Key
 from stoker.loading.host import Host, node_cores
 from stoker.loading.parallel import in_parallel
 from stoker.loading.settings import Workload
 from stoker.loading.stamps import stamp_of_sources
 from stoker.paths import absolute
-from stoker.samples.digests import digest_of
 
 # In a colour JPEG of a grey mask, the channels of a pixel differ by at most this much.
 _JPEG_TINT = 32
@@ -49,8 +49,6 @@ class Mask(Spatial):
     Example:
         >>> fields.Mask(["masks/1.png", "masks/2.png"], palette=[0, 255])
     """
-
-    entry: Entry
 
     def __init__(
         self,
@@ -87,22 +85,18 @@ class Mask(Spatial):
         return changed
 
     def check(self, images: list[str]) -> None:
-        lacking = [
-            image if item is None else f"{image} ({item} is missing)"
-            for image, item in zip(images, self.items, strict=True)
-            if item is None or (isinstance(item, str) and not os.path.isfile(item))
-        ]
-        if lacking:
-            raise UserError(
-                f"{len(lacking):,} of {len(images):,} images have no mask: {some_of(lacking)}. "
-                "Add those, or leave the images out."
-            )
+        self._images = images
+
+    def faults(self, is_thorough: bool) -> dict[int, str]:
+        return self._faults
 
     def name(self, source_row: int) -> str | None:
         return item if isinstance(item := self.items[source_row], str) else None
 
     def read(self, source: int) -> np.ndarray:
         height, width, orientation = self.frames[source].tolist()
+        if source in self._faults or not height:
+            return np.empty((0, 0), np.uint8)
         with self._naming(source):
             painted, is_upright = _decoded(self.items[source])
             mask = self._coding.numbers(painted, self._is_soft)
@@ -122,9 +116,9 @@ class Mask(Spatial):
     def contents(self) -> object:
         return self._stamp, digest_of(self.frames), self.grid, self._coding, self._is_soft
 
-    def store(self, cache_dir: Path) -> None:
+    def store(self, cache: Cache) -> None:
         self._stamp = stamp_of_sources(map(_comparable, self.items))
-        census = self._census(cache_dir)
+        census = self._census(cache)
         if self.palette is None:
             self._coding = coding = coding_of(census, self.void, self._named(0))
             self.palette, self.void = coding.palette or "numbers", coding.void
@@ -136,14 +130,15 @@ class Mask(Spatial):
         self._is_soft = bool(self._coding.palette) and census.is_soft(self._coding.palette or ())
         if self._is_soft:
             say("masks", "pixels of soft edges, or with JPEG's noise, take the nearest class")
-        super().store(cache_dir)
+        super().store(cache)
 
         def highest() -> Iterator[np.ndarray]:
             masks = map(self.stored, range(len(self.sources)))
             yield np.array([mask.max(initial=0, where=mask != IGNORE) for mask in masks], np.uint8)
 
-        folder = cache_dir / entry_name("classes", self.name(0), self.contents())
-        self._highest = open_or_hold(folder, highest).values
+        self._highest = cache.open_small(
+            Key("classes", self.name(0), self.contents()), highest
+        ).values
 
     def highest_class(self) -> tuple[int, str]:
         """Return the highest class number in these masks, and the name of a mask that has it."""
@@ -156,17 +151,40 @@ class Mask(Spatial):
             " ", ""
         )
 
-    def _census(self, cache_dir: Path) -> Census:
+    def _census(self, cache: Cache) -> Census:
+        """Count the masks' values, and note which masks cannot be read."""
+
         def census_of(source: int) -> np.ndarray:
-            with self._naming(source):
+            with suppress(Unreadable):
                 return _decoded(self.items[source])[0].census()
+            return np.empty((0, 5), np.int64)
+
+        def fault_of(source: int) -> str | None:
+            if (item := self.items[source]) is None:
+                return "it has no mask"
+            if isinstance(item, str) and not os.path.isfile(item):
+                return f"it is missing, so {self._images[source]} has no mask"
+            try:
+                _decoded(item)
+            except Unreadable as error:
+                return str(error)
+            return None
+
+        def still_valid(entry: Entry) -> bool:
+            return all(map(fault_of, entry.empty_rows()))
 
         def counted() -> Iterator[np.ndarray]:
             options = {"threads": node_cores(), "chunk": 16, "label": "reading masks"}
             return in_parallel(census_of, len(self.items), **options)  # type: ignore[arg-type]
 
-        folder = cache_dir / entry_name("census", self.name(0), self._stamp)
-        return Census.of(open_or_hold(folder, counted).values.reshape(-1, 5))
+        key = Key("census", self.name(0), self._stamp)
+        entry = cache.open_small(key, counted, still_valid=still_valid)
+        self._faults = {source: fault_of(source) or "" for source in entry.empty_rows()}
+        if len(self._faults) == len(self.items):
+            name = self.name(0) or self._images[0]
+            raise UserError(f"No mask can be used, such as that of {name}: {self._faults[0]}.")
+        self._images = []
+        return Census.of(entry.values.reshape(-1, 5))
 
     @contextmanager
     def _naming(self, source: int) -> Iterator[None]:
@@ -179,8 +197,8 @@ class Mask(Spatial):
         return Workload(True, 8 * batch_size * self.batch_pixels)
 
     def under(self, values: StoredValues, geometry: Geometry) -> torch.Tensor:
-        masks = Located.in_cache(self.entry, values.rows)
-        assert masks
+        masks = Located.in_cache(self.entry, values.rows) if self.entry else None
+        masks = masks or Located.of_arrays([*map(np.ascontiguousarray, values)])
         return torch.from_numpy(geometry.masks(masks))
 
     def add_to(
@@ -206,6 +224,8 @@ def _comparable(item: Any) -> Any:
 
 def _decoded(item: Any) -> tuple[Painted, bool]:
     """Return a mask's values, and whether an EXIF orientation of its own has turned them."""
+    if item is None:
+        raise Unreadable("it is missing")
     if isinstance(item, Image.Image):
         return _of_pillow(item)
     if not isinstance(item, str | bytes):

@@ -12,16 +12,16 @@ import torch
 from torch.utils.data import Dataset
 
 from stoker.console import log
-from stoker.errors import UserError
+from stoker.errors import UserError, some_of
 from stoker.fields.fetcher import SampleFetcher
 from stoker.fields.field import Arrival, Field, Framed, Views
 from stoker.fields.labels import Labels
-from stoker.loading.cache import cache_folder
+from stoker.hashing import digest_of, row_digests
+from stoker.loading.cache_front import Cache
 from stoker.loading.host import Host
 from stoker.loading.pickling import is_defined_in_notebook
 from stoker.loading.settings import Workload
 from stoker.loading.worker import Fetcher
-from stoker.samples.digests import digest_of, row_digests
 from stoker.samples.hold_out import HoldOut, Seen
 from stoker.samples.labels import NO_LABEL, label_of_value
 from stoker.samples.origin import Origin, group_hashes
@@ -41,13 +41,12 @@ class Samples(Dataset):
         origin: Origin | None = None,
         /,
         *,
-        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir: str | os.PathLike[str] | Cache | None = None,
         **fields: Field,
     ) -> None:
-        _check_fields(fields)
-        self.cache_dir = os.fspath(cache_dir) if cache_dir else None
+        self.cache_dir = cache_dir
         self.fields = fields = self._stored(fields)
-        self.origin = origin or Origin(where="the samples", digests=_digests_of(fields))
+        self.origin = origin or Origin(where="the samples", digests=digests_of(fields))
         self.rows: np.ndarray | None = None  # In the samples that these were taken from.
 
     def __len__(self) -> int:
@@ -105,7 +104,7 @@ class Samples(Dataset):
         )
         strata = np.zeros(len(self), int)
         if self.labels is not None:
-            strata = self.labels.targets.strata(self.targets)
+            strata = self.labels.strata()
         is_held = hold_out.held(strata, ids, groups, folds)
         is_repeat = is_held & (is_among(ids, ids[~is_held]) if hold_out.is_grouped else False)
         return self.only(~is_held), self.only(is_held & ~is_repeat), np.flatnonzero(is_repeat)
@@ -134,11 +133,10 @@ class Samples(Dataset):
 
     def with_field(self, name: str, field: Field) -> Self:
         """Add or replace a field, which has a value for each sample before any split."""
-        if self.rows is None:
-            _check_fields(self.fields | {name: field})
-        elif field.follows_image:
+        if self.rows is not None and field.follows_image:
             raise UserError(f"`{name}` is checked against every image, so add it before a split.")
-        field = self._stored(self.fields | {name: field})[name]
+        others = self.fields if self.rows is None else {}
+        field = self._stored(others | {name: field})[name]
         changed = copy.copy(self)
         changed.fields = self.fields | {name: field if self.rows is None else field.only(self.rows)}
         return changed
@@ -169,7 +167,7 @@ class Samples(Dataset):
     def digest(self) -> str:
         """That of all the samples in their order, with their labels."""
         labels = (field for field in self.fields.values() if isinstance(field, Labels))
-        contents = (part for field in labels for part in field.targets.contents(field.numbers))
+        contents = (part for field in labels for part in field.hashed_parts())
         targets = (own for f in self.fields.values() if (own := f.target_digests()) is not None)
         return digest_of(self.entries_in(self.origin.digests), *contents, *targets)
 
@@ -198,12 +196,12 @@ class Samples(Dataset):
     @property
     def kind(self) -> str | None:
         """`classes`, `tags` or `values`, if that is known."""
-        return None if self.labels is None else self.labels.targets.kind
+        return None if self.labels is None else self.labels.kind
 
     @property
     def classes(self) -> list[str]:
         """The names of the classes, or of the tags."""
-        return [] if self.labels is None else self.labels.targets.classes
+        return [] if self.labels is None else self.labels.classes
 
     @property
     def targets(self) -> np.ndarray:
@@ -214,7 +212,7 @@ class Samples(Dataset):
         """How many samples have each of the numbers in `targets`. It is empty with no labels."""
         if self.labels is None or (self.targets == NO_LABEL).any():
             return np.empty(0, int)
-        table = self.labels.targets.table
+        table = self.labels.table
         return np.bincount(self.targets, minlength=len(self.classes if table is None else table))
 
     # Loading them.
@@ -243,6 +241,11 @@ class Samples(Dataset):
             batch = field.prepare(batch, name, arrival)
         return batch
 
+    def show(self, batch: Any) -> list[np.ndarray | str] | None:
+        """Return a picture or a text for each sample of a prepared batch, if a field has any."""
+        shown = (field.show(batch, name) for name, field in self.fields.items())
+        return next(([*each] for each in shown if each is not None), None)
+
     def lengths(self) -> np.ndarray | None:
         """Those by which the samples are best batched, if a field has any."""
         found = (field.lengths() for field in self.fields.values())
@@ -259,18 +262,40 @@ class Samples(Dataset):
             defined_in_notebook=any(map(is_defined_in_notebook, self.fields.values())),
         )
 
+    def faults(self, is_thorough: bool) -> dict[int, tuple[str, str]]:
+        """Return the name and the cause for the index of each sample that cannot be read."""
+        found: dict[int, tuple[str, str]] = {}
+        for field in self.fields.values():
+            if causes := field.faults(is_thorough):
+                sources = field.source_rows(np.arange(len(field)))
+                for row in np.flatnonzero(np.isin(sources, [*causes])).tolist():
+                    name = field.name(sources[row]) or self.name(row)
+                    found.setdefault(row, (name, causes[sources[row]]))
+        return dict(sorted(found.items()))
+
     def _stored(self, fields: dict[str, Field]) -> dict[str, Field]:
-        """Those that follow the image come last, as they are read with its sizes."""
-        stored = dict(fields)
-        for name, field in sorted(fields.items(), key=lambda item: item[1].follows_image):
-            if not field.is_stored and len(field):
-                folder = cache_folder(self.cache_dir)
-                if field.follows_image:
-                    image = next(each for each in fields.values() if isinstance(each, Framed))
-                    stored[name] = field = field.on(image, folder)
-                field.store(folder)
-                field.is_stored = True
-        return stored
+        """Store any fields that no reader has stored, and refuse values that cannot be read."""
+        _check_fields(fields)
+        if not (names := [name for name, f in fields.items() if not f.is_stored and len(f)]):
+            return fields
+        chosen = self.cache_dir
+        fields = stored_fields(
+            fields, chosen if isinstance(chosen, Cache) else Cache("auto", chosen)
+        )
+        for name in names:
+            field = fields[name]
+            for warning in field.account([field]) or ():
+                log.warning(warning)
+            if causes := field.faults(any(f.follows_image for f in fields.values())):
+                faults = (
+                    f"{field.name(row) or f'sample {row}'} ({cause})"
+                    for row, cause in causes.items()
+                )
+                raise UserError(
+                    f"{len(causes):,} of the {len(field):,} values of `{name}` cannot be read: "
+                    f"{some_of(faults)}. Replace them, or leave those samples out."
+                )
+        return fields
 
     def _with_groups(self, groups: Iterable[Any]) -> Self:
         names = [label_of_value(group) for group in np.asarray(list(groups)).tolist()]
@@ -300,7 +325,21 @@ class Rows(Sequence[Any]):
         return [self.samples[row] for row in self.rows]
 
 
-def _digests_of(fields: Mapping[str, Field]) -> np.ndarray:
+def stored_fields(fields: Mapping[str, Field], cache: Cache) -> dict[str, Field]:
+    """Read the fields into the cache. Masks and boxes come last, as they need the images' sizes."""
+    _check_fields(fields)
+    stored = dict(fields)
+    for name, field in sorted(fields.items(), key=lambda item: item[1].follows_image):
+        if not field.is_stored and len(field):
+            if field.follows_image:
+                image = next(each for each in fields.values() if isinstance(each, Framed))
+                stored[name] = field = field.on(image, cache)
+            field.store(cache)
+            field.is_stored = True
+    return stored
+
+
+def digests_of(fields: Mapping[str, Field]) -> np.ndarray:
     """One for each sample's inputs.
 
     Classes, tags and values count only where there is nothing else, so two samples of one image
@@ -310,7 +349,7 @@ def _digests_of(fields: Mapping[str, Field]) -> np.ndarray:
     each = [found for field in fields.values() if (found := field.digests()) is not None]
     if not each and len(rows):
         inputs = (f for name, f in fields.items() if name != "label" and isinstance(f, Labels))
-        each = [row_digests(field.targets.of(field.numbers)) for field in inputs]
+        each = [row_digests(field.values_of(field.numbers)) for field in inputs]
     return reduce(lambda mixed, more: mixed * _MIXER + more, each or [rows.astype(np.uint64)])
 
 

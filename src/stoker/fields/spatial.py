@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -14,6 +13,7 @@ from stoker.images.crops import ModelCrop
 from stoker.images.geometry import Geometry
 from stoker.images.libraries import Library, Regions, stacked
 from stoker.images.pixels import Pixels
+from stoker.loading.cache_front import Cache
 
 # Whether values refer to an image as a viewer shows it, or as its file stores it. The two differ
 # for a photo that has an EXIF orientation.
@@ -26,12 +26,13 @@ class Spatial(Field):
     grid: Grid = "upright"
 
     draws, follows_image = False, True
-    frames: np.ndarray  # The height, width and EXIF orientation of each image's file.
+    # The height, width and EXIF orientation of each image's file, or zeros if it is unreadable.
+    frames: np.ndarray
     batch_pixels: int  # Of each sample in a batch.
 
-    def on(self, image: Framed, cache_dir: Path) -> Self:
+    def on(self, image: Framed, cache: Cache) -> Self:
         placed = copy.copy(self)
-        placed.frames, placed.batch_pixels = image.frames(cache_dir), image.views * image.size**2
+        placed.frames, placed.batch_pixels = image.frames(cache), image.views * image.size**2
         placed.check([image.name(image.source_rows(row)) or "" for row in range(len(self))])
         return placed
 

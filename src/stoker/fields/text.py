@@ -1,22 +1,25 @@
 """The field of texts: tokenised once, and padded to each batch's longest."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+import tokenizers
+import torch
 from xxhash import xxh3_64_intdigest
 
 from stoker.console import say
 from stoker.errors import UserError
 from stoker.fields.field import Field, StoredValues
+from stoker.hashing import hash_of
 from stoker.loading.batch import Batch
-from stoker.loading.cache import Entry, build_in_memory, entry_name, open_or_build
+from stoker.loading.cache import Entry, build_in_memory
+from stoker.loading.cache_front import Cache, Key
 from stoker.loading.host import Host
+from stoker.loading.parallel import in_parallel
 from stoker.loading.settings import Workload
 from stoker.loading.stages import stage
-from stoker.samples.digests import digest_of
 from stoker.tables.table import Record
 from stoker.text.bpe import scratch_inputs
 from stoker.text.collate import PadCollate
@@ -26,55 +29,120 @@ from stoker.text.tokenizer import TextInputs, Tokenizer
 TokenizerChoice = Tokenizer | TextInputs | str | os.PathLike[str]
 
 
+class Texts(Sequence[Record]):
+    """The texts of a field, which are tokenised a piece at a time."""
+
+    where: str
+    has_pairs: bool
+
+    def piece_count(self) -> int:
+        raise NotImplementedError
+
+    def piece(self, number: int) -> Sequence[Record]:
+        raise NotImplementedError
+
+    def texts_digest(self) -> str:
+        raise NotImplementedError
+
+    def size(self) -> int:
+        """Return roughly how many bytes the texts have."""
+        raise NotImplementedError
+
+
+class TextList(Texts):
+    """Texts that are given in Python."""
+
+    where, _PIECE = "a list in memory", 512
+
+    def __init__(self, records: list[Record], has_pairs: bool) -> None:
+        self.records, self.has_pairs = records, has_pairs
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self.records[row]
+
+    def piece_count(self) -> int:
+        return -(-len(self) // self._PIECE)
+
+    def piece(self, number: int) -> Sequence[Record]:
+        return self.records[number * self._PIECE : (number + 1) * self._PIECE]
+
+    def texts_digest(self) -> str:
+        parts = (part for record in self.records for part in (record.text, record.pair or ""))
+        return hash_of(*(part.encode(errors="replace") for part in parts))
+
+    def size(self) -> int:
+        return sum(len(record.text) + len(record.pair or "") for record in self.records)
+
+
 class Text(Field):
-    """A string for each sample, and with `pairs` a second one.
+    """A field of texts, which are tokenised once and padded to the longest text of each batch.
 
     A batch has `input_ids` and `attention_mask`, and `token_type_ids` if the model takes them.
-    `tokenizer` is a Hugging Face model's name or folder, or the `tokenizer` of another `Text`.
-    With `text_scratch`, one is learnt from these texts. Texts are cut to `max_length` tokens.
 
-    With `pack`, none is cut: the texts are joined, and a sample is a row of so many tokens.
+    Args:
+        texts: A string for each sample.
+        tokenizer: The name or folder of a Hugging Face model, or the `tokenizer` of another
+            `Text`. With "text_scratch", a tokenizer is learnt from these texts. With None, the
+            texts wait for `with_tokenizer`.
+        pairs: A second string for each sample.
+        max_length: Longer texts are truncated to so many tokens.
+        pack: Join the texts and cut them into samples of so many tokens, for language modelling.
+
+    Example:
+        >>> train = fields.Text(["a fine film", "dull"], "distilbert-base-uncased")
+        >>> val = fields.Text(["superb"], train.tokenizer)
     """
 
     draws = False
     sources: Sequence[Record]
     entry: Entry
+    tokenizer: Tokenizer
+    collate: PadCollate
 
     def __init__(
         self,
-        texts: Iterable[str],
-        tokenizer: TokenizerChoice,
+        texts: Iterable[str] | Texts,
+        tokenizer: TokenizerChoice | None,
         pairs: Iterable[str] | None = None,
         max_length: int | None = None,
         pack: int | None = None,
     ) -> None:
         if pack is not None and (pack < 2 or pairs is not None or max_length):
             raise UserError("`pack` is a row's length, 2 or more. It takes no pairs or max_length.")
-        self.stands_alone, max_length = pack is not None, pack or max_length
-        super().__init__(_records_of(list(texts), None if pairs is None else list(pairs)))
-        self.tokenizer = tokenizer = chosen_tokenizer(tokenizer, self.sources, max_length)
-        self.collate = PadCollate(tokenizer.pad_id, tokenizer.pad_side)
-        self.has_pairs = pairs is not None
+        if not isinstance(texts, Texts):
+            records = _records_of(list(texts), None if pairs is None else list(pairs))
+            texts = TextList(records, pairs is not None)
+        super().__init__(texts)
+        self.texts, self.stands_alone = texts, pack is not None
+        # There is nothing to store until there is a tokenizer.
+        self.is_stored = tokenizer is None
+        if tokenizer is not None:
+            self.tokenizer = chosen_tokenizer(tokenizer, texts, pack or max_length)
+            self.collate = PadCollate(self.tokenizer.pad_id, self.tokenizer.pad_side)
 
-    @classmethod
-    def tokenised(
-        cls,
-        records: Sequence[Record],
-        tokens: Entry,
-        tokenizer: Tokenizer,
-        collate: PadCollate,
-        has_pairs: bool,
-    ) -> Self:
-        """The field of texts that a reader has already tokenised."""
-        field = cls([], tokenizer, [] if has_pairs else None)
-        field.sources, field.entry, field.collate, field.is_stored = records, tokens, collate, True
+    def with_tokenizer(self, tokenizer: Tokenizer, collate: PadCollate) -> Self:
+        """Return a field of all the same sources, which is yet to be stored."""
+        field = type(self)(self.texts, tokenizer)
+        field.collate = collate
         return field
 
     def given(self, items: Any) -> Self:
         items = [items] if isinstance(items, str) else items
         records = [self._record_of(number, item) for number, item in enumerate(items)]
-        tokens = build_in_memory(iter(self.tokenizer.encode(records)[0]), {})
-        return self.tokenised(records, tokens, self.tokenizer, self.collate, self.has_pairs)
+        field = type(self)(TextList(records, self.texts.has_pairs), self.tokenizer)
+        field.entry = build_in_memory(iter(self.tokenizer.encode(records)[0]), {})
+        field.collate, field.is_stored = self.collate, True
+        return field
+
+    def show(self, batch: Any, name: str) -> list[str]:
+        return decoded(self.tokenizer, batch)
+
+    def for_export(self, inputs: Mapping[str, torch.Tensor]) -> tuple[str, dict[str, Any]]:
+        names = [name for name in inputs if name != "features"]
+        return "text", {"inputs": names, "pairs": self.texts.has_pairs}
 
     def workload(self, batch_size: int, host: Host) -> Workload:
         return Workload(True, batch_size * self.tokenizer.max_length * 24, is_cheap=True)
@@ -89,17 +157,32 @@ class Text(Field):
         with stage("collate"):
             return self.collate.gather(self.entry.values, starts, lengths, self.tokenizer.has_types)
 
-    def store(self, cache_dir: Path) -> None:
+    def store(self, cache: Cache) -> None:
+        """Tokenise the texts. The entry's note `truncated` counts those that were too long."""
+        texts, tokenizer, notes = self.texts, self.tokenizer, {"truncated": 0}
+        place = texts.where, texts[0].text[:100] if isinstance(texts, TextList) else ""
+        version = texts.texts_digest(), tokenizer.as_plain_values(), tokenizers.__version__
         if self.stands_alone:
-            return self._store_packed(cache_dir)
-        super().store(cache_dir)
-        limit = self.tokenizer.max_length
-        if count := np.count_nonzero(self.lengths() == limit):
-            say("tokens", f"{count:,} texts reach max_length={limit}, and any more of them is cut")
+            return self._store_packed(cache, Key("rows", place, version))
 
-    def contents(self) -> object:
-        texts = [record.as_input() for record in self.sources]
-        return digest_of(texts, self.tokenizer.as_plain_values())
+        def encode(piece: int) -> tuple[list[np.ndarray], list[bool]]:
+            return tokenizer.encode(texts.piece(piece))
+
+        def arrays() -> Iterator[np.ndarray]:
+            if cache.is_on:
+                say("cache", f"tokenising {len(texts):,} texts of {texts.where}")
+            options: dict[str, Any] = {"threads": cache.threads, "chunk": 1, "label": "tokenising"}
+            for rows, are_cut in in_parallel(encode, texts.piece_count(), **options):
+                notes["truncated"] += sum(are_cut)
+                yield from rows
+
+        size = min(2 * texts.size(), 4 * tokenizer.max_length * len(texts))
+        self.entry = cache.open(Key("tokens", place, version), arrays, size, notes)
+        # A reader has the hashes of its texts already, and reports their truncation itself.
+        if isinstance(texts, TextList):
+            self._store_digests(cache, Key("digests", place, version))
+            if count := self.entry.notes["truncated"]:
+                say("tokens", f"{count:,} texts are cut to max_length={tokenizer.max_length}")
 
     def documents(self) -> tuple[np.ndarray, np.ndarray] | None:
         if not self.stands_alone:
@@ -114,10 +197,10 @@ class Text(Field):
         return None if self.stands_alone else self.of_samples(self.entry.shapes[:, 0])
 
     def for_checkpoint(self) -> dict[str, Any]:
-        return self.tokenizer.for_checkpoint()
+        return self.tokenizer.for_checkpoint() if "tokenizer" in vars(self) else {}
 
     def model_facts(self) -> dict[str, Any]:
-        return {"tokenizer": self.tokenizer}
+        return {"tokenizer": self.tokenizer} if "tokenizer" in vars(self) else {}
 
     def name(self, source_row: int) -> str:
         return self.sources[source_row].shown()
@@ -125,13 +208,19 @@ class Text(Field):
     def original(self, source_row: int) -> str | tuple[str, str]:
         return self.sources[source_row].as_input()
 
-    def _store_packed(self, cache_dir: Path) -> None:
+    def _store_digests(self, cache: Cache, key: Key) -> None:
+        def digests() -> Iterator[np.ndarray]:
+            each = (xxh3_64_intdigest(self.entry[row].data) for row in range(self.entry.rows))
+            yield np.fromiter(each, np.uint64, self.entry.rows)
+
+        self._digests = cache.open_small(key, digests, 8 * self.entry.rows).values
+
+    def _store_packed(self, cache: Cache, key: Key) -> None:
         """From here on, the sources are the rows."""
         records, tokenizer = self.sources, self.tokenizer
         texts = np.fromiter(
             (xxh3_64_intdigest(r.text.encode(errors="replace")) for r in records), np.uint64
         )
-        name = entry_name("rows", int(texts[0]), digest_of(texts), tokenizer.as_plain_values())
 
         notes: dict[str, list[int]] = {"starts": []}
 
@@ -139,21 +228,23 @@ class Text(Field):
             say("cache", f"tokenising {len(records):,} texts, once")
             return packed(records, tokenizer, notes["starts"])
 
-        self.entry = entry = open_or_build(
-            cache_dir / name, rows, lambda: sum(len(r.text) for r in records), notes=notes
-        )
+        self.entry = entry = cache.open(key, rows, self.texts.size(), notes)
         self._documents = texts, np.array(entry.notes.pop("starts"), np.int64)
-        self.sources = PackedRows(entry, tokenizer)
-        self._digests = np.fromiter(
-            (xxh3_64_intdigest(entry[row].data) for row in range(entry.rows)), np.uint64
-        )
+        self.sources, self.texts = PackedRows(entry, tokenizer), TextList([], False)
+        self._store_digests(cache, key._replace(kind="digests"))
 
     def _record_of(self, number: int, item: Any) -> Record:
         parts = list(item) if isinstance(item, list | tuple) else [item]
         if not 0 < len(parts) <= 2 or not all(isinstance(p, str) and p.strip() for p in parts):
             raise UserError(f"Input {number} is {item!r:.60}. Give a text, or a pair of texts.")
-        check_pairs(self.has_pairs, len(parts) == 2, f"Input {number}")
+        check_pairs(self.texts.has_pairs, len(parts) == 2, f"Input {number}")
         return Record(number, parts[0].strip(), parts[1].strip() if parts[1:] else None, "")
+
+
+def decoded(tokenizer: Tokenizer, batch: Mapping[str, torch.Tensor]) -> list[str]:
+    """Return the texts of a batch as the model sees them, without their padding."""
+    pairs = zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    return [tokenizer.decode(ids[mask.bool()].tolist()) for ids, mask in pairs]
 
 
 def check_pairs(takes_pairs: bool, is_pair: bool, where: str) -> None:

@@ -11,13 +11,13 @@ from xxhash import xxh3_64_intdigest
 from stoker.console import say
 from stoker.errors import UserError, some_of
 from stoker.fields.field import Field, StoredValues
-from stoker.fields.labels import as_label, listed, numbered
-from stoker.fields.text import TokenizerChoice, chosen_tokenizer
+from stoker.fields.text import TokenizerChoice, chosen_tokenizer, decoded
+from stoker.hashing import digest_of
 from stoker.loading.batch import Batch
 from stoker.loading.cache import Entry
 from stoker.loading.host import Host
 from stoker.loading.settings import Workload
-from stoker.samples.digests import digest_of
+from stoker.samples.labels import Vocabulary, as_label, listed
 from stoker.tables.table import Record
 from stoker.text.collate import PadCollate
 from stoker.text.entities import continues_entity
@@ -37,7 +37,7 @@ class Words(Field):
     samples instead, and `sentence_numbers` says which sentence each sample is from.
     """
 
-    draws = False
+    draws, needs_entry = False, True
     entry: Entry
 
     def __init__(
@@ -54,7 +54,8 @@ class Words(Field):
         if len(given) != len(self.words):
             raise UserError(f"Words is given {len(self):,} sentences, and tags for {len(given):,}.")
         names = [_checked(row, self.words[row], own) for row, own in enumerate(given)]
-        numbers = numbered("Words", [name for own in names for name in own], classes)
+        flat = [name for sentence in names for name in sentence]
+        numbers = Vocabulary.for_field("Words", flat, classes).numbers
         self.classes, self.tags = [*numbers], [[numbers[name] for name in own] for own in names]
         records = [Record(row, " ".join(own), None, "") for row, own in enumerate(self.words)]
         self.tokenizer = tokenizer = chosen_tokenizer(tokenizer, records, max_length)
@@ -148,6 +149,9 @@ class Words(Field):
 
     def for_checkpoint(self) -> dict[str, Any]:
         return self.tokenizer.for_checkpoint()
+
+    def show(self, batch: Any, name: str) -> list[str]:
+        return decoded(self.tokenizer, batch)
 
     def model_facts(self) -> dict[str, Any]:
         return {"tokenizer": self.tokenizer}

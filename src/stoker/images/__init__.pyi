@@ -13,5 +13,6 @@ from .device import ModelInputs as ModelInputs
 from .device import denormalize as denormalize
 from .libraries import Albumentations as Albumentations
 from .libraries import Torchvision as Torchvision
+from .pixels import StoreFormat as StoreFormat
 from .sources import Files as Files
 from .sources import Source as Source

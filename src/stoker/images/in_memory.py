@@ -31,6 +31,8 @@ _CHANNELS = (1, 3, 4)
 class InMemory(Source):
     """A source of one image or of several, each of which is read as its file would be."""
 
+    place = "a list in memory"
+
     def __init__(self, items: Any) -> None:
         is_one = isinstance(items, str | os.PathLike | bytes | bytearray | memoryview | Image.Image)
         is_one |= hasattr(items, "read") or getattr(items, "ndim", 4) < 4

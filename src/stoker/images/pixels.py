@@ -1,25 +1,27 @@
 """Decoded images by row, from the cache or from the files. Both give the same pixels."""
 
-import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import PIL
 
-from stoker.console import say
+from stoker.console import log, say, size
 from stoker.errors import SampleError, UserError
+from stoker.hashing import hash_of
 from stoker.images import tiles
 from stoker.images.bands import as_levels
 from stoker.images.compiled.one_pass import Located, check_image
-from stoker.images.decode import AS_VIEWED, Unreadable
+from stoker.images.decode import AS_VIEWED, Unreadable, explained
 from stoker.images.depth import Levels
 from stoker.images.sources import Source
-from stoker.loading import cache
+from stoker.images.survey import Survey
+from stoker.loading.cache import Entry, disk_room
+from stoker.loading.cache_front import Cache, Key
+from stoker.loading.host import local_ranks
 from stoker.loading.parallel import in_parallel
 from stoker.loading.stages import stage
 from stoker.loading.worker import working_on
@@ -38,10 +40,11 @@ class Pixels:
     source: Source
     store_size: int | None
     max_megapixels: float
-    entry: cache.Entry | None = None
+    entry: Entry | None = None
     store_format: StoreFormat = "raw"
     levels: Levels = AS_VIEWED
-    digest: str = ""  # Of the source's contents, by which the cache knows them.
+    survey: Survey | None = None  # The content hash and the format of each image.
+    _has_warned: bool = False
     as_bytes: bool = False  # Whether images that are stored at full depth are given as 8-bit RGB.
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
@@ -66,7 +69,7 @@ class Pixels:
             )
             if not found and (is_raw or not training):
                 found, is_raw = Located.of(self.take(rows)), True
-            found = found or _in_memory([self._stored(row) for row in rows])
+            found = found or Located.of_arrays([self._stored(row) for row in rows])
         if is_raw:
             return found, draw(found.shapes)
         with stage("decode"), self._naming_damage(rows):
@@ -82,7 +85,7 @@ class Pixels:
         if self.store_format == "raw":
             return stored
         with stage("decode"), self._naming_damage([row]):
-            return tiles.Tiled.among(_in_memory([stored])).whole(0)
+            return tiles.Tiled.among(Located.of_arrays([stored])).whole(0)
 
     def expected_bytes(self) -> int:
         """The size of the whole cache entry, going by a few images."""
@@ -98,50 +101,104 @@ class Pixels:
         """Whether no image has to be decoded."""
         return self.store_format == "raw" and self.cached == len(self.source)
 
-    def fill_cache(self, folder: Path, threads: int, where: str, budget: float = math.inf) -> None:
-        """Open this source's cache entry, and first decode into it what fits, if need be."""
+    def frames(self, cache: Cache) -> np.ndarray:
+        """Return the height, width and EXIF orientation of each file, or zeros for a bad file."""
+        assert self.survey
+
+        def frame(row: int) -> tuple[int, int, int]:
+            with suppress(Unreadable), explained():
+                return self.source.frame(row, self.levels)
+            return 0, 0, 0
+
+        def read() -> Iterator[np.ndarray]:
+            options: dict[str, Any] = {
+                "threads": cache.threads,
+                "chunk": 64,
+                "label": "reading sizes",
+            }
+            yield np.array([*in_parallel(frame, len(self.source), **options)], np.int32)
+
+        key = Key("frames", self.source.place, hash_of(self.survey.digests))
+        return cache.open_small(key, read, 12 * len(self.source))[0]
+
+    def fill_cache(self, cache: Cache) -> None:
+        """Open this source's cache entry, and first decode into it as many images as fit."""
+        assert self.survey
+        threads, where, budget = cache.threads, self.source.place, cache.disk_left
         decoder = self.store_size, float(self.max_megapixels), DECODER_VERSION, PIL.__version__
         encoder = [tiles.header()] if self.store_format == "jpeg" else []
 
         def decode_all() -> Iterator[np.ndarray]:
+            # To decode may take hours, so this warning comes first.
+            self._warn_if_beyond_ram(cache, min(self.expected_bytes(), budget))
             say("cache", f"decoding {len(self.source):,} images of {where}, once")
             return self._decode_from(0, threads)
 
-        def decode_rest(draft: cache.Entry) -> Iterator[np.ndarray] | None:
+        def decode_rest(draft: Entry) -> Iterator[np.ndarray] | None:
             if not still_holds(draft):
                 return None
             left = len(self.source) - draft.rows
             say("cache", f"decoding the last {left:,} of {len(self.source):,} images of {where}")
             return self._decode_from(draft.rows, threads)
 
-        def still_holds(entry: cache.Entry) -> bool:
+        def still_holds(entry: Entry) -> bool:
             # A file can become readable with no change to it: a permission, a new codec.
             return all(map(self._fault, entry.empty_rows()))
 
-        def still_valid(entry: cache.Entry) -> bool:
-            room = min(budget, entry.nbytes + cache.disk_room(folder))
+        def still_valid(entry: Entry) -> bool:
+            room = min(budget, entry.nbytes + disk_room(cache.folder))
             is_cramped = entry.rows < len(self.source) and room > 2 * (
                 entry.nbytes + self._typical_bytes
             )
             return not is_cramped and still_holds(entry)
 
-        contents = self.digest, self.levels, decoder, budget, *encoder
-        self.entry = cache.open_or_build(
-            folder / cache.entry_name("images", where, *contents),
+        version = hash_of(self.survey.digests), self.levels, decoder, budget, *encoder
+        self.entry = cache.open_on_disk(
+            Key("images", where, version),
             decode_all,
             self.expected_bytes,
-            still_valid,
+            "Decoding in every epoch",
+            still_valid=still_valid,
             budget=budget,
             rest=decode_rest,
         )
+        if self.entry is None:
+            return
+        cache.disk_left -= self.entry.nbytes
+        self._warn_if_beyond_ram(cache, self.entry.nbytes)
+        # A budget that the user has set needs no warning.
+        if (
+            self.cached < len(self.source)
+            and self.entry.nbytes + 2 * self._typical_bytes < budget / 2
+        ):
+            log.warning(
+                f"{cache.folder} has room for {self.cached / len(self.source):.0%} of the images "
+                f"of {where}, so the rest are decoded in every epoch. See data.cache_dir and "
+                "data.store_size."
+            )
 
-    def unreadable(self, threads: int, only_cached: bool = False) -> dict[int, str]:
-        """The cause for each row that gives no image. This decodes all that is not cached."""
+    def unreadable(self, threads: int, is_thorough: bool) -> dict[int, str]:
+        """Return the cause for each image that cannot be decoded.
+
+        Images that the cache does not hold are tried only if `is_thorough` is set.
+        """
         rows = self.entry.empty_rows() if self.entry else []
-        if not only_cached and self.cached < len(self.source):
-            rest = enumerate(self._decode_from(self.cached, threads), self.cached)
-            rows += [row for row, image in rest if not image.size]
+        if is_thorough and self.cached < len(self.source):
+            if "_bad_uncached" not in vars(self):
+                rest = enumerate(self._decode_from(self.cached, threads), self.cached)
+                self._bad_uncached = [row for row, image in rest if not image.size]
+            rows += self._bad_uncached
         return {row: self._fault(row) or "it could not be read at first" for row in rows}
+
+    def _warn_if_beyond_ram(self, cache: Cache, needed: float) -> None:
+        # The ranks share one mapped file.
+        ram = cache.host.spare_ram * local_ranks()
+        if self.store_format == "raw" and needed > ram and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"The cache takes about {size(needed)}, and {size(ram)} of RAM is free, so every "
+                "epoch will read from the disk. With data.store_format=jpeg it takes about a ninth."
+            )
 
     def _decode_from(self, start: int, threads: int) -> Iterator[np.ndarray]:
         budget = 4_000_000 if self.store_format == "raw" else 400_000
@@ -204,11 +261,6 @@ class Pixels:
         except Unreadable as error:
             return str(error)
         return None
-
-
-def _in_memory(stored: list[np.ndarray]) -> Located:
-    """Tiled images, as `Located.in_cache` gives them."""
-    return Located(np.array([(x.ctypes.data, len(x), 1) for x in stored], np.int64), stored)
 
 
 def usual_store_size(image_size: int) -> int:

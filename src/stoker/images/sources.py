@@ -33,9 +33,14 @@ class Source:
         """What to call this image in a message."""
         raise NotImplementedError
 
-    def fingerprint(self) -> str:
-        """Quick to get, and changes whenever the images may have."""
-        raise NotImplementedError
+    def fingerprint(self) -> str | None:
+        """Return a value that is quick to get and changes with the images, if there is one."""
+        return None
+
+    @property
+    def place(self) -> str:
+        """Where the images are, for messages and for the name of their cache entry."""
+        return self.name(0).rpartition(", ")[0] or self.name(0)
 
     @property
     def holds_pixels(self) -> bool:
@@ -100,6 +105,10 @@ class Files(Source):
 
     def fingerprint(self) -> str:
         return stamp(self._every_path())
+
+    @property
+    def place(self) -> str:
+        return common_folder(self.folders)
 
     @cached_property
     def folders(self) -> list[str]:

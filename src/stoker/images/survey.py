@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -27,7 +26,8 @@ from stoker.images.depth import (
 )
 from stoker.images.sources import Source
 from stoker.images.tiff import NoCodec, read_tiff
-from stoker.loading import cache
+from stoker.loading.cache import Entry
+from stoker.loading.cache_front import Cache, Key
 from stoker.loading.parallel import in_parallel
 
 SURVEY_VERSION = 3
@@ -128,12 +128,10 @@ class Survey:
 def survey(
     source: Source,
     max_megapixels: float,
-    threads: int,
-    folder: Path | None,
-    place: str,
+    cache: Cache,
     asked: Levels | Channels = "auto",
 ) -> Survey:
-    """Look at every image. With a cache `folder`, files are read again only after they change.
+    """Look at every image. With a cache, files are read again only after they change.
 
     `asked` is how a checkpoint's images were read, or else the value of `data.channels`.
     """
@@ -147,27 +145,25 @@ def survey(
         rows = range(number * _CHUNK, min(len(source), (number + 1) * _CHUNK))
         return np.array([record for row in rows for record in records_of(row)], _RECORD)
 
-    def of_entry(entry: cache.Entry) -> Survey:
+    def of_entry(entry: Entry) -> Survey:
         records = entry.values.view(_RECORD)
         is_band = records["flags"] & _ONE_BAND > 0
         return Survey(records[~is_band], records[is_band])
 
     def chunks() -> Iterator[np.ndarray]:
         count = math.ceil(len(source) / _CHUNK)
-        made = in_parallel(chunk, count, threads=threads, chunk=1, label="reading")
+        made = in_parallel(chunk, count, threads=cache.threads, chunk=1, label="reading")
         return (records.view(np.uint8) for records in made)
 
-    def still_valid(entry: cache.Entry) -> bool:
+    def still_valid(entry: Entry) -> bool:
         """A file can become readable with no change to it: a permission, a new codec."""
         unread = np.flatnonzero(of_entry(entry).records["flags"] & UNREAD).tolist()
         return all(records_of(row)[0][1] & UNREAD for row in unread)
 
-    if folder and len(source):
-        version = source.fingerprint(), float(max_megapixels), pages, obeys_tags, SURVEY_VERSION
-        folder /= cache.entry_name("digests", place, *version)
-    size = len(source) * _RECORD.itemsize
-    entry = cache.open_or_hold(folder if size else None, chunks, size, still_valid)
-    return of_entry(entry)
+    stamp = source.fingerprint() if cache.is_on else None
+    version = stamp and (stamp, float(max_megapixels), pages, obeys_tags, SURVEY_VERSION)
+    key, size = Key("digests", source.place, version), len(source) * _RECORD.itemsize
+    return of_entry(cache.open_small(key, chunks, size, still_valid=still_valid))
 
 
 class _Traits(NamedTuple):

@@ -2,6 +2,7 @@ from .balance import Deferred as Deferred
 from .balance import Weighted as Weighted
 from .balance import long_tail as long_tail
 from .batch import Batch as Batch
+from .cache_front import CacheMode as CacheMode
 from .plan import Sampler as Sampler
 from .plan import Sequential as Sequential
 from .plan import Shuffle as Shuffle

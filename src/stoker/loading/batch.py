@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from stoker.hashing import digest_of
 from stoker.private import with_attributes
-from stoker.samples.digests import digest_of
 
 
 class Batch(dict[str, torch.Tensor]):

@@ -10,7 +10,6 @@ Until then it is a draft. A draft's `progress.bin` lists the shapes whose values
 disk, after one line of JSON, so that a build that was interrupted can go on.
 """
 
-import hashlib
 import io
 import json
 import os
@@ -22,21 +21,18 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
-import platformdirs
 from filelock import FileLock, Timeout
 
 from stoker.console import say, size
 from stoker.errors import UserError
 from stoker.loading.eviction import is_in_use, mark_in_use, remove_stale
-from stoker.paths import DISK_FULL, WriteError, absolute, rename, write_whole
-from stoker.project import CACHE_VARIABLE, NAME
+from stoker.paths import DISK_FULL, WriteError, rename, write_whole
 
 FORMAT_VERSION = 1
 SAVE_EVERY_S = 2.0  # How much of a build a kill can cost.
-CacheMode = Literal["auto", "memory", "disk", "device", "none"]
 _DAMAGED = (OSError, ValueError, KeyError, TypeError, EOFError)
 
 
@@ -46,21 +42,6 @@ class CacheUnavailable(UserError):
     def __init__(self, folder: Path, cause: str) -> None:
         self.cause = f"The cache folder {folder} cannot be used: {cause}."
         super().__init__(f"{self.cause} Set data.cache_dir to another, or pass data.cache=none.")
-
-
-def cache_folder(chosen: str | None) -> Path:
-    """The chosen folder, or else that of the environment variable, or else the user's."""
-    default = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir(NAME, False)
-    return absolute(chosen or default)
-
-
-def fingerprint(*parts: object) -> str:
-    """A short hash of these values."""
-    digest = hashlib.blake2b(digest_size=16)
-    for part in (FORMAT_VERSION, *parts):
-        data = part if isinstance(part, bytes) else ascii(part).encode()
-        digest.update(len(data).to_bytes(8, "little") + data)
-    return digest.hexdigest()
 
 
 class Mappable(Protocol):
@@ -215,26 +196,6 @@ def open_or_build(
             return mark_in_use(MappedEntry(folder), folder)
     except OSError as error:
         raise CacheUnavailable(folder.parent, error.strerror or str(error)) from error
-
-
-def open_or_hold(
-    folder: Path | None,
-    arrays: Callable[[], Iterator[np.ndarray]],
-    expected_bytes: int = 0,
-    still_valid: Callable[[Entry], bool] = lambda entry: True,
-    notes: dict[str, Any] | None = None,
-) -> Entry:
-    """As `open_or_build`, but with no `folder`, or none that can be used, it is held in memory."""
-    notes = {} if notes is None else notes
-    if folder:
-        with suppress(CacheUnavailable):
-            return open_or_build(folder, arrays, lambda: expected_bytes, still_valid, notes)
-    return build_in_memory(arrays(), notes)
-
-
-def entry_name(kind: str, place: object, *contents: object) -> str:
-    """Entries of one kind and place are versions of each other, of which only a few are kept."""
-    return f"{kind}-{fingerprint(place)[:8]}-{fingerprint(*contents)}"
 
 
 def disk_room(folder: Path) -> int:

@@ -22,8 +22,7 @@ DRAFT_DAYS = 1  # For a build that was interrupted, and has not been taken up ag
 # The kind of the entries that last for one run. One that a killed run has left is soon removed.
 TEMPORARY = "run"
 _TEMPORARY_DAYS = 1 / (24 * 60)
-# A generated sample is small, and leaves no mark while a run reads it, so it stays.
-_OURS = re.compile(r"(?!sample-)[a-z]+-([0-9a-f]{8}-)?[0-9a-f]{32}(\+\d+|\.draft)?")
+_OURS = re.compile(r"[a-z]+-([0-9a-f]{8}-)?[0-9a-f]{32}(\+\d+|\.draft)?")
 _DAY = 24 * 3600
 
 T = TypeVar("T")

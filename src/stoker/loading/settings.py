@@ -7,7 +7,7 @@ from annotated_types import Ge
 
 from stoker.console import size
 from stoker.errors import UserError
-from stoker.loading.cache import CacheMode
+from stoker.loading.cache_front import CacheMode
 from stoker.loading.host import Host
 
 Auto = Literal["auto"]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128
 
-from stoker.loading.cache import fingerprint
+from stoker.hashing import hash_of
 
 SAMPLED_FILES, SAMPLED_FOLDERS = 64, 1024
 SAMPLED_BYTES = 16 << 20  # Of all the sampled files together.
@@ -34,7 +34,7 @@ def stamp(paths: Iterable[str | bytes | os.PathLike[str]]) -> str:
             facts.fromlist([stat.st_size, stat.st_mtime_ns, _last_change(stat) % 2**63])
         except (OSError, ValueError):  # Reading the file will give the reason.
             facts.append(-1)
-    return fingerprint(b"\0".join(names), facts.tobytes(), sampled_contents(names))
+    return hash_of(b"\0".join(names), facts.tobytes(), sampled_contents(names))
 
 
 def stamp_of_sources(sources: Iterable[object]) -> str:
@@ -56,7 +56,7 @@ def stamp_of_sources(sources: Iterable[object]) -> str:
                 part = type(part).__name__
             digest.update(ascii(part).encode())
         digest.update(b"\0")
-    return fingerprint(digest.digest(), stamp(paths))
+    return hash_of(digest.digest(), stamp(paths))
 
 
 def sampled_contents(names: Sequence[bytes]) -> str:

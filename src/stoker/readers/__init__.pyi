@@ -12,8 +12,8 @@ from .datasets import read_datasets as read_datasets
 from .images.cifar import read_cifar as read_cifar
 from .images.find import read_folders as read_folders
 from .images.find import read_lists as read_lists
-from .images.found import Found as Found
-from .images.found import Listing as Listing
+from .images.listing import Found as Found
+from .images.listing import Listing as Listing
 from .images.read import ImageOptions as ImageOptions
 from .images.read import Reader as Reader
 from .images.read import read_images as read_images

@@ -6,21 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from stoker.data.cache import Cache
 from stoker.data.cached import cached
 from stoker.data.context import Context
 from stoker.data.dataset import Collate, DatasetSamples, as_samples, classes_of
 from stoker.data.splits import Splits
 from stoker.errors import UserError, some_of
 from stoker.fields.samples import Samples
+from stoker.hashing import digest_of
 from stoker.loading.batch import batch_digest, sizes_in
-from stoker.loading.cache import CacheMode, cache_folder
+from stoker.loading.cache_front import CacheMode
 from stoker.loading.settings import Workload, resolve
 from stoker.loading.stamps import sampled_contents
 from stoker.loading.worker import fetch_here
 from stoker.paths import absolute, refuse_inside_data
+from stoker.readers.manifest import Manifest
+from stoker.readers.options import DataOptions
 from stoker.readers.tree import Tree
-from stoker.samples.digests import digest_of
 
 
 def read_datasets(
@@ -36,33 +37,35 @@ def read_datasets(
     """`root` holds the Datasets' files, by which a sweep sees that they have changed."""
     first = next(iter(datasets))
     _check_splits_agree(datasets)
-    name, use = type(datasets[first]).__name__, Cache("none", cache_folder(cache_dir), context)
-    if cache != "none" and not isinstance(datasets[first], Samples):  # Those are cached already.
-        refuse_inside_data("data.cache_dir", use.folder, [root])
+    name, entries = type(datasets[first]).__name__, []
+    # The fields of `Samples` are cached already.
+    mode: CacheMode = "none" if isinstance(datasets[first], Samples) else cache
+    manifest = Manifest(
+        DataOptions(cache="disk" if mode == "auto" else mode, cache_dir=cache_dir), context
+    )
+    if manifest.cache.is_on:
+        refuse_inside_data("data.cache_dir", manifest.cache.folder, [root])
         workers = resolve(context.loader, context.host, Workload(False, 0))
         # Spawned workers would take longer to start than many a cache takes to build.
         count = workers.num_workers if workers.start_method == "fork" else None
         datasets = {
-            split: cached(each, key=cache_key, cache_dir=use.folder, num_workers=count)
+            split: cached(each, key=cache_key, cache_dir=cache_dir, num_workers=count)
             for split, each in datasets.items()
         }
-        use = Cache(cache, use.folder, context)
-        use.mode = "disk" if use.mode == "none" else use.mode
-        use.settle([each.entry for each in datasets.values()])
+        entries = [each.entry for each in datasets.values()]
     train = as_samples(first, datasets[first], collate_fn, classes, context)
     others = {
         s: as_samples(s, d, collate_fn, train.classes, context)
         for s, d in datasets.items()
         if s != first
     }
-    splits = Splits(
-        {first: train, **others},
-        name,
-        context,
-        use,
-        fingerprint=train.digest(),
-        sample_note=getattr(datasets[first], "sample_note", None) or None,
+    note = getattr(datasets[first], "sample_note", None) or None
+    splits = manifest.splits(
+        name, {first: train, **others}, fingerprint=train.digest(), sample_note=note
     )
+    splits.settle_cache(entries)
+    # Your code makes these samples, so Stoker cannot prepare new input in the same way.
+    splits.preprocessing = {}
     if isinstance(train, DatasetSamples):
         # A Dataset's contents show only in its labels, its first samples and some of its files.
         example, sizes = train.example, [len(samples) for samples in splits.values()]

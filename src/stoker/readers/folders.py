@@ -7,7 +7,6 @@ from pathlib import Path
 from stoker.errors import UserError, some_of
 from stoker.readers.layout import Locations, by_split
 from stoker.readers.tree import Tree, is_table
-from stoker.samples.hold_out import FIRST_FORMAT
 from stoker.samples.splitter import is_held_out_name, split_named
 
 # What a folder of unlabelled samples is called when it sits where a class folder would.
@@ -114,7 +113,7 @@ class ClassFolders:
 
     def _splits_among_classes(self, folders: list[Path]) -> dict[str, Path]:
         held = [folder for folder in folders if is_held_out_name(folder.name)]
-        if self.locations.sniffer.began_with == FIRST_FORMAT or len(folders) - len(held) < 2:
+        if not self.locations.sniffer.guesses.splits or len(folders) - len(held) < 2:
             return {}
         return by_split(held, self.locations.named)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stoker.errors import UserError, some_of
+from stoker.loading.cache_front import Cache
 from stoker.readers.tree import Tree, is_note
 from stoker.samples.splitter import SPLITS, split_named
 from stoker.tables.sniff import Sniffer
@@ -30,8 +31,7 @@ class Locations:
 
     root: Path | None
     named: dict[str, Path]  # From data.train, data.val and data.test.
-    cache_dir: Path
-    may_write: bool = True  # Into the cache.
+    cache: Cache
     sniffer: Sniffer = field(default_factory=Sniffer)  # The keys that describe a table.
     image_dir: Path | None = None
     tree: Tree = field(default_factory=Tree)  # What a reader does not take from it is left out.
@@ -45,10 +45,6 @@ class Locations:
         while not path.exists():  # A pattern.
             path = path.parent
         return path.name if path.is_dir() else path.name.partition(".")[0]
-
-    def in_cache(self, name: str) -> Path | None:
-        """The folder for a cache entry of this name, unless nothing may be written."""
-        return self.cache_dir / name if self.may_write else None
 
     def given(self) -> list[Path]:
         return [*filter(None, [self.root]), *self.named.values()]

@@ -1,76 +1,88 @@
-"""The steps that every reader of files shares, from a list of samples to `Splits`.
+"""The one step from what a reader has found to the `Samples` of each split.
 
-A reader makes a `Manifest`, enters a `Part` for each split, and calls `read_labels`. It then hands
-a field for each part to `splits`.
+A reader makes a `Manifest`, and enters the columns of each split, such as its labels and groups.
+It then gives each split's fields to `samples`, and the results to `splits`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from stoker.console import say
-from stoker.data.cache import Cache
+from stoker.console import log, say
 from stoker.data.context import Context
 from stoker.data.splits import Findings, Splits
-from stoker.errors import UserError, some_of
+from stoker.errors import SampleError, UserError, some_of
 from stoker.fields.features import Features
 from stoker.fields.field import Field
 from stoker.fields.labels import Labels
-from stoker.fields.samples import Samples
+from stoker.fields.samples import Samples, digests_of, stored_fields
+from stoker.hashing import digest_of
 from stoker.readers import label_checks
-from stoker.readers.layout import Locations
+from stoker.readers.labelling import (
+    ClassNames,
+    Labelling,
+    Written,
+    kind_of,
+    labelling_for_model,
+    labelling_for_training,
+)
+from stoker.readers.locate import MirrorOptions, locate
 from stoker.readers.options import DataOptions
 from stoker.readers.part import Part
-from stoker.samples.digests import digest_of
 from stoker.samples.features import Encoding, learnt_encoding, width_of
-from stoker.samples.labels import NO_LABEL
 from stoker.samples.left_out import LeftOut, Reason, report_faults
-from stoker.samples.splitter import is_among, is_held_out_name
+from stoker.samples.splitter import is_held_out_name
 from stoker.samples.tags import TagFormat, are_rows_of_marks, separator_of_tags
-from stoker.samples.targets import (
-    Targets,
-    kind_of,
-    read_targets,
-    tags_or_classes_of_model,
-    values_of_model,
-)
-from stoker.samples.trained import Trained
 from stoker.tables.table import NO_LABEL_PROBLEM
 
-_CHUNK = 1 << 18  # Rows that are compared at a time, to keep memory low.
+# So many rows are compared at a time, to keep memory low.
+_CHUNK = 1 << 18
 
 
 class Manifest:
-    """A dataset's samples, and everything under its root that is not one."""
+    """An account of a dataset: its samples, and everything under its root that is not a sample."""
 
-    targets: Targets
+    labelling: Labelling
 
-    def __init__(self, options: DataOptions, locations: Locations, context: Context) -> None:
-        self.options, self.locations, self.context = options, locations, context
+    def __init__(
+        self, options: DataOptions, context: Context, mirror_options: MirrorOptions | None = None
+    ) -> None:
+        self.options, self.context = options, context
+        self.locations = locate(options, context, mirror_options)
+        self.cache = self.locations.cache
+        self.skips = getattr(options, "on_error", "raise") == "skip"
+        # For new input: what the checkpoint has recorded about its model.
         self.model = context.new_input.model if context.new_input else None
-        self.cache = Cache(options.cache, locations.cache_dir, context)
+        # The preprocessing of the run that is resumed or scored. It is empty for a new run.
+        self.recorded = context.stored_preprocessing or {}
         self.parts: dict[str, Part] = {}
         self.left_out, self.findings = LeftOut(), Findings()
-        self.tag_format = TagFormat(locations.sniffer.tag_separator)
+        self.tag_format = TagFormat(self.locations.sniffer.tag_separator)
+        self._preprocessing: dict[str, Any] = {}
+        # Each split with all its samples, including those that are left out.
+        self._listed: dict[str, Samples] = {}
 
     def count_unused_files(self, is_sample: Callable[[str], bool]) -> None:
-        """Enter what lies under the given folders, and has not been taken from their tree."""
+        """List the files under the given folders that no reader has taken."""
         self.left_out.extend(self.locations.tree.rest(self.locations.given(), is_sample))
-        self.locations.tree.forget()  # Forked workers would copy its lists.
+        # Forked workers would copy the tree's lists.
+        self.locations.tree.forget()
 
-    def report_faults(self, skip: bool) -> None:
-        """Stop at the samples that cannot be read, or with `skip` warn of them."""
+    def report_faults(self) -> None:
+        """Stop if any sample cannot be read. With `data.on_error=skip`, only warn."""
         count, faults = self.left_out.counts[Reason.UNREADABLE], self.left_out.faults()
         train = self.parts.get("train")
-        if train and not len(train.codes) and all(f.endswith(NO_LABEL_PROBLEM) for f in faults):
-            return  # Its label column is empty, which `read_labels` says more plainly.
-        report_faults(faults, skip, count)
+        # If the label column is empty, `read_labels` says so more plainly.
+        if not (
+            train and not len(train.codes) and all(f.endswith(NO_LABEL_PROBLEM) for f in faults)
+        ):
+            report_faults(faults, self.skips, count)
 
     def ignore(self, others: Collection[str] = ()) -> None:
-        """Leave out the samples that have one of `data.ignore_labels`, or one of these."""
+        """Leave out the samples that have one of `data.ignore_labels`, or one of `others`."""
         labels = {*map(str, self.options.ignore_labels or ()), *others}
         for part in self.parts.values():
             codes = [code for code, label in enumerate(part.labels) if label in labels]
@@ -82,96 +94,133 @@ class Manifest:
                 ignored = sum(part.whole_counts.pop(label, 0) for label in labels)
                 self.left_out.counts += {Reason.IGNORED_LABEL.value: ignored - len(rows)}
 
-    def read_labels(self, class_names: Callable[[list[str]], dict[str, str]] | None = None) -> None:
-        """Check that the labels are what they seem, and number them.
-
-        `class_names` is given if the data names its classes. It gets training's labels, and
-        returns a name for each, in the order of the classes.
-        """
+    def read_labels(self, class_names: ClassNames | None = None) -> None:
+        """Check that the labels are what they seem to be, and number them."""
+        written = {s: Written(list(part.counts()), part.where) for s, part in self.parts.items()}
         if self.model:
-            self.targets = self._targets_of(self.model)
+            test, known = written.get("test", Written([], "")), self.model.preprocessing
+            tags = TagFormat(
+                self.tag_format.separator or known.get("tag_separator"),
+                known.get("tags_are_marks", False) and are_rows_of_marks(test.labels),
+            )
+            columns = list(self.parts["test"].label_columns) if written else []
+            self.labelling = labelling_for_model(self.model, test, tags, columns)
             return
         options, seen, train = self.options, self.context.seen, self.parts["train"]
-        labels = {split: (list(part.counts()), part.where) for split, part in self.parts.items()}
-        if not any(written := labels["train"][0]):
+        if not any(labels := written["train"].labels):
             raise UserError(
                 f"No training sample of {train.where} has a label. If its label column is empty, "
                 "fill it or name another with data.label_column. If a column marks the splits, "
                 "mark some rows train, or pass data.split_column=false."
             )
-        if options.targets in ("auto", "tags") and seen.has_todays_rules:
-            self.tag_format = self._tag_format_of(written)
-        kind = kind_of(written, options.targets, self.tag_format, train.where)
-        warnings = list[str]()
+        if options.targets in ("auto", "tags") and seen.guesses.tags:
+            self.tag_format = self._tag_format_of(labels)
+        kind, warnings = kind_of(labels, options.targets, self.tag_format, train.where), list[str]()
         if kind == "classes":
             if options.targets == "auto" and not options.classes:
-                known = train, self.left_out, self.locations.root
-                warnings += label_checks.of_labels(*known, bool(class_names), seen.is_new_run)
+                found = train, self.left_out, self.locations.root
+                warnings += label_checks.of_labels(*found, bool(class_names), seen.is_new_run)
             warnings += label_checks.of_spelling(train.counts())
         self.findings.note("labels", warnings)
         order = None if options.classes is None else [*map(str, options.classes)]
-        self.targets = read_targets(kind, labels, self.tag_format, class_names, order)
+        self.labelling = labelling_for_training(kind, written, self.tag_format, class_names, order)
+
+    def labels_for_checkpoint(self) -> dict[str, Any]:
+        """Return what is needed to read the labels of new input, and to name its predictions."""
+        kind = self.labelling.field.kind
+        known: dict[str, Any] = {"targets": kind, "label_numbers": self.labelling.numbers}
+        if kind == "tags":
+            known["tag_separator"] = self.tag_format.separator
+            known["tags_are_marks"] = self.tag_format.has_marks
+        if kind != "classes" and "train" in self.parts:
+            known["label_columns"] = list(self.parts["train"].label_columns)
+        return known
 
     def label_field(self, split: str) -> Labels:
-        """The labels of all of a part's samples."""
-        part, known = self.parts[split], self.targets.numbers
-        numbers = np.array([known.get(label, 0) for label in part.labels], np.int64)
-        return Labels(numbers[part.codes], self.targets)
+        """Return the labels of all the samples that a split lists."""
+        return self.labelling.field_for(self.parts[split].labels, self.parts[split].codes)
 
-    def splits(
-        self, name: str, fields: Mapping[str, dict[str, Field]], preprocessing: dict[str, Any]
-    ) -> Splits:
-        """`fields` has those of each part, for all its samples. A `label` is added to them."""
-        self._know_inherited_by_content()
-        urls = {k: v for mirror in self.locations.mirrors for k, v in mirror.urls().items()}
-        samples, encodings = {}, self._feature_encodings()
-        preprocessing |= {"features": encodings} if encodings else {}
-        for split, part in self.parts.items():
-            if encodings and len(part.codes):
-                fields[split]["features"] = Features(
-                    [*part.features.values()], encodings, part.where
-                )
-            origin = replace(part.origin(), urls=urls)
-            labels = (
-                fields[split].pop("label") if "label" in fields[split] else self.label_field(split)
+    def split_samples(self, split: str | None, fields: Mapping[str, Field]) -> Samples:
+        """Store a split's fields, and return its usable samples.
+
+        Every split is read with the settings that the first split found, or that a checkpoint
+        recorded. If the split has an entry in `parts`, its labels and other columns are added.
+        """
+        known = self.recorded or self._preprocessing
+        fields = {name: field.read_like(known) for name, field in fields.items()}
+        fields = stored_fields(fields, self.cache)
+        for field in fields.values():
+            self._preprocessing = field.for_checkpoint() | self._preprocessing
+        if part := self.parts.get(split or ""):
+            if len(part.codes) and (encodings := self._feature_encodings()):
+                fields["features"] = Features([*part.features.values()], encodings, part.where)
+            fields["label"] = (
+                fields.pop("label") if "label" in fields else self.label_field(split or "")
             )
-            whole = Samples(origin, **fields[split], label=labels)  # type: ignore[arg-type]
-            samples[split] = whole if part.used is None else whole.only(part.used)
+            part.identify(digests_of(fields) if part.digests is None else part.digests)
+        listed = Samples(part.origin() if part else None, cache_dir=self.cache, **fields)
+        listed.origin.urls = {k: v for m in self.locations.mirrors for k, v in m.urls().items()}
+        self._listed[split or str(len(self._listed))] = listed
+        used = listed if part is None or part.used is None else listed.only(part.used)
+        # To check images that are not cached would cost an extra epoch of decoding in every run.
+        is_thorough = self.skips or any(field.follows_image for field in fields.values())
+        if not (faults := used.faults(is_thorough)):
+            return used
+        for name, cause in faults.values():
+            self.left_out.add(name, Reason.UNREADABLE, cause)
+        if part:
+            part.leave_out(used.index_of(np.array([*faults])))
+        return used.only(np.delete(np.arange(len(used)), [*faults]))
+
+    def splits(self, name: str, samples: Mapping[str, Samples], **details: Any) -> Splits:
+        """Return the dataset. The `details` are further attributes of `Splits`."""
+        self.context.seen = self.context.seen.matched_to(self._listed)
+        for field_name, field in next((each.fields for each in samples.values()), {}).items():
+            alike = [
+                each.fields[field_name] for each in samples.values() if field_name in each.fields
+            ]
+            if (warnings := field.account(alike)) is not None:
+                self.findings.note("pixels", warnings)
+        known, facts = dict(self._preprocessing), dict[str, Any]()
+        for field in (field for each in samples.values() for field in each.fields.values()):
+            facts = field.model_facts() | facts
+        if encodings := self._feature_encodings():
+            known["features"], facts["num_features"] = encodings, sum(map(width_of, encodings))
         if "train" in self.parts:
-            self.findings.note("splits", _training_warnings(self.parts["train"]))
-        digests = {split: part.digest() for split, part in self.parts.items()}
+            self.findings.note(
+                "splits", _training_warnings(self.parts["train"], self._listed["train"].origin.ids)
+            )
+        if self.parts:
+            digests = {split: part.digest() for split, part in self.parts.items()}
+            details["fingerprint"] = digests.get("train")
+            details["version"] = digest_of(sorted(digests.items()), self.labelling.field.classes)
+            details["unlabelled"] = [s for s, part in self.parts.items() if not any(part.labels)]
         group_column = self.locations.sniffer.group_column
-        return Splits(
-            {split: each for split, each in samples.items() if len(each)},
+        splits = Splits(
+            {split: each for split, each in samples.items() if len(each) or self._takes_values},
             name,
             self.context,
             self.cache,
-            fingerprint=digests.get("train"),
-            version=digest_of(sorted(digests.items()), self.targets.classes),
-            unlabelled=[split for split, part in self.parts.items() if not any(part.labels)],
-            preprocessing=preprocessing,
-            input_facts={"num_features": sum(map(width_of, encodings))} if encodings else {},
+            preprocessing=known | details.pop("preprocessing", {}),
+            input_facts=facts | details.pop("input_facts", {}),
             has_typed_groups=group_column is not None and group_column is not False,
             places=self.locations.given(),
             left_out=self.left_out,
             findings=self.findings,
             kept_open=self.locations.mirrors,
+            on_sample_error=partial(_report_every_fault, [*samples.values()]),
+            **details,
         )
+        splits.settle_cache()
+        return splits
 
-    def labels_for_checkpoint(self) -> dict[str, Any]:
-        """What new input's labels are read by, and what its predictions are called."""
-        targets = self.targets
-        numbers = targets.numbers if targets.kind == "classes" else targets.tag_numbers
-        known: dict[str, Any] = {"targets": targets.kind, "label_numbers": numbers}
-        if targets.kind == "tags":
-            known["tag_separator"] = self.tag_format.separator
-            known["tags_are_marks"] = self.tag_format.has_marks
-        if targets.kind != "classes" and "train" in self.parts:
-            known["label_columns"] = list(self.parts["train"].label_columns)
-        return known
+    @property
+    def _takes_values(self) -> bool:
+        """Whether the split `test` is an empty stand-in for samples that are given in Python."""
+        return bool(self.context.new_input and self.context.new_input.place is None)
 
     def _feature_encodings(self) -> list[Encoding]:
-        """Those of `data.feature_columns`: a checkpoint's, or else learnt from training's rows."""
+        """Return how `data.feature_columns` are encoded: as recorded, or as training suggests."""
         if not (names := self.locations.sniffer.feature_columns):
             return []
         for part in self.parts.values():
@@ -180,31 +229,22 @@ class Manifest:
                     f"{part.where} does not give the columns {some_of(names)}, which are "
                     "data.feature_columns. Name a table that has them beside each sample."
                 )
-        stored = cast(list[Encoding], (self.context.stored_preprocessing or {}).get("features", []))
-        if (train := self.parts.get("train")) is None:
-            return stored
-        if self.context.stored_preprocessing:
+        stored, train = self.recorded.get("features", []), self.parts.get("train")
+        if train and self.recorded:
             if (had := [encoding["name"] for encoding in stored]) != [*train.features]:
                 raise UserError(
                     f"The run has data.feature_columns={had}. Leave those as they were."
                 )
-            return stored
-        return [
-            learnt_encoding(name, cells._replace(places=train.of_used(cells.places)), train.where)
-            for name, cells in train.features.items()
-        ]
-
-    def _know_inherited_by_content(self) -> None:
-        """A new run that starts from a checkpoint of format 2 has today's ids from the start."""
-        seen = self.context.seen
-        if not (seen.is_new_run and seen.keys_are_places):
-            return
-        inherited = seen.inherited
-        for part in self.parts.values():
-            if inherited is not None and part.places is not None:
-                inherited = np.append(inherited, part.digests[is_among(part.places, inherited)])
-            part.places = None
-        self.context.seen = replace(seen, inherited=inherited, keys_are_places=False)
+        elif train:
+            if "features" not in self._preprocessing:
+                used = {
+                    n: c._replace(places=train.of_used(c.places)) for n, c in train.features.items()
+                }
+                self._preprocessing["features"] = [
+                    learnt_encoding(name, cells, train.where) for name, cells in used.items()
+                ]
+            return self._preprocessing["features"]
+        return stored
 
     def _tag_format_of(self, labels: list[str]) -> TagFormat:
         if are_rows_of_marks(labels):
@@ -217,22 +257,12 @@ class Manifest:
             return TagFormat(separator)
         return self.tag_format
 
-    def _targets_of(self, model: Trained) -> Targets:
-        part = self.parts.get("test")
-        if part is None or not any(labels := list(part.counts())):
-            return Targets(model.kind, model.classes, {"": NO_LABEL})
-        if model.kind == "values":
-            columns = list(part.label_columns)
-            return values_of_model(model.names, model.facts, labels, columns, part.where)
-        known = model.preprocessing
-        tags = TagFormat(
-            self.tag_format.separator or known.get("tag_separator"),
-            known.get("tags_are_marks", False) and are_rows_of_marks(labels),
-        )
-        numbers = model.label_numbers()
-        return tags_or_classes_of_model(
-            model.kind, model.classes, numbers, labels, part.where, tags
-        )
+
+def _report_every_fault(splits: list[Samples], error: SampleError) -> None:
+    """List all unreadable samples. With no cache, the first of them shows up in mid-run."""
+    log.warning(f"{error} Checking every image now.")
+    faults = (fault for samples in splits for fault in samples.faults(is_thorough=True).values())
+    report_faults([f"{name}: {cause}" for name, cause in faults])
 
 
 def no_labels(place: str | None) -> UserError:
@@ -240,9 +270,9 @@ def no_labels(place: str | None) -> UserError:
     return UserError(f"{place} does not give each sample a label to score. Try task=predict.")
 
 
-def _training_warnings(train: Part) -> Iterator[str]:
-    """Many repeats, one sample under two labels, and a split's folder inside a class's."""
-    ids, codes = train.of_used(train.ids), train.of_used(train.codes)
+def _training_warnings(train: Part, ids: np.ndarray) -> Iterator[str]:
+    """Warn of many repeats, of a sample with two labels, and of a split's folder inside a class."""
+    ids, codes = train.of_used(ids), train.of_used(train.codes)
 
     def example(repeated_id: int) -> str:
         return repr(train.name(train.rows()[np.argmax(ids == repeated_id)])[-100:])

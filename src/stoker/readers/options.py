@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from stoker.loading.cache import CacheMode
-from stoker.samples.targets import Kind
+from stoker.data.context import Context
+from stoker.loading.cache_front import Cache, CacheMode
 from stoker.tables.columns import Choice
 from stoker.tables.sniff import Sniffer
 
@@ -17,11 +17,15 @@ class DataOptions:
     train: str | None = None
     val: str | None = None
     test: str | None = None
-    targets: Kind = "auto"
+    targets: Literal["auto", "classes", "tags", "values"] = "auto"
     classes: list[str | int | float] | None = None
     ignore_labels: list[str | int] | None = None
     cache: CacheMode = "auto"
     cache_dir: str | None = None
+
+    def open_cache(self, context: Context) -> Cache:
+        """Return the cache that these keys describe."""
+        return context.cache(self.cache, self.cache_dir)
 
     def places(self) -> dict[str, str | None]:
         """The keys that hold a path or a URL."""

@@ -1,28 +1,25 @@
 """What a reader of your own needs: its files, their splits, and an account of those it leaves."""
 
-import inspect
-import os
-import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from stoker.console import log, say
-from stoker.data.cache import Cache
 from stoker.data.context import Context
 from stoker.data.splits import Splits
-from stoker.errors import UserError, some_of
+from stoker.errors import Ambiguous, UserError, some_of
 from stoker.fields.field import Field
 from stoker.fields.samples import Samples
-from stoker.loading.cache import Entry, cache_folder, fingerprint
-from stoker.paths import data_path, refuse_inside_data
+from stoker.hashing import digest_of
+from stoker.paths import data_path, is_url, refuse_inside_data
 from stoker.readers.layout import split_in
-from stoker.readers.locate import locate
+from stoker.readers.locate import mirrored
+from stoker.readers.manifest import Manifest
 from stoker.readers.options import TableOptions
 from stoker.readers.tree import is_note
-from stoker.samples.digests import digest_of
-from stoker.samples.left_out import LeftOut, Reason
+from stoker.samples.left_out import Reason
 from stoker.samples.splitter import SPLITS
 
 SAMPLE_NOTE = (
@@ -30,10 +27,21 @@ SAMPLE_NOTE = (
 )
 
 
-class DataFiles:
-    """The files under `root`, or under the `input` that a trained model is given.
+class DataFiles(Manifest):
+    """The files under `data.root`, or under the `input` that a trained model is given.
 
-    With neither, `generate` writes a sample into an empty folder, once.
+    Args:
+        root: A folder, a file or a URL.
+        context: The run's context.
+        generate: Writes sample data into an empty folder. The sample stands in if `root` is None.
+        cache_dir: The cache folder.
+        **options: The values of `data.cache` and `data.on_error`.
+
+    Example:
+        >>> files = DataFiles("photos", context, generate)
+        >>> found = files.by_split(files.under(), files.split_of, "images")
+        >>> samples = {s: files.samples(image=fields.Image(p)) for s, p in found.items()}
+        >>> splits = files.splits(samples, is_image)
     """
 
     def __init__(
@@ -42,37 +50,37 @@ class DataFiles:
         context: Context,
         generate: Callable[[Path], None],
         cache_dir: str | None = None,
+        **options: Any,
     ) -> None:
-        self.context, new = context, context.new_input
+        new = context.new_input
         if new and new.place is None:
             raise UserError(
                 "This model has a reader of its own, which takes only files, so it can be neither "
                 "exported nor called on values. Pass task=predict input=PATH, or take the "
                 "`network` of stoker.load(RUN)."
             )
+        super().__init__(TableOptions(root=root, cache_dir=cache_dir, **options), context)
         self.is_sample = root is None and not new
         if self.is_sample:
             log.warning(SAMPLE_NOTE)
-            root = str(_generated(generate, cache_folder(cache_dir)))
-        self._locations = locate(TableOptions(root=root, cache_dir=cache_dir), context)
-        self.root = data_path("input" if new else "data.root", str(self._locations.root))
-        self.model = new.model if new else None  # What its checkpoint has recorded.
-        # What `splits` recorded in the run that is resumed or scored. It is empty for a new run.
-        self.recorded: dict[str, Any] = context.stored_preprocessing or {}
+            self.locations = replace(self.locations, root=self.cache.generated(generate))
+        self.root = data_path("input" if new else "data.root", str(self.locations.root))
         self.needs_labels = not new or new.needs_labels
-        self._left_out, self._preprocessing = LeftOut(), dict[str, Any]()
 
     def place(self, typed: str | Path | None, key: str) -> Path:
-        """The path that was `typed` for this key, which has to exist, or else `root`."""
+        """Return the folder or file that was typed for a key, or `root` if none was typed."""
+        if isinstance(typed, str) and is_url(typed):
+            return mirrored(key, typed, self.cache, self.locations.mirrors)
         path = self.root if typed is None else data_path(key, str(typed))
-        refuse_inside_data("data.cache_dir", self._locations.cache_dir, [path])
+        if self.cache.is_on:
+            refuse_inside_data("data.cache_dir", self.cache.folder, [path])
         return path
 
     def under(self, place: Path | None = None) -> list[Path]:
         """The files in `root` or in another place, in order, without hidden ones and READMEs."""
         if (path := place or self.root).is_file():
             return [path]
-        found = map(Path, self._locations.tree.files_under(path))
+        found = map(Path, self.locations.tree.files_under(path))
         return [file for file in found if not is_note(file.name)]
 
     def split_of(self, path: Path, top: Path | None = None) -> str | None:
@@ -106,67 +114,53 @@ class DataFiles:
 
     def take(self, paths: Iterable[Path]) -> None:
         """Note that these files are used. The run lists all the others."""
-        self._locations.tree.take(paths)
+        self.locations.tree.take(paths)
 
     def leave_out(self, name: object, why: str) -> None:
         """The run warns of it, and lists it in `left_out.csv`."""
-        self._left_out.add(name, Reason.UNUSABLE, why)
+        self.left_out.add(name, Reason.UNUSABLE, why)
+
+    @contextmanager
+    def reading(self, name: object) -> Iterator[None]:
+        """With `data.on_error=skip`, list a file or a record as skipped if reading it fails."""
+        try:
+            yield
+        except UserError as error:
+            if not self.skips or isinstance(error, Ambiguous):
+                raise
+            self.left_out.add(name, Reason.UNREADABLE, str(error))
 
     def samples(self, **fields: Field) -> Samples:
-        """One split. It is read as the first one was, or as a checkpoint's data was."""
-        known = self.recorded or self._preprocessing
-        fields = {name: field.read_like(known) for name, field in fields.items()}
-        samples = Samples(cache_dir=self._locations.cache_dir, **fields)
-        for field in samples.fields.values():
-            self._preprocessing = field.for_checkpoint() | self._preprocessing
+        """Store the fields of one split, and return its usable samples."""
+        samples = self.split_samples(None, fields)
+        if not self.skips:
+            self.report_faults()
         return samples
 
-    def splits(
+    def splits(  # type: ignore[override]
         self,
         samples: Mapping[str, Samples],
         is_sample: Callable[[str], object],
         classes: Sequence[str] = (),
         **recorded: Any,
     ) -> Splits:
-        """`is_sample` knows the files that it is worth a warning to leave unused.
+        """Return the dataset.
 
-        The checkpoint keeps what is `recorded`, as a part of `model.preprocessing`.
+        Args:
+            samples: The result of `samples` for each split.
+            is_sample: Tells from a path whether an unused file deserves a warning.
+            classes: The names of the classes, if the task has any.
+            **recorded: Plain values that the checkpoint keeps. They come back as `recorded`.
         """
-        locations, first = self._locations, next(iter(samples.values()))
-        self._left_out.extend(locations.tree.rest([self.root], lambda path: bool(is_sample(path))))
-        locations.tree.forget()
-        facts: dict[str, Any] = {"classes": [*classes], "num_classes": len(classes)}
-        facts = facts if classes else {}
-        cache, entries = Cache("disk", locations.cache_dir, self.context), list[Entry]()
-        for field in (field for each in samples.values() for field in each.fields.values()):
-            entries += filter(None, [field.cached()])
-            facts = field.model_facts() | facts
-        cache.settle(entries)
-        return Splits(
-            dict(samples),
-            "generated_sample" if self.is_sample else locations.dataset_name(),
-            self.context,
-            cache,
-            fingerprint=None if self.model else first.digest(),
+        self.count_unused_files(lambda path: bool(is_sample(path)))
+        self.report_faults()
+        return super().splits(
+            "generated_sample" if self.is_sample else self.locations.dataset_name(),
+            samples,
+            fingerprint=None if self.model else next(iter(samples.values())).digest(),
             version=digest_of([each.digest() for each in samples.values()], classes),
             sample_note=SAMPLE_NOTE if self.is_sample else None,
             class_names=[*classes],
-            preprocessing=self._preprocessing | recorded,
-            input_facts=facts,
-            places=[self.root],
-            left_out=self._left_out,
-            kept_open=locations.mirrors,
+            preprocessing=recorded,
+            input_facts={"classes": [*classes], "num_classes": len(classes)} if classes else {},
         )
-
-
-def _generated(generate: Callable[[Path], None], cache_dir: Path) -> Path:
-    source = Path(inspect.getfile(generate)).read_bytes()
-    folder = cache_dir / f"sample-{fingerprint(source, generate.__name__)}"
-    if not folder.exists():
-        cache_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache_dir) as scratch:
-            (draft := Path(scratch, "sample")).mkdir()
-            generate(draft)
-            with suppress(OSError):  # Another rank was quicker.
-                os.rename(draft, folder)
-    return folder

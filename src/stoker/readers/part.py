@@ -6,14 +6,25 @@ from typing import Literal
 
 import numpy as np
 
-from stoker.samples.digests import digest_of
+from stoker.hashing import digest_of
 from stoker.samples.features import Cells
 from stoker.samples.origin import Origin
 
 
 @dataclass(kw_only=True)
-class Part(Origin):
-    """Each array has an entry for every sample, even one that has been left out."""
+class Part:
+    """The columns of one split. Each array has an entry for every sample, used or not."""
+
+    where: str
+    # The hash of each sample's inputs. None leaves that to the fields.
+    digests: np.ndarray | None = None
+    # A hash of each sample's cell in `group_column`, or 0 if the cell is empty.
+    groups: np.ndarray | None = None
+    group_column: str = ""
+    # Each sample's number in `fold_column`, or else -1.
+    folds: np.ndarray | None = None
+    fold_column: str = ""
+    fold_numbers: Sequence[int] = ()
 
     codes: np.ndarray  # Each sample's label, as a place in `labels`.
     labels: list[str]  # An empty one means that there is none.
@@ -27,9 +38,17 @@ class Part(Origin):
     # A digest of what these arrays lack: the rest of a stream, or an array of tags or values.
     further: str = ""
 
+    def identify(self, digests: np.ndarray) -> None:
+        """Set the samples' hashes. A sample that has no group becomes a group by itself."""
+        self.digests = digests
+        if self.groups is not None and not self.groups.all():
+            self.groups = np.where(self.groups == 0, digests, self.groups)
+
     def origin(self) -> Origin:
-        """As much of it as `Samples` keep."""
-        return Origin(**{key.name: getattr(self, key.name) for key in fields(Origin)})
+        """Return the columns that `Samples` keep."""
+        return Origin(
+            **{k.name: vars(self)[k.name] for k in fields(Origin) if k.name in vars(self)}
+        )
 
     def digest(self) -> str:
         """That of the samples in their order, with their targets, groups and folds."""

@@ -11,7 +11,6 @@ from pathlib import Path
 from stoker.reports.files import write_reports
 from stoker.reports.ranking import Entry, Job
 from stoker.reports.tables import write_csv
-from stoker.samples.digests import is_digest
 from stoker.tables.textfile import MAX_RECORD
 
 SUSPECT_SHARE, LEAST_SUSPECTS = 0.1, 100
@@ -42,7 +41,7 @@ def write_out_of_fold(entry: Entry, folder: Path) -> list[tuple[str, str]]:
     paths = [folder / job.name / "held_out.csv" for job in jobs.values()]
     header, count = next(_rows(paths[0])), sum(1 for _ in _merged(paths))
     versions = {job.result["data"].get("version") for job in jobs.values()}
-    is_one_dataset = len([*filter(is_digest, versions)]) <= 1
+    is_one_dataset = len([*filter(None, versions)]) <= 1
     if not is_one_dataset or count > sum(1 for _ in groupby(row[_ROW] for row in _merged(paths))):
         return [("folds", "out_of_fold.csv needs the folds of one partition, and these are not")]
     doubted = (row for row in _merged(paths) if float(row[_DOUBT] or 0) > 0)

@@ -1,5 +1,6 @@
-"""Samples as `report.html` shows them: a picture or a text, with a caption."""
+"""Samples as `report.html` and the doctor show them: a picture or a text, with a caption."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 import torch
 
 from stoker.errors import UserError
-from stoker.images.device import ModelInputs, as_pictures, denormalize
+from stoker.fields.image import Image
+from stoker.images.device import as_pictures
 from stoker.loading.batch import tensors_in
 from stoker.reports.page import Card
 from stoker.samples.trained import Trained
@@ -16,45 +18,46 @@ from stoker.training.plain_data import Data
 
 
 def sample_cards(data: Data, split: str, rows: np.ndarray, captions: list[str]) -> list[Card]:
-    """These rows of a split. Images are cropped as for evaluation."""
-    pictures: Any = [None] * len(rows)
-    if data.splits.preprocessing.get("kind") == "images" and len(rows):
-        batch = data.splits[split].for_training(False).fetcher()(rows, 0)
-        pictures = as_pictures(batch["image"])
-    by_row = {row: data.splits[split].name(row) for row in sorted(rows.tolist())}  # One reading.
+    """Return cards for these samples of a split. Images are cropped as for evaluation."""
+    samples = data.splits[split].for_training(False)
+    pictures: Sequence[Any] = [None] * len(rows)
+    if isinstance(samples.inputs, Image) and len(rows):
+        pictures = samples.show(samples.prepare(samples.fetcher()(rows, 0), train=False)) or []
+    # A table is read only once if its rows are asked for in order.
+    by_row = {row: samples.name(row) for row in sorted(rows.tolist())}
     names = map(by_row.__getitem__, rows.tolist())
     return [Card(*parts) for parts in zip(captions, names, pictures, strict=True)]
 
 
 def batch_cards(data: Data, trained: Trained, batch: Any, split: str) -> list[Card]:
-    """A batch as the model is given it, with the normalising undone."""
+    """Return cards for a batch as the model is given it, with the normalisation undone."""
     captions: list[str] = []
-    with suppress(UserError, AttributeError, TypeError, IndexError):  # A user's may hold anything.
+    # A user's batch may hold anything.
+    with suppress(UserError, AttributeError, TypeError, IndexError):
         captions = [_caption(target, trained) for target in targets_of(batch)]
     if data.gives_features and isinstance(batch, dict):
         return sample_cards(data, split, batch["index"].numpy(), captions)
-
-    cards, depths = [], (1, 3, trained.preprocessing.get("channels"))
-    if tokenizer := data.splits.tokenizer:
-        texts = inputs_of(batch) if batch else {"input_ids": (), "attention_mask": ()}
-        pairs = zip(texts["input_ids"], texts["attention_mask"], strict=True)
-        cards = [Card("", tokenizer.decode(ids[mask.bool()].tolist())) for ids, mask in pairs]
-    elif images := [t for t in tensors_in(batch) if t.ndim == 4 and t.shape[1] in depths]:
-        cards = [
-            Card("", "", picture) for picture in _pictures(images[0].float(), trained.preprocessing)
-        ]
-    elif tensors := tensors_in(inputs_of(batch) if captions else batch):
-        rows = torch.atleast_1d(tensors[0]).double().numpy()
-        cards = [Card("", np.array2string(row, 80, 3, threshold=12)) for row in rows]
-    if len(captions) == len(cards):
-        cards = [card._replace(caption=text) for card, text in zip(cards, captions, strict=True)]
-    return cards
+    shown = None
+    if split in data.splits:
+        # A hook of the user's may have changed the batch's form.
+        with suppress(KeyError, TypeError):
+            shown = data.splits[split].show(batch)
+    shown = shown or _shown_by_shape(batch, has_targets=bool(captions))
+    captions = captions if len(captions) == len(shown) else [""] * len(shown)
+    return [
+        Card(caption, each) if isinstance(each, str) else Card(caption, "", each)
+        for caption, each in zip(captions, shown, strict=True)
+    ]
 
 
-def _pictures(images: torch.Tensor, preprocessing: dict[str, Any]) -> np.ndarray:
-    if "mean" in preprocessing:
-        return denormalize(images, ModelInputs.among(preprocessing))
-    return as_pictures(255 * (images - images.min()) / (images.max() - images.min() + 1e-9))
+def _shown_by_shape(batch: Any, has_targets: bool) -> list[np.ndarray | str]:
+    """Show a batch that no field has made: as pictures if it seems to hold any, or as numbers."""
+    if images := [t.float() for t in tensors_in(batch) if t.ndim == 4 and t.shape[1] in (1, 3)]:
+        low, high = images[0].min(), images[0].max()
+        return [*as_pictures(255 * (images[0] - low) / (high - low + 1e-9))]
+    tensors = tensors_in(inputs_of(batch) if has_targets else batch)
+    rows = torch.atleast_1d(tensors[0]).double().numpy(force=True) if tensors else []
+    return [np.array2string(row, 80, 3, threshold=12) for row in rows]
 
 
 def _caption(target: torch.Tensor, trained: Trained) -> str:

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule
 
 from stoker.console import log, say
 from stoker.errors import Ambiguous, some_of
+from stoker.fields.image import Image
 from stoker.loading.balance import Weighted
 from stoker.samples.labels import is_heavily_imbalanced
 from stoker.training.plain_data import Data
@@ -22,9 +23,8 @@ _SIDE = re.compile("left|right|左|右|counter-?(?=clockwise)|anti-?(?=clockwise
 
 def check_flip(data: Data, typed: Collection[str]) -> None:
     """A mirror turns some classes into each other. Where their names show that, the run asks."""
-    if data.splits.preprocessing.get("kind") != "images":
+    if not data.splits.preprocessing or not isinstance(image := data.splits["train"].inputs, Image):
         return
-    image: Any = data.splits["train"].fields["image"]
     flips = dict(_flips_in(image.augment.train, "augment.train"))
     if not (flips := {key: p for key, p in flips.items() if p and key.lstrip("+") not in typed}):
         return

@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,15 +15,14 @@ from stoker.config.compose import compose, refuse_secrets, without_default_augme
 from stoker.config.overrides import key_of, on_top_of, text_of
 from stoker.config.plain import escaped, from_plain, hidden_keys, leaves, to_plain, with_changes
 from stoker.config.rates import USUAL, rate_for
-from stoker.config.upgrade import upgraded
 from stoker.console import log, say
 from stoker.errors import UserError, some_of
 from stoker.paths import absolute, data_path
 from stoker.runs.folder import ABSOLUTE_KEYS, last_checkpoint, read_result, save_result
-from stoker.samples.digests import is_digest
 from stoker.samples.hold_out import Seen
 from stoker.samples.splitter import is_among
 from stoker.secrets import MASK, cleaned
+from stoker.upgrade import upgraded
 
 if TYPE_CHECKING:  # It imports torch, which `--help` does not.
     from stoker.data.splits import Splits
@@ -39,30 +37,16 @@ def with_saved_overrides(overrides: list[str]) -> list[str]:
     typed = {key_of(override): text_of(override) for override in overrides}
     checkpoint = typed.get("checkpoint")
     if checkpoint and typed.get("task") in ("eval", "predict", "export") and "data" not in typed:
-        from stoker.runs.stored import StoredRun, models_in
+        # This imports torch, which `--help` does not.
+        from stoker.runs.unseen import overrides_for_checkpoint
 
-        stored = StoredRun(models_in(checkpoint)[0])
-        has_own_keys = stored.run["is_plain_data"] or not stored.preprocessing
-        if has_own_keys and "input" not in typed and not _names_arrays(stored, typed):
-            # These are keys of the run's own data module, which no config file here has.
-            overrides = [re.sub(r"^\+*data\.", "++stored_data.", item) for item in overrides]
-        return [f"data={stored.data_option}", *overrides]
+        return overrides_for_checkpoint(overrides, typed)
     named = typed.get("run_dir" if typed.get("resume") == "auto" else "resume")
     if named and last_checkpoint(_folder_of(absolute(named))).exists():
         return on_top_of(
             _stored_config(_folder_of(absolute(named))).get("overrides", []), overrides
         )
     return overrides
-
-
-def _names_arrays(stored: Any, typed: dict[str, str | None]) -> bool:
-    """For a model of a Dataset, `data.root` and `data.test` may name arrays, as `input` does."""
-    from stoker.readers.arrays.files import (
-        is_array_file,  # It imports torch, which `--help` does not.
-    )
-
-    places = (typed.get(key) or "" for key in ("data.root", "data.test"))
-    return not stored.run["is_plain_data"] and any(map(is_array_file, places))
 
 
 def with_overrides_noted(cfg: DictConfig, overrides: list[str]) -> DictConfig:
@@ -169,8 +153,8 @@ def check_resume_requirements(before: dict[str, Any], now: dict[str, Any], folde
 
 
 def has_changed(before: object, now: object) -> bool:
-    """Whether two fingerprints are known to differ. Those of older runs say nothing of contents."""
-    return is_digest(before) and before != now
+    """Return True if two fingerprints of the data are known to differ."""
+    return before is not None and before != now
 
 
 def refuse_training_on_held_out(

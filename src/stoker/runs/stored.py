@@ -6,6 +6,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,21 +18,20 @@ from torch import nn
 
 from stoker.config.compose import CONF, all_options
 from stoker.config.plain import from_plain, to_plain
-from stoker.config.upgrade import NAMES_CODE, upgraded
 from stoker.errors import UserError
 from stoker.images.device import ModelInputs
 from stoker.images.pixels import usual_store_size
-from stoker.moved import current_name
 from stoker.paths import data_path
 from stoker.pretrained.hub import first_line
 from stoker.private import COMPILED_PREFIX
 from stoker.runs.folder import checkpoint_in, finished_jobs
 from stoker.runs.parts import build_module, build_network, typed_keys, wanted_by
 from stoker.runs.weights import load_weights
-from stoker.samples.hold_out import Seen
+from stoker.samples.hold_out import Guesses, Seen
 from stoker.samples.trained import Trained
 from stoker.training.saving import FORMAT_VERSION
 from stoker.training.tta import add_mirrored_view
+from stoker.upgrade import NAMES_CODE, current_name, stored_history, upgraded_run
 
 _IN_YAML = re.compile(rf"""(?:{"|".join(NAMES_CODE)}): *["']?([\w.]+)""")
 # Transforms, losses and metrics that only compute.
@@ -80,7 +80,7 @@ class StoredRun:
             raise UserError(f"{self.path} was not saved by this project. Name one of its runs.")
         if self.run["format_version"] > FORMAT_VERSION:
             raise UserError(f"{self.path} was saved by a newer version. Upgrade to open it.")
-        self.run = _in_current_format(self.run)
+        self.run = upgraded_run(self.run)
         self.classes: list[str] = self.run["classes"]
         self.preprocessing: dict[str, Any] = self.run["preprocessing"]
         self.network_path: str | None = self.run["network_path"]  # None if the module made its own.
@@ -185,17 +185,13 @@ class StoredRun:
 
     def seen(self, purpose: Literal["start", "resume", "score"]) -> Seen:
         """Which samples the run trained on and held out, as far as it has recorded that."""
-        stored: Any = dict(self.checkpoint.get("samples", {"is_first_release": True}))
-        if self.run["format_version"] < 3:
-            stored["began_with"] = 1 if stored.pop("is_first_release", False) else 2
-            stored["keys_are_places"] = stored.get("trained") is not None
-        keys = {k: v.numpy().view("uint64") for k, v in stored.items() if torch.is_tensor(v)}
-        seen = Seen(**stored | keys, purpose=purpose, preprocessing=self.preprocessing)
+        seen = replace(stored_history(self.checkpoint), purpose=purpose)
         if purpose != "start":
-            return seen
+            return replace(seen, preprocessing=self.preprocessing)
         if seen.trained is None:
             return Seen(seed=self.run["config"]["seed"] if seen.seed is None else seen.seed)
-        return Seen(inherited=seen.trained, keys_are_places=seen.keys_are_places)
+        unknown: dict[str, Any] = dict.fromkeys(("trained", "held", "reserved", "seed"))
+        return replace(seen, **unknown, inherited=seen.trained, held_by="", guesses=Guesses())
 
     def empty_network(self, model: dict[str, Any], facts: dict[str, Any]) -> nn.Module:
         """The network of these settings, with nothing downloaded for it."""
@@ -275,41 +271,8 @@ def storable_samples(seen: Seen) -> dict[str, Any]:
     """What `StoredRun.seen` reads. A checkpoint may hold tensors, and no arrays."""
     return {
         name: torch.from_numpy(value.view("int64")) if isinstance(value, np.ndarray) else value
-        for name, value in vars(seen).items()
-        if name not in ("purpose", "preprocessing")
+        for name, value in seen.for_checkpoint().items()
     }
-
-
-def _in_current_format(run: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's `run`, with today's keys and with today's names in its config."""
-    if run["format_version"] == 1:
-        kind = run["preprocessing"].get("kind", "images" if run["preprocessing"] else "arrays")
-        run = run | {
-            "data_option": {"images": "image_list", "text": "text"}.get(kind, "arrays"),
-            "is_plain_data": False,
-            "network_path": "network",
-            "network_suffices": True,
-            "resume_requirements": run.get("course", {}),
-        }
-        if kind == "text":  # Its fingerprint was one of the reader of that release.
-            run["resume_requirements"].pop("data", None)
-    if run["format_version"] < 4:
-        run = run | {"preprocessing": run["preprocessing"] | _reading_before_format_4(run)}
-    return run | {"config": upgraded(run["config"])}
-
-
-def _reading_before_format_4(run: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings under which files are read as they were when such a run was trained."""
-    known, settings = run["preprocessing"], dict[str, Any]()
-    if known.get("kind") == "images":
-        settings |= {"obeys_tiff_tags": False, "grid": "stored"}
-    if "palette" in known:
-        settings["palette"] = known["palette"] or "numbers"
-    if "tag_column" in known:
-        settings["word_column"] = "first"
-    if run["data_option"] == "recipe_language":
-        settings["is_raw_corpus"] = True
-    return settings
 
 
 def named_checkpoint(cfg: DictConfig) -> StoredRun:

@@ -1,6 +1,5 @@
 """A sweep: one folder and one process a job, and at the end one table."""
 
-import hashlib
 import json
 import math
 import random
@@ -18,8 +17,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from stoker.config.overrides import key_of, on_top_of
 from stoker.config.plain import leaves, to_plain
-from stoker.config.upgrade import upgraded, with_model_crops
 from stoker.console import log, log_to_console, log_to_file
+from stoker.hashing import hash_of
 from stoker.paths import write_text
 from stoker.reports.ranking import Job, is_loader_key
 from stoker.runs.children import handed_over, run_children
@@ -27,12 +26,10 @@ from stoker.runs.folder import last_checkpoint, read_json, read_result, save_res
 from stoker.runs.job_processes import JobProcesses
 from stoker.runs.sweep_state import ANSWER, has_same_data, has_same_start, start_of
 from stoker.secrets import cleaned
+from stoker.upgrade import configs_of_job, is_set, upgraded
 
 FORMAT_VERSION = 2
 _OUTDATED = "outdated"
-# Keys that the first release lacked, and the value at which each changes nothing.
-_ADDED: dict[str, Any] = dict.fromkeys(("tta", "loss", "like")) | {"metrics": {}, "scores": "best"}
-_ADDED |= {"mixup": 0, "cutmix": 0, "erase": 0, "_target_": "stoker.training.Full"}
 _NOT_RUN = {"status": "not run"}
 
 
@@ -209,21 +206,15 @@ def _save(folder: Path, job: dict[str, Any]) -> None:
 def _key(config: dict[str, Any]) -> str:
     """What a job is, however it was typed and wherever it runs."""
     config = cleaned(upgraded(config)) | {"overrides": None, "run_dir": None}
-    # A key that a later release has added does not make another job, while it is not set.
-    data = {k: v for k, v in config.get("data", {}).items() if v not in (None, "auto")}
-    config |= {"data": {"fold": 0, "store_format": "raw"} | data}
-    is_set = {
-        key: value for key, value in leaves(config).items() if value != _ADDED.get(key[-1], ...)
-    }
-    return _digest({".".join(map(str, key)): value for key, value in is_set.items()})
+    settings = {".".join(map(str, k)): v for k, v in leaves(config).items() if is_set(k, v)}
+    return _digest(settings)
 
 
 def _keys_of(job: dict[str, Any]) -> set[str]:
     """A stored job's own key, and that of its config in today's terms."""
     if job["key"] == _OUTDATED:
         return set()
-    config = upgraded(job["config"])
-    return {_key(config), _key(with_model_crops(config) if job["format_version"] == 1 else config)}
+    return {*map(_key, configs_of_job(job))}
 
 
 def _resolved(cfg: DictConfig) -> dict[str, Any]:
@@ -238,7 +229,7 @@ def _is_choice(override: str) -> bool:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return hash_of(json.dumps(value, sort_keys=True))[:16]
 
 
 def _note_failure(folder: Path, status: str, message: str) -> None:

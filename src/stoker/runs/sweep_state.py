@@ -14,7 +14,6 @@ from stoker.errors import UserError
 from stoker.paths import absolute, write_text
 from stoker.readers.tree import Tree
 from stoker.runs.folder import checkpoint_in, last_checkpoint
-from stoker.samples.digests import is_digest
 
 ANSWER = ".answer.json"
 
@@ -40,9 +39,9 @@ def describe_data(cfg: DictConfig) -> None:
 
 def has_same_data(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> bool:
     """Compare the `data` of a job's result with the answer of `describe_data`."""
-    if is_digest(before.get("version")) and now["version"]:
+    if before.get("version") and now["version"]:
         return before["version"] == now["version"]
-    # Older results have no digest. A count is None if it is not known before the split is used.
+    # Some data has no content hash. A count is None if it is unknown until the split is used.
     counts = before.get("counts", now["counts"])
     return (
         now["saved_at"] <= (folder / "provenance.json").stat().st_mtime

@@ -32,7 +32,7 @@ from stoker.project import PACKAGE
 from stoker.reports.files import write_left_out, write_reports
 from stoker.reports.plots import plot_curves
 from stoker.reports.summary import say_data, say_loader, say_result
-from stoker.reports.verdict import verdict
+from stoker.reports.verdict import LoaderFacts, verdict
 from stoker.runs import parts
 from stoker.runs.best import recall_best
 from stoker.runs.classes import check_flip, refuse_unordered_grades, say_balance
@@ -261,7 +261,13 @@ class TrainingRun:
         reports.take(scored, self._recorder)
         result |= reports.result()
         result["speed"] = self._speed_figures()
-        result["verdict"] = verdict(result, cache_is_off=self.cfg.data.get("cache") == "none")
+        loader = LoaderFacts(
+            result["loader"]["num_workers"],
+            restarts_workers=not result["loader"]["persistent_workers"],
+            cache_advice="Pass data.cache=auto." if self.cfg.data.get("cache") == "none" else None,
+            prefix="loader.",
+        )
+        result["verdict"] = verdict(result["speed"], loader)
         save_finished(self.run_dir, result)
 
         note = limit_note(self.trainer, data, split)

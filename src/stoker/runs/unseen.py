@@ -1,26 +1,84 @@
 """The data that a checkpoint is to score or label. It goes through the pipeline that trained it."""
 
+import re
 from functools import cache
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig, OmegaConf
 
 from stoker.annotations import class_made_by, parameters_of
 from stoker.config.check import locate
 from stoker.config.compose import compose
 from stoker.config.plain import escaped, from_plain, hidden_keys, to_plain
-from stoker.console import as_command
+from stoker.console import as_command, log
 from stoker.data.context import NewInput
 from stoker.errors import UserError, some_of
-from stoker.loading.cache import cache_folder
+from stoker.loading.cache_front import cache_folder
 from stoker.paths import PLACE_KEYS, is_url
+from stoker.readers.arrays.files import is_array_file
 from stoker.runs import parts
-from stoker.runs.stored import StoredRun, fixed_by_training
+from stoker.runs.stored import StoredRun, fixed_by_training, models_in
 from stoker.training.datamodule import DataModule
 from stoker.training.plain_data import Data
 
 _ARRAY_FILES = (".npy", ".npz", ".pt", ".pth", "-ubyte", "-ubyte.gz")
+
+
+def overrides_for_checkpoint(overrides: list[str], typed: dict[str, str | None]) -> list[str]:
+    """Add the `data=` option that reads the input of the model which `checkpoint=` names."""
+    stored = StoredRun(models_in(typed["checkpoint"])[0])
+    is_plain = stored.run["is_plain_data"]
+    # For a model of a Dataset, `data.root` and `data.test` may name arrays, as `input` does.
+    names_arrays = any(is_array_file(typed.get(key) or "") for key in ("data.root", "data.test"))
+    if "input" not in typed and (is_plain or not (stored.preprocessing or names_arrays)):
+        # These are keys of the run's own data module, which no config file here has.
+        overrides = [re.sub(r"^\+*data\.", "++stored_data.", item) for item in overrides]
+    return [f"data={stored.data_option}", *overrides]
+
+
+def data_to_score(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tuple[Data, str]:
+    """Return the data that `task=eval` names, or else the run's own, and the split to score."""
+    is_plain = _has_own_loaders(stored, cfg)
+    named = [cfg.input] if is_plain else [cfg.input, cfg.data.get("test"), cfg.data.get("root")]
+    if place := next((text for text in named if isinstance(text, str)), None):
+        return read_input(stored, cfg, place, labelled=True), "test"
+    has_step = is_overridden("test_step", trainer.lightning_module)
+    may_test = not is_plain or (has_step and _has_dataloader(stored, cfg, "test"))
+    # Many a data module makes its validation split only in the stage `fit`.
+    data = own_data(stored, cfg, trainer, "test" if may_test else "fit")
+    if may_test and data.can_score("test"):
+        return data, "test"
+    if data.can_score("val"):
+        log.warning("There is no labelled test split. Validation chose this checkpoint.")
+        return data, "val"
+    raise UserError("The run has no labelled test or validation split. Name one with input=PATH.")
+
+
+def data_to_predict(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tuple[Data, str]:
+    """Return the data that `task=predict` names, or else the run's own, and the split to use."""
+    # A sample submission is itself a list of images, by their ids.
+    if place := cfg.input or ("image_size" in stored.preprocessing and cfg.task.get("like")):
+        return read_input(stored, cfg, place, labelled=False), "test"
+    if _has_own_loaders(stored, cfg):
+        split = "predict" if _has_dataloader(stored, cfg, "predict") else "test"
+        data = own_data(stored, cfg, trainer, split)
+        if data.loaders_of(split):
+            return data, split
+        raise UserError(f"{data.summary.name} has no predict_dataloader. Give it one.")
+    # A run that has recorded no preprocessing had a Dataset of the user's own.
+    if (
+        not stored.preprocessing
+        and "test" in (data := own_data(stored, cfg, trainer, "predict")).splits
+    ):
+        return data, "test"
+    raise UserError("Say what to predict on, with input=PATH: a file, a folder or a table.")
+
+
+def _has_own_loaders(stored: StoredRun, cfg: DictConfig) -> bool:
+    """Return True if the run or the command has an ordinary LightningDataModule."""
+    return stored.run["is_plain_data"] or parts.is_plain_data(cfg)
 
 
 def read_input(
@@ -105,7 +163,7 @@ def _with_changes(stored: dict[str, Any], changes: dict[str, Any]) -> Any:
     return OmegaConf.to_object(OmegaConf.merge(escaped(kept), escaped(changes)))
 
 
-def has_dataloader(stored: StoredRun, cfg: DictConfig, split: str) -> bool:
+def _has_dataloader(stored: StoredRun, cfg: DictConfig, split: str) -> bool:
     """Whether an ordinary data module has a split, which decides the stage to set it up for."""
     made = class_made_by(parts.target_of(own_data_config(stored, cfg), "data"))
     hook = f"{split}_dataloader"
@@ -118,7 +176,7 @@ def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -
         config = own_data_config(stored, cfg)
         data = parts.make_datamodule(config, stored.inputs(), trainer, stage, stored.seen("score"))
     except UserError as error:
-        if stored.run["is_plain_data"] or parts.is_plain_data(cfg):
+        if _has_own_loaders(stored, cfg):
             raise
         raise UserError(
             f"{error}\nThat is the run's own data. Name other data with input=PATH."

@@ -1,15 +1,31 @@
 """Which training samples validate, given the user's settings and what a checkpoint has seen."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from stoker.errors import UserError
 from stoker.samples.splitter import Splitter, is_among
 
-# The formats of checkpoints. A stored run keeps the splits and labels of the one it began with.
-FIRST_FORMAT, LATEST = 1, 3
+
+class Guesses(NamedTuple):
+    """The conventions that Stoker recognises in data without being told. A run keeps its own."""
+
+    # A column, or folders among the classes, that mark the splits.
+    splits: bool = True
+    # Class names that a Parquet file stores for its numbered labels.
+    class_names: bool = True
+    # Identical samples, which then stay on one side of the hold-out.
+    copies: bool = True
+    # Columns of groups and of folds.
+    groups: bool = True
+    # Labels that list several tags.
+    tags: bool = True
+
+
+ALL_GUESSES = Guesses()
 
 
 @dataclass(frozen=True)
@@ -25,25 +41,24 @@ class Seen:
     inherited: np.ndarray | None = None  # Those that the starting checkpoint was trained on.
     held_by: str = ""  # The settings that chose the hold-out.
     seed: int | None = None  # Of the hold-out, if it is that of the starting checkpoint.
-    # A run keeps the splits and labels of the release that it began with. With checkpoints of
-    # format 1 the hold-out was drawn row by row. With 2 it ignored copies, groups and own folds.
-    began_with: int = LATEST
-    # Format 2 knew an image by its path from `folder`, and a row of an array by its number.
-    keys_are_places: bool = False
-    folder: str = ""
+    guesses: Guesses = ALL_GUESSES
     # These two describe how the checkpoint is used, and are not stored.
     purpose: Literal["start", "resume", "score"] = "start"
     preprocessing: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def has_first_rules(self) -> bool:
-        """Whether the run began with the first release, whose splits and labels it keeps."""
-        return self.began_with == FIRST_FORMAT
+    def matched_to(self, splits: Mapping[str, Any]) -> Self:
+        """Return this history in terms of the ids of samples that have just been read."""
+        return self
 
-    @property
-    def has_todays_rules(self) -> bool:
-        """False for a run that began before copies, groups and a table's folds shaped a split."""
-        return self.began_with == LATEST
+    def has_lost_track(self, training_ids: np.ndarray | None) -> bool:
+        """Return True if the training split's ids can no longer be compared with `trained`."""
+        return False
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        """Return the arrays and plain values that a checkpoint stores."""
+        return {
+            k: v for k, v in vars(self).items() if k not in ("guesses", "purpose", "preprocessing")
+        }
 
     @property
     def is_new_run(self) -> bool:
@@ -74,7 +89,7 @@ class HoldOut:
     ) -> np.ndarray:
         """Whether each sample is held out."""
         seen = self.seen
-        if seen.has_first_rules:
+        if not seen.guesses.copies:
             return self.splitter.held(strata)
         drawn = self._drawn(strata, keys, groups, folds)
         if seen.trained is None or seen.held is None or seen.held_by != self.describe():

@@ -3,6 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 from stoker.errors import UserError, some_of
 
@@ -84,19 +86,79 @@ def order_classes(labels: Iterable[str], where: str, advice: str) -> list[str]:
     return sorted(names, key=lambda name: (int(name) if numeric else 0, name))
 
 
-def label_numbers(
-    labels: Iterable[str], classes: Sequence[str], split: str, where: str
-) -> dict[str, int]:
-    """The class number of each of a split's labels."""
-    known = {name: number for number, name in enumerate(classes)}
-    numbers = {name: known.get(one_spelling(name), NO_LABEL) for name in set(labels)}
-    if unknown := sorted(name for name, number in numbers.items() if number == NO_LABEL):
-        raise UserError(
-            f"The {split} split, {where}, has labels that training lacks: "
-            f"{some_of(unknown)}. The known classes are {some_of(classes, 100)}. "
-            "Correct the labels, or add training samples for them."
-        )
-    return numbers
+def listed(items: Any) -> list[Any]:
+    """Return an array, a tensor, a pandas column or any iterable as a list of Python values."""
+    return items.tolist() if hasattr(items, "tolist") else list(items)
+
+
+def as_label(kind: str, row: int, name: Any) -> str:
+    """Return a class's name or number as text. `kind` and `row` are for the error message."""
+    name = name.item() if getattr(name, "ndim", None) == 0 else name
+    if not isinstance(name, str | bytes | int | float) or name != name or name == "":
+        raise UserError(f"{kind} is given {name!r:.60} for sample {row}. Give a name or a number.")
+    return one_spelling(label_of_value(name))
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The classes in their order, and the class number of each way in which a label is written."""
+
+    names: list[str]
+    numbers: dict[str, int]
+
+    @classmethod
+    def of_names(cls, names: Iterable[Any]) -> Self:
+        """Number these classes in the given order."""
+        unique = [*dict.fromkeys(one_spelling(label_of_value(name)) for name in listed(names))]
+        return cls(unique, {name: number for number, name in enumerate(unique)})
+
+    @classmethod
+    def of_labels(cls, labels: Iterable[str], where: str, advice: str) -> Self:
+        """Number the classes of a training split, as `order_classes` sorts them."""
+        return cls.of_names(order_classes(labels, where, advice))
+
+    @classmethod
+    def for_field(
+        cls, kind: str, labels: list[str], classes: "Sequence[Any] | Self | None"
+    ) -> Self:
+        """Resolve the `classes` argument of a field, and refuse labels that it lacks."""
+        if classes is None:
+            return cls.of_labels(labels, f"this field of {kind}", "List them all as `classes`.")
+        known = classes if isinstance(classes, Vocabulary) else cls.of_names(classes)
+        if unknown := sorted({*labels} - known.numbers.keys()):
+            raise UserError(
+                f"{kind} is given {some_of(unknown)}, which its `classes` lack. Add them."
+            )
+        return known
+
+    def renamed(self, named: dict[str, str], order: Sequence[str] | None) -> Self:
+        """Give the classes the names in `named`, if it has any, and then put them in `order`."""
+        named = named or dict(zip(self.names, self.names, strict=True))
+        if order is not None:
+            labels, order = (
+                {name: label for label, name in named.items()},
+                [*map(one_spelling, order)],
+            )
+            if sorted(order) != sorted(labels):
+                raise UserError(
+                    f"data.classes lists {some_of(order)}, and the data has "
+                    f"{some_of(labels, 100)}. List each of those once, in the order that you want."
+                )
+            named = {labels[name]: name for name in order}
+        # One file may have a class's name where another has its number.
+        numbers = {name: number for number, name in enumerate(named.values())}
+        return type(self)([*named.values()], numbers | {label: n for n, label in enumerate(named)})
+
+    def numbers_in(self, labels: Iterable[str], split: str, where: str) -> dict[str, int]:
+        """Return the class number of each of a split's labels, and refuse unknown labels."""
+        numbers = {name: self.numbers.get(one_spelling(name), NO_LABEL) for name in set(labels)}
+        if unknown := sorted(name for name, number in numbers.items() if number == NO_LABEL):
+            raise UserError(
+                f"The {split} split, {where}, has labels that training lacks: "
+                f"{some_of(unknown)}. The known classes are {some_of(self.names, 100)}. "
+                "Correct the labels, or add training samples for them."
+            )
+        return numbers
 
 
 def one_spelling(name: str) -> str:

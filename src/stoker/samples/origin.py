@@ -15,7 +15,7 @@ class Origin:
 
     where: str
     digests: np.ndarray  # Of each sample's inputs. Samples that have the same one are identical.
-    places: np.ndarray | None = None  # What a checkpoint of format 2 knows them by, if not that.
+    keys: np.ndarray | None = None  # What the run's checkpoint knows them by, if not by `digests`.
     groups: np.ndarray | None = None  # A hash of each sample's cell in `group_column`.
     group_column: str = ""
     folds: np.ndarray | None = None  # Each sample's number in `fold_column`, or else -1.
@@ -26,7 +26,7 @@ class Origin:
     @property
     def ids(self) -> np.ndarray:
         """What the run's checkpoints know each sample by."""
-        return self.digests if self.places is None else self.places
+        return self.digests if self.keys is None else self.keys
 
     def as_given(self, name: str) -> str:
         """A file's URL if it is the copy of one, and otherwise its name as it is."""
@@ -36,7 +36,7 @@ class Origin:
         return name
 
 
-def group_hashes(groups: Sequence[str], digests: np.ndarray) -> np.ndarray:
+def group_hashes(groups: Sequence[str], digests: np.ndarray | int = 0) -> np.ndarray:
     """A number for each sample's group. A sample that has no group is one by itself."""
     hashed = (xxh3_64_intdigest(group.encode(errors="replace")) if group else 0 for group in groups)
     hashes = np.fromiter(hashed, np.uint64, len(groups))

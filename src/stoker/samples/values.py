@@ -1,8 +1,9 @@
 """Values: reading them with all their digits, and their scale."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +70,7 @@ def needs_float64(value_mean: Sequence[float], value_std: Sequence[float]) -> bo
     return any(abs(mean) > 1000 * std for mean, std in zip(value_mean, value_std, strict=True))
 
 
-def value_table(values: np.ndarray, scales: dict[str, list[float]]) -> ValueTable:
+def value_table(values: np.ndarray, scales: Mapping[str, Any]) -> ValueTable:
     """The values, to be served with as many digits as their `scales` call for."""
     is_far = "value_mean" in scales and needs_float64(scales["value_mean"], scales["value_std"])
     return ValueTable(values, np.float64 if is_far else np.float32)

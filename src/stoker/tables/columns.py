@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, NoReturn
 
 from stoker.errors import UserError
-from stoker.samples.hold_out import FIRST_FORMAT, LATEST
+from stoker.samples.hold_out import ALL_GUESSES, Guesses
 from stoker.samples.labels import is_number
 from stoker.samples.splitter import split_named
 from stoker.samples.tags import are_marks
@@ -57,7 +57,7 @@ class ColumnKeys:
     group_column: Choice | Literal[False] = None
     fold_column: Choice | Literal[False] = None
     feature_columns: Sequence[int | str] | None = None
-    began_with: int = LATEST  # As in `Seen`: a stored run keeps the splits that it had.
+    guesses: Guesses = ALL_GUESSES
 
     def typed(self) -> list[int | str]:
         choices = [self.text_column, self.pair_column, self.path_column, self.id_column]
@@ -170,7 +170,7 @@ class Chooser:
             self._find_label_by_contents()
         if "label" not in self.found and self.needs == "labels" and not self.is_image:
             self._refuse("no column looks like labels", "label")
-        if keys.split_column is None and keys.began_with > FIRST_FORMAT and self.needs != "nothing":
+        if keys.split_column is None and keys.guesses.splits and self.needs != "nothing":
             self._find_split_by_contents()
         if keys.fold_column is None:
             self._take("fold", [column for column in self._free() if column.numbers_folds()])

@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 from stoker.console import say
 from stoker.errors import UserError
 from stoker.paths import is_url
-from stoker.samples.hold_out import FIRST_FORMAT, LATEST
 from stoker.samples.labels import FLAGS
 from stoker.samples.splitter import SPLITS, split_named
 from stoker.tables import columnar
@@ -197,7 +196,7 @@ class Sniffer(ColumnKeys):
 
     def _targets(self, marks: list[list[str]]) -> str:
         """Columns of marks that overlap are tags, so a row in which all are blank has none."""
-        if self.targets != "auto" or self.began_with < LATEST:
+        if self.targets != "auto" or not self.guesses.tags:
             return self.targets
         overlap = any(sum(FLAGS.get(mark, False) for mark in row) > 1 for row in marks)
         return "tags" if overlap or (self.like and self.like.targets == "tags") else "auto"
@@ -226,9 +225,7 @@ class Sniffer(ColumnKeys):
 
     def _has_splits_in_paths(self, path: Path, paths: Column) -> bool:
         """Whether one table lists the images of folders such as `train/` and `test/`."""
-        is_wanted = (
-            self.lists_all_splits and self.split_column is None and self.began_with > FIRST_FORMAT
-        )
+        is_wanted = self.lists_all_splits and self.split_column is None and self.guesses.splits
         if not is_wanted or self.like or split_named(path.stem):
             return False
         splits = set(map(split_of_path, paths.values))

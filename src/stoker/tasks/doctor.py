@@ -1,7 +1,7 @@
 """`task=doctor`: check the host, the data, the workers and the model before a long run."""
 
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,14 +19,13 @@ from stoker.diagnosis.trials import TrialRunner
 from stoker.errors import UserError
 from stoker.loading.balance import Weighted
 from stoker.loading.batch import tensors_in
-from stoker.loading.cache import cache_folder
+from stoker.loading.cache_front import cache_folder
 from stoker.loading.host import detect_host
 from stoker.loading.settings import Workload, resolve
 from stoker.reports.files import write_left_out, write_reports
-from stoker.reports.plots import plot_batches
+from stoker.reports.plots import plot_cards
 from stoker.runs.cards import batch_cards
 from stoker.runs.parts import build, describe, make_datamodule, make_trial_runner
-from stoker.training.batches import targets_of
 from stoker.training.devices import cuda_fault, device_type, named_devices
 from stoker.training.plain_data import Data
 from stoker.training.protocols import CorrectsImbalance
@@ -136,23 +135,15 @@ def _show_batches(data: Data, run_dir: Path) -> Finding:
         if not loaders:
             continue
         batch = data.prepare_batch(next(iter(loaders[0])), train=split == "train")
-        labels: list[int] = []
-        with suppress(UserError, AttributeError):
-            targets = targets_of(batch)
-            labels = targets.long().tolist() if data.classes and targets.ndim == 1 else []
-            labels = labels if all(0 <= label < len(data.classes) for label in labels) else []
-        pictures = [tensor for tensor in tensors_in(batch) if tensor.ndim == 4]
-        if data.splits.tokenizer:
-            cards = batch_cards(data, data.splits.as_trained(data.classes), batch, split)[:4]
-            lines += [f"{split}, {card.caption}: {card.text[:200]!r}" for card in cards]
-        elif pictures:
-            shown = pictures[0][:16].to("cpu", torch.float32)
-            is_bgr = data.splits.preprocessing.get("bgr")
-            images[split] = (shown.flip(1) if is_bgr else shown).numpy(), labels
+        cards = batch_cards(data, data.splits.as_trained(data.classes), batch, split)
+        if cards and cards[0].picture is not None:
+            images[split] = cards
+        elif data.splits.tokenizer:
+            lines += [f"{split}, {card.caption}: {card.text[:200]!r}" for card in cards[:4]]
         else:
             shapes = ", ".join(f"{tensor.dtype} {[*tensor.shape]}" for tensor in tensors_in(batch))
             lines.append(f"{split}: {shapes}")
     if images:
-        write_reports(run_dir, {"batches.png": partial(plot_batches, images, data.classes)})
+        write_reports(run_dir, {"batches.png": partial(plot_cards, images)})
         lines.append(f"look at {run_dir / 'batches.png'}")
     return Finding("pass", "\n".join(lines))

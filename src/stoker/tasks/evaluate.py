@@ -11,7 +11,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 
 from stoker.console import figure, log, say
-from stoker.errors import UserError
 from stoker.reports.files import write_left_out
 from stoker.runs import parts
 from stoker.runs.folder import save_finished
@@ -19,7 +18,7 @@ from stoker.runs.rendezvous import setting_up_together
 from stoker.runs.reports import RunReports
 from stoker.runs.resume import has_changed
 from stoker.runs.stored import StoredRun, named_checkpoint
-from stoker.runs.unseen import has_dataloader, own_data, read_input
+from stoker.runs.unseen import data_to_score
 from stoker.samples.splitter import is_among
 from stoker.training.datamodule import DataModule
 from stoker.training.pairs import takes_pairs
@@ -47,7 +46,7 @@ def run_eval(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     trainer = make_trainer(options, run_dir, [*callbacks, recorder])
     trainer.strategy.connect(module)
     with setting_up_together():
-        data, split = _data(cfg, stored, trainer)
+        data, split = data_to_score(stored, cfg, trainer)
     with closing(data):
         data.gives_pairs = takes_pairs(module)
         count = data.summary.counts[split]
@@ -80,25 +79,6 @@ def run_eval(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     return result
 
 
-def _data(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> tuple[Data, str]:
-    """The data that the command names, or else the run's own."""
-    is_plain = stored.run["is_plain_data"] or parts.is_plain_data(cfg)
-    named = [cfg.input] if is_plain else [cfg.input, cfg.data.get("test"), cfg.data.get("root")]
-    if place := next((text for text in named if isinstance(text, str)), None):
-        return read_input(stored, cfg, place, labelled=True), "test"
-
-    has_step = is_overridden("test_step", trainer.lightning_module)
-    may_test = not is_plain or (has_step and has_dataloader(stored, cfg, "test"))
-    # Many a data module makes its validation split only in the stage `fit`.
-    data = own_data(stored, cfg, trainer, "test" if may_test else "fit")
-    if may_test and data.can_score("test"):
-        return data, "test"
-    if data.can_score("val"):
-        log.warning("There is no labelled test split. Validation chose this checkpoint.")
-        return data, "val"
-    raise UserError("The run has no labelled test or validation split. Name one with input=PATH.")
-
-
 def _count_trained_on(stored: StoredRun, data: Data, split: str) -> int | None:
     """How many of a split's samples the checkpoint was trained on, or None if that is not known."""
     seen, keys, is_own = stored.seen("score"), data.splits.ids(split), "train" in data.splits
@@ -108,9 +88,7 @@ def _count_trained_on(stored: StoredRun, data: Data, split: str) -> int | None:
         log.warning("The training data has changed since this checkpoint was saved.")
     # A Dataset's samples are known by their row numbers, which mean nothing once the data changes.
     is_lost = not stored.preprocessing and (is_changed or not is_own)
-    in_training = data.splits.ids("train")
-    if in_training is not None and seen.keys_are_places and trained is not None:
-        is_lost = is_among(in_training, trained).mean() < 0.5
+    is_lost |= seen.has_lost_track(data.splits.ids("train"))
     if trained is None or keys is None or is_lost:
         is_unsure = is_changed or is_lost or not is_own or (before is None and stored.preprocessing)
         if is_unsure and isinstance(data, DataModule):

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import Trainer
 from omegaconf import DictConfig
 
 from stoker.console import log, quiet_console, say
@@ -27,7 +26,7 @@ from stoker.runs.predictor import (
     predicting_trainer,
 )
 from stoker.runs.stored import StoredRun, models_in
-from stoker.runs.unseen import has_dataloader, own_data, read_input
+from stoker.runs.unseen import data_to_predict
 from stoker.training.devices import device_count
 from stoker.training.plain_data import Data
 from stoker.training.protocols import WritesPredictions
@@ -90,7 +89,7 @@ def _input_rows(data: Data, split: str) -> Iterable[InputRow]:
 def _ready(place: Path, cfg: DictConfig) -> tuple[Predictor, Data, str]:
     stored = StoredRun(place)
     trainer = predicting_trainer(stored, cfg)
-    data, split = _data(stored, cfg, trainer)
+    data, split = data_to_predict(stored, cfg, trainer)
     return Predictor(stored, cfg, trainer), data, split
 
 
@@ -131,21 +130,3 @@ def _columns(predictor: Predictor, outputs: Outputs, all_scores: bool) -> Output
         table = replace(predictor.table_of(rest.pop("values")), kind="values")
         return table.columns(all_scores) | rest
     return rest
-
-
-def _data(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tuple[Data, str]:
-    # A sample submission is itself a list of images, by their ids.
-    lists_images = stored.preprocessing.get("kind") == "images" and cfg.task.get("like")
-    if place := cfg.input or lists_images:
-        return read_input(stored, cfg, place, labelled=False), "test"
-    if stored.run["is_plain_data"] or parts.is_plain_data(cfg):
-        split = "predict" if has_dataloader(stored, cfg, "predict") else "test"
-        data = own_data(stored, cfg, trainer, split)
-        if data.loaders_of(split):
-            return data, split
-        raise UserError(f"{data.summary.name} has no predict_dataloader. Give it one.")
-    if not stored.preprocessing:  # The run had a Dataset of the user's own.
-        data = own_data(stored, cfg, trainer, "predict")
-        if "test" in data.splits:
-            return data, "test"
-    raise UserError("Say what to predict on, with input=PATH: a file, a folder or a table.")

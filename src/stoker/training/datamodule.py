@@ -113,7 +113,7 @@ class DataModule(LightningDataModule):
         loader.shard(self.trainer.global_rank, self.trainer.world_size)
         limit = getattr(self.trainer, f"limit_{split}_batches")
         is_cut = split != "train" and limit < (len(loader) if isinstance(limit, int) else 1)
-        if is_cut and isinstance(loader.plan, Plan) and self.context.seen.has_todays_rules:
+        if is_cut and isinstance(loader.plan, Plan):
             # The first batches of a split may all be of one class.
             sampler: Any = loader.sampler
             sampler.plan = replace(loader.plan, sampler=Shuffle(), lengths=None)
@@ -187,7 +187,7 @@ class DataModule(LightningDataModule):
             return test
         sampler = PlanSampler(test.plan.in_order())
         return DataLoader(
-            test.dataset, test.batch_size, sampler=sampler, collate_fn=test.collate_fn
+            test.dataset, batch_size=test.batch_size, sampler=sampler, collate_fn=test.collate_fn
         )
 
     def transfer_batch_to_device(

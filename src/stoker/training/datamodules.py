@@ -10,7 +10,7 @@ from stoker.data.dataset import DatasetSamples, as_sampler, may_bucket
 from stoker.data.validation import Fold, Folds, Share, hold_out
 from stoker.errors import UserError
 from stoker.images.device import ModelInputs
-from stoker.loading.cache import CacheMode
+from stoker.loading.cache_front import CacheMode
 from stoker.loading.plan import Sampler, Sequential
 from stoker.readers.arrays.read import ArrayOptions, read_arrays
 from stoker.readers.datasets import read_datasets

@@ -14,23 +14,22 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities import apply_to_collection
 from torch.utils.data import DataLoader, IterableDataset
 
-from stoker.data.cache import Cache
 from stoker.data.context import Context
 from stoker.data.dataset import classes_of, first_batch, labels_of
 from stoker.data.loader import AUTO
 from stoker.data.loader import DataLoader as EngineLoader
 from stoker.data.pool import WorkerPool
-from stoker.data.splits import Splits
 from stoker.data.summary import DataSummary
 from stoker.errors import UserError
 from stoker.fields.samples import Samples
+from stoker.hashing import digest_of
 from stoker.loading.batch import batch_digest, samples_in, sizes_in, tensor_bytes
-from stoker.loading.cache import cache_folder
 from stoker.loading.settings import LoaderRequest, Settings, Workload
 from stoker.loading.stages import stage
 from stoker.loading.worker import find_init_fn, seeded_globals
 from stoker.private import attach_datamodule, replace_hooks
-from stoker.samples.digests import digest_of
+from stoker.readers.manifest import Manifest
+from stoker.readers.options import DataOptions
 from stoker.samples.labels import NO_LABEL
 from stoker.training.datamodule import DataModule
 from stoker.training.protocols import Stateful
@@ -67,7 +66,9 @@ class PlainData:
         self.use(context.loader)
         name = type(self.datamodule).__name__
         # It has no `Samples`, so the run can list none.
-        self.splits = Splits({}, name, context, Cache("none", cache_folder(None), context))
+        self.splits = Manifest(DataOptions(cache="none"), replace(context, new_input=None)).splits(
+            name, {}
+        )
         of_stage = {split: self.loaders_of(split) for split in _SPLITS_OF.get(stage, [stage])}
         if stage == "fit" and not of_stage["train"]:
             raise UserError(f"{name} has no train_dataloader. Give it one.")

@@ -15,9 +15,12 @@ from xxhash import xxh3_128_hexdigest
 from stoker.console import progress_bar, say
 from stoker.errors import UserError
 from stoker.fields.array import Array, InRam
+from stoker.fields.image import Image
 from stoker.fields.samples import Samples
+from stoker.fields.text import Text
 from stoker.loading.batch import to_device
-from stoker.loading.cache import Entry, entry_name
+from stoker.loading.cache import Entry
+from stoker.loading.cache_front import Key
 from stoker.loading.host import Host
 from stoker.loading.settings import Workload
 from stoker.loading.worker import fetch_here
@@ -53,8 +56,8 @@ class Probe(Head):
 
         `settings` are all that changes the features, apart from the weights and the samples.
         """
-        kind = data.splits.preprocessing.get("kind")
-        is_built_in = kind in ("images", "text") and data.splits.first.labels is not None
+        first = data.splits.first if data.splits.preprocessing else None
+        is_built_in = first and isinstance(first.inputs, Image | Text) and first.labels is not None
         if not isinstance(data, DataModule) or not is_built_in:
             raise UserError(f"finetune=probe works on the built-in images and texts. {_INSTEAD}")
         if "features" in data.splits.preprocessing:
@@ -152,8 +155,8 @@ class _Features:
 
         known = {k: v for k, v in data.splits.preprocessing.items() if k not in _OF_LABELS}
         contents = samples.digest(), known, self.settings
-        name = entry_name("features", (where, self._weights), *contents)
-        entry = data.splits.cache.store(name, compute, 4 * width * len(samples), {}, still_valid)
+        key, size = Key("features", (where, self._weights), contents), 4 * width * len(samples)
+        entry = data.splits.cache.open(key, compute, size, still_valid=still_valid)
         return entry.values.reshape(len(samples), width)
 
     @cached_property

@@ -16,10 +16,9 @@ from stoker.data.loader import DataLoader as StokerLoader
 from stoker.data.packing import CachedDataset
 from stoker.fields.samples import Samples
 from stoker.loading.batch import samples_in
-from stoker.loading.host import usable_cores
 from stoker.loading.samplers import PlanSampler
 from stoker.private import logger_step, watch_fetching
-from stoker.reports.verdict import why_no_change
+from stoker.reports.verdict import LoaderFacts, verdict
 
 _EVENTS_AT_ONCE = 32  # So many pairs of a GPU's events are left to finish before any is read.
 
@@ -93,7 +92,7 @@ class SpeedMonitor(Callback):
         if self.quiet or not self.steps_s or not trainer.is_global_zero:
             return
         speed = self.figures()
-        self.verdict = why_no_change(speed) or f"data held training back. {self._advice(trainer)}"
+        self.verdict = verdict(speed, self._loader_facts(trainer))
         trainer.print(
             f"speed   {speed['samples_per_s']:,.0f} samples/s, waited for data "
             f"{speed['wait_share']:.1%} of the time\nverdict {self.verdict}"
@@ -140,28 +139,19 @@ class SpeedMonitor(Callback):
             batch_came.synchronize()  # This returns at once, unless it is the end of an epoch.
             self.waited_s += min(host_waited, step_ended.elapsed_time(batch_came) / 1000)
 
-    def _advice(self, trainer: Trainer) -> str:
-        """The one change that would help most."""
+    def _loader_facts(self, trainer: Trainer) -> LoaderFacts | None:
         loader = CombinedLoader(trainer.train_dataloader).flattened[0]
         if not isinstance(loader, DataLoader):
-            return "Make its batches ahead of time, in the workers of a stoker.DataLoader."
-        is_ours = isinstance(loader, StokerLoader)
+            return None
         is_stream = isinstance(loader.dataset, IterableDataset)
-        workers = loader.num_workers
+        advice = None
+        if not is_stream and not isinstance(loader.dataset, CachedDataset | Samples):
+            advice = "Make each sample once, with stoker.cached(dataset, transform=augmentation)."
         if isinstance(loader, StokerLoader) and not is_stream:
-            workers = loader.settings.num_workers
-            if not workers:
-                cause = loader.settings.reasons["num_workers"]
-                return f"There are no workers: {cause}. Change that, or pass num_workers."
-        if workers and sum(self.first_batches_s) > self.waited_s / 2 and not is_ours:
-            return "The wait is for workers that start each epoch. Pass persistent_workers=True."
-        if workers < usable_cores() - 1 or not workers:
-            if is_stream:
-                return "Give the DataLoader workers, and let each read its own part of the stream."
-            return f"Pass num_workers={min(8, usable_cores())}, or let stoker.DataLoader choose."
-        if is_stream or isinstance(loader.dataset, CachedDataset | Samples):
-            return "Every core is at work. Use lighter transforms, or move them to the GPU."
-        return "Make each sample once, with stoker.cached(dataset, transform=augmentation)."
+            workers, reasons = loader.settings.num_workers, loader.settings.reasons
+            return LoaderFacts(workers, cache_advice=advice, why_no_workers=reasons["num_workers"])
+        restarts_workers = sum(self.first_batches_s) > self.waited_s / 2
+        return LoaderFacts(loader.num_workers, restarts_workers, is_stream, advice)
 
 
 def relative_error(values: Sequence[float]) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule
@@ -12,7 +12,7 @@ from torchmetrics import Metric
 
 from stoker import DataModule
 from stoker.data import Context, Fold, Folds, Share, Splits, hold_out
-from stoker.loading import Sampler
+from stoker.loading import CacheMode, Sampler
 from stoker.readers import DataFiles
 from stoker.training import full_precision
 
@@ -31,16 +31,23 @@ class RecipeData(DataModule):
         val_share: Share = 0.1,
         folds: Folds = None,
         fold: Fold = 0,
+        cache: CacheMode = "auto",
         cache_dir: str | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
     ) -> None:
         super().__init__(context)
-        self.inputs, self.sampler, self.root, self.cache_dir = inputs, sampler, root, cache_dir
+        self.inputs, self.sampler, self.root = inputs, sampler, root
+        self.reading: dict[str, Any] = {
+            "cache": cache,
+            "cache_dir": cache_dir,
+            "on_error": on_error,
+        }
         self.val_share, self.folds, self.fold = val_share, folds, fold
 
     def setup(self, stage: str | None = None) -> None:
         if self.is_set_up:
             return
-        splits = self.read(DataFiles(self.root, self.context, self.generate, self.cache_dir))
+        splits = self.read(DataFiles(self.root, self.context, self.generate, **self.reading))
         hold_out(splits, self.val_share, self.folds, self.fold)  # If there is no split `val`.
         self.serve(splits, self.sampler, bucket=True)
 

@@ -79,7 +79,7 @@ class DetectionData(ImageRecipeData):
         field: Any = self.splits["test"].fields["image"]
         images, annotations = [], list[dict[str, Any]]()
         for row, found in predictions:
-            (height, width), name = field.upright_shape(row), field.name(row)
+            (height, width), name = field.upright_shape(row), self.splits["test"].name(row)
             images.append({"id": row + 1, "file_name": name, "width": width, "height": height})
             boxes = (found["boxes"] / self.image_size * ([width, height] * 2)).round(2)
             boxes[:, 2:] = (boxes[:, 2:] - boxes[:, :2]).round(2)

@@ -46,7 +46,10 @@ class LanguageData(RecipeData):
         for split, own in document_splits(files, is_raw).items():
             texts = []
             for path in own:
-                for name, document in read_documents(path, self.encoding, self.text_column, is_raw):
+                documents = []
+                with files.reading(path):
+                    documents = [*read_documents(path, self.encoding, self.text_column, is_raw)]
+                for name, document in documents:
                     if document and not document.isspace():
                         texts.append(document)
                     else:

@@ -78,7 +78,7 @@ class SegmentationData(ImageRecipeData):
     def write_predictions(self, predictions: Iterable[tuple[int, Any]], folder: Path) -> Path:
         """A PNG for each image, of its size. The palette's indices are the classes."""
         images: Any = self.splits["test"].fields["image"]
-        paths = [Path(images.name(row)) for row in range(len(images))]
+        paths = [Path(self.splits["test"].name(row)) for row in range(len(images))]
         top = os.path.commonpath([path.parent for path in paths])
         are_unlike = len({path.with_suffix("") for path in paths}) == len(paths)
         for row, outputs in predictions:

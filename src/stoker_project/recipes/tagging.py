@@ -70,7 +70,11 @@ class TaggingData(RecipeData):
         """A tag that is a number is a place in `data.classes`."""
         names = files.model.classes if files.model else self.names
         known_tags = () if files.needs_labels else names
-        own = SentenceReader(self.encoding, **self.columns, known_tags=known_tags).read(path)
+        own = None
+        with files.reading(path):
+            own = SentenceReader(self.encoding, **self.columns, known_tags=known_tags).read(path)
+        if own is None:
+            return []
         if not own or (files.needs_labels and not all(sentence.tags for sentence in own)):
             if split != "test" or files.model:
                 raise UserError(f"{path} has no sentences, or some with no tags. Check its form.")

@@ -47,6 +47,12 @@ class Located(NamedTuple):
         return cls(np.array([(x.ctypes.data, *x.shape[:2]) for x in images], np.int64), images)
 
     @classmethod
+    def of_arrays(cls, arrays: list[np.ndarray]) -> "Located":
+        """Locate contiguous arrays of one or two axes, as `in_cache` would."""
+        table = [(array.ctypes.data, *array.shape, 1)[:3] for array in arrays]
+        return cls(np.array(table, np.int64), arrays)
+
+    @classmethod
     def in_cache(cls, entry: Entry, rows: np.ndarray) -> "Located | None":
         """Rows of a cache entry of bytes, or None unless it has them all."""
         rows, table = np.ascontiguousarray(rows, np.int64), np.empty((len(rows), 3), np.int64)

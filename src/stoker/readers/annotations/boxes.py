@@ -1,7 +1,7 @@
 """Read boxes from Pascal VOC's XML, or from COCO's JSON."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,13 +48,20 @@ class BoxFiles:
             found = files.by_split(
                 xmls, lambda xml: listed.get(xml.stem) or files.split_of(xml.parent), "XML files"
             )
-            return {split: [*map(self._voc, own)] for split, own in found.items()}
+            return {
+                split: self._read(own, lambda xml: [self._voc(xml)]) for split, own in found.items()
+            }
         jsons = [path for path in paths if path.suffix.lower() == ".json"]
         jsons = [path for path in jsons if path.name.startswith("instances")] or jsons
         found = files.by_split(jsons, files.split_of, "Pascal VOC's XML or COCO's JSON")
-        return {
-            split: [a for path in own for a in self._coco(path)] for split, own in found.items()
-        }
+        return {split: self._read(own, self._coco) for split, own in found.items()}
+
+    def _read(self, paths: list[Path], read: Callable[[Path], list[Annotated]]) -> list[Annotated]:
+        samples = []
+        for path in paths:
+            with self.files.reading(path):
+                samples += read(path)
+        return samples
 
     def _voc(self, path: Path) -> Annotated:
         with _reading(path, "Pascal VOC's XML"):

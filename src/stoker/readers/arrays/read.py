@@ -10,8 +10,7 @@ from stoker.data.context import Context, NewInput
 from stoker.data.splits import Splits
 from stoker.errors import UserError
 from stoker.fields.array import Array, InRam, form_of
-from stoker.fields.field import Field
-from stoker.fields.labels import Labels, unlabelled
+from stoker.fields.labels import Labels, Tags, Values, unlabelled
 from stoker.fields.samples import Samples
 from stoker.images.depth import (
     Levels,
@@ -23,17 +22,16 @@ from stoker.images.depth import (
 )
 from stoker.images.device import ModelInputs
 from stoker.loading.batch import sizes_in
+from stoker.loading.cache_front import Cache
 from stoker.readers.arrays.files import is_array_file
 from stoker.readers.arrays.find import Pair, arrays_to_score, find_arrays
-from stoker.readers.arrays.listed import part_of, places_of
+from stoker.readers.arrays.listed import part_of
 from stoker.readers.arrays.targets import kind_of, marks_in, values_in
+from stoker.readers.labelling import Labelling
 from stoker.readers.layout import Locations
-from stoker.readers.locate import locate
 from stoker.readers.manifest import Manifest, no_labels
 from stoker.readers.options import DataOptions
-from stoker.samples.tags import TagTable
-from stoker.samples.targets import Targets
-from stoker.samples.values import value_scales, value_table
+from stoker.samples.values import value_scales
 
 
 @dataclass(kw_only=True)
@@ -47,12 +45,12 @@ class ArrayOptions(DataOptions):
 
 def read_arrays(options: ArrayOptions, inputs: ModelInputs, context: Context) -> Splits:
     """Each split's `input` and `label`. Samples that are images are normalised for `inputs`."""
-    locations, new = locate(options, context), context.new_input
-    manifest = Manifest(options, locations, context)
+    manifest, new = Manifest(options, context), context.new_input
+    locations = manifest.locations
     if new and new.place is None:
         blank = Array(InRam(np.empty(0)), inputs=inputs)
         blank.model = new.model
-        return Splits({"test": Samples(input=blank)}, "", context, manifest.cache)
+        return manifest.splits("", {"test": Samples(input=blank)})
     if new:
         pairs = {"test": _find_new(locations, options, new)}
         Array.for_model(pairs["test"][0], new.model, inputs)
@@ -63,7 +61,6 @@ def read_arrays(options: ArrayOptions, inputs: ModelInputs, context: Context) ->
         samples, targets = pairs["train"]
         say("arrays", f"samples {samples.values.shape} in {samples}, targets in {targets}")
         assert targets
-        manifest.cache.settle([array for array, _ in pairs.values()])
         name = (locations.root or locations.named["train"]).stem
         kind = kind_of(targets, options.targets)
 
@@ -71,16 +68,17 @@ def read_arrays(options: ArrayOptions, inputs: ModelInputs, context: Context) ->
     pixel_range = _range_of(pairs, options, manifest) if form == "deep" else None
     _list(pairs, kind, manifest)
     labels = _class_labels(manifest) if kind == "classes" else _table_labels(pairs, kind, manifest)
-    fields: dict[str, dict[str, Field]] = {}
+    classes, by_split = manifest.labelling.field.classes, {}
     for split, (array, targets) in pairs.items():
         field = Array(array, pixel_range, inputs, "" if new else f"{split} sample ")
-        no_label = unlabelled(len(field), kind, manifest.targets.classes)
-        fields[split] = {"input": field, "label": labels[split] if targets else no_label}
+        label = labels[split] if targets else unlabelled(len(field), kind, classes)
+        by_split[split] = manifest.split_samples(split, {"input": field, "label": label})
     pixels = {"form": form, "pixel_range": pixel_range and list(pixel_range), **asdict(inputs)}
-    splits = manifest.splits(name, fields, {"kind": "arrays", **pixels})
+    splits = manifest.splits(name, by_split, preprocessing={"kind": "arrays", **pixels})
+    splits.settle_cache([] if new else [array for array, _ in pairs.values()])
     if splits:
         example = splits.first.fetcher()(np.arange(1), 0)
-        splits.input_facts = sizes_in(example, len(manifest.targets.classes))
+        splits.input_facts = sizes_in(example, len(classes))
     return splits
 
 
@@ -102,12 +100,10 @@ def _find_new(locations: Locations, options: ArrayOptions, new: NewInput) -> Pai
 def _list(pairs: dict[str, Pair], kind: str, manifest: Manifest) -> None:
     locations = manifest.locations
     locations.tree.take(array.path for pair in pairs.values() for array in pair if array)
-    is_inside = any(map(locations.cache_dir.is_relative_to, locations.given()))
-    folder = locations.cache_dir if locations.may_write and not is_inside else None
+    is_inside = any(map(manifest.cache.folder.is_relative_to, locations.given()))
+    cache = Cache("none") if is_inside else manifest.cache
     for split, (samples, targets) in pairs.items():
-        manifest.parts[split] = part = part_of(samples, targets, kind, folder)
-        if manifest.context.seen.keys_are_places:
-            part.places = places_of(samples.values)
+        manifest.parts[split] = part_of(samples, targets, kind, cache)
     manifest.count_unused_files(is_array_file)
 
 
@@ -121,7 +117,7 @@ def _table_labels(pairs: dict[str, Pair], kind: str, manifest: Manifest) -> dict
     """Put every split's tags or values in one table, whose rows the label numbers then are."""
     read, model = marks_in if kind == "tags" else values_in, manifest.model
     arrays = {split: read(targets) for split, (_, targets) in pairs.items() if targets}
-    manifest.targets = Targets(kind, model.classes if model else [], {})
+    manifest.labelling = Labelling(unlabelled(0, kind, model.classes if model else []), {}, {})
     if not arrays:
         return {}
     if len({values.shape[1:] for values in arrays.values()}) > 1:
@@ -129,13 +125,12 @@ def _table_labels(pairs: dict[str, Pair], kind: str, manifest: Manifest) -> dict
         raise UserError(f"The targets differ in shape: {shapes}. Save them in one form.")
     whole = np.concatenate(list(arrays.values()))
     if kind == "tags":
-        names = [str(number) for number in range(whole.shape[1])]
-        manifest.targets = Targets(kind, names, {}, TagTable.of_marks(whole), is_stratified=False)
+        field = Tags.from_matrix(whole)
     else:
-        table = value_table(whole, model.facts if model else value_scales(arrays["train"]))
-        manifest.targets = Targets(kind, [], {}, table, is_stratified=False)
+        field = Values(whole, model.facts if model else value_scales(arrays["train"]))
+    field.is_stratified, manifest.labelling = False, Labelling(field, {}, {})
     rows = np.split(np.arange(len(whole)), np.cumsum([*map(len, arrays.values())])[:-1])
-    return {s: Labels(numbers, manifest.targets) for s, numbers in zip(arrays, rows, strict=True)}
+    return {split: field.taken(indices) for split, indices in zip(arrays, rows, strict=True)}
 
 
 def _range_of(pairs: dict[str, Pair], options: ArrayOptions, manifest: Manifest) -> Range | None:

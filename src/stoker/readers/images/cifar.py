@@ -12,10 +12,10 @@ import numpy as np
 
 from stoker.console import log
 from stoker.errors import UserError
+from stoker.hashing import hash_of
 from stoker.images.sources import Arrays
-from stoker.loading.cache import fingerprint
 from stoker.readers.images.find import read_folders
-from stoker.readers.images.found import Found, Listing
+from stoker.readers.images.listing import Found, Listing
 from stoker.readers.images.sample import generate_sample
 from stoker.readers.layout import Locations
 from stoker.readers.remote.download import Unreachable, download
@@ -80,7 +80,7 @@ def read_official(path: Path) -> Found:
             if len(planes) != len(labels) or not 0 <= labels.min() <= labels.max() < len(classes):
                 raise ValueError(f"the labels of its {split} split do not fit")
             where = f"{path} ({split})"
-            identity = fingerprint(str(path), split, len(planes), zlib.crc32(planes.tobytes()))
+            identity = hash_of(str(path), split, len(planes), zlib.crc32(planes.tobytes()))
             source = Arrays(planes.transpose(0, 2, 3, 1), where, identity)
             splits[split] = Listing(where, source, [classes[label] for label in labels])
     except _BROKEN_FILE + _WRONG_CONTENTS as error:
@@ -179,7 +179,7 @@ def read_cifar(
     url, md5 = url or DOWNLOADS[name][0], md5 or DOWNLOADS[name][1]
     if locations.root is None and not locations.named:
         try:
-            return read_official(download(url, md5, locations.cache_dir / "downloads"))
+            return read_official(download(url, md5, locations.cache.folder / "downloads"))
         except Unreachable as error:
             way_out = f"{error} For the real data, get that file and pass it as data.root=PATH."
             if not allow_sample:

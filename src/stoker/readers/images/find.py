@@ -8,7 +8,7 @@ from stoker.errors import UserError
 from stoker.images.decode import is_image
 from stoker.images.sources import Files
 from stoker.readers.folders import Classes, ClassFolders
-from stoker.readers.images.found import Found, Listing
+from stoker.readers.images.listing import Found, Listing
 from stoker.readers.images.lists import LISTS, Lists
 from stoker.readers.layout import Locations, files_by_split, files_of, files_to_score
 from stoker.readers.tree import is_table

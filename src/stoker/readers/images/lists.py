@@ -16,11 +16,12 @@ import numpy as np
 
 from stoker.console import say
 from stoker.errors import UserError
+from stoker.hashing import hash_of
 from stoker.images.decode import SUFFIXES, suffix_of
 from stoker.images.sources import Encoded, Files, Source
-from stoker.loading import cache
+from stoker.loading.cache_front import Key
 from stoker.loading.stamps import stamp
-from stoker.readers.images.found import Listing
+from stoker.readers.images.listing import Listing
 from stoker.readers.layout import SEARCH_DEPTH, Form, Locations
 from stoker.readers.part import feature_cells
 from stoker.readers.tree import is_table
@@ -182,10 +183,9 @@ class Lists:
                     yield np.frombuffer(self._contents(row.cells[0], table), np.uint8)
 
         paths, locations = [table.path for table in tables], self.locations
-        identity = cache.fingerprint(stamp(paths), tables[0].columns.text, locations.image_dir)
-        folder = locations.in_cache(cache.entry_name("shards", paths[0], identity))
-        size = sum(path.stat().st_size for path in paths)
-        return Encoded(cache.open_or_hold(folder, images, size), paths, identity)
+        identity = hash_of(stamp(paths), tables[0].columns.text, locations.image_dir)
+        key, size = Key("shards", paths[0], identity), sum(path.stat().st_size for path in paths)
+        return Encoded(locations.cache.open_small(key, images, size), paths, identity)
 
     def _contents(self, cell: Any, table: Table) -> bytes:
         """Among images that are stored, Hugging Face may give some by their paths alone."""

@@ -1,38 +1,30 @@
 """Read images: find them, decode them once into the cache, and return each split's `Samples`."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from annotated_types import Gt
 
-from stoker.console import log
 from stoker.data.context import Context, NewInput
 from stoker.data.splits import InputRow, Splits
-from stoker.errors import SampleError, UserError, some_of
-from stoker.fields.field import Field
+from stoker.errors import UserError, some_of
 from stoker.fields.image import Image
 from stoker.fields.samples import Samples
-from stoker.images.compiled.machine_code import kernel
 from stoker.images.crops import Size
 from stoker.images.decode import SUFFIXES, suffix_of
-from stoker.images.depth import Channels, Levels, TypedRange
+from stoker.images.depth import Channels, TypedRange
 from stoker.images.device import ModelInputs
-from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, StoreFormat, usual_store_size
-from stoker.images.sources import Files
-from stoker.readers.images.decoded import Decoded
+from stoker.images.pixels import MAX_MEGAPIXELS, StoreFormat
+from stoker.images.sources import Source
+from stoker.loading.cache_front import Cache
 from stoker.readers.images.find import read_new
-from stoker.readers.images.found import Found, Listing
-from stoker.readers.images.listed import part_of, shared_sources
-from stoker.readers.images.places import places_of
+from stoker.readers.images.listing import Found, Listing, share_one_source
 from stoker.readers.layout import Locations
-from stoker.readers.locate import locate
 from stoker.readers.manifest import Manifest, no_labels
 from stoker.readers.options import TableOptions
 from stoker.readers.tree import is_table
-from stoker.samples.left_out import LeftOut, report_faults
 from stoker.tables.columns import Choice
 
 Reader = Callable[[Locations], Found]
@@ -53,6 +45,16 @@ class ImageOptions(TableOptions):
     cache_disk_gb: Annotated[float, Gt(0)] | None = None
     cache_ram_gb: Annotated[float, Gt(0)] | None = None
 
+    def open_cache(self, context: Context) -> Cache:
+        return context.cache(self.cache, self.cache_dir, self.cache_disk_gb, self.cache_ram_gb)
+
+    def field(self, files: Iterable[Any] | Source, **settings: Any) -> Image:
+        """Return an `Image` field that is read and cached as these keys say."""
+        keys = "store_size", "store_format", "max_megapixels", "channels", "pixel_range"
+        return Image(
+            files, self.image_size, **{key: getattr(self, key) for key in keys}, **settings
+        )
+
     def places(self) -> dict[str, str | None]:
         return super().places() | {"image_dir": self.image_dir}
 
@@ -63,38 +65,33 @@ def read_images(
     """Each split's `image` and `label`. `reader` finds them, and `inputs` are the network's."""
     if not isinstance(inputs, ModelInputs):
         raise UserError("This model does not take images. Try model=timm or model=cifar_resnet.")
-    locations = locate(options, context, partial(_mirror_options, options))
-    manifest, skip = Manifest(options, locations, context), options.on_error == "skip"
-    if options.cache_ram_gb and options.cache == "auto":
-        manifest.cache.mode = "memory"
-    found = _find_new(locations, context.new_input) if context.new_input else reader(locations)
-
-    decoded, image_folder = _list(found, manifest, options)
-    if not skip:
-        manifest.report_faults(skip)
-    manifest.ignore(["-1"] if found.class_names else [])  # It is Hugging Face's mark for no label.
-    names = found.class_names or {name: name for name in found.classes or ()}
-    manifest.read_labels((lambda labels: names) if names else None)
-
-    budgets = ((gb or math.inf) * 1e9 for gb in (options.cache_disk_gb, options.cache_ram_gb))
-    decoded.fill_cache(*budgets)
-    _drop_unreadable(decoded, manifest, skip)
-    kernel()  # Now, or every worker process would compile it for itself.
-
-    blank = Image([], options.image_size, inputs=inputs)
-    fields: dict[str, dict[str, Field]] = {
-        split: {"image": blank.over(pixels, rows)} for split, (pixels, rows) in decoded.items()
-    }
-    blank = blank.over(decoded.like)
+    manifest, new = Manifest(options, context, partial(_mirror_options, options)), context.new_input
+    found = _find_new(manifest.locations, new) if new else reader(manifest.locations)
+    listings = _list(found, manifest)
+    # Splits that draw on one source share its pixels.
+    fields = {id(each.source): each.source for each in listings.values()}
+    images = {key: options.field(source, inputs=inputs) for key, source in fields.items()}
+    classes_before, samples = _training_classes(manifest), {}
+    for split, listing in listings.items():
+        image = images[id(listing.source)]
+        image.takes_only_bytes |= bool(context.loader.backend)
+        image = image if listing.rows is None else image.only(listing.rows)
+        samples[split] = manifest.split_samples(split, {"image": image})
+    manifest.report_faults()
+    if lost := sorted(classes_before - _training_classes(manifest)):
+        raise UserError(
+            f"No readable training image is left for {some_of(lost)}. "
+            "Replace the images, or remove the class."
+        )
+    if new and new.place is None:
+        samples["test"] = manifest.split_samples(None, {"image": options.field([], inputs=inputs)})
     splits = manifest.splits(
-        found.name, fields, blank.for_checkpoint() | manifest.labels_for_checkpoint()
+        found.name,
+        samples,
+        preprocessing=manifest.labels_for_checkpoint(),
+        sample_note=found.sample_note,
     )
-    splits.input_facts |= blank.model_facts()
-    splits.sample_note, splits.image_folder = found.sample_note, image_folder
-    splits.on_sample_error = partial(_report_all_unreadable, decoded, manifest)
-    if context.new_input and context.new_input.place is None:
-        splits["test"] = Samples(image=blank)
-    elif context.new_input and "test" in splits:
+    if new and new.place and "test" in splits:
         splits.listed_input = list(_input_rows(found.splits["test"], manifest, splits["test"]))
     return splits
 
@@ -117,57 +114,28 @@ def _find_new(locations: Locations, new: NewInput) -> Found:
     return Found(locations.dataset_name() or new.place, {"test": listing})
 
 
-def _list(found: Found, manifest: Manifest, options: ImageOptions) -> tuple[Decoded, str]:
-    """Enter the images in the manifest. This returns their pixels, and `Splits.image_folder`."""
-    context, tree = manifest.context, manifest.locations.tree
+def _list(found: Found, manifest: Manifest) -> dict[str, Listing]:
+    """Enter the splits in the manifest, and check their labels before any image is read."""
     listings = {s: listing for s, listing in found.splits.items() if len(listing) or s == "train"}
-    sources = shared_sources(listings, tree if manifest.cache.is_on else None)
+    listings = dict(sorted(listings.items(), key=lambda item: item[0] != "train"))
+    share_one_source(listings, manifest.locations.tree if manifest.cache.is_on else None)
     manifest.count_unused_files(_is_image)
     for listing in found.splits.values():
         manifest.left_out.extend(listing.left_out)
         manifest.left_out.add_faults(listing.bad_lines)
-    if options.on_error == "raise" and len(listings.get("train", ())):
-        manifest.report_faults(skip=False)  # Before the images are read, which takes long.
-
-    size = options.store_size
-    store_size = usual_store_size(options.image_size) if size == "auto" else size
-    like = Pixels(Files([]), store_size, options.max_megapixels, None, options.store_format)
-    decoded = Decoded(sources, listings, like, manifest.cache)
-    stored = context.stored_preprocessing
-    asked = options.pixel_range, options.channels
-    digests, warnings = decoded.survey(asked if stored is None else Levels.of_model(stored))
-    if listings:
-        manifest.findings.note("pixels", warnings)
-    for split, listing in listings.items():
-        manifest.parts[split] = part_of(listing, sources[split], digests[split])
-    if not context.seen.keys_are_places:
-        return decoded, ""
-    places, folder = places_of(sources, context.seen.folder)
-    for split, part in manifest.parts.items():
-        part.places = places[split]
-    return decoded, folder
+    manifest.parts = {split: listing.as_part() for split, listing in listings.items()}
+    if not manifest.skips:
+        manifest.report_faults()
+    # Hugging Face marks a sample that has no label with -1.
+    manifest.ignore(["-1"] if found.class_names else [])
+    names = found.class_names or {name: name for name in found.classes or ()}
+    manifest.read_labels((lambda labels: names) if names else None)
+    return listings
 
 
-def _drop_unreadable(decoded: Decoded, manifest: Manifest, skip: bool) -> None:
+def _training_classes(manifest: Manifest) -> set[str]:
     train = manifest.parts.get("train")
-    labels_before = set(train.counts()) if train else set()
-    # To check what is not cached would cost an extra epoch of decoding in every run.
-    for split, rows in decoded.unreadable(manifest.parts, manifest.left_out, not skip).items():
-        manifest.parts[split].leave_out(rows)
-    manifest.report_faults(skip)
-    lost = sorted(labels_before - train.counts().keys()) if train else []
-    if lost and manifest.targets.kind == "classes":
-        raise UserError(
-            f"No readable training image is left for {some_of(lost)}. "
-            "Replace the images, or remove the class."
-        )
-
-
-def _report_all_unreadable(decoded: Decoded, manifest: Manifest, error: SampleError) -> None:
-    """With no cache, a bad file shows up in mid-run. Find all the others before stopping."""
-    log.warning(f"{error} Checking every image now.")
-    decoded.unreadable(manifest.parts, faults := LeftOut(), only_cached=False)
-    report_faults(faults.faults())
+    return set(train.counts()) if train and manifest.labelling.field.kind == "classes" else set()
 
 
 def _input_rows(listing: Listing, manifest: Manifest, samples: Samples) -> Iterator[InputRow]:

@@ -3,9 +3,9 @@
 import cv2
 import numpy as np
 
+from stoker.hashing import hash_of
 from stoker.images.sources import Arrays
-from stoker.loading.cache import fingerprint
-from stoker.readers.images.found import Found, Listing
+from stoker.readers.images.listing import Found, Listing
 
 COUNTS = {"train": 5000, "test": 1000}
 
@@ -40,7 +40,7 @@ def generate_sample(note: str) -> Found:
         labels = [*_SHAPES] * (count // len(_SHAPES))
         pixels = np.stack([_draw(label, rng) for label in labels])
         where = f"the generated sample ({split})"
-        splits[split] = Listing(where, Arrays(pixels, where, fingerprint(pixels.tobytes())), labels)
+        splits[split] = Listing(where, Arrays(pixels, where, hash_of(pixels.tobytes())), labels)
     return Found("generated_shapes", splits, sample_note=note)
 
 

@@ -21,7 +21,8 @@ from urllib.parse import unquote
 
 from stoker.console import log, say, size
 from stoker.errors import UserError, some_of
-from stoker.loading.cache import disk_room, fingerprint, locked
+from stoker.hashing import hash_of
+from stoker.loading.cache import disk_room, locked
 from stoker.loading.eviction import mark_in_use
 from stoker.loading.parallel import in_parallel
 from stoker.paths import reason, refuse_secret, rename
@@ -44,7 +45,7 @@ class Mirror:
         scheme, _, rest = first.partition("://")
         # The URLs of one store share a folder, so they lie beside each other as they do there.
         store = scheme, rest.partition("/")[0], chained
-        self.folder = cache_dir / f"remote-{fingerprint(*store)}"
+        self.folder = cache_dir / f"remote-{hash_of(*store)}"
         self._top_url = ""
 
     def update(self, beside: NameTest | None = None, may_skip: NameTest | None = None) -> Path:
@@ -60,7 +61,7 @@ class Mirror:
             unquote(bucket.name(bucket.path))
         )
         place = self._local(bucket.name(bucket.path), is_pattern=True)
-        whole = self.folder / f"whole-{fingerprint(self.url, bool(beside))}"
+        whole = self.folder / f"whole-{hash_of(self.url, bool(beside))}"
         try:
             folder, listed, wanted = _listing(bucket, beside)  # Ranks do this side by side.
         except NoAnswer as error:
@@ -136,7 +137,7 @@ class Mirror:
 
         def fetch(number: int) -> str | None:
             file = files[number]
-            name, part = bucket.name(file.path), parts / fingerprint(*file)
+            name, part = bucket.name(file.path), parts / hash_of(*file)
             path = self._local(name)
             if stop.is_set():
                 return None

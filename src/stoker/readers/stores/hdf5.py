@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image
 
 from stoker.errors import UserError, library, some_of
+from stoker.hashing import hash_of
 from stoker.images.decode import AS_VIEWED, Unreadable, reduced
 from stoker.images.depth import Levels
 from stoker.images.sources import Source
-from stoker.loading.cache import fingerprint
 from stoker.loading.stages import stage
-from stoker.readers.images.found import Found, Listing
+from stoker.readers.images.listing import Found, Listing
 from stoker.readers.layout import Form, Locations, files_by_split
 from stoker.readers.stores.handles import Handle
 from stoker.readers.stores.shared import found_in, only_store, with_columns
@@ -133,7 +133,7 @@ class Dataset(Source):
         return reduced(np.asarray(image.convert("RGB")), store_size)
 
     def fingerprint(self) -> str:
-        return fingerprint(self.handle.version, self.key)
+        return hash_of(self.handle.version, self.key)
 
     def _row(self, row: int) -> np.ndarray:
         try:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from stoker.errors import UserError, library, some_of
+from stoker.hashing import hash_of
 from stoker.images.decode import Unreadable
 from stoker.images.sources import Source
-from stoker.loading.cache import fingerprint
 from stoker.loading.stages import stage
-from stoker.readers.images.found import Found, Listing
+from stoker.readers.images.listing import Found, Listing
 from stoker.readers.layout import Form, Locations, files_by_split
 from stoker.readers.stores.handles import Handle
 from stoker.readers.stores.shared import found_in, only_store, with_columns
@@ -99,7 +99,7 @@ class Database(Source):
         return data
 
     def fingerprint(self) -> str:
-        return fingerprint(self.handle.version, self.image_key, self.count)
+        return hash_of(self.handle.version, self.image_key, self.count)
 
 
 def _is_database(path: str) -> bool:

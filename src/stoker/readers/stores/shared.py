@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.errors import UserError, some_of
 from stoker.readers.classfile import named_classes
-from stoker.readers.images.found import Found, Listing
+from stoker.readers.images.listing import Found, Listing
 from stoker.readers.layout import Locations
 from stoker.samples.labels import is_tag_set, one_spelling, order_classes, tag_set, tags_in
 from stoker.samples.left_out import LeftOut, Reason

@@ -15,12 +15,14 @@ import numpy as np
 
 from stoker.console import progress_bar
 from stoker.errors import UserError, library
+from stoker.hashing import hash_of
 from stoker.images.decode import SUFFIXES, Unreadable
 from stoker.images.sources import Source
 from stoker.loading import cache
+from stoker.loading.cache_front import Key
 from stoker.loading.stages import stage
 from stoker.loading.stamps import stamp
-from stoker.readers.images.found import Found, Listing
+from stoker.readers.images.listing import Found, Listing
 from stoker.readers.layout import Form, Locations, files_by_split
 from stoker.readers.stores.shared import found_in, with_columns
 from stoker.samples.labels import tag_set
@@ -55,8 +57,8 @@ class WebDatasetReader:
     def _source(self, shards: list[Path], locations: Locations, label: str) -> "Shards":
         """The shards' images, indexed along with the part or field that `label` names."""
         reader, version = replace(self, label=label), stamp(shards)
-        name = cache.entry_name("shards", shards[0], version, reader, INDEX_VERSION)
-        index = cache.open_or_hold(locations.in_cache(name), lambda: reader.index(shards))
+        key = Key("shards", shards[0], (version, reader, INDEX_VERSION))
+        index = locations.cache.open_small(key, lambda: reader.index(shards))
         return Shards(shards, index, version)
 
     def index(self, shards: list[Path]) -> Iterator[np.ndarray]:
@@ -164,7 +166,7 @@ class Shards(Source):
             raise Unreadable(error.strerror) from error
 
     def fingerprint(self) -> str:
-        return cache.fingerprint(self.version, self.index.values.tobytes())
+        return hash_of(self.version, self.index.values.tobytes())
 
 
 def _by_sample(members: list[tarfile.TarInfo]) -> Iterator[tuple[str, dict[str, tarfile.TarInfo]]]:

@@ -9,7 +9,7 @@ from stoker.errors import UserError
 from stoker.readers.folders import Classes, ClassFolders
 from stoker.readers.layout import SEARCH_DEPTH, Form, Locations, files_by_split, files_to_score
 from stoker.readers.texts.class_files import class_files_in
-from stoker.readers.texts.scan import Scan, Store
+from stoker.readers.texts.scan import Scan
 from stoker.readers.tree import is_table
 from stoker.samples.splitter import split_named
 from stoker.tables.sniff import read_input, read_splits
@@ -22,7 +22,7 @@ TABLES = Form(
 )
 
 
-def scan_splits(locations: Locations, store: Store) -> dict[str, Scan]:
+def scan_splits(locations: Locations) -> dict[str, Scan]:
     """A scan of each split."""
     locations.dataset_name()
     folders = ClassFolders(locations, _is_text, "texts")
@@ -39,11 +39,13 @@ def scan_splits(locations: Locations, store: Store) -> dict[str, Scan]:
         path for split, path in in_folders.items() if split != "train" and isinstance(path, Path)
     ]
     scans = {
-        split: Scan(_folder_tables(folders, place, split, held if split == "train" else ()), store)
+        split: Scan(
+            _folder_tables(folders, place, split, held if split == "train" else ()), locations.cache
+        )
         for split, place in in_folders.items()
     }
     scans |= {
-        split: Scan(tables, store)
+        split: Scan(tables, locations.cache)
         for split, tables in _class_files(locations).items()
         if split not in scans
     }
@@ -59,7 +61,9 @@ def scan_splits(locations: Locations, store: Store) -> dict[str, Scan]:
     else:
         files = files_by_split(replace(locations, named=named), TABLES)
         files = {split: paths for split, paths in files.items() if split not in scans}
-    scans |= read_splits(files, sniffer, lambda tables, _: Scan(tables, store), list(scans))
+    scans |= read_splits(
+        files, sniffer, lambda tables, _: Scan(tables, locations.cache), list(scans)
+    )
     first = scans["train"].tables[0]
     for table in (table for scan in scans.values() for table in scan.tables):
         if (table.columns.pair is None) != (first.columns.pair is None):
@@ -70,21 +74,21 @@ def scan_splits(locations: Locations, store: Store) -> dict[str, Scan]:
     return {"train": scans["train"], **scans}
 
 
-def scan_new(locations: Locations, store: Store) -> Scan:
+def scan_new(locations: Locations) -> Scan:
     """The texts at `locations.root`, for a trained model to score or label."""
     path, sniffer = locations.root, locations.sniffer
     assert path
     if _has_class_folders(locations, path):
         folders = ClassFolders(locations, _is_text, "texts")
         place = folders.to_score(path, sniffer.labels) if sniffer.needs == "maybe" else [("", path)]
-        return Scan(_folder_tables(folders, place, "test", ()), store)
+        return Scan(_folder_tables(folders, place, "test", ()), locations.cache)
     if sniffer.needs == "maybe":
         found = _class_files(replace(locations, named={}))
         if tables := found.get("test") or (found.get("train") if len(found) == 1 else None):
-            return Scan(tables, store)
+            return Scan(tables, locations.cache)
     files = files_to_score(path, TABLES, locations.tree)
     locations.tree.take(files)
-    return read_input(files, sniffer, lambda tables, _: Scan(tables, store))
+    return read_input(files, sniffer, lambda tables, _: Scan(tables, locations.cache))
 
 
 def _class_files(locations: Locations) -> dict[str, list[Table]]:

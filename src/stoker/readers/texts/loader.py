@@ -14,7 +14,7 @@ from stoker.data.loader import DataLoader, Device
 from stoker.data.run_loader import loader_of, settings_of
 from stoker.data.splits import Splits
 from stoker.data.validation import SPLIT_KEYS, hold_out
-from stoker.loading.cache import entry_name
+from stoker.loading.cache_front import Key
 from stoker.loading.plan import Shuffle
 from stoker.loading.settings import Positive
 from stoker.loading.stamps import stamp
@@ -80,9 +80,7 @@ def _cached_tokenizer(splits: Splits, name: str, max_length: int | None) -> Toke
     def as_bytes() -> Iterator[np.ndarray]:
         yield np.frombuffer(json.dumps(make().as_plain_values()).encode(), np.uint8)
 
-    entry = splits.cache.store(
-        entry_name("tokenizer", name, made_from, max_length), as_bytes, 0, {}
-    )
+    entry = splits.cache.open(Key("tokenizer", name, (made_from, max_length)), as_bytes)
     return stored_tokenizer(json.loads(entry.values.tobytes()))
 
 

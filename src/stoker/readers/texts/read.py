@@ -1,7 +1,7 @@
 """Read texts: scan their tables once, and return each split's `Samples`, not yet tokenised."""
 
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,12 +11,10 @@ from stoker.console import log
 from stoker.data.context import Context, NewInput
 from stoker.data.splits import InputRow, Splits
 from stoker.errors import UserError
-from stoker.fields.field import Field
 from stoker.fields.samples import Samples
-from stoker.fields.text import check_pairs
+from stoker.fields.text import Text, check_pairs
 from stoker.paths import data_path
 from stoker.readers.classfile import named_classes
-from stoker.readers.locate import locate
 from stoker.readers.manifest import Manifest, no_labels
 from stoker.readers.options import TableOptions
 from stoker.readers.texts import sample
@@ -24,7 +22,6 @@ from stoker.readers.texts.find import scan_new, scan_splits
 from stoker.readers.texts.scan import Scan, changed, digests_of
 from stoker.readers.tree import CLASS_FILES
 from stoker.samples.left_out import NO_ROWS
-from stoker.samples.origin import Origin
 from stoker.tables.columns import Choice
 from stoker.tables.table import Columns, Reader, Table, class_names_in
 
@@ -38,19 +35,6 @@ class TextOptions(TableOptions):
     class_file: str | None = "auto"
 
 
-class ScannedTexts(Field):
-    """Texts that are still in their files. `tokenise` puts a `Text` field in its place."""
-
-    is_stored = True
-
-    def __init__(self, scan: Scan | None, count: int) -> None:
-        super().__init__(range(count))
-        self.scan = scan  # None for the empty split of input that is to be given in Python.
-
-    def name(self, source_row: int) -> str | None:
-        return self.scan.pieces.record(source_row).shown() if self.scan else None
-
-
 def read_texts(options: TextOptions, context: Context) -> Splits:
     """Each split's `text` and `label`. With no place to read, a generated sample stands in."""
     return list_texts(options, context, limit=None)[0]
@@ -60,45 +44,40 @@ def list_texts(
     options: TextOptions, context: Context, limit: int | None
 ) -> tuple[Splits, Manifest, dict[str, Scan]]:
     """As `read_texts`, but with a `limit` only so many of a split's first rows are listed."""
-    locations, new = locate(options, context), context.new_input
-    is_sample = not locations.given() and not new
-    if is_sample:
+    manifest, new = Manifest(options, context), context.new_input
+    if is_sample := not manifest.locations.given() and not new:
         log.warning(sample.NOTE)
-        locations = replace(locations, root=_sample_folder(locations.cache_dir))
-    manifest = Manifest(options, locations, context)
+        root = manifest.cache.generated(sample.write_sample)
+        manifest.locations = replace(manifest.locations, root=root)
+    locations = manifest.locations
     if new:
         scans = {"test": _scan_new(manifest, new)} if new.place else {}
         name = Path(new.place or "").name or str(new.place)
     else:
-        scans = scan_splits(locations, manifest.cache.store)
+        scans = scan_splits(locations)
         name = "generated_requests" if is_sample else locations.dataset_name()
     _list(scans, manifest, options, limit)
 
-    fields: dict[str, dict[str, Field]] = {
-        split: {"text": ScannedTexts(scans[split], len(part.codes))}
-        for split, part in manifest.parts.items()
-    }
+    samples = {}
+    for split, part in manifest.parts.items():
+        text = Text(scans[split], tokenizer=None)
+        listed = text if len(text) == len(part.codes) else text.only(np.arange(len(part.codes)))
+        samples[split] = manifest.split_samples(split, {"text": listed})
+    if new and new.place is None:
+        has_pairs = Columns(*new.model.preprocessing["columns"]).pair is not None
+        samples["test"] = Samples(text=Text([], None, [] if has_pairs else None))
     if new:
         preprocessing = dict(new.model.preprocessing)
     else:
         table = scans["train"].tables[0]
         columns = {"column_names": list(table.names), "columns": list(table.columns)}
         preprocessing = {"kind": "text", **manifest.labels_for_checkpoint(), **columns}
-    splits = manifest.splits(name, fields, preprocessing)
+    splits = manifest.splits(name, samples, preprocessing=preprocessing)
     splits.sample_note = sample.NOTE if is_sample else None
     splits.doubts = [doubt for scan in scans.values() for doubt in scan.doubts]
-    if new and new.place is None:
-        nothing = Origin(where="", digests=np.empty(0, np.uint64))
-        splits["test"] = Samples(nothing, text=ScannedTexts(None, 0))
-    elif new and not new.needs_labels:
+    if new and new.place and not new.needs_labels:
         splits.listed_input = list(_input_rows(scans["test"]))
     return splits, manifest, scans
-
-
-def _sample_folder(cache_dir: Path) -> Path:
-    with suppress(OSError):
-        return sample.write_sample(cache_dir)
-    return sample.write_sample(None)
 
 
 def _scan_new(manifest: Manifest, new: NewInput) -> Scan:
@@ -109,7 +88,7 @@ def _scan_new(manifest: Manifest, new: NewInput) -> Scan:
         like = Table(Path(), "delimited", tuple(known["column_names"]), columns)
     labels = new.model.label_numbers().keys() - {""}
     keys = replace(keys, like=like, needs="maybe" if new.needs_labels else "nothing", labels=labels)
-    scan = scan_new(replace(locations, sniffer=keys), manifest.cache.store)
+    scan = scan_new(replace(locations, sniffer=keys))
     for table in scan.tables:
         if new.needs_labels and table.columns.label is None:
             raise no_labels(new.place)
@@ -125,14 +104,14 @@ def _list(
     if "train" in scans:
         class_file = _class_file(options, locations.root, scans["train"])
         locations.tree.take(filter(None, [class_file]))
-        if not manifest.context.seen.has_first_rules:
+        if manifest.context.seen.guesses.class_names:
             stored_names = class_names_in(scans["train"].tables)
     manifest.count_unused_files(lambda path: False)
     for split, scan in scans.items():
         manifest.left_out.extend(scan.left_out)
         if len(scan) or split == "train":
             manifest.parts[split] = scan.part(limit)
-    manifest.report_faults(skip=options.on_error == "skip")
+    manifest.report_faults()
     manifest.ignore(["-1"] if stored_names else [])  # It is Hugging Face's mark for no label.
     if not class_file:
         manifest.read_labels((lambda labels: stored_names) if stored_names else None)
@@ -142,8 +121,8 @@ def _list(
         lambda labels: named_classes(labels, class_file, options.encoding, way_out)
     )
 
-    numbers = manifest.targets.tag_numbers or manifest.targets.numbers
-    places = {name: number for number, name in enumerate(manifest.targets.classes)}
+    numbers = manifest.labelling.numbers
+    places = {name: number for number, name in enumerate(manifest.labelling.field.classes)}
     for table in (table for split in manifest.parts for table in scans[split].tables):
         for label, name in table.class_names:
             if name in places and numbers.get(label, places[name]) != places[name]:

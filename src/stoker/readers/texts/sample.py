@@ -1,11 +1,9 @@
 """A generated stand-in for real texts: short requests to a help desk, on six topics."""
 
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from stoker.loading.cache import fingerprint
 from stoker.paths import write_text
 
 NOTE = (
@@ -31,19 +29,12 @@ _REQUESTS = [
 ]
 
 
-def write_sample(cache_dir: Path | None) -> Path:
-    """The folder of the sample's splits, written if it is not there yet."""
+def write_sample(folder: Path) -> None:
+    """Write a training and a test table into an empty folder."""
     rng = np.random.default_rng(0)
-    texts = {
-        f"{split}.csv": "text,label\n" + "".join(_line(rng) for _ in range(count))
-        for split, count in {"train": 1500, "test": 300}.items()
-    }
-    folder = (cache_dir or Path(tempfile.gettempdir())) / f"sample-{fingerprint(texts)}"
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in texts.items():
-        if not (folder / name).exists():
-            write_text(folder / name, text)
-    return folder
+    for split, count in {"train": 1500, "test": 300}.items():
+        lines = "".join(_line(rng) for _ in range(count))
+        write_text(folder / f"{split}.csv", "text,label\n" + lines)
 
 
 def _line(rng: np.random.Generator) -> str:

@@ -7,7 +7,7 @@ import os
 import threading
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -18,7 +18,10 @@ from xxhash import xxh3_64_intdigest, xxh3_128
 
 from stoker.console import progress_bar
 from stoker.errors import UserError
-from stoker.loading.cache import Entry, entry_name, fingerprint
+from stoker.fields.text import Texts
+from stoker.hashing import hash_of
+from stoker.loading.cache import Entry
+from stoker.loading.cache_front import Cache, Key
 from stoker.loading.stamps import stamp
 from stoker.loading.worker import working_on
 from stoker.readers.part import Part, feature_cells
@@ -31,8 +34,8 @@ PIECE_RECORDS, PIECE_CHARACTERS = 512, 250_000
 MAX_CLASSES = 100_000
 MAX_LISTED = 100_000  # Of the rows that are left out. The rest are only counted.
 
-# Opens or builds a cache entry from (name, arrays, expected bytes, notes).
-Store = Callable[[str, Callable[[], Iterator[np.ndarray]], int, dict[str, Any]], Entry]
+# No UTF-8 text holds this byte.
+_BETWEEN_PAIR = b"\xff"
 
 
 class Piece(NamedTuple):
@@ -46,23 +49,23 @@ class Piece(NamedTuple):
     texts: int  # The digest of its texts, which shows if the file has changed since.
 
 
-class Scan:
+class Scan(Texts):
     """One pass over a split's tables: its labels, its faults, and where its pieces start."""
 
-    def __init__(self, tables: list[Table], store: Store) -> None:
+    _kept: Entry | None = None
+
+    def __init__(self, tables: list[Table], cache: Cache) -> None:
         paths = [path for table in tables for path in table.paths()]
-        version = fingerprint(READER_VERSION, PIECE_RECORDS, tables, stamp(paths))
+        version = hash_of(READER_VERSION, PIECE_RECORDS, tables, stamp(paths))
         self.file_bytes = sum(map(os.path.getsize, paths))
         notes: dict[str, Any] = {}
-        entry = store(
-            entry_name("labels", [(table.path, table.only) for table in tables], version),
+        entry = cache.open(
+            Key("labels", [(table.path, table.only) for table in tables], version),
             lambda: _scan(tables, notes),
             self.file_bytes // 3,
             notes,
         )
         self.tables, notes = tables, entry.notes
-        # For each row: its label as a place in `counts`, its digest, and any group and fold.
-        self.columns = entry.values.view(np.uint64).reshape(-1, _width(tables)).T
         self.entry = entry
         self.digest: str = notes["digest"]  # Of all those columns.
         self.folds: list[int] = notes["folds"]  # Those that a column of folds numbers.
@@ -71,7 +74,9 @@ class Scan:
         self.doubts: list[str] = notes["doubts"]
         self.pieces = Pieces(tables, [Piece(*piece) for piece in notes["pieces"]])
 
-        self.texts_digest = fingerprint([piece.texts for piece in self.pieces.pieces])
+        first, more = tables[0], f" and {len(tables) - 1:,} more files" if tables[1:] else ""
+        self.where = str(first.path.parent) if first.files else f"{first.path}{more}"
+        self.has_pairs = first.columns.pair is not None
 
     def __len__(self) -> int:
         return self.columns.shape[1]
@@ -79,11 +84,40 @@ class Scan:
     def label_names(self) -> list[str]:
         return list(self.counts)
 
+    def __getitem__(self, row: Any) -> Any:
+        if self._kept is None:
+            return self.pieces.record(row)
+        text, between, pair = self._kept[row].tobytes().partition(_BETWEEN_PAIR)
+        return Record(row, text.decode(), pair.decode() if between else None, "")
+
+    def piece_count(self) -> int:
+        return len(self.pieces)
+
+    def piece(self, number: int) -> list[Record]:
+        return self.pieces.read(number)
+
+    def texts_digest(self) -> str:
+        return hash_of([piece.texts for piece in self.pieces.pieces])
+
+    def size(self) -> int:
+        return self.file_bytes
+
+    def keep(self, cache: Cache) -> None:
+        """Copy the texts into the cache, so that the run's reports hold if the table is edited."""
+
+        def arrays() -> Iterator[np.ndarray]:
+            for number in range(len(self.pieces)):
+                for _, text, pair, *_ in self.pieces.read(number):
+                    parts = [text] if pair is None else [text, pair]
+                    yield np.frombuffer(_BETWEEN_PAIR.join(map(str.encode, parts)), np.uint8)
+
+        self._kept = cache.open(Key("texts", self.where, self.texts_digest()), arrays, self.size())
+        self.pieces.close()
+
     @property
-    def where(self) -> str:
-        first = self.tables[0]
-        more = f" and {len(self.tables) - 1:,} more files" if len(self.tables) > 1 else ""
-        return str(first.path.parent) if first.files else f"{first.path}{more}"
+    def columns(self) -> np.ndarray:
+        """For each row: its label as an index into `counts`, its hash, and any group and fold."""
+        return self.entry.values.view(np.uint64).reshape(-1, _width(self.tables)).T
 
     def part(self, limit: int | None = None) -> Part:
         """Its part of the manifest, or with a `limit` the start of that."""

@@ -28,9 +28,9 @@ from stoker.loading.plan import (
 )
 from stoker.loading.stages import stage
 from stoker.loading.worker import raising
+from stoker.readers.labelling import Labelling
 from stoker.readers.texts.scan import Piece, Pieces, changed
 from stoker.samples.splitter import Splitter
-from stoker.samples.targets import Targets
 from stoker.seeds import Purpose, seed_for
 from stoker.text.collate import PadCollate
 from stoker.text.tokenizer import Tokenizer
@@ -85,7 +85,7 @@ class PieceFetcher:
     pieces: Pieces
     members: Membership
     tokenizer: Tokenizer
-    targets: Targets
+    labelling: Labelling
 
     def places(self, number: int) -> np.ndarray:
         """Where the split's records are in a piece."""
@@ -102,12 +102,12 @@ class PieceFetcher:
             piece, records = self.pieces.pieces[number], self.pieces.read(number)
         places = self.places(number)[start:stop].tolist()
         records = [records[place] for place in places]
-        if any(record.label not in self.targets.numbers for record in records):
+        if any(record.label not in self.labelling.indices for record in records):
             raise changed(self.pieces.tables[piece.table])
         with stage("tokenise"):
             encoded = self.tokenizer.encode(records)
         return [
-            Sample(tokens, self.targets.numbers[record.label], piece.first_row + place, cut)
+            Sample(tokens, self.labelling.indices[record.label], piece.first_row + place, cut)
             for place, record, tokens, cut in zip(places, records, *encoded, strict=True)
         ]
 
@@ -186,7 +186,8 @@ class TextStream(IterableDataset):
         tokens, labels, rows, cut = zip(*samples, strict=True)
         with stage("collate"):
             batch = self.collate.stack(tokens, self.fetcher.tokenizer.has_types)
-        batch["label"] = torch.from_numpy(self.fetcher.targets.of(np.array(labels, np.int64)))
+        field = self.fetcher.labelling.field
+        batch["label"] = torch.from_numpy(field.values_of(field.sources[[*labels]]))
         batch["index"] = torch.tensor(rows)
         batch.truncated = sum(cut)
         return len(samples), batch

@@ -3,7 +3,7 @@
 import copy
 from bisect import bisect_right
 from dataclasses import replace
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
@@ -12,10 +12,12 @@ from stoker.data.context import Context
 from stoker.data.splits import Splits
 from stoker.errors import UserError
 from stoker.fields.samples import Samples
+from stoker.fields.text import Text
 from stoker.loading.host import Host
 from stoker.loading.plan import Order, Sequential, Shuffle
 from stoker.loading.settings import Workload
-from stoker.readers.texts.read import ScannedTexts, TextOptions, list_texts
+from stoker.readers.labelling import Labelling
+from stoker.readers.texts.read import TextOptions, list_texts
 from stoker.readers.texts.scan import Scan
 from stoker.readers.texts.stream import Membership, PieceFetcher, TextStream
 from stoker.samples.hold_out import HoldOut
@@ -36,10 +38,10 @@ def stream_texts(
     splits, manifest, scans = list_texts(options, context, CHECKED_ROWS)
     for split, part in manifest.parts.items():
         if counts := part.counts():
-            texts = ScannedTexts(scans[split], len(part.codes))
+            texts = Text(scans[split], None).only(np.arange(len(part.codes)))
             start = Samples(part.origin(), text=texts, label=manifest.label_field(split))
             splits[split] = StreamedSamples(
-                start, scans[split], counts, shuffle_buffer, steps_per_epoch
+                start, scans[split], manifest.labelling, counts, shuffle_buffer, steps_per_epoch
             )
     return splits
 
@@ -58,12 +60,13 @@ class StreamedSamples(Samples):
         self,
         start: Samples,
         scan: Scan,
+        labelling: Labelling,
         counts: dict[str, int],
         shuffle_buffer: int,
         steps_per_epoch: int | None,
     ) -> None:
         super().__init__(start.origin, **start.fields)  # type: ignore[arg-type]
-        self.start, self.scan, self.counts = start, scan, counts
+        self.start, self.scan, self.labelling, self.counts = start, scan, labelling, counts
         self.shuffle_buffer, self.steps_per_epoch = shuffle_buffer, steps_per_epoch
         ignored = tuple(code for code, label in enumerate(scan.counts) if label not in counts)
         self.members, self.share = Membership(scan.entry, ignored), 1.0
@@ -75,7 +78,7 @@ class StreamedSamples(Samples):
     def divided(self, hold_out: HoldOut) -> tuple[Self, Self, np.ndarray]:
         """The hold-out is seeded, but not stratified."""
         splitter, ids, nothing = hold_out.splitter, self.origin.ids, np.empty(0, int)
-        has_repeats = not hold_out.seen.has_first_rules and len(np.unique(ids)) < len(ids)
+        has_repeats = hold_out.seen.guesses.copies and len(np.unique(ids)) < len(ids)
         # The column of the scan whose equal values stay on one side.
         unit = 2 if hold_out.is_grouped else 1 if has_repeats or splitter.folds else None
         if not splitter.share():
@@ -92,6 +95,8 @@ class StreamedSamples(Samples):
     def with_tokenizer(self, tokenizer: Tokenizer, collate: PadCollate) -> Self:
         changed = copy.copy(self)
         changed.tokenizer, changed.collate = tokenizer, collate
+        text = cast(Text, self.fields["text"]).with_tokenizer(tokenizer, collate)
+        changed.fields = self.fields | {"text": text.only(np.arange(len(self.start)))}
         return changed
 
     def has_row(self, row: int) -> bool:
@@ -116,16 +121,14 @@ class StreamedSamples(Samples):
 
     def label_counts(self) -> np.ndarray:
         """With a hold-out, these are estimates."""
-        assert self.labels is not None
-        targets = self.labels.targets
-        counts = np.zeros(len(self.classes if targets.table is None else targets.table), np.int64)
+        field, indices, _ = self.labelling
+        counts = np.zeros(len(self.classes if field.table is None else field.table), np.int64)
         for label, count in self.counts.items():
-            counts[targets.numbers[label]] += max(1, round(count * self.share))
+            counts[field.sources[indices[label]]] += max(1, round(count * self.share))
         return counts
 
     def fetcher(self) -> PieceFetcher:
-        assert self.labels is not None
-        return PieceFetcher(self.scan.pieces, self.members, self.tokenizer, self.labels.targets)
+        return PieceFetcher(self.scan.pieces, self.members, self.tokenizer, self.labelling)
 
     def plan(self, order: Order) -> TextStream:
         if type(order.sampler) not in (Shuffle, Sequential):
