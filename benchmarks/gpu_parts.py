@@ -25,9 +25,9 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import stoker
-from stoker.loading.batch import to_device
-from stoker.loading.host import usable_cores
-from stoker.readers.images.sample import generate_sample
+from stoker.core.host import usable_cores
+from stoker.readers.images.cifar import generate_sample
+from stoker.samples.batch import to_device
 from stoker.training.datamodule import DataModule
 
 from gpu import HERE, add_row, parser

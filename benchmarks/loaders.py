@@ -25,7 +25,7 @@ from typing import Any
 import psutil
 import torch
 
-from stoker.loading.host import usable_cores
+from stoker.core.host import usable_cores
 
 from pipelines import ROWS
 from workloads import WARM_UP, Batches, SimulatedDevice, Work, rate, training_step

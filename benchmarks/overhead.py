@@ -61,8 +61,8 @@ class Bare(LightningModule):
 
 def step_times(overrides: list[str]) -> tuple[Callable[[], float], Callable[[], float]]:
     import stoker
-    from stoker.config.compose import compose
-    from stoker.runs.parts import make_module
+    from stoker.runs.build import make_module
+    from stoker.runs.config.compose import compose
     from stoker.training.trainer import quiet_lightning
 
     overrides = [*overrides, "trainer=cpu", "trainer.precision=32-true", "trainer.max_epochs=1"]

@@ -56,8 +56,8 @@ def _scale_and_shift(size: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def stoker(work: Work, *typed: str, as_bytes: bool = False) -> SetUp:
-    from stoker.config.compose import compose
-    from stoker.runs.parts import make_datamodule
+    from stoker.runs.build import make_datamodule
+    from stoker.runs.config.compose import compose
 
     overrides = ["data=image_folder", f"data.train={work.folder}", "data.val_share=0"]
     folder = work.cache if _JPEG in typed else work.cache.parent / "stoker"

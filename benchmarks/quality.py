@@ -18,8 +18,7 @@ import torch
 from torchvision.transforms.v2.functional import resize
 
 import stoker
-from stoker.images.decode import decode
-from stoker.images.resize import resize_into
+from stoker.images.decode import decode, resize_into
 
 SIZE = 224
 SMALL_RUN = ["model.name=resnet8", "model.width=8", "data.val_share=0", "loader=single"]

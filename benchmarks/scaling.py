@@ -11,7 +11,7 @@ from statistics import mean, median
 
 import torch
 
-from stoker.loading.host import usable_cores
+from stoker.core.host import usable_cores
 
 from pipelines import stoker
 from workloads import WARM_UP, Batches, SimulatedDevice, Work, rate
@@ -45,7 +45,7 @@ if __name__ == "__main__":
             for n in range(min(work.cores, 4) + 1)
         }
         rounds = [[one_round(*pair, work) for pair in loaders.values()] for _ in range(args.rounds)]
-    print("| Threads | Bytes, images/s | Floats, images/s | Simulated | Calls |")
+    print("| Threads | Bytes, images/s | Normalization, images/s | Simulated | Calls |")
     print("| --: |" + " --: |" * 4)
     for threads, measured in enumerate(zip(*rounds, strict=True)):
         as_bytes, as_floats, fed, calls = map(median, zip(*measured, strict=True))

@@ -11,7 +11,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from stoker.loading.host import usable_cores
+from stoker.core.host import usable_cores
 
 Rows = dict[str, dict[str, Any]]
 PACKAGES = "torch torchvision albumentations ffcv turboloader nvidia-dali-cuda130 spdl torchdata"

@@ -51,8 +51,8 @@ def forever(loader: Iterable[Any]) -> Iterator[Any]:
 def padding(folder: Path, rounds: int) -> None:
     import torch
 
-    from stoker.config.compose import compose
-    from stoker.runs.parts import build, make_datamodule, make_module
+    from stoker.runs.build import build, make_datamodule, make_module
+    from stoker.runs.config.compose import compose
     from stoker.training.trainer import auto_precision, device_type
 
     device = device_type("auto")

@@ -42,10 +42,9 @@ WORKLOADS = {
 
 def compare(name: str, folder: Path, budget: float) -> str:
     import stoker
-    from stoker.config.compose import compose
-    from stoker.diagnosis.search import CLOSE_TRIALS, PREFETCH, WORKERS, Choice
-    from stoker.runs.parts import make_datamodule, make_trial_runner
-    from stoker.tasks.tune import TRIALS_IN_BUDGET
+    from stoker.runs.build import make_datamodule, make_trial_runner
+    from stoker.runs.config.compose import compose
+    from stoker.runs.tasks.tune import CLOSE_TRIALS, PREFETCH, TRIALS_IN_BUDGET, WORKERS, Choice
     from stoker.training.trainer import quiet_lightning
 
     overrides = ["data=image_folder", f"data.root={folder}", "data.image_size=32", "augment=cifar"]

@@ -17,14 +17,14 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker.console import log, log_to_console, progress_bar
-from stoker.errors import UserError, library
+from stoker.cache.cache import Cache
+from stoker.core.console import log, log_to_console, progress_bar
+from stoker.core.errors import UserError, library
+from stoker.core.paths import absolute, data_path, refuse_inside_data, rename, write_text
 from stoker.images.crops import CenterCrop
 from stoker.images.decode import SUFFIXES, is_image, suffix_of
 from stoker.images.pixels import Pixels
-from stoker.loading.cache_front import Cache
-from stoker.paths import absolute, data_path, refuse_inside_data, rename, write_text
-from stoker.readers.classfile import class_file_text
+from stoker.readers.folders import class_file_text
 from stoker.readers.images.find import read_folders
 from stoker.readers.images.listing import Listing
 from stoker.readers.layout import Locations

@@ -118,7 +118,7 @@ def s3(server, monkeypatch, tmp_path):
     for name, value in own.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", str(PAGE))
-    monkeypatch.setattr("stoker.readers.remote.bucket.WAITS_S", (0, 0))
+    monkeypatch.setattr("stoker.readers.bucket.WAITS_S", (0, 0))
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
     server.reset()
     return server

@@ -55,7 +55,7 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def no_change_times(monkeypatch):
     """As on Windows, where only a file's size and its time of modification show an overwrite."""
-    monkeypatch.setattr("stoker.loading.stamps._last_change", lambda stat: 0)
+    monkeypatch.setattr("stoker.cache.stamps._last_change", lambda stat: 0)
 
 
 @pytest.fixture

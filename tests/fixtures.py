@@ -17,11 +17,11 @@ import pytest
 import torch
 
 import stoker
-from stoker.config.check import check_config
-from stoker.config.compose import compose
-from stoker.config.plain import escaped
-from stoker.console import log_to_console
-from stoker.runs import parts
+from stoker.core.console import log_to_console
+from stoker.runs import build
+from stoker.runs.config.check import check_config
+from stoker.runs.config.compose import compose
+from stoker.runs.config.overrides import escaped
 
 PROJECT = Path(__file__).resolve().parents[1]
 PLANTED = ("data=custom", "data.train._target_=own_data.Planted", "loader.batch_size=8")
@@ -39,7 +39,7 @@ def datamodule(root, *overrides):
     if root:
         cfg.data.root = escaped(str(root))
     log_to_console()
-    return parts.make_datamodule(cfg)
+    return build.make_datamodule(cfg)
 
 
 @cache

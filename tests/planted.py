@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 import torch
 
-from stoker.loading.worker import working_on
+from stoker.core.parallel import working_on
 
 
 @dataclass
@@ -92,8 +92,8 @@ def note_cores():
     """Writes down which cores a thread that builds a cache may use, and how many such there are."""
     from lightning.pytorch.callbacks import LambdaCallback
 
-    from stoker.loading.host import node_cores
-    from stoker.loading.parallel import in_parallel
+    from stoker.core.host import node_cores
+    from stoker.core.parallel import in_parallel
 
     [cpus] = in_parallel(os.sched_getaffinity, 1, threads=1, chunk=1, label="")
     text = f"{sorted(os.sched_getaffinity(0))} {sorted(cpus)} {node_cores()}"

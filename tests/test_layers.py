@@ -5,23 +5,14 @@ import re
 from graphlib import TopologicalSorter
 from importlib import import_module
 
-from stoker.project import PACKAGE
+from stoker.core.paths import PACKAGE
 
 from fixtures import PROJECT
 
 ENGINE = PROJECT / "src/stoker"
-LAYERS = [
-    "tasks",
-    "export",
-    "runs",
-    "config",
-    "diagnosis",
-    "training",
-    "reports",
-    "readers",
-    "data",
-]
-LAYERS += ["fields", "pretrained", "images", "text", "loading", "tables", "samples"]
+# A package may import only the packages that come before it.
+LAYERS = ["core", "cache", "samples", "images", "text", "loading", "readers", "reports"]
+LAYERS += ["training", "runs"]
 
 
 def imports_in(path):
@@ -37,23 +28,20 @@ def imports_in(path):
 
 def test_imports_point_down_the_layers():
     for depth, layer in enumerate(LAYERS):
-        forbidden = [f"stoker.{above}" for above in ["cli", "api", *LAYERS[:depth]]]
-        forbidden += ["hydra", "omegaconf"] * (depth > LAYERS.index("config"))
-        forbidden += ["lightning"] * (depth > LAYERS.index("training"))
-        forbidden += ["transformers"] * (depth > LAYERS.index("training") and layer != "pretrained")
-        forbidden += ["stoker.text"] * (layer in ("data", "images"))
+        forbidden = [f"stoker.{later}" for later in ["cli", *LAYERS[depth + 1 :]]]
+        forbidden += ["hydra", "omegaconf"] * (layer != "runs")
+        forbidden += ["lightning"] * (layer not in ("training", "runs"))
+        forbidden += ["stoker.images"] * (layer == "text")
         for path in (ENGINE / layer).rglob("*.py"):
-            for name in imports_in(path):
-                assert not [f for f in forbidden if f"{name}.".startswith(f"{f}.")], path
+            # The patches of other libraries import each library only when they are called.
+            for name in imports_in(path) if path.name != "patches.py" else ():
+                assert not [f for f in forbidden if f"{name}.".startswith(f"{f}.")], (path, name)
 
 
-def test_every_folder_has_a_layer_and_the_loose_files_are_below_them_all():
-    assert {path.parent.name for path in ENGINE.glob("*/*.py")} <= set(LAYERS)
-    for path in ENGINE.glob("*.py"):
-        if path.stem not in ("__init__", "api", "cli", "job", "upgrade"):
-            assert not {
-                name.split(".")[1] for name in imports_in(path) if name.startswith("stoker.")
-            } & set(LAYERS), path
+def test_every_folder_is_a_layer_and_the_loose_files_are_entry_points():
+    assert {path.parent.name for path in ENGINE.glob("*/*.py")} == set(LAYERS)
+    with_stubs = {path.stem for path in ENGINE.glob("*.pyi")}
+    assert {path.stem for path in ENGINE.glob("*.py")} - with_stubs == {"cli", "upgrade"}
 
 
 def test_the_engine_imports_nothing_from_the_project():
@@ -64,8 +52,7 @@ def test_the_engine_imports_nothing_from_the_project():
 def is_public(name):
     """Whether `stoker`, or a package directly in it, lists this name."""
     package, _, last = name.rpartition(".")
-    is_package = package.count(".") < 2 and hasattr(module := import_module(package), "__path__")
-    return is_package and last in getattr(module, "__all__", ())
+    return package.count(".") < 2 and last in getattr(import_module(package), "__all__", ())
 
 
 def test_the_project_and_its_config_use_public_names_only():
@@ -84,7 +71,7 @@ def test_private_names_of_other_libraries_stand_in_one_file():
     allowed = r"self\._|\._(asdict|replace|exit|target_|one_pass)\b|\.__"  # Documented, or our own.
     for path in ENGINE.rglob("*.py"):
         source = re.sub(allowed, "", path.read_text("utf-8"))
-        assert path.name == "private.py" or not re.findall(r"[\w)\]]\._[a-zA-Z]\w*", source), path
+        assert path.name == "patches.py" or not re.findall(r"[\w)\]]\._[a-zA-Z]\w*", source), path
 
 
 def test_patches_of_other_libraries_stand_in_one_file():
@@ -92,7 +79,7 @@ def test_patches_of_other_libraries_stand_in_one_file():
     patches += r"|(?<!cfg\.)\btrainer\.\w+ = "
     for path in ENGINE.rglob("*.py"):
         found = set(re.findall(patches, path.read_text("utf-8"))) - {"trainer.should_stop = "}
-        assert path.name == "private.py" or not found, path
+        assert path.name == "patches.py" or not found, path
 
 
 def test_no_modules_import_each_other_in_a_circle():

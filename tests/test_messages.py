@@ -9,8 +9,8 @@ from lightning.pytorch import Callback
 
 import stoker
 from stoker import UserError
-from stoker.project import CONF
-from stoker.readers.remote.bucket import _refusal
+from stoker.core.paths import CONF
+from stoker.readers.bucket import _refusal
 
 from fixtures import PLANTED, PROJECT, noise, write
 from image_fixtures import TINY_RUN, write_image

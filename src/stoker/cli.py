@@ -12,17 +12,17 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from stoker.config.compose import CONF, compose, explained, own_conf
-from stoker.config.help import help_text
-from stoker.config.overrides import as_typed, first_job, quote_override
-from stoker.console import COMMAND, as_command, log, log_to_console
-from stoker.errors import UserError
-from stoker.loading.main_guard import exit_if_unguarded
-from stoker.paths import write_text
+from stoker.core.console import COMMAND, as_command, log, log_to_console
+from stoker.core.errors import UserError
+from stoker.core.paths import write_text
+from stoker.core.secrets import hidden
+from stoker.core.spawning import exit_if_unguarded
+from stoker.runs.config.compose import CONF, compose, explained, own_conf
+from stoker.runs.config.help import help_text
+from stoker.runs.config.overrides import as_typed, first_job, quote_override
 from stoker.runs.folder import claimed, refuse_if_taken_from_sweep
 from stoker.runs.resume import with_overrides_noted, with_saved_overrides
 from stoker.runs.run import exit_status, import_libraries, run_task
-from stoker.secrets import hidden
 
 _SWEEP_FLAGS = {"-m", "--multirun"}
 

@@ -15,15 +15,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from stoker.errors import UserError
-from stoker.hashing import DIGEST_PREFIX
-from stoker.project import PACKAGE
-from stoker.samples.hold_out import Guesses, Seen
-from stoker.samples.splitter import is_among
-from stoker.seeds import Purpose, seed_for
+from stoker.core.errors import UserError
+from stoker.core.hashing import DIGEST_PREFIX, Purpose, seed_for
+from stoker.core.paths import PACKAGE
+from stoker.samples.hold_out import Guesses, SplitHistory, is_among
 
 if TYPE_CHECKING:
-    from stoker.fields.samples import Samples
+    from stoker.samples.samples import Samples
 
 LOADER_STATE_VERSION = 3
 
@@ -204,7 +202,7 @@ def _reading_before_format_4(run: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def stored_history(checkpoint: dict[str, Any]) -> Seen:
+def stored_history(checkpoint: dict[str, Any]) -> SplitHistory:
     """Return what a checkpoint of any format knows about the samples of its run."""
     stored = dict(checkpoint.get("samples", {"is_first_release": True}))
     if checkpoint["run"]["format_version"] < 3:
@@ -217,7 +215,7 @@ def stored_history(checkpoint: dict[str, Any]) -> Seen:
 
 
 @dataclass(frozen=True)
-class _EarlierHistory(Seen):
+class _EarlierHistory(SplitHistory):
     """The history of a run that may have begun with a checkpoint of format 1 or 2."""
 
     began_with: int = 3

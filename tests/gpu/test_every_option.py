@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback
 
 import stoker
-from stoker.project import CONF
+from stoker.core.paths import CONF
 
 import simulated_gpu
 from fixtures import doctor, failed, noise, points, predict, write

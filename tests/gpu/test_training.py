@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stoker
-from stoker.loading.batch import to_device
+from stoker.samples.batch import to_device
 
 from fixtures import doctor, failed, predict, same_weights, stop, stopping_at
 from image_fixtures import TINY_RUN

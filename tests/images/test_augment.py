@@ -16,7 +16,7 @@ from stoker.images import device
 from stoker.images.augment import Augment
 from stoker.images.compiled.one_pass import jitter_factors
 from stoker.images.crops import CenterCrop, PadCrop, RandomResizedCrop
-from stoker.images.resize import resize_into
+from stoker.images.decode import resize_into
 
 from fixtures import datamodule, noise, slow
 from image_fixtures import smooth

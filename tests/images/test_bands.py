@@ -13,7 +13,7 @@ import stoker
 from stoker import DataLoader, Samples, UserError, fields
 from stoker.images import Augment, CenterCrop, ModelInputs, PadCrop, RandomResizedCrop, Resize
 from stoker.images.bands import crop_bands
-from stoker.images.compiled.one_pass import Located, make_batch
+from stoker.images.compiled.one_pass import ImagePointers, make_batch
 from stoker.training.adapters import set_channels
 
 from fixtures import exported, predict, script_answers, slow
@@ -99,7 +99,7 @@ def test_deep_images_are_cropped_as_bytes_are(crop, seed):
     images = [smooth(20, 24, seed), smooth(24, 18, seed + 1)]
     windows = crop.windows_of_step(np.array([image.shape[:2] for image in images]), seed)
     deep = crop_bands([257 * image.astype(np.uint16) for image in images], windows, 24, 3)
-    assert np.abs(deep.numpy() - make_batch(Located.of(images), (24, 24), windows)).max() <= 2
+    assert np.abs(deep.numpy() - make_batch(ImagePointers.of(images), (24, 24), windows)).max() <= 2
 
 
 def test_a_mask_follows_a_deep_image():

@@ -12,9 +12,9 @@ from PIL import Image
 
 import stoker
 from stoker import UserError
+from stoker.cache import entries
+from stoker.core.host import detect_host
 from stoker.images.sources import Files
-from stoker.loading import cache
-from stoker.loading.host import detect_host
 
 from fixtures import (
     assert_resumes_exactly,
@@ -100,8 +100,8 @@ def test_a_checkpoint_predicts_with_the_store_format_that_it_was_trained_with(pe
 )
 def test_a_raw_cache_beyond_the_ram_gets_a_warning(pets, monkeypatch, caplog, settings, warns):
     small = replace(detect_host(), available_ram=20_000)
-    monkeypatch.setattr("stoker.data.run_loader.detect_host", lambda kind: small)
-    monkeypatch.setattr(stoker.console.log, "propagate", True)
+    monkeypatch.setattr("stoker.loading.run_loader.detect_host", lambda kind: small)
+    monkeypatch.setattr(stoker.core.console.log, "propagate", True)
     for _ in ("cold", "warm"):
         caplog.clear()
         stoker.image_loader(pets, image_size=16, batch_size=1, **settings).close()
@@ -140,7 +140,7 @@ def test_the_device_says_why_it_cannot_and_the_run_goes_on(load, pets, capsys, m
     assert load(pets, "augment=imagenet", "data.cache=device").summary.cache == "disk"
     assert "same pixels as RandomResizedCrop. It can with augment=cifar" in capsys.readouterr().err
     small = replace(detect_host(), available_ram=50_000)
-    monkeypatch.setattr("stoker.runs.parts.detect_host", lambda kind: small)
+    monkeypatch.setattr("stoker.runs.build.detect_host", lambda kind: small)
     assert load(pets, "augment=cifar", "data.cache=device").summary.cache == "disk"
     assert "the data would take 67 kB there, and may have 40 kB" in capsys.readouterr().err
 
@@ -167,7 +167,7 @@ def interrupted(load, tmp_path, monkeypatch):
         return read(self, row, *others)
 
     def interrupt(*overrides):
-        monkeypatch.setattr(cache, "SAVE_EVERY_S", 0)
+        monkeypatch.setattr(entries, "SAVE_EVERY_S", 0)
         monkeypatch.setattr("os.fsync", lambda file: None)
         monkeypatch.setattr(Files, "read", until_400)
         with pytest.raises(KeyboardInterrupt):

@@ -15,8 +15,8 @@ import torch
 
 import stoker
 from stoker import UserError
-from stoker.readers.images.sample import generate_sample
-from stoker.readers.remote import download
+from stoker.readers import bucket
+from stoker.readers.images.cifar import generate_sample
 
 from fixtures import datamodule
 from image_fixtures import write_tree
@@ -162,7 +162,7 @@ def test_a_wrong_or_cut_off_download_is_an_error_and_is_not_kept(server, tmp_pat
 
 
 def test_a_server_that_never_answers_times_out(monkeypatch):
-    monkeypatch.setattr(download, "TIMEOUT_S", 0.2)
+    monkeypatch.setattr(bucket, "TIMEOUT_S", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"data.url=http://127.0.0.1:{silent.getsockname()[1]}/cifar.tar.gz"
         with pytest.raises(UserError, match=r"cannot be reached \(timed out\).*data\.root"):

@@ -8,8 +8,8 @@ import torch
 
 import stoker
 from stoker import UserError
-from stoker.config.compose import compose
-from stoker.runs.parts import build
+from stoker.runs.build import build
+from stoker.runs.config.compose import compose
 from stoker.training.finetune import Head
 
 from fixtures import checkpoint, same_weights, slow, stop, stopping_at, weights, write

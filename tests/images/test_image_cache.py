@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from stoker import UserError
-from stoker.loading.host import detect_host
-from stoker.runs import parts
+from stoker.core.host import detect_host
+from stoker.runs import build
 
 from fixtures import noise, same_batches, slow, swap
 from image_fixtures import assert_loads_like, write_dataset, write_image
@@ -59,7 +59,7 @@ def test_cache_modes(load, pets, tmp_path, overrides, mode):
 
 
 def test_a_cache_too_large_for_ram_is_mapped(load, pets, monkeypatch, capsys):
-    monkeypatch.setattr(parts, "detect_host", lambda _: replace(detect_host(), available_ram=9000))
+    monkeypatch.setattr(build, "detect_host", lambda _: replace(detect_host(), available_ram=9000))
     assert load(pets, "data.cache=memory").summary.cache == "disk"
     assert "the rest is mapped" in capsys.readouterr().err
 
@@ -99,7 +99,7 @@ def test_a_bad_image_beyond_the_budget_is_still_found(load, tmp_path):
 
 def test_a_small_disk_caches_less_until_there_is_room(load, pets, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("stoker.loading.cache.disk_room", lambda folder: 9000)
+        patch.setattr("stoker.cache.entries.disk_room", lambda folder: 9000)
         cramped = load(pets, "data.cache=disk")
     assert cramped.summary.cached_share < 0.5 and "has room for" in capsys.readouterr().err
     assert_loads_like(cramped, load(pets, "data.cache=none"))

@@ -5,7 +5,7 @@ import torch
 
 import stoker
 from stoker import UserError
-from stoker.console import log_to_console
+from stoker.core.console import log_to_console
 
 from fixtures import python, same_batches, write
 

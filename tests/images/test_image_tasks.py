@@ -11,7 +11,7 @@ from PIL import Image
 
 import stoker
 from stoker import UserError
-from stoker.config.compose import compose
+from stoker.runs.config.compose import compose
 from stoker.runs.run import exit_status
 from stoker_project.data.images import ImageDataModule
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stoker
-from stoker.images.mixing import Mixing
+from stoker.images.device import Mixing
 
 from fixtures import assert_resumes_exactly, checkpoint, doctor, failed, same_batches, slow
 from image_fixtures import TINY_RUN, write_tree

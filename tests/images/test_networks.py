@@ -4,9 +4,9 @@ import torch
 
 import stoker
 from stoker import UserError
-from stoker.config.compose import compose
-from stoker.runs.parts import build
-from stoker.training.batch_norm import SyncBatchNorm
+from stoker.runs.build import build
+from stoker.runs.config.compose import compose
+from stoker.training.adapters import SyncBatchNorm
 
 from fixtures import noise, slow
 from image_fixtures import tiny_vit

@@ -18,11 +18,10 @@ from stoker import UserError
 from stoker.images import device
 from stoker.images.augment import Augment
 from stoker.images.compiled import machine_code, one_pass
-from stoker.images.compiled.known_answers import gives_known_answers
-from stoker.images.compiled.machine_code import kernel
-from stoker.images.compiled.one_pass import Floats, Located, make_batch, windows_of
+from stoker.images.compiled.machine_code import gives_known_answers, kernel
+from stoker.images.compiled.one_pass import ImagePointers, Normalization, make_batch, windows_of
 from stoker.images.crops import CenterCrop, Crop
-from stoker.images.resize import antialiased
+from stoker.images.decode import antialiased
 
 from fixtures import PROJECT, noise, python, same_batches, slow
 from image_fixtures import beside_a_closed_page
@@ -74,7 +73,7 @@ def test_bytes_equal_the_reference_and_nothing_else_is_touched(drawn, height, wi
     expected = np.stack([reference(*sample, height, width) for sample in drawn])
     windows = np.array([window for _, window in drawn], np.int64)
     for at_end in (False, True):
-        images = Located.of([beside_a_closed_page(image, at_end) for image, _ in drawn])
+        images = ImagePointers.of([beside_a_closed_page(image, at_end) for image, _ in drawn])
         assert np.array_equal(make_batch(images, (height, width), windows), expected)
 
         # With no more scratch than it asks for, and with closed pages beside that and the output.
@@ -90,9 +89,12 @@ def test_bytes_equal_the_reference_and_nothing_else_is_touched(drawn, height, wi
 
 @given(st.lists(samples(), min_size=1, max_size=3), st.integers(1, 40), *[st.booleans()] * 3)
 def test_floats_equal_the_same_steps_taken_one_by_one(drawn, size, last, bgr, jitters):
-    images, windows = Located.of([image for image, _ in drawn]), [window for _, window in drawn]
+    images, windows = (
+        ImagePointers.of([image for image, _ in drawn]),
+        [window for _, window in drawn],
+    )
     jitter = np.random.default_rng(size).uniform(0.6, 1.4, (len(drawn), 3)) if jitters else None
-    floats = Floats(MEAN, STD, last, bgr)
+    floats = Normalization(MEAN, STD, last, bgr)
     got = torch.from_numpy(make_batch(images, (size, size), windows, jitter, floats))
     assert got.is_contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
 
@@ -109,7 +111,7 @@ def test_floats_equal_the_same_steps_taken_one_by_one(drawn, size, last, bgr, ji
 @given(st.integers(1, 50), st.integers(1, 50))
 def test_plain_resizing_is_within_rounding_of_opencvs_which_the_first_release_used(height, width):
     image = noise(height, width)
-    [got] = make_batch(Located.of([image]), (40, 40))
+    [got] = make_batch(ImagePointers.of([image]), (40, 40))
     gaps = np.abs(got.transpose(1, 2, 0).astype(int) - cv2.resize(image, (40, 40)))
     assert gaps.max() <= 2 and gaps.mean() < 0.5
 
@@ -118,7 +120,7 @@ def test_plain_resizing_is_within_rounding_of_opencvs_which_the_first_release_us
 def test_a_box_that_is_empty_or_starts_outside_is_refused(box):
     windows = windows_of([[0, 0, 9, 9], box], np.zeros(2, bool))
     with pytest.raises(UserError, match="outside its image of 9 x 9"):
-        make_batch(Located.of([noise(9, 9)] * 2), (4, 4), windows)
+        make_batch(ImagePointers.of([noise(9, 9)] * 2), (4, 4), windows)
 
 
 @pytest.mark.parametrize("image", [noise(4, 4)[..., :2], noise(4, 4)[..., 0], noise(4, 4) / 2])
@@ -210,9 +212,9 @@ from stoker.images.compiled import machine_code, one_pass
 if sys.argv[1:]:
     machine_code.folders = lambda: [machine_code.Path("kernels")]
 rng, digest = np.random.default_rng(0), xxhash.xxh3_64()
-images = one_pass.Located.of([rng.integers(0, 256, (n, 90, 3), np.uint8) for n in (40, 99)])
+images = one_pass.ImagePointers.of([rng.integers(0, 256, (n, 90, 3), np.uint8) for n in (40, 99)])
 for size in (33, 80):
-    floats = one_pass.Floats([0.4] * 3, [0.3] * 3, size > 50, True)
+    floats = one_pass.Normalization([0.4] * 3, [0.3] * 3, size > 50, True)
     jitter = one_pass.jitter_factors(0.4, 2, size)
     rule = one_pass.crop_rule(one_pass.RESIZED, 0.5, 0.5, 1, 0.75, 1.33)
     windows = one_pass.drawn_windows(rule, images.shapes, size)
@@ -265,7 +267,7 @@ def test_the_known_answers_tell_a_right_kernel_from_a_wrong_one():
 def test_code_that_gives_a_wrong_answer_is_replaced_by_generic_code(monkeypatch, capsys):
     answers = iter([lambda kernel: False, gives_known_answers])
     monkeypatch.setattr(machine_code, "gives_known_answers", lambda kernel: next(answers)(kernel))
-    stoker.console.log_to_console()
+    stoker.core.console.log_to_console()
     assert machine_code._checked_code() and "computes wrong pixels" in capsys.readouterr().err
 
 

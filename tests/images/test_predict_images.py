@@ -11,7 +11,7 @@ import torch
 
 import stoker
 from stoker import UserError
-from stoker.project import PACKAGE
+from stoker.core.paths import PACKAGE
 
 from fixtures import keep_only_checkpoint, predict, table, weights, write
 from image_fixtures import TINY_RUN, write_dataset

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 import stoker
 from stoker import UserError
-from stoker.export.check import scripts_in
+from stoker.runs.export.formats import scripts_in
 
 from fixtures import exported, predict, script_answers, slow, table, write
 from image_fixtures import TINY_RUN, smooth, tiny_vit, write_image

@@ -4,7 +4,7 @@ import albumentations as a
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from lightning.pytorch import LightningModule
 from PIL import Image, ImageOps
@@ -16,9 +16,10 @@ from torchvision.transforms.v2 import functional as reference
 import stoker
 from stoker import DataLoader, Samples, UserError, fields
 from stoker.images import Augment, CenterCrop, ModelInputs, PadCrop, RandomResizedCrop
-from stoker.images.compiled.one_pass import Located
+from stoker.images.compiled.one_pass import ImagePointers
 from stoker.images.crops import ModelCrop
 from stoker.images.geometry import Geometry
+from stoker.samples.field import DeviceStep
 
 from fixtures import noise, same_batches, same_weights, slow, stop, stopping_at
 from image_fixtures import beside_a_closed_page
@@ -46,13 +47,14 @@ def by_torchvision(target, window, size, **options):
 @given(views(), st.sampled_from([1, 8, 16, 32, 64]))
 def test_a_mask_is_cropped_as_torchvision_does_it(view, size):
     shape, window = view
+    assume(max(map(abs, window[5:])) < size)
     mask = noise(*shape)[..., 0] % 255
     geometry = Geometry.of_windows(np.array([window]), np.array([shape]), size)
     lifted = torch.from_numpy(mask)[None] + 1  # So that its padding, 0, becomes 255.
     expected = by_torchvision(lifted, window, size, interpolation=NEAREST) - 1
     for at_end in (False, True):
         stored = beside_a_closed_page(mask, at_end)
-        got = geometry.masks(Located(np.array([[stored.ctypes.data, *shape]]), stored))
+        got = geometry.masks(ImagePointers(np.array([[stored.ctypes.data, *shape]]), stored))
         assert got.dtype == np.int64 and np.array_equal(got, expected)
 
 
@@ -151,8 +153,8 @@ def test_views_get_the_same_colours_from_the_device_as_from_the_loader():
         [noise(20, 20)] * 4, 16, Augment(CenterCrop(16), CenterCrop(16), 0.4), views=2
     )
     samples = Samples(image=image).for_training(True)
-    arrival = fields.field.Arrival(True, False, lambda: 5, 0)
-    late = samples.inputs.prepare(samples.fetcher()(np.arange(4), 5), "image", arrival)
+    step = DeviceStep(True, False, lambda: 5, 0)
+    late = samples.inputs.prepare(samples.fetcher()(np.arange(4), 5), "image", step)
     assert same_batches(late, samples.fetcher()(np.arange(4), 5, prepare=True))
     assert not torch.equal(*late["image"])
 

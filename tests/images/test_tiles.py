@@ -12,7 +12,7 @@ from PIL import Image
 import stoker
 from stoker import UserError
 from stoker.images import tiles
-from stoker.images.compiled.one_pass import Located, make_batch
+from stoker.images.compiled.one_pass import ImagePointers, make_batch
 
 from fixtures import noise
 from image_fixtures import beside_a_closed_page, smooth, write_image
@@ -33,7 +33,7 @@ def samples(draw):
 
 def found(stored):
     table = np.array([(one.ctypes.data, len(one), 1) for one in stored], np.int64)
-    return tiles.Tiled.among(Located(table, stored))
+    return tiles.Tiled.among(ImagePointers(table, stored))
 
 
 def decoded(image, **options):
@@ -44,9 +44,9 @@ def decoded(image, **options):
 
 def assert_crops_as_from_whole_images(drawn, size):
     images, windows = [image for image, _ in drawn], np.array([window for _, window in drawn])
-    whole = Located.of([decoded(image, fastupsample=True) for image in images])
+    whole = ImagePointers.of([decoded(image, fastupsample=True) for image in images])
     tiled = found([beside_a_closed_page(tiles.tiled(image), True) for image in images])
-    boxes, on_boxes = tiled.under(windows)
+    boxes, on_boxes = tiled.decode_tiles(windows)
     assert np.array_equal(make_batch(boxes, size, on_boxes), make_batch(whole, size, windows))
     return tiled
 
@@ -80,7 +80,7 @@ def test_damaged_bytes_are_never_read_past_and_spoil_no_other_image(place, value
     stored[1][place % (30 if place % 2 else len(stored[1]))] = value
     stored[1] = beside_a_closed_page(stored[1][: len(stored[1]) - (cut == 3)], True)
     try:
-        boxes, on_boxes = found(stored).under(windows)
+        boxes, on_boxes = found(stored).decode_tiles(windows)
     except tiles.Damaged as damage:
         assert damage.args == (1,)
     else:
@@ -107,4 +107,4 @@ def test_a_damaged_cache_names_the_image_and_what_to_delete(tmp_path, at, split)
 
 def test_a_box_outside_its_image_is_refused():
     with pytest.raises(UserError, match="outside its image of 9 x 9"):
-        found([tiles.tiled(noise(9, 9))]).under(np.array([[9, 0, 4, 4, 0, 0, 0]]))
+        found([tiles.tiled(noise(9, 9))]).decode_tiles(np.array([[9, 0, 4, 4, 0, 0, 0]]))

@@ -10,7 +10,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from stoker import UserError
-from stoker.readers.remote import bucket
+from stoker.readers import bucket
 
 from image_fixtures import assert_loads_like, write_tree
 

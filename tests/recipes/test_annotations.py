@@ -62,7 +62,7 @@ def test_boxes_and_masks_are_in_upright_pixels(orientation):
 
 
 def test_a_small_overshoot_is_clipped_and_counted(capsys):
-    stoker.console.log_to_console()
+    stoker.core.console.log_to_console()
     batch = whole_batch([noise(64, 128)], targets=fields.Boxes([[[64, -2, 132, 32]]], [[1]]))
     assert batch["targets"][0]["boxes"].tolist() == [[32, 0, 64, 32]]
     assert "1 overshoot their image" in capsys.readouterr().out
@@ -145,7 +145,7 @@ def test_the_classes_of_masks_are_found(kind):
 
 @given(st.integers(0, 2**32), st.integers(2, 254), st.integers(1, 8))
 def test_class_numbers_are_never_taken_for_greys(seed, classes, cell):
-    from stoker.images.mask_values import Census, Painted, coding_of
+    from stoker.images.mask import Census, Painted, coding_of
 
     cells = np.random.default_rng(seed).choice([*range(classes), 255], (24, 24)).astype(np.uint8)
     cells[0, :2] = 0, 1

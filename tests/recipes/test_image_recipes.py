@@ -12,7 +12,7 @@ from sklearn.metrics import jaccard_score
 
 import stoker
 from stoker import UserError
-from stoker.loading.batch import same_tensors
+from stoker.samples.batch import same_tensors
 from stoker_project.recipes import generated
 
 from fixtures import datamodule, needs_gloo, noise, table, weights, write

@@ -189,7 +189,7 @@ def test_a_document_in_two_splits_is_noticed(language, capsys):
 def test_a_text_that_is_tokenised_in_chunks_has_the_tokens_of_the_whole(make, monkeypatch):
     from transformers import AutoTokenizer
 
-    monkeypatch.setattr("stoker.text.packing._CHUNK", 50)
+    monkeypatch.setattr("stoker.text.field._CHUNK", 50)
     text = " ".join(random.Random(0).choices(["good", "the film", "123456", "né\n\n", "好"], k=300))
     field = stoker.fields.Text([text, "bad"], make("model"), pack=16)
     batches = stoker.DataLoader(stoker.Samples(text=field), 8)

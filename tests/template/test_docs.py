@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 
 import stoker
 from stoker import cli
-from stoker.config.compose import CONF, compose, options
+from stoker.runs.config.compose import CONF, compose, options
 from stoker_project.recipes import generated
 
 from fixtures import PROJECT, TRAIN_PY, write

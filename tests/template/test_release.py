@@ -16,8 +16,8 @@ from omegaconf import OmegaConf
 from release.make import read_predictions, rows_in, stored_loaders
 
 import stoker
-from stoker.annotations import parameters_of
-from stoker.config.compose import compose
+from stoker.core.annotations import parameters_of
+from stoker.runs.config.compose import compose
 from stoker.upgrade import MOVED, current_name
 
 from fixtures import TRAIN_PY, checkpoint, predict, python, result_of, slow, table, weights

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from stoker import UserError
-from stoker.tables import columnar
+from stoker.readers.tables import columnar
 
 from fixtures import write
 from text_fixtures import reviews, rows_of

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker import UserError
-from stoker.samples.left_out import Reason
-from stoker.tables.sniff import Sniffer
-from stoker.tables.table import Reader
+from stoker.readers.tables.sniff import Sniffer
+from stoker.readers.tables.table import Reader
+from stoker.samples.info import Reason
 
 from fixtures import write
 from text_fixtures import as_csv, reviews

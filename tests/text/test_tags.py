@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import stoker
 from stoker import UserError
 from stoker.readers.labelling import Written, labelling_for_training
-from stoker.samples.tags import TagFormat, TagTable
+from stoker.samples.labels import TagFormat, TagTable
 
 from fixtures import TRAIN_PY, python, write
 from text_fixtures import as_csv, reviews

@@ -10,8 +10,8 @@ from lightning.pytorch import Trainer
 
 import stoker
 from stoker import UserError
-from stoker.config.compose import CONF, compose, options
-from stoker.runs.parts import make_module
+from stoker.runs.build import make_module
+from stoker.runs.config.compose import CONF, compose, options
 
 from fixtures import same_batches, slow, swap, write
 from text_fixtures import as_csv, reviews, rows_of

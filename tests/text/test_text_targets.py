@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import stoker
-from stoker.config.compose import compose
+from stoker.runs.config.compose import compose
 
 from fixtures import exported, predict, script_answers, slow, weights, write
 from text_fixtures import as_csv, reviews, tiny_bert

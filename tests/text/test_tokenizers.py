@@ -11,8 +11,8 @@ from transformers import AutoTokenizer, CanineConfig, CanineModel, CanineTokeniz
 
 import stoker
 from stoker import UserError
-from stoker.pretrained import tokenizers as transformer
-from stoker.tables.table import Record
+from stoker.samples.info import Record
+from stoker.text import pretrained as transformer
 from stoker.text.collate import PadCollate
 
 from fixtures import write

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from annotated_types import Ge, Le
 
-from stoker.errors import UserError
+from stoker.core.errors import UserError
 from stoker.images import device
 from stoker.images.compiled.one_pass import jitter_factors
 from stoker.images.crops import (
@@ -18,7 +18,7 @@ from stoker.images.crops import (
     RandomResizedCrop,
     for_model,
 )
-from stoker.images.mixing import Mixing
+from stoker.images.device import Mixing
 from stoker.images.pixels import Pixels
 
 

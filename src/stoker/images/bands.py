@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from stoker.errors import Unreadable
-from stoker.images.compiled.one_pass import Located, box_error
+from stoker.core.errors import Unreadable
+from stoker.core.parallel import stage
+from stoker.images.compiled.one_pass import ImagePointers, box_error
 from stoker.images.decode import (
     as_rgb,
     deep_values,
@@ -20,15 +21,14 @@ from stoker.images.decode import (
     upright,
     viewed_range,
 )
-from stoker.images.depth import GREY, Levels
+from stoker.images.depth import GREY, PixelFormat
 from stoker.images.tiff import finite, read_tiff
-from stoker.loading.stages import stage
 
 WHITE = 65535
 
 
 def decode_bands(
-    file: BinaryIO, store_size: int | None, max_megapixels: float, levels: Levels
+    file: BinaryIO, store_size: int | None, max_megapixels: float, levels: PixelFormat
 ) -> np.ndarray:
     """As `decode_file`, for `levels` that keep the full depth."""
     with explained(), stage("decode"):
@@ -38,7 +38,7 @@ def decode_bands(
 
 
 def as_levels(
-    values: np.ndarray, store_size: int | None, levels: Levels, has_alpha: bool = False
+    values: np.ndarray, store_size: int | None, levels: PixelFormat, has_alpha: bool = False
 ) -> np.ndarray:
     """HWC uint16, from black to white. Grey stays one band, where three are asked for."""
     values, channels = np.atleast_3d(finite(values)), levels.channels
@@ -70,7 +70,7 @@ def crop_bands(
         box = image[top : top + height, left : left + width]
         if min(top, left) < 0 or min(height, width) < 1 or not box.size:
             table = np.array([(0, *each.shape[:2]) for each in images])
-            raise box_error(Located(table, None), windows, place)
+            raise box_error(ImagePointers(table, None), windows, place)
         view = torch.from_numpy(box / np.float32(257)).permute(2, 0, 1)[None]
         view = functional.interpolate(view, (size, size), mode="bilinear", antialias=True)[0]
         if margin := max(abs(down), abs(right)):
@@ -79,7 +79,7 @@ def crop_bands(
     return batch
 
 
-def _of_pillow(image: Image.Image, size: int | None, levels: Levels) -> np.ndarray:
+def _of_pillow(image: Image.Image, size: int | None, levels: PixelFormat) -> np.ndarray:
     values = deep_values(image)
     image.load()  # Pillow turns a TIFF itself.
     has_alpha = levels.has_alpha and values is not None and values.shape[2:] == (4,)

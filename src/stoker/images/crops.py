@@ -9,11 +9,12 @@ import numpy as np
 from annotated_types import Ge, Gt, Le, Len
 from PIL import Image
 
+from stoker.core import buffers
 from stoker.images.compiled.one_pass import (
     CENTRED,
     PADDED,
     RESIZED,
-    Located,
+    ImagePointers,
     crop_rule,
     drawn_windows,
     make_batch,
@@ -21,7 +22,6 @@ from stoker.images.compiled.one_pass import (
 )
 from stoker.images.device import ModelInputs
 from stoker.images.pixels import Pixels
-from stoker.loading import buffers
 
 SMALL = 64  # Images with sides up to this are cropped and loaded as CIFAR's are.
 Size = Annotated[int, Ge(1)]
@@ -60,7 +60,7 @@ class Crop:
 
     def apply(self, images: Images, rng: np.random.Generator) -> np.ndarray:
         """HWC images in, NHWC out."""
-        located = Located.of(images)
+        located = ImagePointers.of(images)
         batch = make_batch(located, (self.size, self.size), self.windows(located.shapes, rng))
         return batch.transpose(0, 2, 3, 1)
 

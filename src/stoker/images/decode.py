@@ -1,4 +1,4 @@
-"""One way from an image file to upright 8-bit RGB."""
+"""Decode an image file as a viewer shows it, and reduce it for the cache."""
 
 import io
 import os
@@ -10,15 +10,16 @@ from typing import BinaryIO, TypeVar
 
 import numpy as np
 import simplejpeg
+import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from stoker.errors import Unreadable
-from stoker.images.depth import Levels, Range, refuse_if_large, to_bytes
-from stoker.images.resize import antialiased
+from stoker.core.errors import Unreadable
+from stoker.core.parallel import stage
+from stoker.core.patches import without_pillows_limit
+from stoker.images.compiled.one_pass import ImagePointers, make_batch
+from stoker.images.depth import PixelFormat, Range, refuse_if_large, to_bytes
 from stoker.images.tiff import read_tiff
-from stoker.loading.stages import stage
-from stoker.private import without_pillows_limit
 
 # Pillow knows more, among them EPS, which it would hand to Ghostscript to run.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO", "TGA")
@@ -43,9 +44,26 @@ TURNS = {
     8: (1, 0, 1),
 }
 _BITS_PER_SAMPLE = 258  # A TIFF tag.
-AS_VIEWED = Levels()
+AS_VIEWED = PixelFormat()
 
 T = TypeVar("T")
+
+
+def resize_into(image: np.ndarray, out: np.ndarray) -> None:
+    """Resize an image into `out` as the crops do, with antialiasing if it shrinks much."""
+    out[:] = make_batch(ImagePointers.of([image]), (out.shape[0], out.shape[1]))[0].transpose(
+        1, 2, 0
+    )
+
+
+def antialiased(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    """The filter of torchvision and Pillow. torch's is four times as fast as Pillow's, or as
+    OpenCV's averaging of areas, provided that the pixels are packed."""
+    packed = torch.from_numpy(np.require(image, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(
+        packed, (height, width), mode="bilinear", antialias=True
+    )
+    return resized[0].permute(1, 2, 0).numpy()
 
 
 def suffix_of(path: str) -> str:
@@ -81,7 +99,7 @@ def open_image(path: str) -> BinaryIO:
 
 
 def decode(
-    path: str, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED
+    path: str, store_size: int | None, max_megapixels: float, levels: PixelFormat = AS_VIEWED
 ) -> np.ndarray:
     """The file's pixels as HWC, with the shorter side reduced to `store_size` if it is longer."""
     with open_image(path) as file:
@@ -89,7 +107,7 @@ def decode(
 
 
 def decode_file(
-    file: BinaryIO, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED
+    file: BinaryIO, store_size: int | None, max_megapixels: float, levels: PixelFormat = AS_VIEWED
 ) -> np.ndarray:
     """The same for an open file, or for bytes from a store."""
     with explained(), stage("decode"):
@@ -101,7 +119,7 @@ def decode_file(
         return look_at(file, max_megapixels, partial(_pixels, store_size=store_size, levels=levels))
 
 
-def _one_band_tiff(file: BinaryIO, max_megapixels: float, levels: Levels) -> np.ndarray | None:
+def _one_band_tiff(file: BinaryIO, max_megapixels: float, levels: PixelFormat) -> np.ndarray | None:
     """Return a TIFF of one deep band as upright bytes, and None for any other file."""
     tiff = read_tiff(file, max_megapixels, None, levels.obeys_tiff_tags, only_one_band=True)
     if tiff is None:
@@ -126,7 +144,7 @@ def look_at(file: BinaryIO, max_megapixels: float, look: Callable[[Image.Image],
 
 
 def from_pillow(
-    image: Image.Image, store_size: int | None, max_megapixels: float, levels: Levels
+    image: Image.Image, store_size: int | None, max_megapixels: float, levels: PixelFormat
 ) -> np.ndarray:
     """As `decode`, for an image that someone else has opened, which is left as it is."""
     with explained():
@@ -200,7 +218,7 @@ def _within_limit(image: Image.Image, max_megapixels: float) -> Image.Image:
     return image
 
 
-def _pixels(image: Image.Image, store_size: int | None, levels: Levels) -> np.ndarray:
+def _pixels(image: Image.Image, store_size: int | None, levels: PixelFormat) -> np.ndarray:
     image.draft(None, _reduced_size(image.width, image.height, store_size))
     rgb = as_rgb(_to_eight_bits(image, levels.pixel_range), levels.has_alpha)
     return upright(reduced(np.asarray(rgb), store_size), orientation_of(image))

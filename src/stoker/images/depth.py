@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from annotated_types import Ge, Len
 
-from stoker.errors import Unreadable, UserError
+from stoker.core.errors import Unreadable, UserError
 
 Range = tuple[float, float]  # The values that become black and white.
 TypedRange = Literal["auto"] | Annotated[list[float], Len(2, 2)] | None
@@ -16,7 +16,7 @@ GREY = (0.2989, 0.587, 0.114)  # The share of each colour in it.
 
 
 @dataclass(frozen=True)
-class Levels:
+class PixelFormat:
     """The defaults show an image as a viewer does."""
 
     pixel_range: Range | None = None
@@ -29,7 +29,7 @@ class Levels:
     obeys_tiff_tags: bool = True
 
     @classmethod
-    def of_model(cls, preprocessing: dict[str, Any]) -> "Levels":
+    def of_model(cls, preprocessing: dict[str, Any]) -> "PixelFormat":
         ends = preprocessing.get("pixel_range")
         names = ("has_alpha", "channels", "full_depth", "obeys_tiff_tags")
         others = {name: preprocessing[name] for name in names if name in preprocessing}

@@ -1,5 +1,6 @@
-"""The part of augmentation that runs where the model does, on whole batches."""
+"""The steps that run on the model's device: jitter, normalisation, MixUp and CutMix."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -9,11 +10,14 @@ import numpy as np
 import torch
 from annotated_types import Gt, Len
 from torch.nn import functional
+from torch.nn.functional import one_hot
 
-from stoker.images.compiled.one_pass import Floats, Located, make_batch
+from stoker.images.compiled.one_pass import ImagePointers, Normalization, make_batch
 from stoker.images.depth import GREY
 
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
+
+ERASED_AREA, ERASED_RATIO = (0.02, 1 / 3), 3.3  # As in torchvision's RandomErasing.
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,8 @@ class ModelInputs:
         return mean, std
 
     @cached_property
-    def floats(self) -> Floats:
-        return Floats(self.mean, self.std, self.channels_last, self.bgr)
+    def floats(self) -> Normalization:
+        return Normalization(self.mean, self.std, self.channels_last, self.bgr)
 
 
 def suits_channels_last(device_type: str) -> bool:
@@ -122,7 +126,7 @@ def _is_for_kernel(images: torch.Tensor) -> bool:
 
 
 def _by_kernel(images: torch.Tensor, **steps: Any) -> torch.Tensor:
-    located = Located.of(images.permute(0, 2, 3, 1).numpy())
+    located = ImagePointers.of(images.permute(0, 2, 3, 1).numpy())
     return torch.from_numpy(make_batch(located, (images.shape[2], images.shape[3]), **steps))
 
 
@@ -149,3 +153,82 @@ def _scale_and_shift(
     values = upload(np.array([1 / (255 * np.array(std)), -np.array(mean) / std]), device)
     both = values.view(2, -1, 1, 1).expand(2, -1, *size).contiguous(memory_format=layout)
     return both[:1], both[1:]
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """`mixup` and `cutmix` are the alpha of a Beta distribution, and `erase` is a chance."""
+
+    mixup: float
+    cutmix: float
+    erase: float
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.mixup or self.cutmix or self.erase)
+
+    def __call__(
+        self,
+        images: torch.Tensor,
+        labels: torch.Tensor,
+        num_classes: int,
+        seed: int | None,
+        features: torch.Tensor | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """The entries of the batch that change. `num_classes` is 0 for tags and values."""
+        seed = int(torch.randint(2**62, ())) if seed is None else seed
+        rng = np.random.default_rng([seed, 2])  # The loader and the colours have other streams.
+        if self.erase:
+            images = _erased(images, self.erase, rng)
+        if not (self.mixup or self.cutmix):
+            return {"image": images}
+
+        # Each sample is mixed with the one before it, and `share` is that one's part.
+        if self.cutmix and (not self.mixup or rng.random() < 0.5):
+            images, share = _cut_and_pasted(images, rng.beta(self.cutmix, self.cutmix), rng)
+        else:
+            share = rng.beta(self.mixup, self.mixup)
+            share = min(share, 1 - share)
+            images = images.lerp(_partners(images), share)
+        soft = one_hot(labels, num_classes) if num_classes else labels
+        soft = soft if soft.is_floating_point() else soft.to(images.dtype)
+        mixed = {
+            "image": images,
+            "label": soft.lerp(_partners(soft), share),
+            "own_label": labels,
+            "other_label": _partners(labels),
+            "other_share": images.new_full((len(images),), share),
+        }
+        if features is not None:
+            mixed["features"] = features + share * (_partners(features) - features)
+        return mixed
+
+
+def _partners(values: torch.Tensor) -> torch.Tensor:
+    return torch.cat([values[-1:], values[:-1]])  # Unlike `roll`, this keeps channels last.
+
+
+def _cut_and_pasted(
+    images: torch.Tensor, area: float, rng: np.random.Generator
+) -> tuple[torch.Tensor, float]:
+    shape = np.array(images.shape[2:])
+    centre, half = rng.integers(shape), (shape * math.sqrt(area) / 2).astype(int)
+    (top, left), (bottom, right) = (centre - half).clip(0), np.minimum(centre + half, shape)
+    box = (..., slice(top, bottom), slice(left, right))
+    mixed = images.clone()
+    mixed[box] = _partners(images[box])
+    return mixed, float((bottom - top) * (right - left) / shape.prod())
+
+
+def _erased(images: torch.Tensor, chance: float, rng: np.random.Generator) -> torch.Tensor:
+    """Each chosen image has a box of its own filled with the mean colour."""
+    count, shape = len(images), np.array(images.shape[2:])
+    areas = shape.prod() * rng.uniform(*ERASED_AREA, count) * (rng.random(count) < chance)
+    ratios = ERASED_RATIO ** rng.uniform(-1, 1, count)
+    sides = np.minimum(np.sqrt([areas * ratios, areas / ratios]).T.round().astype(int), shape)
+    starts = rng.integers(shape - sides + 1)
+    places = np.arange(shape.max())
+    inside = (starts[..., None] <= places) & (places < (starts + sides)[..., None])
+    rows, columns = upload(inside, images.device).bool().unbind(1)
+    boxes = rows[:, None, : shape[0], None] & columns[:, None, None, : shape[1]]
+    return images.clone().masked_fill_(boxes, 0)

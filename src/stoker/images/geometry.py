@@ -1,12 +1,12 @@
-"""What a crop did to each image of a batch, so that the same can be done to its mask and boxes."""
+"""Move masks and boxes as the crop of their image did."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from stoker.core import shared_buffers
 from stoker.images.compiled.machine_code import kernel
-from stoker.images.compiled.one_pass import Located
-from stoker.loading import shared_buffers
+from stoker.images.compiled.one_pass import ImagePointers
 
 LEAST_VISIBLE = 0.25  # A box is dropped if a crop leaves less than this share of its area.
 
@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
         views[:, :2] /= shapes
         return cls(views, size)
 
-    def masks(self, masks: Located) -> np.ndarray:
+    def masks(self, masks: ImagePointers) -> np.ndarray:
         """From masks of bytes, of any sizes, to a batch of int64."""
         count, size = len(self.views), self.size
         assert len(masks.table) == count

@@ -11,8 +11,7 @@ from stoker.images.augment import Transform
 from stoker.images.compiled.one_pass import make_batch
 from stoker.images.crops import CenterCrop, ModelCrop, PadCrop
 from stoker.images.pixels import Pixels
-from stoker.loading.plan import Step
-from stoker.loading.resident import uploaded
+from stoker.samples.fetcher import uploaded
 
 # Apart from a shift and a flip, each of these gives the same pixels in every epoch.
 FixedCrop = CenterCrop | ModelCrop | PadCrop
@@ -54,10 +53,10 @@ class HeldImages:
         forwards = torch.arange(crop.size, device=device)
         self._orders = torch.stack([forwards, forwards.flip(0)])
 
-    def draw(self, step: Step) -> np.ndarray:
+    def draw(self, rows: np.ndarray, seed: int) -> np.ndarray:
         """For each sample: the top and left of its crop, and whether it is mirrored."""
-        shapes = np.full((len(step.rows), 2), self.crop.size)
-        windows = self.crop.windows_of_step(shapes, step.seed)
+        shapes = np.full((len(rows), 2), self.crop.size)
+        windows = self.crop.windows_of_step(shapes, seed)
         return np.column_stack([windows[:, 5:] + self.padding, windows[:, 4]])
 
     def batch(self, rows: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:

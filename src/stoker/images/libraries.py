@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from stoker.errors import UserError
+from stoker.core.errors import UserError
+from stoker.core.parallel import stage
 from stoker.images.compiled.one_pass import IGNORE
 from stoker.images.device import ModelInputs
 from stoker.images.geometry import LEAST_VISIBLE, is_visible
 from stoker.images.pixels import Pixels
-from stoker.loading.stages import stage
 
 _TO_UNIT_FLOATS = {"ToTensor", "ToDtype", "ToFloat", "ConvertImageDtype"}
 _CONVERSIONS = _TO_UNIT_FLOATS | {"Normalize", "ToImage", "PILToTensor", "ToTensorV2", "ToPILImage"}

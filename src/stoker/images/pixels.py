@@ -9,22 +9,20 @@ from typing import Any, Literal
 import numpy as np
 import PIL
 
-from stoker.console import log, say, size
-from stoker.errors import SampleError, UserError
-from stoker.hashing import hash_of
+from stoker.cache.cache import Cache, Key
+from stoker.cache.entries import Entry, disk_room
+from stoker.core.console import log, say, size
+from stoker.core.errors import SampleError, UserError
+from stoker.core.hashing import hash_of
+from stoker.core.host import local_ranks
+from stoker.core.parallel import in_parallel, stage, working_on
 from stoker.images import tiles
 from stoker.images.bands import as_levels
-from stoker.images.compiled.one_pass import Located, check_image
+from stoker.images.compiled.one_pass import ImagePointers, check_image
 from stoker.images.decode import AS_VIEWED, Unreadable, explained
-from stoker.images.depth import Levels
+from stoker.images.depth import PixelFormat
 from stoker.images.sources import Source
-from stoker.images.survey import Survey
-from stoker.loading.cache import Entry, disk_room
-from stoker.loading.cache_front import Cache, Key
-from stoker.loading.host import local_ranks
-from stoker.loading.parallel import in_parallel
-from stoker.loading.stages import stage
-from stoker.loading.worker import working_on
+from stoker.images.survey import ImageStats
 
 DECODER_VERSION = 3  # Raise this when a change to decoding alters any pixel.
 MAX_MEGAPIXELS = 120
@@ -42,8 +40,8 @@ class Pixels:
     max_megapixels: float
     entry: Entry | None = None
     store_format: StoreFormat = "raw"
-    levels: Levels = AS_VIEWED
-    survey: Survey | None = None  # The content hash and the format of each image.
+    levels: PixelFormat = AS_VIEWED
+    survey: ImageStats | None = None  # The content hash and the format of each image.
     _has_warned: bool = False
     as_bytes: bool = False  # Whether images that are stored at full depth are given as 8-bit RGB.
 
@@ -57,7 +55,7 @@ class Pixels:
 
     def locate(
         self, rows: np.ndarray, draw: Callable[[np.ndarray], np.ndarray], training: bool
-    ) -> tuple[Located, np.ndarray]:
+    ) -> tuple[ImagePointers, np.ndarray]:
         """Where the pixels lie, and windows on them, which `draw` makes from the images' shapes.
 
         With a raw cache nothing is copied. Of the JPEG cache, training decodes only the windows.
@@ -65,16 +63,18 @@ class Pixels:
         is_raw = self.store_format == "raw"
         with stage("read"):
             found = (
-                Located.in_cache(self.entry, rows) if self.entry and (is_raw or training) else None
+                ImagePointers.in_cache(self.entry, rows)
+                if self.entry and (is_raw or training)
+                else None
             )
             if not found and (is_raw or not training):
-                found, is_raw = Located.of(self.take(rows)), True
-            found = found or Located.of_arrays([self._stored(row) for row in rows])
+                found, is_raw = ImagePointers.of(self.take(rows)), True
+            found = found or ImagePointers.of_arrays([self._stored(row) for row in rows])
         if is_raw:
             return found, draw(found.shapes)
         with stage("decode"), self._naming_damage(rows):
             tiled = tiles.Tiled.among(found)
-            return tiled.under(draw(tiled.images.shapes))
+            return tiled.decode_tiles(draw(tiled.images.shapes))
 
     def __getitem__(self, row: int) -> np.ndarray:
         stored = self._stored(row)
@@ -85,7 +85,7 @@ class Pixels:
         if self.store_format == "raw":
             return stored
         with stage("decode"), self._naming_damage([row]):
-            return tiles.Tiled.among(Located.of_arrays([stored])).whole(0)
+            return tiles.Tiled.among(ImagePointers.of_arrays([stored])).whole(0)
 
     def expected_bytes(self) -> int:
         """The size of the whole cache entry, going by a few images."""

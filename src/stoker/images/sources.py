@@ -1,4 +1,4 @@
-"""Where images come from: files, the cells of a table, or an array."""
+"""Where images come from: files, the cells of a table, an array, or a list in Python."""
 
 import io
 import math
@@ -9,18 +9,35 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+import torch
+from PIL import Image
 
-from stoker.images.bands import decode_bands
-from stoker.images.decode import AS_VIEWED, decode_file, frame_of, look_at, open_image, reduced
-from stoker.images.depth import Levels
+from stoker.cache.entries import Entry
+from stoker.cache.stamps import stamp
+from stoker.core.errors import UserError
+from stoker.core.paths import data_path
+from stoker.images.bands import as_levels, decode_bands
+from stoker.images.decode import (
+    AS_VIEWED,
+    Unreadable,
+    decode,
+    decode_file,
+    frame_of,
+    from_pillow,
+    has_deep_colour,
+    look_at,
+    open_image,
+    reduced,
+)
+from stoker.images.depth import PixelFormat, Range, to_bytes
 from stoker.images.tiff import read_tiff
-from stoker.loading.cache import Entry
-from stoker.loading.stamps import stamp
 
 _SEPARATOR = os.fsencode(os.sep)
+
+_CHANNELS = (1, 3, 4)
 
 
 class Source:
@@ -54,7 +71,11 @@ class Source:
         return io.BytesIO(self.encoded(row))
 
     def read(
-        self, row: int, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED
+        self,
+        row: int,
+        store_size: int | None,
+        max_megapixels: float,
+        levels: PixelFormat = AS_VIEWED,
     ) -> np.ndarray:
         """HWC, 8-bit RGB, or uint16 if `levels` keep the full depth. Raises `Unreadable`."""
         with self.open(row) as file:
@@ -62,7 +83,7 @@ class Source:
                 file, store_size, max_megapixels, levels
             )
 
-    def frame(self, row: int, levels: Levels) -> tuple[int, int, int]:
+    def frame(self, row: int, levels: PixelFormat) -> tuple[int, int, int]:
         """The height, width and EXIF orientation of an image that is known to be readable."""
         if self.holds_pixels:
             height, width, _ = self.read(row, None, math.inf).shape
@@ -166,3 +187,150 @@ class Arrays(Source):
 
     def fingerprint(self) -> str:
         return self.identity
+
+
+class InMemory(Source):
+    """A source of one image or of several, each of which is read as its file would be."""
+
+    place = "a list in memory"
+
+    def __init__(self, items: Any) -> None:
+        is_one = isinstance(items, str | os.PathLike | bytes | bytearray | memoryview | Image.Image)
+        is_one |= hasattr(items, "read") or getattr(items, "ndim", 4) < 4
+        self.items = [_kept(item) for item in ([items] if is_one else items)]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def name(self, row: int) -> str:
+        return self.items[row] if isinstance(self.items[row], str) else f"Input {row}"
+
+    def encoded(self, row: int) -> bytes:
+        """Pixels become a TIFF, which keeps their depth and their bands."""
+        item = self.items[row]
+        if isinstance(item, str | bytes):
+            return Path(item).read_bytes() if isinstance(item, str) else item
+        file = io.BytesIO()
+        if isinstance(item, Image.Image):
+            item.save(file, "TIFF")
+        elif self._are_as_viewed or _is_plain(_as_array(item), has_unit_floats=False):
+            _as_pillow(item, None).save(file, "TIFF")
+        else:
+            import tifffile
+
+            values = _as_array(item)
+            layout: Any = "contig" if values.ndim == 3 else None
+            values = values.astype(np.float32) if values.itemsize == 8 else values  # For Pillow.
+            photometric: Any = "rgb" if values.shape[2:] == (3,) else "minisblack"
+            tifffile.imwrite(file, values, photometric=photometric, planarconfig=layout)
+        return file.getvalue()
+
+    def frame(self, row: int, levels: PixelFormat) -> tuple[int, int, int]:
+        if isinstance(item := self.items[row], str | bytes):
+            return super().frame(row, levels)
+        if isinstance(item, Image.Image):
+            return frame_of(item)
+        height, width = _as_array(item).shape[:2]
+        return height, width, 1
+
+    @cached_property
+    def _are_as_viewed(self) -> bool:
+        """Whether every array has bytes, or floats from 0 to 1, of grey or of colours."""
+        arrays = (item for item in self.items if isinstance(item, np.ndarray | torch.Tensor))
+        return all(_is_plain(_as_array(item), has_unit_floats=True) for item in arrays)
+
+    def read(
+        self,
+        row: int,
+        store_size: int | None,
+        max_megapixels: float,
+        levels: PixelFormat = AS_VIEWED,
+    ) -> np.ndarray:
+        item = self.items[row]
+        try:
+            if levels.full_depth:
+                if isinstance(item, str | bytes | Image.Image) or _as_array(item).dtype == np.uint8:
+                    return super().read(row, store_size, max_megapixels, levels)
+                values = _in_units(_as_array(item), levels.pixel_range)
+                return as_levels(values, store_size, levels)
+            if isinstance(item, str):
+                return decode(item, store_size, max_megapixels, levels)
+            if isinstance(item, bytes):
+                return decode_file(io.BytesIO(item), store_size, max_megapixels, levels)
+            image = item if isinstance(item, Image.Image) else _as_pillow(item, levels.pixel_range)
+            return from_pillow(image, store_size, max_megapixels, levels)
+        except Unreadable as error:  # To skip it would leave the results out of line.
+            raise UserError(f"{self.name(row)} cannot be read: {error}.") from error
+
+
+def _kept(item: Any) -> Any:
+    """A path as text, and a file as its bytes."""
+    if isinstance(item, str | os.PathLike):
+        return str(data_path("input", os.fsdecode(item)))
+    if isinstance(item, bytearray | memoryview):
+        return bytes(item)
+    # Only its file gives a large JPEG at a fraction of its size, or colours of 16 bits.
+    is_undecoded = isinstance(item, Image.Image) and getattr(item, "tile", None) and not item.tell()
+    needs_file = is_undecoded and (item.format in ("JPEG", "MPO") or has_deep_colour(item))
+    if needs_file and item.fp and not item.decoderconfig:
+        item.fp.seek(0)
+        return item.fp.read()
+    return item.read() if hasattr(item, "read") else item
+
+
+def _as_array(item: Any) -> np.ndarray:
+    """HW for one band, and otherwise HWC."""
+    is_tensor = isinstance(item, torch.Tensor)
+    if is_tensor:
+        item = (item.float() if item.is_floating_point() else item).numpy(force=True)
+    if not isinstance(item, np.ndarray):
+        raise Unreadable(
+            f"it is a {type(item).__name__}; give a path, bytes, a PIL image, an array or a tensor"
+        )
+    if item.ndim not in (2, 3) or not item.size:
+        raise Unreadable(f"its shape, {item.shape}, is not that of one image")
+    # Where both ends could count the colours, a tensor has them first and an array last.
+    # Where neither could, the shorter counts the bands.
+    first, last = item.shape[0], item.shape[-1]
+    is_first = first in _CHANNELS and (is_tensor or last not in _CHANNELS)
+    if item.ndim == 3 and (is_first or (last not in _CHANNELS and first < last + is_tensor)):
+        item = item.transpose(1, 2, 0)
+    return item[..., 0] if item.shape[2:] == (1,) else item
+
+
+def _is_unit(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" and 0 <= values.min() <= values.max() <= 1
+
+
+def _is_plain(values: np.ndarray, has_unit_floats: bool) -> bool:
+    has_levels = values.dtype == np.uint8 or (has_unit_floats and _is_unit(values))
+    return has_levels and values.shape[2:] in ((), (3,), (4,))
+
+
+def _in_units(values: np.ndarray, ends: Range | None) -> np.ndarray:
+    """The values, unless they cannot be meant in the units of these ends."""
+    is_rescaled = ends and _is_unit(values) and values.any() and ends[1] - ends[0] > 16
+    if ends and (is_rescaled or not np.isfinite(values).all()):
+        raise Unreadable(
+            f"it is {values.dtype} from {values.min()} to {values.max()}, and the model was "
+            f"trained on values from {ends[0]:g} to {ends[1]:g}; give it in those units"
+        )
+    return values
+
+
+def _as_pillow(given: Any, ends: Range | None) -> Image.Image:
+    if (item := _as_array(given)).shape[2:] not in ((), (3,), (4,)):
+        shape = tuple(given.shape)
+        raise Unreadable(f"its shape, {shape}, is not that of one grey, RGB or RGBA image")
+    if ends and item.dtype != np.uint8 and item.dtype.kind in "iuf":
+        deep, item = item, to_bytes(_in_units(item, ends), ends)
+        if deep.dtype == np.uint16 and deep.shape[2:] == (4,):
+            item[..., 3] = deep[..., 3] >> 8
+    elif _is_unit(item):
+        item = np.rint(item * 255).astype(np.uint8)
+    if item.dtype != np.uint8 and (item.dtype != np.uint16 or item.ndim > 2):
+        raise Unreadable(
+            f"it is {item.dtype} from {item.min()} to {item.max()}; give uint8, or floats from 0 "
+            "to 1 that have not been normalised"
+        )
+    return Image.fromarray(item)

@@ -12,12 +12,15 @@ import numpy as np
 from PIL import Image
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from stoker.console import say
-from stoker.errors import some_of
+from stoker.cache.cache import Cache, Key
+from stoker.cache.entries import Entry
+from stoker.core.console import say
+from stoker.core.errors import some_of
+from stoker.core.parallel import in_parallel
 from stoker.images.decode import Unreadable, deep_values, explained, look_at
 from stoker.images.depth import (
     Channels,
-    Levels,
+    PixelFormat,
     Range,
     TypedRange,
     chosen_range,
@@ -26,9 +29,6 @@ from stoker.images.depth import (
 )
 from stoker.images.sources import Source
 from stoker.images.tiff import NoCodec, read_tiff
-from stoker.loading.cache import Entry
-from stoker.loading.cache_front import Cache, Key
-from stoker.loading.parallel import in_parallel
 
 SURVEY_VERSION = 3
 # An image has the flag MEASURED_BAND if its fourth band does not look like transparency.
@@ -44,18 +44,20 @@ _CHUNK = 64
 
 
 @dataclass(frozen=True)
-class Survey:
+class ImageStats:
     """A record for each image, and for each band of the deep images that have several bands."""
 
     records: np.ndarray
     band_records: np.ndarray = field(default_factory=lambda: np.empty(0, _RECORD))
 
-    def subset(self, rows: np.ndarray | None) -> "Survey":
+    def subset(self, rows: np.ndarray | None) -> "ImageStats":
         """Return the survey of some images of a whole source."""
         if rows is None:
             return self
         bands = self.band_records
-        return Survey(self.records[rows], bands[np.isin(bands["digest"].astype(np.int64), rows)])
+        return ImageStats(
+            self.records[rows], bands[np.isin(bands["digest"].astype(np.int64), rows)]
+        )
 
     @property
     def digests(self) -> np.ndarray:
@@ -64,7 +66,9 @@ class Survey:
     def having(self, flag: int) -> np.ndarray:
         return self.records[self.records["flags"] & flag > 0]
 
-    def levels(self, typed: TypedRange, channels: Channels, may_be_deep: bool = True) -> Levels:
+    def levels(
+        self, typed: TypedRange, channels: Channels, may_be_deep: bool = True
+    ) -> PixelFormat:
         """How to decode a dataset whose training images these are. Most of them decide."""
         deep = self.having(DEEP)
         ends = chosen_range(typed, deep["low"], deep["high"])
@@ -74,7 +78,9 @@ class Survey:
         is_deep = 2 * len(self.having(BANDS | DEEP if ends else BANDS)) > len(self.records)
         full_depth = channels != 3 or (is_deep and may_be_deep)
         band_ranges = self._band_ranges() if full_depth and ends and typed == "auto" else ()
-        return Levels(ends, has_alpha and channels in (1, 3), channels, full_depth, band_ranges)
+        return PixelFormat(
+            ends, has_alpha and channels in (1, 3), channels, full_depth, band_ranges
+        )
 
     def _band_ranges(self) -> tuple[Range, ...]:
         bands = self.band_records
@@ -93,7 +99,7 @@ class Survey:
         flags = self.records["flags"].astype(np.int64)
         return (flags >> _COUNT_SHIFT) * (flags & (BANDS if has_alpha else BANDS | FOURTH_BAND) > 0)
 
-    def account(self, levels: Levels) -> list[str]:
+    def account(self, levels: PixelFormat) -> list[str]:
         """Say what decoding changes in these images, and return a warning for what it loses."""
         deep, found = self.having(DEEP), list[str]()
         deep = deep[deep["low"] <= deep["high"]]
@@ -129,14 +135,14 @@ def survey(
     source: Source,
     max_megapixels: float,
     cache: Cache,
-    asked: Levels | Channels = "auto",
-) -> Survey:
+    asked: PixelFormat | Channels = "auto",
+) -> ImageStats:
     """Look at every image. With a cache, files are read again only after they change.
 
     `asked` is how a checkpoint's images were read, or else the value of `data.channels`.
     """
-    channels = asked.channels if isinstance(asked, Levels) else asked
-    obeys_tags = not isinstance(asked, Levels) or asked.obeys_tiff_tags
+    channels = asked.channels if isinstance(asked, PixelFormat) else asked
+    obeys_tags = not isinstance(asked, PixelFormat) or asked.obeys_tiff_tags
     pages = None if channels in ("auto", 1, 3) else int(channels)  # So many may be its bands.
     traits = partial(_traits_of_file, max_megapixels=max_megapixels, pages=pages, tags=obeys_tags)
     records_of = partial(_records, source, max_megapixels, traits)
@@ -145,10 +151,10 @@ def survey(
         rows = range(number * _CHUNK, min(len(source), (number + 1) * _CHUNK))
         return np.array([record for row in rows for record in records_of(row)], _RECORD)
 
-    def of_entry(entry: Entry) -> Survey:
+    def of_entry(entry: Entry) -> ImageStats:
         records = entry.values.view(_RECORD)
         is_band = records["flags"] & _ONE_BAND > 0
-        return Survey(records[~is_band], records[is_band])
+        return ImageStats(records[~is_band], records[is_band])
 
     def chunks() -> Iterator[np.ndarray]:
         count = math.ceil(len(source) / _CHUNK)

@@ -4,7 +4,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from stoker.errors import Unreadable
+from stoker.core.errors import Unreadable
 from stoker.images.depth import refuse_if_large
 
 _STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")

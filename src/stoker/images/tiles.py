@@ -15,7 +15,7 @@ import numpy as np
 import simplejpeg
 
 from stoker.images.compiled.machine_code import kernel
-from stoker.images.compiled.one_pass import Located, box_error, scratch, whole_windows
+from stoker.images.compiled.one_pass import ImagePointers, box_error, scratch, whole_windows
 from stoker.loading.worker import limit_opencv_threads
 
 QUALITY = 90  # With 4:2:0 colour. A checkpoint's store_format=jpeg means these.
@@ -51,19 +51,19 @@ def header() -> bytes:
 class Tiled:
     """Where some stored images lie, whose indexes have been checked."""
 
-    images: Located
+    images: ImagePointers
 
     @classmethod
-    def among(cls, stored: Located) -> "Tiled":
+    def among(cls, stored: ImagePointers) -> "Tiled":
         """`stored` has the length of each image's bytes as its height."""
         table = stored.table.copy()
         if answer := kernel().measure_tiled(len(table), table.ctypes.data):
             raise Damaged(-1 - answer)
-        return cls(Located(table, stored.owner))
+        return cls(ImagePointers(table, stored.owner))
 
     def whole(self, place: int) -> np.ndarray:
         """One image, as any decoder would give it."""
-        one = Tiled(Located(self.images.table[place : place + 1].copy(), self.images.owner))
+        one = Tiled(ImagePointers(self.images.table[place : place + 1].copy(), self.images.owner))
         windows = whole_windows(one.images)
         tiles, nbytes, _ = one.count(windows)
         height, width = one.images.shapes[0].tolist()
@@ -72,7 +72,7 @@ class Tiled:
         except ValueError:
             raise Damaged(place) from None
 
-    def under(self, windows: np.ndarray) -> tuple[Located, np.ndarray]:
+    def decode_tiles(self, windows: np.ndarray) -> tuple[ImagePointers, np.ndarray]:
         """The pixels of each box, and windows on those. They last until this thread's next call.
 
         Colour is upsampled by repeating it, as smoothing would look into the neighbouring tile.
@@ -97,7 +97,7 @@ class Tiled:
         )
         table_at, windows_at, sheet_at = table.ctypes.data, windows.ctypes.data, sheet.ctypes.data
         kernel().cut_boxes(len(table), table_at, windows_at, sheet_at, _ACROSS, boxes.ctypes.data)
-        return Located(table, boxes), windows
+        return ImagePointers(table, boxes), windows
 
     def count(self, windows: np.ndarray) -> list[int]:
         """The tiles under the boxes, their bytes, and the boxes' pixels."""

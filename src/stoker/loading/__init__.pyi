@@ -1,11 +1,11 @@
-from .balance import Deferred as Deferred
-from .balance import Weighted as Weighted
-from .balance import long_tail as long_tail
-from .batch import Batch as Batch
-from .cache_front import CacheMode as CacheMode
+from .plan import Deferred as Deferred
 from .plan import Sampler as Sampler
 from .plan import Sequential as Sequential
 from .plan import Shuffle as Shuffle
+from .plan import Weighted as Weighted
+from .plan import long_tail as long_tail
+from .served import Batch as Batch
+from .settings import CacheMode as CacheMode
 from .settings import LoaderRequest as LoaderRequest
 from .settings import Positive as Positive
 from .settings import Preferences as Preferences

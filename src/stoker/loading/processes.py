@@ -1,4 +1,4 @@
-"""The process engine: one torch `DataLoader`, whose worker processes serve every split."""
+"""The executor that makes batches in worker processes."""
 
 import atexit
 import ctypes
@@ -17,15 +17,20 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from stoker import private
-from stoker.errors import UserError
-from stoker.loading import shared_buffers, worker
-from stoker.loading.datasets import DatasetFetcher
-from stoker.loading.main_guard import UNGUARDED_STATUS, exit_if_unguarded, unguarded_error
-from stoker.loading.pickling import NeedsInheritance, pickle_for_workers
+from stoker.core import patches, shared_buffers
+from stoker.core.errors import UserError
+from stoker.core.spawning import (
+    UNGUARDED_STATUS,
+    NeedsInheritance,
+    exit_if_unguarded,
+    pickle_for_workers,
+    unguarded_error,
+)
+from stoker.loading import worker
 from stoker.loading.plan import Step
 from stoker.loading.settings import Settings
-from stoker.loading.worker import Failed, Fetcher
+from stoker.loading.worker import DatasetFetcher, Failed
+from stoker.samples.fetcher import Fetcher
 
 
 class _Handover(NamedTuple):
@@ -156,7 +161,7 @@ class ProcessExecutor:
             self._batches = iter(self._loader)
         if starts_workers:
             # The workers ignore SIGTERM, so at exit Python would wait for them for ever.
-            self._kill = private.call_at_exit(partial(_kill, self._workers()), before_others=True)
+            self._kill = patches.call_at_exit(partial(_kill, self._workers()), before_others=True)
 
     def _make_loader(self) -> DataLoader:
         exit_if_unguarded()
@@ -188,11 +193,11 @@ class ProcessExecutor:
         )
 
     def _workers(self) -> list[multiprocessing.Process]:
-        return private.workers_of(self._batches)
+        return patches.workers_of(self._batches)
 
     def _stop_workers(self) -> None:
         if self._batches is not None:
-            private.shut_down_workers(self._batches)
+            patches.shut_down_workers(self._batches)
         self._kill()
         for process in self._workers():
             shared_buffers.forget(process.pid or 0)
@@ -251,7 +256,7 @@ class _Batches(Dataset):
             self._take_over(job.handover)
         fetcher = self.fetchers[job.split]
         is_dataset = isinstance(fetcher, DatasetFetcher)
-        private.set_worker_dataset(getattr(fetcher, "dataset", self))
+        patches.set_worker_dataset(getattr(fetcher, "dataset", self))
         fetch = partial(
             worker.fetch, fetcher, job.step, self.status_buffer, seeds_globals=self.seeds_globals
         )
@@ -261,7 +266,7 @@ class _Batches(Dataset):
         except UserError as error:
             return job.number, Failed(error)
         except Exception:
-            return job.number, Failed(private.current_error_of_worker(self.worker_id))
+            return job.number, Failed(patches.current_error_of_worker(self.worker_id))
 
     def _take_over(self, handover: _Handover) -> None:
         """Set up this worker as torch sets up a new one: copy, seed, and call `worker_init_fn`."""
@@ -269,7 +274,7 @@ class _Batches(Dataset):
             self.fetchers = {}
             self.fetchers = pickle.loads(handover.pickled_fetchers)
         worker.limit_opencv_threads()
-        private.seed_worker(handover.base_seed)
+        patches.seed_worker(handover.base_seed)
         self.fetchers = {split: self._sharing(each) for split, each in self.fetchers.items()}
 
         init_fn = worker.find_init_fn(self.init_fn)
@@ -278,10 +283,10 @@ class _Batches(Dataset):
         before = worker.global_states(), [each.transform_generators() for each in of_datasets]
         for dataset in datasets.values() or [self]:
             # A worker_init_fn expects get_worker_info().dataset to be the user's own Dataset.
-            private.set_worker_dataset(dataset)
+            patches.set_worker_dataset(dataset)
             init_fn(self.worker_id)
         # Seeds that the user's function has set are obeyed, so batches do not replace them.
-        is_lightnings = private.is_lightnings_worker_init_fn(init_fn)
+        is_lightnings = patches.is_lightnings_worker_init_fn(init_fn)
         self.seeds_globals = is_lightnings or worker.global_states() == before[0]
         for fetcher, generators in zip(of_datasets, before[1], strict=True):
             fetcher.leave_reseeded_transforms(generators)

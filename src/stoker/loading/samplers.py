@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
-from stoker.console import log
-from stoker.errors import UserError
+from stoker.core.console import log
+from stoker.core.errors import UserError
+from stoker.core.hashing import Purpose, seed_for
 from stoker.loading.plan import Batches, Run, Schedule, Step, sort_into_buckets
 from stoker.loading.worker import seeded_globals
-from stoker.seeds import Purpose, seed_for
 
 
 class KnowsEpoch:

@@ -1,14 +1,18 @@
-"""Loader settings: one pure function from (request, host, workload) to values with reasons."""
+"""Resolve the `loader.*` keys and presets into settings that suit this machine."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
+import yaml
 from annotated_types import Ge
 
-from stoker.console import size
-from stoker.errors import UserError
-from stoker.loading.cache_front import CacheMode
-from stoker.loading.host import Host
+from stoker.cache.cache import CacheMode
+from stoker.core.console import size
+from stoker.core.errors import UserError, did_you_mean
+from stoker.core.host import Host
+from stoker.core.paths import CONF
+from stoker.samples.field import Workload
 
 Auto = Literal["auto"]
 StartMethod = Literal["spawn", "fork", "forkserver"]
@@ -54,22 +58,6 @@ class LoaderRequest:
     prefer: Preferences = field(default_factory=Preferences)
     backend: str | None = None  # Makes an engine of another kind from a data module.
     tuned_for: dict[str, object] | None = None  # What `task=tune` noted of its host.
-
-
-@dataclass(frozen=True)
-class Workload:
-    """What the data says of the cost of its batches."""
-
-    suits_threads: bool
-    batch_bytes: int
-    is_cheap: bool = False  # Making a batch costs less than handing it between threads.
-    defined_in_notebook: bool = False  # It runs code that only a forked process would have.
-    small_batches: bool = False  # So short that a second thread would only queue for the GIL.
-    holds_gil: bool = False  # Threads work, but hold up each other and the training thread.
-    makes_floats: bool = False  # Its workers make batches of bytes four times as large.
-    is_resident: bool = False  # The device makes the batches.
-    # Why no workers should be chosen, although the user may still ask for some.
-    why_no_workers: str | None = None
 
 
 @dataclass(frozen=True)
@@ -285,3 +273,26 @@ def _pinning(request: LoaderRequest, host: Host) -> tuple[bool, str]:
     if request.pin_memory != "auto":
         return request.pin_memory, "as asked"
     return True, "copies to the GPU then overlap compute"
+
+
+def preset_named(name: str) -> LoaderRequest:
+    """One of the project's, or one that `task=tune` wrote into the current folder."""
+    folders = (Path("conf/loader"), CONF / "loader")  # The later one wins, as it does in a run.
+    files = {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
+
+    def keys_of(name: str) -> dict[str, Any]:
+        if name not in files:
+            raise UserError(
+                f"There is no preset {name!r}.{did_you_mean(name, files)} "
+                f"The presets are {', '.join(files)}."
+            )
+        keys, merged = yaml.safe_load(files[name].read_text("utf-8-sig")), dict[str, Any]()
+        bases = [base for base in keys.pop("defaults", ()) if base != "_self_"]
+        for layer in (*map(keys_of, bases), keys):
+            merged |= layer | {"prefer": merged.get("prefer", {}) | layer.get("prefer", {})}
+        return merged
+
+    keys = keys_of(name)
+    for node in (keys, keys["prefer"]):
+        node.pop("_target_", None)
+    return LoaderRequest(prefer=Preferences(**keys.pop("prefer")), **keys)

@@ -1,4 +1,4 @@
-"""The engines that start no process: the calling thread alone, and a pool of threads."""
+"""The executors that need no process: the calling thread, worker threads, and the device."""
 
 import ctypes
 import threading
@@ -13,15 +13,21 @@ from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 import torch
 
+from stoker.core.console import size
+from stoker.core.host import Host
 from stoker.loading import worker
-from stoker.loading.batch import pin
-from stoker.loading.datasets import DatasetFetcher
 from stoker.loading.plan import Step
 from stoker.loading.settings import Settings
+from stoker.loading.worker import DatasetFetcher
+from stoker.samples.batch import pin
+from stoker.samples.fetcher import HeldRows, Holdable
 
 _Task = tuple[Callable[[Any], Any], Future]  # The function is given its thread's status buffer.
+
+SHARE_OF_GPU = 0.5  # The rest is for the model.
 
 
 class InlineExecutor:
@@ -169,3 +175,49 @@ def _stop(tasks: SimpleQueue[_Task | None], threads: list[threading.Thread]) -> 
     for thread in threads:
         if thread is not threading.current_thread():  # The garbage collector runs on any thread.
             thread.join(max(0, deadline - time.monotonic()))
+
+
+def why_not_resident(fetchers: Mapping[str, Any], device: torch.device, host: Host) -> str | None:
+    """The cause, if these splits cannot be held on the device."""
+    if not all(isinstance(fetcher, Holdable) for fetcher in fetchers.values()):
+        return "only images and arrays can be held there."
+    for fetcher in fetchers.values():
+        if cause := fetcher.why_not_held():
+            return cause
+    needed, room = sum(fetcher.held_bytes() for fetcher in fetchers.values()), host.spare_ram
+    if device.type == "cuda":
+        room = int(SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory)
+    if needed > room:
+        return f"the data would take {size(needed)} there, and may have {size(room)}."
+    return None
+
+
+class ResidentExecutor:
+    """An epoch's rows and random draws go to the device at its start, so a step sends nothing."""
+
+    def __init__(self, fetchers: Mapping[str, Any], device: torch.device) -> None:
+        self.fetchers: Mapping[str, Holdable] = fetchers
+        self.device, self._held = device, dict[str, HeldRows]()
+
+    def run(
+        self, split: str, steps: Iterator[Step], worker_seed: int | None = None
+    ) -> Generator[Any, None, None]:
+        if not (planned := list(steps)):
+            return
+        if split not in self._held:
+            self._held[split] = self.fetchers[split].hold(self.device)
+        held = self._held[split]
+        table = torch.from_numpy(
+            np.concatenate([*(held.draw(step.rows, step.seed) for step in planned)], dtype=np.int64)
+        )
+        parts = table.to(self.device).split([len(step.rows) for step in planned])
+        for step, drawn in zip(planned, parts, strict=True):
+            batch = held.batch(drawn)
+            batch.seed = step.seed
+            yield batch
+
+    def explain(self, error: BaseException) -> None:
+        """There are no workers to tell of."""
+
+    def close(self) -> None:
+        self._held.clear()

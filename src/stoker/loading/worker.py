@@ -1,35 +1,37 @@
-"""What every worker does, be it the calling thread, another thread or a process."""
+"""What a worker does: seed the generators, make one batch, and report what went wrong.
+
+Each albumentations transform keeps its own generator, which every worker would inherit in the same
+state. So the transforms inside a user's Dataset are found and seeded too.
+"""
 
 import ctypes
+import gc
 import pickle
 import random
 import sys
-import threading
-from collections.abc import Callable, Generator, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cached_property
+from itertools import islice
+from types import FunctionType, ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+from torch.utils.data import Subset, TensorDataset, default_collate
 
-from stoker.errors import UserError, imported
+from stoker.core.errors import UserError, imported
+from stoker.core.parallel import STATUS_BYTES, read_status, stage, this_thread, working_on
 from stoker.loading.plan import Step
+from stoker.samples.fetcher import Fetcher
 
-STATUS_BYTES = 2048
-_thread = threading.local()
 _spare: list[np.random.MT19937] = []
 
-
-class Fetcher(Protocol):
-    """Turns rows and a seed into a batch."""
-
-    @property
-    def suits_threads(self) -> bool:
-        """False if it draws from global random generators or is mostly Python code."""
-
-    def __call__(self, rows: np.ndarray, seed: int) -> Any: ...
+MAX_PARTS, MAX_OBJECTS = 1000, 200_000  # Of one object, and in all. Longer lists hold samples.
+_LIBRARIES = {*sys.stdlib_module_names, "albumentations", "numpy", "pandas", "torch"}
 
 
 @dataclass
@@ -48,21 +50,9 @@ def raising(outcomes: Generator[Any, None, None]) -> Generator[Any, None, None]:
             yield outcome
 
 
-def working_on(sample: str) -> None:
-    """Note the sample in hand, so that an error, a hang or a kill can be traced to it."""
-    status_buffer = getattr(_thread, "status_buffer", None)
-    if status_buffer is not None:
-        status_buffer.value = sample.encode(errors="backslashreplace")[-STATUS_BYTES:]
-
-
-def read_status(status_buffer: Any) -> str:
-    """The sample that a worker last said it was working on."""
-    return status_buffer.value.decode(errors="replace")
-
-
 def fetch(fetcher: Fetcher, step: Step, status_buffer: Any, *, seeds_globals: bool = True) -> Any:
     """Make one batch. `status_buffer` is a ctypes character array that the engine can read."""
-    _thread.status_buffer = status_buffer
+    this_thread.status_buffer = status_buffer
     try:
         # Only the fetcher of `Samples` is ever asked to prepare a batch.
         options = {"prepare": True} if step.prepare else {}
@@ -76,7 +66,7 @@ def fetch(fetcher: Fetcher, step: Step, status_buffer: Any, *, seeds_globals: bo
         raise
     finally:
         status_buffer.value = b""
-        _thread.status_buffer = None
+        this_thread.status_buffer = None
 
 
 def fetch_here(fetcher: Fetcher, rows: np.ndarray, seed: int = 0) -> Any:
@@ -142,3 +132,151 @@ def timed_out(seconds: float, status_buffers: list[Any]) -> TimeoutError:
         f"No batch came within loader.timeout={seconds:g} seconds.{busy} "
         "Check the storage, or raise the timeout (0 waits for ever)."
     )
+
+
+def albumentations_in(owner: Any) -> list[Any]:
+    """Return the outermost albumentations transforms that `owner` can reach."""
+    if not (library := sys.modules.get("albumentations")):
+        return []
+    return reachable_from(owner, (library.BaseCompose, library.BasicTransform))
+
+
+def reachable_from(owner: Any, kinds: tuple[type, ...]) -> list[Any]:
+    """Return the objects of these classes that `owner` can reach, and run none of its code."""
+    found, seen, waiting = [], {id(owner): owner}, deque([owner])
+    while waiting and len(seen) < MAX_OBJECTS:
+        value = waiting.popleft()
+        if issubclass(type(value), kinds):
+            found.append(value)
+            continue
+        if type(value).__module__.startswith("albumentations."):
+            continue
+        for part in islice(_parts(value), MAX_PARTS):
+            if id(part) not in seen and type(part) not in (str, bytes, int, float):
+                seen[id(part)] = part
+                waiting.append(part)
+    return found
+
+
+def seed_transforms(transforms: list[Any], seed: int) -> None:
+    """Seed each of these albumentations transforms for one batch."""
+    if transforms:  # On one stream, no two are correlated, and their order does not matter.
+        rng = np.random.default_rng(seed)
+        python_rng = random.Random(int(rng.integers(2**63)))
+        for transform in transforms:
+            transform.set_random_state(rng, python_rng)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    """What an object holds, a class defines, or a function names."""
+    kind = type(value)
+    if issubclass(kind, ModuleType):  # As in `config.train_transform`, and no further.
+        return [part for part in vars(value).values() if hasattr(type(part), "set_random_state")]
+    if not issubclass(kind, type | FunctionType):
+        return gc.get_referents(value)  # Items, attributes, and the insides of a partial.
+    if str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES:
+        return ()
+    if kind is FunctionType:
+        named = [value.__globals__.get(name) for name in _names_in(value.__code__)]
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, *named]
+    return [*vars(value).values(), *value.__bases__]
+
+
+def _names_in(code: Any) -> list[str]:
+    inner = (constant for constant in code.co_consts if hasattr(constant, "co_names"))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+
+
+@dataclass
+class DatasetFetcher:
+    """Makes batches of a map-style Dataset. Sample `i` of a split is item `items[i]`.
+
+    With no `items`, a step holds a sampler's keys: a list of keys, or a single key if `is_batched`
+    is False.
+    """
+
+    dataset: Any
+    items: np.ndarray | None
+    collate: Callable[[Any], Any]
+    is_batched: bool = True
+
+    def __post_init__(self) -> None:
+        self._has_run = False
+        # The ids of the transforms whose seeds a worker_init_fn has set.
+        self._reseeded: set[int] = set()
+
+    @cached_property
+    def suits_threads(self) -> bool:
+        says_so = getattr(self.dataset, "suits_threads", False)
+        return self._is_tensors or (says_so and not self._transforms)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker finds the transforms of its own copy.
+        return type(self), (self.dataset, self.items, self.collate, self.is_batched)
+
+    def transform_generators(self) -> dict[int, Any]:
+        """Return the generator of each albumentations transform, under the transform's id."""
+        return {id(transform): transform.random_generator for transform in self._transforms}
+
+    def leave_reseeded_transforms(self, earlier: dict[int, Any]) -> None:
+        """Stop seeding the transforms whose generators are no longer the `earlier` ones."""
+        now = self.transform_generators()
+        self._reseeded = {key for key, generator in earlier.items() if now[key] is not generator}
+
+    @cached_property
+    def _transforms(self) -> list[Any]:
+        return albumentations_in([self.dataset, self.collate])
+
+    @cached_property
+    def _is_tensors(self) -> bool:
+        """True if a batch is simply some rows of each tensor of a `TensorDataset`."""
+        dataset = self.dataset
+        while type(dataset) is Subset:
+            dataset = dataset.dataset
+        if type(dataset) is not TensorDataset or self.collate is not default_collate:
+            return False
+        return self.is_batched and all(
+            type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+            for tensor in dataset.tensors
+        )
+
+    def __call__(self, rows: Any, seed: int) -> Any:
+        items = rows if self.items is None else self.items[rows].tolist()
+        if self._is_tensors and all(type(item) is int for item in items):
+            return self._gathered(items)
+        batch = self._read(items, seed)
+        if not self._has_run:
+            # A Dataset may create its transforms on first use. The batch is then made again.
+            self._has_run, known = True, {*map(id, self._transforms)}
+            vars(self).pop("_transforms", None)
+            if {*map(id, self._transforms)} - known:
+                batch = self._read(items, seed)
+        return batch
+
+    def _gathered(self, items: list[Any]) -> list[torch.Tensor]:
+        dataset: Any = self.dataset
+        while type(dataset) is Subset:
+            items = [int(dataset.indices[item]) for item in items]
+            dataset = dataset.dataset
+        with stage("read"):
+            index = torch.from_numpy(np.array(items))
+            return [tensor[index].contiguous() for tensor in dataset.tensors]
+
+    def _read(self, items: Any, seed: int) -> Any:
+        name = type(self.dataset).__name__
+        seed_transforms([each for each in self._transforms if id(each) not in self._reseeded], seed)
+        with stage("read"):
+            if not self.is_batched:
+                working_on(f"item {items} of {name}")
+                samples = self.dataset[items]
+            elif getattr(self.dataset, "__getitems__", None):
+                working_on(f"items {items} of {name}")
+                samples = self.dataset.__getitems__(items)
+            else:
+                samples = []
+                for item in items:
+                    working_on(f"item {item} of {name}")
+                    samples.append(self.dataset[item])
+        with stage("collate"):
+            working_on(f"the batch of items {items} of {name}")
+            return self.collate(samples)

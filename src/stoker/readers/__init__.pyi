@@ -6,8 +6,9 @@ from .annotations.masks import images_with_masks as images_with_masks
 from .annotations.words import Sentence as Sentence
 from .annotations.words import SentenceReader as SentenceReader
 from .annotations.words import is_tagged_file as is_tagged_file
-from .arrays.read import ArrayOptions as ArrayOptions
-from .arrays.read import read_arrays as read_arrays
+from .arrays import ArrayOptions as ArrayOptions
+from .arrays import read_arrays as read_arrays
+from .data_files import DataFiles as DataFiles
 from .datasets import read_datasets as read_datasets
 from .images.cifar import read_cifar as read_cifar
 from .images.find import read_folders as read_folders
@@ -18,12 +19,11 @@ from .images.read import ImageOptions as ImageOptions
 from .images.read import Reader as Reader
 from .images.read import read_images as read_images
 from .layout import Locations as Locations
-from .own import DataFiles as DataFiles
 from .stores.hdf5 import Hdf5Reader as Hdf5Reader
 from .stores.lmdb import LmdbReader as LmdbReader
 from .stores.webdataset import WebDatasetReader as WebDatasetReader
 from .texts.read import TextOptions as TextOptions
 from .texts.read import read_texts as read_texts
-from .texts.streamed import stream_texts as stream_texts
+from .texts.stream import stream_texts as stream_texts
 from .texts.tokens import choose_tokenizer as choose_tokenizer
 from .texts.tokens import tokenise as tokenise

@@ -6,22 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from stoker.data.cached import cached
-from stoker.data.context import Context
-from stoker.data.dataset import Collate, DatasetSamples, as_samples, classes_of
-from stoker.data.splits import Splits
-from stoker.errors import UserError, some_of
-from stoker.fields.samples import Samples
-from stoker.hashing import digest_of
-from stoker.loading.batch import batch_digest, sizes_in
-from stoker.loading.cache_front import CacheMode
-from stoker.loading.settings import Workload, resolve
-from stoker.loading.stamps import sampled_contents
+from stoker.cache.cache import CacheMode
+from stoker.cache.stamps import sampled_contents
+from stoker.core.errors import UserError, some_of
+from stoker.core.hashing import digest_of
+from stoker.core.paths import absolute, refuse_inside_data
+from stoker.loading.cached import cached
+from stoker.loading.context import Context
+from stoker.loading.dataset_samples import Collate, DatasetSamples, as_samples, classes_of
+from stoker.loading.settings import resolve
 from stoker.loading.worker import fetch_here
-from stoker.paths import absolute, refuse_inside_data
 from stoker.readers.manifest import Manifest
 from stoker.readers.options import DataOptions
+from stoker.readers.splits import Splits
 from stoker.readers.tree import Tree
+from stoker.samples.batch import batch_digest, sizes_in
+from stoker.samples.field import Workload
+from stoker.samples.samples import Samples
 
 
 def read_datasets(

@@ -1,19 +1,131 @@
-"""Turn labels as a dataset writes them into a `Classes`, `Tags` or `Values` field."""
+"""Check the labels that a dataset writes, and turn them into `Classes`, `Tags` or `Values`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from statistics import median
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from stoker.errors import UserError, some_of
-from stoker.fields.labels import Classes, Labels, Tags, Values, unlabelled
-from stoker.samples.labels import NO_LABEL, Vocabulary, is_tag_set, tags_in
-from stoker.samples.tags import TagFormat
-from stoker.samples.trained import Trained
-from stoker.samples.values import parse_values, value_scales
+from stoker.core.errors import Ambiguous, UserError, some_of
+from stoker.core.hashing import digest_of
+from stoker.readers.tree import is_table
+from stoker.samples.features import Cells
+from stoker.samples.hold_out import split_named
+from stoker.samples.info import LeftOut, ModelSpec, Reason, SampleInfo
+from stoker.samples.label_fields import Classes, Labels, Tags, Values, unlabelled
+from stoker.samples.labels import (
+    NO_LABEL,
+    TagFormat,
+    Vocabulary,
+    is_integer,
+    is_number,
+    is_tag_set,
+    likely_separator,
+    lookalikes,
+    marks_a_gap,
+    parse_values,
+    tags_in,
+    value_scales,
+)
 
 # From training's labels to a name for each, in the order of the classes.
 ClassNames = Callable[[list[str]], dict[str, str]]
+
+_CONTAINER = re.compile(
+    r"(jpe?g|png|raw|all|my)?[-_ ]?(images?|imgs?|photos|pictures|files|texts|data(set)?"
+    r"|annotations?|labels?|masks?|meta(data)?|trimaps|segmentations?|thumbnails)|raw|processed",
+    re.IGNORECASE,
+)
+_PART = re.compile(r"(.*[-_ ])?(part|batch|chunk|shard|fold|images|imgs)[-_ ]?[0-9]+", re.I)
+_QUANTITY = re.compile(
+    r"(?<![a-z])(age|year|price|cost|salary|count|height|weight|length|score|points)s?(?![a-z])",
+    re.I,
+)
+_AS_CLASSES = {"If they are the classes after all": ["data.targets=classes"]}
+_AS_VALUES = {"To read them as numbers": ["data.targets=values"]}
+
+# What the classes look like, the keys for each other reading, and whether that is sure.
+Suspicion = tuple[str, dict[str, list[str]], bool] | None
+
+
+@dataclass(kw_only=True)
+class Part:
+    """The columns of one split. Each array has an entry for every sample, used or not."""
+
+    where: str
+    # The hash of each sample's inputs. None leaves that to the fields.
+    digests: np.ndarray | None = None
+    # A hash of each sample's cell in `group_column`, or 0 if the cell is empty.
+    groups: np.ndarray | None = None
+    group_column: str = ""
+    # Each sample's number in `fold_column`, or else -1.
+    folds: np.ndarray | None = None
+    fold_column: str = ""
+    fold_numbers: Sequence[int] = ()
+
+    codes: np.ndarray  # Each sample's label, as a place in `labels`.
+    labels: list[str]  # An empty one means that there is none.
+    name: Callable[[int], str]  # A sample's path, or its text.
+    label_columns: Sequence[str] = ()  # Their names, if the samples come with a header.
+    features: dict[int | str, Cells] = field(default_factory=dict)  # By the columns' names.
+    labels_from: Literal["folders", "first words", ""] = ""
+    inner_folders: list[str] = field(default_factory=list)  # Those inside its class folders.
+    used: np.ndarray | None = None  # Whether each sample is, once any has been left out.
+    whole_counts: dict[str, int] | None = None  # Of a stream, whose arrays hold only its start.
+    # A digest of what these arrays lack: the rest of a stream, or an array of tags or values.
+    further: str = ""
+
+    def identify(self, digests: np.ndarray) -> None:
+        """Set the samples' hashes. A sample that has no group becomes a group by itself."""
+        self.digests = digests
+        if self.groups is not None and not self.groups.all():
+            self.groups = np.where(self.groups == 0, digests, self.groups)
+
+    def origin(self) -> SampleInfo:
+        """Return the columns that `Samples` keep."""
+        return SampleInfo(
+            **{k.name: vars(self)[k.name] for k in fields(SampleInfo) if k.name in vars(self)}
+        )
+
+    def digest(self) -> str:
+        """That of the samples in their order, with their targets, groups and folds."""
+        columns: tuple[object, ...] = self.digests, self.codes, self.groups, self.folds, self.used
+        columns += tuple(part for cells in self.features.values() for part in cells)
+        return digest_of(*columns, "\n".join(self.labels), self.label_columns, self.further)
+
+    def rows(self) -> np.ndarray:
+        """Those of the samples that are used."""
+        return np.arange(len(self.codes)) if self.used is None else np.flatnonzero(self.used)
+
+    def of_used(self, values: np.ndarray) -> np.ndarray:
+        return values if self.used is None else values[self.used]
+
+    def counts(self) -> dict[str, int]:
+        """How many of the used samples have each label."""
+        if self.whole_counts is not None:
+            return self.whole_counts
+        counts = np.bincount(self.of_used(self.codes), minlength=len(self.labels)).tolist()
+        return {label: count for label, count in zip(self.labels, counts, strict=True) if count}
+
+    def leave_out(self, rows: np.ndarray | list[int]) -> None:
+        if len(rows):
+            self.used = np.ones(len(self.codes), bool) if self.used is None else self.used
+            self.used[rows] = False
+
+
+def coded(labels: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    """Each label as a place in a list of the different ones, and that list."""
+    places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
+    return np.fromiter(map(places.__getitem__, labels), np.int32, len(labels)), list(places)
+
+
+def feature_cells(names: list[int | str], rows: Iterable[Sequence[str]]) -> dict[int | str, Cells]:
+    """From each sample's cells to the columns of these names."""
+    columns = [*zip(*rows, strict=True)] if names else []
+    return {name: Cells(*coded(cells)) for name, cells in zip(names, columns, strict=False)}
 
 
 class Written(NamedTuple):
@@ -74,7 +186,7 @@ def labelling_for_training(
 
 
 def labelling_for_model(
-    model: Trained, test: Written, tags: TagFormat, columns: Sequence[str]
+    model: ModelSpec, test: Written, tags: TagFormat, columns: Sequence[str]
 ) -> Labelling:
     """Number new labels as a model does. Columns named like the model's outputs go by name."""
     if not any(test.labels):
@@ -137,3 +249,133 @@ def _parsed(splits: Mapping[str, Written]) -> dict[str, list[float]]:
 def _values(labels: Iterable[str], values: np.ndarray, scales: Mapping[str, object]) -> Labelling:
     field = Values(values[:, 0] if values.shape[1] == 1 else values, scales, ends_unlabelled=True)
     return Labelling(field, {label: index for index, label in enumerate([*labels, ""])}, {})
+
+
+def of_labels(
+    train: Part, left_out: LeftOut, root: Path | None, are_named: bool, may_stop: bool
+) -> Iterator[str]:
+    """Stop at classes that can hardly be meant, and yield a warning for those that may be.
+
+    `are_named` says that the data itself lists its classes, so that only gaps are looked for.
+    """
+    counts = train.counts()
+    unread = (Reason.UNREAD_TABLE, Reason.NO_SAMPLE)
+    tables = [o.name for o in left_out.listed if o.reason in unread and is_table(o.name)]
+    suspicions: list[Suspicion] = []
+    if not are_named:
+        suspicions = [
+            _containers(counts, train, tables, root),
+            _first_words(counts, train),
+            _measurements(counts, train),
+            _tags(counts),
+            _ids(counts),
+        ]
+    for text, readings, is_sure in filter(
+        None, [next(filter(None, suspicions), None), _gaps(counts)]
+    ):
+        question = Ambiguous(text, readings | _AS_CLASSES)
+        if is_sure and may_stop:
+            raise question
+        yield str(question)
+
+
+def of_spelling(counts: dict[str, int]) -> Iterator[str]:
+    """Labels that may be slips of the hand."""
+    if groups := [" and ".join(map(repr, group)) for group in lookalikes(counts)]:
+        yield f"These count as separate classes: {some_of(groups)}. Rename any that are one."
+    lone = [repr(label) for label, count in counts.items() if count == 1]
+    if lone and median(counts.values()) >= 5:
+        yield f"These labels occur only once, and may be slips: {some_of(lone)}."
+
+
+def _containers(
+    counts: dict[str, int], train: Part, tables: list[str], root: Path | None
+) -> Suspicion:
+    if train.labels_from != "folders":
+        return None
+    odd = [n for n in counts if _CONTAINER.fullmatch(n) or _PART.fullmatch(n) or split_named(n)]
+    # One of them is no cause for doubt: `train` is a vehicle, and `mask` is worn.
+    if len(odd) < 2 or 2 * len(odd) < len(counts) or (not tables and len(odd) < len(counts)):
+        return None
+    found = f"The classes would be {some_of(counts, 5)}, which look like the folders of a download."
+    if not tables:
+        return f"{found} Give the folder that holds the classes as data.root.", {}, False
+    readings = {"To read them": ["data=image_list", f"data.root={root or tables[0]}"]}
+    return f"{found} The labels seem to be in {some_of(tables, 3)}.", readings, True
+
+
+def _first_words(counts: dict[str, int], train: Part) -> Suspicion:
+    if train.labels_from != "first words" or all(map(is_number, counts)):
+        return None
+    words = [w for row in range(min(200, len(train.codes))) for w in train.name(row).split()]
+    lone = sum(count == 1 for count in counts.values())
+    is_sure = lone > max(20, 0.3 * len(counts))
+    if not is_sure and (len(counts) < 5 or sum(w in counts for w in words) < 0.2 * len(words)):
+        return None
+    return (
+        f"Each line's first word was taken for its label, and the {len(counts):,} classes look "
+        f"like ordinary words: {some_of(counts, 8)}. Label each line, or set data.delimiter.",
+        {},
+        is_sure,
+    )
+
+
+def _measurements(counts: dict[str, int], train: Part) -> Suspicion:
+    numbers = [label for label in counts if is_number(label)]
+    if len(counts) < 4 or len(numbers) < 0.9 * len(counts):
+        return None
+    whole = sorted(int(label) for label in numbers if is_integer(label))
+    if len(whole) == len(numbers):
+        # Classes are numbered from 0 or 1, and few of the numbers go unused.
+        is_numbering = len(whole) <= 20 or (whole[0] in (-1, 0, 1) and whole[-1] < 1.1 * len(whole))
+        is_quantity = len(whole) > 10 and any(map(_QUANTITY.search, train.label_columns))
+        if is_numbering and not is_quantity:
+            return None
+    text = f"The {len(counts):,} classes look like measured numbers: {some_of(numbers, 5)}."
+    return text, _AS_VALUES, True
+
+
+def _tags(counts: dict[str, int]) -> Suspicion:
+    if (separator := likely_separator(counts)) is None:
+        return None
+    every_tag = {tag for label in counts for tag in tags_in(label, separator)}
+    several = [repr(label) for label in counts if len(tags_in(label, separator)) > 1]
+    return (
+        f"The {len(counts):,} classes look like sets of {len(every_tag):,} tags, as in "
+        f"multi-label data: {some_of(several, 3)}.",
+        {"To read them as tags": ["data.targets=tags", f"data.tag_separator={separator}"]},
+        True,
+    )
+
+
+def _ids(counts: dict[str, int]) -> Suspicion:
+    if len(counts) <= max(20, 0.5 * sum(counts.values())):
+        return None
+    readings = _AS_VALUES if all(map(is_number, counts)) else {}
+    return (
+        f"Most of the {len(counts):,} classes have one sample, as ids or measurements do: "
+        f"{some_of(counts, 5)}.",
+        readings | {"If another column holds the labels": ["data.label_column=NAME"]},
+        True,
+    )
+
+
+def _gaps(counts: dict[str, int]) -> Suspicion:
+    if not (marks := [label for label in counts if _means_missing(label, counts)]):
+        return None
+    return (
+        f"{sum(map(counts.__getitem__, marks)):,} training samples are labelled "
+        f"{some_of(map(repr, marks))}, which looks like a mark for a missing label.",
+        {"To leave them out": [f"data.ignore_labels=[{','.join(map(repr, marks))}]"]},
+        True,
+    )
+
+
+def _means_missing(label: str, counts: dict[str, int]) -> bool:
+    if label == "-1":  # It is a class in -1, 0, 1, where it is common.
+        return (
+            len(counts) > 2
+            and all(map(is_integer, counts))
+            and 20 * counts[label] < sum(counts.values())
+        )
+    return marks_a_gap(label) and not (label == "-" and "+" in counts)

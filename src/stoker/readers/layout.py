@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stoker.errors import UserError, some_of
-from stoker.loading.cache_front import Cache
+from stoker.cache.cache import Cache
+from stoker.core.errors import UserError, some_of
+from stoker.readers.tables.sniff import Sniffer
 from stoker.readers.tree import Tree, is_note
-from stoker.samples.splitter import SPLITS, split_named
-from stoker.tables.sniff import Sniffer
+from stoker.samples.hold_out import SPLITS, split_named
 
 Name = TypeVar("Name")
 

@@ -1,7 +1,7 @@
 """The one step from what a reader has found to the `Samples` of each split.
 
 A reader makes a `Manifest`, and enters the columns of each split, such as its labels and groups.
-It then gives each split's fields to `samples`, and the results to `splits`.
+It then gives each split's fields to `split_samples`, and the results to `splits`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -11,32 +11,30 @@ from typing import Any
 
 import numpy as np
 
-from stoker.console import log, say
-from stoker.data.context import Context
-from stoker.data.splits import Findings, Splits
-from stoker.errors import SampleError, UserError, some_of
-from stoker.fields.features import Features
-from stoker.fields.field import Field
-from stoker.fields.labels import Labels
-from stoker.fields.samples import Samples, digests_of, stored_fields
-from stoker.hashing import digest_of
-from stoker.readers import label_checks
+from stoker.core.console import log, say
+from stoker.core.errors import SampleError, UserError, some_of
+from stoker.core.hashing import digest_of
+from stoker.loading.context import Context
+from stoker.readers import labelling
 from stoker.readers.labelling import (
     ClassNames,
     Labelling,
+    Part,
     Written,
     kind_of,
     labelling_for_model,
     labelling_for_training,
 )
-from stoker.readers.locate import MirrorOptions, locate
-from stoker.readers.options import DataOptions
-from stoker.readers.part import Part
-from stoker.samples.features import Encoding, learnt_encoding, width_of
-from stoker.samples.left_out import LeftOut, Reason, report_faults
-from stoker.samples.splitter import is_held_out_name
-from stoker.samples.tags import TagFormat, are_rows_of_marks, separator_of_tags
-from stoker.tables.table import NO_LABEL_PROBLEM
+from stoker.readers.options import DataOptions, MirrorOptions, locate
+from stoker.readers.splits import Findings, Splits
+from stoker.readers.tables.table import NO_LABEL_PROBLEM
+from stoker.samples.features import Encoding, Features, learnt_encoding, width_of
+from stoker.samples.field import Field
+from stoker.samples.hold_out import is_held_out_name
+from stoker.samples.info import LeftOut, Reason, report_faults
+from stoker.samples.label_fields import Labels
+from stoker.samples.labels import TagFormat, are_rows_of_marks, separator_of_tags
+from stoker.samples.samples import Samples, digests_of, stored_fields
 
 # So many rows are compared at a time, to keep memory low.
 _CHUNK = 1 << 18
@@ -106,7 +104,7 @@ class Manifest:
             columns = list(self.parts["test"].label_columns) if written else []
             self.labelling = labelling_for_model(self.model, test, tags, columns)
             return
-        options, seen, train = self.options, self.context.seen, self.parts["train"]
+        options, seen, train = self.options, self.context.history, self.parts["train"]
         if not any(labels := written["train"].labels):
             raise UserError(
                 f"No training sample of {train.where} has a label. If its label column is empty, "
@@ -119,8 +117,8 @@ class Manifest:
         if kind == "classes":
             if options.targets == "auto" and not options.classes:
                 found = train, self.left_out, self.locations.root
-                warnings += label_checks.of_labels(*found, bool(class_names), seen.is_new_run)
-            warnings += label_checks.of_spelling(train.counts())
+                warnings += labelling.of_labels(*found, bool(class_names), seen.is_new_run)
+            warnings += labelling.of_spelling(train.counts())
         self.findings.note("labels", warnings)
         order = None if options.classes is None else [*map(str, options.classes)]
         self.labelling = labelling_for_training(kind, written, self.tag_format, class_names, order)
@@ -174,7 +172,7 @@ class Manifest:
 
     def splits(self, name: str, samples: Mapping[str, Samples], **details: Any) -> Splits:
         """Return the dataset. The `details` are further attributes of `Splits`."""
-        self.context.seen = self.context.seen.matched_to(self._listed)
+        self.context.history = self.context.history.matched_to(self._listed)
         for field_name, field in next((each.fields for each in samples.values()), {}).items():
             alike = [
                 each.fields[field_name] for each in samples.values() if field_name in each.fields

@@ -1,12 +1,19 @@
-"""The `data.*` keys that say where files are and how to read them. conf/data explains each."""
+"""The `data.*` keys that say where files are, and the places on this machine that they name."""
 
-from dataclasses import dataclass, fields
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Literal
 
-from stoker.data.context import Context
-from stoker.loading.cache_front import Cache, CacheMode
-from stoker.tables.columns import Choice
-from stoker.tables.sniff import Sniffer
+from stoker.cache.cache import Cache, CacheMode
+from stoker.core.errors import UserError
+from stoker.core.paths import data_path, is_url, pattern_path, refuse_inside_data
+from stoker.loading.context import Context
+from stoker.readers.layout import Locations
+from stoker.readers.tables.columns import Choice
+from stoker.readers.tables.sniff import Sniffer
+
+MirrorOptions = Callable[[str], dict[str, Any]]
 
 
 @dataclass(kw_only=True)
@@ -57,3 +64,53 @@ class TableOptions(DataOptions):
     sheet: int | str | None = None
     encoding: str | None = None
     on_error: Literal["raise", "skip"] = "raise"
+
+
+def locate(
+    options: DataOptions, context: Context, mirror_options: MirrorOptions | None = None
+) -> Locations:
+    """What is given by URL is first copied into the cache. New input takes the place of the root.
+
+    `mirror_options` gives those of `Mirror.update` for a URL.
+    """
+    typed = {f"data.{key}": place for key, place in options.places().items() if place is not None}
+    sniffer = replace(options.sniffer(), guesses=context.history.guesses)
+    if new := context.new_input:
+        typed |= {"input": new.place} if new.place is not None else {}
+        sniffer = replace(sniffer, class_labels=new.model.class_labels())
+        names = [column["name"] for column in new.model.preprocessing.get("features", ())]
+        if len(sniffer.feature_columns or names) != len(names):
+            raise UserError(
+                f"This model was trained with data.feature_columns={names}. Match that."
+            )
+        sniffer = replace(sniffer, feature_columns=sniffer.feature_columns or names or None)
+        if new.needs_labels and new.model.kind != "classes":  # Whatever the labels look like.
+            sniffer = replace(sniffer, targets=new.model.kind)
+
+    cache = options.open_cache(context)
+    paths = {key: _path_of(key, str(place)) for key, place in typed.items() if not is_url(place)}
+    if options.cache != "none" and isinstance(options, TableOptions):
+        refuse_inside_data("data.cache_dir", cache.folder, paths.values())
+    mirrors: list[Any] = []
+    for key, url in typed.items():
+        if is_url(url):
+            paths[key] = mirrored(key, url, cache, mirrors, mirror_options)
+    root, image_dir = paths.pop("data.root", None), paths.pop("data.image_dir", None)
+    root = paths.pop("input", root)
+    named = {key.removeprefix("data."): path for key, path in paths.items()}
+    return Locations(root, named, cache, sniffer, image_dir, mirrors=mirrors)
+
+
+def mirrored(
+    key: str, url: str, cache: Cache, mirrors: list[Any], options: MirrorOptions | None = None
+) -> Path:
+    """Copy a URL's files into the cache, add the copy to `mirrors`, and return its path."""
+    # Local data is spared the import of fsspec.
+    from stoker.readers.mirror import Mirror
+
+    mirrors.append(Mirror(key, url, cache.folder))
+    return mirrors[-1].update(**(options(url) if options else {}))
+
+
+def _path_of(key: str, place: str) -> Path:
+    return data_path(key, place) if key == "data.image_dir" else pattern_path(key, place)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from stoker.errors import UserError
-from stoker.samples.left_out import LeftOut, Reason
+from stoker.core.errors import UserError
+from stoker.samples.info import LeftOut, Reason
 
 MAX_DEPTH = 100
 CLASS_FILES = ("class.txt", "classes.txt", "class_names.txt", "label_names.txt", "labels.txt")

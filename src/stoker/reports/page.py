@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from stoker.console import figure, size
-from stoker.paths import write_text
-from stoker.reports.private_paths import without_folders
+from stoker.core.console import figure, size
+from stoker.core.paths import write_text
+from stoker.reports.files import without_folders
 
 MAX_ROWS, MAX_LEFT_OUT, MAX_SIDE = 200, 20, 224
 

@@ -1,17 +1,54 @@
-"""The plots that are no report by class: metrics by epoch, the loss by rate, and a batch."""
+"""Plot metrics by epoch, the loss by learning rate, and a batch, with users' words kept legible."""
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.figure import Figure
+from matplotlib.ft2font import FT2Font
 from matplotlib.ticker import MaxNLocator
 
 from stoker.reports.files import write_plot
-from stoker.reports.fonts import legible, literal
 from stoker.reports.page import Card
 
+_DEFAULT = "DejaVu Sans"
+
 COLUMNS = 8
+
+
+def literal(text: str, limit: int = 200) -> str:
+    """Text on one line, shortened, which matplotlib will not read as a formula."""
+    text = " ".join(text.split())
+    return (text if len(text) <= limit else f"{text[: limit - 1]}…").replace("$", r"\$")
+
+
+def legible(names: Sequence[str], limit: int = 28) -> tuple[list[str], list[str]]:
+    """Labels and the fonts for them. A name that no installed font can show becomes `#number`."""
+    families, missing = [_DEFAULT], {ord(letter) for letter in "".join(" ".join(names).split())}
+    fonts = sorted(font_manager.fontManager.ttflist, key=lambda font: font.name != _DEFAULT)
+    for font in fonts:
+        usable = (
+            font.style == "normal" and font.weight in (400, 500) and "Last Resort" not in font.name
+        )
+        if missing and usable and (found := missing & _letters(font.fname)):
+            families.append(font.name)
+            missing -= found
+    labels = [
+        literal(name, limit) if missing.isdisjoint(map(ord, name)) else f"#{number}"
+        for number, name in enumerate(names)
+    ]
+    return labels, list(dict.fromkeys(families))
+
+
+@cache
+def _letters(font_file: str) -> frozenset[int]:
+    with suppress(OSError, RuntimeError):
+        return frozenset(FT2Font(font_file).get_charmap())
+    return frozenset()
 
 
 def plot_curves(epochs: list[dict[str, float]], best_epoch: int | None, path: Path) -> None:

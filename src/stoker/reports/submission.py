@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stoker.console import log, say
-from stoker.data.splits import InputRow
-from stoker.errors import UserError, some_of
-from stoker.paths import write_text
+from stoker.core.console import log, say
+from stoker.core.errors import UserError, some_of
+from stoker.core.paths import write_text
+from stoker.readers.splits import InputRow
+from stoker.readers.tables.rows import read_text
+from stoker.reports.files import is_formula, number
 from stoker.reports.predictions import Predictions
-from stoker.reports.tables import is_formula, number
+from stoker.samples.info import ModelSpec
 from stoker.samples.labels import is_number, label_of_cell, one_spelling
-from stoker.samples.trained import Trained
-from stoker.tables.textfile import read_text
 
 
 class Submission:
@@ -51,7 +51,7 @@ class Submission:
         self,
         path: Path,
         inputs: list[InputRow],
-        trained: Trained,
+        trained: ModelSpec,
         answers: Predictions,
         wants_scores: bool,
     ) -> None:
@@ -105,7 +105,7 @@ class Submission:
         return [matches[0].row or 0 for matches in found]
 
     def _cells(
-        self, trained: Trained, answers: Predictions, wants_scores: bool
+        self, trained: ModelSpec, answers: Predictions, wants_scores: bool
     ) -> tuple[list[list[Any]], str]:
         """What follows the id for each prediction, and what that is."""
         columns = self.header[1:]
@@ -137,7 +137,7 @@ class Submission:
         return any(is_number(cell) and float(cell.replace(",", ".")) % 1 for cell in cells)
 
 
-def _as_written(answers: Predictions, trained: Trained) -> list[list[Any]]:
+def _as_written(answers: Predictions, trained: ModelSpec) -> list[list[Any]]:
     """Classes and tags as the training data wrote them, even if a file has named them."""
     written = {number: label for label, number in trained.label_numbers().items()}
     names = [written[number] for number in range(len(answers.names))]
@@ -145,7 +145,7 @@ def _as_written(answers: Predictions, trained: Trained) -> list[list[Any]]:
     return [[label] for label in replace(answers, names=names, separator=separator).labels()]
 
 
-def _outputs_named(columns: list[str], trained: Trained) -> list[int] | None:
+def _outputs_named(columns: list[str], trained: ModelSpec) -> list[int] | None:
     """The output that each of these columns is named after, if every one is."""
     known = {name: at for at, name in enumerate(trained.names)}
     known |= {label: at for label, at in trained.label_numbers().items() if label and at >= 0}

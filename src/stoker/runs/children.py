@@ -37,7 +37,7 @@ def start_child(arguments: Sequence[str | Path], variables: dict[str, str], **op
     """A new interpreter that runs `job.py`, with these further environment variables."""
     search = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     shared = os.environ | {"PYTHONPATH": search, PARENT: str(os.getpid())}
-    command = [sys.executable, "-P", "-m", "stoker.job", *arguments]
+    command = [sys.executable, "-P", "-m", "stoker.runs.job", *arguments]
     # Out of the terminal's group, a child hears of Ctrl-C once, from here.
     return psutil.Popen(command, env=shared | variables, **_OWN_GROUP, **options)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
-from stoker.console import log, say
-from stoker.errors import Ambiguous, some_of
-from stoker.fields.image import Image
-from stoker.loading.balance import Weighted
+from stoker.core.console import log, say
+from stoker.core.errors import Ambiguous, some_of
+from stoker.images.field import Image
+from stoker.loading.plan import Weighted
 from stoker.samples.labels import is_heavily_imbalanced
 from stoker.training.plain_data import Data
 from stoker.training.protocols import (
@@ -33,7 +33,7 @@ def check_flip(data: Data, typed: Collection[str]) -> None:
     for name in data.classes:
         alike.setdefault(_SIDE.sub("", name.lower()), []).append(name)
     sided = (names for names in alike.values() if len({name.lower() for name in names}) > 1)
-    if data.context.seen.is_new_run and (pair := next(sided, None)):
+    if data.context.history.is_new_run and (pair := next(sided, None)):
         raise Ambiguous(
             f"Training mirrors images at random, which would turn {pair[0]!r} into {pair[1]!r}.",
             {
@@ -69,7 +69,7 @@ def refuse_unordered_grades(data: Data, module: LightningModule, typed_classes: 
     found = (
         f"Kappa weighs a mistake by the order of the classes, which is by name: {some_of(classes)}."
     )
-    if not can_reorder or not data.context.seen.is_new_run:
+    if not can_reorder or not data.context.history.is_new_run:
         log.warning(f"{found} Its scores mean nothing unless that is the order of the grades.")
         return
     listed = f"data.classes=[{','.join(map(repr, classes))}]"

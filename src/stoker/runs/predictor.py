@@ -11,24 +11,22 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 
-from stoker.console import log, progress_bar
-from stoker.errors import UserError
-from stoker.fields.features import Features
-from stoker.fields.fetcher import SampleFetcher
-from stoker.fields.labels import unlabelled
-from stoker.loading.batch import Batch
-from stoker.loading.parallel import in_parallel
-from stoker.private import attach_datamodule, attach_for_predicting
+from stoker.core.console import log, progress_bar
+from stoker.core.errors import UserError
+from stoker.core.parallel import in_parallel
+from stoker.core.patches import attach_datamodule, attach_for_predicting
 from stoker.reports.predictions import Predictions
-from stoker.runs import parts
+from stoker.runs import build
+from stoker.runs.scoring_data import read_input
 from stoker.runs.stored import NotAllowed, StoredRun
-from stoker.runs.unseen import read_input
-from stoker.training.batches import call_step, outputs_of
+from stoker.samples.batch import Batch
+from stoker.samples.features import Features
+from stoker.samples.fetcher import SampleFetcher
+from stoker.samples.label_fields import unlabelled
+from stoker.training.batches import call_step, outputs_of, takes_pairs
 from stoker.training.datamodule import DataModule
-from stoker.training.devices import first_device
-from stoker.training.pairs import takes_pairs
+from stoker.training.devices import first_device, full_precision
 from stoker.training.plain_data import Data
-from stoker.training.precision import full_precision
 from stoker.training.scores import predictions_of
 from stoker.training.trainer import one_device_trainer, quiet_lightning
 
@@ -121,7 +119,7 @@ class Predictor:
             items = items if isinstance(items, list | tuple) else [items]
             others["features"] = Features.of_items(items, encodings)
             items = [item["input"] for item in items]
-        field, size = blank.given(items), data.context.loader.batch_size
+        field, size = blank.from_inputs(items), data.context.loader.batch_size
         fetcher = SampleFetcher({name: field, **others, "label": unlabelled(len(field))})
         lengths = field.lengths() if len(field) else None
         rows = np.arange(len(field)) if lengths is None else np.argsort(lengths, kind="stable")
@@ -218,10 +216,10 @@ def predicting_trainer(stored: StoredRun, cfg: DictConfig) -> Trainer:
             raise
         module = _NetworkOnly(stored.network())
         log.warning(f"Predicting with the network alone, without its module. {error}")
-    options = parts.trainer_options(cfg)
+    options = build.trainer_options(cfg)
     # By default, a prediction does not depend on the kind of device. An export is always float32.
     is_export = cfg.task.get("_target_", "").endswith("run_export")
-    if is_export or "trainer.precision" not in parts.typed_keys(cfg):
+    if is_export or "trainer.precision" not in build.typed_keys(cfg):
         options["precision"] = "32-true"
     with quiet_lightning():
         trainer = one_device_trainer(options)

@@ -1,29 +1,147 @@
-"""Runs on many devices: finding the ranks that a launcher started, or starting them."""
+"""Run on many devices: find the ranks that a launcher started, or start them."""
 
 import atexit
+import json
 import os
 import socket
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
-from stoker.config.plain import to_plain
-from stoker.errors import UserError, status_of
-from stoker.runs import slurm
+from stoker.core.console import say
+from stoker.core.errors import UserError, status_of
+from stoker.core.host import NODE_CPUS, own_cpus
 from stoker.runs.children import handed_over, run_children
+from stoker.runs.config.overrides import to_plain
 from stoker.runs.folder import read_result, save_result
+
+_FIRST_RESERVED_STEP = 0xFFFFFFF0  # The batch script and salloc's shell are steps from here on.
+
+ARRIVAL_S = 600
+SET_UP_S = 48 * 3600  # For the slowest node to build its cache.
+SPEAK_AFTER_S = 20
+
+_held: list["Rendezvous"] = []  # The first rank's store has to last until the others have read it.
+
+
+def srun_tasks(env: Mapping[str, str]) -> int:
+    """A batch script has SLURM_NTASKS too, though only srun starts that many."""
+    if "SLURM_PROCID" not in env or not 0 <= _step(env) < _FIRST_RESERVED_STEP:
+        return 1
+    # The shell of `srun --pty` is a task, and what is typed into it is not. An srun that is typed
+    # there passes the variable on to real tasks, but they have no terminal.
+    if "SLURM_PTY_PORT" in env and _has_terminal():
+        return 1
+    return int(env.get("SLURM_STEP_NUM_TASKS", 1))
+
+
+def master_address(env: Mapping[str, str]) -> dict[str, str]:
+    """Where the ranks of this SLURM job meet."""
+    from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+    names = env.get("SLURM_STEP_NODELIST", env.get("SLURM_NODELIST", "127.0.0.1"))
+    port = 15000 + int(env.get("SLURM_JOB_ID", 0)) % 10000
+    return {
+        "MASTER_ADDR": env.get("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(names),
+        "MASTER_PORT": env.get("MASTER_PORT") or str(port),
+    }
+
+
+def _step(env: Mapping[str, str]) -> int:
+    with suppress(ValueError):
+        return int(env.get("SLURM_STEP_ID", 0))
+    return -1
+
+
+def _has_terminal() -> bool:
+    with suppress(OSError):
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+        return True
+    return False
+
+
+class Rendezvous:
+    """A store that all ranks share. To make it waits until every rank has started."""
+
+    def __init__(self) -> None:
+        from torch.distributed import PrefixStore, TCPStore
+
+        env = os.environ
+        self.rank, self.ranks = int(env["RANK"]), int(env["WORLD_SIZE"])
+        serves = self.rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        address = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+        timeout = timedelta(seconds=ARRIVAL_S)
+        shared = TCPStore(
+            *address, self.ranks, serves, timeout, wait_for_workers=False, multi_tenant=True
+        )
+        prefix = f"run/{env.get('TORCHELASTIC_RESTART_COUNT')}/{len(_held)}"
+        self.store: Any = PrefixStore(prefix, shared)
+        _held.append(self)
+        self._pool_cpus()
+
+    def from_first_rank(self, decide: Callable[[], Any]) -> Any:
+        """What the first rank decides, on every rank. Its mistakes reach them too."""
+        if self.rank == 0:
+            try:
+                self.store.set("decision", json.dumps({"value": decide()}))
+            except UserError as error:
+                self.store.set("decision", json.dumps({"error": str(error)}))
+        answer = json.loads(self.store.get("decision"))
+        if "error" in answer:
+            raise UserError(answer["error"])
+        return answer["value"]
+
+    def wait_for_all(self, what: str, seconds: float, advice: str) -> None:
+        started, has_spoken = time.monotonic(), False
+        self.store.add(what, 1)
+        while (count := self.store.add(what, 0)) < self.ranks:
+            if self.store.check(["failure"]):
+                raise UserError(self.store.get("failure").decode())
+            waited, state = time.monotonic() - started, f"{count} of {self.ranks} ranks have {what}"
+            if waited > seconds:
+                raise UserError(f"Only {state}. {advice}")
+            if waited > SPEAK_AFTER_S and not has_spoken:
+                say("waiting", f"{state}. {advice}")
+                has_spoken = True
+            time.sleep(0.05)
+
+    def _pool_cpus(self) -> None:
+        """srun binds each rank to its own cores. One that builds a cache may use its node's."""
+        self.store.append(f"cpus/{socket.gethostname()}", "".join(f"{n} " for n in own_cpus()))
+        advice = "If none is on its way, start the command with srun or torchrun on every node."
+        self.wait_for_all("started", ARRIVAL_S, advice)
+        os.environ[NODE_CPUS] = self.store.get(f"cpus/{socket.gethostname()}").decode()
+
+
+@contextmanager
+def setting_up_together(what: str = "set up their data") -> Iterator[None]:
+    """Wait for every rank to get this far. The process group would give up after 30 minutes."""
+    if not _held:
+        yield
+        return
+    rendezvous = _held[-1]
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).encode(errors="backslashreplace").decode()
+        with suppress(RuntimeError):  # The first rank may be gone already.
+            rendezvous.store.set("failure", f"Rank {rendezvous.rank} failed to set up: {cause}")
+        raise
+    rendezvous.wait_for_all(what, SET_UP_S, "Another node may be building its cache.")
 
 
 def launched_ranks(cfg: DictConfig) -> int:
     """How many ranks torchrun or srun has started. SLURM's are described in torchrun's terms."""
     env = os.environ
-    if "RANK" not in env and (tasks := slurm.srun_tasks(env)) > 1:
+    if "RANK" not in env and (tasks := srun_tasks(env)) > 1:
         nodes = int(env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", 1)))
-        env.update(slurm.master_address(env))
+        env.update(master_address(env))
         env.update(_rank(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), nodes))
     ranks = int(env.get("WORLD_SIZE", 1)) if "RANK" in env else 1
     if ranks > 1 and not cfg.task.get("many_devices"):

@@ -11,21 +11,34 @@ import numpy as np
 import yaml
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from stoker.config.compose import compose, refuse_secrets, without_default_augment
-from stoker.config.overrides import key_of, on_top_of, text_of
-from stoker.config.plain import escaped, from_plain, hidden_keys, leaves, to_plain, with_changes
-from stoker.config.rates import USUAL, rate_for
-from stoker.console import log, say
-from stoker.errors import UserError, some_of
-from stoker.paths import absolute, data_path
+from stoker.core.console import log, say
+from stoker.core.errors import UserError, some_of
+from stoker.core.paths import absolute, data_path
+from stoker.core.secrets import MASK, cleaned
+from stoker.runs.config.compose import (
+    USUAL,
+    compose,
+    rate_for,
+    refuse_secrets,
+    without_default_augment,
+)
+from stoker.runs.config.overrides import (
+    escaped,
+    from_plain,
+    hidden_keys,
+    key_of,
+    leaves,
+    on_top_of,
+    text_of,
+    to_plain,
+    with_changes,
+)
 from stoker.runs.folder import ABSOLUTE_KEYS, last_checkpoint, read_result, save_result
-from stoker.samples.hold_out import Seen
-from stoker.samples.splitter import is_among
-from stoker.secrets import MASK, cleaned
+from stoker.samples.hold_out import SplitHistory, is_among
 from stoker.upgrade import upgraded
 
 if TYPE_CHECKING:  # It imports torch, which `--help` does not.
-    from stoker.data.splits import Splits
+    from stoker.readers.splits import Splits
 
 _ONE_COMMAND = ("resume", "run_dir", "sweep")  # These say where and how, and are not remembered.
 _FIXED = ("seed", "model", "optim", "monitor", "finetune")
@@ -38,7 +51,7 @@ def with_saved_overrides(overrides: list[str]) -> list[str]:
     checkpoint = typed.get("checkpoint")
     if checkpoint and typed.get("task") in ("eval", "predict", "export") and "data" not in typed:
         # This imports torch, which `--help` does not.
-        from stoker.runs.unseen import overrides_for_checkpoint
+        from stoker.runs.scoring_data import overrides_for_checkpoint
 
         return overrides_for_checkpoint(overrides, typed)
     named = typed.get("run_dir" if typed.get("resume") == "auto" else "resume")
@@ -158,7 +171,7 @@ def has_changed(before: object, now: object) -> bool:
 
 
 def refuse_training_on_held_out(
-    before: Seen, splits: "Splits", is_changed: bool, folder: Path
+    before: SplitHistory, splits: "Splits", is_changed: bool, folder: Path
 ) -> None:
     """No sample that has validated or tested the run may now train it."""
     keys, cause = splits.ids("train"), None

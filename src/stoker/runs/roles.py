@@ -8,16 +8,16 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from stoker.config.plain import from_plain
-from stoker.console import log
-from stoker.private import COMPILER
+from stoker.core.console import log
+from stoker.core.patches import COMPILER
+from stoker.core.secrets import kept_from_libraries
+from stoker.runs.config.overrides import from_plain
 from stoker.runs.run import exit_status, import_libraries, run_job, run_rank
 from stoker.runs.sweep_state import describe_data
-from stoker.secrets import kept_from_libraries
 
 WARM_UP_SECONDS = 60
 # What every job would import later on. The user's own code is not among it, as it may crash.
-_LATER_IMPORTS = ("stoker.runs.training", "stoker.tasks.bench", COMPILER)
+_LATER_IMPORTS = ("stoker.runs.training", "stoker.runs.tasks.bench", COMPILER)
 
 
 def run_role(file: str, role: str) -> int:
@@ -48,7 +48,7 @@ def _wait_for_job(mark: Path) -> list[str]:
 
 def _warm_up(cfg: DictConfig) -> None:
     """Read a first epoch's data, so that the OS holds it. The job itself reports any mistake."""
-    from stoker.runs.parts import make_datamodule
+    from stoker.runs.build import make_datamodule
 
     log.disabled = True
     with suppress(Exception), closing(make_datamodule(cfg)) as data:

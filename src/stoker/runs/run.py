@@ -17,33 +17,39 @@ from typing import Any
 from hydra.utils import get_method
 from omegaconf import DictConfig
 
-from stoker.config.check import check_config
-from stoker.config.overrides import as_typed, on_top_of
-from stoker.config.plain import escaped, from_plain, to_plain
-from stoker.console import is_first_rank, log, log_to_console, log_to_file, own_command, printable
-from stoker.errors import Ambiguous, UserError
-from stoker.paths import DISK_FULL, WriteError
+from stoker.core.console import (
+    is_first_rank,
+    log,
+    log_to_console,
+    log_to_file,
+    own_command,
+    printable,
+)
+from stoker.core.errors import Ambiguous, UserError
+from stoker.core.paths import DISK_FULL, WriteError
+from stoker.core.secrets import hidden, kept_from_libraries
 from stoker.runs import ranks, resume
+from stoker.runs.config.check import check_config
+from stoker.runs.config.overrides import as_typed, escaped, from_plain, on_top_of, to_plain
 from stoker.runs.folder import (
     claimed,
     in_use,
     last_checkpoint,
     read_result,
+    record_start,
     refuse_if_taken_from_run,
     refuse_inside_own_data,
     save_config,
     save_result,
 )
-from stoker.runs.provenance import record_start
-from stoker.runs.rendezvous import Rendezvous
-from stoker.secrets import hidden, kept_from_libraries
+from stoker.runs.ranks import Rendezvous
 
 
 def import_libraries(*others: str) -> None:
     """For a process of our own. The garbage collector would walk the million objects of these
     imports again and again, while they are made, in training, and at exit."""
     gc.disable()
-    for name in ("stoker.runs.parts", *others):
+    for name in ("stoker.runs.build", *others):
         import_module(name)
     gc.freeze()
     gc.enable()
@@ -161,7 +167,7 @@ def _begin(cfg: DictConfig, job_folder: Path | None, held: ExitStack) -> DictCon
     is_resumed = folder is not None and last_checkpoint(folder).exists()
     cfg = resume.continued(cfg, folder) if folder and is_resumed else resume.started(cfg)
     check_config(cfg)
-    from stoker.runs.parts import settle_targets
+    from stoker.runs.build import settle_targets
 
     settle_targets(cfg)
     if "RANK" not in os.environ:

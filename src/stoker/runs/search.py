@@ -14,12 +14,12 @@ from annotated_types import Ge
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 
-from stoker.annotations import check_value
-from stoker.config.overrides import every_job, key_of, on_top_of
-from stoker.console import log, say
-from stoker.errors import UserError, library
-from stoker.paths import write_text
+from stoker.core.annotations import check_value
+from stoker.core.console import log, say
+from stoker.core.errors import UserError, library
+from stoker.core.paths import write_text
 from stoker.reports.ranking import REPEATS, Ranking
+from stoker.runs.config.overrides import every_job, key_of, on_top_of
 from stoker.runs.folder import read_json
 from stoker.runs.sweep import Sweep
 

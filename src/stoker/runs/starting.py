@@ -1,29 +1,40 @@
-"""Start a module from a checkpoint's network and weights."""
+"""Start a run from a checkpoint: its network, its weights, and the best score so far."""
 
-from lightning.pytorch import LightningModule
+from collections.abc import Iterable
+
+import numpy as np
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 from torch import nn
 
-from stoker.config.plain import to_plain
-from stoker.console import log, say
-from stoker.errors import UserError
-from stoker.runs import parts
-from stoker.runs.stored import StoredRun
-from stoker.runs.weights import load_weights
-from stoker.samples.splitter import is_among
+from stoker.core.console import figure, log, say
+from stoker.core.errors import UserError, some_of
+from stoker.core.patches import EXTRA_STATE, callbacks_of
+from stoker.runs import build
+from stoker.runs.config.overrides import to_plain
+from stoker.runs.stored import StoredRun, load_weights
+from stoker.samples.hold_out import is_among
+from stoker.training.checkpoints import Checkpoints, save_checkpoint
 from stoker.training.plain_data import Data
+from stoker.training.protocols import (
+    RestartsFromBest,
+    latest_counts_of,
+)
+from stoker.training.recorder import Recorder
 
 
 def network_for(cfg: DictConfig, data: Data, source: StoredRun | None) -> nn.Module | None:
     """That of `model`. Nothing is downloaded for one whose weights are to come from `source`."""
-    if source and "network" in parts.wanted_by(cfg, "module"):
+    if source and "network" in build.wanted_by(cfg, "module"):
         return source.empty_network(to_plain(cfg.model), data.splits.model_facts())
-    return parts.make_network(cfg, data)
+    return build.make_network(cfg, data)
 
 
 def count_inherited(data: Data) -> int:
     """How many test samples the starting checkpoint was trained on. None of those validates."""
-    seen, keys = data.context.seen, data.splits.ids("test")
+    seen, keys = data.context.history, data.splits.ids("test")
     if seen.seed is not None and seen.is_new_run and data.can_score("val"):
         log.warning(
             f"The checkpoint does not list its samples, so its seed, {seen.seed}, draws any "
@@ -61,3 +72,95 @@ def start_from(
         load_weights(module, source.weights(), new_head)
     head = f", with a new head for these {now.kind}" if new_head else ""
     say("weights", f"from {source.path}{head}")
+
+
+def recall_best(
+    saver: Checkpoints,
+    last: StoredRun,
+    module: LightningModule,
+    data: Data,
+    scorer: Trainer,
+    callbacks: Iterable[Callback],
+    recorder: Recorder,
+) -> None:
+    """Tell `saver` of the best so far. `module` is a spare one, as its weights are replaced.
+
+    Scoring again notices every kind of change: to labels, files, transforms or a Dataset's code.
+    """
+    best = _best_or_last(last)
+    restore = LambdaCallback(on_validation_start=lambda *_: best.restore(module))
+    callbacks_of(scorer)[:] = [restore, recorder]
+    noted = best.checkpoint["callbacks"].get(saver.state_key, {})
+    if noted and noted["best_epoch"] is None:  # Nothing has been validated yet.
+        if best is not last:
+            return
+    elif best is last:
+        log.warning("best.ckpt is missing, so the best is chosen anew, from the latest weights on.")
+        _note(saver, best, _validate(module, data, scorer))
+        recorder.keep_as_best()
+    else:
+        saver.best_metrics = before = noted.get("best_metrics", {})
+        saver.best_epoch = best.checkpoint["epoch"] + 1
+        now = _validate(module, data, scorer)
+        recorder.keep_as_best()
+        if not now:
+            if not str(saver.metric).startswith("train"):
+                log.warning(
+                    f"Nothing is validated now, so epoch {saver.best_epoch} stays the best."
+                )
+            return
+        changes = _changes(before, now)
+        if before and not changes:
+            return
+        if changes:
+            log.warning(
+                f"Validation has changed, and gives other scores for best.ckpt: {changes}. "
+                "Later epochs are compared with the new scores."
+            )
+        _note(saver, best, before | now)
+
+    for callback in callbacks:
+        if isinstance(callback, RestartsFromBest):
+            callback.restart_from(saver.best_metrics)
+    if scorer.is_global_zero:
+        states = best.checkpoint["callbacks"] | {saver.state_key: saver.state_dict()}
+        scores = {"callbacks": states, "class_scores": latest_counts_of(module)}
+        # With them go the thresholds that this validation has chosen.
+        extra = {k: v for k, v in module.state_dict().items() if k.endswith(EXTRA_STATE)}
+        scores["state_dict"] = best.checkpoint["state_dict"] | (
+            extra if scores["class_scores"] else {}
+        )
+        save_checkpoint(best.checkpoint | scores, last.path.with_name("best.ckpt"))
+
+
+def _note(saver: Checkpoints, best: StoredRun, metrics: dict[str, float]) -> None:
+    if not np.isnan(metrics.get(saver.monitored(metrics) or "", np.nan)):
+        saver.best_metrics, saver.best_epoch = metrics, best.checkpoint["epoch"] + 1
+
+
+def _validate(module: LightningModule, data: Data, scorer: Trainer) -> dict[str, float]:
+    can_validate = data.can_score("val") and is_overridden("validation_step", module)
+    if not can_validate or not scorer.limit_val_batches:
+        return {}
+    scores = scorer.validate(module, datamodule=data.datamodule, verbose=False)
+    return scorer.strategy.broadcast({k: v for each in scores for k, v in each.items()})
+
+
+def _best_or_last(last: StoredRun) -> StoredRun:
+    path = last.path.with_name("best.ckpt")
+    try:
+        return StoredRun(path) if path.exists() else last
+    except UserError as error:
+        raise UserError(f"{error} Or delete it, and the run chooses a new best.") from error
+
+
+def _changes(before: dict[str, float], now: dict[str, float]) -> str:
+    """The scores that differ by more than the rounding of another kind of device would explain."""
+    changed = (
+        f"{name} from {figure(before[name])} to {figure(now[name])}"
+        for name in sorted(before.keys() & now.keys())
+        # Errors are in the values' own units, which may be tiny.
+        for slack in [0 if name.endswith(("mae", "rmse")) else 1e-6]
+        if not np.isclose(before[name], now[name], rtol=1e-3, atol=slack, equal_nan=True)
+    )
+    return some_of(changed, 4)

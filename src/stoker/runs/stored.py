@@ -1,4 +1,4 @@
-"""Open a checkpoint, whoever made it, and rebuild its network without running anything it names."""
+"""Open a checkpoint, and rebuild its network without running any code that it names."""
 
 import pickle
 import pkgutil
@@ -16,21 +16,21 @@ from lightning.pytorch import LightningModule
 from omegaconf import DictConfig
 from torch import nn
 
-from stoker.config.compose import CONF, all_options
-from stoker.config.plain import from_plain, to_plain
-from stoker.errors import UserError
+from stoker.core.errors import UserError, some_of
+from stoker.core.hub import first_line
+from stoker.core.patches import COMPILED_PREFIX
+from stoker.core.paths import data_path
 from stoker.images.device import ModelInputs
 from stoker.images.pixels import usual_store_size
-from stoker.paths import data_path
-from stoker.pretrained.hub import first_line
-from stoker.private import COMPILED_PREFIX
+from stoker.runs.build import build_module, build_network, typed_keys, wanted_by
+from stoker.runs.config.compose import CONF, all_options
+from stoker.runs.config.overrides import from_plain, to_plain
 from stoker.runs.folder import checkpoint_in, finished_jobs
-from stoker.runs.parts import build_module, build_network, typed_keys, wanted_by
-from stoker.runs.weights import load_weights
-from stoker.samples.hold_out import Guesses, Seen
-from stoker.samples.trained import Trained
-from stoker.training.saving import FORMAT_VERSION
-from stoker.training.tta import add_mirrored_view
+from stoker.samples.hold_out import Guesses, SplitHistory
+from stoker.samples.info import ModelSpec
+from stoker.training.adapters import add_mirrored_view
+from stoker.training.checkpoints import FORMAT_VERSION
+from stoker.training.finetune import last_layer
 from stoker.upgrade import NAMES_CODE, current_name, stored_history, upgraded_run
 
 _IN_YAML = re.compile(rf"""(?:{"|".join(NAMES_CODE)}): *["']?([\w.]+)""")
@@ -53,6 +53,30 @@ _BROKEN = (
     ValueError,
     zlib.error,
 )
+
+
+def load_weights(network: nn.Module, weights: dict[str, torch.Tensor], new_head: bool) -> None:
+    """The head is the last layer that has weights. If it is to be new, it is left as it is."""
+    current = network.state_dict()
+    own_names = {name.replace(COMPILED_PREFIX, ""): name for name in current}
+    weights = {own_names.get(name, name): tensor for name, tensor in weights.items()}
+    if new_head:
+        layer = last_layer(network)
+        head = [name for name in current if name.rpartition(".")[0] == layer]
+        weights = weights | {name: current[name] for name in head}
+    odd = current.keys() ^ weights.keys()
+    for name in current.keys() & weights.keys():
+        has_shape = isinstance(current[name], torch.Tensor) and not nn.parameter.is_lazy(
+            current[name]
+        )
+        if has_shape and current[name].shape != weights[name].shape:
+            odd.add(name)
+    if odd:
+        raise UserError(
+            f"The checkpoint's weights do not fit this network, at {some_of(sorted(odd), 5)}. "
+            "Leave out the model settings, so that the checkpoint's own are used."
+        )
+    network.load_state_dict(weights)
 
 
 class NotAllowed(UserError):
@@ -118,7 +142,7 @@ class StoredRun:
         """That of a text model, and otherwise None."""
         if self._tokenizer is None and "tokenizer" in self.preprocessing and self.data_option:
             # By name, as a project that has dropped texts lacks this module.
-            rebuild = pkgutil.resolve_name("stoker.pretrained.tokenizers.stored_tokenizer")
+            rebuild = pkgutil.resolve_name("stoker.text.pretrained.stored_tokenizer")
             self._tokenizer = rebuild(self.preprocessing["tokenizer"])
         return self._tokenizer
 
@@ -133,9 +157,9 @@ class StoredRun:
         facts |= self.run.get("model_facts", {})
         return facts | ({"tokenizer": self.tokenizer()} if self.tokenizer() else {})
 
-    def trained(self) -> Trained:
+    def trained(self) -> ModelSpec:
         """What a data module needs to read new input as the training data was read."""
-        return Trained(self.classes, self.preprocessing, self.facts())
+        return ModelSpec(self.classes, self.preprocessing, self.facts())
 
     def thresholds(self) -> np.ndarray:
         """The probability from which each tag is given."""
@@ -183,13 +207,13 @@ class StoredRun:
                 f"data.image_size={size}: {first_line(error)} Leave that key out."
             ) from error
 
-    def seen(self, purpose: Literal["start", "resume", "score"]) -> Seen:
+    def seen(self, purpose: Literal["start", "resume", "score"]) -> SplitHistory:
         """Which samples the run trained on and held out, as far as it has recorded that."""
         seen = replace(stored_history(self.checkpoint), purpose=purpose)
         if purpose != "start":
             return replace(seen, preprocessing=self.preprocessing)
         if seen.trained is None:
-            return Seen(seed=self.run["config"]["seed"] if seen.seed is None else seen.seed)
+            return SplitHistory(seed=self.run["config"]["seed"] if seen.seed is None else seen.seed)
         unknown: dict[str, Any] = dict.fromkeys(("trained", "held", "reserved", "seed"))
         return replace(seen, **unknown, inherited=seen.trained, held_by="", guesses=Guesses())
 
@@ -267,7 +291,7 @@ def _with_sizes(node: Any, old: int, new: int, keys: Sequence[str] = _SIZES, key
     return round(node * new / old) if key in keys and isinstance(node, int) else node
 
 
-def storable_samples(seen: Seen) -> dict[str, Any]:
+def storable_samples(seen: SplitHistory) -> dict[str, Any]:
     """What `StoredRun.seen` reads. A checkpoint may hold tensors, and no arrays."""
     return {
         name: torch.from_numpy(value.view("int64")) if isinstance(value, np.ndarray) else value

@@ -15,17 +15,16 @@ from filelock import FileLock
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from stoker.config.overrides import key_of, on_top_of
-from stoker.config.plain import leaves, to_plain
-from stoker.console import log, log_to_console, log_to_file
-from stoker.hashing import hash_of
-from stoker.paths import write_text
+from stoker.core.console import log, log_to_console, log_to_file
+from stoker.core.hashing import hash_of
+from stoker.core.paths import write_text
+from stoker.core.secrets import cleaned
 from stoker.reports.ranking import Job, is_loader_key
 from stoker.runs.children import handed_over, run_children
+from stoker.runs.config.overrides import key_of, leaves, on_top_of, to_plain
 from stoker.runs.folder import last_checkpoint, read_json, read_result, save_result
 from stoker.runs.job_processes import JobProcesses
 from stoker.runs.sweep_state import ANSWER, has_same_data, has_same_start, start_of
-from stoker.secrets import cleaned
 from stoker.upgrade import configs_of_job, is_set, upgraded
 
 FORMAT_VERSION = 2

@@ -9,9 +9,9 @@ from typing import Any
 from omegaconf import DictConfig
 from xxhash import xxh3_128
 
-from stoker.console import log
-from stoker.errors import UserError
-from stoker.paths import absolute, write_text
+from stoker.core.console import log
+from stoker.core.errors import UserError
+from stoker.core.paths import absolute, write_text
 from stoker.readers.tree import Tree
 from stoker.runs.folder import checkpoint_in, last_checkpoint
 
@@ -20,7 +20,7 @@ ANSWER = ".answer.json"
 
 def describe_data(cfg: DictConfig) -> None:
     """In a child: write down what the job's data holds today, or why that is not known."""
-    from stoker.runs.parts import describe, make_datamodule
+    from stoker.runs.build import describe, make_datamodule
     from stoker.runs.stored import StoredRun
 
     log.disabled, folder = True, Path(cfg.run_dir)

@@ -21,21 +21,20 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 from torch import nn
 
-from stoker.config.monitor import follow_targets
-from stoker.config.plain import to_plain
-from stoker.console import is_first_rank, log, own_command, say
-from stoker.loading.balance import Deferred
-from stoker.loading.stages import traced
+from stoker.core.console import is_first_rank, log, own_command, say
+from stoker.core.parallel import traced
+from stoker.core.patches import expect_unused_parameters, stored_logger_step
+from stoker.core.paths import PACKAGE
+from stoker.core.secrets import cleaned
+from stoker.loading.plan import Deferred
 from stoker.loading.worker import seeded_globals
-from stoker.private import expect_unused_parameters, stored_logger_step
-from stoker.project import PACKAGE
 from stoker.reports.files import write_left_out, write_reports
 from stoker.reports.plots import plot_curves
-from stoker.reports.summary import say_data, say_loader, say_result
-from stoker.reports.verdict import LoaderFacts, verdict
-from stoker.runs import parts
-from stoker.runs.best import recall_best
+from stoker.reports.summary import LoaderFacts, say_data, say_loader, say_result, verdict
+from stoker.runs import build
 from stoker.runs.classes import check_flip, refuse_unordered_grades, say_balance
+from stoker.runs.config.check import follow_targets
+from stoker.runs.config.overrides import to_plain
 from stoker.runs.folder import (
     last_checkpoint,
     read_result,
@@ -44,19 +43,18 @@ from stoker.runs.folder import (
     save_result,
     storable,
 )
-from stoker.runs.rendezvous import setting_up_together
+from stoker.runs.ranks import setting_up_together
 from stoker.runs.reports import RunReports
 from stoker.runs.resume import check_resume_requirements, has_changed, refuse_training_on_held_out
-from stoker.runs.starting import count_inherited, network_for, start_from
+from stoker.runs.starting import count_inherited, network_for, recall_best, start_from
 from stoker.runs.stored import StoredRun, storable_samples
-from stoker.secrets import cleaned
-from stoker.training.batch_norm import refuse_without_gpus
-from stoker.training.checkpoints import Checkpoints
-from stoker.training.class_counts import ClassCounts
-from stoker.training.metrics_file import MetricsFile
+from stoker.training.adapters import refuse_without_gpus
+from stoker.training.checkpoints import Checkpoints, Provenance
+from stoker.training.class_scores import ClassCounts
+from stoker.training.devices import refuse_half_precision
+from stoker.training.finetune import Probe
+from stoker.training.loggers import MetricsFile, RateLog, tracking
 from stoker.training.plain_data import count_samples
-from stoker.training.precision import refuse_half_precision
-from stoker.training.probe import Probe
 from stoker.training.progress import EpochLog
 from stoker.training.protocols import (
     ScalesValues,
@@ -64,11 +62,8 @@ from stoker.training.protocols import (
 )
 from stoker.training.recorder import Recorder
 from stoker.training.repeatability import FrozenWeights, SharedBuffers, StepSeeds
-from stoker.training.resources import ResourceMonitor
-from stoker.training.saving import Provenance
-from stoker.training.speed import SpeedMonitor
+from stoker.training.speed import ResourceMonitor, SpeedMonitor
 from stoker.training.stopping import Stopped
-from stoker.training.trackers import RateLog, tracking
 from stoker.training.trainer import (
     limit_note,
     make_trainer,
@@ -85,7 +80,7 @@ def training_run(cfg: DictConfig, run_dir: Path) -> Iterator["TrainingRun"]:
         trackers = []
         if cfg.get("logger") and is_first_rank():
             offered = {"save_dir": str(run_dir), "version": cfg.run_id}
-            trackers = [parts.build(cfg, "logger", offered)]
+            trackers = [build.build(cfg, "logger", offered)]
         is_new = not last_checkpoint(run_dir).exists()
         cleanup.enter_context(tracking(trackers, storable(cfg) if is_new else None))
         if cfg.trainer.profiler:
@@ -119,7 +114,7 @@ class TrainingRun:
     def build_trainer(self) -> Trainer:
         """It comes first, so that a mistake in its settings shows before the data is cached."""
         cfg, resumed = self.cfg, self._source if self.last_checkpoint else None
-        self._options = options = parts.trainer_options(cfg)
+        self._options = options = build.trainer_options(cfg)
         self._history, self._provenance = EpochLog(cfg.monitor.metric), Provenance()
         self._speed, self._resources = SpeedMonitor(quiet=True), ResourceMonitor()
         folder = last_checkpoint(self.run_dir).parent
@@ -127,10 +122,10 @@ class TrainingRun:
         self._saver.interval_s = 60 * cfg.save_minutes
         self._saver.enabled = options.get("enable_checkpointing") is not False
 
-        self._finetune, self._recorder = parts.make_finetune(cfg), Recorder()
+        self._finetune, self._recorder = build.make_finetune(cfg), Recorder()
         self._saver.on_best = self._recorder.keep_as_best
 
-        self._listed = self._usable(parts.make_callbacks(cfg))
+        self._listed = self._usable(build.make_callbacks(cfg))
         users_callbacks = [*self._listed, *self._usable(options.pop("callbacks", ()))]
         callbacks = [StepSeeds(cfg.seed), SharedBuffers(), FrozenWeights(), self._finetune]
         callbacks += [RateLog(), self._speed, self._resources, ClassCounts()]
@@ -154,23 +149,23 @@ class TrainingRun:
     def build_datamodule(self) -> LightningDataModule:
         """The data module under `data`, set up."""
         cfg, trainer = self.cfg, self.trainer
-        self._early_module = parts.module_before_data(cfg)
+        self._early_module = build.module_before_data(cfg)
         if self._early_module is not None:
             trainer.strategy.connect(self._early_module)
         with setting_up_together():
             inputs = self._source.inputs() if self._source else None
             purpose: Any = "resume" if self.last_checkpoint else "start"
             seen = self._source.seen(purpose) if self._source else None
-            self.data = data = parts.make_datamodule(cfg, inputs, trainer, seen=seen)
+            self.data = data = build.make_datamodule(cfg, inputs, trainer, seen=seen)
         self._cleanup.enter_context(closing(data))
         self._follow_targets()
         self._provenance.samples = storable_samples(data.splits.seen_in_training())
         write_left_out(data.splits.left_out, self.run_dir)
-        self._result = parts.describe(data, self.run_dir)  # Now, as the files may change later.
+        self._result = build.describe(data, self.run_dir)  # Now, as the files may change later.
         say_data(self._result["data"])
         say_loader(data.loaders.settings)
         if not isinstance(self._finetune, Probe):  # It trains on no augmented image.
-            check_flip(data, parts.typed_keys(cfg))
+            check_flip(data, build.typed_keys(cfg))
         data.datamodule.trainer = trainer  # From here on, its loaders are this rank's.
         self._requirements = self._resume_requirements()
         if isinstance(data.sampler, Deferred):
@@ -186,7 +181,7 @@ class TrainingRun:
     def build_module(self) -> LightningModule:
         """The module under `module`, with the weights of `checkpoint=` if that is given."""
         network = self._make_network()
-        module = self._early_module or parts.make_module(
+        module = self._early_module or build.make_module(
             self.cfg, self.data, network, self._finetune
         )
         self.module, path = module, _path_of(network, module)
@@ -298,11 +293,11 @@ class TrainingRun:
     def _follow_targets(self) -> None:
         """Only the data can tell which score is to be monitored, if the command does not."""
         cfg, callbacks = self.cfg, self.trainer.callbacks  # type: ignore[attr-defined]
-        is_free = "monitor.metric" not in parts.typed_keys(cfg)
-        is_free &= "target_kind" in parts.wanted_by(cfg, "module")
+        is_free = "monitor.metric" not in build.typed_keys(cfg)
+        is_free &= "target_kind" in build.wanted_by(cfg, "module")
         if is_free and follow_targets(cfg, self.data.summary.targets):
             self._saver.watch(cfg.monitor.metric, cfg.monitor.mode)
-            for old, new in zip(self._listed, self._usable(parts.make_callbacks(cfg)), strict=True):
+            for old, new in zip(self._listed, self._usable(build.make_callbacks(cfg)), strict=True):
                 callbacks[callbacks.index(old)] = new
             if is_first_rank():
                 save_config(cfg, self.run_dir)
@@ -312,7 +307,7 @@ class TrainingRun:
         settings = cfg["model"], cfg["data"].get("augment", {}).get("val"), cfg.get("tta")
         with setting_up_together("computed their features"):
             probe.use_features(data, self.trainer.strategy.root_device, settings)
-        self._result["loader"] = parts.describe(data, self.run_dir)["loader"]
+        self._result["loader"] = build.describe(data, self.run_dir)["loader"]
         say("probe", "the last layer trains on cached features, so nothing is augmented")
 
     def _best(self) -> StoredRun:
@@ -351,7 +346,7 @@ class TrainingRun:
             )
         if trainer.is_global_zero:
             save_config(self.cfg, self.run_dir)
-        spare = parts.make_module(self.cfg, data, self._make_network())
+        spare = build.make_module(self.cfg, data, self._make_network())
         scorer = scoring_trainer(self._options, self.run_dir)
         recall_best(self._saver, last, spare, data, scorer, trainer.callbacks, self._recorder)  # type: ignore[attr-defined]
         data.datamodule.trainer = trainer
@@ -365,8 +360,8 @@ class TrainingRun:
         cfg, trainer, known = self.cfg, self.trainer, self.data.splits.preprocessing
         name = type(self.module).__name__
         for group, argument in (("model", "network"), ("optim", "optim")):
-            typed = [key for key in parts.typed_keys(cfg) if key.partition(".")[0] == group]
-            if typed and argument not in parts.wanted_by(cfg, "module"):
+            typed = [key for key in build.typed_keys(cfg) if key.partition(".")[0] == group]
+            if typed and argument not in build.wanted_by(cfg, "module"):
                 log.warning(
                     f"{name} takes no `{argument}` from the run, so {min(typed)}= does not change "
                     "it. Its own settings are under `module`."
@@ -380,7 +375,7 @@ class TrainingRun:
         device = trainer.strategy.root_device
         where = f"{trainer.world_size} x {device.type}" if trainer.world_size > 1 else device
         say("model", f"{name}: {total:,} parameters, on {where}, precision {trainer.precision}")
-        rate = cfg.optim.get("lr") if "optim" in parts.wanted_by(cfg, "module") else None
+        rate = cfg.optim.get("lr") if "optim" in build.wanted_by(cfg, "module") else None
         at = "" if rate is None else f", at optim.lr={rate}"
         say("trains", f"{'all ' if trained == total else ''}{trained:,} parameters{at}")
         size, used = known.get("size"), known.get("image_size")

@@ -1,15 +1,18 @@
-"""Further columns of a table as numbers: standardised, or one-hot, and with their gaps marked."""
+"""`data.feature_columns`: encode further columns of a table as a row of numbers for each sample."""
 
 import math
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 
-from stoker.console import log
-from stoker.errors import UserError, some_of
-from stoker.samples.labels import is_number, label_of_cell, marks_a_gap
+from stoker.core.console import log
+from stoker.core.errors import UserError, some_of
+from stoker.core.host import Host
+from stoker.samples.field import FixedField, StoredValues, Workload
+from stoker.samples.labels import as_text, is_number, label_of_cell, marks_a_gap
 
 MAX_CATEGORIES = 200
 # What a checkpoint records of a column: its `name`, and `mean` and `std` or else `categories`.
@@ -83,3 +86,43 @@ def _number(text: str, name: int | str, where: str) -> float:
             "number, or leave its cell empty."
         )
     return value
+
+
+class Features(FixedField):
+    """A row of floats for each sample. Each different cell is encoded once."""
+
+    def __init__(self, columns: Sequence[Cells], encodings: list[Encoding], where: str) -> None:
+        super().__init__(range(len(columns[0].places)))
+        self.columns, self.encodings = columns, encodings
+        pairs = zip(encodings, columns, strict=True)
+        self.tables = [encoded(encoding, cells.texts, where) for encoding, cells in pairs]
+
+    @classmethod
+    def of_items(cls, items: Sequence[Any], encodings: list[Encoding]) -> Self:
+        """From samples that are given in Python."""
+        keys = ["input", *(encoding["name"] for encoding in encodings)]
+        for number, item in enumerate(items):
+            if not isinstance(item, Mapping) or not item.keys() >= {*keys}:
+                raise UserError(
+                    f"Input {number} is {item!r:.60}. Give a dict with the keys {keys}."
+                )
+        places = np.arange(len(items))
+        columns = [Cells(places, [as_text(item[key]) for item in items]) for key in keys[1:]]
+        return cls(columns, encodings, "the input")
+
+    def read(self, source: int) -> np.ndarray:
+        return self._rows(np.array([source]))[0]
+
+    def batch(self, values: StoredValues, rng: np.random.Generator) -> torch.Tensor:
+        return torch.from_numpy(self._rows(values.rows))
+
+    def workload(self, batch_size: int, host: Host) -> Workload:
+        return Workload(True, 0, is_cheap=True)
+
+    def original(self, source_row: int) -> dict[Any, str]:
+        pairs = zip(self.encodings, self.columns, strict=True)
+        return {known["name"]: cells.texts[cells.places[source_row]] for known, cells in pairs}
+
+    def _rows(self, rows: np.ndarray) -> np.ndarray:
+        pairs = zip(self.tables, self.columns, strict=True)
+        return np.hstack([table[cells.places[rows]] for table, cells in pairs])

@@ -1,12 +1,15 @@
-"""From the labels that people wrote to numbered classes."""
+"""Read labels as people write them: as classes, as tags (multi-label) or as regression values."""
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self
 
-from stoker.errors import UserError, some_of
+import numpy as np
+
+from stoker.core.errors import UserError, some_of
 
 NO_LABEL = -1
 FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
@@ -17,6 +20,8 @@ GAP = re.compile(
     re.IGNORECASE,
 )
 _WHOLE_NUMBER = re.compile(r"\A(-?[0-9]+)\.0+\Z")
+
+SEPARATORS = ",;| "
 
 
 def is_integer(label: str) -> bool:
@@ -173,3 +178,181 @@ def lookalikes(labels: Iterable[str]) -> list[list[str]]:
         plain = unicodedata.normalize("NFKC", name).casefold().strip(". ")
         alike.setdefault(re.sub(r"^0+(?=\d)", "", plain), []).append(name)
     return [group for group in alike.values() if len(group) > 1]
+
+
+@dataclass(frozen=True)
+class TagFormat:
+    """How a label lists its tags: by name, or as a row with a mark for every tag."""
+
+    separator: str | None = None
+    has_marks: bool = False
+
+    def tags(self, label: str) -> list[str]:
+        if not self.has_marks:
+            return tags_in(label, self.separator)
+        return [str(place) for place, mark in enumerate(_marks_in(label)) if FLAGS.get(mark)]
+
+
+def are_rows_of_marks(labels: Iterable[str]) -> bool:
+    """Whether every label is a row such as `[0, 1, 0]` or `1 -1 1`, and all are equally long."""
+    widths, marks, repeats = set(), set(), False
+    for row in map(_marks_in, filter(None, labels)):
+        widths.add(len(row))
+        marks.update(row)
+        repeats |= len(set(row)) < len(row)
+        if len(widths) > 1 or not are_marks(marks):
+            return False
+    return repeats  # A list of tags has no cause to name one twice.
+
+
+def are_marks(values: Collection[str]) -> bool:
+    """Whether these all mean yes or no. Beside 0, a -1 means something else, such as "unsure"."""
+    return set(values) <= FLAGS.keys() or set(values) <= {"1", "-1"}
+
+
+def likely_separator(labels: Collection[str]) -> str | None:
+    """The mark that divides these labels into a few tags that they share, if one does."""
+    for separator in SEPARATORS:
+        if not any(separator in label for label in labels):
+            continue
+        divided = [tags_in(label, separator) for label in labels]
+        several = [tags for tags in divided if len(tags) > 1]
+        are_known = len(several) >= 2 and all(tag in labels for tags in several for tag in tags)
+        if are_known or (len(several) >= 3 and len(labels) > 1.2 * len({*chain(*divided)})):
+            return separator
+    return None
+
+
+def separator_of_tags(labels: Collection[str]) -> str | None:
+    """For labels that are known to be tags. Only a space may as well be a part of one."""
+    if any(map(is_tag_set, labels)):
+        return None
+    found = (mark for mark in SEPARATORS if any(mark in label for label in labels))
+    return likely_separator(labels) or next(found, None)
+
+
+class TagTable:
+    """Rows of tags, stored as the numbers of those that are set."""
+
+    def __init__(self, lengths: np.ndarray, tags: np.ndarray, width: int) -> None:
+        self.lengths, self.tags, self.width = lengths, tags, width
+        self.starts = lengths.cumsum() - lengths
+
+    @classmethod
+    def of_lists(cls, rows: Sequence[Collection[int]], width: int) -> "TagTable":
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return cls(lengths, np.fromiter(chain.from_iterable(rows), np.int32), width)
+
+    @classmethod
+    def of_marks(cls, marks: np.ndarray) -> "TagTable":
+        return cls(np.count_nonzero(marks, axis=1), marks.nonzero()[1], marks.shape[1])
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        """These rows as a batch has them, with a 0 or a 1 for every tag."""
+        lengths = self.lengths[rows]
+        shifts = self.starts[rows] - (lengths.cumsum() - lengths)
+        places = np.arange(lengths.sum()) + shifts.repeat(lengths)
+        marks = np.zeros((len(rows), self.width), np.uint8)
+        marks[np.arange(len(rows)).repeat(lengths), self.tags[places]] = 1
+        return marks
+
+    def counts(self, samples: np.ndarray) -> np.ndarray:
+        """How many samples have each tag, where each row stands for so many `samples`."""
+        return np.bincount(self.tags, samples.repeat(self.lengths), self.width).astype(np.int64)
+
+    def rarest(self, counts: np.ndarray, if_none: int) -> np.ndarray:
+        """Each row's tag of the lowest count."""
+        order = np.argsort(counts, kind="stable")
+        ranks, rows = np.full(len(self), self.width), np.arange(len(self)).repeat(self.lengths)
+        np.minimum.at(ranks, rows, np.argsort(order)[self.tags])
+        return np.append(order, if_none)[ranks]
+
+    def strata(self) -> np.ndarray:
+        """For a hold-out, a row counts as its rarest tag."""
+        return self.rarest(np.bincount(self.tags, minlength=self.width), if_none=0)
+
+
+def _marks_in(label: str) -> list[str]:
+    return [
+        label_of_cell(mark.rstrip(".")).lower() for mark in re.findall(r"[^\0\s,;|\[\]()]+", label)
+    ]
+
+
+@dataclass(frozen=True)
+class ValueTable:
+    """Rows of values, in which NaN is a gap. A batch has them as `dtype`."""
+
+    values: np.ndarray
+    dtype: type = np.float32
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.values[rows].astype(self.dtype, copy=False)
+
+    @property
+    def width(self) -> int:
+        return self.values[0].size
+
+    def strata(self) -> np.ndarray:
+        """For a hold-out, a row counts as the fifth of the range that its first value is in."""
+        first: np.ndarray = self.values.reshape(len(self), -1)[:, 0].astype(self.dtype)
+        return np.argsort(np.argsort(first)) * 5 // len(first)
+
+
+def parse_values(labels: Sequence[str], where: str) -> dict[str, list[float]]:
+    """The numbers of each label. One of several may be missing."""
+    rows = {label: label.split("\0")[is_tag_set(label) :] for label in labels if label}
+    cells = [cell for row in rows.values() for cell in _without_gaps(row)]
+    if odd := [repr(cell) for cell in cells if not is_number(cell)]:
+        raise UserError(
+            f"data.targets=values needs numbers, and {where} has {some_of(odd, 5)}. Mend them, "
+            "or leave them out with data.ignore_labels."
+        )
+    if odd := [cell for cell in cells if re.search(r",\d{3}$", cell)]:
+        raise UserError(f"In {where}, {odd[0]} could be read in two ways. Write it with no comma.")
+    return {
+        label: [float(cell.replace(",", ".")) if is_number(cell) else np.nan for cell in row]
+        for label, row in rows.items()
+    }
+
+
+def value_scales(values: np.ndarray, counts: np.ndarray | None = None) -> dict[str, list[float]]:
+    """The mean and deviation of each column, where each row stands for `counts` samples."""
+    values = values.reshape(len(values), -1).astype(np.float64)
+    weights = ~np.isnan(values) * (1 if counts is None else counts[:, None])
+    if not (known := weights.any(axis=0)).all():
+        raise UserError(
+            f"No training sample has value {known.argmin() + 1} of {len(known)}. Fill in that "
+            "column, or leave it out of data.label_column."
+        )
+    mean = np.average(np.nan_to_num(values), axis=0, weights=weights)
+    std = np.sqrt(np.average(np.nan_to_num(values - mean) ** 2, axis=0, weights=weights))
+    return {"value_mean": mean.tolist(), "value_std": np.where(std > 0, std, 1).tolist()}
+
+
+def needs_float64(value_mean: Sequence[float], value_std: Sequence[float]) -> bool:
+    """Whether values lie so far from zero that float32 would blur their differences."""
+    return any(abs(mean) > 1000 * std for mean, std in zip(value_mean, value_std, strict=True))
+
+
+def value_table(values: np.ndarray, scales: Mapping[str, Any]) -> ValueTable:
+    """The values, to be served with as many digits as their `scales` call for."""
+    is_far = "value_mean" in scales and needs_float64(scales["value_mean"], scales["value_std"])
+    return ValueTable(values, np.float64 if is_far else np.float32)
+
+
+def _without_gaps(row: list[str]) -> list[str]:
+    """A row of nothing but gaps is kept as it is, to be refused."""
+    return [cell for cell in row if cell and not marks_a_gap(cell)] or row
+
+
+def as_text(cell: Any) -> str:
+    """A JSON or Parquet value as a CSV would hold it."""
+    if isinstance(cell, bytes):
+        return cell.decode(errors="surrogateescape").strip()
+    return "" if cell is None or cell != cell else str(cell).strip()

@@ -1,11 +1,11 @@
-from .bpe import scratch_inputs as scratch_inputs
 from .collate import PadCollate as PadCollate
 from .collate import Padding as Padding
-from .entities import entities as entities
-from .entities import marked as marked
-from .entities import marks_entities as marks_entities
-from .entities import stray_tags as stray_tags
-from .tally import TokenTally as TokenTally
+from .collate import TokenTally as TokenTally
 from .tokenizer import MaxLength as MaxLength
 from .tokenizer import TextInputs as TextInputs
 from .tokenizer import Tokenizer as Tokenizer
+from .tokenizer import scratch_inputs as scratch_inputs
+from .words import entities as entities
+from .words import marked as marked
+from .words import marks_entities as marks_entities
+from .words import stray_tags as stray_tags

@@ -1,11 +1,15 @@
-"""Fit any network to inputs that it was not made for: further features, or other channels."""
+"""Adapt a network: to further features or channels, to mirrored views, and to synced batch norm."""
 
+import sys
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.layer_sync import TorchSyncBatchNorm
 from torch import nn
 
-from stoker.errors import UserError
+from stoker.core.errors import UserError
+from stoker.core.patches import batch_norm_base
 
 
 class WithFeatures(nn.Module):
@@ -52,3 +56,59 @@ def set_channels(network: nn.Module, channels: int) -> None:
         for owner in (part, getattr(part, "config", None)):
             if getattr(owner, "num_channels", None) == 3 and not isinstance(owner, nn.GroupNorm):
                 owner.num_channels = channels  # type: ignore[union-attr]
+
+
+def add_mirrored_view(network: nn.Module | None, facts: dict[str, Any]) -> None:
+    """From now on, its outputs in eval mode are the mean of the two views'."""
+    if network is None:
+        raise UserError(
+            "tta=flip works on the network of model=, and this module builds its own. Let its "
+            "constructor take `network`, or leave tta out."
+        )
+    if "tokenizer" in facts or len(facts.get("input_shape", "CHW")) != 3:
+        raise UserError("tta=flip mirrors images, and this model takes none. Leave tta out.")
+    network.register_forward_hook(_with_mirror, with_kwargs=True)
+
+
+def _with_mirror(
+    network: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any], outputs: Any
+) -> Any:
+    if network.training or inputs[0].ndim != 4:  # A probe's features already hold both views.
+        return outputs
+    if not torch.is_tensor(outputs):
+        raise UserError("tta=flip averages tensors, and this network gives none. Leave tta out.")
+    mirrored = network.forward(inputs[0].flip(3), *inputs[1:], **named)
+    return (outputs + (mirrored.flip(3) if outputs.ndim == 4 else mirrored)) / 2  # Such as masks.
+
+
+class SyncBatchNorm(TorchSyncBatchNorm):
+    """torch's converter would drop the activation that is inside timm's `BatchNormAct2d`."""
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        converted: dict[nn.Module, nn.Module] = {}  # A layer may be used in several places.
+        for path, layer in list(model.named_modules(remove_duplicate=False)):
+            if isinstance(layer, batch_norm_base()) and not isinstance(layer, nn.SyncBatchNorm):
+                model.set_submodule(path, converted.setdefault(layer, _synchronised(path, layer)))
+        return model
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        """Outside training these layers are plain batch norm, with weights of the same names."""
+        return model
+
+
+def refuse_without_gpus(trainer: Trainer) -> None:
+    """Shared batch norm needs GPUs."""
+    if trainer.world_size > 1 and trainer.strategy.root_device.type == "cpu":
+        raise UserError("torch shares batch norm only on GPUs. Set trainer.sync_batchnorm=false.")
+
+
+def _synchronised(path: str, layer: nn.Module) -> nn.Module:
+    forward, timm = type(layer).forward, sys.modules.get("timm.layers")
+    if forward is batch_norm_base().forward:
+        return nn.SyncBatchNorm.convert_sync_batchnorm(layer)
+    if timm and forward is timm.BatchNormAct2d.forward:
+        return timm.convert_sync_batchnorm(layer)
+    raise UserError(
+        f"trainer.sync_batchnorm=true would replace {path}, a {type(layer).__name__}, and lose its "
+        "own `forward`. Derive it from torch.nn.SyncBatchNorm, or set trainer.sync_batchnorm=false."
+    )

@@ -1,30 +1,44 @@
-"""The base of the data modules that serve `Samples` on the engine's loaders."""
+"""The base of the data modules that serve `Samples`, and `data=arrays` and `data=custom`."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
+from annotated_types import Ge
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from stoker.console import log
-from stoker.data.context import Context
-from stoker.data.loader import DataLoader
-from stoker.data.pool import WorkerPool
-from stoker.data.served import PassOptions
-from stoker.data.splits import Splits
-from stoker.data.summary import DataSummary, check, summarise
-from stoker.errors import UserError
-from stoker.fields.samples import Samples
-from stoker.loading.batch import to_device
-from stoker.loading.plan import Plan, Sequential, Shuffle
+from stoker.cache.cache import CacheMode
+from stoker.core.console import log
+from stoker.core.errors import UserError
+from stoker.core.parallel import stage
+from stoker.images.device import ModelInputs
+from stoker.loading.context import Context
+from stoker.loading.dataset_samples import DatasetSamples, as_sampler, may_bucket
+from stoker.loading.loader import DataLoader
+from stoker.loading.plan import Plan, Sampler, Sequential, Shuffle
+from stoker.loading.pool import WorkerPool
 from stoker.loading.samplers import PlanSampler
+from stoker.loading.served import PassOptions
 from stoker.loading.settings import LoaderRequest, Preferences
-from stoker.loading.stages import stage
+from stoker.readers.arrays import ArrayOptions, read_arrays
+from stoker.readers.datasets import read_datasets
+from stoker.readers.splits import (
+    DataSummary,
+    Fold,
+    Folds,
+    Share,
+    Splits,
+    check,
+    hold_out,
+    summarise,
+)
+from stoker.samples.batch import to_device
+from stoker.samples.samples import Samples
 from stoker.training.batches import inputs_of, targets_of
 
 # Lightning takes an empty list to mean that a split has no loader.
@@ -273,3 +287,79 @@ class DataModule(LightningDataModule):
                 "may not repeat. To change a batch and keep its seed, start from copy.copy(batch)."
             )
         return None
+
+
+class ArrayDataModule(DataModule):
+    """`data=arrays`: samples and targets in `.npy`, `.npz` or `.pt` files."""
+
+    def __init__(
+        self,
+        context: Context,
+        inputs: ModelInputs,
+        sampler: Sampler,
+        val_share: Share = 0.1,
+        folds: Folds = None,
+        fold: Fold = 0,
+        **options: Annotated[Any, ArrayOptions],
+    ) -> None:
+        super().__init__(context)
+        self.options, self.inputs, self.sampler = ArrayOptions(**options), inputs, sampler
+        self.val_share, self.folds, self.fold = val_share, folds, fold
+
+    def setup(self, stage: str | None = None) -> None:
+        if not self.is_set_up:
+            splits = read_arrays(self.options, self.inputs, self.context)
+            hold_out(splits, self.val_share, self.folds, self.fold)
+            self.serve(splits, self.sampler)
+
+
+class CustomDataModule(DataModule):
+    """`data=custom`: up to three map-style Datasets, or `Samples`."""
+
+    def __init__(
+        self,
+        context: Context,
+        sampler: Any,
+        train: Any,
+        val: Any = None,
+        test: Any = None,
+        root: str | None = None,  # For the Datasets' own settings to refer to.
+        val_share: Share = 0.1,
+        folds: Folds = None,
+        fold: Fold = 0,
+        classes: Annotated[int, Ge(2)] | list[str | int] | None = None,
+        collate_fn: Any = None,
+        batch_sampler: Any = None,
+        cache: CacheMode | None = None,
+        cache_dir: str | None = None,
+        cache_key: str | int | None = None,
+    ) -> None:
+        super().__init__(context)
+        if val is not None and folds:
+            raise UserError("data.val and data.folds both choose what validates. Remove one.")
+        given = {"train": train, "val": val, "test": test}
+        self.datasets = {split: each for split, each in given.items() if each is not None}
+        if train is None and context.history.purpose != "score":
+            raise UserError("data.train is null. Name a Dataset with data.train._target_=NAME.")
+        self.collate_fn, self.class_names, self.root = collate_fn, classes, root
+        self.val_share, self.folds, self.fold = val_share, folds, fold
+        self.sampler, self.batch_sampler = sampler, batch_sampler
+        self.cache, self.cache_dir, self.cache_key = cache or "none", cache_dir, cache_key
+
+    def setup(self, stage: str | None = None) -> None:
+        if self.is_set_up:
+            return
+        given = self.collate_fn, self.class_names, self.root, self.cache, self.cache_dir
+        splits = read_datasets(self.datasets, self.context, *given, self.cache_key)
+        hold_out(splits, self.val_share, self.folds, self.fold)
+        if (train := splits.get("train")) is None:
+            return self.serve(splits, Sequential())
+        is_whole = len(train) == len(self.datasets["train"])
+        if not is_whole and isinstance(train, DatasetSamples) and train.is_augmented():
+            log.warning(
+                f"{splits.name} gives a sample differently each time, so the part that is held out "
+                "is scored with training's random transforms. For steady scores, give data.val a "
+                "Dataset that has none."
+            )
+        sampler = as_sampler(train, self.sampler, self.batch_sampler, is_whole)
+        self.serve(splits, sampler, may_bucket(sampler))

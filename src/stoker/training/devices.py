@@ -1,11 +1,14 @@
-"""Which devices `trainer.accelerator` and `trainer.devices` come to, and whether they work."""
+"""Choose and check the devices, control their precision, and gather results from every rank."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from stoker.errors import UserError
+from stoker.core.errors import UserError
 
 _SERVED_BY = {"cuda": ["cuda"], "gpu": ["cuda", "mps"], "mps": ["mps"]}
 
@@ -83,3 +86,55 @@ def auto_precision(device: str) -> str:
         native = device == "cpu" and (abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
         return "bf16-mixed" if native else "32-true"
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """No autocast, and no TF32, to which cuDNN rounds the inputs of convolutions by default."""
+    with without_tf32() if device.type == "cuda" else nullcontext():  # noqa: SIM117
+        with torch.autocast(device.type, enabled=False):
+            yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """torch has an old flag and new ones, and raises on reading the old if they disagree."""
+    cudnn: Any = torch.backends.cudnn
+    before, was_allowed = {op: op.fp32_precision for op in (cudnn.conv, cudnn.rnn)}, False
+    with suppress(RuntimeError):
+        was_allowed = cudnn.allow_tf32
+    try:
+        if was_allowed:
+            cudnn.allow_tf32 = False
+        for op in before:
+            op.fp32_precision = "ieee"
+        yield
+    finally:
+        if was_allowed:
+            cudnn.allow_tf32 = True
+        for op, precision in before.items():
+            op.fp32_precision = precision
+
+
+def refuse_half_precision(precision: str, what: str) -> None:
+    """For what three digits would spoil."""
+    if precision.endswith("16-true"):
+        raise UserError(
+            f"trainer.precision={precision} keeps too few digits for {what}. "
+            f"Pass trainer.precision={precision.replace('true', 'mixed')}."
+        )
+
+
+def from_every_rank(value: Any) -> list[Any]:
+    """Each rank's value, in the order of the ranks. Tensors in it must be on the CPU."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def gather_state(state: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+    """For torchmetrics, whose own way hangs or mixes types if a rank has had no batch."""
+    shares = from_every_rank(state.cpu())
+    return [share.to(state.device) for share in shares if share.numel()] or [state]

@@ -1,18 +1,45 @@
-"""`finetune=`: which parts of a network train, when, and at what share of the rate."""
+"""`finetune=`: which parts of a network train and when, and the linear probe on cached features."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property, partial
 from typing import Annotated, Any
 
+import numpy as np
+import torch
 from annotated_types import Ge, Gt, Le, Lt
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
+from xxhash import xxh3_128_hexdigest
 
-from stoker.console import log
-from stoker.errors import UserError
-from stoker.private import batch_norm_base, expect_unused_parameters
+from stoker.cache.cache import Key
+from stoker.cache.entries import Entry
+from stoker.core.console import log, progress_bar, say
+from stoker.core.errors import UserError
+from stoker.core.host import Host
+from stoker.core.patches import batch_norm_base, expect_unused_parameters
+from stoker.images.array import Array, InRam
+from stoker.images.field import Image
+from stoker.loading.worker import fetch_here
+from stoker.samples.batch import to_device
+from stoker.samples.field import Workload
+from stoker.samples.info import SampleInfo
+from stoker.samples.samples import Samples
+from stoker.text.field import Text
 from stoker.training.adapters import WithFeatures
+from stoker.training.batches import outputs_of
+from stoker.training.datamodule import DataModule
+from stoker.training.devices import full_precision
+from stoker.training.plain_data import Data
 
 STAGES = 6  # Of a backbone, each with a rate of its own.
+
+_INSTEAD = "Pass finetune=head, which trains the same part with no cache."
+# These entries of the preprocessing change no feature.
+_OF_LABELS = {"targets", "label_numbers", "label_columns", "tag_separator", "tags_are_marks"}
+_OF_LABELS |= {"columns", "column_names"}
 
 
 class Full(Callback):
@@ -124,3 +151,165 @@ def start_at_shares(network: nn.Module, shares: list[float]) -> None:
     bias = getattr(network.get_submodule(last_layer(network)), "bias", None)
     if bias is not None and not nn.parameter.is_lazy(bias) and len(bias) == len(shares):
         bias.data.copy_(bias.new_tensor(shares).logit(eps=1e-4))
+
+
+class Probe(Head):
+    """The layer learns as if its features were standardised, which takes far fewer steps.
+
+    Its weights stay those for the features as they are, so every checkpoint is an ordinary one.
+    """
+
+    def head_of(self, network: nn.Module) -> list[nn.Parameter]:
+        self.layer: Any = network.get_submodule(last_layer(network))
+        if not isinstance(self.layer, nn.Linear):
+            raise UserError(
+                f"finetune=probe needs a network that ends in a dense layer. {_INSTEAD}"
+            )
+        return [*self.layer.parameters()]
+
+    def use_features(self, data: Data, device: torch.device, settings: object) -> None:
+        """Make the data give features, and the network take them.
+
+        `settings` are all that changes the features, apart from the weights and the samples.
+        """
+        first = data.splits.first if data.splits.preprocessing else None
+        is_built_in = first and isinstance(first.inputs, Image | Text) and first.labels is not None
+        if not isinstance(data, DataModule) or not is_built_in:
+            raise UserError(f"finetune=probe works on the built-in images and texts. {_INSTEAD}")
+        if "features" in data.splits.preprocessing:
+            raise UserError(f"finetune=probe takes no data.feature_columns. {_INSTEAD}")
+        if data.splits.ids("train") is None:
+            raise UserError("data=text_stream keeps nothing for each text. Use data=text.")
+        modes = {layer: layer.training for layer in self.network.modules()}
+        features = _Features(self.network.to(device).eval(), self.layer, data, settings)
+        scored = {split: each for split, each in data.splits.items() if data.can_score(split)}
+        served: dict[str, Samples] = {}
+        for origin in {id(each.origin): each.origin for each in scored.values()}.values():
+            served |= features.of({s: each for s, each in scored.items() if each.origin is origin})
+        data.serve_features(served)
+        for layer, is_training in modes.items():
+            layer.training = is_training
+
+        count = len(served["train"])
+        some = served["train"].fetcher()(np.arange(0, count, 1 + count // 20_000), 0)["input"]
+        self._mean = some.mean(dim=0).to(device) * (self.layer.bias is not None)
+        self._spread = float((some - self._mean.cpu()).square().mean().sqrt()) * features.gain or 1
+        self.network.forward = partial(_last_layer_only, self.layer, features.gain)
+        nn.init.zeros_(self.layer.weight)  # Or what the samples do not decide would be noise.
+
+    def on_before_optimizer_step(self, *arguments: Any) -> None:
+        weight, bias = self.layer.weight, self.layer.bias
+        self._before = weight.detach().clone()
+        if bias is not None:  # This makes it the gradient for centred features.
+            weight.grad -= bias.grad[:, None] * self._mean
+
+    @torch.no_grad()
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *others: Any
+    ) -> None:
+        if (before := vars(self).pop("_before", None)) is None:  # Gradients are being summed.
+            return
+        step = (self.layer.weight - before) / self._spread
+        self.layer.weight.copy_(before + step)
+        if self.layer.bias is not None:
+            self.layer.bias -= (step * self._mean).sum(dim=1)
+
+
+class _CachedFeatures(Array):
+    def workload(self, batch_size: int, host: Host) -> Workload:
+        return replace(super().workload(batch_size, host), is_cheap=True)
+
+
+class _Features:
+    """What a network's last layer is given for each sample."""
+
+    gain = 1.0  # A network may scale what its last layer gives.
+
+    def __init__(
+        self, network: nn.Module, layer: nn.Linear, data: DataModule, settings: object
+    ) -> None:
+        self.network, self.layer, self.data, self.settings = network, layer, data, settings
+
+    def of(self, splits: dict[str, Samples]) -> dict[str, Samples]:
+        """These splits of one origin, with features for inputs. All hold-outs share the entry."""
+        first = next(iter(splits.values()))
+        name, field = next(iter(first.for_training(False).fields.items()))
+        indices = np.concatenate([each.index_of(np.arange(len(each))) for each in splits.values()])
+        field.rows = np.concatenate(
+            [each.inputs.source_rows(np.arange(len(each))) for each in splits.values()]
+        )
+        lengths = field.lengths()  # In order of length, texts need the least padding.
+        order = np.lexsort((indices,) if lengths is None else (indices, lengths))
+        origin = SampleInfo(where=first.origin.where, digests=first.origin.digests[indices[order]])
+        values = self._stored(Samples(origin, **{name: field.only(order)}))  # type: ignore[arg-type]
+
+        places = np.empty(len(first.origin.digests), np.int64)  # By a sample's index.
+        places[indices[order]] = np.arange(len(order))
+        inputs = _CachedFeatures(InRam(values))
+        return {
+            split: Samples(
+                input=inputs.only(places[each.index_of(np.arange(len(each)))]),
+                label=each.fields["label"],
+            )
+            for split, each in splits.items()
+        }
+
+    def _stored(self, samples: Samples) -> np.ndarray:
+        data, width, where = self.data, self.layer.in_features, samples.origin.where
+        # No key can tell of changed code, so one sample is always computed, and compared.
+        first = self._of_batch(fetch_here(samples.fetcher(), np.arange(1)), check=True)[0]
+
+        def compute() -> Iterator[np.ndarray]:
+            say("cache", f"computing the features of {len(samples):,} samples of {where}, once")
+            with data.in_order(samples) as loader, progress_bar("features", len(samples)) as bar:
+                for features in map(self._of_batch, loader):
+                    yield from features
+                    bar.update(len(features))
+
+        def still_valid(entry: Entry) -> bool:
+            return np.linalg.norm(entry[0] - first) <= 1e-3 * np.linalg.norm(first)
+
+        known = {k: v for k, v in data.splits.preprocessing.items() if k not in _OF_LABELS}
+        contents = samples.digest(), known, self.settings
+        key, size = Key("features", (where, self._weights), contents), 4 * width * len(samples)
+        entry = data.splits.cache.open(key, compute, size, still_valid=still_valid)
+        return entry.values.reshape(len(samples), width)
+
+    @cached_property
+    def _weights(self) -> list[str]:
+        of_last_layer = {id(weight) for weight in self.layer.parameters()}
+        tensors = self.network.state_dict(keep_vars=True).values()
+        return [
+            xxh3_128_hexdigest(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+            for tensor in tensors
+            if torch.is_tensor(tensor) and id(tensor) not in of_last_layer
+        ]
+
+    def _of_batch(self, batch: Any, check: bool = False) -> np.ndarray:
+        device, views = self.layer.weight.device, list[torch.Tensor]()
+        hook = self.layer.register_forward_pre_hook(lambda _, inputs: views.append(inputs[0]))
+        with hook, torch.no_grad(), full_precision(device):
+            batch = self.data.prepare_batch(to_device(batch, device), train=False)
+            outputs = outputs_of(self.network, batch)
+            # The layer is linear, so the mean of its inputs gives the mean of `tta`'s views.
+            features = torch.stack(views).mean(dim=0)
+            if check:
+                self._note_gain(outputs, self.layer.forward(features))
+        return features.float().cpu().numpy()
+
+    def _note_gain(self, outputs: torch.Tensor, of_layer: torch.Tensor) -> None:
+        fits = outputs.shape == of_layer.shape
+        if fits and of_layer.any():  # As a fraction it is free of rounding, and so resumes alike.
+            self.gain = float(
+                Fraction(float(outputs.norm() / of_layer.norm())).limit_denominator(4096)
+            )
+        if not fits or not torch.allclose(outputs, self.gain * of_layer, 1e-3, 1e-4):
+            raise UserError(
+                "finetune=probe needs a network whose outputs are those of its last layer, and "
+                f"this one goes on to pool or change them. {_INSTEAD}"
+            )
+
+
+def _last_layer_only(layer: nn.Linear, gain: float, features: torch.Tensor) -> torch.Tensor:
+    with torch.autocast(features.device.type, enabled=False):
+        return gain * layer(features)

@@ -1,15 +1,19 @@
-"""Rates by layer, and a `torch.optim` class with its scheduler as the `optim` of a module."""
+"""Optimisers: learning rates by layer, `torch.optim` classes with schedulers, and Muon."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
-from stoker.errors import UserError
-from stoker.private import allow_gradient_clipping as allow_gradient_clipping
+from stoker.core.errors import UserError
+from stoker.core.patches import allow_gradient_clipping as allow_gradient_clipping
+
+# Three rounds of this quintic bring most singular values near 1, which is near enough.
+_QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 3
 
 
 def by_rate(groups: list[dict[str, Any]], lr: float) -> list[dict[str, Any]]:
@@ -66,3 +70,50 @@ class TorchOptim:
             config["interval"] = "step"
         config["interval"] = self.interval or config["interval"]
         return config | {"scheduler": make(optimizer, **(defaults | make.keywords))}
+
+
+class Muon(Optimizer):
+    """Nesterov SGD, in which a group marked `orthogonal` takes steps that are made so.
+
+    Those weights also keep a fixed length, and so need no decay.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": 0.0, "orthogonal": False}
+        super().__init__(groups, defaults)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                for weight in group["params"]:
+                    if weight.grad is not None:
+                        self._update(weight, group)
+        return loss
+
+    def _update(self, weight: Any, group: dict[str, Any]) -> None:
+        gradient, state = weight.grad, self.state[weight]
+        if group["weight_decay"]:
+            gradient = gradient.add(weight, alpha=group["weight_decay"])
+        if not state:
+            state["velocity"] = torch.zeros_like(weight)
+        velocity = state["velocity"].mul_(group["momentum"]).add_(gradient)
+        step = gradient.add(velocity, alpha=group["momentum"])
+        if group["orthogonal"]:
+            weight.mul_(len(weight) ** 0.5 / weight.norm())
+            step = orthogonalised(step.flatten(1)).view(weight.shape)
+        weight.sub_(step, alpha=group["lr"])
+
+
+def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
+    """Nearly the nearest orthogonal matrix, by the Newton-Schulz iteration."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    linear, cubic, quintic = _QUINTIC
+    result = matrix / (matrix.norm() + 1e-7)
+    result = result.bfloat16() if result.is_cuda else result
+    for _ in range(_ROUNDS):
+        gram = result @ result.T
+        factor = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        result = torch.addmm(result, factor, result, beta=linear)
+    return result.to(matrix.dtype)

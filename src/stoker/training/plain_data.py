@@ -14,23 +14,24 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities import apply_to_collection
 from torch.utils.data import DataLoader, IterableDataset
 
-from stoker.data.context import Context
-from stoker.data.dataset import classes_of, first_batch, labels_of
-from stoker.data.loader import AUTO
-from stoker.data.loader import DataLoader as EngineLoader
-from stoker.data.pool import WorkerPool
-from stoker.data.summary import DataSummary
-from stoker.errors import UserError
-from stoker.fields.samples import Samples
-from stoker.hashing import digest_of
-from stoker.loading.batch import batch_digest, samples_in, sizes_in, tensor_bytes
-from stoker.loading.settings import LoaderRequest, Settings, Workload
-from stoker.loading.stages import stage
+from stoker.core.errors import UserError
+from stoker.core.hashing import digest_of
+from stoker.core.parallel import stage
+from stoker.core.patches import attach_datamodule, replace_hooks
+from stoker.loading.context import Context
+from stoker.loading.dataset_samples import classes_of, first_batch, labels_of
+from stoker.loading.loader import AUTO
+from stoker.loading.loader import DataLoader as EngineLoader
+from stoker.loading.pool import WorkerPool
+from stoker.loading.settings import LoaderRequest, Settings
 from stoker.loading.worker import find_init_fn, seeded_globals
-from stoker.private import attach_datamodule, replace_hooks
 from stoker.readers.manifest import Manifest
 from stoker.readers.options import DataOptions
+from stoker.readers.splits import DataSummary
+from stoker.samples.batch import batch_digest, samples_in, sizes_in, tensor_bytes
+from stoker.samples.field import Workload
 from stoker.samples.labels import NO_LABEL
+from stoker.samples.samples import Samples
 from stoker.training.datamodule import DataModule
 from stoker.training.protocols import Stateful
 

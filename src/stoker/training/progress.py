@@ -1,4 +1,4 @@
-"""One bar for the whole run, and one line for each epoch."""
+"""One progress bar for the whole run, and one line for each epoch."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from stoker.console import figure, progress_bar, say
+from stoker.core.console import figure, progress_bar, say
 
 
 def logged_since(before: dict[str, Any], trainer: Trainer) -> dict[str, float]:

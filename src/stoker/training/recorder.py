@@ -7,17 +7,16 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from stoker.console import log
-from stoker.errors import UserError
-from stoker.loading.batch import Batch, map_tensors
+from stoker.core.console import log
+from stoker.core.errors import UserError
 from stoker.reports.page import Card
 from stoker.reports.predictions import MAX_COLUMNS
+from stoker.samples.batch import Batch, map_tensors
 from stoker.training.batches import class_numbers, targets_of
 from stoker.training.datamodule import DataModule
-from stoker.training.gathering import from_every_rank
+from stoker.training.devices import from_every_rank
 from stoker.training.protocols import ShowsSamples, kind_learnt_by
-from stoker.training.scores import predictions_of
-from stoker.training.values import with_all_digits
+from stoker.training.scores import predictions_of, with_all_digits
 
 SHOWN = 12
 Columns = dict[str, Any]  # By the names of the fields of `Predictions`.

@@ -10,9 +10,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.nn.parallel import DistributedDataParallel
 
-from stoker.data.loader import DataLoader
-from stoker.private import skip_next_buffer_broadcast
-from stoker.seeds import Purpose, seed_for
+from stoker.core.hashing import Purpose, seed_for
+from stoker.core.patches import skip_next_buffer_broadcast
+from stoker.loading.loader import DataLoader
 
 
 class StepSeeds(Callback):

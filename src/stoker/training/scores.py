@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +12,53 @@ from torchmetrics import Metric
 from torchmetrics.functional import spearman_corrcoef
 from torchmetrics.functional.classification import binary_precision_recall_curve
 
-from stoker.errors import UserError
+from stoker.core.errors import UserError
+from stoker.samples.labels import needs_float64
 from stoker.training.class_scores import ClassScores, summarise
-from stoker.training.gathering import from_every_rank, gather_state
-from stoker.training.values import with_all_digits
+from stoker.training.devices import from_every_rank, gather_state
 
 Metrics = Mapping[str, Metric | None] | None
 # These compare samples with each other. Where all are alike, torchmetrics may still give a number.
 _COMPARES = re.compile("AUROC|Kappa|Corr|R2|ExplainedVariance")
+
+
+class Scale:
+    """Between values in their own units and the standardised ones that a network gives.
+
+    It is no buffer, as converting a module's weights to another precision would round it too.
+    """
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        dtype = torch.float64 if needs_float64(mean, std) else torch.float32
+        self.mean, self.std = torch.tensor([mean, std], dtype=dtype)
+
+    def restored(self, outputs: Tensor) -> Tensor:
+        mean, std = self._beside(outputs)
+        return outputs * std + mean
+
+    def standardised(self, values: Tensor) -> Tensor:
+        mean, std = self._beside(values)
+        return (values - mean) / std
+
+    def _beside(self, tensor: Tensor) -> list[Tensor]:
+        dtype = torch.float32 if tensor.is_mps else None  # Apple's GPU has no float64.
+        return [
+            scale.to(tensor.device, dtype, non_blocking=True) for scale in (self.mean, self.std)
+        ]
+
+
+def with_all_digits(values: Tensor) -> Tensor:
+    """As float32, unless they are float64."""
+    return values if values.dtype == torch.float64 else values.float()
+
+
+def loss_without_gaps(
+    loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor
+) -> Tensor:
+    """A loss that is a mean over values, taken over those whose target is not NaN."""
+    is_gap = targets.isnan()
+    mean = loss(outputs.masked_fill(is_gap, 0), targets.masked_fill(is_gap, 0))
+    return mean / (1 - is_gap.float().mean())
 
 
 def predictions_of(kind: str, outputs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Build Lightning's Trainer, and keep its console quiet."""
+"""Build Lightning's Trainer, with one progress bar and an otherwise quiet console."""
 
 import logging
 import math
@@ -18,15 +18,16 @@ from lightning.pytorch.plugins.layer_sync import LayerSync
 from lightning.pytorch.profilers import PyTorchProfiler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from stoker.errors import UserError
-from stoker.loading.batch import Batch
-from stoker.private import (
+from stoker.core.errors import UserError
+from stoker.core.patches import (
     compile_error,
     keep_attributes_when_converting,
     skip_idle_hooks,
     trace_all_threads,
 )
-from stoker.training.batch_norm import SyncBatchNorm
+from stoker.samples.batch import Batch
+from stoker.training.adapters import SyncBatchNorm
+from stoker.training.checkpoints import WholeCheckpointIO
 from stoker.training.devices import (
     auto_precision,
     device_count,
@@ -37,7 +38,6 @@ from stoker.training.devices import (
 )
 from stoker.training.plain_data import Data
 from stoker.training.progress import RunBar
-from stoker.training.saving import WholeCheckpointIO
 
 _QUIET: dict[str, Any] = {
     "logger": False,

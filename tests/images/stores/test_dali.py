@@ -65,7 +65,7 @@ def test_what_it_cannot_do_is_refused(load, monkeypatch):
     cut.write_bytes(cut.read_bytes()[:-200])
     with pytest.raises(UserError, match=r"0\.jpg: the file ends early"):
         list(load(root, "loader=dali").test_dataloader())
-    monkeypatch.setattr("stoker.data.dali.sys", type("System", (), {"platform": "win32"}))
+    monkeypatch.setattr("stoker.loading.dali.sys", type("System", (), {"platform": "win32"}))
     with pytest.raises(UserError, match=r"only on Linux.*loader=auto"):
         load(root, "loader=dali")
 

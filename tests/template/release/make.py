@@ -280,7 +280,6 @@ def names():
     import pkgutil
 
     from omegaconf import OmegaConf
-
     from stoker.config.compose import CONF, compose, options
     from stoker.config.plain import leaves
 

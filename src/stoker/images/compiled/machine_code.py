@@ -1,7 +1,7 @@
-"""Compile the code in this folder once for this CPU, and keep the result on disk.
+"""Compile the code in this folder once for this CPU, check it, and keep the result on disk.
 
-numba has a cache of its own, but importing numba to read it costs every run and every spawned
-worker half a second. The machine code alone loads in a twentieth of that.
+numba has a cache of its own, but importing numba to read that cache costs every run and every
+spawned worker half a second. The machine code alone loads in a twentieth of that time.
 """
 
 import ctypes
@@ -16,15 +16,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import llvmlite
+import numpy as np
 import platformdirs
 from llvmlite import binding
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
-from stoker.console import log, say
-from stoker.errors import UserError
-from stoker.images.compiled.known_answers import gives_known_answers
-from stoker.paths import write_whole
-from stoker.project import NAME
+from stoker.core.console import log, say
+from stoker.core.errors import UserError
+from stoker.core.paths import NAME, write_whole
 
 HERE = Path(__file__).parent
 # Each function's file, its number of arguments, and whether it releases the GIL. To get that back
@@ -41,6 +40,47 @@ _FUNCTIONS = {
     "cut_boxes": ("stored", 6, True),
 }
 _lock = threading.Lock()
+
+
+def gives_known_answers(kernel: SimpleNamespace) -> bool:
+    """Return True if the kernel crops, resizes, mirrors and normalises a test image correctly.
+
+    The image is a ramp in each channel. Any correct resize of a ramp is a ramp too, so the answer
+    is a formula, apart from the outermost pixels.
+    """
+    slopes, side = np.array([[2.0, 0.0], [0.0, 2.0], [1.0, 1.0]]), 40
+    image = np.ascontiguousarray(np.dstack([*np.mgrid[:100, :120]]) @ slopes.T, np.uint8)
+    # A plain copy, a mild reduction, an antialiased one and an enlargement.
+    windows = np.array(
+        [
+            [5, 7, side, side, 0, 0, 0],
+            [3, 2, 45, 47, 1, 0, 0],
+            [0, 0, 100, 120, 0, 0, 0],
+            [50, 60, 21, 30, 1, 0, 0],
+        ],
+        np.int64,
+    )
+    table = np.tile(np.array([image.ctypes.data, *image.shape[:2]], np.int64), (len(windows), 1))
+    expected = []
+    for top, left, height, width, is_mirrored, _, _ in windows:
+        centres = (np.dstack([*np.mgrid[:side, :side]]) + 0.5) / side
+        ramp = (centres * [height, width] + [top - 0.5, left - 0.5]) @ slopes.T
+        expected.append(ramp[:, ::-1] if is_mirrored else ramp)
+
+    scale_and_shift = np.array([[0.5, 0.25, 2.0], [-1.0, 0.0, 3.0]], np.float32)
+    room = np.empty(1 << 22, np.uint8)
+    for form in range(3):
+        out = np.zeros((len(windows), side, side, 3), np.float32 if form else np.uint8)
+        addresses = table.ctypes.data, windows.ctypes.data, 0, scale_and_shift.ctypes.data
+        sizes = len(windows), side, side, form, 0
+        if kernel.make_batch(*sizes, *addresses, out.ctypes.data, room.ctypes.data, len(room)):
+            return False
+        # The third form has each channel as a plane.
+        made = out.reshape(-1, 3, side, side).transpose(0, 2, 3, 1) if form == 2 else out
+        levels = (made - scale_and_shift[1]) / scale_and_shift[0] if form else made
+        if not (np.abs(levels - np.array(expected))[:, 2:-2, 2:-2] <= 1.5).all():
+            return False
+    return True
 
 
 @cache

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stoker.errors import UserError
+from stoker.cache.entries import Entry
+from stoker.core import buffers
+from stoker.core.errors import UserError
 from stoker.images.compiled.machine_code import kernel
-from stoker.loading import buffers
-from stoker.loading.cache import Entry
 
 CENTRED, PADDED, RESIZED = range(3)  # The kinds of crop that `draws.py` knows.
 IGNORE = 255  # In a mask: padding, and pixels that are not to be scored.
 _thread = threading.local()
 
 
-class Located(NamedTuple):
+class ImagePointers(NamedTuple):
     """Where some HWC images of bytes lie."""
 
     table: np.ndarray  # An address, a height and a width for each.
@@ -34,7 +34,7 @@ class Located(NamedTuple):
         return self.table[:, 1:]
 
     @classmethod
-    def of(cls, images: np.ndarray | Sequence[np.ndarray]) -> "Located":
+    def of(cls, images: np.ndarray | Sequence[np.ndarray]) -> "ImagePointers":
         """A list of HWC images, or one NHWC array."""
         if isinstance(images, np.ndarray):
             size = check_image(images[0]).size
@@ -47,13 +47,13 @@ class Located(NamedTuple):
         return cls(np.array([(x.ctypes.data, *x.shape[:2]) for x in images], np.int64), images)
 
     @classmethod
-    def of_arrays(cls, arrays: list[np.ndarray]) -> "Located":
+    def of_arrays(cls, arrays: list[np.ndarray]) -> "ImagePointers":
         """Locate contiguous arrays of one or two axes, as `in_cache` would."""
         table = [(array.ctypes.data, *array.shape, 1)[:3] for array in arrays]
         return cls(np.array(table, np.int64), arrays)
 
     @classmethod
-    def in_cache(cls, entry: Entry, rows: np.ndarray) -> "Located | None":
+    def in_cache(cls, entry: Entry, rows: np.ndarray) -> "ImagePointers | None":
         """Rows of a cache entry of bytes, or None unless it has them all."""
         rows, table = np.ascontiguousarray(rows, np.int64), np.empty((len(rows), 3), np.int64)
         shapes, values, hot = entry.shapes, entry.values, entry.hot
@@ -67,7 +67,7 @@ class Located(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Floats:
+class Normalization:
     """How to turn bytes into normalised floats."""
 
     mean: Sequence[float]
@@ -89,7 +89,7 @@ def windows_of(boxes: ArrayLike, flips: np.ndarray, shifts: ArrayLike = 0) -> np
     return windows
 
 
-def whole_windows(images: Located) -> np.ndarray:
+def whole_windows(images: ImagePointers) -> np.ndarray:
     """A window on all of each image."""
     windows = np.zeros((len(images.table), 7), np.int64)
     windows[:, 2:4] = images.shapes
@@ -118,11 +118,11 @@ def jitter_factors(strength: float, count: int, seed: int) -> np.ndarray:
 
 
 def make_batch(
-    images: Located,
+    images: ImagePointers,
     size: tuple[int, int],
     windows: np.ndarray | None = None,
     jitter: np.ndarray | None = None,
-    floats: Floats | None = None,
+    floats: Normalization | None = None,
     empty: Callable[[tuple[int, ...], Any], np.ndarray] = buffers.empty,
 ) -> np.ndarray:
     """A batch of shape NCHW, in memory from `empty`.
@@ -161,7 +161,7 @@ def scratch(use: str, nbytes: int) -> np.ndarray:
     return kept
 
 
-def box_error(images: Located, windows: np.ndarray, place: int) -> UserError:
+def box_error(images: ImagePointers, windows: np.ndarray, place: int) -> UserError:
     """For a window that the compiled code has refused."""
     box, (height, width) = windows[place, :4].tolist(), images.shapes[place].tolist()
     return UserError(

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree import ElementTree
 
-from stoker.errors import UserError
+from stoker.core.errors import UserError
 from stoker.images.decode import is_image
-from stoker.readers.annotations.image_index import ImageIndex
-from stoker.readers.annotations.voc_lists import listed_splits
-from stoker.readers.own import DataFiles
+from stoker.readers.annotations.image_index import ImageIndex, listed_splits
+from stoker.readers.data_files import DataFiles
 
 _WRONG_STRUCTURE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from stoker.errors import UserError, library
-from stoker.readers.own import DataFiles
-from stoker.samples.splitter import split_named
-from stoker.tables.textfile import read_text
+from stoker.core.errors import UserError, library
+from stoker.readers.data_files import DataFiles
+from stoker.readers.tables.rows import read_text
+from stoker.samples.hold_out import split_named
 
 _PLAIN = re.compile(r"\.(txt|text|md|rst|raw|tokens|train|valid|dev|test)(\.gz)?$", re.IGNORECASE)
 _RECORDS = re.compile(r"\.(jsonl?|ndjson|parquet)(\.gz)?$", re.IGNORECASE)

@@ -1,13 +1,26 @@
-"""Find the image that an annotation names, and never another image of the same name."""
+"""Find the image that an annotation names, and the split that Pascal VOC's lists give it."""
 
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
-from stoker.errors import UserError
-from stoker.readers.own import DataFiles
+from stoker.core.errors import UserError
+from stoker.readers.data_files import DataFiles
+from stoker.readers.tables.rows import read_text
 
 # The last parts of a path, with the file's suffix left out, as images are often converted.
 _Tail = tuple[str, ...]
+
+
+def listed_splits(files: DataFiles, paths: list[Path], task: str) -> dict[str, str]:
+    """The split of each stem in `ImageSets/<task>/train.txt` and its like. It may be empty."""
+    splits: dict[str, str] = {}
+    for name in ("trainval", "train", "val", "test"):  # A later list overrules an earlier one.
+        for path in paths:
+            if path.name == f"{name}.txt" and path.parts[-3:-1] == ("ImageSets", task):
+                stems = filter(None, map(str.strip, read_text(path).splitlines()))
+                splits |= dict.fromkeys(stems, "train" if name == "trainval" else name)
+                files.take([path])
+    return splits
 
 
 class ImageIndex:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
 
-from stoker.console import say
-from stoker.errors import UserError
+from stoker.core.console import say
+from stoker.core.errors import UserError
 from stoker.images.decode import is_image
-from stoker.readers.annotations.voc_lists import listed_splits
-from stoker.readers.own import DataFiles
+from stoker.readers.annotations.image_index import listed_splits
+from stoker.readers.data_files import DataFiles
 
 # These words in a folder's name say what it holds. The rest of a path pairs the two.
 MASKS = re.compile(r"masks?|annot(ations?)?|ann_dir|labels?|trimaps|segmentationclass$", re.I)

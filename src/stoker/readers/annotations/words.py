@@ -7,10 +7,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.console import say
-from stoker.errors import UserError
+from stoker.core.console import say
+from stoker.core.errors import UserError
 from stoker.readers.annotations.documents import json_records
-from stoker.tables.textfile import read_text
+from stoker.readers.tables.rows import read_text
 
 _SUFFIXES = re.compile(
     r"\.(conllu?|txt|tsv|bio|bmes|iob2?|jsonl?|annotated|train|dev|valid|test[ab]?)(\.gz)?$", re.I

@@ -1,4 +1,4 @@
-"""Read CIFAR-10 or -100 as its authors publish it: the Python or binary archive, or its folder."""
+"""The reader of `data=cifar`, and the generated images that stand in when there is no download."""
 
 import io
 import pickle
@@ -8,18 +8,20 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import cv2
 import numpy as np
 
-from stoker.console import log
-from stoker.errors import UserError
-from stoker.hashing import hash_of
+from stoker.core.console import log
+from stoker.core.errors import UserError
+from stoker.core.hashing import hash_of
 from stoker.images.sources import Arrays
+from stoker.readers.bucket import Unreachable, download
 from stoker.readers.images.find import read_folders
 from stoker.readers.images.listing import Found, Listing
-from stoker.readers.images.sample import generate_sample
 from stoker.readers.layout import Locations
-from stoker.readers.remote.download import Unreachable, download
 from stoker.readers.tree import contents
+
+COUNTS = {"train": 5000, "test": 1000}
 
 _HOME = "https://www.cs.toronto.edu/~kriz"
 DOWNLOADS = {
@@ -44,6 +46,56 @@ _FILES = {*_EDITIONS} | {
 _MAX_FILE_BYTES = 400_000_000  # The largest official file has 155 MB.
 _BROKEN_FILE = (OSError, EOFError, pickle.UnpicklingError, tarfile.TarError, zlib.error)
 _WRONG_CONTENTS = (ValueError, LookupError, TypeError, AttributeError)
+
+
+def _polygon(corners: int, inner: float | None = None) -> np.ndarray:
+    """A regular polygon, or with `inner`, a star whose dents lie at that radius."""
+    radii = np.ones(corners) if inner is None else np.tile([1, inner], corners)
+    return radii * np.exp(2j * np.pi * np.arange(len(radii)) / len(radii))
+
+
+_BAR = np.array([-1 - 0.18j, 1 - 0.18j, 1 + 0.18j, -1 + 0.18j])
+
+
+# Each shape is the polygons that are filled, then those that are cut out, as complex points.
+_SHAPES: dict[str, tuple[list[np.ndarray], list[np.ndarray]]] = {
+    "bar": ([_BAR], []),
+    "crescent": ([_polygon(24)], [0.8 * _polygon(24) + 0.5]),
+    "cross": ([_BAR, _BAR * 1j], []),
+    "disc": ([_polygon(24)], []),
+    "dots": ([0.4 * _polygon(12) - 0.65, 0.4 * _polygon(12) + 0.65], []),
+    "frame": ([_polygon(4)], [0.6 * _polygon(4)]),
+    "ring": ([_polygon(24)], [0.6 * _polygon(24)]),
+    "square": ([_polygon(4)], []),
+    "star": ([_polygon(5, 0.45)], []),
+    "triangle": ([_polygon(3)], []),
+}
+
+
+def generate_sample(note: str) -> Found:
+    """Generated pictures of shapes, which stand in for data that cannot be had."""
+    rng = np.random.default_rng(0)
+    splits = {}
+    for split, count in COUNTS.items():
+        labels = [*_SHAPES] * (count // len(_SHAPES))
+        pixels = np.stack([_draw(label, rng) for label in labels])
+        where = f"the generated sample ({split})"
+        splits[split] = Listing(where, Arrays(pixels, where, hash_of(pixels.tobytes())), labels)
+    return Found("generated_shapes", splits, sample_note=note)
+
+
+def _draw(shape: str, rng: np.random.Generator) -> np.ndarray:
+    turn = rng.uniform(8, 13) * np.exp(1j * rng.uniform(0, 2 * np.pi))
+    centre = complex(*rng.uniform(12, 20, 2))
+    mask = np.zeros((32, 32), np.uint8)
+    for polygons, value in zip(_SHAPES[shape], (255, 0), strict=True):
+        for polygon in polygons:
+            points = (polygon * turn + centre).view(float).reshape(-1, 2)
+            cv2.fillPoly(mask, [np.int32(points * 16)], value, cv2.LINE_AA, shift=4)  # type: ignore
+    ground = rng.uniform(0, 255, 3)
+    ink = (ground + rng.uniform(70, 185, 3)) % 255
+    image = ground + (ink - ground) * (mask[..., None] / 255) + rng.normal(0, 15, (32, 32, 3))
+    return image.clip(0, 255).astype(np.uint8)
 
 
 def find_official(root: Path, preferred: str) -> Path | None:

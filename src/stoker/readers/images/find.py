@@ -4,16 +4,16 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from stoker.errors import UserError
+from stoker.core.errors import UserError
 from stoker.images.decode import is_image
 from stoker.images.sources import Files
 from stoker.readers.folders import Classes, ClassFolders
 from stoker.readers.images.listing import Found, Listing
 from stoker.readers.images.lists import LISTS, Lists
 from stoker.readers.layout import Locations, files_by_split, files_of, files_to_score
+from stoker.readers.tables.sniff import read_input, read_splits
 from stoker.readers.tree import is_table
-from stoker.samples.splitter import SPLITS
-from stoker.tables.sniff import read_input, read_splits
+from stoker.samples.hold_out import SPLITS
 
 _ADVICE = " If a table gives the labels, pass data=image_list."
 

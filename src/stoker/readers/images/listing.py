@@ -11,12 +11,11 @@ import numpy as np
 
 from stoker.images.decode import SUFFIXES, suffix_of
 from stoker.images.sources import Files, Source
-from stoker.readers.part import Part, coded
+from stoker.readers.labelling import Part, coded
+from stoker.readers.tables.table import Table
 from stoker.readers.tree import Tree
 from stoker.samples.features import Cells
-from stoker.samples.left_out import LeftOut
-from stoker.samples.origin import fold_numbers, group_hashes
-from stoker.tables.table import Record, Table
+from stoker.samples.info import LeftOut, Record, fold_numbers, group_hashes
 
 
 @dataclass

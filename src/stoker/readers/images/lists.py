@@ -14,22 +14,22 @@ from typing import Any
 
 import numpy as np
 
-from stoker.console import say
-from stoker.errors import UserError
-from stoker.hashing import hash_of
+from stoker.cache.cache import Key
+from stoker.cache.stamps import stamp
+from stoker.core.console import say
+from stoker.core.errors import UserError
+from stoker.core.hashing import hash_of
 from stoker.images.decode import SUFFIXES, suffix_of
 from stoker.images.sources import Encoded, Files, Source
-from stoker.loading.cache_front import Key
-from stoker.loading.stamps import stamp
 from stoker.readers.images.listing import Listing
+from stoker.readers.labelling import feature_cells
 from stoker.readers.layout import SEARCH_DEPTH, Form, Locations
-from stoker.readers.part import feature_cells
+from stoker.readers.tables.columnar import columnar_rows
+from stoker.readers.tables.sniff import ImageNames, Sniffer
+from stoker.readers.tables.table import Reader, Table, class_names_in
 from stoker.readers.tree import is_table
-from stoker.samples.left_out import NO_ROWS, Reason
-from stoker.samples.splitter import split_named
-from stoker.tables.columnar import columnar_rows
-from stoker.tables.sniff import ImageNames, Sniffer
-from stoker.tables.table import Reader, Record, Table, class_names_in
+from stoker.samples.hold_out import split_named
+from stoker.samples.info import NO_ROWS, Reason, Record
 
 _SUFFIX = rf"(?i:{'|'.join(map(re.escape, sorted(SUFFIXES)))})"
 _HOLDS_IMAGES = re.compile("image|img|photo|picture|jpe?g", re.IGNORECASE)

@@ -7,25 +7,25 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Gt
 
-from stoker.data.context import Context, NewInput
-from stoker.data.splits import InputRow, Splits
-from stoker.errors import UserError, some_of
-from stoker.fields.image import Image
-from stoker.fields.samples import Samples
+from stoker.cache.cache import Cache
+from stoker.core.errors import UserError, some_of
 from stoker.images.crops import Size
 from stoker.images.decode import SUFFIXES, suffix_of
 from stoker.images.depth import Channels, TypedRange
 from stoker.images.device import ModelInputs
+from stoker.images.field import Image
 from stoker.images.pixels import MAX_MEGAPIXELS, StoreFormat
 from stoker.images.sources import Source
-from stoker.loading.cache_front import Cache
+from stoker.loading.context import Context, NewInput
 from stoker.readers.images.find import read_new
 from stoker.readers.images.listing import Found, Listing, share_one_source
 from stoker.readers.layout import Locations
 from stoker.readers.manifest import Manifest, no_labels
 from stoker.readers.options import TableOptions
+from stoker.readers.splits import InputRow, Splits
+from stoker.readers.tables.columns import Choice
 from stoker.readers.tree import is_table
-from stoker.tables.columns import Choice
+from stoker.samples.samples import Samples
 
 Reader = Callable[[Locations], Found]
 

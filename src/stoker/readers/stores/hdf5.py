@@ -10,18 +10,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from stoker.errors import UserError, library, some_of
-from stoker.hashing import hash_of
+from stoker.core.errors import UserError, library, some_of
+from stoker.core.hashing import hash_of
+from stoker.core.parallel import stage
 from stoker.images.decode import AS_VIEWED, Unreadable, reduced
-from stoker.images.depth import Levels
+from stoker.images.depth import PixelFormat
 from stoker.images.sources import Source
-from stoker.loading.stages import stage
 from stoker.readers.images.listing import Found, Listing
 from stoker.readers.layout import Form, Locations, files_by_split
-from stoker.readers.stores.handles import Handle
-from stoker.readers.stores.shared import found_in, only_store, with_columns
+from stoker.readers.stores.shared import Handle, found_in, only_store, with_columns
+from stoker.samples.hold_out import split_named
 from stoker.samples.labels import label_of_value, tag_set
-from stoker.samples.splitter import split_named
 
 CHUNK_CACHE_BYTES = 128_000_000  # Or a compressed chunk is unpacked again for each of its images.
 _FILES = Form("HDF5 file", lambda path: path.lower().endswith((".h5", ".hdf5")), joins_all=True)
@@ -122,7 +121,11 @@ class Dataset(Source):
         return self._row(row).tobytes()
 
     def read(
-        self, row: int, store_size: int | None, max_megapixels: float, levels: Levels = AS_VIEWED
+        self,
+        row: int,
+        store_size: int | None,
+        max_megapixels: float,
+        levels: PixelFormat = AS_VIEWED,
     ) -> np.ndarray:
         if not self.holds_pixels:
             return super().read(row, store_size, max_megapixels, levels)

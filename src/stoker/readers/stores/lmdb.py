@@ -4,15 +4,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stoker.errors import UserError, library, some_of
-from stoker.hashing import hash_of
+from stoker.core.errors import UserError, library, some_of
+from stoker.core.hashing import hash_of
+from stoker.core.parallel import stage
 from stoker.images.decode import Unreadable
 from stoker.images.sources import Source
-from stoker.loading.stages import stage
 from stoker.readers.images.listing import Found, Listing
 from stoker.readers.layout import Form, Locations, files_by_split
-from stoker.readers.stores.handles import Handle
-from stoker.readers.stores.shared import found_in, only_store, with_columns
+from stoker.readers.stores.shared import Handle, found_in, only_store, with_columns
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,72 @@
-"""What the stores of images share: finding their splits, their columns and their class names."""
+"""What the stores of images share: open handles, splits, columns and class names."""
 
 import os
+import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from stoker.errors import UserError, some_of
-from stoker.readers.classfile import named_classes
+from stoker.cache.stamps import stamp
+from stoker.core.errors import UserError, some_of
+from stoker.readers.folders import named_classes
 from stoker.readers.images.listing import Found, Listing
 from stoker.readers.layout import Locations
+from stoker.samples.hold_out import SPLITS, split_named
+from stoker.samples.info import LeftOut, Reason
 from stoker.samples.labels import is_tag_set, one_spelling, order_classes, tag_set, tags_in
-from stoker.samples.left_out import LeftOut, Reason
-from stoker.samples.splitter import SPLITS, split_named
 
 Column = Callable[[str], list[str]]  # Reads a store's field, dataset or keys of that name.
+
+
+class Handle:
+    """A store's open handle: made on first use in each process, and never pickled."""
+
+    def __init__(self, path: Path, open_store: Callable[[Path], Any]) -> None:
+        self.path, self.open_store, self.version = path, open_store, stamp([path])
+        self._held: _Held | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": None}
+
+    def get(self) -> Any:
+        if self._held is None or not self._held.close.alive:
+            with _lock:
+                # LMDB lets a process open a file only once, so all who read it share a handle.
+                held, version = _open.get(self.path), self.version
+                if held and held.version != version:
+                    held.close()
+                if not held or not held.close.alive:
+                    held = _open[self.path] = _Held(self.open_store(self.path), version)
+                self._held = held
+        return self._held.store
+
+
+class _Held:
+    def __init__(self, store: Any, version: str) -> None:
+        self.store, self.version, self.close = store, version, weakref.finalize(self, store.close)
+
+
+def _forget_handles() -> None:
+    """A forked worker must not read through its parent's."""
+    global _lock
+    _lock = threading.Lock()
+    for held in list(_open.values()):
+        held.close()
+
+
+_lock = threading.Lock()
+
+
+_open: weakref.WeakValueDictionary[Path, _Held] = weakref.WeakValueDictionary()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_handles)
 
 
 def with_columns(

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker.console import progress_bar
-from stoker.errors import UserError, library
-from stoker.hashing import hash_of
+from stoker.cache import entries
+from stoker.cache.cache import Key
+from stoker.cache.stamps import stamp
+from stoker.core.console import progress_bar
+from stoker.core.errors import UserError, library
+from stoker.core.hashing import hash_of
+from stoker.core.parallel import stage
 from stoker.images.decode import SUFFIXES, Unreadable
 from stoker.images.sources import Source
-from stoker.loading import cache
-from stoker.loading.cache_front import Key
-from stoker.loading.stages import stage
-from stoker.loading.stamps import stamp
 from stoker.readers.images.listing import Found, Listing
 from stoker.readers.layout import Form, Locations, files_by_split
 from stoker.readers.stores.shared import found_in, with_columns
@@ -139,7 +139,7 @@ class Shards(Source):
     """The encoded images inside tar shards, by row."""
 
     paths: list[Path]
-    index: cache.Entry
+    index: entries.Entry
     version: str
 
     def __len__(self) -> int:

@@ -7,23 +7,58 @@ from pathlib import Path
 
 import numpy as np
 
-from stoker.console import log
-from stoker.data.context import Context, NewInput
-from stoker.data.splits import InputRow, Splits
-from stoker.errors import UserError
-from stoker.fields.samples import Samples
-from stoker.fields.text import Text, check_pairs
-from stoker.paths import data_path
-from stoker.readers.classfile import named_classes
+from stoker.core.console import log
+from stoker.core.errors import UserError
+from stoker.core.paths import data_path, write_text
+from stoker.loading.context import Context, NewInput
+from stoker.readers.folders import named_classes
 from stoker.readers.manifest import Manifest, no_labels
 from stoker.readers.options import TableOptions
-from stoker.readers.texts import sample
+from stoker.readers.splits import InputRow, Splits
+from stoker.readers.tables.columns import Choice
+from stoker.readers.tables.table import Columns, Reader, Table, class_names_in
 from stoker.readers.texts.find import scan_new, scan_splits
 from stoker.readers.texts.scan import Scan, changed, digests_of
 from stoker.readers.tree import CLASS_FILES
-from stoker.samples.left_out import NO_ROWS
-from stoker.tables.columns import Choice
-from stoker.tables.table import Columns, Reader, Table, class_names_in
+from stoker.samples.info import NO_ROWS
+from stoker.samples.samples import Samples
+from stoker.text.field import Text, check_pairs
+
+NOTE = (
+    "This run uses a generated sample of help-desk requests, NOT real data. "
+    "For your own, pass data.root=FILE."
+)
+_THINGS = {
+    "account": ["password", "login", "profile", "user name", "email address"],
+    "billing": ["invoice", "payment", "refund", "card", "subscription"],
+    "delivery": ["parcel", "order", "courier", "tracking number", "shipment"],
+    "hardware": ["screen", "battery", "keyboard", "charger", "printer"],
+    "network": ["router", "connection", "signal", "modem", "wifi"],
+    "software": ["app", "update", "installer", "browser", "plugin"],
+}
+_OPENINGS = ["", "Hello. ", "Sorry to bother you again, but ", "Quick question: ", "Please help! "]
+# Some requests name a second topic, so it takes more than spotting a word.
+_REQUESTS = [
+    "there is a problem with my {0}",
+    "who can I ask about the {0}?",
+    "something is wrong with the {0}, and it has been for days",
+    "the {1} is fine now, but I still need help with my {0}",
+    "I am writing about my {0}, not about the {1}",
+]
+
+
+def write_sample(folder: Path) -> None:
+    """Write a training and a test table into an empty folder."""
+    rng = np.random.default_rng(0)
+    for split, count in {"train": 1500, "test": 300}.items():
+        lines = "".join(_line(rng) for _ in range(count))
+        write_text(folder / f"{split}.csv", "text,label\n" + lines)
+
+
+def _line(rng: np.random.Generator) -> str:
+    topics = rng.choice(list(_THINGS), 2, replace=False)
+    request = rng.choice(_REQUESTS).format(*(rng.choice(_THINGS[topic]) for topic in topics))
+    return f'"{rng.choice(_OPENINGS)}{request}",{topics[0]}\n'
 
 
 @dataclass(kw_only=True)
@@ -46,8 +81,8 @@ def list_texts(
     """As `read_texts`, but with a `limit` only so many of a split's first rows are listed."""
     manifest, new = Manifest(options, context), context.new_input
     if is_sample := not manifest.locations.given() and not new:
-        log.warning(sample.NOTE)
-        root = manifest.cache.generated(sample.write_sample)
+        log.warning(NOTE)
+        root = manifest.cache.generated(write_sample)
         manifest.locations = replace(manifest.locations, root=root)
     locations = manifest.locations
     if new:
@@ -73,7 +108,7 @@ def list_texts(
         columns = {"column_names": list(table.names), "columns": list(table.columns)}
         preprocessing = {"kind": "text", **manifest.labels_for_checkpoint(), **columns}
     splits = manifest.splits(name, samples, preprocessing=preprocessing)
-    splits.sample_note = sample.NOTE if is_sample else None
+    splits.sample_note = NOTE if is_sample else None
     splits.doubts = [doubt for scan in scans.values() for doubt in scan.doubts]
     if new and new.place and not new.needs_labels:
         splits.listed_input = list(_input_rows(scans["test"]))
@@ -104,7 +139,7 @@ def _list(
     if "train" in scans:
         class_file = _class_file(options, locations.root, scans["train"])
         locations.tree.take(filter(None, [class_file]))
-        if manifest.context.seen.guesses.class_names:
+        if manifest.context.history.guesses.class_names:
             stored_names = class_names_in(scans["train"].tables)
     manifest.count_unused_files(lambda path: False)
     for split, scan in scans.items():

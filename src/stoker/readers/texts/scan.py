@@ -16,18 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128
 
-from stoker.console import progress_bar
-from stoker.errors import UserError
-from stoker.fields.text import Texts
-from stoker.hashing import hash_of
-from stoker.loading.cache import Entry
-from stoker.loading.cache_front import Cache, Key
-from stoker.loading.stamps import stamp
-from stoker.loading.worker import working_on
-from stoker.readers.part import Part, feature_cells
-from stoker.samples.left_out import LeftOut, Omission
-from stoker.samples.origin import fold_numbers, group_hashes
-from stoker.tables.table import Reader, Record, Table
+from stoker.cache.cache import Cache, Key
+from stoker.cache.entries import Entry
+from stoker.cache.stamps import stamp
+from stoker.core.console import progress_bar
+from stoker.core.errors import UserError
+from stoker.core.hashing import hash_of
+from stoker.core.parallel import working_on
+from stoker.readers.labelling import Part, feature_cells
+from stoker.readers.tables.table import Reader, Table
+from stoker.samples.info import LeftOut, Omission, Record, fold_numbers, group_hashes
+from stoker.text.field import Texts
 
 READER_VERSION = 4  # Raise this when a change to reading alters any record.
 PIECE_RECORDS, PIECE_CHARACTERS = 512, 250_000

@@ -4,15 +4,14 @@ from typing import cast
 
 import numpy as np
 
-from stoker.data.splits import Splits
-from stoker.errors import UserError
-from stoker.fields.samples import Samples
-from stoker.fields.text import Text
+from stoker.core.errors import UserError
+from stoker.readers.splits import Splits
 from stoker.readers.texts.scan import Scan
-from stoker.readers.texts.streamed import StreamedSamples
-from stoker.tables.table import Record
-from stoker.text.collate import PadCollate
-from stoker.text.tally import TokenTally
+from stoker.readers.texts.stream import StreamedSamples
+from stoker.samples.info import Record
+from stoker.samples.samples import Samples
+from stoker.text.collate import PadCollate, TokenTally
+from stoker.text.field import Text
 from stoker.text.tokenizer import TextInputs, Tokenizer
 
 

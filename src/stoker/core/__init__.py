@@ -1,0 +1,1 @@
+"""Errors, the console, paths, hashes and facts about the host."""

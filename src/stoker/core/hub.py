@@ -1,0 +1,105 @@
+"""What loading from the Hugging Face hub needs, for any kind of model."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker.core.errors import UserError
+
+
+@contextmanager
+def from_hub(name: str, kind: str, way_out: str = "") -> Iterator[None]:
+    """Turn a failure into one message, and hide the report about the head that is to be trained."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"model.name={name} cannot be loaded as {kind}: {first_line(error)}\n"
+            f"Check the name and the network, or give a folder that save_pretrained wrote.{way_out}"
+        ) from error
+    finally:
+        logging.set_verbosity(level)
+
+
+def first_line(error: Exception) -> str:
+    """The first line of an error's message."""
+    return str(error).strip().partition("\n")[0]
+
+
+def load_model(
+    auto_class: Any,
+    name: str,
+    definition: str | None,
+    classes: Sequence[str] = (),
+    **settings: Any,
+) -> Any:
+    """Load a Hugging Face model in float32, and run no code from the hub.
+
+    Args:
+        auto_class: One of transformers' classes, such as `AutoModelForTokenClassification`.
+        name: The model's name on the hub, or its folder.
+        definition: The JSON of a checkpoint's config. The network is then built without weights,
+            and nothing is downloaded.
+        classes: The names of the outputs. An output keeps its pretrained weights only if the model
+            had an output of the same name.
+        **settings: Replace those of the model's config, such as `num_labels`.
+
+    Returns:
+        The model, in eval mode if it is pretrained.
+
+    Example:
+        >>> load_model(AutoModelForTokenClassification, "dslim/bert-base-NER", None, ["O", "B-PER"])
+    """
+    from transformers import AutoConfig
+
+    safe = {"dtype": torch.float32, "trust_remote_code": False}
+    if definition is None:
+        # On a GPU, transformers would otherwise download compiled kernels.
+        options = safe | {"ignore_mismatched_sizes": True, "use_kernels": False}
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False) if classes else None
+        if config is None or config.id2label[0] == "LABEL_0":
+            return auto_class.from_pretrained(name, **settings, **options)
+        settings.pop("num_labels", None)
+        return _with_outputs_for(classes, auto_class.from_pretrained(name, **settings, **options))
+    config = AutoConfig.for_model(**json.loads(definition, object_hook=_without_code))
+    config.update(settings)
+    return auto_class.from_config(config, **safe)
+
+
+def _with_outputs_for(classes: Sequence[str], pretrained: Any) -> Any:
+    """Rebuild a model for other classes, and move each known class's weights to its new place."""
+    config = pretrained.config
+    known = {label.casefold(): number for number, label in config.id2label.items()}
+    config.id2label = dict(enumerate(classes))
+    config.label2id = {name: number for number, name in enumerate(classes)}
+    old_head = [layer for layer in pretrained.modules() if isinstance(layer, nn.Linear)][-1]
+    head = nn.Linear(old_head.in_features, len(classes), old_head.bias is not None)
+    nn.init.normal_(head.weight, std=getattr(config, "initializer_range", 0.02))
+    with torch.no_grad():
+        for number, name in enumerate(classes):
+            if name.casefold() in known:
+                for new, old in zip(head.parameters(), old_head.parameters(), strict=True):
+                    new[number] = old[known[name.casefold()]]
+    old_head.weight, old_head.bias, old_head.out_features = head.weight, head.bias, len(classes)
+    pretrained.num_labels = len(classes)
+    return pretrained
+
+
+def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
+    """Some settings can name a kernel or a class to fetch from the hub."""
+    risky = re.compile(
+        r"implementation|auto_map|quantization|kernel_config|use_kernels|use_pretrained"
+    )
+    return {name: value for name, value in settings.items() if not risky.search(name)}

@@ -1,0 +1,147 @@
+"""The project's names and folders, users' paths, and writing a file whole or not at all."""
+
+import errno
+import os
+import re
+import shutil
+import tempfile
+import time
+import tomllib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from stoker.core.errors import UserError, did_you_mean
+
+_ENGINE = Path(__file__).resolve().parents[1]
+# A wheel carries the folder inside the engine, and a checkout has it beside `src`.
+CONF = _ENGINE / "conf" if (_ENGINE / "conf").is_dir() else _ENGINE.parents[1] / "conf"
+
+_FILE = CONF / "project.toml"  # The loaders also work in an engine that was copied without it.
+_NAMES = tomllib.loads(_FILE.read_text("utf-8-sig")) if _FILE.exists() else {}
+PACKAGE: str = _NAMES.get("package", "stoker_project")
+NAME: str = _NAMES.get("name", "stoker")
+CACHE_VARIABLE = f"{NAME.upper()}_CACHE"
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+PLACE_KEYS: tuple[str, ...] = ("data.root", "data.train", "data.val", "data.test", "input")
+PLACE_KEYS += ("data.image_dir", "data.mask_dir")
+_URL = re.compile(r"([a-z][\w+-]+::)*[a-z][\w+.-]+://", re.IGNORECASE)
+# A password, a token before a web host, or a query such as a signature.
+_SECRET = re.compile(r"://[^/:@]*:(?!\d+(/|$))[^@]*@|https?://[^/]*@|://.*\?.*=", re.IGNORECASE)
+
+
+def is_url(text: object) -> bool:
+    """Whether this is one such as `s3://bucket/photos`, and no path."""
+    return isinstance(text, str) and bool(_URL.match(text))
+
+
+def refuse_secret(key: str, text: object) -> None:
+    """Settings go into logs, configs and checkpoints, so this comes first, and quotes nothing."""
+    if isinstance(text, str) and _SECRET.search(text):
+        raise UserError(
+            f"The URL in {key} holds a password, a token or a signature, which would be stored "
+            "with the run. Leave it out, and give credentials through the environment, as with "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. See docs/data.md."
+        )
+
+
+def absolute(text: str | Path) -> Path:
+    """A path from the current folder, with `~` expanded."""
+    text = str(text)
+    from_home = text == "~" or text.startswith(("~/", "~\\"))  # `~old` is an ordinary name.
+    return Path(os.path.abspath(os.path.expanduser(text) if from_home else text))
+
+
+def data_path(key: str, text: str) -> Path:
+    """The absolute form of a path that has to exist."""
+    if not text:
+        raise UserError(f"{key} is empty. Give it a path, or leave it out.")
+    path = absolute(text)
+    if not os.path.exists(path):
+        beside = []
+        with suppress(OSError):
+            beside = os.listdir(path.parent)
+        hint = did_you_mean(path.name, beside, f"{path.parent}{os.sep}") or " Check the path."
+        raise UserError(f"{key}={text} does not exist (looked for {path}).{hint}")
+    return path
+
+
+def pattern_path(key: str, text: str) -> Path:
+    """The same, but a pattern such as `*.tar` or `{00..09}.tar` is left to be matched later."""
+    return absolute(text) if re.search(r"[*?{[]", text) else data_path(key, text)
+
+
+def refuse_inside_data(key: str, folder: Path, data: Iterable[object]) -> None:
+    """Nothing is ever written into a user's data folder."""
+    for root in (absolute(str(text)) for text in data if text):
+        if os.path.isdir(root) and folder.resolve().is_relative_to(root.resolve()):
+            raise UserError(
+                f"{folder} would be written inside the data folder {root}. "
+                f"Set {key} to a folder outside it."
+            )
+
+
+class WriteError(UserError, OSError):
+    """A file cannot be written, as the disk is full or another program holds the file."""
+
+
+def reason(error: OSError) -> str:
+    """The system's own words, such as "No space left on device"."""
+    first = error.__cause__ if isinstance(error, WriteError) else error
+    return getattr(first, "strerror", None) or str(first)
+
+
+@contextmanager
+def write_whole(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole and on the disk."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")  # A rename cannot cross disks.
+    try:
+        with open(draft, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        rename(draft, path)
+    except OSError as error:
+        fix = "Make room on its disk, or choose another place."
+        if isinstance(error, PermissionError):
+            fix = "Close any program that has it open, and check its permissions."
+        raise WriteError(f"{path} cannot be written: {reason(error)}. {fix}") from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+@contextmanager
+def write_all_or_none(folder: Path, what: str) -> Iterator[Path]:
+    """Yield an empty folder, whose contents move into `folder` only once all are written."""
+    try:
+        with tempfile.TemporaryDirectory(".draft", ".", folder) as draft:
+            yield Path(draft)
+            for path in [*Path(draft).iterdir()]:
+                if (folder / path.name).is_dir():
+                    shutil.rmtree(folder / path.name)
+                rename(path, folder / path.name)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        raise WriteError(
+            f"The {what} cannot be written into {folder}: {reason(error)}. Make room on its disk, "
+            "or choose another place."
+        ) from error
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text, whole or not at all."""
+    with write_whole(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def rename(source: Path, target: Path) -> None:
+    """`os.replace`, with some patience: on Windows, a virus scanner holds new files a moment."""
+    for wait in (0.1, 0.3, 1, 3):
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(wait)
+    os.replace(source, target)

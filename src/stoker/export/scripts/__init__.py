@@ -1,1 +1,0 @@
-"""What is copied beside an exported model. These import nothing of the engine or of torch."""

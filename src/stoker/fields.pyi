@@ -1,0 +1,10 @@
+from .images.boxes import Boxes as Boxes
+from .images.field import Image as Image
+from .images.mask import Mask as Mask
+from .images.spatial import Grid as Grid
+from .samples.field import Field as Field
+from .samples.label_fields import Classes as Classes
+from .samples.label_fields import Tags as Tags
+from .samples.label_fields import Values as Values
+from .text.field import Text as Text
+from .text.words import Words as Words

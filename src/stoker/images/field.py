@@ -1,0 +1,366 @@
+"""The field of images: decoded once, and cropped a whole batch at a time."""
+
+import copy
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+
+from stoker.cache.cache import Cache
+from stoker.cache.entries import Entry
+from stoker.core import shared_buffers
+from stoker.core.console import say
+from stoker.core.errors import UserError
+from stoker.core.host import Host
+from stoker.core.parallel import stage
+from stoker.core.paths import absolute
+from stoker.images.augment import Augment, Transform, named_augment
+from stoker.images.bands import crop_bands
+from stoker.images.compiled.machine_code import kernel
+from stoker.images.compiled.one_pass import ImagePointers, jitter_factors, make_batch
+from stoker.images.crops import SMALL, CenterCrop, Crop, ModelCrop, takes_one_pass
+from stoker.images.depth import Channels, PixelFormat, TypedRange
+from stoker.images.device import ModelInputs, denormalize, normalize
+from stoker.images.geometry import Geometry
+from stoker.images.held import HeldImages, why_not_held
+from stoker.images.libraries import from_compose, is_compose
+from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, StoreFormat, usual_store_size
+from stoker.images.sources import Files, InMemory, Source
+from stoker.images.spatial import transformed
+from stoker.images.survey import ImageStats, survey
+from stoker.samples.field import Batched, DeviceStep, Field, StoredValues, Views, Workload
+
+
+class Image(Field):
+    """A field of images, which are decoded once and then augmented a whole batch at a time.
+
+    A batch is a tensor of normalised floats, of shape (N, C, H, W).
+
+    Args:
+        files: For each sample, a path, encoded bytes, a PIL image or an array.
+        size: The side of the images in a batch.
+        augment: The training augmentation: a name such as "imagenet", an `Augment`, or a `Compose`.
+        inputs: How the network expects its images to be normalised.
+        views: With more than one view, a batch is a list of tensors, each augmented separately.
+        channels: The number of bands that the network is given, or "auto" to measure it.
+        pixel_range: The values of black and white in images of more than 8 bits.
+        store_size: The shorter side that photos are reduced to in the cache. "auto" is 8/7 of
+            `size`, and None keeps every pixel.
+        store_format: "raw", or "jpeg" for a cache of about a ninth of the size.
+        max_megapixels: A larger image is refused.
+
+    Example:
+        >>> fields.Image(["cat/1.jpg", "dog/1.jpg"], size=224, augment="imagenet")
+    """
+
+    def __init__(
+        self,
+        files: Iterable[Any] | Source,
+        size: int = 224,
+        augment: Augment | str = "none",
+        inputs: ModelInputs | None = None,
+        views: int = 1,
+        channels: Channels = 3,
+        pixel_range: TypedRange = "auto",
+        store_size: int | Literal["auto"] | None = "auto",
+        store_format: StoreFormat = "raw",
+        max_megapixels: float = MAX_MEGAPIXELS,
+    ) -> None:
+        if channels != "auto" and (not isinstance(channels, int) or channels < 1):
+            raise UserError(f"Image is given channels={channels!r}. Give auto, or 1 or more.")
+        # These decide the pixel format. None means that other images have already decided it.
+        self.asked: tuple[TypedRange, Channels] | None = pixel_range, channels
+        self.takes_only_bytes = store_format == "jpeg"
+        if not isinstance(views, int) or views < 1:
+            raise UserError(f"Image is given views={views!r}. Give a whole number, 1 or more.")
+        self.views = views
+        source = files if isinstance(files, Source) else _source_of(list(files))
+        super().__init__(range(len(source)))
+        store_size = usual_store_size(size) if store_size == "auto" else store_size
+        self.pixels = Pixels(source, store_size, max_megapixels, store_format=store_format)
+        self.size, self.inputs = size, inputs or ModelInputs()
+        self.augment = Augment(ModelCrop(size), ModelCrop(size))
+        chosen = self.with_augment(augment)
+        self.augment, self.inputs = chosen.augment, chosen.inputs
+
+    def from_inputs(self, items: Any) -> Self:
+        field = copy.copy(self)
+        field.pixels = replace(self.pixels, source=InMemory(items), entry=None)
+        field.sources, field.rows, field.is_stored = range(len(field.pixels.source)), None, True
+        return field
+
+    def cached(self) -> Entry | None:
+        return self.pixels.entry
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        pixels = self.pixels
+        stored = {"store_size": pixels.store_size, "store_format": pixels.store_format}
+        known = {"kind": "images", "image_size": self.size, **stored}
+        return known | pixels.levels.for_checkpoint() | asdict(self.inputs)
+
+    def read_like(self, known: Mapping[str, Any]) -> Self:
+        if "image_size" not in known:
+            return self
+        changed = copy.copy(self)
+        changed.asked, changed.pixels.levels = None, PixelFormat.of_model(dict(known))
+        return changed
+
+    def show(self, batch: Any, name: str) -> np.ndarray:  # type: ignore[override]
+        images = batch[name][0] if self.views > 1 else batch[name]
+        return denormalize(images.float(), self.inputs)
+
+    def for_export(self, inputs: Mapping[str, torch.Tensor]) -> tuple[str, dict[str, Any]]:
+        """Describe the preprocessing. Any unknown transform is taken for a resize and a crop."""
+        crop, levels = self.transform, self.pixels.levels
+        mean, std = self.inputs.scales(levels.channels)
+        settings = levels.for_checkpoint() | {"mean": mean, "std": std, "bgr": self.inputs.bgr}
+        settings |= {"store_size": self.pixels.store_size, "store_format": self.pixels.store_format}
+        settings |= {"size": inputs["image"].shape[-1], "share": getattr(crop, "share", 1.0)}
+        settings["crops_first"] = hasattr(crop, "boxes") and not hasattr(crop, "inputs")
+        usual = {"interpolation": "bilinear", "squash": False, "rounds_down": False}
+        of_crop = {k: getattr(getattr(crop, "inputs", None), k, v) for k, v in usual.items()}
+        return "images", settings | of_crop
+
+    def model_facts(self) -> dict[str, Any]:
+        channels = self.pixels.levels.channels
+        return {} if channels == 3 else {"in_channels": channels}
+
+    def upright_shape(self, row: int) -> tuple[int, int]:
+        """The height and width of a sample's original, as a viewer shows it."""
+        height, width, turn = self.pixels.source.frame(self.source_rows(row), self.pixels.levels)
+        return (width, height) if turn > 4 else (height, width)
+
+    def for_training(self, training: bool) -> Self:
+        changed = super().for_training(training)
+        if self.pixels.levels.full_depth and not takes_one_pass(changed.transform):
+            name = type(changed.transform).__name__
+            if self.pixels.levels.channels != 3:
+                raise UserError(
+                    f"{name} takes only three channels. Use one of the built-in crops, such as "
+                    "augment=imagenet, or pass data.channels=3."
+                )
+            if training:
+                say("pixels", f"{name} takes bytes, so it leaves the images 256 of their levels")
+        return changed
+
+    def workload(self, batch_size: int, host: Host) -> Workload:
+        pixels = self.pixels
+        if pixels.levels.full_depth:
+            floats = batch_size * pixels.levels.channels * self.size**2 * self.views
+            return Workload(self.suits_threads, 4 * floats)
+        is_small = max(self.size, pixels.store_size or math.inf) <= SMALL
+        is_in_ram = pixels.is_all_raw and bool(
+            pixels.entry and pixels.entry.nbytes < host.spare_ram
+        )
+        decodes = pixels.entry is None or pixels.store_format != "raw"
+        return Workload(
+            self.suits_threads,
+            batch_size * 3 * self.size**2 * self.views,
+            small_batches=is_small and is_in_ram and isinstance(self.augment.train, Crop),
+            holds_gil=self.size <= SMALL and decodes and self.training,
+            makes_floats=host.accelerator == "cpu",
+        )
+
+    def with_augment(self, augment: Augment | str) -> Self:
+        changed = copy.copy(self)
+        if is_compose(augment):
+            transform, changed.inputs = from_compose(augment, self.inputs)
+            augment = Augment(transform, ModelCrop(self.size))
+        chosen = named_augment(augment, self.size) if isinstance(augment, str) else augment
+        changed.augment = (
+            chosen.for_model(changed.inputs) if isinstance(chosen, Augment) else chosen
+        )
+        return changed
+
+    @property
+    def transform(self) -> Transform:
+        """The share of the augmentation that the loader does."""
+        crop = self.augment.in_loader(self.training)
+        if type(crop) is ModelCrop and self.pixels.levels.full_depth:  # Its filters take bytes.
+            return CenterCrop(crop.size, crop.flip, min(1, crop.share or crop.default_share))
+        return crop
+
+    @property
+    def suits_threads(self) -> bool:  # type: ignore[override]
+        return self.transform.suits_threads
+
+    @property
+    def draws(self) -> bool:  # type: ignore[override]
+        return not takes_one_pass(self.transform)
+
+    def read(self, source: int) -> np.ndarray:
+        return self.pixels[source]
+
+    def batch(self, values: StoredValues, rng: np.random.Generator) -> Batched:
+        return self.batch_with(values, (), rng)[0]
+
+    def batch_with(
+        self, values: StoredValues, followers: Sequence[StoredValues], rng: np.random.Generator
+    ) -> Sequence[Batched]:
+        """The batch of these images, and then that of each field that lies on them."""
+        if self.training and (followers or self.views > 1):
+            self._refuse_steps_for_lone_images(bool(followers))
+        gives_floats = values.may_prepare and self._can_prepare_in_loader
+        with stage("augment"):
+            views = [
+                self._view(values.rows, followers, values.seed + number, rng, gives_floats)
+                for number in range(self.views)
+            ]
+        return [*map(Views, zip(*views, strict=True))] if views[1:] else views[0]
+
+    def prepare(self, batch: Any, name: str, step: DeviceStep) -> Any:
+        """Crop and jitter what the loader has not, normalise, and then mix."""
+        views, augment = batch[name] if self.views > 1 else [batch[name]], self.augment
+        is_normalised = step.is_prepared and views[0].is_floating_point()
+        is_normalised &= not self.pixels.levels.full_depth
+        changes = step.train and augment.has_device_part and not is_normalised
+        mixes = step.train and augment.mixing.is_on
+        if is_normalised and not mixes:
+            return batch
+        if (
+            mixes
+            and (augment.mixup or augment.cutmix)
+            and (name != "image" or "label" not in batch)
+        ):
+            raise UserError(
+                "MixUp and CutMix need the fields `image` and `label`, and no other image, and "
+                f"this one is `{name}`. Set them to 0, or rename the fields."
+            )
+        first_seed, prepared, finished = (
+            step.seed() if changes or mixes else None,
+            copy.copy(batch),
+            Views(),
+        )
+        for number, images in enumerate(views):
+            seed = None if first_seed is None else first_seed + number
+            if not is_normalised:
+                images = normalize(
+                    augment.after_transfer(images, seed) if changes else images, self.inputs
+                )
+            if mixes:
+                labels, features = batch.get("label"), batch.get("features")
+                mixed = augment.mixing(images, labels, step.num_classes, seed, features)
+                images = mixed.pop("image")
+                prepared |= mixed
+            finished.append(images)
+        prepared[name] = finished if self.views > 1 else finished[0]
+        return prepared
+
+    @property
+    def _can_prepare_in_loader(self) -> bool:
+        return not (self.training and self.augment.on_device) and not self.pixels.levels.full_depth
+
+    def without_mixing(self) -> Self:
+        return self.with_augment(replace(self.augment, mixup=0, cutmix=0))
+
+    def why_not_held(self) -> str | None:
+        if self.pixels.levels.full_depth:
+            return "it holds only 8-bit RGB."
+        return "it makes only one view." if self.views > 1 else why_not_held(self.transform)
+
+    def held(self) -> HeldImages:
+        rows = self.source_rows(np.arange(len(self)))
+        return HeldImages(self.pixels, rows, self.transform, self.training)
+
+    def name(self, source_row: int) -> str:
+        return self.pixels.source.name(source_row)
+
+    def original(self, source_row: int) -> bytes | np.ndarray:
+        """The file's bytes, or for a store of pixels an array."""
+        source = self.pixels.source
+        if source.holds_pixels:
+            return source.read(source_row, None, math.inf)
+        return source.encoded(source_row)
+
+    def frames(self, cache: Cache) -> np.ndarray:
+        """Return the height, width and EXIF orientation of each sample's file."""
+        return np.array(self.of_samples(self.pixels.frames(cache)))
+
+    def store(self, cache: Cache) -> None:
+        pixels = self.pixels
+        # Splits that list images of one folder share their `pixels`, which are read only once.
+        if is_new := pixels.survey is None:
+            asked = self.asked[1] if self.asked else pixels.levels
+            pixels.survey = survey(pixels.source, pixels.max_megapixels, cache, asked)
+        assert pixels.survey
+        if self.asked:
+            own_images = pixels.survey.subset(self.rows)
+            pixels.levels = own_images.levels(*self.asked, may_be_deep=not self.takes_only_bytes)
+        if pixels.levels.full_depth and self.takes_only_bytes:
+            raise UserError(
+                "data.store_format=jpeg and loader=dali take only 8-bit RGB, and the network is to "
+                f"be given {pixels.levels.channels} bands of 16 bits. Leave those out, or train "
+                "with data.channels=3."
+            )
+        if is_new:
+            pixels.fill_cache(cache)
+        # Compile the kernel now, or every worker process would compile it for itself.
+        kernel()
+        self._digests, self._threads = pixels.survey.digests, cache.threads
+
+    def faults(self, is_thorough: bool) -> dict[int, str]:
+        return self.pixels.unreadable(self._threads, is_thorough) if self.pixels.survey else {}
+
+    def account(self, splits: Sequence[Self]) -> list[str] | None:
+        surveys = [each.pixels.survey.subset(each.rows) for each in splits if each.pixels.survey]
+        if not surveys:
+            return None
+        return ImageStats(np.concatenate([each.records for each in surveys])).account(
+            self.pixels.levels
+        )
+
+    def _view(
+        self,
+        rows: np.ndarray,
+        followers: Sequence[Any],
+        seed: int,
+        rng: np.random.Generator,
+        gives_floats: bool,
+    ) -> list[Batched]:
+        transform, floats = self.transform, self.inputs.floats if gives_floats else None
+        others, levels = list[Batched](), self.pixels.levels
+        if takes_one_pass(transform):
+
+            def draw(shapes: np.ndarray) -> np.ndarray:
+                windows = transform.windows_of_step(shapes, seed)
+                if followers:
+                    geometry = Geometry.of_windows(windows, shapes, transform.size)
+                    others.extend(
+                        values.field.apply_geometry(values, geometry) for values in followers
+                    )
+                return windows
+
+            if levels.full_depth:
+                deep = [self.pixels[row] for row in rows]
+                drawn = draw(np.array([image.shape[:2] for image in deep]))
+                return [crop_bands(deep, drawn, transform.size, levels.channels), *others]
+            images, windows = self.pixels.locate(rows, draw, self.training)
+            size = transform.size, transform.size
+        else:
+            pixels = replace(self.pixels, as_bytes=True) if levels.full_depth else self.pixels
+            made, others = transformed(transform, pixels, rows, followers, rng)
+            if not floats:
+                return [torch.from_numpy(made.transpose(0, 3, 1, 2)), *others]
+            images, size, windows = ImagePointers.of(made), (made.shape[1], made.shape[2]), None
+        jitter = None
+        if floats and self.training and self.augment.color_jitter:
+            jitter = jitter_factors(self.augment.color_jitter, len(rows), seed)
+        batch = make_batch(images, size, windows, jitter, floats, shared_buffers.empty)
+        return [torch.from_numpy(batch), *others]
+
+    def _refuse_steps_for_lone_images(self, has_followers: bool) -> None:
+        augment, what = self.augment, "masks or boxes" if has_followers else "several views"
+        if augment.mixup or augment.cutmix:
+            raise UserError(f"MixUp and CutMix cannot mix {what}. Set both to 0.")
+        if augment.on_device and has_followers:
+            raise UserError(f"augment.on_device cannot crop {what}. Set it to false.")
+
+
+def _source_of(items: list[Any]) -> Source:
+    if all(isinstance(item, str | os.PathLike) for item in items):
+        return Files([str(absolute(os.fspath(path))) for path in items])
+    return InMemory(items)

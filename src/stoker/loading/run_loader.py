@@ -1,0 +1,86 @@
+"""Loaders that have a run's order and settings: `stoker.loader`, and the base of the other two."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from stoker.core.annotations import check_value, parameters_of
+from stoker.core.console import log
+from stoker.core.errors import UserError, did_you_mean
+from stoker.core.host import detect_host
+from stoker.loading.context import Context
+from stoker.loading.dataset_samples import as_sampler, as_samples, may_bucket
+from stoker.loading.loader import DataLoader, Device
+from stoker.loading.plan import Sequential, Shuffle
+from stoker.loading.pool import WorkerPool, is_safe_in_workers
+from stoker.loading.settings import LoaderRequest, preset_named
+
+
+def loader(
+    dataset: Any,
+    batch_size: int = LoaderRequest.batch_size,
+    *,
+    shuffle: bool = False,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    device: Device = None,
+    **settings: Any,
+) -> DataLoader:
+    """A `DataLoader` that gives a map-style Dataset's batches as a run would.
+
+    Each loop gives the next epoch. Once `torch.distributed` is initialised, it gives this rank's
+    share of every step. Other keywords are `sampler`, `batch_sampler`, `classes`, `seed`, `preset`
+    and the `loader.*` keys.
+
+    With no `shuffle`, sampler or `drop_last` it is a loader for evaluation: every epoch is the
+    same, and each sample comes once over all ranks, whose numbers of batches may differ.
+    """
+    known = dict.fromkeys(("sampler", "batch_sampler", "classes"), Any)
+    context, options = settings_of({"batch_size": batch_size, **settings}, known, device)
+    sampler, batch_sampler = options.get("sampler"), options.get("batch_sampler")
+    has_order = sampler is not None or batch_sampler is not None
+    split = "train" if shuffle or has_order or context.loader.drop_last else "val"
+    if not (settings.get("preset") or is_safe_in_workers(dataset)):
+        request = replace(context.loader, pin_memory=context.loader.pin_memory is True)
+        is_left_out = request.num_workers == "auto" and request.engine == "auto"
+        context.loader = replace(request, num_workers=0) if is_left_out else request
+    samples = as_samples("train", dataset, collate_fn, options.get("classes"), context)
+    if sampler is None:
+        sampler = Shuffle() if shuffle else Sequential()
+    order = as_sampler(samples, sampler, batch_sampler, is_whole=True)
+    pool = WorkerPool.for_samples({split: samples}, context)
+    return _on_own_pool(pool, order, may_bucket(order), dataset=dataset)
+
+
+def _on_own_pool(pool: WorkerPool, sampler: Any, bucket: bool, **options: Any) -> DataLoader[Any]:
+    for warning in pool.settings.warnings:
+        log.warning(warning)
+    [split], device = pool.splits, pool.context.device
+    return DataLoader.of_split(pool, split, sampler, bucket, device=device, **options)
+
+
+def settings_of(
+    keywords: dict[str, Any], others: dict[str, Any], device: Device
+) -> tuple[Context, dict[str, Any]]:
+    """Check a loader's keywords as a config's would be, and take those of the `Context`.
+
+    `others` has the type of each further keyword that is allowed. Those are returned as they are.
+    """
+    of_loader = parameters_of(LoaderRequest)[0]
+    known = of_loader | others | {"seed": int, "preset": str}
+    keywords = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keywords.items()}
+    for key, value in keywords.items():
+        if key not in known:
+            raise UserError(f"The loader has no setting {key}.{did_you_mean(key, known)}")
+        if known[key] is object and isinstance(value, str):
+            raise UserError(f"{key} takes an object, not {value!r}. See docs/loader.md.")
+        if isinstance(value, int | float | str):
+            check_value(key, value, known[key])
+    preset = keywords.pop("preset", None)
+    typed = {key: keywords.pop(key) for key in of_loader if key in keywords}
+    request = replace(preset_named(preset) if preset else LoaderRequest(), **typed)
+    chosen = torch.device(device or "cpu")
+    host = detect_host(chosen.type)
+    return Context(request, keywords.pop("seed", 0), host, device_index=chosen.index), keywords

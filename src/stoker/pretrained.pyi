@@ -1,0 +1,10 @@
+from .core.hub import from_hub as from_hub
+from .core.hub import load_model as load_model
+from .images.pretrained import downloading as downloading
+from .images.pretrained import huggingface_inputs as huggingface_inputs
+from .images.pretrained import timm_config as timm_config
+from .images.pretrained import timm_inputs as timm_inputs
+from .images.pretrained import torchvision_inputs as torchvision_inputs
+from .images.pretrained import torchvision_weights as torchvision_weights
+from .text.pretrained import loading_text_model as loading_text_model
+from .text.pretrained import transformer_inputs as transformer_inputs

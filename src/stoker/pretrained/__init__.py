@@ -1,5 +1,0 @@
-"""What a pretrained model expects: its tokenizer, or its image preprocessing."""
-
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

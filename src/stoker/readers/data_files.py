@@ -1,0 +1,165 @@
+"""What a reader of your own needs: its files, their splits, and an account of those it leaves."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stoker.core.console import log, say
+from stoker.core.errors import Ambiguous, UserError, some_of
+from stoker.core.hashing import digest_of
+from stoker.core.paths import data_path, is_url, refuse_inside_data
+from stoker.loading.context import Context
+from stoker.readers.layout import split_in
+from stoker.readers.manifest import Manifest
+from stoker.readers.options import TableOptions, mirrored
+from stoker.readers.splits import Splits
+from stoker.readers.tree import is_note
+from stoker.samples.field import Field
+from stoker.samples.hold_out import SPLITS
+from stoker.samples.info import Reason
+from stoker.samples.samples import Samples
+
+SAMPLE_NOTE = (
+    "This run uses a small generated sample, NOT real data. For your own, pass data.root=PATH."
+)
+
+
+class DataFiles(Manifest):
+    """The files under `data.root`, or under the `input` that a trained model is given.
+
+    Args:
+        root: A folder, a file or a URL.
+        context: The run's context.
+        generate: Writes sample data into an empty folder. The sample stands in if `root` is None.
+        cache_dir: The cache folder.
+        **options: The values of `data.cache` and `data.on_error`.
+
+    Example:
+        >>> files = DataFiles("photos", context, generate)
+        >>> found = files.by_split(files.under(), files.split_of, "images")
+        >>> samples = {s: files.samples(image=fields.Image(p)) for s, p in found.items()}
+        >>> splits = files.splits(samples, is_image)
+    """
+
+    def __init__(
+        self,
+        root: str | None,
+        context: Context,
+        generate: Callable[[Path], None],
+        cache_dir: str | None = None,
+        **options: Any,
+    ) -> None:
+        new = context.new_input
+        if new and new.place is None:
+            raise UserError(
+                "This model has a reader of its own, which takes only files, so it can be neither "
+                "exported nor called on values. Pass task=predict input=PATH, or take the "
+                "`network` of stoker.load(RUN)."
+            )
+        super().__init__(TableOptions(root=root, cache_dir=cache_dir, **options), context)
+        self.is_sample = root is None and not new
+        if self.is_sample:
+            log.warning(SAMPLE_NOTE)
+            self.locations = replace(self.locations, root=self.cache.generated(generate))
+        self.root = data_path("input" if new else "data.root", str(self.locations.root))
+        self.needs_labels = not new or new.needs_labels
+
+    def place(self, typed: str | Path | None, key: str) -> Path:
+        """Return the folder or file that was typed for a key, or `root` if none was typed."""
+        if isinstance(typed, str) and is_url(typed):
+            return mirrored(key, typed, self.cache, self.locations.mirrors)
+        path = self.root if typed is None else data_path(key, str(typed))
+        if self.cache.is_on:
+            refuse_inside_data("data.cache_dir", self.cache.folder, [path])
+        return path
+
+    def under(self, place: Path | None = None) -> list[Path]:
+        """The files in `root` or in another place, in order, without hidden ones and READMEs."""
+        if (path := place or self.root).is_file():
+            return [path]
+        found = map(Path, self.locations.tree.files_under(path))
+        return [file for file in found if not is_note(file.name)]
+
+    def split_of(self, path: Path, top: Path | None = None) -> str | None:
+        """The split that a path names below `top` or `root`, as `val2017` and `wiki.valid` do."""
+        top = top or self.root
+        return split_in(top, path)[0] if top in path.parents else None
+
+    def by_split(
+        self, paths: Iterable[Path], split_of: Callable[[Path], str | None], what: str
+    ) -> dict[str, list[Path]]:
+        """Take these files. Those of no split train, unless others are named for training.
+
+        New input is all one split, `test`. `what` they are is for an error.
+        """
+        found: dict[str | None, list[Path]] = {}
+        for path in paths:
+            found.setdefault(split_of(path) if self.needs_labels else "test", []).append(path)
+        if self.model:
+            splits = {"test": found.get("test") or [p for own in found.values() for p in own]}
+        else:
+            found.setdefault("train", found.get(None, []))
+            splits = {split: found[split] for split in SPLITS if split in found}
+        if not next(iter(splits.values())):
+            use = "" if self.model else " to train on"
+            raise UserError(f"{self.root} holds no {what}{use}. Check the path.")
+        if max(map(len, splits.values())) <= 3:
+            named = (f"{split}: {some_of(p.name for p in own)}" for split, own in splits.items())
+            say("files", "; ".join(named))
+        self.take(path for own in splits.values() for path in own)
+        return splits
+
+    def take(self, paths: Iterable[Path]) -> None:
+        """Note that these files are used. The run lists all the others."""
+        self.locations.tree.take(paths)
+
+    def leave_out(self, name: object, why: str) -> None:
+        """The run warns of it, and lists it in `left_out.csv`."""
+        self.left_out.add(name, Reason.UNUSABLE, why)
+
+    @contextmanager
+    def reading(self, name: object) -> Iterator[None]:
+        """With `data.on_error=skip`, list a file or a record as skipped if reading it fails."""
+        try:
+            yield
+        except UserError as error:
+            if not self.skips or isinstance(error, Ambiguous):
+                raise
+            self.left_out.add(name, Reason.UNREADABLE, str(error))
+
+    def samples(self, **fields: Field) -> Samples:
+        """Store the fields of one split, and return its usable samples."""
+        samples = self.split_samples(None, fields)
+        if not self.skips:
+            self.report_faults()
+        return samples
+
+    def splits(  # type: ignore[override]
+        self,
+        samples: Mapping[str, Samples],
+        is_sample: Callable[[str], object],
+        classes: Sequence[str] = (),
+        **recorded: Any,
+    ) -> Splits:
+        """Return the dataset.
+
+        Args:
+            samples: The result of `samples` for each split.
+            is_sample: Tells from a path whether an unused file deserves a warning.
+            classes: The names of the classes, if the task has any.
+            **recorded: Plain values that the checkpoint keeps. They come back as `recorded`.
+        """
+        self.count_unused_files(lambda path: bool(is_sample(path)))
+        self.report_faults()
+        return super().splits(
+            "generated_sample" if self.is_sample else self.locations.dataset_name(),
+            samples,
+            fingerprint=None if self.model else next(iter(samples.values())).digest(),
+            version=digest_of([each.digest() for each in samples.values()], classes),
+            sample_note=SAMPLE_NOTE if self.is_sample else None,
+            class_names=[*classes],
+            preprocessing=recorded,
+            input_facts={"classes": [*classes], "num_classes": len(classes)} if classes else {},
+        )

@@ -1,0 +1,200 @@
+"""Compose the config, choose its default learning rate, and explain Hydra's errors."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from stoker.core.console import log
+from stoker.core.errors import UserError, did_you_mean
+from stoker.core.paths import CONF, PLACE_KEYS, absolute, refuse_secret
+from stoker.runs.config.check import mode_of
+from stoker.runs.config.overrides import key_of, quote_override, quoted
+
+USUAL = {"images": 1e-3, "text": 3e-4}  # For ResNets and their like, and for small text encoders.
+HEAD_RATE = 1e-3
+VALUES_RATE = 1e-4  # At most, for texts. At its usual rate, MiniLM gives every text one value.
+# The first pattern that a model's name holds decides.
+_FAMILIES = {
+    "images": {
+        r"dino|clip|siglip|eva\d*[_.-]|[_.-]mae|beit|jepa": 1e-5,
+        r"(?<![a-z])vit|deit|swin|cait|xcit|(max|flexi|da)vit|coatnet|hiera|pvt|twins": 5e-5,
+        r"convnext|vgg|alexnet|squeezenet|nfnet|former|mixer": 1e-4,  # These have no batch norm.
+    },
+    "text": {r"^auto$|mini|tiny": USUAL["text"], r"large": 1e-5, r"small|distil": 5e-5, r"": 3e-5},
+}
+
+OmegaConf.register_new_resolver("mode_of", mode_of, replace=True)
+
+
+def rate_for(kind: str, _root_: DictConfig) -> float:
+    """The resolver `${rate_for:images}` or `${rate_for:text}`, for AdamW."""
+
+    def setting(key: str) -> Any:
+        return OmegaConf.select(_root_, key, throw_on_resolution_failure=False)
+
+    if str(setting("finetune._target_")).endswith((".Head", ".Probe")):
+        return HEAD_RATE
+    is_pretrained = str(setting("inputs._target_")).startswith("stoker.pretrained.")
+    if not is_pretrained or setting("model.pretrained") is False:
+        return USUAL[kind]
+    is_text = setting("inputs._target_").endswith(".transformer_inputs")
+    name, families = _family_name(str(setting("model.name")), is_text), _FAMILIES[kind]
+    if is_text != (kind == "text"):  # The optimiser was chosen for another kind of network.
+        return USUAL[kind]
+    rate = next(
+        (rate for pattern, rate in families.items() if re.search(pattern, name)), USUAL[kind]
+    )
+    return min(rate, VALUES_RATE) if is_text and setting("data.targets") == "values" else rate
+
+
+def _family_name(name: str, is_text: bool) -> str:
+    """A folder may be called anything, so its config says what it holds."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        config = json.loads((absolute(name) / "config.json").read_bytes())
+        if not is_text:
+            return config.get("architecture", config["model_type"])  # The first is timm's.
+        width = config.get("hidden_size") or config.get("n_embd") or config["dim"]
+        return "mini" if width <= 384 else "large" if width > 768 else config["model_type"]
+    return Path(name).name.lower()
+
+
+OmegaConf.register_new_resolver("rate_for", rate_for, replace=True)
+
+
+def options(conf: Path) -> dict[str, list[Path]]:
+    """The files of each config group."""
+    groups = {group.name: sorted(group.glob("[!_]*.yaml")) for group in sorted(conf.iterdir())}
+    return {group: files for group, files in groups.items() if files}
+
+
+def all_options(conf: Path) -> dict[str, list[Path]]:
+    """With those in the current folder's `conf`."""
+    groups = options(conf)
+    for group, files in (options(Path("conf")) if Path("conf").is_dir() else {}).items():
+        taken = {path.name for path in groups.setdefault(group, [])}
+        groups[group] += [path for path in files if path.name not in taken]
+    return groups
+
+
+def compose(overrides: Sequence[str], conf: Path = CONF) -> DictConfig:
+    """The config that these overrides come to, as on the command line."""
+    typed = [quote_override(override, sweeping=False) for override in overrides]
+    with explained(typed, conf):
+        cfg = _compose(typed, conf)
+    HydraConfig.instance().set_config(cfg)  # This makes ${hydra:...} resolve.
+    cfg = OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"])
+    OmegaConf.set_struct(cfg, True)
+    refuse_secrets(cfg)
+    return without_default_augment(cfg, typed)
+
+
+def refuse_secrets(cfg: DictConfig) -> None:
+    """A URL may also come from a config file, or from an environment variable."""
+    for key in PLACE_KEYS:
+        refuse_secret(key, OmegaConf.select(cfg, key, throw_on_resolution_failure=False))
+
+
+def without_default_augment(cfg: DictConfig, overrides: Sequence[str]) -> DictConfig:
+    """The default `augment` needs `data.image_size`, which a data module of one's own may lack."""
+    is_typed = any(key_of(override).partition(".")[0] == "augment" for override in overrides)
+    users_yaml = OmegaConf.to_yaml(OmegaConf.masked_copy(cfg, ["data", "module"]))
+    is_used = is_typed or "image_size" in cfg.data or "${augment" in users_yaml
+    if "augment" in cfg and not is_used:
+        with open_dict(cfg):
+            del cfg["augment"]
+    return cfg
+
+
+def own_conf(overrides: Sequence[str], conf: Path) -> list[str]:
+    """The override that lets Hydra find the options in the current folder's `conf` too."""
+    folder = Path("conf").resolve()
+    is_set = any(override.startswith("hydra.searchpath=") for override in overrides)
+    if is_set or not folder.is_dir() or folder == conf.resolve():
+        return []
+    _warn_of_hidden_options(folder, conf)
+    return [f"hydra.searchpath=[{quoted(f'file://{folder.as_posix()}')}]"]
+
+
+@cache
+def _warn_of_hidden_options(users_conf: Path, conf: Path) -> None:
+    for path in (path for files in options(users_conf).values() for path in files):
+        built_in = conf / path.relative_to(users_conf)
+        if built_in.exists() and built_in.read_bytes() != path.read_bytes():
+            log.warning(f"{path} is not used, as a built-in option has its name. Rename it.")
+
+
+@contextmanager
+def explained(overrides: Sequence[str], conf: Path) -> Iterator[None]:
+    """Turn Hydra's errors into a `UserError`, with a suggestion where there is one."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise UserError(_explain(error, overrides, conf)) from error
+
+
+def _explain(error: Exception, overrides: Sequence[str], conf: Path) -> str:
+    message = str(error).strip()
+    if isinstance(error, MissingConfigException):
+        group, _, typed = (error.missing_cfg_file or "").rpartition("/")
+        if known := [path.stem for path in all_options(conf).get(group, ())]:
+            hint = did_you_mean(typed, known, f"{group}=")
+            hint = " task=tune writes it, into the current folder." if typed == "tuned" else hint
+            return f"There is no {group}={typed}.{hint} The options are {', '.join(known)}."
+    if isinstance(error, OverrideParseException):
+        return f"{error.override} cannot be read. Write key=value, in quotes if it has spaces."
+    if unknown := re.match(r"Could not override '(.+?)'", message):
+        key = unknown[1]
+        if key == "ckpt_path":  # As lightning-hydra-template and Lightning's own CLI call it.
+            return (
+                "There is no setting ckpt_path. To go on with a run, pass resume=RUN_FOLDER. To "
+                "score a checkpoint, predict with it or start from it, pass checkpoint=PATH."
+            )
+        hint = _suggest_key(key, overrides, conf) or " See --help, or --cfg job for every key."
+        return f"There is no setting {key}.{hint} To add a new key, write +{key}=..."
+    if "does not support sweep type" in message:
+        return (
+            f"A grid takes lists and range(...). To search an interval, add sweep=search. {message}"
+        )
+    if message.startswith("Ambiguous value for argument"):
+        return f"{message.splitlines()[0]}. To sweep over several values, add -m."
+    return message.partition("\n\nConfig search path")[0]
+
+
+def _suggest_key(key: str, overrides: Sequence[str], conf: Path) -> str:
+    groups = all_options(conf)
+    choices = [item.partition(",")[0] for item in overrides if item.partition("=")[0] in groups]
+    try:
+        cfg = _compose(choices, conf)
+    except HydraException:
+        cfg = _compose([], conf)
+    with open_dict(cfg):
+        del cfg["hydra"]
+    known = [*groups, *_keys(OmegaConf.to_container(cfg))]
+    # A right name in the wrong group, such as data.batch_size, is the likeliest mistake.
+    namesakes = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
+    if namesakes:
+        return f" Did you mean {min(namesakes, key=len)}?"
+    return did_you_mean(key, known)
+
+
+def _keys(node: Any, prefix: str = "") -> Iterator[str]:
+    for name, value in node.items():
+        yield from _keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [prefix + name]
+
+
+def _compose(overrides: Sequence[str], conf: Path) -> DictConfig:
+    with hydra.initialize_config_dir(str(conf), version_base="1.3"):
+        return hydra.compose(
+            "config", [*own_conf(overrides, conf), *overrides], return_hydra_config=True
+        )

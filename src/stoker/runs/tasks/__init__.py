@@ -1,0 +1,1 @@
+"""One file for each task. Training is the project's own task."""

@@ -1,0 +1,131 @@
+"""`task=export`: write a model for use elsewhere, and check that it predicts the same."""
+
+import json
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from omegaconf import DictConfig
+
+from stoker.core.console import say
+from stoker.core.errors import UserError, library
+from stoker.core.paths import rename
+from stoker.runs.export import formats
+from stoker.runs.export.formats import copy_script, write_description
+from stoker.runs.predictor import Predictor, predicting_trainer
+from stoker.runs.scoring_data import own_data, read_input
+from stoker.runs.stored import StoredRun, named_checkpoint
+from stoker.samples.features import Features
+from stoker.samples.samples import Samples
+from stoker.training.batches import inputs_of
+from stoker.training.plain_data import Data
+from stoker.training.trainer import quiet_lightning
+
+CHECKED = 64
+
+
+@quiet_lightning()
+def run_export(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    """The files appear in the run folder only once they have passed the check."""
+    is_onnx = cfg.task.format == "onnx"
+    for name in ("onnx", "onnxscript", "onnxruntime") if is_onnx else ():
+        library(name, "export")
+    cfg.trainer.accelerator, cfg.trainer.devices = "cpu", 1
+    stored = named_checkpoint(cfg)
+    trainer = predicting_trainer(stored, cfg)
+    samples = _real_samples(cfg, stored, trainer)
+    predictor = Predictor(stored, cfg, trainer)
+    expected, inputs = predictor.outputs(samples), _network_inputs(predictor, samples)
+
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=run_dir) as name:
+        draft = Path(name)
+        write_description(predictor, inputs, expected.shape[1:], draft)
+        description = json.loads((draft / "model.json").read_bytes())
+        model = formats.WholeModel(predictor, list(inputs), predictor.reader().gives_pairs)
+        if is_onnx:
+            formats.write_onnx(model, inputs, draft)
+            copy_script("predict.py", draft / "predict.py")
+        else:
+            formats.write_safetensors(predictor.network, draft)
+        found = _from_raw_files(draft, description, samples, inputs, predictor, model)
+        checked = formats.compare(expected, found, description)
+        formats.write_huggingface(predictor, description, draft)
+        files = sorted(path.name for path in draft.iterdir())
+        for file in files:
+            rename(draft / file, run_dir / file)
+
+    ties, script = checked["near_ties_changed"], "predict.py" if is_onnx else "preprocess.py"
+    say(
+        "checked",
+        f"{checked['samples']} real samples through {script}: "
+        f"the largest difference from task=predict is {checked['largest_difference']:.2g}"
+        + (f", and {ties} near ties came out the other way" if ties else ""),
+    )
+    say("saved", f"{run_dir}: {', '.join(files)}")
+    about = {"format": cfg.task.format, "files": files, **checked}
+    return {"run_dir": str(run_dir), "checkpoint": str(stored.path), "export": about}
+
+
+def _real_samples(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> Any:
+    """Some of `input`, or else of the run's own held-out data, as a user would give them."""
+    data = (
+        read_input(stored, cfg, cfg.input) if cfg.input else own_data(stored, cfg, trainer, "fit")
+    )
+    with closing(data):
+        split = next(split for split in ("val", "test", "train") if data.loaders_of(split))
+        if stored.preprocessing or cfg.input:
+            rows = _rows_to_check(data, split)
+            return [_as_given(data.splits[split], row) for row in rows]
+        # A Dataset's files are its own affair, so the export starts from its tensors.
+        inputs = inputs_of(data.prepare_batch(next(iter(data.loaders_of(split)[0])), False))
+    if not torch.is_tensor(inputs):
+        raise UserError("task=export needs a network that takes one tensor, or the built-in texts.")
+    return list(inputs[:CHECKED].numpy())
+
+
+def _as_given(samples: Samples, row: int) -> Any:
+    if not isinstance(features := samples.fields.get("features"), Features):
+        return samples.original(row)
+    return {"input": samples.original(row), **features.original(features.source_rows(row))}
+
+
+def _rows_to_check(data: Data, split: str) -> list[int]:
+    count = data.summary.counts[split]
+    return np.linspace(0, count - 1, min(count, CHECKED)).round().astype(int).tolist()
+
+
+def _network_inputs(predictor: Predictor, samples: list[Any]) -> dict[str, torch.Tensor]:
+    """The first batch of the samples, as the network takes it."""
+    batch = predictor.reader().prepare_batch(next(predictor.batches_of(samples)), train=False)
+    return {name: tensor for name, tensor in batch.items() if name not in ("label", "index")}
+
+
+def _from_raw_files(
+    folder: Path,
+    description: dict[str, Any],
+    samples: list[Any],
+    inputs: dict[str, torch.Tensor],
+    predictor: Predictor,
+    model: formats.WholeModel,
+) -> np.ndarray:
+    """The outputs that a user of the exported files gets."""
+    preprocess, script = formats.scripts_in(folder)
+    files = samples
+    if images := description.get("images"):
+        files = [*map(formats.as_file, samples)]
+        ours = inputs["image"].numpy()
+        formats.check_pixels(ours, preprocess.batch(files[: len(ours)])["image"], images["std"])
+    if script:  # A first batch of one shows that the size is free.
+        return np.concatenate([script.outputs(part) for part in (files[:1], files[1:]) if part])
+    from safetensors.torch import load_file
+
+    predictor.network.load_state_dict(load_file(folder / "model.safetensors"))
+    with torch.inference_mode():
+        batches = (preprocess.batch([file]).values() for file in files)
+        return np.concatenate(
+            [model([*map(torch.from_numpy, tensors)]).numpy() for tensors in batches]
+        )

@@ -1,0 +1,119 @@
+"""`task=lr_find`: train for a few steps at a rising rate, plot the loss, and suggest a rate."""
+
+import io
+import math
+import sys
+import tempfile
+from contextlib import closing, redirect_stderr
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import seed_everything
+from lightning.pytorch.tuner import Tuner
+from omegaconf import DictConfig
+
+from stoker.core.console import log, say
+from stoker.core.errors import UserError
+from stoker.reports.files import Reports, write_columns, write_reports
+from stoker.reports.plots import plot_rates
+from stoker.runs import build
+from stoker.runs.folder import save_finished
+from stoker.runs.starting import network_for, start_from
+from stoker.runs.stored import StoredRun, named_checkpoint
+from stoker.training.finetune import Probe
+from stoker.training.plain_data import Data
+from stoker.training.trainer import one_device_trainer, quiet_lightning
+
+LOWEST, HIGHEST = 1e-7, 10.0
+BETA = 0.98  # Lightning reports a moving average of the loss, with this decay.
+
+
+@quiet_lightning()
+def run_lr_find(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    """The suggestion is a tenth of the rate at which the loss was lowest, if that was no luck."""
+    if isinstance(build.make_finetune(cfg), Probe):
+        raise UserError(
+            "A probe trains in seconds, so sweep its rate: -m optim.lr=0.0003,0.001,0.003"
+        )
+    stored = named_checkpoint(cfg) if cfg.checkpoint else None
+    with closing(build.make_datamodule(cfg, stored and stored.inputs())) as data:
+        rates, each_step = _range_test(cfg, data, stored)
+    result = build.describe(data, run_dir)
+
+    losses, lowest, has_fallen = lowest_loss(each_step)
+    suggestion = float(f"{rates[lowest] / 10:.1g}") if has_fallen else None
+    result["lr_find"] = {"suggestion": suggestion, "lowest_loss_at": rates[lowest]}
+    save_finished(run_dir, result)
+    files: Reports = {
+        "lr_find.csv": partial(write_columns, columns={"lr": rates, "loss": losses}),
+        "lr_find.png": partial(plot_rates, rates, losses, suggestion),
+    }
+    write_reports(run_dir, files)
+    if suggestion:
+        say(
+            "result",
+            f"the loss was lowest at a rate of {rates[lowest]:.1g}; try optim.lr={suggestion}",
+        )
+    else:
+        log.warning(
+            "The loss hardly fell at any rate, so none is suggested. Try more task.steps or a "
+            "larger loader.batch_size, or run task=doctor."
+        )
+    say("saved", str(run_dir / "lr_find.png"))
+    return result
+
+
+def lowest_loss(losses: np.ndarray) -> tuple[list[float], int, bool]:
+    """The smoothed losses, the step of the lowest, and whether it fell by more than noise would."""
+    window, ones = np.hanning(len(losses) // 20 * 2 + 3), np.ones_like(losses)
+    weights = np.convolve(ones, window, "same")
+    smooth = np.convolve(losses, window, "same") / weights
+    start = losses[: max(5, len(losses) // 5)]  # These rates are too low to change anything.
+    lowest, noise = int(smooth.argmin()), np.diff(losses[: 2 * len(start)]).std() / math.sqrt(2)
+    variance = np.convolve(ones, window**2, "same")[lowest] / weights[lowest] ** 2 + 1 / len(start)
+    least = max(3.5 * noise * math.sqrt(variance), 0.05 * abs(smooth[lowest]))
+    return (
+        smooth.tolist(),
+        lowest,
+        bool(lowest >= len(start) and start.mean() - smooth[lowest] > least),
+    )
+
+
+def _range_test(
+    cfg: DictConfig, data: Data, stored: StoredRun | None
+) -> tuple[list[float], np.ndarray]:
+    seed_everything(cfg.seed, verbose=False)
+    network = network_for(cfg, data, stored)
+    module = build.make_module(cfg, data, network)
+    if stored:
+        start_from(stored, module, network, data)
+    steps = cfg.task.steps
+    say("finding", f"up to {steps} steps, at rates from {LOWEST:g} to {HIGHEST:g}")
+    no_bar = redirect_stderr(sys.stderr if sys.stderr.isatty() else io.StringIO())  # In a pipe.
+    with no_bar, tempfile.TemporaryDirectory() as folder:  # Lightning saves the weights there.
+        limits = {"max_epochs": -1, "max_steps": steps, "check_val_every_n_epoch": steps + 1}
+        trainer = one_device_trainer(
+            build.trainer_options(cfg) | limits | {"default_root_dir": folder}
+        )
+        found = Tuner(trainer).lr_find(
+            module,
+            datamodule=data.datamodule,
+            min_lr=LOWEST,
+            max_lr=HIGHEST,
+            num_training=steps,
+            early_stop_threshold=2.0,
+            update_attr=False,
+        )
+    results = found.results if found else {"lr": [], "loss": []}
+    averages = [loss for loss in results["loss"] if math.isfinite(loss)]
+    if len(averages) < 10:
+        raise UserError("The loss was not finite even at the lowest rates. Run task=doctor.")
+    return results["lr"][: len(averages)], _each_step(np.array(averages))
+
+
+def _each_step(averages: np.ndarray) -> np.ndarray:
+    """Undo Lightning's average, which lags by some fifty steps, or four decades of the rate."""
+    sums = averages * (1 - BETA ** np.arange(2, len(averages) + 2))
+    return (sums - BETA * np.concatenate([[0], sums[:-1]])) / (1 - BETA)

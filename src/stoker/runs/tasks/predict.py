@@ -1,0 +1,132 @@
+"""`task=predict`: write what a checkpoint's module predicts for each sample."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from omegaconf import DictConfig
+
+from stoker.core.console import log, quiet_console, say
+from stoker.core.errors import UserError
+from stoker.core.paths import data_path, write_all_or_none
+from stoker.readers.splits import InputRow
+from stoker.reports.files import write_left_out
+from stoker.reports.predictions import PredictionsFile
+from stoker.reports.submission import Submission
+from stoker.runs import build
+from stoker.runs.predictor import (
+    Outputs,
+    Predictor,
+    joined,
+    main_output,
+    predicting_trainer,
+)
+from stoker.runs.scoring_data import data_to_predict
+from stoker.runs.stored import StoredRun, models_in
+from stoker.training.devices import device_count
+from stoker.training.plain_data import Data
+from stoker.training.protocols import WritesPredictions
+from stoker.training.trainer import quiet_lightning
+
+
+@quiet_lightning()
+def run_predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
+    """Predict on `input`, or on what a data module gives. A sweep's models are averaged."""
+    like = cfg.task.get("like")
+    sample = Submission(data_path("task.like", like), cfg.data.get("encoding")) if like else None
+    first, *others = models_in(cfg.checkpoint)
+    predictor, data, split = _ready(first, cfg)
+    if device_count(cfg.trainer.accelerator, cfg.trainer.devices) > 1:
+        log.warning(f"task=predict runs in one process, so it uses only {predictor.device}.")
+
+    batches: Iterable[tuple[list[int], Outputs]] = predictor.batches(data, split)
+    if others or sample:
+        whole = _averaged(predictor, joined(batches), others, cfg)
+        batches = [(list(range(len(main_output(whole)))), whole)]
+    if isinstance(data, WritesPredictions) and not sample:
+        with write_all_or_none(run_dir, "predictions") as draft:
+            written = data.write_predictions(_by_sample(batches), draft)
+        written = run_dir / written.relative_to(draft) if draft in written.parents else written
+        done, left = len(data.splits[split]), 0
+    else:
+        with ExitStack() as files:
+            table = PredictionsFile(run_dir / "predictions.csv", files)
+            for rows, outputs in batches:
+                table.add(rows, _columns(predictor, outputs, cfg.task.get("scores") == "all"))
+        inputs = table.write(_input_rows(data, split))
+        written, done, left = table.path, table.count, table.skipped
+    write_left_out(data.splits.left_out, run_dir)
+
+    source = Path(first).parent if others else predictor.stored.path
+    by = f"the mean of the {1 + len(others)} models of {source}" if others else source
+    skipped = f"; {left:,} skipped" if left else ""
+    say("saved", f"{written}: {done:,} predictions by {by}{skipped}")
+    result = {"checkpoint": str(source), "models": 1 + len(others), "predictions": str(written)}
+    if sample:
+        path, answers = run_dir / "submission.csv", predictor.table_of(main_output(whole))
+        sample.write(path, inputs, predictor.trained, answers, cfg.task.scores == "all")
+        result["submission"] = str(path)
+    return build.describe(data, run_dir) | result
+
+
+def _by_sample(batches: Iterable[tuple[list[int], Outputs]]) -> Iterator[tuple[int, Outputs]]:
+    for rows, outputs in batches:
+        for place, row in enumerate(rows):
+            yield row, {name: values[place] for name, values in outputs.items()}
+
+
+def _input_rows(data: Data, split: str) -> Iterable[InputRow]:
+    # The number of samples of a user's own loader may not be known.
+    if not data.splits:
+        return (InputRow(f"{split} sample {row}", row) for row in count())
+    return data.splits.input_rows()
+
+
+def _ready(place: Path, cfg: DictConfig) -> tuple[Predictor, Data, str]:
+    stored = StoredRun(place)
+    trainer = predicting_trainer(stored, cfg)
+    data, split = data_to_predict(stored, cfg, trainer)
+    return Predictor(stored, cfg, trainer), data, split
+
+
+def _averaged(first: Predictor, total: Outputs, others: list[Path], cfg: DictConfig) -> Outputs:
+    """One model is held at a time. The thresholds of `first` become the mean of theirs."""
+    if not others:
+        return total
+    if odd := [name for name, values in total.items() if np.asarray(values).dtype.kind != "f"]:
+        raise UserError(f"The `{odd[0]}` of predict_step cannot be averaged. Name one job instead.")
+    thresholds = [first.thresholds]
+    for number, place in enumerate(others, 2):
+        say("model", f"{number} of {1 + len(others)}: {place}")
+        with quiet_console():  # Each reads the same input.
+            other, data, split = _ready(place, cfg)
+        outputs = joined(other.batches(data, split))
+        if _layout(other, outputs) != _layout(first, total):
+            raise UserError(
+                f"{place} and {first.stored.path} predict different classes, values or samples, "
+                "so they cannot be averaged. Name one job instead."
+            )
+        total = {name: total[name] + outputs[name] for name in total}
+        thresholds.append(other.thresholds)
+    first.thresholds = np.mean(thresholds, axis=0)
+    return {name: values / len(thresholds) for name, values in total.items()}
+
+
+def _layout(predictor: Predictor, outputs: Outputs) -> tuple[Any, ...]:
+    shapes = {name: np.shape(values) for name, values in outputs.items()}
+    return predictor.trained.kind, predictor.trained.names, shapes
+
+
+def _columns(predictor: Predictor, outputs: Outputs, all_scores: bool) -> Outputs:
+    """Scores become labels, and values a column each."""
+    rest = dict(outputs)
+    if predictor.has_scores(outputs):
+        return predictor.table_of(rest.pop("scores")).columns(all_scores) | rest
+    if np.shape(rest.get("values", []))[1:] == (len(predictor.trained.names),):
+        table = replace(predictor.table_of(rest.pop("values")), kind="values")
+        return table.columns(all_scores) | rest
+    return rest

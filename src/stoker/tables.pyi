@@ -1,0 +1,1 @@
+from .readers.tables.rows import read_text as read_text

@@ -1,5 +1,0 @@
-"""Tables in any format: finding their form, choosing their columns, and reading their rows."""
-
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

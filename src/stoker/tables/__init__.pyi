@@ -1,1 +1,0 @@
-from .textfile import read_text as read_text

@@ -1,5 +1,0 @@
-"""One file a task. Training is the project's."""
-
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
