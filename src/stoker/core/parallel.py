@@ -1,5 +1,6 @@
 """Run work on several threads, and record what each thread is working on."""
 
+import sys
 import threading
 import time
 from collections import defaultdict, deque
@@ -104,3 +105,9 @@ def working_on(sample: str) -> None:
 def read_status(status_buffer: Any) -> str:
     """The sample that a worker last said it was working on."""
     return status_buffer.value.decode(errors="replace")
+
+
+def limit_opencv_threads() -> None:
+    """The workers are the parallelism. OpenCV's own pool would only fight them for the cores."""
+    if cv2 := sys.modules.get("cv2"):
+        cv2.setNumThreads(0)

@@ -12,7 +12,6 @@ from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 
 from stoker.core.errors import UserError
 from stoker.core.patches import is_importing_main_in_child
@@ -55,6 +54,9 @@ def private_copy(dataset: T) -> T:
     Arrays and tensors are shared with the original. A Dataset that cannot be copied, as it already
     holds an open file or a lock, is returned as it is.
     """
+    # `--help` imports this module, and should not wait for torch.
+    import torch
+
     shared: list[object] = []
 
     class Pickler(pickle.Pickler):

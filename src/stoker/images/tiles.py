@@ -14,9 +14,9 @@ from functools import cache
 import numpy as np
 import simplejpeg
 
+from stoker.core.parallel import limit_opencv_threads
 from stoker.images.compiled.machine_code import kernel
 from stoker.images.compiled.one_pass import ImagePointers, box_error, scratch, whole_windows
-from stoker.loading.worker import limit_opencv_threads
 
 QUALITY = 90  # With 4:2:0 colour. A checkpoint's store_format=jpeg means these.
 MAX_SIDE = 65_500

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from stoker.core import patches, shared_buffers
 from stoker.core.errors import UserError
+from stoker.core.parallel import limit_opencv_threads
 from stoker.core.spawning import (
     UNGUARDED_STATUS,
     NeedsInheritance,
@@ -168,7 +169,7 @@ class ProcessExecutor:
         settings = self.settings
         # A wrong name should fail before any worker starts.
         worker.find_init_fn(settings.worker_init_fn)
-        worker.limit_opencv_threads()
+        limit_opencv_threads()
         context = multiprocessing.get_context(settings.start_method)
         self._status_buffers = [
             context.RawArray(ctypes.c_char, worker.STATUS_BYTES)
@@ -273,7 +274,7 @@ class _Batches(Dataset):
         if handover.pickled_fetchers is not None:
             self.fetchers = {}
             self.fetchers = pickle.loads(handover.pickled_fetchers)
-        worker.limit_opencv_threads()
+        limit_opencv_threads()
         patches.seed_worker(handover.base_seed)
         self.fetchers = {split: self._sharing(each) for split, each in self.fetchers.items()}
 

@@ -18,6 +18,7 @@ import torch
 
 from stoker.core.console import size
 from stoker.core.host import Host
+from stoker.core.parallel import limit_opencv_threads
 from stoker.loading import worker
 from stoker.loading.plan import Step
 from stoker.loading.settings import Settings
@@ -39,7 +40,7 @@ class InlineExecutor:
     def run(
         self, split: str, steps: Iterator[Step], worker_seed: int | None = None
     ) -> Generator[Any, None, None]:
-        worker.limit_opencv_threads()
+        limit_opencv_threads()
         status_buffer = ctypes.create_string_buffer(worker.STATUS_BYTES)
         fetcher = self.fetchers[split]
         if isinstance(fetcher, DatasetFetcher):
@@ -114,7 +115,7 @@ class ThreadExecutor(InlineExecutor):
         return future
 
     def _start(self) -> None:
-        worker.limit_opencv_threads()
+        limit_opencv_threads()
         init = worker.find_init_fn(self.settings.worker_init_fn)
         gpu = torch.cuda.current_device() if self.settings.pin_memory else None
         count, torch_threads = self.settings.num_workers, torch.get_num_threads()

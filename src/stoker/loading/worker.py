@@ -24,7 +24,13 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from stoker.core.errors import UserError, imported
-from stoker.core.parallel import STATUS_BYTES, read_status, stage, this_thread, working_on
+from stoker.core.parallel import (
+    STATUS_BYTES,
+    read_status,
+    stage,
+    this_thread,
+    working_on,
+)
 from stoker.loading.plan import Step
 from stoker.samples.fetcher import Fetcher
 
@@ -97,12 +103,6 @@ def global_states() -> list[bytes]:
     """Return the states of the global generators of Python, NumPy and torch, for comparing."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
     return [pickle.dumps(state) for state in states]
-
-
-def limit_opencv_threads() -> None:
-    """The workers are the parallelism. OpenCV's own pool would only fight them for the cores."""
-    if cv2 := sys.modules.get("cv2"):
-        cv2.setNumThreads(0)
 
 
 def find_init_fn(name: str | Callable[[int], object] | None) -> Callable[[int], object]:
