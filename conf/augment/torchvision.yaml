@@ -1,4 +1,4 @@
-# torchvision's own transforms, listed here. They run in worker processes.
+# torchvision's own transforms, listed here. Stoker compiles those that it recognises.
 # Each list must end at one fixed size, in uint8: normalising follows on the device.
 _target_: stoker.images.Augment
 train:

@@ -4,7 +4,7 @@ defaults: [_splits, _table]
 _target_: stoker_project.data.images.ImageDataModule
 path_column: null # In a list of images.
 image_dir: null # Where the listed paths start. Looked for beside the list.
-image_size: 224
+image_size: 224 # Or a height and a width, such as [128, 384].
 store_size: auto # The shorter side that photos are reduced to: 8/7 of image_size. null keeps them whole.
 store_format: raw # Or jpeg, for a cache a ninth of the size. It changes pixels a little.
 channels: auto # The bands that the network is given. auto takes training's, and 3 for grey.

@@ -3,7 +3,7 @@
 defaults:
   - _recipe_images
   - override /module: recipe_contrastive
-  - override /augment: recipe_views
+  - override /augment: simclr
 
 data:
   _target_: stoker_project.recipes.contrastive.ContrastiveData

@@ -1,5 +1,6 @@
 from . import fields as fields
 from .core.errors import UserError as UserError
+from .images.compile import compile as compile
 from .loading.cached import cached as cached
 from .loading.loader import DataLoader as DataLoader
 from .loading.run_loader import loader as loader

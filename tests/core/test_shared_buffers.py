@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker import fields
-from stoker.core import shared_buffers
+from stoker.core import buffers
 from stoker.core.host import detect_host
 
 from fixtures import noise, same_batches, slow
@@ -46,7 +46,7 @@ def sent(ring, make):
 )
 def test_any_tensor_arrives_as_it_left(form, dtype, side):
     tensor = form(torch.arange(4 * side).reshape(2, side, 2).to(dtype))
-    got = sent(shared_buffers.Ring(2), lambda: {"one": tensor, "again": [tensor, "text"]})
+    got = sent(buffers.Ring(2), lambda: {"one": tensor, "again": [tensor, "text"]})
     assert got["one"] is got["again"][0] and got["again"][1] == "text"
     assert (got["one"].dtype, got["one"].stride()) == (tensor.dtype, tensor.stride())
     assert torch.equal(got["one"], tensor)
@@ -54,7 +54,7 @@ def test_any_tensor_arrives_as_it_left(form, dtype, side):
 
 @given(st.lists(st.tuples(st.integers(1, 3), st.integers(0, 2)), max_size=12))
 def test_a_buffer_that_the_user_holds_any_view_of_is_never_written_again(steps):
-    ring, kept = shared_buffers.Ring(3), []
+    ring, kept = buffers.Ring(3), []
     for number, (size, dropped) in enumerate(steps):
         batch = sent(ring, lambda: ring.collate([torch.full((LARGE,), number)] * size))  # noqa: B023
         kept.append((number, batch[-1, 5:].numpy()))
@@ -79,8 +79,8 @@ def test_workers_finish_batches_in_a_few_buffers(start):
         assert same_batches([*loader], expected)  # More are kept than there are buffers.
         gc.collect()
         addresses = {batch["image"].data_ptr() for _ in range(2) for batch in loader}
-        buffers = [one for own in shared_buffers._mapped.values() for one in own.values()]
-        assert len(addresses) <= 8 and addresses <= {one.data_ptr() + 64 for one in buffers}
+        mapped = [one for own in buffers._mapped.values() for one in own.values()]
+        assert len(addresses) <= 8 and addresses <= {one.data_ptr() + 64 for one in mapped}
 
 
 def test_workers_send_bytes_where_floats_would_not_fit(monkeypatch):

@@ -140,7 +140,7 @@ class Cache:
             return None
         try:
             if key.version is None:
-                return self._open_for_this_run(key, arrays, size)
+                return self._open_for_this_run(key, arrays, size, options.get("notes"))
             return open_or_build(self.folder / key.name, arrays, size, **options)
         except CacheUnavailable as error:
             if not self._is_optional:
@@ -177,7 +177,9 @@ class Cache:
         self.mode = "disk" if self.mode == "auto" else self.mode
         return held
 
-    def _open_for_this_run(self, key: Key, arrays: Arrays, size: Callable[[], int]) -> Entry:
+    def _open_for_this_run(
+        self, key: Key, arrays: Arrays, size: Callable[[], int], notes: dict[str, Any] | None
+    ) -> Entry:
         """Build an entry that the run's workers and ranks share, and that the last one deletes."""
         _requests[key.name] += 1
         version = key.name, _requests[key.name]
@@ -190,7 +192,7 @@ class Cache:
         def is_of_a_live_run(entry: Entry) -> bool:
             return entry.folder is not None and is_in_use(entry.folder)
 
-        built = open_or_build(folder, arrays, size, is_of_a_live_run)
+        built = open_or_build(folder, arrays, size, is_of_a_live_run, notes)
         assert built.folder
         return _TemporaryEntry(built.folder)
 

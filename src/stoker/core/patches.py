@@ -314,3 +314,16 @@ def collate_with(samples: Any, stack: Callable[[list[Any]], Any]) -> Any:
         return default_collate_fn_map[Tensor](tensors, **options) if stacked is None else stacked
 
     return collate(samples, collate_fn_map=default_collate_fn_map | {Tensor: of_tensors})
+
+
+def auto_augment_policies(transform: Any) -> Any:
+    """Return the sub-policies of torchvision's AutoAugment, which v2 keeps under a private name."""
+    return getattr(transform, "policies", None) or transform._policies
+
+
+def flattened_inputs(sample: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """Return a sample's leaves as torchvision v2 finds them, and a function that rebuilds it."""
+    from torch.utils._pytree import tree_flatten, tree_unflatten
+
+    leaves, structure = tree_flatten(sample)
+    return leaves, lambda changed: tree_unflatten(changed, structure)

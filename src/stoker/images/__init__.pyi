@@ -1,11 +1,14 @@
 from .augment import Augment as Augment
+from .augment import blur_size as blur_size
 from .crops import CenterCrop as CenterCrop
 from .crops import Crop as Crop
 from .crops import ModelCrop as ModelCrop
 from .crops import PadCrop as PadCrop
 from .crops import RandomResizedCrop as RandomResizedCrop
 from .crops import Resize as Resize
+from .crops import Size as Size
 from .crops import crop_for_size as crop_for_size
+from .crops import sides_of as sides_of
 from .decode import is_image as is_image
 from .depth import Channels as Channels
 from .depth import TypedRange as TypedRange

@@ -1,44 +1,53 @@
 """An `augment=` choice, divided into the work of the loader and the work of the device."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Protocol
+from functools import cached_property
+from typing import Annotated
 
 import numpy as np
 import torch
 from annotated_types import Ge, Le
 
 from stoker.core.errors import UserError
-from stoker.images import device
-from stoker.images.compiled.one_pass import jitter_factors
+from stoker.images.compiled.calls import Drawn, ImagePointers, Program
+from stoker.images.compiled.instructions import Tone
 from stoker.images.crops import (
     CenterCrop,
     Crop,
     ModelCrop,
     PadCrop,
     RandomResizedCrop,
-    for_model,
+    Size,
+    crop_for_size,
+    sides_of,
 )
-from stoker.images.device import Mixing
-from stoker.images.pixels import Pixels
+from stoker.images.device import Mixing, ModelInputs, executed
+from stoker.images.libraries import Library, Torchvision
+from stoker.images.rules import NOTHING, Rule, program_of, sequence, tone
 
-
-class Transform(Protocol):
-    """Makes one NHWC, uint8 batch of these rows."""
-
-    @property
-    def suits_threads(self) -> bool: ...
-
-    def __call__(
-        self, pixels: Pixels, rows: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray: ...
+Transform = Crop | Library
+NAMES = ("imagenet", "cifar", "none", "randaugment", "trivial", "simclr", "rotate")
 
 
 @dataclass(frozen=True)
 class Augment:
-    """The transforms of training and of evaluation, and the steps that the device does."""
+    """The transforms of training and of evaluation, and the steps that run on the model's device.
+
+    Args:
+        train: A `Crop`, or a `Torchvision` or `Albumentations` list, for training.
+        val: The same for validation, testing and prediction.
+        color_jitter: How much to vary brightness, contrast and saturation. 0 turns it off.
+        on_device: Run the training crop on the model's device.
+        mixup: The alpha of MixUp's Beta distribution, such as 0.2.
+        cutmix: The alpha of CutMix's Beta distribution, such as 1.
+        erase: The probability that a box of an image is filled with the mean colour.
+
+    Example:
+        >>> Augment(RandomResizedCrop(224, flip=0.5), CenterCrop(224), color_jitter=0.4)
+    """
 
     train: Transform
-    val: Transform  # For validation, testing and prediction alike.
+    val: Transform
     color_jitter: Annotated[float, Ge(0), Le(1)] = 0.0
     on_device: bool = False
     mixup: Annotated[float, Ge(0)] = 0.0
@@ -51,49 +60,73 @@ class Augment:
                 "augment.on_device works only with the built-in crops. Set it to false."
             )
 
-    @property
+    @cached_property
     def has_device_part(self) -> bool:
         return self.on_device or bool(self.color_jitter)
 
-    @property
-    def mixing(self) -> Mixing:
-        """What follows normalising."""
-        return Mixing(self.mixup, self.cutmix, self.erase)
+    @cached_property
+    def mixing(self) -> Mixing | None:
+        """The steps that follow normalisation, if there are any."""
+        is_on = self.mixup or self.cutmix or self.erase
+        return Mixing(self.mixup, self.cutmix, self.erase) if is_on else None
 
     def for_evaluation(self) -> "Augment":
-        """Nothing but the crop `val`."""
+        """Return an `Augment` that has nothing but the transform `val`."""
         return Augment(self.val, self.val)
 
-    def for_model(self, inputs: device.ModelInputs) -> "Augment":
-        return replace(self, train=for_model(self.train, inputs), val=for_model(self.val, inputs))
+    def for_model(self, inputs: ModelInputs) -> "Augment":
+        """Return a copy in which any `ModelCrop` follows a model that expects these inputs."""
+        train, val = (
+            t.for_model(inputs) if isinstance(t, ModelCrop) else t for t in (self.train, self.val)
+        )
+        return replace(self, train=train, val=val)
 
     def in_loader(self, train: bool) -> Transform:
+        """Return the transform that the loader applies."""
         if not train:
             return self.val
         if self.on_device and isinstance(self.train, Crop):
             # The device needs images of one size. A resized crop gets some pixels to spare.
-            size = self.train.size
-            return CenterCrop(size if isinstance(self.train, PadCrop) else round(size * 8 / 7))
+            spare = 1 if isinstance(self.train, PadCrop) else 8 / 7
+            return CenterCrop([round(side * spare) for side in sides_of(self.train.size)])
         return self.train
+
+    def program(self, first: Rule, jitters: bool) -> Program:
+        """Return a rule followed by any jitter, whose draws do not depend on that rule."""
+        factor = 1 - self.color_jitter, 1 + self.color_jitter
+        is_on = jitters and self.color_jitter
+        return program_of(sequence(first, tone(Tone.JITTER, *[factor] * 3) if is_on else NOTHING))
 
     def after_transfer(self, images: torch.Tensor, seed: int | None) -> torch.Tensor:
         """Finish a training batch's augmentation. Values stay between 0 and 255."""
         if not self.has_device_part:
             return images
         seed = int(torch.randint(2**62, ())) if seed is None else seed
-        if self.on_device and isinstance(crop := self.train, Crop):
-            rng = np.random.default_rng([seed, 1])  # The loader's stream is that of `seed` alone.
-            boxes, flips = crop.draw(np.tile(images.shape[2:], (len(images), 1)), rng)
-            images = device.crop(images, boxes, flips, crop.size, isinstance(crop, PadCrop))
-        if self.color_jitter:
-            images = device.color_jitter(
-                images, jitter_factors(self.color_jitter, len(images), seed)
-            )
-        return images
+        shapes = ImagePointers.of_shapes(np.tile(images.shape[2:], (len(images), 1)))
+        crop = self.train if self.on_device else None
+        return executed(images, draw_for(self._device_program, crop, shapes, seed))
+
+    @cached_property
+    def _device_program(self) -> Program:
+        rule = self.train.rule() if self.on_device else None
+        return self.program(rule or NOTHING, jitters=True)
 
 
-def named_augment(name: str, size: int) -> Augment:
-    """These equal the files of the same names in `conf/augment`, as the template has them."""
+def draw_for(
+    program: Program, transform: Transform | None, images: ImagePointers, seed: int
+) -> Drawn:
+    """Draw the instructions of a transform's program, with the boxes of a user's own `Crop`."""
+    if isinstance(transform, Crop) and transform.has_own_boxes:
+        return program.draw(
+            images, seed, transform.boxes(images.shapes, np.random.default_rng(seed))
+        )
+    return program.draw(images, seed)
+
+
+def named_augment(name: str, size: Size) -> Augment:
+    """Return the augmentation that the file of this name in `conf/augment` describes."""
+    if name not in NAMES:
+        raise UserError(f"augment={name} is not known. Pass {', '.join(NAMES)} or an Augment.")
     if name == "imagenet":
         crop = RandomResizedCrop(size, flip=0.5, ratio=(0.75, 1.3333333))
         return Augment(crop, ModelCrop(size, default_share=0.875), color_jitter=0.4)
@@ -101,4 +134,29 @@ def named_augment(name: str, size: int) -> Augment:
         return Augment(PadCrop(size, flip=0.5), CenterCrop(size))
     if name == "none":
         return Augment(ModelCrop(size), ModelCrop(size))
-    raise UserError(f"augment={name} is not known. Pass imagenet, cifar, none or an Augment.")
+    from torchvision.transforms import v2
+
+    steps = [crop_for_size(size)]
+    if name == "simclr":
+        steps = [
+            v2.RandomResizedCrop(size, scale=[0.2, 1.0]),
+            v2.RandomHorizontalFlip(),
+            v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.4, 0.1)], p=0.8),
+            v2.RandomGrayscale(0.2),
+            v2.RandomApply([v2.GaussianBlur(blur_size(size))], p=0.5),
+        ]
+    elif name == "rotate":
+        steps += [v2.RandomVerticalFlip(), v2.RandomRotation(180, "bilinear")]
+    else:
+        steps.append(v2.RandAugment() if name == "randaugment" else v2.TrivialAugmentWide())
+    return Augment(Torchvision(steps), ModelCrop(size))
+
+
+def blur_size(size: Size) -> int:
+    """Return the side of SimCLR's blur kernel, which is the odd number nearest a tenth of `size`.
+
+    Example:
+        >>> blur_size(224)
+        23
+    """
+    return min(sides_of(size)) // 20 * 2 + 1

@@ -4,13 +4,10 @@ from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
-import torch
 from PIL import Image
-from torch.nn import functional
 
 from stoker.core.errors import Unreadable
 from stoker.core.parallel import stage
-from stoker.images.compiled.one_pass import ImagePointers, box_error
 from stoker.images.decode import (
     as_rgb,
     deep_values,
@@ -58,25 +55,6 @@ def as_levels(
         raise Unreadable(f"it has {bands} bands, and data.channels is {channels}")
     shares = shares @ np.array([GREY], np.float32).T if (bands, channels) == (3, 1) else shares
     return np.rint(WHITE * reduced(shares[..., :channels], store_size).clip(0, 1)).astype(np.uint16)
-
-
-def crop_bands(
-    images: list[np.ndarray], windows: np.ndarray, size: int, channels: int
-) -> torch.Tensor:
-    """What `make_batch` does for bytes. The batch is NCHW floats from 0 to 255."""
-    batch = torch.empty(len(images), channels, size, size, dtype=torch.float32)
-    for place, (image, window) in enumerate(zip(images, windows.tolist(), strict=True)):
-        top, left, height, width, is_mirrored, down, right = window
-        box = image[top : top + height, left : left + width]
-        if min(top, left) < 0 or min(height, width) < 1 or not box.size:
-            table = np.array([(0, *each.shape[:2]) for each in images])
-            raise box_error(ImagePointers(table, None), windows, place)
-        view = torch.from_numpy(box / np.float32(257)).permute(2, 0, 1)[None]
-        view = functional.interpolate(view, (size, size), mode="bilinear", antialias=True)[0]
-        if margin := max(abs(down), abs(right)):
-            view = functional.pad(view, [margin] * 4)[:, margin + down :, margin + right :]
-        batch[place] = view[:, :size, :size].flip(2) if is_mirrored else view[:, :size, :size]
-    return batch
 
 
 def _of_pillow(image: Image.Image, size: int | None, levels: PixelFormat) -> np.ndarray:

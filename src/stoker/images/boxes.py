@@ -12,9 +12,9 @@ from stoker.cache.entries import build_in_memory
 from stoker.core.console import say
 from stoker.core.errors import UserError
 from stoker.core.host import Host
+from stoker.images.compiled.calls import Drawn
 from stoker.images.decode import TURNS
-from stoker.images.geometry import Geometry
-from stoker.images.libraries import Regions
+from stoker.images.libraries import Regions, is_visible
 from stoker.images.spatial import Grid, Spatial
 from stoker.samples.field import StoredValues, Workload
 from stoker.samples.labels import Vocabulary, as_label, listed
@@ -44,6 +44,8 @@ class Boxes(Spatial):
     Example:
         >>> fields.Boxes([[[10, 20, 50, 80]], []], [["cat"], []])
     """
+
+    is_boxes = True
 
     def __init__(
         self,
@@ -148,13 +150,16 @@ class Boxes(Spatial):
     def workload(self, batch_size: int, host: Host) -> Workload:
         return Workload(True, 0)
 
-    def apply_geometry(self, values: StoredValues, geometry: Geometry) -> list[Target]:
+    def apply_geometry(self, values: StoredValues, drawn: Drawn) -> list[Target]:
         stored = [*values]
         owners, rows = (
             np.repeat(np.arange(len(stored)), [*map(len, stored)]),
             np.concatenate(stored),
         )
-        boxes, is_kept = geometry.boxes(rows[:, :4], owners)
+        boxes, whole = drawn.boxes(
+            rows[:, :4] * drawn.images.table[owners][:, [2, 1, 2, 1]], owners
+        )
+        is_kept = is_visible(boxes, whole)
         edges = np.searchsorted(owners[is_kept], np.arange(1, len(stored)))
         parts = (np.split(column[is_kept], edges) for column in (boxes, rows[:, 4]))
         return [*map(_target, *parts)]

@@ -1,198 +1,224 @@
-"""The built-in crops. Each takes a whole batch, and gives every sample parameters of its own."""
+"""The built-in crops. Each gives every sample of a batch its own random parameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Annotated, Any, ClassVar, TypeGuard
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from annotated_types import Ge, Gt, Le, Len
-from PIL import Image
 
-from stoker.core import buffers
-from stoker.images.compiled.one_pass import (
-    CENTRED,
-    PADDED,
-    RESIZED,
-    ImagePointers,
-    crop_rule,
-    drawn_windows,
-    make_batch,
-    windows_of,
-)
+from stoker.images.compiled.calls import ImagePointers
+from stoker.images.compiled.instructions import Draw, Filter, Op, Padding, Style
 from stoker.images.device import ModelInputs
-from stoker.images.pixels import Pixels
+from stoker.images.rules import Rule, program_of, sequence, turn
 
-SMALL = 64  # Images with sides up to this are cropped and loaded as CIFAR's are.
-Size = Annotated[int, Ge(1)]
+# Images with sides up to this are cropped and loaded as CIFAR's are.
+SMALL = 64
+Side = Annotated[int, Ge(1)]
+# The side of a square, or a height and a width.
+Size = Side | Annotated[Sequence[Side], Len(2, 2)]
 Chance = Annotated[float, Ge(0), Le(1)]
 Range = Annotated[Sequence[Annotated[float, Gt(0)]], Len(2, 2)]
-Images = np.ndarray | list[np.ndarray]
+_MODEL_FILTERS = {
+    "bilinear": Filter.ANTIALIASED_LINEAR,
+    "bicubic": Filter.ANTIALIASED_CUBIC,
+    "lanczos": Filter.LANCZOS,
+    "nearest": Filter.NEAREST,
+}
+
+
+def sides_of(size: Size) -> tuple[int, int]:
+    """Return a size as its height and its width.
+
+    Example:
+        >>> sides_of(224)
+        (224, 224)
+    """
+    return (size, size) if isinstance(size, int | np.integer) else (size[0], size[1])
 
 
 @dataclass(frozen=True)
 class Crop:
-    """Cuts a box from each image, resizes it to `size`, and mirrors it with the chance `flip`."""
+    """Cuts a box from each image, resizes the box, and mirrors the result at random.
+
+    To add a crop, subclass this class and define `boxes`. Masks and bounding boxes follow it.
+
+    Args:
+        size: The side of the result, or its height and width.
+        flip: The probability of mirroring an image.
+        interpolation: "bilinear" or "bicubic".
+
+    Example:
+        >>> class TopHalf(Crop):
+        ...     def boxes(self, shapes, rng):
+        ...         return np.array([(0, 0, height // 2, width) for height, width in shapes])
+    """
 
     size: Size
     flip: Chance = 0.0
+    interpolation: Literal["bilinear", "bicubic"] = field(default="bilinear", kw_only=True)
+
     suits_threads: ClassVar[bool] = True
+    gives_floats: ClassVar[bool] = False
 
     def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """A (top, left, height, width) for each (height, width)."""
-        raise NotImplementedError
+        """Return a row of (top, left, height, width) for each row of (height, width)."""
+        program = program_of(self._crop_rule())
+        first = program.draw(ImagePointers.of_shapes(shapes), int(rng.integers(2**63))).steps[:, 0]
+        boxes = np.column_stack([first[name] for name in ("top", "left", "rows", "columns")])
+        return np.where(first["op"][:, None] == Op.RESIZE, boxes, np.hstack([0 * shapes, shapes]))
 
-    def draw(self, shapes: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Each sample's box, and whether it is mirrored."""
-        boxes, count = self.boxes(shapes, rng), len(shapes)
-        return boxes, rng.random(count) < self.flip if self.flip else np.zeros(count, bool)
+    @property
+    def has_own_boxes(self) -> bool:
+        """Whether a subclass computes the boxes in Python."""
+        return type(self).boxes is not Crop.boxes
 
-    def windows(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """What the compiled code is to do with each image."""
-        return windows_of(*self.draw(shapes, rng))
+    def rule(self, has_boxes: bool = False) -> Rule:
+        """Return all that this crop does to a sample."""
+        crop = self._resizing(Draw.GIVEN_BOX) if self.has_own_boxes else self._crop_rule()
+        return sequence(crop, turn(mirrors=True).maybe(self.flip))
 
-    def windows_of_step(self, shapes: np.ndarray, seed: int) -> np.ndarray:
-        """The `windows` of the batch that has this seed."""
-        return self.windows(shapes, np.random.default_rng(seed))
+    def _crop_rule(self) -> Rule:
+        raise NotImplementedError(f"{type(self).__name__} needs a method `boxes`.")
 
-    def __call__(self, pixels: Pixels, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return self.apply(pixels.take(rows), rng)
-
-    def apply(self, images: Images, rng: np.random.Generator) -> np.ndarray:
-        """HWC images in, NHWC out."""
-        located = ImagePointers.of(images)
-        batch = make_batch(located, (self.size, self.size), self.windows(located.shapes, rng))
-        return batch.transpose(0, 2, 3, 1)
-
-
-def takes_one_pass(transform: object) -> TypeGuard[Crop]:
-    """Whether a transform's `windows` say all that it does."""
-    kind = type(transform)
-    return issubclass(kind, Crop) and kind.apply is Crop.apply and kind.__call__ is Crop.__call__
+    def _resizing(self, draw: Draw, *amounts: Any) -> Rule:
+        height, width = sides_of(self.size)
+        if self.interpolation == "bicubic":
+            return Rule(draw, *amounts, height=height, width=width, kind=Filter.ANTIALIASED_CUBIC)
+        return Rule(
+            draw, *amounts, height=height, width=width, kind=Filter.MIXED_LINEAR, is_precise=True
+        )
 
 
 @dataclass(frozen=True)
-class _DrawnCrop(Crop):
-    """`compiled/draws.py` draws these, as NumPy would take longer than to crop a small batch."""
+class CenterCrop(Crop):
+    """Resizes the largest central box that has the shape of `size`.
 
-    @cached_property
-    def rule(self) -> np.ndarray:
-        raise NotImplementedError
+    Args:
+        share: The part of that box's sides to keep. 0.875 is a resize to 256 and a crop to 224.
 
-    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return self._drawn(shapes, rng)[:, :4]
-
-    def windows_of_step(self, shapes: np.ndarray, seed: int) -> np.ndarray:
-        if type(self).__base__ is _DrawnCrop:  # A subclass of the user's may have other boxes.
-            return drawn_windows(self.rule, shapes, seed)
-        return super().windows_of_step(shapes, seed)
-
-    def _drawn(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return drawn_windows(self.rule, shapes, int(rng.integers(2**63)))
-
-
-@dataclass(frozen=True)
-class CenterCrop(_DrawnCrop):
-    """The central square that spans `share` of the shorter side: a resize and a centre crop."""
+    Example:
+        >>> CenterCrop(224, share=0.875)
+    """
 
     share: Annotated[float, Gt(0), Le(1)] = 1.0
 
-    @cached_property
-    def rule(self) -> np.ndarray:
-        return crop_rule(CENTRED, self.flip, self.share)
+    def _crop_rule(self) -> Rule:
+        return self._resizing(Draw.CENTRAL_BOX, self.share)
 
 
 @dataclass(frozen=True)
 class Resize(Crop):
-    """All of the image, squeezed into the square: for scoring masks and boxes."""
+    """Squeezes the whole image into `size`, so that every mask pixel and every box is scored.
 
-    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return np.hstack([np.zeros_like(shapes), shapes])
+    Example:
+        >>> Resize([384, 512])
+    """
+
+    def _crop_rule(self) -> Rule:
+        return self._resizing(Draw.RESIZE)
 
 
 @dataclass(frozen=True)
 class ModelCrop(Crop):
-    """The resize and centre crop of a pretrained model's own preprocessing, at `size`.
+    """Resizes and crops as a pretrained model's own preprocessing does, but to `size`.
 
-    A `share` takes the place of the model's. Other networks get a `CenterCrop` of `default_share`.
+    Args:
+        share: The part of the shorter side to keep, in place of the model's own.
+        default_share: The share of the `CenterCrop` that is used for a model with no preprocessing.
+        inputs: What the model expects. `for_model` sets this.
+
+    Example:
+        >>> Augment(train=RandomResizedCrop(224), val=ModelCrop(224, default_share=0.875))
     """
 
     share: Annotated[float, Gt(0), Le(1)] | None = None
     default_share: Annotated[float, Gt(0), Le(1)] = 1.0
-    inputs: ModelInputs = field(default_factory=ModelInputs)  # `for_model` sets this.
+    inputs: ModelInputs = field(default_factory=ModelInputs)
 
     def for_model(self, inputs: ModelInputs) -> Crop:
+        """Return the crop for a model that expects these inputs."""
         if inputs.crop_share is None:
-            return CenterCrop(self.size, self.flip, self.share or self.default_share)
+            return CenterCrop(
+                self.size,
+                self.flip,
+                self.share or self.default_share,
+                interpolation=self.interpolation,
+            )
         return replace(self, share=self.share or inputs.crop_share, inputs=inputs)
 
-    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        resized, corners = self._layout(shapes)
-        return np.hstack([corners, np.full_like(shapes, self.size)]) * np.tile(shapes / resized, 2)
-
-    def apply(self, images: Images, rng: np.random.Generator) -> np.ndarray:
-        """Only the part that the crop keeps is resized, which gives the same pixels."""
-        shapes = np.array([image.shape[:2] for image in images])
-        resample = Image.Resampling[self.inputs.interpolation.upper()]
-        batch = buffers.empty((len(images), self.size, self.size, 3), np.uint8)
-        batch[:] = 0
-        for image, resized, corner, out in zip(images, *self._layout(shapes), batch, strict=True):
-            start, stop = corner.clip(0), np.minimum(corner + self.size, resized)
-            (top, left), (bottom, right) = np.array([start, stop]) * image.shape[:2] / resized
-            (y, x), (height, width) = start - corner, stop - start
-            out[y : y + height, x : x + width] = Image.fromarray(image).resize(
-                (width, height), resample, (left, top, right, bottom)
-            )
-        flips = self.draw(shapes, rng)[1]
-        batch[flips] = batch[flips, :, ::-1]
-        return batch
-
-    def _layout(self, shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each image's shape once resized, and the crop's corner in that: negative for padding."""
-        side = int(self.size / (self.share or self.default_share) + 1e-6)
-        shorter = shapes if self.inputs.squash else shapes.min(axis=1, keepdims=True)
-        resized = side * shapes // shorter
-        spare = (resized - self.size) / 2
-        is_cut = (spare < 0) | self.inputs.rounds_down
-        return resized, np.where(is_cut, np.trunc(spare), np.rint(spare)).astype(int)
-
-
-def for_model(transform: Any, inputs: ModelInputs) -> Any:
-    """The transform, settled for this model if it is one that follows the model."""
-    return transform.for_model(inputs) if isinstance(transform, ModelCrop) else transform
+    def _crop_rule(self) -> Rule:
+        (height, width), inputs = sides_of(self.size), self.inputs
+        rows, columns = (
+            int(side / (self.share or self.default_share) + 1e-6) for side in (height, width)
+        )
+        style, kind = (
+            Style.USUAL if inputs.squash else Style.COVER,
+            _MODEL_FILTERS[inputs.interpolation],
+        )
+        resize = Rule(
+            Draw.RESIZE, height=rows, width=columns, style=style, kind=kind, is_precise=True
+        )
+        style = Style.ROUNDS_DOWN if inputs.rounds_down else Style.USUAL
+        return sequence(
+            resize,
+            Rule(
+                Draw.CENTER_CROP, height=height, width=width, style=style, padding=Padding.CENTRED
+            ),
+        )
 
 
 @dataclass(frozen=True)
-class PadCrop(_DrawnCrop):
-    """Shifts the central square by up to `padding` pixels each way, and fills with black."""
+class PadCrop(Crop):
+    """Shifts the central crop at random, and fills what comes into view with black.
+
+    Args:
+        padding: The largest shift in each direction, in pixels.
+
+    Example:
+        >>> PadCrop(32, flip=0.5, padding=4)
+    """
 
     padding: Annotated[int, Ge(0)] = 4
 
-    @cached_property
-    def rule(self) -> np.ndarray:
-        return crop_rule(PADDED, self.flip, self.padding)
-
-    def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """In the pixels of the resized square."""
-        return np.hstack([self._drawn(shapes, rng)[:, 5:], np.full((len(shapes), 2), self.size)])
-
-    def windows(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        boxes, flips = self.draw(shapes, rng)
-        return windows_of(drawn_windows(self.rule, shapes, 0)[:, :4], flips, boxes[:, :2])
+    def _crop_rule(self) -> Rule:
+        height, width = sides_of(self.size)
+        shift = Rule(Draw.RANDOM_CROP, self.padding, self.padding, height=height, width=width)
+        return sequence(self._resizing(Draw.CENTRAL_BOX, 1), shift)
 
 
 @dataclass(frozen=True)
-class RandomResizedCrop(_DrawnCrop):
-    """A box of random area and aspect ratio, distributed as torchvision's is."""
+class RandomResizedCrop(Crop):
+    """Resizes a box of random area and aspect ratio, which is distributed as torchvision's is.
+
+    Args:
+        scale: The range of the box's area, as a share of the image's area.
+        ratio: The range of the box's aspect ratio, as a multiple of the result's aspect ratio.
+
+    Example:
+        >>> RandomResizedCrop(224, flip=0.5, scale=(0.35, 1.0))
+    """
 
     scale: Range = (0.08, 1.0)
     ratio: Range = (3 / 4, 4 / 3)
 
-    @cached_property
-    def rule(self) -> np.ndarray:
-        return crop_rule(RESIZED, self.flip, *sorted(self.scale), *sorted(self.ratio))
+    def _crop_rule(self) -> Rule:
+        height, width = sides_of(self.size)
+        ratios = [ratio * width / height for ratio in sorted(self.ratio)]
+        return self._resizing(Draw.RESIZED_CROP, sorted(self.scale), ratios)
 
 
 def crop_for_size(size: Size, flip: Chance = 0.5) -> Crop:
-    """The usual training crop: a pad-crop for small images, and otherwise a random resized crop."""
-    return PadCrop(size, flip) if size <= SMALL else RandomResizedCrop(size, flip)
+    """Return the usual training crop for a size.
+
+    Args:
+        size: The side of the result, or its height and width.
+        flip: The probability of mirroring an image.
+
+    Returns:
+        A `PadCrop` for sides of up to 64 pixels, and otherwise a `RandomResizedCrop`.
+
+    Example:
+        >>> crop_for_size(32)
+    """
+    return PadCrop(size, flip) if max(sides_of(size)) <= SMALL else RandomResizedCrop(size, flip)

@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import BinaryIO, TypeVar
 
 import numpy as np
@@ -17,8 +17,10 @@ from PIL.JpegImagePlugin import JpegImageFile
 from stoker.core.errors import Unreadable
 from stoker.core.parallel import stage
 from stoker.core.patches import without_pillows_limit
-from stoker.images.compiled.one_pass import ImagePointers, make_batch
+from stoker.images.compiled.calls import ImagePointers, Output, Program
+from stoker.images.compiled.instructions import Draw, Filter
 from stoker.images.depth import PixelFormat, Range, refuse_if_large, to_bytes
+from stoker.images.rules import Rule, program_of
 from stoker.images.tiff import read_tiff
 
 # Pillow knows more, among them EPS, which it would hand to Ghostscript to run.
@@ -51,9 +53,14 @@ T = TypeVar("T")
 
 def resize_into(image: np.ndarray, out: np.ndarray) -> None:
     """Resize an image into `out` as the crops do, with antialiasing if it shrinks much."""
-    out[:] = make_batch(ImagePointers.of([image]), (out.shape[0], out.shape[1]))[0].transpose(
-        1, 2, 0
-    )
+    drawn = _resizing(*out.shape[:2]).draw(ImagePointers.of([image]), 0)
+    out[:] = drawn.each(Output())[0]
+
+
+@lru_cache(maxsize=256)
+def _resizing(height: int, width: int) -> Program:
+    kind = Filter.MIXED_LINEAR
+    return program_of(Rule(Draw.RESIZE, height=height, width=width, kind=kind, is_precise=True))
 
 
 def antialiased(image: np.ndarray, height: int, width: int) -> np.ndarray:

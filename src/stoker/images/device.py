@@ -1,4 +1,4 @@
-"""The steps that run on the model's device: jitter, normalisation, MixUp and CutMix."""
+"""The steps that run on the model's device: augmentation, normalisation, MixUp and CutMix."""
 
 import math
 from collections.abc import Sequence
@@ -9,15 +9,16 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import torch
 from annotated_types import Gt, Len
-from torch.nn import functional
 from torch.nn.functional import one_hot
 
-from stoker.images.compiled.one_pass import ImagePointers, Normalization, make_batch
-from stoker.images.depth import GREY
+from stoker.images.compiled.calls import Drawn, ImagePointers, Output, Program
+from stoker.images.compiled.instructions import PACKED, PLANAR, Draw
+from stoker.images.rules import COPY, Rule, program_of
+from stoker.images.torch_executor import run_batch, upload
 
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 
-ERASED_AREA, ERASED_RATIO = (0.02, 1 / 3), 3.3  # As in torchvision's RandomErasing.
+ERASED_AREA, ERASED_RATIO = (0.02, 0.33), (0.3, 3.3)  # As in torchvision's RandomErasing.
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,10 @@ class ModelInputs:
         return mean, std
 
     @cached_property
-    def floats(self) -> Normalization:
-        return Normalization(self.mean, self.std, self.channels_last, self.bgr)
+    def floats(self) -> Output:
+        """The format in which the kernel writes normalised images."""
+        mean, std = 255 * np.array(self.mean), 255 * np.array(self.std)
+        return Output.floats(mean, std, PACKED if self.channels_last else PLANAR, self.bgr)
 
 
 def suits_channels_last(device_type: str) -> bool:
@@ -59,7 +62,7 @@ def suits_channels_last(device_type: str) -> bool:
 def normalize(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
     """NCHW values from 0 to 255 become normalised floats."""
     if _is_for_kernel(images):
-        return _by_kernel(images, floats=inputs.floats)
+        return _by_kernel(images, None, inputs.floats)
     if inputs.bgr and images.shape[1] == 3:
         images = images.flip(1)
     channels_last = inputs.channels_last and suits_channels_last(images.device.type)
@@ -84,40 +87,13 @@ def as_pictures(images: torch.Tensor) -> np.ndarray:
     return shown.float().clamp(0, 255).round().byte().permute(0, 2, 3, 1).contiguous().numpy()
 
 
-def color_jitter(images: torch.Tensor, factors: np.ndarray) -> torch.Tensor:
-    """Scale each sample's brightness, contrast and saturation by its row of `factors`.
-
-    All three are linear and commute, so they fuse into one blend, which is clipped once.
-    """
-    if _is_for_kernel(images):
-        return _by_kernel(images, jitter=factors)
-    brightness, contrast, saturation = upload(factors.T, images.device).view(3, -1, 1, 1, 1)
-    out = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    if out.shape[1] == 3:
-        red, green, blue = out.split(1, dim=1)
-        grey = (red * GREY[0]).add_(green, alpha=GREY[1]).add_(blue, alpha=GREY[2])
-    else:  # Other bands have no saturation.
-        grey, saturation = out.mean(dim=1, keepdim=True), torch.ones_like(saturation)
-    offset = grey.mean(dim=(2, 3), keepdim=True) * brightness * (1 - contrast)
-    grey.mul_(brightness * contrast * (1 - saturation)).add_(offset)
-    return torch.addcmul(grey, out, brightness * contrast * saturation, out=out).clamp_(0, 255)
-
-
-def crop(
-    images: torch.Tensor, boxes: np.ndarray, flips: np.ndarray, size: int, fill_black: bool
-) -> torch.Tensor:
-    """Sample each image's box at `size`, mirrored where `flips` says."""
-    count, _, height, width = images.shape
-    top, left, box_height, box_width = boxes.T
-    maps = np.zeros((count, 2, 3))  # From output to input, both spanning -1 to 1.
-    maps[:, 0, 0] = np.where(flips, -1, 1) * box_width / width
-    maps[:, 1, 1] = box_height / height
-    maps[:, 0, 2] = (2 * left + box_width) / width - 1
-    maps[:, 1, 2] = (2 * top + box_height) / height - 1
-    with torch.autocast(images.device.type, enabled=False):
-        grid = functional.affine_grid(upload(maps, images.device), [count, 3, size, size], False)
-        beyond = "zeros" if fill_black else "reflection"
-        return functional.grid_sample(images.float(), grid, "bilinear", beyond, False)
+def executed(images: torch.Tensor, drawn: Drawn) -> torch.Tensor:
+    """Run instructions on a batch: by the kernel for uint8 on the CPU, and otherwise by torch."""
+    return (
+        _by_kernel(images, drawn, Output())
+        if _is_for_kernel(images)
+        else run_batch(images, drawn.steps)
+    )
 
 
 def _is_for_kernel(images: torch.Tensor) -> bool:
@@ -125,20 +101,10 @@ def _is_for_kernel(images: torch.Tensor) -> bool:
     return images.is_cpu and images.dtype == torch.uint8 and len(images) > 0
 
 
-def _by_kernel(images: torch.Tensor, **steps: Any) -> torch.Tensor:
-    located = ImagePointers.of(images.permute(0, 2, 3, 1).numpy())
-    return torch.from_numpy(make_batch(located, (images.shape[2], images.shape[3]), **steps))
-
-
-def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """The values as floats on the device."""
-    tensor = torch.from_numpy(np.ascontiguousarray(values, np.float32))
-    # A copy from pageable memory would make Python wait for the GPU.
-    return (
-        tensor.pin_memory().to(device, non_blocking=True)
-        if device.type == "cuda"
-        else tensor.to(device)
-    )
+def _by_kernel(images: torch.Tensor, drawn: Drawn | None, output: Output) -> torch.Tensor:
+    pointers = ImagePointers.of(images.permute(0, 2, 3, 1).numpy())
+    batch = (Drawn(drawn.steps, pointers) if drawn else COPY.draw(pointers, 0)).batch(output)
+    return torch.from_numpy(output.as_nchw(batch))
 
 
 @lru_cache(maxsize=16)
@@ -163,9 +129,9 @@ class Mixing:
     cutmix: float
     erase: float
 
-    @property
-    def is_on(self) -> bool:
-        return bool(self.mixup or self.cutmix or self.erase)
+    @cached_property
+    def _erasing(self) -> Program:
+        return program_of(Rule(Draw.ERASE, ERASED_AREA, ERASED_RATIO).maybe(self.erase))
 
     def __call__(
         self,
@@ -179,7 +145,10 @@ class Mixing:
         seed = int(torch.randint(2**62, ())) if seed is None else seed
         rng = np.random.default_rng([seed, 2])  # The loader and the colours have other streams.
         if self.erase:
-            images = _erased(images, self.erase, rng)
+            # After normalisation, the rule's fill of 0 is the mean colour.
+            shapes = ImagePointers.of_shapes(np.tile(images.shape[2:], (len(images), 1)))
+            erased = run_batch(images, self._erasing.draw(shapes, int(rng.integers(2**62))).steps)
+            images = torch.empty_like(images).copy_(erased)
         if not (self.mixup or self.cutmix):
             return {"image": images}
 
@@ -218,17 +187,3 @@ def _cut_and_pasted(
     mixed = images.clone()
     mixed[box] = _partners(images[box])
     return mixed, float((bottom - top) * (right - left) / shape.prod())
-
-
-def _erased(images: torch.Tensor, chance: float, rng: np.random.Generator) -> torch.Tensor:
-    """Each chosen image has a box of its own filled with the mean colour."""
-    count, shape = len(images), np.array(images.shape[2:])
-    areas = shape.prod() * rng.uniform(*ERASED_AREA, count) * (rng.random(count) < chance)
-    ratios = ERASED_RATIO ** rng.uniform(-1, 1, count)
-    sides = np.minimum(np.sqrt([areas * ratios, areas / ratios]).T.round().astype(int), shape)
-    starts = rng.integers(shape - sides + 1)
-    places = np.arange(shape.max())
-    inside = (starts[..., None] <= places) & (places < (starts + sides)[..., None])
-    rows, columns = upload(inside, images.device).bool().unbind(1)
-    boxes = rows[:, None, : shape[0], None] & columns[:, None, None, : shape[1]]
-    return images.clone().masked_fill_(boxes, 0)

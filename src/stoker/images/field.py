@@ -5,34 +5,46 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import numpy as np
 import torch
 
 from stoker.cache.cache import Cache
 from stoker.cache.entries import Entry
-from stoker.core import shared_buffers
+from stoker.core import buffers
 from stoker.core.console import say
-from stoker.core.errors import UserError
+from stoker.core.errors import UserError, some_of
 from stoker.core.host import Host
 from stoker.core.parallel import stage
 from stoker.core.paths import absolute
-from stoker.images.augment import Augment, Transform, named_augment
-from stoker.images.bands import crop_bands
+from stoker.images.augment import Augment, Transform, draw_for, named_augment
+from stoker.images.compile import is_library_transform
+from stoker.images.compiled.calls import DifferentSizes, Drawn, ImagePointers, Output, Program
 from stoker.images.compiled.machine_code import kernel
-from stoker.images.compiled.one_pass import ImagePointers, jitter_factors, make_batch
-from stoker.images.crops import SMALL, CenterCrop, Crop, ModelCrop, takes_one_pass
+from stoker.images.crops import SMALL, CenterCrop, Crop, ModelCrop, Resize, Size, sides_of
 from stoker.images.depth import Channels, PixelFormat, TypedRange
 from stoker.images.device import ModelInputs, denormalize, normalize
-from stoker.images.geometry import Geometry
 from stoker.images.held import HeldImages, why_not_held
-from stoker.images.libraries import from_compose, is_compose
+from stoker.images.libraries import Library, different_sizes, from_compose
 from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, StoreFormat, usual_store_size
+from stoker.images.rules import NOTHING
 from stoker.images.sources import Files, InMemory, Source
-from stoker.images.spatial import transformed
+from stoker.images.spatial import one_by_one
 from stoker.images.survey import ImageStats, survey
+from stoker.images.torch_executor import run_each
 from stoker.samples.field import Batched, DeviceStep, Field, StoredValues, Views, Workload
+
+_BYTES = Output()
+
+
+class _Work(NamedTuple):
+    """What a field does for each batch, worked out once."""
+
+    transform: Transform
+    # The loader's program without and with the jitter, or None if a step stays in Python.
+    programs: tuple[Program, Program] | None
+    has_own_boxes: bool
 
 
 class Image(Field):
@@ -42,7 +54,7 @@ class Image(Field):
 
     Args:
         files: For each sample, a path, encoded bytes, a PIL image or an array.
-        size: The side of the images in a batch.
+        size: The side of the images in a batch, or their height and width.
         augment: The training augmentation: a name such as "imagenet", an `Augment`, or a `Compose`.
         inputs: How the network expects its images to be normalised.
         views: With more than one view, a batch is a list of tensors, each augmented separately.
@@ -57,10 +69,12 @@ class Image(Field):
         >>> fields.Image(["cat/1.jpg", "dog/1.jpg"], size=224, augment="imagenet")
     """
 
+    draws = False
+
     def __init__(
         self,
         files: Iterable[Any] | Source,
-        size: int = 224,
+        size: Size = 224,
         augment: Augment | str = "none",
         inputs: ModelInputs | None = None,
         views: int = 1,
@@ -83,9 +97,14 @@ class Image(Field):
         store_size = usual_store_size(size) if store_size == "auto" else store_size
         self.pixels = Pixels(source, store_size, max_megapixels, store_format=store_format)
         self.size, self.inputs = size, inputs or ModelInputs()
+        self.area = math.prod(sides_of(size))
         self.augment = Augment(ModelCrop(size), ModelCrop(size))
         chosen = self.with_augment(augment)
         self.augment, self.inputs = chosen.augment, chosen.inputs
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy may be given other settings, so it works out its own programs.
+        return {name: value for name, value in vars(self).items() if name != "_works"}
 
     def from_inputs(self, items: Any) -> Self:
         field = copy.copy(self)
@@ -99,7 +118,8 @@ class Image(Field):
     def for_checkpoint(self) -> dict[str, Any]:
         pixels = self.pixels
         stored = {"store_size": pixels.store_size, "store_format": pixels.store_format}
-        known = {"kind": "images", "image_size": self.size, **stored}
+        size = self.size if isinstance(self.size, int) else [*self.size]
+        known = {"kind": "images", "image_size": size, **stored}
         return known | pixels.levels.for_checkpoint() | asdict(self.inputs)
 
     def read_like(self, known: Mapping[str, Any]) -> Self:
@@ -119,9 +139,12 @@ class Image(Field):
         mean, std = self.inputs.scales(levels.channels)
         settings = levels.for_checkpoint() | {"mean": mean, "std": std, "bgr": self.inputs.bgr}
         settings |= {"store_size": self.pixels.store_size, "store_format": self.pixels.store_format}
-        settings |= {"size": inputs["image"].shape[-1], "share": getattr(crop, "share", 1.0)}
-        settings["crops_first"] = hasattr(crop, "boxes") and not hasattr(crop, "inputs")
-        usual = {"interpolation": "bilinear", "squash": False, "rounds_down": False}
+        height, width = inputs["image"].shape[-2:]
+        settings |= {"size": height if height == width else [height, width]}
+        settings |= {"share": getattr(crop, "share", 1.0)}
+        settings["crops_first"] = isinstance(crop, Crop) and not isinstance(crop, ModelCrop)
+        usual: dict[str, Any] = {"squash": isinstance(crop, Resize), "rounds_down": False}
+        usual["interpolation"] = getattr(crop, "interpolation", "bilinear")
         of_crop = {k: getattr(getattr(crop, "inputs", None), k, v) for k, v in usual.items()}
         return "images", settings | of_crop
 
@@ -136,38 +159,38 @@ class Image(Field):
 
     def for_training(self, training: bool) -> Self:
         changed = super().for_training(training)
-        if self.pixels.levels.full_depth and not takes_one_pass(changed.transform):
-            name = type(changed.transform).__name__
+        if self.pixels.levels.full_depth and not changed.transform.rule():
+            name = some_of(cast(Library, changed.transform).python_steps())
             if self.pixels.levels.channels != 3:
                 raise UserError(
-                    f"{name} takes only three channels. Use one of the built-in crops, such as "
-                    "augment=imagenet, or pass data.channels=3."
+                    f"The step {name} stays in Python, where it takes only three channels. Take it "
+                    "out of `augment`, or pass data.channels=3."
                 )
             if training:
-                say("pixels", f"{name} takes bytes, so it leaves the images 256 of their levels")
+                say("pixels", f"{name} takes uint8, so it leaves the images 256 of their levels")
         return changed
 
     def workload(self, batch_size: int, host: Host) -> Workload:
         pixels = self.pixels
         if pixels.levels.full_depth:
-            floats = batch_size * pixels.levels.channels * self.size**2 * self.views
+            floats = batch_size * pixels.levels.channels * self.area * self.views
             return Workload(self.suits_threads, 4 * floats)
-        is_small = max(self.size, pixels.store_size or math.inf) <= SMALL
+        is_small = max(*sides_of(self.size), pixels.store_size or math.inf) <= SMALL
         is_in_ram = pixels.is_all_raw and bool(
             pixels.entry and pixels.entry.nbytes < host.spare_ram
         )
         decodes = pixels.entry is None or pixels.store_format != "raw"
         return Workload(
             self.suits_threads,
-            batch_size * 3 * self.size**2 * self.views,
+            batch_size * 3 * self.area * self.views,
             small_batches=is_small and is_in_ram and isinstance(self.augment.train, Crop),
-            holds_gil=self.size <= SMALL and decodes and self.training,
+            holds_gil=self.area <= SMALL**2 and decodes and self.training,
             makes_floats=host.accelerator == "cpu",
         )
 
     def with_augment(self, augment: Augment | str) -> Self:
         changed = copy.copy(self)
-        if is_compose(augment):
+        if is_library_transform(augment):
             transform, changed.inputs = from_compose(augment, self.inputs)
             augment = Augment(transform, ModelCrop(self.size))
         chosen = named_augment(augment, self.size) if isinstance(augment, str) else augment
@@ -188,26 +211,22 @@ class Image(Field):
     def suits_threads(self) -> bool:  # type: ignore[override]
         return self.transform.suits_threads
 
-    @property
-    def draws(self) -> bool:  # type: ignore[override]
-        return not takes_one_pass(self.transform)
-
     def read(self, source: int) -> np.ndarray:
         return self.pixels[source]
 
     def batch(self, values: StoredValues, rng: np.random.Generator) -> Batched:
-        return self.batch_with(values, (), rng)[0]
+        return self.batch_with(values, ())[0]
 
-    def batch_with(
-        self, values: StoredValues, followers: Sequence[StoredValues], rng: np.random.Generator
-    ) -> Sequence[Batched]:
-        """The batch of these images, and then that of each field that lies on them."""
+    def batch_with(self, values: StoredValues, followers: Sequence[Any]) -> Sequence[Batched]:
+        """Return the batch of these images, and then that of each field that follows them."""
         if self.training and (followers or self.views > 1):
             self._refuse_steps_for_lone_images(bool(followers))
-        gives_floats = values.may_prepare and self._can_prepare_in_loader
+        has_boxes = bool(followers) and any(each.field.is_boxes for each in followers)
+        work = vars(self).setdefault("_works", {}).get(has_boxes) or self._work(has_boxes)
+        prepares = values.may_prepare and self._can_prepare_in_loader
         with stage("augment"):
             views = [
-                self._view(values.rows, followers, values.seed + number, rng, gives_floats)
+                self._view(work, values.rows, followers, values.seed + number, prepares)
                 for number in range(self.views)
             ]
         return [*map(Views, zip(*views, strict=True))] if views[1:] else views[0]
@@ -216,9 +235,10 @@ class Image(Field):
         """Crop and jitter what the loader has not, normalise, and then mix."""
         views, augment = batch[name] if self.views > 1 else [batch[name]], self.augment
         is_normalised = step.is_prepared and views[0].is_floating_point()
+        is_normalised |= step.train and augment.train.gives_floats
         is_normalised &= not self.pixels.levels.full_depth
         changes = step.train and augment.has_device_part and not is_normalised
-        mixes = step.train and augment.mixing.is_on
+        mixes = augment.mixing if step.train else None
         if is_normalised and not mixes:
             return batch
         if (
@@ -243,7 +263,7 @@ class Image(Field):
                 )
             if mixes:
                 labels, features = batch.get("label"), batch.get("features")
-                mixed = augment.mixing(images, labels, step.num_classes, seed, features)
+                mixed = mixes(images, labels, step.num_classes, seed, features)
                 images = mixed.pop("image")
                 prepared |= mixed
             finished.append(images)
@@ -264,7 +284,7 @@ class Image(Field):
 
     def held(self) -> HeldImages:
         rows = self.source_rows(np.arange(len(self)))
-        return HeldImages(self.pixels, rows, self.transform, self.training)
+        return HeldImages(self.pixels, rows, self.augment, self.transform, self.training)
 
     def name(self, source_row: int) -> str:
         return self.pixels.source.name(source_row)
@@ -313,44 +333,60 @@ class Image(Field):
             self.pixels.levels
         )
 
+    def _work(self, has_boxes: bool) -> _Work:
+        transform, programs = self.transform, None
+        if rule := transform.rule(has_boxes):
+            programs = self.augment.program(rule, False), self.augment.program(rule, self.training)
+        work = _Work(transform, programs, isinstance(transform, Crop) and transform.has_own_boxes)
+        vars(self)["_works"][has_boxes] = work
+        return work
+
     def _view(
-        self,
-        rows: np.ndarray,
-        followers: Sequence[Any],
-        seed: int,
-        rng: np.random.Generator,
-        gives_floats: bool,
+        self, work: _Work, rows: np.ndarray, followers: Sequence[Any], seed: int, prepares: bool
     ) -> list[Batched]:
-        transform, floats = self.transform, self.inputs.floats if gives_floats else None
-        others, levels = list[Batched](), self.pixels.levels
-        if takes_one_pass(transform):
+        """Return one view of some images, and the batch of each follower."""
+        pixels, transform, levels = self.pixels, work.transform, self.pixels.levels
+        output = self.inputs.floats if prepares or transform.gives_floats else _BYTES
+        if work.programs is None:
+            pixels = replace(pixels, as_bytes=True) if levels.full_depth else pixels
+            made, others = one_by_one(cast(Library, transform), pixels, rows, followers, seed)
+            images = torch.from_numpy(made.transpose(0, 3, 1, 2))
+            if transform.gives_floats:
+                # Deep images are normalised on the device, whatever made them.
+                mean, std = 255 * torch.tensor([self.inputs.mean, self.inputs.std])[..., None, None]
+                return [images * std + mean if levels.full_depth else images.contiguous(), *others]
+            if not prepares:
+                return [images, *others]
+            jitter = self.augment.program(NOTHING, self.training)
+            drawn = jitter.draw(ImagePointers.of(made), seed)
+            return [torch.from_numpy(output.as_nchw(drawn.batch(output, buffers.empty))), *others]
 
-            def draw(shapes: np.ndarray) -> np.ndarray:
-                windows = transform.windows_of_step(shapes, seed)
-                if followers:
-                    geometry = Geometry.of_windows(windows, shapes, transform.size)
-                    others.extend(
-                        values.field.apply_geometry(values, geometry) for values in followers
-                    )
-                return windows
+        program = work.programs[prepares]
 
-            if levels.full_depth:
-                deep = [self.pixels[row] for row in rows]
-                drawn = draw(np.array([image.shape[:2] for image in deep]))
-                return [crop_bands(deep, drawn, transform.size, levels.channels), *others]
-            images, windows = self.pixels.locate(rows, draw, self.training)
-            size = transform.size, transform.size
+        def draw(images: ImagePointers) -> Drawn:
+            return (
+                draw_for(program, transform, images, seed)
+                if work.has_own_boxes
+                else program.draw(images, seed)
+            )
+
+        if levels.full_depth:
+            deep = [pixels[row] for row in rows]
+            drawn = draw(ImagePointers.of_shapes([image.shape[:2] for image in deep]))
+            self._require_one_size(drawn, rows)
+            images = torch.stack(run_each(deep, drawn.steps, levels.channels))
         else:
-            pixels = replace(self.pixels, as_bytes=True) if levels.full_depth else self.pixels
-            made, others = transformed(transform, pixels, rows, followers, rng)
-            if not floats:
-                return [torch.from_numpy(made.transpose(0, 3, 1, 2)), *others]
-            images, size, windows = ImagePointers.of(made), (made.shape[1], made.shape[2]), None
-        jitter = None
-        if floats and self.training and self.augment.color_jitter:
-            jitter = jitter_factors(self.augment.color_jitter, len(rows), seed)
-        batch = make_batch(images, size, windows, jitter, floats, shared_buffers.empty)
-        return [torch.from_numpy(batch), *others]
+            drawn, in_memory = pixels.drawn(rows, draw, self.training)
+            try:
+                images = torch.from_numpy(output.as_nchw(in_memory.batch(output, buffers.empty)))
+            except DifferentSizes:
+                self._require_one_size(drawn, rows)
+        return [images, *(each.field.apply_geometry(each, drawn) for each in followers)]
+
+    def _require_one_size(self, drawn: Drawn, rows: np.ndarray) -> None:
+        sizes = drawn.sizes
+        if odd := int((sizes != sizes[0]).any(axis=1).argmax()):
+            raise different_sizes(sizes[odd].tolist(), self.name(rows[odd]), sizes[0].tolist())
 
     def _refuse_steps_for_lone_images(self, has_followers: bool) -> None:
         augment, what = self.augment, "masks or boxes" if has_followers else "several views"

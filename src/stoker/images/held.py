@@ -1,25 +1,24 @@
-"""Images on the model's device, where a pad-crop and a flip are one indexing call."""
+"""`data.cache=device`: images on the model's device, where a batch is one indexing call.
 
-from dataclasses import replace
-from functools import partial
+The part of the program that draws nothing runs once, on the kernel. What is left may only shift and
+mirror the images. That is a single `Op.MOVE`, which gives the same pixels on any device.
+"""
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from stoker.images.augment import Transform
-from stoker.images.compiled.one_pass import make_batch
-from stoker.images.crops import CenterCrop, ModelCrop, PadCrop
+from stoker.images.augment import Augment, Transform
+from stoker.images.compiled.calls import ImagePointers, Output
+from stoker.images.compiled.instructions import Border, Draw, Op
 from stoker.images.pixels import Pixels
+from stoker.images.rules import NOTHING, Rule, program_of, sequence
 from stoker.samples.fetcher import uploaded
-
-# Apart from a shift and a flip, each of these gives the same pixels in every epoch.
-FixedCrop = CenterCrop | ModelCrop | PadCrop
 
 
 def why_not_held(transform: Transform) -> str | None:
-    """The cause and the fix, if a device cannot make this transform's batches."""
-    if type(transform) in (CenterCrop, ModelCrop, PadCrop):
+    """Return the cause and the fix, if a device cannot make this transform's batches."""
+    if (rule := transform.rule()) and _divided(rule):
         return None
     return (
         f"the device cannot make the same pixels as {type(transform).__name__}. "
@@ -27,43 +26,93 @@ def why_not_held(transform: Transform) -> str | None:
     )
 
 
-class HeldImages:
-    """These rows of `pixels`, as NHWC squares with a black border that a pad-crop may reach."""
+def _divided(root: Rule) -> tuple[Rule, Rule, int] | None:
+    """Return the fixed start of a rule, the rest, and how far the rest may shift an image.
 
-    def __init__(self, pixels: Pixels, rows: np.ndarray, crop: Transform, training: bool) -> None:
-        assert isinstance(crop, FixedCrop)
-        self.pixels, self.rows, self.crop, self.training = pixels, rows, crop, training
-        self.padding = crop.padding if isinstance(crop, PadCrop) else 0
-        self.nbytes = len(rows) * 3 * (crop.size + 2 * self.padding) ** 2
+    Each part keeps the shape of the tree, so that the rest draws what it would in the whole.
+    """
+    fixed, rest = list[Rule](), list[Rule]()
+
+    def parts(rule: Rule) -> tuple[Rule, Rule]:
+        if rule.draw == Draw.SEQUENCE and rule.fields.get("chance", 1) == 1:
+            pairs = [*map(parts, rule.children)]
+            return sequence(*(pair[0] for pair in pairs)), sequence(*(pair[1] for pair in pairs))
+        is_fixed = not rest and not rule.is_random
+        (fixed if is_fixed else rest).append(rule)
+        return (rule, NOTHING) if is_fixed else (NOTHING, rule)
+
+    start, moves = parts(root)
+    crops = [rule for rule in rest if rule.draw == Draw.RANDOM_CROP]
+    flips = [rule for rule in rest if rule.draw == Draw.TURN and np.max(rule.amounts) < 4]
+    fields = crops[0].fields if crops else {}
+    is_black = (
+        not np.any(fields.get("fill", 0)) and fields.get("border", Border.FILL) == Border.FILL
+    )
+    has_one_size = any(
+        (rule.fields.get("height") and not rule.fields.get("style"))
+        or rule.draw == Draw.CENTER_CROP
+        for rule in fixed
+    )
+    if (
+        len(crops) > 1
+        or len(crops + flips) < len(rest)
+        or not is_black
+        or fields.get("padding")
+        or not has_one_size
+    ):
+        return None
+    return start, moves, int(np.max(crops[0].amounts)) if crops else 0
+
+
+class HeldImages:
+    """Some images as NHWC uint8, with a black margin that a shift may reach into."""
+
+    def __init__(
+        self,
+        pixels: Pixels,
+        rows: np.ndarray,
+        augment: Augment,
+        transform: Transform,
+        training: bool,
+    ) -> None:
+        rule = transform.rule()
+        divided = rule and _divided(rule)
+        assert divided
+        start, moves, self._margin = divided
+        self._start, self._moves = program_of(start), augment.program(moves, jitters=False)
+        self.pixels, self.rows, self.training = pixels, rows, training
+        self._shape = self._fetch(np.arange(1)).shape[1:3]
+        self._size = self._moves.draw(ImagePointers.of_shapes([self._shape]), 0).sizes[0].tolist()
+        self.nbytes = 3 * len(rows) * int(np.prod(np.add(self._shape, 2 * self._margin)))
 
     def upload(self, device: torch.device) -> None:
-        crop = self.crop
-        fixed = CenterCrop(crop.size) if isinstance(crop, PadCrop) else replace(crop, flip=0.0)
+        def padded(rows: np.ndarray) -> dict[str, torch.Tensor]:
+            return {"images": pad(self._fetch(rows), [0, 0, *[self._margin] * 4])}
 
-        def fetch(rows: np.ndarray) -> dict[str, torch.Tensor]:
-            if isinstance(fixed, ModelCrop):
-                images = fixed(self.pixels, self.rows[rows], np.random.default_rng(0))
-            else:
-                draw = partial(fixed.windows_of_step, seed=0)
-                found, windows = self.pixels.locate(self.rows[rows], draw, self.training)
-                images = make_batch(found, (crop.size, crop.size), windows).transpose(0, 2, 3, 1)
-            return {"squares": pad(torch.from_numpy(images), [0, 0, *[self.padding] * 4])}
-
-        self._squares = uploaded(fetch, len(self.rows), device)["squares"]
-        forwards = torch.arange(crop.size, device=device)
-        self._orders = torch.stack([forwards, forwards.flip(0)])
+        self._images = uploaded(padded, len(self.rows), device)["images"]
+        # The steps along each axis, forwards and backwards.
+        forwards = (torch.arange(side, device=device) for side in self._size)
+        self._orders = [torch.stack([steps, -steps]) for steps in forwards]
 
     def draw(self, rows: np.ndarray, seed: int) -> np.ndarray:
-        """For each sample: the top and left of its crop, and whether it is mirrored."""
-        shapes = np.full((len(rows), 2), self.crop.size)
-        windows = self.crop.windows_of_step(shapes, seed)
-        return np.column_stack([windows[:, 5:] + self.padding, windows[:, 4]])
+        """Return each sample's first row and column, and whether each axis runs backwards."""
+        first = self._moves.draw(ImagePointers.of_shapes([self._shape] * len(rows)), seed).steps[
+            :, 0
+        ]
+        matrices = np.where((first["op"] == Op.MOVE)[:, None, None], first["matrix"], np.eye(3))
+        is_backwards = matrices[:, [1, 0], [1, 0]] < 0
+        return np.hstack(
+            [matrices[:, [1, 0], 2] - is_backwards + self._margin, is_backwards]
+        ).astype(np.int64)
 
     def batch(self, rows: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
-        tops, lefts, flips = drawn.unbind(1)
-        if self.padding or self.crop.flip:
-            ys, xs = tops[:, None] + self._orders[0], lefts[:, None] + self._orders[flips]
-            images = self._squares[rows[:, None, None], ys[:, :, None], xs[:, None, :]]
-        else:
-            images = self._squares[rows]
-        return images.permute(0, 3, 1, 2)
+        if self._moves.slots == 1:
+            return self._images[rows].permute(0, 3, 1, 2)
+        ys, xs = (drawn[:, axis, None] + self._orders[axis][drawn[:, 2 + axis]] for axis in (0, 1))
+        return self._images[rows[:, None, None], ys[:, :, None], xs[:, None, :]].permute(0, 3, 1, 2)
+
+    def _fetch(self, rows: np.ndarray) -> torch.Tensor:
+        _, drawn = self.pixels.drawn(
+            self.rows[rows], lambda found: self._start.draw(found, 0), self.training
+        )
+        return torch.from_numpy(drawn.batch(Output()))

@@ -1,10 +1,13 @@
-"""Transforms from albumentations and torchvision, run image by image."""
+"""Lists of transforms from torchvision and albumentations, as the `augment=` of an image field.
+
+If every step of a list is compiled, the kernel makes a whole batch at once. Otherwise the list runs
+image by image, and its compiled steps still run on the kernel.
+"""
 
 import copy
-import random
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,16 +16,19 @@ from PIL import Image
 
 from stoker.core.errors import UserError
 from stoker.core.parallel import stage
-from stoker.images.compiled.one_pass import IGNORE
+from stoker.images import albumentations_rules, torchvision_rules
+from stoker.images.compile import ARRAY_RGB, PIL_RGB, CompiledTransform, name_of
+from stoker.images.compiled.instructions import IGNORE
 from stoker.images.device import ModelInputs
-from stoker.images.geometry import LEAST_VISIBLE, is_visible
 from stoker.images.pixels import Pixels
+from stoker.images.rules import Form, Rule
 
-_TO_UNIT_FLOATS = {"ToTensor", "ToDtype", "ToFloat", "ConvertImageDtype"}
-_CONVERSIONS = _TO_UNIT_FLOATS | {"Normalize", "ToImage", "PILToTensor", "ToTensorV2", "ToPILImage"}
-_LIFT = (
-    256  # Masks are raised by this, so that whatever a library fills in can be told from a class.
-)
+_TO_UNIT_FLOATS = {"ToTensor", "MaybeToTensor", "ToDtype", "ToFloat", "ConvertImageDtype"}
+_CONVERSIONS = torchvision_rules.CONVERSIONS | albumentations_rules.CONVERSIONS
+# Masks are raised by this, so that whatever a library fills in can be told from a class.
+_LIFT = 256
+# A box is dropped if a crop leaves less than this share of its area.
+LEAST_VISIBLE = 0.25
 
 
 @dataclass
@@ -34,92 +40,104 @@ class Regions:
 
 
 class Library:
-    """Transforms that take one image at a time, and can move its masks and boxes with it."""
+    """The base of `Torchvision` and `Albumentations`."""
 
-    suits_threads: bool
+    compiled: CompiledTransform
+    takes: Form
+    # True if a step follows the normalisation, so that the loader has to normalise.
+    gives_floats = False
 
-    def __call__(self, pixels: Pixels, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        transform = self.seeded(rng)
-        return stacked([transform(pixels[row], None)[0] for row in rows], pixels, rows)
+    @property
+    def suits_threads(self) -> bool:
+        raise NotImplementedError
 
-    def seeded(self, rng: np.random.Generator) -> Callable[[np.ndarray, Any], tuple[Any, Any]]:
-        """For one batch: a function from an image and its `Regions`, or None, to the same."""
+    def rule(self, has_boxes: bool = False) -> Rule | None:
+        """Return all that the list does to a sample, or None if a step stays in Python."""
+        whole = self.compiled.whole(self.takes, has_boxes)
+        if whole and whole.gives.is_float and not self.gives_floats:
+            raise _gives_floats("float32")
+        return whole and whole.rule
+
+    def python_steps(self, has_boxes: bool = False) -> list[str]:
+        """Return the name of each step that stays in Python, with the reason."""
+        return self.compiled.python_steps(self.takes, has_boxes)
+
+    def apply(self, image: np.ndarray, regions: Regions | None, seed: int) -> tuple[Any, Any]:
+        """Transform one image, and the masks and boxes on it."""
         raise NotImplementedError
 
 
 class Albumentations(Library):
-    """A list of albumentations' transforms, seeded for each batch."""
+    """A list of albumentations transforms. It runs on threads, and must end in uint8 at one size.
 
-    suits_threads = True
+    Args:
+        transforms: The steps.
+        p: The probability of applying the whole list.
+
+    Example:
+        >>> Albumentations([A.RandomResizedCrop((224, 224)), A.HorizontalFlip()])
+    """
+
+    takes, suits_threads = ARRAY_RGB, True
 
     def __init__(self, transforms: Sequence[Any], p: float = 1.0) -> None:
         import albumentations
 
-        self.compose = albumentations.Compose(list(transforms), p=p)
-        self._per_thread = threading.local()
+        self.transforms = list(transforms)
+        self.compiled = CompiledTransform(albumentations.Compose(self.transforms, p=p))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"compose": self.compose}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.compose, self._per_thread = state["compose"], threading.local()
-
-    def seeded(self, rng: np.random.Generator) -> Callable[[np.ndarray, Any], tuple[Any, Any]]:
-        generators, composes = (rng, random.Random(int(rng.integers(2**63)))), {}
-
-        def transform(image: np.ndarray, regions: Regions | None) -> tuple[Any, Regions | None]:
-            has_boxes = bool(regions and regions.boxes)
-            if has_boxes not in composes:
-                composes[has_boxes] = self._own_compose(has_boxes)
-                composes[has_boxes].set_random_state(*generators)
-            # The copy is for transforms that work in place: the cache is read-only.
-            given: dict[str, Any] = {"image": image.copy()}
-            if regions and regions.masks:
-                given["masks"] = np.stack(regions.masks).astype(np.int16) + _LIFT
-            if regions and has_boxes:
-                given |= {"bboxes": np.stack([*regions.boxes.values()]), "keys": [*regions.boxes]}
-            made = composes[has_boxes](**given)
-            boxes = dict(zip(map(int, made.get("keys", ())), made.get("bboxes", ()), strict=True))
-            return made["image"], regions and Regions(
-                [*map(_lowered, made.get("masks", ()))], boxes
-            )
-
-        return transform
-
-    def _own_compose(self, has_boxes: bool) -> Any:
-        """Seeding changes a Compose, so each thread has copies of its own."""
+    @cached_property
+    def _with_boxes(self) -> CompiledTransform:
         import albumentations
 
-        own = vars(self._per_thread)
-        if (name := f"boxes={has_boxes}") not in own:
-            own[name] = compose = copy.deepcopy(self.compose)
-            if has_boxes:
-                rules = {"label_fields": ["keys"], "min_visibility": LEAST_VISIBLE, "clip": True}
-                boxes = albumentations.BboxParams("pascal_voc", **rules)
-                own[name] = albumentations.Compose(compose.transforms, boxes, p=compose.p)
-        return own[name]
+        rules = {"label_fields": ["keys"], "min_visibility": LEAST_VISIBLE, "clip": True}
+        boxes, steps = (
+            albumentations.BboxParams("pascal_voc", **rules),
+            copy.deepcopy(self.transforms),
+        )
+        return CompiledTransform(albumentations.Compose(steps, boxes, p=self.compiled.transform.p))
+
+    def apply(self, image: np.ndarray, regions: Regions | None, seed: int) -> tuple[Any, Any]:
+        # The copy is for transforms that work in place, since the cache is read-only.
+        given: dict[str, Any] = {"image": image.copy()}
+        if regions and regions.masks:
+            given["masks"] = np.stack(regions.masks).astype(np.int16) + _LIFT
+        if regions and regions.boxes:
+            given |= {"bboxes": np.stack([*regions.boxes.values()]), "keys": [*regions.boxes]}
+        made = (self._with_boxes if "bboxes" in given else self.compiled).on_data(given, seed)
+        boxes = dict(zip(map(int, made.get("keys", ())), made.get("bboxes", ()), strict=True))
+        return made["image"], regions and Regions([*map(_lowered, made.get("masks", ()))], boxes)
 
 
 class Torchvision(Library):
-    """The transforms are given PIL images, which both versions of torchvision's accept."""
+    """A list of torchvision or timm transforms, which must end in uint8 at one size.
 
-    suits_threads = False  # They draw from torch's global generator.
+    The first step is given a PIL image. A built-in crop can be one of the steps. The list runs on
+    threads, unless a step stays in Python: such a step needs a process with seeded generators.
 
-    def __init__(self, transforms: Sequence[Callable[[Any], Any]]) -> None:
-        self.transforms = transforms
+    Args:
+        transforms: The steps.
 
-    def seeded(self, rng: np.random.Generator) -> Callable[[np.ndarray, Any], tuple[Any, Any]]:
-        return self._transform
+    Example:
+        >>> Torchvision([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), v2.RandAugment()])
+    """
 
-    def _transform(self, array: np.ndarray, regions: Regions | None) -> tuple[Any, Regions | None]:
-        image = Image.fromarray(array)
-        if regions is not None:
-            return self._with_regions(image, regions)
-        for transform in self.transforms:
-            image = transform(image)
-        return image, None
+    takes = PIL_RGB
 
-    def _with_regions(self, image: Image.Image, regions: Regions) -> tuple[Any, Regions]:
+    def __init__(self, transforms: Sequence[Any]) -> None:
+        self.transforms = list(transforms)
+        self.compiled = CompiledTransform(self.transforms)
+
+    @property
+    def suits_threads(self) -> bool:
+        return self.compiled.whole(self.takes) is not None
+
+    def apply(self, image: np.ndarray, regions: Regions | None, seed: int) -> tuple[Any, Any]:
+        if regions is None:
+            return self.compiled.on_inputs([Image.fromarray(image)], seed), None
+        return self._with_regions(Image.fromarray(image), regions, seed)
+
+    def _with_regions(self, image: Image.Image, regions: Regions, seed: int) -> tuple[Any, Regions]:
         from torchvision.transforms.v2 import Transform
         from torchvision.tv_tensors import BoundingBoxes, Mask
 
@@ -131,13 +149,13 @@ class Torchvision(Library):
             "whole": BoundingBoxes(rows.clone(), **form, clamping_mode=None),
             "labels": torch.tensor([*regions.boxes], dtype=torch.int64),
         }
-        for transform in self.transforms:
-            if not isinstance(transform, Transform):
+        for transform in self.compiled.steps:
+            if not isinstance(transform, Transform) and not hasattr(transform, "rule"):
                 raise UserError(
                     f"{type(transform).__name__} cannot move a mask or a box with its image. Take "
                     "the transforms under `augment` from torchvision.transforms.v2."
                 )
-            image, targets = transform(image, targets)
+        image, targets = self.compiled.on_inputs((image, targets), seed)
         boxes, whole, keys = (np.asarray(targets[name]) for name in ("boxes", "whole", "labels"))
         is_kept = is_visible(boxes, whole)
         kept = dict(zip(keys[is_kept].tolist(), boxes[is_kept], strict=True))
@@ -149,52 +167,72 @@ def _lowered(mask: Any) -> np.ndarray:
     return np.where(mask < _LIFT, IGNORE, mask - _LIFT)
 
 
-def is_compose(augment: object) -> bool:
-    """Whether this is a transform of torchvision or albumentations, such as a `Compose`."""
-    return type(augment).__module__.startswith(("torchvision.", "albumentations."))
+def is_visible(clipped: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """Return True for each box of which enough is left."""
+    left, had = (boxes[:, 2:] - boxes[:, :2] for boxes in (clipped, whole))
+    return (left > 0.01).all(axis=1) & (left.prod(axis=1) >= LEAST_VISIBLE * had.prod(axis=1))
 
 
-def from_compose(
-    compose: Any, inputs: ModelInputs
-) -> tuple["Albumentations | Torchvision", ModelInputs]:
-    """Its steps on bytes, and the `inputs` by which the engine does its conversions to floats."""
-    steps = compose.transforms if type(compose).__name__ == "Compose" else [compose]
-    kept = [step for step in steps if type(step).__name__ not in _CONVERSIONS]
+def from_compose(compose: Any, inputs: ModelInputs) -> tuple[Library, ModelInputs]:
+    """Return a user's Compose as a list, and the `inputs` that stand for its normalisation.
+
+    Conversions at the end are left to Stoker, so that a GPU can be sent uint8.
+    """
+    compiled = compose if isinstance(compose, CompiledTransform) else CompiledTransform(compose)
+    steps = [*compiled.steps]
+    if steps and name_of(steps[0]) == "ToPILImage":
+        del steps[0]
     for step in steps:
-        if type(step).__name__ in _TO_UNIT_FLOATS:
+        if name_of(step) in _TO_UNIT_FLOATS and getattr(step, "dtype", None) != torch.uint8:
             inputs = replace(inputs, mean=(0.0,) * 3, std=(1.0,) * 3)
-        elif type(step).__name__ == "Normalize":
+        elif name_of(step) == "Normalize":
             if getattr(step, "normalization", "standard") != "standard":
                 raise UserError("Normalize under `augment` needs a fixed mean and std. Give those.")
-            mean, std = (np.broadcast_to(values, 3).tolist() for values in (step.mean, step.std))
+            mean, std = (np.broadcast_to(np.asarray(x), 3).tolist() for x in (step.mean, step.std))
             inputs = replace(inputs, mean=tuple(mean), std=tuple(std))
-    if type(compose).__module__.startswith("albumentations."):
-        return Albumentations(kept, compose.p if steps != [compose] else 1.0), inputs
-    # Steps such as RandomErasing follow a conversion, and need a tensor.
-    from torchvision.transforms.v2 import PILToTensor
+    head = [*steps]
+    while head and name_of(head[-1]) in _CONVERSIONS:
+        head.pop()
+    converts_early = any(
+        name_of(step) in {*_TO_UNIT_FLOATS, "Normalize"}
+        and getattr(step, "dtype", None) != torch.uint8
+        for step in head
+    )
+    kept = steps if converts_early else head
+    made = (
+        Albumentations(kept, compiled.chance) if compiled.is_albumentations else Torchvision(kept)
+    )
+    made.gives_floats = converts_early
+    return made, inputs
 
-    first = next((at for at, step in enumerate(steps) if step not in kept), len(steps))
-    after = [PILToTensor(), *kept[first:]] if kept[first:] else []
-    return Torchvision([*kept[:first], *after]), inputs
+
+def _gives_floats(dtype: object) -> UserError:
+    return UserError(
+        f"The transforms under `augment` give {dtype} images, not uint8. Remove Normalize, "
+        "ToTensor and their like: normalising follows on the device."
+    )
 
 
-def stacked(results: Sequence[Any], pixels: Pixels, rows: np.ndarray) -> np.ndarray:
-    """What a library has made of these rows, as NHWC."""
+def different_sizes(one: Any, name: str, other: Any) -> UserError:
+    """Return the error for transforms whose results cannot form a batch."""
+    return UserError(
+        f"The transforms under `augment` give images of different sizes: {tuple(one)} for {name}, "
+        f"{tuple(other)} for another. Add a crop or a resize to a fixed size."
+    )
+
+
+def stacked(
+    results: Sequence[Any], pixels: Pixels, rows: np.ndarray, are_floats: bool
+) -> np.ndarray:
+    """Return what a library has made of these rows, as NHWC."""
     images: list[np.ndarray] = []
     for row, result in zip(rows, results, strict=True):
         is_tensor = isinstance(result, torch.Tensor)
         image = np.atleast_3d(result.movedim(0, -1).numpy() if is_tensor else np.asarray(result))
-        if image.dtype != np.uint8:
-            raise UserError(
-                f"The transforms under `augment` give {image.dtype} images, not uint8. Remove "
-                "Normalize, ToTensor and their like: normalising follows on the device."
-            )
+        if image.dtype != np.uint8 and not are_floats:
+            raise _gives_floats(image.dtype)
         if images and image.shape[:2] != images[0].shape[:2]:
-            raise UserError(
-                f"The transforms under `augment` give images of different sizes: {image.shape[:2]} "
-                f"for {pixels.source.name(row)}, {images[0].shape[:2]} for another. "
-                "Add a crop or a resize to a fixed size."
-            )
+            raise different_sizes(image.shape[:2], pixels.source.name(row), images[0].shape[:2])
         images.append(np.broadcast_to(image, (*image.shape[:2], 3)))  # Grey becomes RGB.
     with stage("collate"):
         return np.stack(images)

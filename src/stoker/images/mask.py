@@ -16,15 +16,15 @@ from PIL import Image
 from stoker.cache.cache import Cache, Key
 from stoker.cache.entries import Entry
 from stoker.cache.stamps import stamp_of_sources
+from stoker.core import buffers
 from stoker.core.console import say
 from stoker.core.errors import UserError, some_of
 from stoker.core.hashing import digest_of
 from stoker.core.host import Host, node_cores
 from stoker.core.parallel import in_parallel
 from stoker.core.paths import absolute
-from stoker.images.compiled.one_pass import ImagePointers
+from stoker.images.compiled.calls import Drawn, ImagePointers
 from stoker.images.decode import Unreadable, explained, look_at, open_image, orientation_of, upright
-from stoker.images.geometry import Geometry
 from stoker.images.libraries import Regions
 from stoker.images.pixels import MAX_MEGAPIXELS
 from stoker.images.spatial import Grid, Spatial
@@ -440,10 +440,10 @@ class Mask(Spatial):
     def workload(self, batch_size: int, host: Host) -> Workload:
         return Workload(True, 8 * batch_size * self.batch_pixels)
 
-    def apply_geometry(self, values: StoredValues, geometry: Geometry) -> torch.Tensor:
+    def apply_geometry(self, values: StoredValues, drawn: Drawn) -> torch.Tensor:
         masks = ImagePointers.in_cache(self.entry, values.rows) if self.entry else None
         masks = masks or ImagePointers.of_arrays([*map(np.ascontiguousarray, values)])
-        return torch.from_numpy(geometry.masks(masks))
+        return torch.from_numpy(drawn.masks(masks, buffers.empty))
 
     def add_to(
         self, regions: Regions, value: np.ndarray, shape: tuple[int, ...]

@@ -1,6 +1,6 @@
 """Decoded images by row, from the cache or from the files. Both give the same pixels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +18,8 @@ from stoker.core.host import local_ranks
 from stoker.core.parallel import in_parallel, stage, working_on
 from stoker.images import tiles
 from stoker.images.bands import as_levels
-from stoker.images.compiled.one_pass import ImagePointers, check_image
+from stoker.images.compiled.calls import Drawn, ImagePointers, check_image
+from stoker.images.compiled.instructions import Op
 from stoker.images.decode import AS_VIEWED, Unreadable, explained
 from stoker.images.depth import PixelFormat
 from stoker.images.sources import Source
@@ -53,28 +54,36 @@ class Pixels:
                 return self.entry.take(rows)
             return [self[row] for row in rows]
 
-    def locate(
-        self, rows: np.ndarray, draw: Callable[[np.ndarray], np.ndarray], training: bool
-    ) -> tuple[ImagePointers, np.ndarray]:
-        """Where the pixels lie, and windows on them, which `draw` makes from the images' shapes.
+    def drawn(
+        self, rows: np.ndarray, draw: Callable[[ImagePointers], Drawn], training: bool
+    ) -> tuple[Drawn, Drawn]:
+        """Locate some images, and let `draw` make their instructions.
 
-        With a raw cache nothing is copied. Of the JPEG cache, training decodes only the windows.
+        With a raw cache, no pixel is copied. Of the JPEG cache, training decodes only the boxes
+        that the instructions read.
+
+        Returns:
+            The instructions for the whole images, and those for the pixels that were decoded.
         """
         is_raw = self.store_format == "raw"
         with stage("read"):
-            found = (
-                ImagePointers.in_cache(self.entry, rows)
-                if self.entry and (is_raw or training)
-                else None
-            )
+            is_in_place = self.entry and (is_raw or training)
+            found = ImagePointers.in_cache(self.entry, rows) if self.entry and is_in_place else None
             if not found and (is_raw or not training):
                 found, is_raw = ImagePointers.of(self.take(rows)), True
             found = found or ImagePointers.of_arrays([self._stored(row) for row in rows])
         if is_raw:
-            return found, draw(found.shapes)
+            return (whole := draw(found)), whole
         with stage("decode"), self._naming_damage(rows):
             tiled = tiles.Tiled.among(found)
-            return tiled.decode_tiles(draw(tiled.images.shapes))
+            steps = (whole := draw(tiled.images)).steps.copy()
+            first, boxes = steps[:, 0], np.zeros((len(rows), 4), np.int64)
+            boxes[:, 2:], is_cut = tiled.images.shapes, first["op"] == Op.RESIZE
+            for column, name in enumerate(("top", "left", "rows", "columns")):
+                np.copyto(boxes[:, column], first[name], where=is_cut)
+            first["top"] -= boxes[:, 0]
+            first["left"] -= boxes[:, 1]
+            return whole, Drawn(steps, tiled.decode_tiles(boxes))
 
     def __getitem__(self, row: int) -> np.ndarray:
         stored = self._stored(row)
@@ -263,6 +272,6 @@ class Pixels:
         return None
 
 
-def usual_store_size(image_size: int) -> int:
-    """The shorter side that photos are reduced to, which leaves a crop some pixels to spare."""
-    return round(image_size * 8 / 7)
+def usual_store_size(image_size: int | Sequence[int]) -> int:
+    """Return the shorter side that photos are reduced to, which leaves a crop pixels to spare."""
+    return round(int(np.max(image_size)) * 8 / 7)

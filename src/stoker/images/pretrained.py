@@ -19,6 +19,7 @@ from stoker.core.errors import UserError, did_you_mean
 from stoker.core.hub import first_line, from_hub
 from stoker.images.crops import ModelCrop
 from stoker.images.device import Interpolation, ModelInputs, normalize
+from stoker.images.rules import program_of
 
 Preprocess = Callable[[Image.Image], torch.Tensor]  # It gives CHW floats.
 
@@ -104,7 +105,7 @@ def _with_filter(inputs: ModelInputs, preprocess: Preprocess) -> ModelInputs | N
 
 def _difference(inputs: ModelInputs, photo: Image.Image, expected: torch.Tensor) -> float:
     crop = ModelCrop(expected.shape[1]).for_model(inputs)
-    pixels = crop.apply([np.asarray(photo)], np.random.default_rng(0))
+    pixels = program_of(crop.rule()).apply(np.asarray(photo))[None]
     [ours] = normalize(torch.from_numpy(pixels).permute(0, 3, 1, 2), inputs)
     return float(np.abs(_levels(ours, inputs) - _levels(expected, inputs)).mean())
 

@@ -8,9 +8,7 @@ import numpy as np
 
 from stoker.cache.cache import Cache
 from stoker.core.errors import UserError
-from stoker.images.augment import Transform
-from stoker.images.crops import ModelCrop
-from stoker.images.geometry import Geometry
+from stoker.images.compiled.calls import Drawn
 from stoker.images.libraries import Library, Regions, stacked
 from stoker.images.pixels import Pixels
 from stoker.samples.field import Batched, Field, ImageField, StoredValues
@@ -24,6 +22,7 @@ class Spatial(Field):
     """A field whose values are given in the pixels of the sample's image."""
 
     grid: Grid = "upright"
+    is_boxes = False
 
     draws, follows_image = False, True
     # The height, width and EXIF orientation of each image's file, or zeros if it is unreadable.
@@ -32,7 +31,7 @@ class Spatial(Field):
 
     def bind_to_image(self, image: ImageField, cache: Cache) -> Self:
         placed = copy.copy(self)
-        placed.frames, placed.batch_pixels = image.frames(cache), image.views * image.size**2
+        placed.frames, placed.batch_pixels = image.frames(cache), image.views * image.area
         placed.check([image.name(image.source_rows(row)) or "" for row in range(len(self))])
         return placed
 
@@ -48,8 +47,8 @@ class Spatial(Field):
         """Refuse values that do not fit the images of these names."""
         raise NotImplementedError
 
-    def apply_geometry(self, values: StoredValues, geometry: Geometry) -> Batched:
-        """Make a batch, after a built-in crop."""
+    def apply_geometry(self, values: StoredValues, drawn: Drawn) -> Batched:
+        """Make a batch of values that move as these instructions move their images."""
         raise NotImplementedError
 
     def add_to(self, regions: Regions, value: np.ndarray, shape: tuple[int, ...]) -> Any:
@@ -76,37 +75,18 @@ class Spatial(Field):
         return super().digests()
 
 
-def transformed(
-    transform: Transform,
-    pixels: Pixels,
-    rows: np.ndarray,
-    followers: Sequence[Any],
-    rng: np.random.Generator,
+def one_by_one(
+    library: Library, pixels: Pixels, rows: np.ndarray, followers: Sequence[Any], seed: int
 ) -> tuple[np.ndarray, list[Batched]]:
-    """NHWC images from a transform that is not compiled, and the batch of each follower."""
-    if not followers:
-        return transform(pixels, rows, rng), []
-    if type(transform) is ModelCrop:
-        images = pixels.take(rows)
-        shapes = np.array([image.shape[:2] for image in images])
-        boxes, flips = transform.draw(shapes, copy.deepcopy(rng))
-        geometry = Geometry.of_boxes(boxes, flips, shapes, transform.size)
-        return transform.apply(images, rng), [
-            own.field.apply_geometry(own, geometry) for own in followers
-        ]
-    if not isinstance(transform, Library):
-        raise UserError(
-            f"{type(transform).__name__} does not tell how it moves pixels, so masks and boxes "
-            "cannot follow. Use a Crop that defines only `boxes`, albumentations or torchvision."
-        )
-    apply, results, found = transform.seeded(rng), [], []
+    """Run a list that has steps in Python. Return its NHWC images, and each follower's batch."""
+    seeds = np.random.default_rng(seed).integers(2**62, size=len(rows)).tolist()
+    results, found = [], []
     for place, row in enumerate(rows):
         image, regions = pixels[row], Regions()
-        finders = [own.field.add_to(regions, own[place], image.shape) for own in followers]
-        result, regions = apply(image, regions)
+        finders = [each.field.add_to(regions, each[place], image.shape) for each in followers]
+        result, regions = library.apply(image, regions if followers else None, seeds[place])
         results.append(result)
         found.append([find(regions) for find in finders])
-    batch, columns = stacked(results, pixels, rows), zip(*found, strict=True)
-    return batch, [
-        own.field.collate([*column]) for own, column in zip(followers, columns, strict=True)
-    ]
+    columns = zip(followers, zip(*found, strict=True), strict=True)
+    images = stacked(results, pixels, rows, library.gives_floats)
+    return images, [each.field.collate([*column]) for each, column in columns]

@@ -15,8 +15,8 @@ import numpy as np
 import simplejpeg
 
 from stoker.core.parallel import limit_opencv_threads
+from stoker.images.compiled.calls import ImagePointers, scratch
 from stoker.images.compiled.machine_code import kernel
-from stoker.images.compiled.one_pass import ImagePointers, box_error, scratch, whole_windows
 
 QUALITY = 90  # With 4:2:0 colour. A checkpoint's store_format=jpeg means these.
 MAX_SIDE = 65_500
@@ -64,50 +64,45 @@ class Tiled:
     def whole(self, place: int) -> np.ndarray:
         """One image, as any decoder would give it."""
         one = Tiled(ImagePointers(self.images.table[place : place + 1].copy(), self.images.owner))
-        windows = whole_windows(one.images)
-        tiles, nbytes, _ = one.count(windows)
+        boxes = np.array([[0, 0, *one.images.shapes[0]]], np.int64)
+        tiles, nbytes, _ = one.count(boxes)
         height, width = one.images.shapes[0].tolist()
         try:
-            return simplejpeg.decode_jpeg(one.joined(windows, 0, tiles, nbytes, height, width))
+            return simplejpeg.decode_jpeg(one.joined(boxes, 0, tiles, nbytes, height, width))
         except ValueError:
             raise Damaged(place) from None
 
-    def decode_tiles(self, windows: np.ndarray) -> tuple[ImagePointers, np.ndarray]:
-        """The pixels of each box, and windows on those. They last until this thread's next call.
+    def decode_tiles(self, boxes: np.ndarray) -> ImagePointers:
+        """Decode each box (top, left, height, width). The pixels last until the thread's next call.
 
         Colour is upsampled by repeating it, as smoothing would look into the neighbouring tile.
         """
-        tiles, nbytes, pixels = self.count(windows)
+        tiles, nbytes, pixels = self.count(boxes)
         sheet = scratch("sheet", (tiles + _ACROSS) * _SIDE**2 * 3)
         for start in range(0, tiles, _SHEET_TILES):
             stop = min(start + _SHEET_TILES, tiles)
             height = -((start - stop) // _ACROSS) * _SIDE
-            data = self.joined(windows, start, stop, nbytes, height, _ACROSS * _SIDE)
+            data = self.joined(boxes, start, stop, nbytes, height, _ACROSS * _SIDE)
             try:
                 part = sheet[start * _SIDE**2 * 3 :][: height * _ACROSS * _SIDE * 3]
                 simplejpeg.decode_jpeg(data, fastupsample=True, buffer=part)
             except ValueError:
-                for place in range(len(windows)):
+                for place in range(len(boxes)):
                     self.whole(place)  # This finds the image that is damaged.
                 raise
-        table, windows, boxes = (
-            self.images.table.copy(),
-            windows.copy(),
-            scratch("boxes", 3 * pixels),
-        )
-        table_at, windows_at, sheet_at = table.ctypes.data, windows.ctypes.data, sheet.ctypes.data
-        kernel().cut_boxes(len(table), table_at, windows_at, sheet_at, _ACROSS, boxes.ctypes.data)
-        return ImagePointers(table, boxes), windows
+        table, cut_out = self.images.table.copy(), scratch("boxes", 3 * pixels)
+        table_at, boxes_at, sheet_at = table.ctypes.data, boxes.ctypes.data, sheet.ctypes.data
+        kernel().cut_boxes(len(table), table_at, boxes_at, sheet_at, _ACROSS, cut_out.ctypes.data)
+        return ImagePointers(table, cut_out)
 
-    def count(self, windows: np.ndarray) -> list[int]:
+    def count(self, boxes: np.ndarray) -> list[int]:
         """The tiles under the boxes, their bytes, and the boxes' pixels."""
         totals = np.empty(3, np.int64)
-        if answer := kernel().count_tiles(*self._arguments(windows), totals.ctypes.data):
-            raise box_error(self.images, windows, -1 - answer)
+        kernel().count_tiles(*self._arguments(boxes), totals.ctypes.data)
         return totals.tolist()
 
     def joined(
-        self, windows: np.ndarray, start: int, stop: int, nbytes: int, height: int, width: int
+        self, boxes: np.ndarray, start: int, stop: int, nbytes: int, height: int, width: int
     ) -> memoryview:
         """A JPEG of these of the boxes' tiles, and of blank ones to fill its last row."""
         size_at = header().index(b"\xff\xc0") + 5
@@ -117,16 +112,16 @@ class Tiled:
         tail = b"".join([_blank_tiles()[place % 8] for place in places])
         array = scratch("jpeg", len(head) + nbytes + 2 * (stop - start) + len(tail))
         address, data = array.ctypes.data, array.data
-        end = kernel().join_tiles(*self._arguments(windows), start, stop, address + len(head))
+        end = kernel().join_tiles(*self._arguments(boxes), start, stop, address + len(head))
         end += len(tail) - address
         data[: len(head)], data[end - len(tail) : end] = head, tail
         data[end - 1] = _END_OF_IMAGE  # In place of the last restart marker.
         return data[:end]
 
-    def _arguments(self, windows: np.ndarray) -> tuple[int, int, int]:
+    def _arguments(self, boxes: np.ndarray) -> tuple[int, int, int]:
         table = self.images.table
-        assert windows.shape == (len(table), 7) and windows.dtype == np.int64
-        return len(table), table.ctypes.data, windows.ctypes.data
+        assert boxes.shape == (len(table), 4) and boxes.dtype == np.int64
+        return len(table), table.ctypes.data, boxes.ctypes.data
 
 
 @cache

@@ -15,7 +15,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from stoker.core.console import say
 from stoker.core.errors import UserError, library
-from stoker.images.crops import CenterCrop, ModelCrop, PadCrop, RandomResizedCrop
+from stoker.images.crops import CenterCrop, ModelCrop, PadCrop, RandomResizedCrop, sides_of
 from stoker.images.decode import Unreadable
 from stoker.images.field import Image
 from stoker.images.pixels import Pixels
@@ -92,24 +92,24 @@ class DaliEngine:
         with pipeline:
             encoded = fn.external_source(files, dtype=self.dali.types.UINT8)
             images = fn.decoders.image(encoded, device="mixed" if self.on_gpu else "cpu")
-            size, place = [crop.size, crop.size], {}
+            size, place = [*sides_of(crop.size)], {}
             if isinstance(crop, RandomResizedCrop):
                 shape = {
                     "random_area": sorted(crop.scale),
-                    "random_aspect_ratio": sorted(crop.ratio),
+                    "random_aspect_ratio": [r * size[1] / size[0] for r in sorted(crop.ratio)],
                 }
                 images = fn.random_resized_crop(images, size=size, **shape)
             elif isinstance(crop, ModelCrop):
-                side = round(crop.size / (crop.share or 1))
-                sides = {"size": [side, side]} if self.inputs.squash else {"resize_shorter": side}
+                sides = [round(side / (crop.share or 1)) for side in size]
+                mode = "stretch" if self.inputs.squash else "not_smaller"
                 kind = getattr(self.dali.types, _FILTERS[self.inputs.interpolation])
-                images = fn.resize(images, interp_type=kind, **sides)
+                images = fn.resize(images, interp_type=kind, size=sides, mode=mode)
                 images = fn.crop(images, crop=size, out_of_bounds_policy="pad", fill_values=0)
             else:
-                side = round(crop.size / getattr(crop, "share", 1))
-                images = fn.crop(fn.resize(images, resize_shorter=side), crop=size)
+                sides = [round(side / getattr(crop, "share", 1)) for side in size]
+                images = fn.crop(fn.resize(images, size=sides, mode="not_smaller"), crop=size)
             if isinstance(crop, PadCrop) and crop.padding:
-                padded = [crop.size + 2 * crop.padding] * 2
+                padded = [side + 2 * crop.padding for side in size]
                 images = fn.crop(images, crop=padded, out_of_bounds_policy="pad", fill_values=0)
                 place = {f"crop_pos_{axis}": fn.random.uniform(range=(0, 1)) for axis in "xy"}
             if train and (jitter := self.augment.color_jitter):

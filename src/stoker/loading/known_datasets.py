@@ -4,11 +4,13 @@ A cached sample is the length of a header, that header as JSON, and then the con
 Nothing is pickled, so reading the cache runs no code.
 """
 
+import io
 import json
 import math
 import sys
 from collections.abc import Iterator, Mapping
 from enum import Enum
+from functools import lru_cache
 from importlib.metadata import version
 from typing import Any
 
@@ -21,30 +23,21 @@ from stoker.cache.entries import Entry
 from stoker.cache.stamps import stamp
 from stoker.core.errors import UserError
 from stoker.core.hashing import digest_of
+from stoker.images.compile import compile, is_library_transform
+from stoker.images.compiled.calls import ImagePointers
+from stoker.images.compiled.instructions import PLANES
+from stoker.images.rules import Form
+from stoker.loading.compiled_datasets import Reader, compiled_view, innermost, is_torchvisions
+from stoker.loading.sample_transforms import for_whole_samples, has_only_an_image, image_key
 
 _PLAIN = (type(None), bool, int, float, str, Enum, torch.dtype)
 
 _LENGTH_BYTES = 8
+SPOT_CHECKS = 16
 
 
 class _Unverifiable(Exception):
     """The Dataset runs code, or reads data, whose changes cannot be detected."""
-
-
-def innermost(dataset: Any) -> Iterator[Any]:
-    """Yield the Datasets inside any nest of `Subset` and `ConcatDataset`."""
-    if type(dataset) is Subset:
-        yield from innermost(dataset.dataset)
-    elif type(dataset) is ConcatDataset:
-        for part in dataset.datasets:
-            yield from innermost(part)
-    else:
-        yield dataset
-
-
-def is_torchvisions(dataset: object) -> bool:
-    """Return True for an instance of one of torchvision's Dataset classes, but not a subclass."""
-    return type(dataset).__module__.startswith("torchvision.datasets.")
 
 
 def outline(dataset: Any) -> object:
@@ -97,18 +90,95 @@ def _settings_of(value: Any) -> object:
 
 
 class CachedDataset(Dataset):
-    """It has the original's other attributes, such as `classes`. A worker is not sent that."""
+    """The result of `stoker.cached`. It also has the original's attributes, such as `classes`.
 
-    def __init__(self, original: Any, entry: Entry, packer: "Packer", transform: Any) -> None:
+    Args:
+        original: The Dataset that was cached. A worker is not sent it.
+        entry: The packed samples. Its note `forms` lists the types of their images.
+        packer: What packed them.
+        image_only: Whether `transform` was taken out of the Dataset, and so takes only the image.
+        resize: The step that has been applied to the stored images, if any has.
+    """
+
+    def __init__(
+        self, original: Any, entry: Entry, packer: "Packer", image_only: bool, resize: Any
+    ) -> None:
         self.original, self.entry, self.packer = original, entry, packer
-        self.transform = transform
+        self._image_only, self._resize = image_only, resize
+        self.transform = None
+
+    @property
+    def transform(self) -> Any:
+        """The transform that is applied on every read. It may be replaced."""
+        return self._transform
+
+    @transform.setter
+    def transform(self, transform: Any) -> None:
+        compiled = compile(transform) if is_library_transform(transform) else None
+        if (
+            transform
+            and self._resize
+            and repr(compiled and compiled.steps[0]) != repr(self._resize)
+        ):
+            raise UserError(
+                f"The cache holds the images after {self._resize}, and the new transform does not "
+                "start with that step. Call stoker.cached again with the new transform."
+            )
+        examples = [self._stored(row) for row in spread_over(len(self))]
+        applied = for_whole_samples(compiled or transform, examples, self._image_only)
+        self._transform, self._compiled, self._applied = transform, compiled, applied
+        self._takes_batches = compiled and all(map(has_only_an_image, examples))
+        self._view: Any = None
+        self._settings = repr(transform) if compiled else None
 
     def __len__(self) -> int:
         return self.entry.rows
 
     def __getitem__(self, index: int) -> Any:
-        sample = self.packer.unpack(self.entry[range(self.entry.rows)[index]])
-        return self.transform(sample) if self.transform else sample
+        sample = self._stored(range(self.entry.rows)[index])
+        return self._applied(sample) if self._applied else sample
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        """Return some samples. torch's DataLoader calls this in place of `__getitem__`."""
+        self._follow_changes()
+        self._view = self._view or compiled_view(self)
+        if self._view is self or not len(indices):
+            return [self[index] for index in indices]
+        seed = int(torch.randint(2**62, ())) if self._view.readers[0].stage.is_random else 0
+        return self._view.batch(indices, seed, None)
+
+    def image_reader(self) -> Reader | None:
+        """Return how the kernel reads the stored images, if it can run the whole transform."""
+        self._follow_changes()
+        forms = self.entry.notes.get("forms", ())
+        if not self._takes_batches or not self._compiled or len(forms) != 1 or not forms[0]:
+            return None
+        form = Form(*forms[0])
+        if not (whole := self._compiled.whole(form)):
+            return None
+        example, entry = self._stored(0), self.entry
+        key = image_key(example) if isinstance(example, Mapping | list | tuple) else None
+        channels = PLANES if form.is_tensor and form.channels == 3 else form.channels
+
+        def read(indices: np.ndarray) -> tuple[list[Any], Iterator[ImagePointers]]:
+            stored = ImagePointers.in_cache(entry, indices)
+            assert stored
+            samples, places = zip(
+                *(self.packer.around_image(entry[row]) for row in indices.tolist()), strict=True
+            )
+            table = np.array(places, np.int64)
+            table[:, 0] += stored.table[:, 0]
+            return [*samples], iter([ImagePointers(table, stored.owner, channels)])
+
+        return Reader(read, whole, key)
+
+    def _follow_changes(self) -> None:
+        """Compile the transform again if it has been changed in place."""
+        if self._compiled and repr(self._transform) != self._settings:
+            self.transform = self._transform
+
+    def _stored(self, row: int) -> Any:
+        return self.packer.unpack(self.entry[row])
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("original", "suits_threads"):
@@ -116,7 +186,12 @@ class CachedDataset(Dataset):
         return getattr(self.original, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"original": None}
+        return vars(self) | {"original": None, "_view": None}
+
+
+def spread_over(count: int) -> list[int]:
+    """Return the indices of the samples that are checked, from all over a Dataset."""
+    return sorted({*np.linspace(0, count - 1, SPOT_CHECKS).round().astype(int).tolist()})
 
 
 class Packer:
@@ -141,6 +216,23 @@ class Packer:
             return packed[start - size : start]
 
         return self._rebuild(json.loads(packed[_LENGTH_BYTES:start].tobytes()), take)
+
+    def around_image(self, packed: np.ndarray) -> tuple[Any, tuple[int, int, int]]:
+        """Unpack a sample that has one image, without copying that image.
+
+        Returns:
+            The sample with 0 for its image, and the image's offset in `packed`, height and width.
+        """
+        start = _LENGTH_BYTES + int.from_bytes(packed[:_LENGTH_BYTES], "little")
+        described, before, (height, width, size), is_plain = _without_image(
+            packed[_LENGTH_BYTES:start].tobytes()
+        )
+        place = start + before
+        if is_plain:
+            return is_plain, (place, height, width)
+        rest = io.BytesIO(packed[start:place].tobytes() + packed[place + size :].tobytes())
+        sample = self._rebuild(described, lambda size: np.frombuffer(rest.read(size), np.uint8))
+        return sample, (place, height, width)
 
     def _describe(self, value: Any, contents: list[bytes]) -> Any:
         """A plain value stands for itself. Anything else is a list that starts with its kind."""
@@ -214,3 +306,39 @@ class Packer:
                 image.info = {} if clear is None else {"transparency": clear}
                 return image
         return take(described[-1]).tobytes()
+
+
+@lru_cache(maxsize=4096)
+def _without_image(header: bytes) -> tuple[Any, int, tuple[int, int, int], tuple[Any, ...] | None]:
+    """Take the image out of a sample's header.
+
+    Returns:
+        The header with 0 for the image; the bytes before the image; its height, width and bytes;
+        and the sample itself if it is a tuple of plain values.
+    """
+    described, before = json.loads(header), 0
+    holder = described if described[0] in ("tuple", "list", "dict") else [described]
+    at = {"tuple": 2, "list": 1}.get(described[0], 0)
+    if described[0] == "dict":
+        at = 2 + 2 * described[1::2].index("image")
+        before = sum(map(_content_bytes, described[1:at]))
+    image, holder[at] = holder[at], 0
+    kind, _, shape, *_, size = image[2] if image[0] == "tv_tensor" else image
+    height, width = shape[::-1] if kind == "image" else shape[:2] if kind == "array" else shape[1:]
+    is_plain = described[:2] == ["tuple", "tuple"] and not any(
+        isinstance(p, list) for p in described
+    )
+    return (
+        holder if holder is described else 0,
+        before,
+        (height, width, size),
+        (*described[2:],) if is_plain else None,
+    )
+
+
+def _content_bytes(described: Any) -> int:
+    if not isinstance(described, list):
+        return 0
+    if described[0] in ("list", "tuple", "dict", "tv_tensor"):
+        return sum(map(_content_bytes, described[1:]))
+    return described[-1]

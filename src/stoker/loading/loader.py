@@ -20,7 +20,9 @@ from torch.utils.data import DistributedSampler, IterableDataset, SequentialSamp
 from stoker.core.errors import SampleError, UserError
 from stoker.core.host import detect_host
 from stoker.core.patches import index_sampler, is_being_rebuilt_by_lightning
+from stoker.images.compile import tell_python_steps
 from stoker.loading import samplers
+from stoker.loading.compiled_datasets import python_steps_in
 from stoker.loading.context import Context
 from stoker.loading.dataset_samples import classes_of
 from stoker.loading.plan import Batches, Order, Schedule, Sequential, Step
@@ -75,6 +77,8 @@ class DataLoader(torch_data.DataLoader[Sample]):
         device: If given, batches are moved to this device.
         preset: The name of a loader preset, such as "windows_safe". With a preset, workers and
             pinning are chosen for a Dataset of any class.
+        compile: Whether the transform of torchvision's own Datasets is compiled, as by
+            `stoker.compile`. The loader reads `dataset.transform` anew for each epoch.
 
     Example:
         >>> loader = stoker.DataLoader(dataset, batch_size=64, shuffle=True, seed=0)
@@ -112,7 +116,9 @@ class DataLoader(torch_data.DataLoader[Sample]):
         seed: int | None = None,
         device: Device = None,
         preset: str | None = None,
+        compile: bool = True,
     ) -> None:
+        self.compile = compile
         self.augment, self.seed, self.device, self.preset = augment, seed, device, preset
         self._preferred = preset_named(preset) if preset else LoaderRequest()
         if sampler is None and batch_sampler is None and not isinstance(dataset, IterableDataset):
@@ -227,7 +233,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
             return self._served.pool
         numbers = [(value, value is AUTO) for value in (self.num_workers, self.pin_memory)]
         if (
-            settings := [*numbers, self.collate_fn, self.worker_init_fn]
+            settings := [*numbers, self.collate_fn, self.worker_init_fn, self.compile]
         ) != self._own_pool_settings:
             self.close()
             self._own_pool, self._own_pool_settings = self._make_pool(), settings
@@ -369,6 +375,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
             # A stream has no indices to plan, so torch's own loop runs.
             return _outcomes_of(super().__iter__(), skip=start.step)
         plan, pool = self.plan, self.pool
+        pool.refresh()
         if start.listed is not None:
             plan = replace(plan, batch_sampler=start.listed)  # type: ignore[type-var]
         if isinstance(self._chooser, Shuffled):
@@ -409,8 +416,10 @@ class DataLoader(torch_data.DataLoader[Sample]):
             splits = {served.split: served.samples}
             return WorkerPool.for_samples(splits, context, in_order=self.in_order)
         fetcher = DatasetFetcher(
-            self.dataset, None, self.collate_fn, self.batch_sampler is not None
+            self.dataset, None, self.collate_fn, self.batch_sampler is not None, self.compile
         )
+        if self.compile:
+            tell_python_steps(python_steps_in(self.dataset))
         return WorkerPool.for_dataset(fetcher, context, bool(self.preset), self.in_order)
 
     def _context(self) -> Context:

@@ -12,8 +12,9 @@ from stoker.cache.cache import Cache
 from stoker.core.console import log
 from stoker.core.errors import SampleError, UserError, imported
 from stoker.core.spawning import is_guarded, pickled_size
+from stoker.loading.compiled_datasets import innermost, is_torchvisions
 from stoker.loading.context import Context
-from stoker.loading.known_datasets import CachedDataset, innermost, is_torchvisions
+from stoker.loading.known_datasets import CachedDataset
 from stoker.loading.plan import Step
 from stoker.loading.processes import ProcessExecutor
 from stoker.loading.settings import LoaderRequest, has_room_for_floats, resolve
@@ -121,6 +122,15 @@ class WorkerPool:
             and has_room_for_floats(settings, host, self.workload)
         )
         self._executor = self._make_executor()
+
+    def refresh(self) -> None:
+        """Look at each Dataset again before a pass, and leave threads that no longer suit it."""
+        fetchers = [each for each in self.fetchers.values() if isinstance(each, DatasetFetcher)]
+        for fetcher in fetchers:
+            fetcher.refresh()
+        if self.workload.suits_threads and not all(each.suits_threads for each in fetchers):
+            self.workload = replace(self.workload, suits_threads=False)
+            self.use(self.request)
 
     def with_settings(self, **settings: Any) -> "WorkerPool":
         """Return another pool for the same data, in which these `loader.*` keys differ."""

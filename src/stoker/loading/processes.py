@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from stoker.core import patches, shared_buffers
+from stoker.core import buffers, patches
 from stoker.core.errors import UserError
 from stoker.core.parallel import limit_opencv_threads
 from stoker.core.spawning import (
@@ -201,7 +201,7 @@ class ProcessExecutor:
             patches.shut_down_workers(self._batches)
         self._kill()
         for process in self._workers():
-            shared_buffers.forget(process.pid or 0)
+            buffers.forget(process.pid or 0)
         self._loader = self._batches = self._jobs.current = None
         self._workers_up_to_date = 0
 
@@ -250,7 +250,7 @@ class _Batches(Dataset):
             # End as a forked worker does. Finalising Python aborts if a batch is being sent.
             atexit.register(os._exit, 0)
         self.worker_id, self.status_buffer = worker_id, self.status_buffers[worker_id]
-        self.ring = shared_buffers.Ring(self.batches_in_use)
+        self.ring = buffers.Ring(self.batches_in_use)
 
     def __getitem__(self, job: _Job) -> tuple[int, Any]:
         if job.handover:

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from stoker.core.errors import UserError
+from stoker.images.compile import CompiledTransform, form_of
 
 Transform = Callable[[Any], Any]
 _ANNOTATION_NAME = re.compile(r"mask|box|keypoint|landmark|segmentation|polygon", re.IGNORECASE)
@@ -21,23 +22,44 @@ _KEEPS_PLACES = re.compile(
 )
 
 
-def for_whole_samples(transform: Transform | None, examples: Iterable[Any]) -> Transform | None:
+def for_whole_samples(
+    transform: Transform | None, examples: Iterable[Any], image_only: bool = False
+) -> Transform | None:
     """Return a function that applies `transform` to samples such as these `examples`.
 
     Raises:
         UserError: If the transform would move an image and leave its mask or boxes behind.
     """
-    home, applied = type(transform).__module__, transform
+    if image_only and transform:
+        return _OnImage(transform)
+    original = transform.transform if isinstance(transform, CompiledTransform) else transform
+    home, applied = type(original).__module__, transform
     if home.startswith("albumentations."):
-        applied = _Albumentations(transform)
-    elif home.startswith("torchvision.") and ".v2" not in home:
+        applied = _Albumentations(transform, original)
+    elif home.startswith(("torchvision.", "timm.")) and ".v2" not in home:
         applied = _OnImage(transform)
     elif not home.startswith("torchvision."):
         return transform
-    if _moves_pixels(transform):
+    if _moves_pixels(original):
         for sample in examples:
             _refuse_parts_left_behind(applied, sample)
     return applied
+
+
+def has_only_an_image(sample: Any) -> bool:
+    """Return True if a sample has one image, and nothing that a transform might move or change."""
+    parts = parts_of(sample)
+    if form_of(parts.pop(image_key(sample, required=False), None)) is None:
+        return False
+    return all(
+        isinstance(part, str | bytes | int | float | np.generic | None)
+        or (
+            type(part) in (torch.Tensor, np.ndarray, list, tuple)
+            and np.ndim(part) <= 1
+            and not _ANNOTATION_NAME.search(name)
+        )
+        for name, part in _leaves("sample", parts)
+    )
 
 
 @dataclass
@@ -47,8 +69,8 @@ class _OnImage:
     transform: Any
 
     def __call__(self, sample: Any) -> Any:
-        key = _image_key(sample)
-        return _with_parts(sample, {key: self.transform(_parts_of(sample)[key])})
+        key = image_key(sample)
+        return with_parts(sample, {key: self.transform(parts_of(sample)[key])})
 
 
 @dataclass
@@ -56,31 +78,32 @@ class _Albumentations:
     """An albumentations transform, which takes the image, masks and boxes as keywords."""
 
     transform: Any
+    original: Any
 
     def __call__(self, sample: Any) -> Any:
-        parts, keywords = _parts_of(sample), self.keywords_for(sample)
+        parts, keywords = parts_of(sample), self.keywords_for(sample)
         given = {keyword: parts[key] for key, keyword in keywords.items()}
         result = self.transform(**{keyword: _as_array(part) for keyword, part in given.items()})
-        return _with_parts(sample, {key: result[keyword] for key, keyword in keywords.items()})
+        return with_parts(sample, {key: result[keyword] for key, keyword in keywords.items()})
 
     def keywords_for(self, sample: Any) -> dict[Any, str]:
         """Return the keyword under which each part of a sample is passed, if it is passed."""
-        parts, image_key = _parts_of(sample), _image_key(sample)
+        parts, key_of_image = parts_of(sample), image_key(sample)
         if not isinstance(sample, Mapping):
-            size = _size_of(parts[image_key])
+            size = _size_of(parts[key_of_image])
             has_mask = len(parts) > 1 and _size_of(parts[1]) == size
-            return {image_key: "image"} | ({1: "mask"} if has_mask else {})
-        known = {"image", "mask", "masks", *getattr(self.transform, "additional_targets", ())}
-        for name, processor in getattr(self.transform, "processors", {}).items():
+            return {key_of_image: "image"} | ({1: "mask"} if has_mask else {})
+        known = {"image", "mask", "masks", *getattr(self.original, "additional_targets", ())}
+        for name, processor in getattr(self.original, "processors", {}).items():
             known |= {name, *(processor.params.label_fields or ())}
         return {key: key for key in parts if key in known}
 
 
 def _refuse_parts_left_behind(applied: Any, sample: Any) -> None:
     """Raise an error if a part of the sample lies on the image, and would not move with it."""
-    parts, image_key = _parts_of(sample), _image_key(sample, required=False)
-    size = _size_of(parts.get(image_key))
-    moved: Iterable[Any] = [image_key]
+    parts, key_of_image = parts_of(sample), image_key(sample, required=False)
+    size = _size_of(parts.get(key_of_image))
+    moved: Iterable[Any] = [key_of_image]
     fix = "Pass a torchvision v2 transform and wrap the part in one of torchvision.tv_tensors"
     if isinstance(applied, _Albumentations):
         moved = applied.keywords_for(sample)
@@ -121,18 +144,18 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if not is_nest:
         yield name, value
         return
-    for key, part in _parts_of(value).items():
+    for key, part in parts_of(value).items():
         yield from _leaves(f"{name}[{key!r}]", part)
 
 
-def _parts_of(sample: Any) -> dict[Any, Any]:
+def parts_of(sample: Any) -> dict[Any, Any]:
     if isinstance(sample, Mapping):
         return dict(sample)
     return dict(enumerate(sample)) if isinstance(sample, list | tuple) else {0: sample}
 
 
-def _with_parts(sample: Any, changed: dict[Any, Any]) -> Any:
-    parts = _parts_of(sample) | changed
+def with_parts(sample: Any, changed: dict[Any, Any]) -> Any:
+    parts = parts_of(sample) | changed
     if isinstance(sample, Mapping):
         return parts
     if isinstance(sample, list | tuple):
@@ -140,7 +163,7 @@ def _with_parts(sample: Any, changed: dict[Any, Any]) -> Any:
     return parts[0]
 
 
-def _image_key(sample: Any, required: bool = True) -> Any:
+def image_key(sample: Any, required: bool = True) -> Any:
     if not isinstance(sample, Mapping):
         return 0
     if required and "image" not in sample:

@@ -31,6 +31,7 @@ from stoker.core.parallel import (
     this_thread,
     working_on,
 )
+from stoker.loading.compiled_datasets import CompiledDataset, compiled_view
 from stoker.loading.plan import Step
 from stoker.samples.fetcher import Fetcher
 
@@ -199,6 +200,8 @@ class DatasetFetcher:
     items: np.ndarray | None
     collate: Callable[[Any], Any]
     is_batched: bool = True
+    # Whether the transforms of torchvision's own Datasets are compiled.
+    compiles: bool = True
 
     def __post_init__(self) -> None:
         self._has_run = False
@@ -208,11 +211,22 @@ class DatasetFetcher:
     @cached_property
     def suits_threads(self) -> bool:
         says_so = getattr(self.dataset, "suits_threads", False)
+        if isinstance(self._view, CompiledDataset):
+            return self._view.suits_threads and self.collate is default_collate
         return self._is_tensors or (says_so and not self._transforms)
+
+    def refresh(self) -> None:
+        """Look at the Dataset again, whose transform or samples may have been changed."""
+        for name in ("_view", "suits_threads"):
+            vars(self).pop(name, None)
+
+    @cached_property
+    def _view(self) -> Any:
+        return compiled_view(self.dataset) if self.compiles and self.is_batched else self.dataset
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker finds the transforms of its own copy.
-        return type(self), (self.dataset, self.items, self.collate, self.is_batched)
+        return type(self), (self.dataset, self.items, self.collate, self.is_batched, self.compiles)
 
     def transform_generators(self) -> dict[int, Any]:
         """Return the generator of each albumentations transform, under the transform's id."""
@@ -244,6 +258,8 @@ class DatasetFetcher:
         items = rows if self.items is None else self.items[rows].tolist()
         if self._is_tensors and all(type(item) is int for item in items):
             return self._gathered(items)
+        if isinstance(self._view, CompiledDataset) and len(items):
+            return self._view.batch(items, seed, self.collate)
         batch = self._read(items, seed)
         if not self._has_run:
             # A Dataset may create its transforms on first use. The batch is then made again.
@@ -269,14 +285,14 @@ class DatasetFetcher:
             if not self.is_batched:
                 working_on(f"item {items} of {name}")
                 samples = self.dataset[items]
-            elif getattr(self.dataset, "__getitems__", None):
+            elif getattr(self._view, "__getitems__", None):
                 working_on(f"items {items} of {name}")
-                samples = self.dataset.__getitems__(items)
+                samples = self._view.__getitems__(items)
             else:
                 samples = []
                 for item in items:
                     working_on(f"item {item} of {name}")
-                    samples.append(self.dataset[item])
+                    samples.append(self._view[item])
         with stage("collate"):
             working_on(f"the batch of items {items} of {name}")
             return self.collate(samples)

@@ -15,6 +15,7 @@ from stoker.core.annotations import parameters_of
 from stoker.core.errors import UserError
 from stoker.core.paths import absolute, is_url
 from stoker.images.augment import Augment
+from stoker.images.crops import Size
 from stoker.images.device import ModelInputs
 from stoker.loading.loader import DataLoader, Device
 from stoker.loading.plan import Shuffle
@@ -58,7 +59,7 @@ def image_loader(
     root: str | os.PathLike[str] | None = None,
     split: str = "train",
     *,
-    image_size: int = 224,
+    image_size: Size = 224,
     augment: Augment | str = "imagenet",
     device: Device = None,
     **settings: Any,

@@ -10,8 +10,12 @@ from lightning.pytorch import LightningModule
 from stoker.core.console import log, say
 from stoker.core.errors import Ambiguous, some_of
 from stoker.images.field import Image
+from stoker.images.libraries import Library
+from stoker.loading.compiled_datasets import python_steps_in
+from stoker.loading.dataset_samples import DatasetSamples
 from stoker.loading.plan import Weighted
 from stoker.samples.labels import is_heavily_imbalanced
+from stoker.samples.samples import Samples
 from stoker.training.plain_data import Data
 from stoker.training.protocols import (
     CorrectsImbalance,
@@ -44,6 +48,23 @@ def check_flip(data: Data, typed: Collection[str]) -> None:
     say("augment", f"training mirrors images at random; {' '.join(off)} stops that")
 
 
+def python_steps(data: Data) -> list[str]:
+    """Return each step of the data's transforms that is not compiled, with the reason."""
+    steps = []
+    for dataset in (
+        each.dataset
+        for split in ("train", "val")
+        for each in data.loaders_of(split)
+        if hasattr(each, "dataset")
+    ):
+        if isinstance(dataset, DatasetSamples) or not isinstance(dataset, Samples):
+            steps += python_steps_in(dataset.dataset if isinstance(dataset, Samples) else dataset)
+        elif isinstance(image := dataset.inputs, Image) and isinstance(image.transform, Library):
+            has_boxes = any(getattr(field, "is_boxes", False) for field in dataset.fields.values())
+            steps += image.transform.python_steps(has_boxes)
+    return [*dict.fromkeys(steps)]
+
+
 def _flips_in(transform: Any, key: str) -> Iterator[tuple[str, float]]:
     """Yield the override's key and the probability of each step that mirrors an image."""
     if hasattr(transform, "flip"):
@@ -51,7 +72,7 @@ def _flips_in(transform: Any, key: str) -> Iterator[tuple[str, float]]:
     elif _MIRRORS.search(type(transform).__name__) and hasattr(transform, "p"):
         # `++` sets a key whether or not the config file has it.
         yield f"++{key}.p", transform.p
-    steps = getattr(getattr(transform, "compose", transform), "transforms", ())
+    steps = getattr(transform, "transforms", ())
     for place, step in enumerate(steps):
         yield from _flips_in(step, f"{key}.transforms.{place}")
 

@@ -20,6 +20,7 @@ from stoker.core.errors import UserError, some_of
 from stoker.core.hub import first_line
 from stoker.core.patches import COMPILED_PREFIX
 from stoker.core.paths import data_path
+from stoker.images.crops import sides_of
 from stoker.images.device import ModelInputs
 from stoker.images.pixels import usual_store_size
 from stoker.runs.build import build_module, build_network, typed_keys, wanted_by
@@ -43,7 +44,16 @@ _HARMLESS = re.compile(
 _CALLS_RESOLVER = re.compile(r"\$\{[\w.]+:")
 _FOR_TRAINING = re.compile("opt|sched")  # Such as a module's `optimizer` and `scheduler`.
 # The settings of a transform that are numbers of pixels.
-_SIZES = ("image_size", "size", "max_size", "height", "width", "min_height", "min_width")
+_SIZES = (
+    "image_size",
+    "size",
+    "max_size",
+    "max_size_hw",
+    "height",
+    "width",
+    "min_height",
+    "min_width",
+)
 _BROKEN = (
     pickle.UnpicklingError,
     RuntimeError,
@@ -178,12 +188,12 @@ class StoredRun:
         for key in typed:
             if key.startswith("augment.val."):
                 raise fixed_by_training(key)
-        size = cfg.data.get("image_size") if "data.image_size" in typed else None
+        size = to_plain(cfg.data).get("image_size") if "data.image_size" in typed else None
         if size and size != self.preprocessing.get("image_size", size):
             self._resize(size)
         return self
 
-    def _resize(self, size: int) -> None:
+    def _resize(self, size: int | list[int]) -> None:
         """Take images of another size than training did, if the network can."""
         trained_at, config = self.preprocessing["image_size"], self.run["config"]
         config["data"] = _with_sizes(config["data"], trained_at, size)
@@ -194,7 +204,7 @@ class StoredRun:
         if self.network_path is None:
             return
         facts = self.facts()
-        images = torch.zeros(1, facts.get("in_channels", 3), size, size)
+        images = torch.zeros(1, facts.get("in_channels", 3), *sides_of(size))
         features = [torch.zeros(1, facts["num_features"])] if "num_features" in facts else []
         try:
             network = self.empty_network(self.node("model"), facts).eval()
@@ -282,13 +292,19 @@ def fixed_by_training(key: str) -> UserError:
     )
 
 
-def _with_sizes(node: Any, old: int, new: int, keys: Sequence[str] = _SIZES, key: str = "") -> Any:
+def _with_sizes(node: Any, old: Any, new: Any, keys: Sequence[str] = _SIZES, key: str = "") -> Any:
     if isinstance(node, dict):
         return {name: _with_sizes(value, old, new, keys, name) for name, value in node.items()}
-    if isinstance(node, list):
-        return [_with_sizes(item, old, new, keys, key) for item in node]
+    if key not in keys or not np.issubdtype(np.asarray(node).dtype, np.integer):
+        return (
+            [_with_sizes(item, old, new, keys) for item in node] if isinstance(node, list) else node
+        )
     # A resize that comes before a crop keeps its proportion to the crop.
-    return round(node * new / old) if key in keys and isinstance(node, int) else node
+    scales = np.divide(sides_of(new), sides_of(old))
+    height, width = (np.array(sides_of(node)) * scales).round().astype(int).tolist()
+    if key.endswith(("height", "width", "max_size")):
+        return {"height": height, "width": width}.get(key.removeprefix("min_"), max(height, width))
+    return height if height == width and isinstance(node, int) else [height, width]
 
 
 def storable_samples(seen: SplitHistory) -> dict[str, Any]:

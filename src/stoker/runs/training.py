@@ -26,13 +26,14 @@ from stoker.core.parallel import traced
 from stoker.core.patches import expect_unused_parameters, stored_logger_step
 from stoker.core.paths import PACKAGE
 from stoker.core.secrets import cleaned
+from stoker.images.compile import tell_python_steps
 from stoker.loading.plan import Deferred
 from stoker.loading.worker import seeded_globals
 from stoker.reports.files import write_left_out, write_reports
 from stoker.reports.plots import plot_curves
 from stoker.reports.summary import LoaderFacts, say_data, say_loader, say_result, verdict
 from stoker.runs import build
-from stoker.runs.classes import check_flip, refuse_unordered_grades, say_balance
+from stoker.runs.classes import check_flip, python_steps, refuse_unordered_grades, say_balance
 from stoker.runs.config.check import follow_targets
 from stoker.runs.config.overrides import to_plain
 from stoker.runs.folder import (
@@ -166,6 +167,8 @@ class TrainingRun:
         say_loader(data.loaders.settings)
         if not isinstance(self._finetune, Probe):  # It trains on no augmented image.
             check_flip(data, build.typed_keys(cfg))
+            # The loaders of an ordinary data module say this themselves.
+            tell_python_steps(python_steps(data) if data.splits else [])
         data.datamodule.trainer = trainer  # From here on, its loaders are this rank's.
         self._requirements = self._resume_requirements()
         if isinstance(data.sampler, Deferred):

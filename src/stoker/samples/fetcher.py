@@ -122,7 +122,7 @@ class SampleFetcher:
             if names := self._followers.get(name):
                 others = [self.fields[other] for other in names]
                 followers = [StoredValues(f, f.source_rows(rows), seed) for f in others]
-                together = cast(ImageField, field).batch_with(values, followers, rng)
+                together = cast(ImageField, field).batch_with(values, followers)
                 batch.update(zip([name, *names], together, strict=True))
                 continue
             made = field.batch(values, rng)

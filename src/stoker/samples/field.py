@@ -302,7 +302,7 @@ class Views(list[Any]):
 class ImageField(Protocol):
     """A field of images, which others can follow."""
 
-    size: int
+    area: int
     views: int
 
     def frames(self, cache: Cache) -> np.ndarray: ...
@@ -311,9 +311,7 @@ class ImageField(Protocol):
 
     def name(self, source_row: int) -> str | None: ...
 
-    def batch_with(
-        self, values: StoredValues, followers: Sequence[StoredValues], rng: np.random.Generator
-    ) -> Sequence[Batched]: ...
+    def batch_with(self, values: StoredValues, followers: Sequence[Any]) -> Sequence[Batched]: ...
 
 
 class FixedField(Field):

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stoker import fields
-from stoker.images import Augment, Channels, StoreFormat, TypedRange
+from stoker.images import Augment, Channels, Size, StoreFormat, TypedRange
 from stoker.loading import Positive
 from stoker.readers import ImageOptions
 from stoker_project.recipes.base import RecipeData
@@ -16,7 +16,7 @@ class ImageRecipeData(RecipeData):
     def __init__(
         self,
         augment: Augment,
-        image_size: Positive,
+        image_size: Size,
         store_size: Positive | Literal["auto"] | None = "auto",
         store_format: StoreFormat = "raw",
         channels: Channels = "auto",

@@ -1,331 +1,375 @@
-"""Crop, resize, shift, flip, jitter and normalise a batch, compiled by numba. See `one_pass.py`.
+"""The compiled executor: run each sample's instructions on its 8-bit image, and write the result.
 
-A resize mixes whole rows, which vectorises. To mix columns, it first transposes them into rows.
-An image is copied into scratch memory a strip at a time. That memory has room to spare, so the
-vector instructions may overshoot, and they never touch an image itself or the output.
-
-Nothing here may allocate, raise or call Python: the machine code has to run without numba.
+numba compiles this file. Nothing here may allocate, raise or call Python, since the machine code
+has to run without numba. `calls.py` makes every address that it is given.
 """
+
+# NumPy's scalar types stand for machine types here, which mypy cannot follow.
+# mypy: disable-error-code="operator, assignment, arg-type"
+
+import math
+from typing import Any
 
 import numpy as np
 from numba import carray
 
+from stoker.images.compiled import colours
+from stoker.images.compiled.colours import GREY
+from stoker.images.compiled.instructions import (
+    BYTES,
+    INSTRUCTION,
+    ONE_PLANE,
+    PACKED,
+    PLANES,
+    Noise,
+    Op,
+    Tone,
+)
+from stoker.images.compiled.resize import prefetch_row, resize, resize_bytes, round_to_sum
 from stoker.images.compiled.simd import (
     LANES,
-    TILE,
+    PIXELS,
+    blend_few,
     blend_many,
-    blend_two,
-    clear,
+    bytes_at,
     compiled,
     copy,
-    mirror_pixels,
+    hashed,
+    map_pixels,
+    map_values,
+    padded,
     pointer,
-    prefetch,
-    transpose_tile,
+    write_planes,
 )
+from stoker.images.compiled.warp import shift, warp, warp_bytes
 
-# Bilinear reads 2 x 2 pixels, so it aliases once it shrinks by much more than this.
-PLAIN_UP_TO = 1.25
-GREY = (0.2989, 0.587, 0.114)
-BYTES, PACKED, PLANAR = range(3)  # The output: NHWC bytes, NHWC floats or NCHW floats.
+linear, solarize = map_values(colours.linear), map_values(colours.solarize)
+solarize_add, posterize = map_values(colours.solarize_add), map_values(colours.posterize)
+saturation, jitter = map_pixels(colours.saturation), map_pixels(colours.jitter)
+hue, pillow_hue = map_pixels(colours.hue), map_pixels(colours.pillow_hue)
+opencv_hsv, scale_channels = map_pixels(colours.opencv_hsv), map_pixels(colours.scale_channels)
+
+# Enough for three histograms and lookup tables, or for the weights of a blur.
+TABLE_BYTES = 8192
+MOST_RADIUS = 255
 
 
-def make_batch(
+def run_instructions(
     count: int,
-    height: int,
-    width: int,
+    images_at: int,
+    channels: int,
+    steps_at: int,
+    slots: int,
     form: int,
     is_bgr: int,
-    images_at: int,
-    windows_at: int,
-    jitter_at: int,
     affine_at: int,
-    out: int,
+    targets_at: int,
+    may_stream: int,
     scratch: int,
     room: int,
 ) -> int:
-    """Returns 0 when done, the bytes of scratch that it needs if `room` is too little, or
-    `-1 - n` if the box of image `n` is empty or starts outside it."""
-    images = carray(pointer(images_at), (count, 3), np.int64)  # Address, height and width.
-    windows = carray(pointer(windows_at), (count, 7), np.int64)
-    tallest, widest = 1, 1
-    for n in range(count):
-        top, left = windows[n, 0], windows[n, 1]
-        rows = min(windows[n, 2], images[n, 1] - top)
-        columns = min(windows[n, 3], images[n, 2] - left)
-        if min(top, left, rows - 1, columns - 1) < 0:
-            return -1 - n
-        tallest, widest = max(tallest, rows), max(widest, columns)
+    """Make each image of `channels` channels, and write it to its target in this `form`.
 
-    pitch = _padded(3 * width)
-    resized = scratch + 64 + -scratch % 64
-    moved = resized + _padded(height * 3 * width)
-    scales = moved + _padded(height * 3 * width)
-    workspace = scales + 8 * pitch
-    needed = workspace + _resize_bytes(tallest, widest, height, width) - scratch
+    Floats are scaled and shifted by the six numbers at `affine_at`. Returns 0 when done, or the
+    bytes of scratch memory that it needs if `room` is too little.
+    """
+    # Each image's address, height and width.
+    images = carray(pointer(images_at), (count, 3), np.int64)
+    steps = carray(pointer(steps_at), (count, slots), INSTRUCTION)
+    targets = carray(pointer(targets_at), count, np.int64)
+    picture_bytes, work_bytes, widest = _sizes(images, channels, steps)
+    first = scratch + 128 + -scratch % 64
+    table = first + 2 * picture_bytes
+    scales = table + TABLE_BYTES
+    workspace = scales + 2 * padded(12 * widest)
+    needed = workspace + work_bytes - scratch
     if needed > room:
         return needed
-    affine = carray(pointer(affine_at), (2, 3), np.float32)  # Each channel's scale and shift.
-    per_value = carray(pointer(scales), (2, pitch), np.float32)
-    for at in range(3 * width if form == PACKED else 0):
+    affine = carray(pointer(affine_at), (2, 3), np.float32)
+    per_value = carray(pointer(scales), (2, padded(12 * widest) // 4), np.float32)
+    for at in range(3 * widest if form == PACKED else 0):
         per_value[0, at], per_value[1, at] = affine[0, at % 3], affine[1, at % 3]
 
     for n in range(count):
-        top, left, flip = windows[n, 0], windows[n, 1], windows[n, 4] != 0
-        down, right = windows[n, 5], windows[n, 6]
-        rows = min(windows[n, 2], images[n, 1] - top)
-        columns = min(windows[n, 3], images[n, 2] - left)
-        stride = 3 * images[n, 2]
-        picture = images[n, 0] + top * stride + 3 * left
         if n + 1 < count:
-            _prefetch_start(images[n + 1], windows[n + 1])
-
-        is_moved = down != 0 or right != 0
-        if rows != height or columns != width:
-            mirror = flip and not is_moved
-            _resize(picture, stride, rows, columns, mirror, resized, height, width, workspace)
-            picture, flip = resized, flip and not mirror
-        elif stride != 3 * width:
-            for y in range(height):
-                copy(picture + y * stride, resized + y * 3 * width, 3 * width)
-            picture = resized
-        elif flip or is_moved:
-            copy(picture, resized, height * 3 * width)
-            picture = resized
-        if flip or is_moved:
-            _move(resized, height, width, flip, down, right, moved)
-            picture = moved
-        if jitter_at:
-            factors = carray(pointer(jitter_at + 24 * n), 3, np.float64)
-            target = moved if picture != moved else resized
-            _jitter(picture, height * width, factors, target)
-            picture = target
+            _prefetch_start(images[n + 1], steps[n + 1, 0], channels)
+        picture, height, width, spare = images[n, 0], images[n, 1], images[n, 2], first
+        # Only a resize reads an image where it lies. The vectors of the others may overshoot.
+        if channels != 3 or steps[n, 0].op != Op.RESIZE:
+            _copy_as_rgb(picture, height * width, channels, first)
+            picture, spare = first, first + picture_bytes
+        end = last = 0
+        while steps[n, end].op != Op.END:
+            end += 1
+            # Boxes that are filled last go onto the floats, where they need no rounding.
+            last = end if form == BYTES or steps[n, end - 1].op != Op.FILL else last
+        for slot in range(last):
+            step = steps[n, slot]
+            if step.op == Op.TONE:
+                _tone(picture, height * width, step, table)
+            elif step.op == Op.FILL:
+                _fill_bytes(picture, width, step)
+            else:
+                if step.op == Op.RESIZE:
+                    resize(picture, 3 * width, step, spare, workspace)
+                elif step.op == Op.BLUR:
+                    _blur(picture, step, spare, table, workspace)
+                elif step.op == Op.SHARPEN:
+                    _sharpen(picture, step, spare)
+                else:
+                    warp(picture, height, width, step, spare, workspace)
+                picture, spare = spare, 2 * first + picture_bytes - spare
+                height, width = np.int64(step.height), np.int64(step.width)
 
         if form == BYTES:
-            copy(picture, out + n * height * width * 3, height * width * 3)
-        elif form == PLANAR:
-            _write_planar(picture, height * width, affine, is_bgr, out + n * height * width * 12)
-        else:
+            copy(picture, targets[n], 3 * height * width)
+        elif form == PACKED:
             if is_bgr:
-                target = moved if picture != moved else resized
-                _swap_colours(picture, height * width, target)
-                picture = target
-            _write_packed(picture, height, 3 * width, per_value, out + n * height * width * 12)
+                _swap_colours(picture, height * width)
+            _write_packed(picture, height, 3 * width, per_value, targets[n])
+        else:
+            streams = may_stream != 0 and (targets[n] | 4 * height * width) % 64 == 0
+            _write_planar(
+                picture, height * width, form, affine, is_bgr != 0, streams, table, targets[n]
+            )
+        for slot in range(last, end):
+            _fill_floats(targets[n], steps[n, slot], form, affine, is_bgr != 0)
     return 0
 
 
 @compiled
-def _padded(count: int) -> int:
-    """With room for a vector to overshoot, and in whole cache lines."""
-    return (count + LANES + 63) // 64 * 64
+def _sizes(images: np.ndarray, channels: int, steps: Any) -> tuple[int, int, int]:
+    """Return the bytes of a picture and of a workspace, and the width of the widest result."""
+    pixels = work = widest = 0
+    for n in range(len(images)):
+        height, width = images[n, 1], images[n, 2]
+        if channels != 3 or steps[n, 0].op != Op.RESIZE:
+            pixels = max(pixels, height * width)
+        for slot in range(steps.shape[1]):
+            step = steps[n, slot]
+            if step.op == Op.END:
+                break
+            if step.op == Op.RESIZE:
+                work = max(work, resize_bytes(step))
+            elif step.op <= Op.WARP:
+                work = max(work, warp_bytes(height, width, step))
+            elif step.op == Op.BLUR:
+                margins = 2 * min(int(max(step.values[1], step.values[2])), MOST_RADIUS)
+                work = max(work, 2 * padded(3 * (height + margins) * (width + margins) + 256))
+            height, width = np.int64(step.height), np.int64(step.width)
+            pixels = max(pixels, height * width)
+        widest = max(widest, width)
+    return padded(3 * pixels + 192), work, widest
 
 
 @compiled
-def _bytes(address: int, count: int) -> np.ndarray:
-    return carray(pointer(address), count, np.uint8)
+def _prefetch_start(image: np.ndarray, step: Any, channels: int) -> None:
+    """Fetch the first strip of the image that comes next."""
+    if step.op != Op.RESIZE or channels != 3:
+        prefetch_row(image[0], image[1] * image[2] * (channels or 3))
+        return
+    for row in range(step.top, step.top + LANES):
+        prefetch_row(image[0] + 3 * (row * image[2] + step.left), 3 * step.columns)
 
 
 @compiled
-def _prefetch_row(start: int, length: int) -> None:
-    for at in range(0, min(length, 4096) + 63, 64):
-        prefetch(start + at)
+def _copy_as_rgb(source: int, count: int, channels: int, target: int) -> None:
+    if channels == 3:
+        copy(source, target, 3 * count)
+        return
+    apart, out = count if channels == PLANES else 0, bytes_at(target, 3 * count)
+    reds, greens = bytes_at(source, count), bytes_at(source + apart, count)
+    blues = bytes_at(source + 2 * apart, count)
+    for n in range(count):
+        red, green, blue = reds[n], greens[n], blues[n]
+        out[3 * n], out[3 * n + 1], out[3 * n + 2] = red, green, blue
 
 
 @compiled
-def _prefetch_start(image: np.ndarray, window: np.ndarray) -> None:
-    """The first strip of the image that comes next."""
-    stride, length = 3 * image[2], 3 * min(window[3], image[2])
-    start = image[0] + window[0] * stride + 3 * window[1]
-    if length == stride and length * LANES <= 4096:
-        _prefetch_row(start, length * LANES)
+def _tone(picture: int, pixels: int, step: Any, table: int) -> None:
+    """Apply `Op.TONE` in place."""
+    kind, count = step.kind, 3 * pixels
+    # The formulas read the bias, and then their values.
+    values = carray(pointer(table), 8, np.float32)
+    values[0] = step.bias
+    for index in range(7):
+        values[1 + index] = step.values[index]
+    if kind == Tone.CONTRAST:
+        # Pillow rounds the mean, and says so by its second value.
+        mean = _mean_grey(picture, pixels)
+        values[2] = (math.floor(mean + 0.5) if values[2] else mean) * (1 - values[1])
+    if kind in (Tone.LINEAR, Tone.CONTRAST):
+        linear(picture, count, table)
+    elif kind == Tone.SOLARIZE:
+        solarize(picture, count, table)
+    elif kind == Tone.SOLARIZE_ADD:
+        solarize_add(picture, count, table)
+    elif kind == Tone.POSTERIZE:
+        posterize(picture, count, table)
+    elif kind == Tone.SATURATION:
+        saturation(picture, count, table)
+    elif kind == Tone.HUE:
+        hue(picture, count, table)
+    elif kind == Tone.PILLOW_HUE:
+        pillow_hue(picture, count, table)
+    elif kind == Tone.OPENCV_HSV:
+        opencv_hsv(picture, count, table)
+    elif kind == Tone.JITTER:
+        values[4] = _mean_grey(picture, pixels)
+        jitter(picture, count, table)
+    elif kind == Tone.AUTOCONTRAST:
+        _stretch_to_extremes(picture, pixels, values, table + 64)
+        scale_channels(picture, count, table)
     else:
-        for row in range(LANES):
-            _prefetch_row(start + row * stride, length)
+        _look_up(picture, pixels, step, table)
 
 
 @compiled
-def _most_taps(before: int, after: int) -> int:
-    """The most pixels along a side that go into one."""
-    return 2 * ((before + after - 1) // after) + 1
-
-
-@compiled
-def _table_bytes(before: int, after: int) -> int:
-    """Enough for a side of up to `before` pixels."""
-    return _padded(12 * after + 2 * (2 * before + 3 * after))
-
-
-@compiled
-def _resize_bytes(rows: int, columns: int, height: int, width: int) -> int:
-    strips = LANES * (2 * _padded(3 * columns) + _padded(3 * width))
-    tables = _table_bytes(rows, height) + _table_bytes(columns, width)
-    return strips + tables + (rows + LANES) * _padded(3 * width)
-
-
-@compiled
-def _resize(
-    source: int,
-    stride: int,
-    rows: int,
-    columns: int,
-    mirror: bool,
-    target: int,
-    height: int,
-    width: int,
-    workspace: int,
-) -> None:
-    """First the width and then the height, as torchvision does."""
-    source_pitch, pitch = _padded(3 * columns), _padded(3 * width)
-    strip = workspace
-    turned = strip + LANES * source_pitch
-    mixed = turned + LANES * source_pitch
-    across_at = mixed + LANES * pitch
-    down_at = across_at + _table_bytes(columns, width)
-    narrowed = down_at + _table_bytes(rows, height)
-    across = carray(pointer(across_at), (width, 3), np.int32)
-    down = carray(pointer(down_at), (height, 3), np.int32)
-    across_weights, down_weights = across_at + 12 * width, down_at + 12 * height
-
-    is_plain = rows <= PLAIN_UP_TO * height and columns <= PLAIN_UP_TO * width
-    across_bits = down_bits = 0
-    if is_plain:
-        _bilinear_taps(columns, across)
-        _bilinear_taps(rows, down)
-    else:
-        across_bits = _antialiased_taps(columns, across, across_weights)
-        down_bits = _antialiased_taps(rows, down, down_weights)
-
-    for top in range(0, rows, LANES):
-        for row in range(top, min(top + LANES, rows)):
-            copy(source + row * stride, strip + (row - top) * source_pitch, 3 * columns)
-        for at in range(0, 3 * columns, TILE):
-            transpose_tile(strip + at, source_pitch, turned + at * LANES, LANES)
-        ahead = top + LANES
-        for x in range(width):
-            if x % 3 == 0 and ahead < min(rows, top + 2 * LANES):  # The next strip, bit by bit.
-                _prefetch_row(source + ahead * stride, 3 * columns)
-                ahead += 1
-            first, taps, weight = turned + 3 * LANES * across[x, 0], across[x, 1], across[x, 2]
-            place = mixed + 3 * LANES * (width - 1 - x if mirror else x)
-            for at in range(0, 3 * LANES, LANES):
-                if is_plain:
-                    blend_two(first + at, first + 3 * LANES * (taps - 1) + at, weight, place + at)
-                else:
-                    weights = across_weights + 2 * weight
-                    blend_many(first + at, 3 * LANES, taps, weights, across_bits, place + at)
-        for at in range(0, 3 * width, LANES):
-            for row in range(0, LANES, TILE):
-                place = narrowed + (top + row) * pitch + at
-                transpose_tile(mixed + at * LANES + row, LANES, place, pitch)
-
-    for y in range(height):
-        start, taps, weight = down[y, 0], down[y, 1], down[y, 2]
-        first, place = narrowed + start * pitch, target + y * 3 * width
-        if is_plain:
-            for at in range(0, 3 * width, LANES):
-                blend_two(first + at, first + pitch * (taps - 1) + at, weight, place + at)
-        else:
-            weights = down_weights + 2 * weight
-            for at in range(0, 3 * width, LANES):
-                blend_many(first + at, pitch, taps, weights, down_bits, place + at)
-
-
-@compiled
-def _bilinear_taps(before: int, taps: np.ndarray) -> None:
-    """For each new pixel: the first old one, their number, and the second's share in 256ths."""
-    scale = before / len(taps)
-    for n in range(len(taps)):
-        place = min(int(max((n + 0.5) * scale - 0.5, 0.0) * 256 + 0.5), 256 * (before - 1))
-        taps[n, 0], taps[n, 1], taps[n, 2] = place >> 8, 1 + (place & 255 > 0), place & 255
-
-
-@compiled
-def _antialiased_taps(before: int, taps: np.ndarray, weights_at: int) -> int:
-    """For each new pixel: the first old one, their number, and where their weights start.
-
-    The triangle filter and its rounding are torchvision's. Returns the weights' number of bits.
-    """
-    scale, most = before / len(taps), _most_taps(before, len(taps))
-    reach = max(scale, 1.0)
-    weights = carray(pointer(weights_at), len(taps) * most, np.int16)
-    largest, bits = 0.0, 0
-    for writes in (False, True):  # The largest weight decides how many bits all of them get.
-        for n in range(len(taps)):
-            centre = scale * (n + 0.5)
-            first = max(int(centre - reach + 0.5), 0)
-            count = min(min(int(centre + reach + 0.5), before) - first, most)
-            total = peak = 0.0
-            for k in range(count):
-                weight = _triangle(first + k, centre, 1 / reach)
-                total, peak = total + weight, max(peak, weight)
-            largest = max(largest, peak / total)
-            for k in range(count if writes else 0):
-                weight = _triangle(first + k, centre, 1 / reach) / total
-                weights[n * most + k] = int(0.5 + weight * (1 << bits))
-            taps[n, 0], taps[n, 1], taps[n, 2] = first, count, n * most
-        while bits < 22 and int(0.5 + largest * (2 << bits)) < 1 << 15:
-            bits += 1
-    return bits
-
-
-@compiled
-def _triangle(pixel: int, centre: float, slope: float) -> float:
-    return max(0.0, 1 - abs((pixel - centre + 0.5) * slope))
-
-
-@compiled
-def _move(
-    source: int, height: int, width: int, flip: bool, down: int, right: int, target: int
-) -> None:
-    """Look so far `down` and `right` in the picture, with black beyond it, and then mirror that.
-
-    It writes from start to end, so whatever overshoots is written over.
-    """
-    start, stop = max(0, -right), min(width, width - right)  # The columns that are not black.
-    length, margin = 3 * (stop - start), 3 * (width - stop if flip else start)
-    for y in range(height):
-        place, done = target + 3 * y * width, 0
-        if 0 <= y + down < height and length > 0:
-            row = source + 3 * ((y + down) * width + start + right)
-            for at in range(0, margin, LANES):
-                clear(place + at)
-            if flip:
-                for at in range(0, length, TILE // 3 * 3):
-                    mirror_pixels(row + length - at, place + margin + at)
-            else:
-                for at in range(0, length, LANES):
-                    copy(row + at, place + margin + at, LANES)
-            done = margin + length
-        for at in range(done, 3 * width, LANES):
-            clear(place + at)
-
-
-@compiled
-def _jitter(source: int, count: int, factors: np.ndarray, target: int) -> None:
-    """Brightness, contrast and saturation are linear, so they are one blend, clipped once."""
-    values, out = _bytes(source, 3 * count), _bytes(target, 3 * count)
+def _mean_grey(picture: int, pixels: int) -> float:
     reds = greens = blues = np.int64(0)
-    for start in range(0, count, 1 << 16):  # Sums in 32 bits are twice as fast.
-        part = _bytes(source + 3 * start, 3 * min(count - start, 1 << 16))
+    # Sums in 32 bits are twice as fast.
+    for start in range(0, pixels, 1 << 16):
+        part = bytes_at(picture + 3 * start, 3 * min(pixels - start, 1 << 16))
         r = g = b = np.int32(0)
         for n in range(len(part) // 3):
             r, g = np.int32(r + part[3 * n]), np.int32(g + part[3 * n + 1])
             b = np.int32(b + part[3 * n + 2])
         reds, greens, blues = reds + r, greens + g, blues + b
-    mean = (GREY[0] * reds + GREY[1] * greens + GREY[2] * blues) / count
-    brightness, contrast, saturation = factors[0], factors[1], factors[2]
-    of_colour = np.float32(brightness * contrast * saturation)
-    grey = brightness * contrast * (1 - saturation)
-    of_red, of_green = np.float32(grey * GREY[0]), np.float32(grey * GREY[1])
-    of_blue = np.float32(grey * GREY[2])
-    offset = np.float32(mean * brightness * (1 - contrast) + 0.5)
-    for n in range(count):
-        red, green = np.float32(values[3 * n]), np.float32(values[3 * n + 1])
-        blue = np.float32(values[3 * n + 2])
-        shared = of_red * red + of_green * green + of_blue * blue + offset
-        out[3 * n] = _clipped(of_colour * red + shared)
-        out[3 * n + 1] = _clipped(of_colour * green + shared)
-        out[3 * n + 2] = _clipped(of_colour * blue + shared)
+    return (GREY[0] * reds + GREY[1] * greens + GREY[2] * blues) / pixels
+
+
+@compiled
+def _stretch_to_extremes(picture: int, pixels: int, values: np.ndarray, table: int) -> None:
+    """Set the `values` by which each channel comes to span 0 to 255."""
+    # The extremes of each position in a run of 64 pixels vectorise well.
+    run, image = 192, bytes_at(picture, 3 * pixels)
+    lows, highs = bytes_at(table, run), bytes_at(table + run, run)
+    for at in range(run):
+        lows[at], highs[at] = 255, 0
+    for start in range(0, len(image), run):
+        part = bytes_at(picture + start, min(run, len(image) - start))
+        for at in range(len(part)):
+            lows[at], highs[at] = min(lows[at], part[at]), max(highs[at], part[at])
+    for channel in range(3):
+        low, high = 255, 0
+        for at in range(channel, run, 3):
+            low, high = min(low, lows[at]), max(high, highs[at])
+        scale = 255 / (high - low) if high > low else 1.0
+        values[1 + channel], values[4 + channel] = scale, -low * scale if high > low else 0
+
+
+@compiled
+def _look_up(picture: int, pixels: int, step: Any, table: int) -> None:
+    """Apply gamma, or equalise each channel's histogram."""
+    image, lookup = bytes_at(picture, 3 * pixels), carray(pointer(table), (3, 256), np.uint8)
+    # Two sets of counts take turns, since equal neighbours would wait for each other.
+    counts = carray(pointer(table + 1024), (6, 256), np.int32)
+    if step.kind == Tone.GAMMA:
+        for value in range(256):
+            level = int((value / 255) ** np.float64(step.values[0]) * 255)
+            lookup[0, value] = lookup[1, value] = lookup[2, value] = level
+    else:
+        for value in range(256):
+            for channel in range(6):
+                counts[channel, value] = 0
+        for n in range(pixels // 2):
+            for channel in range(6):
+                counts[channel, image[6 * n + channel]] += 1
+        for channel in range(3):
+            counts[channel, image[3 * pixels - 3 + channel]] += pixels % 2
+            for value in range(256):
+                counts[channel, value] += counts[3 + channel, value]
+            _equalising(counts[channel], pixels, step.kind == Tone.EQUALIZE, lookup[channel])
+    for n in range(pixels):
+        red, green, blue = image[3 * n], image[3 * n + 1], image[3 * n + 2]
+        image[3 * n], image[3 * n + 1] = lookup[0, red], lookup[1, green]
+        image[3 * n + 2] = lookup[2, blue]
+
+
+@compiled
+def _equalising(counts: np.ndarray, pixels: int, as_pillow: bool, lookup: np.ndarray) -> None:
+    first, last, below = 0, 255, 0
+    while not counts[first]:
+        first += 1
+    while not counts[last]:
+        last -= 1
+    step, rest = (pixels - counts[last]) // 255, pixels - counts[first]
+    for value in range(256):
+        level = value
+        if as_pillow and step:
+            level = (below + step // 2) // step
+        below += counts[value]
+        if not as_pillow and rest:
+            level = round(max(below - counts[first], 0) * 255 / rest)
+        lookup[value] = min(level, 255)
+
+
+@compiled
+def _blur(picture: int, step: Any, target: int, table: int, workspace: int) -> None:
+    """Apply a Gaussian blur, first along x and then along y."""
+    height, width, sigma = np.int64(step.height), np.int64(step.width), np.float64(step.values[0])
+    # Taps that are further out than this weigh less than the rounding does.
+    reach = min(int(3.3 * sigma + 0.3), MOST_RADIUS)
+    across, down = min(int(step.values[1]), reach), min(int(step.values[2]), reach)
+    rows, stride = height + 2 * down, 3 * (width + 2 * across)
+    window, narrowed = (
+        (-down, -across, rows, width + 2 * across),
+        workspace + padded(rows * stride + 256),
+    )
+    shift(picture, (height, width), window, (1, 1), step.border, picture, workspace)
+    _convolve(workspace, stride, 3, across, sigma, rows, 3 * width, narrowed, table)
+    _convolve(narrowed, 3 * width, 3 * width, down, sigma, height, 3 * width, target, table)
+
+
+@compiled
+def _convolve(
+    source: int,
+    stride: int,
+    apart: int,
+    radius: int,
+    sigma: float,
+    rows: int,
+    length: int,
+    target: int,
+    table: int,
+) -> None:
+    """Filter rows of `length` bytes with a Gaussian whose taps lie so many bytes `apart`."""
+    taps, total, bits = 2 * radius + 1, 0.0, 7 if radius <= 7 else 14
+    exact = carray(pointer(table + 2048), taps, np.float64)
+    for tap in range(taps):
+        exact[tap] = math.exp(-0.5 * ((tap - radius) / sigma) ** 2)
+        total += exact[tap]
+    round_to_sum(exact, taps, total, bits, table)
+    for y in range(rows):
+        first, place = source + y * stride, target + y * length
+        if bits == 7:
+            for at in range(0, length, 3 * LANES):
+                blend_few(first + at, apart, taps, table, place + at)
+        else:
+            for at in range(0, length, LANES):
+                blend_many(first + at, apart, taps, table, bits, place + at)
+
+
+@compiled
+def _sharpen(picture: int, step: Any, target: int) -> None:
+    """Move away from Pillow's smoothed image by a factor. The outermost pixels stay as they are."""
+    stride, factor, bias = 3 * np.int64(step.width), step.values[0], step.bias
+    copy(picture, target, stride * step.height)
+    for y in range(1, step.height - 1):
+        above, row = (
+            bytes_at(picture + (y - 1) * stride, stride),
+            bytes_at(picture + y * stride, stride),
+        )
+        below, out = (
+            bytes_at(picture + (y + 1) * stride, stride),
+            bytes_at(target + y * stride, stride),
+        )
+        for x in range(np.uint64(max(stride - 6, 0))):
+            middle, right = x + np.uint64(3), x + np.uint64(6)
+            total = np.int16(above[x] + above[middle] + above[right] + row[x] + row[right])
+            total = np.int16(total + below[x] + below[middle] + below[right] + 5 * row[middle])
+            smooth = np.floor(np.float32(total) * np.float32(1 / 13) + np.float32(0.5))
+            out[middle] = _clipped((np.float32(row[middle]) - smooth) * factor + smooth + bias)
 
 
 @compiled
@@ -334,34 +378,94 @@ def _clipped(value: np.float32) -> np.int32:
 
 
 @compiled
-def _swap_colours(source: int, count: int, target: int) -> None:
-    values, out = _bytes(source, 3 * count), _bytes(target, 3 * count)
-    for n in range(count):
-        for channel in range(3):
-            out[3 * n + channel] = values[3 * n + 2 - channel]
+def _fill_bytes(picture: int, width: int, step: Any) -> None:
+    first = picture + 3 * (step.top * width + step.left)
+    row = bytes_at(first, 3 * step.columns)
+    for at in range(len(row)):
+        row[at] = _clipped(step.fill[at % 3] + np.float32(0.5))
+    for y in range(1, step.rows):
+        copy(first, first + 3 * y * width, len(row))
 
 
 @compiled
-def _write_planar(source: int, count: int, affine: np.ndarray, is_bgr: int, target: int) -> None:
-    values = _bytes(source, 3 * count)
-    first, last = (2, 0) if is_bgr else (0, 2)
-    reds = carray(pointer(target + 4 * count * first), count, np.float32)
-    greens = carray(pointer(target + 4 * count), count, np.float32)
-    blues = carray(pointer(target + 4 * count * last), count, np.float32)
-    scale = affine[0, first], affine[0, 1], affine[0, last]
-    shift = affine[1, first], affine[1, 1], affine[1, last]
+def _fill_floats(target: int, step: Any, form: int, affine: np.ndarray, is_bgr: bool) -> None:
+    pixels, apart = step.height * step.width, 3 if form == PACKED else 1
+    for channel in range(1 if form == ONE_PLANE else 3):
+        colour = 2 - channel if is_bgr else channel
+        mean = step.fill[colour] * affine[0, channel] + affine[1, channel]
+        # A fill of the mean colour is to come out as exactly 0.
+        mean, std = (
+            mean if abs(mean) > 1e-5 else np.float32(0),
+            step.values[colour] * affine[0, channel],
+        )
+        start = target + 4 * channel * (1 if form == PACKED else pixels)
+        for y in range(step.top, step.top + step.rows):
+            first = y * step.width + step.left
+            row = carray(pointer(start + 4 * apart * first), apart * step.columns, np.float32)
+            if step.kind == Noise.NONE:
+                for x in range(step.columns):
+                    row[np.uint64(apart * x)] = mean
+            else:
+                for x in range(step.columns):
+                    noise = _normal(step.seed, channel * pixels + first + x)
+                    row[np.uint64(apart * x)] = mean + std * noise
+
+
+@compiled
+def _normal(key: int, counter: int) -> np.float32:
+    """Return a normal number from the sum of eight random bytes, with its tails corrected."""
+    bits = hashed(key, counter)
+    bits = (bits & 0x00FF00FF00FF00FF) + (bits >> 8 & 0x00FF00FF00FF00FF)
+    bits += bits >> 32
+    z = (np.float32(np.int32(bits + (bits >> 16) & 0xFFFF)) - np.float32(1020)) * np.float32(
+        1 / 209.02
+    )
+    return z * (np.float32(1 - 3 * 0.00625) + np.float32(0.00625) * z * z)
+
+
+@compiled
+def _swap_colours(picture: int, count: int) -> None:
+    values = bytes_at(picture, 3 * count)
     for n in range(count):
-        red, green, blue = values[3 * n], values[3 * n + 1], values[3 * n + 2]
-        reds[n] = np.float32(red) * scale[0] + shift[0]
-        greens[n] = np.float32(green) * scale[1] + shift[1]
-        blues[n] = np.float32(blue) * scale[2] + shift[2]
+        values[3 * n], values[3 * n + 2] = values[3 * n + 2], values[3 * n]
+
+
+@compiled
+def _write_planar(
+    source: int,
+    count: int,
+    form: int,
+    affine: np.ndarray,
+    is_bgr: bool,
+    streams: bool,
+    table: int,
+    target: int,
+) -> None:
+    image, values = bytes_at(source, 3 * count), carray(pointer(table), (2, 3), np.float32)
+    first, last = (2, 0) if is_bgr else (0, 2)
+    for row in range(2):
+        values[row, 0], values[row, 1], values[row, 2] = (
+            affine[row, first],
+            affine[row, 1],
+            affine[row, last],
+        )
+    planes = target + 4 * count * first, target + 4 * count, target + 4 * count * last
+    done = 0 if form == ONE_PLANE else count // PIXELS * PIXELS
+    write_planes(source, 3 * done, table, planes[0], planes[1], planes[2], streams)
+    for channel in range(1 if form == ONE_PLANE else 3):
+        plane = carray(
+            pointer(target + 4 * count * (2 - channel if is_bgr else channel)), count, np.float32
+        )
+        scale, offset = values[0, channel], values[1, channel]
+        for n in range(np.uint64(done), np.uint64(count)):
+            plane[n] = np.float32(image[np.uint64(3) * n + np.uint64(channel)]) * scale + offset
 
 
 @compiled
 def _write_packed(source: int, rows: int, length: int, affine: np.ndarray, target: int) -> None:
     scales, shifts = affine[0], affine[1]
     for y in range(rows):
-        values = _bytes(source + y * length, length)
+        values = bytes_at(source + y * length, length)
         out = carray(pointer(target + 4 * y * length), length, np.float32)
         for at in range(length):
             out[at] = np.float32(values[at]) * scales[at] + shifts[at]

@@ -24,61 +24,70 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 from stoker.core.console import log, say
 from stoker.core.errors import UserError
 from stoker.core.paths import NAME, write_whole
+from stoker.images.compiled.instructions import BYTES, INSTRUCTION, PACKED, PLANAR, Filter, Op
 
 HERE = Path(__file__).parent
 # Each function's file, its number of arguments, and whether it releases the GIL. To get that back
 # would cost the training thread more than the short ones take.
 _FUNCTIONS = {
-    "make_batch": ("kernel", 12, True),
-    "crop_masks": ("masks", 6, True),
-    "draw_windows": ("draws", 5, False),
-    "draw_jitter": ("draws", 3, False),
+    "run_instructions": ("kernel", 12, True),
+    "move_masks": ("warp", 10, True),
+    "draw_instructions": ("draws", 8, False),
     "locate_rows": ("stored", 10, False),
     "measure_tiled": ("stored", 2, False),
     "count_tiles": ("stored", 4, False),
     "join_tiles": ("stored", 6, True),
     "cut_boxes": ("stored", 6, True),
 }
+# Every process has these loaded.
+_OF_C_LIBRARY = {"cos", "exp", "floorf", "fmod", "log", "pow", "sin", "sqrt", "tan"}
 _lock = threading.Lock()
 
 
 def gives_known_answers(kernel: SimpleNamespace) -> bool:
-    """Return True if the kernel crops, resizes, mirrors and normalises a test image correctly.
+    """Return True if the kernel crops, resizes, warps and normalises a test image correctly.
 
     The image is a ramp in each channel. Any correct resize of a ramp is a ramp too, so the answer
     is a formula, apart from the outermost pixels.
     """
     slopes, side = np.array([[2.0, 0.0], [0.0, 2.0], [1.0, 1.0]]), 40
     image = np.ascontiguousarray(np.dstack([*np.mgrid[:100, :120]]) @ slopes.T, np.uint8)
-    # A plain copy, a mild reduction, an antialiased one and an enlargement.
-    windows = np.array(
-        [
-            [5, 7, side, side, 0, 0, 0],
-            [3, 2, 45, 47, 1, 0, 0],
-            [0, 0, 100, 120, 0, 0, 0],
-            [50, 60, 21, 30, 1, 0, 0],
-        ],
-        np.int64,
-    )
-    table = np.tile(np.array([image.ctypes.data, *image.shape[:2]], np.int64), (len(windows), 1))
-    expected = []
-    for top, left, height, width, is_mirrored, _, _ in windows:
-        centres = (np.dstack([*np.mgrid[:side, :side]]) + 0.5) / side
-        ramp = (centres * [height, width] + [top - 0.5, left - 0.5]) @ slopes.T
-        expected.append(ramp[:, ::-1] if is_mirrored else ramp)
+    centres = np.dstack([*np.mgrid[:side, :side][::-1] + 0.5, np.ones((side, side))])
+    # A plain copy, a mild reduction, two antialiased ones, an enlargement, and two warps.
+    boxes = [(5, 7, 40, 40), (3, 2, 45, 47), (0, 0, 100, 120), (9, 9, 60, 50), (50, 60, 21, 30)]
+    steps = np.zeros((len(boxes) + 2, 2), INSTRUCTION)
+    first = steps[:, 0]
+    for name in ("height", "width", "full_height", "full_width"):
+        steps[name] = side
+    for step, (top, left, rows, columns) in zip(first, boxes, strict=False):
+        step["top"], step["left"], step["rows"], step["columns"] = top, left, rows, columns
+        step["matrix"] = [[columns / side, 0, left], [0, rows / side, top], [0, 0, 1]]
+    first["op"], first["bias"] = [Op.MOVE, *[Op.RESIZE] * 4, Op.WARP, Op.WARP], 0.5
+    first["kind"] = [
+        0,
+        *[Filter.MIXED_LINEAR] * 2,
+        *[Filter.ANTIALIASED_CUBIC] * 2,
+        Filter.LINEAR,
+        Filter.CUBIC,
+    ]
+    first["is_precise"][2], first["matrix"][-2:] = 1, [[0.8, 0.6, 10], [-0.6, 0.8, 40], [0, 0, 1]]
+    places = np.einsum("nij,yxj->nyxi", first["matrix"], centres)
+    expected = (places[..., 1::-1] - 0.5) @ slopes.T
 
+    table = np.tile(np.array([image.ctypes.data, *image.shape[:2]], np.int64), (len(steps), 1))
     scale_and_shift = np.array([[0.5, 0.25, 2.0], [-1.0, 0.0, 3.0]], np.float32)
     room = np.empty(1 << 22, np.uint8)
-    for form in range(3):
-        out = np.zeros((len(windows), side, side, 3), np.float32 if form else np.uint8)
-        addresses = table.ctypes.data, windows.ctypes.data, 0, scale_and_shift.ctypes.data
-        sizes = len(windows), side, side, form, 0
-        if kernel.make_batch(*sizes, *addresses, out.ctypes.data, room.ctypes.data, len(room)):
+    for form in (BYTES, PACKED, PLANAR):
+        out = np.zeros((len(steps), side, side, 3), np.uint8 if form == BYTES else np.float32)
+        targets = out.ctypes.data + np.arange(len(out), dtype=np.int64) * out.strides[0]
+        if kernel.run_instructions(
+            *(len(steps), table.ctypes.data, 3, steps.ctypes.data, 2, form, 0),
+            *(scale_and_shift.ctypes.data, targets.ctypes.data, 0, room.ctypes.data, len(room)),
+        ):
             return False
-        # The third form has each channel as a plane.
-        made = out.reshape(-1, 3, side, side).transpose(0, 2, 3, 1) if form == 2 else out
-        levels = (made - scale_and_shift[1]) / scale_and_shift[0] if form else made
-        if not (np.abs(levels - np.array(expected))[:, 2:-2, 2:-2] <= 1.5).all():
+        made = out.reshape(-1, 3, side, side).transpose(0, 2, 3, 1) if form == PLANAR else out
+        levels = made if form == BYTES else (made - scale_and_shift[1]) / scale_and_shift[0]
+        if not (np.abs(levels - expected)[:, 3:-3, 3:-3] <= 1.5).all():
             return False
     return True
 
@@ -178,7 +187,8 @@ def _compile(machine: Any) -> bytes:
         module.link_in(part)
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2))
     passes.getModulePassManager().run(module, passes)
-    needed = [f.name for f in module.functions if f.is_declaration and "llvm." not in f.name]
+    declared = {function.name for function in module.functions if function.is_declaration}
+    needed = [name for name in declared - _OF_C_LIBRARY if "llvm." not in name]
     if needed:
         raise RuntimeError(
             f"Compiled code must not allocate, raise or call Python, as by {needed}."

@@ -54,17 +54,14 @@ def measure_tiled(count: int, images_at: int) -> int:
     return 0
 
 
-def count_tiles(count: int, images_at: int, windows_at: int, totals_at: int) -> int:
-    """The tiles under the boxes, their bytes, and the boxes' pixels. Returns `-1 - n` if the box
-    of image `n` is empty or starts outside it."""
+def count_tiles(count: int, images_at: int, boxes_at: int, totals_at: int) -> int:
+    """Count the tiles under the boxes, their bytes, and the boxes' pixels."""
     images = carray(pointer(images_at), (count, 3), np.int64)
-    windows = carray(pointer(windows_at), (count, 7), np.int64)
+    boxes = carray(pointer(boxes_at), (count, 4), np.int64)
     totals = carray(pointer(totals_at), 3, np.int64)
     totals[0] = totals[1] = totals[2] = 0
     for n in range(count):
-        top, left, bottom, right = _edges(images[n], windows[n])
-        if min(top, left) < 0 or bottom <= top or right <= left:
-            return -1 - n
+        top, left, bottom, right = _edges(images[n], boxes[n])
         for row in range(top // SIDE, _tiles(bottom)):
             before = row * _tiles(images[n, 2])
             totals[0] += _tiles(right) - left // SIDE
@@ -73,15 +70,15 @@ def count_tiles(count: int, images_at: int, windows_at: int, totals_at: int) -> 
     return 0
 
 
-def join_tiles(count: int, images_at: int, windows_at: int, start: int, stop: int, out: int) -> int:
+def join_tiles(count: int, images_at: int, boxes_at: int, start: int, stop: int, out: int) -> int:
     """Write those of the boxes' tiles that come from `start` to `stop`, each followed by a restart
     marker. Returns the address after the last."""
     images = carray(pointer(images_at), (count, 3), np.int64)
-    windows = carray(pointer(windows_at), (count, 7), np.int64)
+    boxes = carray(pointer(boxes_at), (count, 4), np.int64)
     place = 0
     for n in range(count):
         address, across = images[n, 0], _tiles(images[n, 2])
-        top, left, bottom, right = _edges(images[n], windows[n])
+        top, left, bottom, right = _edges(images[n], boxes[n])
         source, passed = address + 4 + 2 * across * _tiles(images[n, 1]), 0
         for row in range(top // SIDE, _tiles(bottom)):
             first, last = row * across + left // SIDE, row * across + _tiles(right)
@@ -97,18 +94,15 @@ def join_tiles(count: int, images_at: int, windows_at: int, start: int, stop: in
     return out
 
 
-def cut_boxes(
-    count: int, images_at: int, windows_at: int, sheet: int, across: int, out: int
-) -> int:
-    """Copy each box out of a sheet of decoded tiles, `across` of them in a row. The images and the
-    windows are changed to describe the copies."""
+def cut_boxes(count: int, images_at: int, boxes_at: int, sheet: int, across: int, out: int) -> int:
+    """Copy each box out of a sheet of decoded tiles, `across` of them in a row. The images
+    are changed to describe the copies."""
     images = carray(pointer(images_at), (count, 3), np.int64)
-    windows = carray(pointer(windows_at), (count, 7), np.int64)
+    boxes = carray(pointer(boxes_at), (count, 4), np.int64)
     stride, place = 3 * SIDE * across, 0
     for n in range(count):
-        top, left, bottom, right = _edges(images[n], windows[n])
+        top, left, bottom, right = _edges(images[n], boxes[n])
         images[n, 0], images[n, 1], images[n, 2] = out, bottom - top, right - left
-        windows[n, 0] = windows[n, 1] = 0
         length = 3 * (right - left)
         for row in range(top // SIDE, _tiles(bottom)):
             first, last = max(top, row * SIDE), min(bottom, (row + 1) * SIDE)
@@ -125,10 +119,10 @@ def cut_boxes(
 
 
 @compiled
-def _edges(image: np.ndarray, window: np.ndarray) -> tuple[int, int, int, int]:
+def _edges(image: np.ndarray, box: np.ndarray) -> tuple[int, int, int, int]:
     """A box's top, left, bottom and right, as far as it lies in its image."""
-    top, left = window[0], window[1]
-    return top, left, top + min(window[2], image[1] - top), left + min(window[3], image[2] - left)
+    top, left = box[0], box[1]
+    return top, left, top + min(box[2], image[1] - top), left + min(box[3], image[2] - left)
 
 
 @compiled

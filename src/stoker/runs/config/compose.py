@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,15 @@ _FAMILIES = {
     "text": {r"^auto$|mini|tiny": USUAL["text"], r"large": 1e-5, r"small|distil": 5e-5, r"": 3e-5},
 }
 
+
+def _side(axis: int, size: Any) -> Any:
+    """Return the height or the width of `data.image_size`, which may be one number for both."""
+    return size[axis] if isinstance(size, Sequence) and len(size) == 2 else size
+
+
 OmegaConf.register_new_resolver("mode_of", mode_of, replace=True)
+OmegaConf.register_new_resolver("height", partial(_side, 0), replace=True)
+OmegaConf.register_new_resolver("width", partial(_side, 1), replace=True)
 
 
 def rate_for(kind: str, _root_: DictConfig) -> float:

@@ -19,6 +19,7 @@ from stoker.loading.settings import resolve
 from stoker.reports.files import write_left_out, write_reports
 from stoker.reports.plots import plot_cards
 from stoker.runs.build import build, describe, make_datamodule, make_trial_runner
+from stoker.runs.classes import python_steps
 from stoker.runs.diagnosis import data_checks, host_checks
 from stoker.runs.diagnosis.data_checks import first_batches, overfits
 from stoker.runs.diagnosis.host_checks import Finding
@@ -104,6 +105,9 @@ def _check_pipeline(report: _Report, cfg: DictConfig, data: Data, run_dir: Path)
     report.check("classes", data_checks.class_counts, data, corrected)
     report.check("shuffling", data_checks.shuffling, data)
     report.check("validation", data_checks.steady_validation, data)
+    if steps := python_steps(data):
+        text = f"These steps stay in Python, and so set the loader's pace: {'; '.join(steps)}."
+        report.check("transforms", Finding, "warn", text)
     if not inline:
         return
     report.check("values", lambda: data_checks.value_range(data.prepare_batch(inline[0], True)))

@@ -92,24 +92,30 @@ def as_rgb(image: Any) -> Image.Image:
 
 
 def cropped(image: Image.Image) -> np.ndarray:
-    """The central square of `size` pixels, which spans `share` of the shorter side."""
-    size, sides = SETTINGS["size"], np.array(image.size)
-    resample = Image.Resampling[SETTINGS["interpolation"].upper()]
+    """Return the central box of `size` pixels, which spans `share` of the image."""
+    size, sides = np.broadcast_to(SETTINGS["size"], 2)[::-1], np.array(image.size)
+    resample, wanted = Image.Resampling[SETTINGS["interpolation"].upper()], tuple(size.tolist())
+    # The axis along which the box reaches the image's edges first.
+    tight = (sides / size).argmin()
     if SETTINGS["crops_first"]:
-        side = max(1, round(sides.min() * SETTINGS["share"]))
-        left, top = np.rint((sides - side) / 2).astype(int).tolist()
-        square = image.crop((left, top, left + side, top + side))
-        if side > 1.25 * size or SETTINGS["full_depth"]:
-            return np.asarray(square.resize((size, size), resample))
-        scale = (side / size, 0, 0, 0, side / size, 0)  # A small change is not antialiased.
-        return np.asarray(square.transform((size, size), Image.Transform.AFFINE, scale, resample))
-    side = int(size / SETTINGS["share"] + 1e-6)
-    resized = side * sides // (sides if SETTINGS["squash"] else sides.min())
+        box = np.rint(sides[tight] * size / size[tight] * SETTINGS["share"]).clip(1).astype(int)
+        box = sides if SETTINGS["squash"] else box
+        corner = np.rint((sides - box) / 2).astype(int)
+        image = image.crop((*corner.tolist(), *(corner + box).tolist()))
+        is_mild = (box <= 1.25 * size).all() and SETTINGS["interpolation"] == "bilinear"
+        if SETTINGS["full_depth"] or not is_mild:
+            return np.asarray(image.resize(wanted, resample))
+        # A small change is not antialiased.
+        scale = (box[0] / size[0], 0, 0, 0, box[1] / size[1], 0)
+        return np.asarray(image.transform(wanted, Image.Transform.AFFINE, scale, resample))
+    resized = (size / SETTINGS["share"] + 1e-6).astype(int)
+    if not SETTINGS["squash"]:
+        resized = resized[tight] * sides // sides[tight]
     spare = (resized - size) / 2
     corner = np.where((spare < 0) | SETTINGS["rounds_down"], np.trunc(spare), np.rint(spare))
     left, top = corner.astype(int).tolist()
     whole = image.resize(tuple(resized.tolist()), resample)
-    return np.asarray(whole.crop((left, top, left + size, top + size)))
+    return np.asarray(whole.crop((left, top, left + wanted[0], top + wanted[1])))
 
 
 # The rest reads images that are not 8-bit RGB, at their full depth.
