@@ -1,4 +1,4 @@
-"""The command line: arguments -> config -> task, and each expected error as one message."""
+"""The command line: compose the config, run its task, and print expected errors as messages."""
 
 import io
 import os
@@ -28,7 +28,11 @@ _SWEEP_FLAGS = {"-m", "--multirun"}
 
 
 def main(conf: Path = CONF) -> int:
-    """Returns the exit status: 0 finished, 2 a mistake in config or data, 1 anything else."""
+    """Run the command in `sys.argv`, and return the exit status.
+
+    The status is 0 on success, 2 for a mistake in the config or the data, 130 after Ctrl-C, and 1
+    for any other error.
+    """
     exit_if_unguarded()
     log_to_console()
     program, *arguments = sys.argv
@@ -38,7 +42,8 @@ def main(conf: Path = CONF) -> int:
         print(help_text(conf, "python train.py" if program.endswith(".py") else command))
         return 0
 
-    sys.path.append(os.getcwd())  # For the user's own modules, once this is installed.
+    # Let the installed command import the user's modules from the current folder.
+    sys.path.append(os.getcwd())
     sweeping = any(item in _SWEEP_FLAGS or item.startswith("sweep=") for item in arguments)
     try:
         arguments = [
@@ -62,7 +67,8 @@ def _single(arguments: list[str], conf: Path) -> int:
     with redirect_stdout(io.StringIO()) as printed:
         _hydra(configs.append, [*overrides, *flags], conf)
     print(hidden(printed.getvalue()), end="")
-    if not configs:  # Hydra has printed the config, or the like.
+    if not configs:
+        # Hydra has handled a flag such as --cfg, so there is no task to run.
         return 0
     import_libraries()
     return exit_status(lambda: run_task(with_overrides_noted(configs[0], overrides)))
@@ -101,7 +107,7 @@ def _run_sweep(folder: Path, first: DictConfig, arguments: list[str], conf: Path
         state = HydraConfig.get()
         _hide_secrets_in(folder / "multirun.yaml")
         job_overrides: Any = OmegaConf.to_container(state.overrides.task)
-        # Any sweeper but the grid may go by what each job returns, so none of its jobs can wait.
+        # Any sweeper but the grid may use each job's return value, so its jobs cannot be queued.
         run_now = not is_local or sweeper != "basic"
         return sweep.add(
             with_overrides_noted(cfg, job_overrides), state.job.num, job_overrides, run_now
@@ -130,26 +136,27 @@ def _run_sweep(folder: Path, first: DictConfig, arguments: list[str], conf: Path
         _hide_secrets_in(folder / "multirun.yaml")
         if jobs := sweep.jobs():
             report_sweep(jobs, folder, [*map(as_typed, typed)], is_search=sweeper == "search")
-    # To find settings that fail is part of a search.
+    # A search is expected to try settings that fail, so it succeeds if any job finished.
     return int(not (any if sweeper == "search" else all)(job.finished for job in jobs))
 
 
 def _hide_secrets_in(path: Path) -> None:
-    """Hydra writes this file itself."""
+    """Mask the secrets in a file that Hydra has written."""
     with suppress(FileNotFoundError):
         if (text := path.read_text("utf-8")) != (clean := hidden(text)):
             write_text(path, clean)
 
 
 def _hydra(job: Callable[[DictConfig], Any], arguments: list[str], conf: Path) -> None:
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise its errors, not print them and exit.
+    # Make Hydra raise its errors, instead of printing them and exiting.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
     sys.argv[1:] = _among_overrides(own_conf(arguments, conf), arguments)
     with explained(arguments, conf):
         hydra.main(str(conf), "config", version_base="1.3")(job)()
 
 
 def _among_overrides(added: list[str], arguments: list[str]) -> list[str]:
-    """argparse wants all the overrides in one run."""
+    """Insert `added` before the first override, because argparse needs overrides to be adjacent."""
     overrides = _overrides(arguments)
     at = arguments.index(overrides[0]) if overrides else len(arguments)
     return [*arguments[:at], *added, *arguments[at:]]

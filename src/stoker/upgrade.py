@@ -1,4 +1,4 @@
-"""Turn what an earlier release stored into today's form, as it is opened.
+"""Convert the configs, sweeps, checkpoints and loader states of earlier releases on loading.
 
 No other module knows about earlier releases. `--help` imports this module, so torch is imported
 only where it is needed.
@@ -27,11 +27,11 @@ LOADER_STATE_VERSION = 3
 
 # Configs.
 
-# The keys whose text is imported.
+# The config keys whose values are names to import.
 NAMES_CODE = ("_target_", "collate_fn", "sampler", "batch_sampler", "worker_init_fn", "backend")
 _CROPS = "stoker.images"
-# From a name below `stoker` to today's. A module's entry holds for every name in it that has no
-# entry of its own.
+# Maps an old name under `stoker` to its current name. A module's entry applies to every name
+# in that module that has no separate entry.
 MOVED = {
     "datamodules.arrays": "stoker.training",
     "datamodules.cifar": f"{PACKAGE}.data.images",
@@ -88,7 +88,7 @@ MOVED = {
 
 
 def current_name(target: str) -> str:
-    """Today's name of a class or function. One that has not moved is returned as it is."""
+    """Return the current name of a class or function, which is `target` if it has not moved."""
     old = target.removeprefix("stoker.")
     module, _, name = old.rpartition(".")
     if old == target or (old not in MOVED and module not in MOVED):
@@ -97,11 +97,12 @@ def current_name(target: str) -> str:
 
 
 def upgraded(config: dict[str, Any]) -> dict[str, Any]:
-    """The config, with every class and function under the name that it has today."""
+    """Return the config with every class and function under its current name."""
     task = str(config.get("task", {}).get("_target_"))
     saved_by = task.partition(".")[0]
     renamed = {}
-    if re.fullmatch(r"\w+\.tasks\.\w+\.\w+", task):  # The first release was one package.
+    # In the first release, the engine and the project were one package.
+    if re.fullmatch(r"\w+\.tasks\.\w+\.\w+", task):
         renamed[saved_by] = "stoker"
     elif re.fullmatch(r"\w+\.train\.train", task):
         renamed[saved_by] = PACKAGE
@@ -114,15 +115,17 @@ def upgraded(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_model_crops(node: Any) -> Any:
-    """A config of the first release, as the same command composes it today.
+    """Convert a config of the first release to what the same command composes now.
 
-    A sweep knows its earlier jobs by this. What they have stored keeps the crops that it had.
+    A sweep uses the result only to recognise its earlier jobs. The stored configs of those jobs
+    keep their original crops.
     """
     if not isinstance(node, dict):
         return node
     node = {key: _with_model_crops(value) for key, value in node.items()}
     is_augment = node.get("_target_") == "stoker.images.Augment"
-    if is_augment and node["train"]["_target_"] != f"{_CROPS}.PadCrop":  # CIFAR's has not changed.
+    # CIFAR's augmentation is the same in every release.
+    if is_augment and node["train"]["_target_"] != f"{_CROPS}.PadCrop":
         node |= {key: _model_crop(node[key]) for key in ("train", "val")}
     return node
 
@@ -139,7 +142,8 @@ def _model_crop(crop: dict[str, Any]) -> dict[str, Any]:
     if crop["_target_"] != f"{_CROPS}.CenterCrop":
         return crop
     crop = crop | {"_target_": f"{_CROPS}.ModelCrop"}
-    if "share" in crop:  # `augment=imagenet` had 0.875.
+    # In the first release, `augment=imagenet` set `share` to 0.875.
+    if "share" in crop:
         crop |= {"share": None if crop["share"] == 0.875 else crop["share"], "default_share": 0.875}
     return crop
 
@@ -153,13 +157,13 @@ _ADDED |= {"fold": 0, "store_format": "raw", "on_error": "raise", "max_megapixel
 
 
 def is_set(key: tuple[Any, ...], value: Any) -> bool:
-    """Return False for a config key whose absence means the same, so that it makes no other job."""
+    """Return False if leaving this key out means the same, so that a job's hash can ignore it."""
     is_data_key = len(key) == 2 and key[0] == "data"
     return value != _ADDED.get(key[-1], ...) and not (is_data_key and value in (None, "auto"))
 
 
 def configs_of_job(job: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return each config that the same command as a stored job's could compose today."""
+    """Return each config that a stored job's command could compose in the current release."""
     config = upgraded(job["config"])
     return [config, _with_model_crops(config)] if job["format_version"] == 1 else [config]
 
@@ -168,7 +172,7 @@ def configs_of_job(job: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def upgraded_run(run: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's `run`, with today's keys and with today's names in its config."""
+    """Convert a checkpoint's `run` entry to the current keys and the current target names."""
     if run["format_version"] == 1:
         kind = run["preprocessing"].get("kind", "images" if run["preprocessing"] else "arrays")
         run = run | {
@@ -189,7 +193,7 @@ def upgraded_run(run: dict[str, Any]) -> dict[str, Any]:
 
 
 def _reading_before_format_4(run: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings under which files are read as they were when such a run was trained."""
+    """Return the settings that make files read as they did for checkpoints before format 4."""
     known, settings = run["preprocessing"], dict[str, Any]()
     if known.get("kind") == "images":
         settings |= {"obeys_tiff_tags": False, "grid": "stored"}
@@ -219,7 +223,8 @@ class _EarlierHistory(SplitHistory):
     """The history of a run that may have begun with a checkpoint of format 1 or 2."""
 
     began_with: int = 3
-    # Format 2 knew an image by its path from `folder`, and a row of an array by its number.
+    # Format 2 identified an image by its path relative to `folder`, and an array's sample by its
+    # index.
     keys_are_places: bool = False
     folder: str = ""
 
@@ -232,7 +237,7 @@ class _EarlierHistory(SplitHistory):
             for split, keys in places.items():
                 splits[split].origin.keys = keys
             return replace(history, keys_are_places=bool(places), folder=folder)
-        # A new run that starts from such a checkpoint has today's ids from its start.
+        # A new run that starts from such a checkpoint uses the current ids throughout.
         inherited = self.inherited
         for split, keys in places.items():
             if inherited is not None:
@@ -248,7 +253,7 @@ class _EarlierHistory(SplitHistory):
 
 
 def _places_of(splits: Mapping[str, "Samples"], trained_in: str) -> tuple[dict[str, Any], str]:
-    """Return each split's ids in format 2, and the folder that the paths of images start from."""
+    """Return each split's ids in format 2, and the folder that image paths are relative to."""
     from stoker.images.sources import Files, common_folder
 
     fields: dict[str, Any] = {split: each.inputs for split, each in splits.items() if len(each)}
@@ -283,7 +288,8 @@ def _places_of(splits: Mapping[str, "Samples"], trained_in: str) -> tuple[dict[s
         )
         start = common_folder([*{*map(os.path.dirname, ends)}])
     elif trained_in and not os.path.exists(trained_in):
-        # The training data has moved. New input may lie in it, under a folder of the same name.
+        # The training data has moved. The new input may be inside it, under a folder of the same
+        # name.
         name = f"{os.sep}{os.path.basename(trained_in)}{os.sep}"
         above, found, _ = os.path.realpath(next(iter(names.values()))[0]).rpartition(name)
         start = above + found[:-1] if found else trained_in
@@ -300,7 +306,7 @@ def _places_of_rows(values: np.ndarray) -> np.ndarray:
 
 
 def upgraded_loader_state(state: dict[str, Any], loader: Any) -> dict[str, Any]:
-    """Return a loader's state of any format as one of today's format."""
+    """Convert a loader's state of any format to the current format."""
     version = state.get("format_version")
     if version not in range(1, LOADER_STATE_VERSION + 1):
         raise UserError("This is no state of a Stoker loader, or is that of a newer version.")
@@ -310,7 +316,8 @@ def upgraded_loader_state(state: dict[str, Any], loader: Any) -> dict[str, Any]:
 
         is_stream = isinstance(loader.dataset, IterableDataset)
         state["listed"] = None if is_stream else _batches_of_format_2(state, loader)
-        # Format 2 counted a loader's own loops, and kept the Trainer's epoch beside that count.
+        # In format 2, `epoch` counted passes over the loader, and `sampler_epoch` was the Trainer's
+        # epoch.
         state["epoch"] = (
             state["epoch"] if state["sampler_epoch"] is None else state["sampler_epoch"]
         )
@@ -318,7 +325,7 @@ def upgraded_loader_state(state: dict[str, Any], loader: Any) -> dict[str, Any]:
 
 
 def _batches_of_format_2(state: dict[str, Any], loader: Any) -> list[Any]:
-    """Draw the indices of each batch of the state's epoch, as loaders of that format did."""
+    """Recreate the indices of each batch in the state's epoch, as format 2 sampled them."""
     import torch
     from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 

@@ -1,1 +1,1 @@
-"""A run: its folder, the objects of its config, its checkpoints, resuming, sweeps and ranks."""
+"""Everything around a run: its folder, config, checkpoints, resuming, sweeps and ranks."""

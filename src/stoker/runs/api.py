@@ -1,4 +1,4 @@
-"""What `python train.py` does, as functions. Each takes the command line's overrides."""
+"""The Python API for what `python train.py` does. Each function takes config overrides."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,21 @@ if TYPE_CHECKING:
 
 
 def run(*overrides: str) -> dict[str, Any]:
-    """Run a task, as `python train.py` does, and return the contents of its `result.json`."""
+    """Run a task, as `python train.py` does.
+
+    Args:
+        *overrides: Config overrides, written as on the command line. The default task is training.
+
+    Returns:
+        The contents of the run's `result.json`.
+
+    Raises:
+        UserError: If there is a mistake in the config or the data.
+
+    Example:
+        >>> result = stoker.run("data=cifar", "trainer.max_epochs=1")
+        >>> accuracy = result["metrics"]["test_accuracy"]
+    """
     exit_if_unguarded()
     log_to_console()
     whole = with_saved_overrides([quote_override(item, sweeping=False) for item in overrides])
@@ -26,7 +40,19 @@ def run(*overrides: str) -> dict[str, Any]:
 
 
 def load(checkpoint: str | os.PathLike[str], *overrides: str) -> "Predictor":
-    """A run's best model, or a file's, as a function from inputs to labels and scores."""
+    """Load a trained model for prediction.
+
+    Args:
+        checkpoint: A `.ckpt` file, or a run folder, whose best checkpoint is loaded.
+        *overrides: Config overrides, such as "trainer.accelerator=cpu".
+
+    Returns:
+        A `Predictor`. Call it on inputs to get their labels and scores.
+
+    Example:
+        >>> predictor = stoker.load("runs/mine")
+        >>> labels, scores = predictor(["a.jpg", "b.jpg"])
+    """
     log_to_console()
     from stoker.runs.predictor import Predictor
     from stoker.runs.stored import StoredRun
@@ -36,7 +62,20 @@ def load(checkpoint: str | os.PathLike[str], *overrides: str) -> "Predictor":
 
 
 def datamodule(*overrides: str) -> Any:
-    """The LightningDataModule that a run would use, prepared and set up."""
+    """Build the LightningDataModule that a run would use, and prepare and set it up.
+
+    Args:
+        *overrides: Config overrides, written as on the command line.
+
+    Returns:
+        A `stoker.DataModule`, or your LightningDataModule if `data` names an ordinary one.
+
+    Example:
+        >>> data = stoker.datamodule("data=image_folder", "data.root=photos")
+        >>> for batch in data.train_dataloader():
+        ...     images = data.prepare_batch(batch, train=True)["image"]
+        >>> data.close()
+    """
     exit_if_unguarded()
     log_to_console()
     from stoker.runs.build import make_datamodule

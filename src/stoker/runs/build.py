@@ -1,4 +1,7 @@
-"""Build the objects that the config describes. Below here, everything takes typed arguments."""
+"""Build the objects that the config describes.
+
+The code below this layer takes typed arguments, not a config.
+"""
 
 import copy
 import inspect
@@ -43,16 +46,17 @@ from stoker.training.protocols import (
 )
 from stoker.training.trainer import one_device_trainer
 
-# What a network or a module can learn only from the data.
+# The constructor arguments of a network or a module that only the data can supply.
 FACTS = {"num_classes", "class_counts", "input_shape", "num_outputs", "tokenizer"}
 FACTS |= {"target_kind", "tag_shares", "value_mean", "value_std", "num_features", "in_channels"}
 WORKER_KEYS = {"num_workers", "prefetch_factor", "pin_memory", "persistent_workers"}
 
 
 def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **given: Any) -> Any:
-    """Call the `_target_` under `key` with its settings and with the objects that are `given`.
+    """Call the `_target_` under `key` with its settings and with the `given` arguments.
 
-    Of those that are `offered`, it gets the ones that it names and that have no setting.
+    An entry of `offered` is passed only if the target has a parameter of that name, and the config
+    does not set that parameter.
     """
     node, make = OmegaConf.select(cfg, key), _partial(cfg, key)
     if node.get("_partial_"):
@@ -72,14 +76,15 @@ def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **gi
         raise UserError(f"{node._target_} cannot be built: {cause}. {advice}") from error
     try:
         return make(**given)
-    except ModuleNotFoundError as error:  # Such as a tracker's client.
+    except ModuleNotFoundError as error:
+        # For example, an experiment tracker's client may not be installed.
         extras = [n for n in ("mlflow", "tensorboard", "wandb") if n in node._target_.lower()]
         fix = f'Run: python -m pip install -e ".[{extras[0]}]"' if extras else error
         raise UserError(f"The chosen {key} needs a package that is missing. {fix}") from error
 
 
 def target_of(cfg: DictConfig, key: str) -> Any:
-    """The class or function under `key`."""
+    """Return the class or function that the `_target_` under `key` names."""
     node = OmegaConf.select(cfg, key)
     if not isinstance(node, DictConfig) or "_target_" not in node:
         raise UserError(f"`{key}` has no _target_. Name the class or function that makes it.")
@@ -87,14 +92,15 @@ def target_of(cfg: DictConfig, key: str) -> Any:
 
 
 def wanted_by(cfg: DictConfig, key: str) -> set[str]:
-    """The parameters of the `_target_` under `key` that have no setting."""
+    """Return the parameters of the `_target_` under `key` that the config does not set."""
     target = target_of(cfg, key)
     names, open_ended = _parameters(target)
     if isinstance(target, type) and issubclass(target, LightningModule | LightningDataModule):
         bases = (base for base in target.__mro__[1:] if "__init__" in vars(base))
         takes_any = open_ended and {"network", "optim"} <= names
         while open_ended and (base := next(bases)) not in (LightningModule, LightningDataModule):
-            inherited, open_ended = _parameters(base)  # `**kwargs` go on to the base class.
+            # `**kwargs` are passed on to the base class, so its parameters count too.
+            inherited, open_ended = _parameters(base)
             names |= inherited
         open_ended = takes_any
     if open_ended:
@@ -103,17 +109,17 @@ def wanted_by(cfg: DictConfig, key: str) -> set[str]:
 
 
 def typed_keys(cfg: DictConfig) -> set[str]:
-    """The keys and groups that the command sets."""
+    """Return the config keys and groups that the command overrides."""
     return {key_of(override) for override in cfg.get("overrides", ())}
 
 
 def trainer_options(cfg: DictConfig) -> dict[str, Any]:
-    """The arguments of `lightning.Trainer` that the config gives."""
+    """Return the arguments for `lightning.Trainer` from the config."""
     return _instantiate("trainer", cfg.trainer)
 
 
 def is_plain_data(cfg: DictConfig) -> bool:
-    """Whether `data` is an ordinary LightningDataModule, and none of the engine's."""
+    """Return True if `data` is an ordinary LightningDataModule, not a `stoker.DataModule`."""
     target = target_of(cfg, "data")
     if made := class_made_by(target):
         return not issubclass(made, DataModule)
@@ -127,7 +133,10 @@ def takes_workers(cfg: DictConfig) -> bool:
 
 
 def module_before_data(cfg: DictConfig) -> LightningModule | None:
-    """Build the module now, if the data module's `setup` may look at it and it needs no data."""
+    """Build the module early, because an ordinary LightningDataModule's `setup` may use it.
+
+    Returns None for a `stoker.DataModule`, and for a module that cannot be built without the data.
+    """
     return make_module(cfg) if is_plain_data(cfg) and not needs_data(cfg) else None
 
 
@@ -138,10 +147,15 @@ def make_datamodule(
     stage: str = "fit",
     seen: SplitHistory | None = None,
 ) -> Data:
-    """The data, set up. `inputs` from a checkpoint replace the config's, which may need a download.
+    """Build the data module and set it up.
 
-    `trainer` and `stage` are what an ordinary LightningDataModule sees in its `setup`. `seen` is
-    what a stored run has recorded of its samples.
+    Args:
+        cfg: The run's config.
+        inputs: A checkpoint's input settings. They replace those of the config, which may need
+            a download.
+        trainer: The Trainer that an ordinary LightningDataModule sees in its `setup`.
+        stage: The stage that an ordinary LightningDataModule is set up for.
+        seen: The samples that a checkpoint's run trained on and held out.
     """
     data: Data
     if is_plain_data(cfg):
@@ -160,19 +174,20 @@ def make_datamodule(
 
 
 def build_data(cfg: DictConfig, context: Context, inputs: Any = None) -> DataModule:
-    """One of the engine's data modules, set up."""
+    """Build a `stoker.DataModule` and set it up."""
     given: dict[str, Any] = {"context": context}
     if "inputs" in cfg.data and (inputs := _suited_to_module(cfg, inputs)) is not None:
         cfg, given["inputs"] = copy.deepcopy(cfg), inputs
         cfg.data.inputs = None
-    with seeded_globals(cfg.seed):  # A user's Dataset may draw random numbers as it is built.
+    # A user's Dataset may use random numbers in its constructor.
+    with seeded_globals(cfg.seed):
         data = build(cfg, "data", **given)
     data.setup()
     return data
 
 
 def make_context(cfg: DictConfig, seen: SplitHistory | None = None) -> Context:
-    """What a data module is told of the run."""
+    """Collect what a data module needs from the run: loader settings, seed, host and history."""
     # torch counts the machine's cores, which in a container can be far more than its quota.
     torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     host = detect_host(device_type(cfg.trainer.accelerator))
@@ -180,19 +195,23 @@ def make_context(cfg: DictConfig, seen: SplitHistory | None = None) -> Context:
 
 
 def needs_data(cfg: DictConfig) -> bool:
-    """Whether the module can be built only once the data is known."""
+    """Return True if the module can be built only after the data is set up."""
     return bool(wanted_by(cfg, "module") & {"network", *FACTS})
 
 
 def make_network(cfg: DictConfig, data: Data | None) -> nn.Module | None:
-    """That of `model`, or None if the module builds its own."""
+    """Build the network under `model`, or return None if the module takes no `network`."""
     if "network" not in wanted_by(cfg, "module"):
         return None
     return build_network(cfg, data.splits.model_facts() if data else {})
 
 
 def build_network(cfg: DictConfig, facts: dict[str, Any]) -> nn.Module:
-    """That of `model`, fitted to the data's channels and features unless it takes them itself."""
+    """Build the network under `model`.
+
+    The network is adapted to the data's input channels and feature columns, unless it has
+    parameters for them.
+    """
     wanted, made = wanted_by(cfg, "model"), class_made_by(target_of(cfg, "model"))
     names = _parameters(made.forward)[0] if made and issubclass(made, nn.Module) else set()
     adds_features = "num_features" in facts and not {"num_features", "features"} & (wanted | names)
@@ -208,7 +227,11 @@ def build_network(cfg: DictConfig, facts: dict[str, Any]) -> nn.Module:
 def make_module(
     cfg: DictConfig, data: Data | None = None, network: Any = None, finetune: Full | None = None
 ) -> LightningModule:
-    """The module, with as much of the network, the optimiser and the data's facts as it names."""
+    """Build the module, and apply the `finetune`, `tta` and `compile` settings.
+
+    The module receives the network, the optimiser and each fact about the data, such as
+    `num_classes`, only if its constructor has a parameter of that name.
+    """
     wanted = wanted_by(cfg, "module")
     network = make_network(cfg, data) if network is None else network
     offered = {"network": network, **(data.splits.model_facts() if data else {})}
@@ -225,14 +248,15 @@ def make_module(
     if cfg.get("compile"):
         for part in module.children() if network is None else [network]:
             if any(True for _ in part.parameters()):
-                part.compile()  # In place, so the weights keep their names.
+                # Compiling in place keeps the names of the weights.
+                part.compile()
     if data:
         data.gives_pairs = takes_pairs(module)
     return module
 
 
 def build_module(cfg: DictConfig, offered: dict[str, Any]) -> LightningModule:
-    """The object under `module`, and nothing more."""
+    """Instantiate the LightningModule under `module`, without the other steps of `make_module`."""
     module = build(_with_sized_metrics(cfg, offered), "module", offered)
     if not isinstance(module, LightningModule):
         raise UserError("module._target_ must make a lightning.pytorch.LightningModule.")
@@ -240,19 +264,23 @@ def build_module(cfg: DictConfig, offered: dict[str, Any]) -> LightningModule:
 
 
 def make_finetune(cfg: DictConfig) -> Full:
-    """The choice of `finetune=`."""
+    """Build the fine-tuning strategy that `finetune=` selects."""
     return build(cfg, "finetune") if cfg.get("finetune") else Full()
 
 
 def settle_targets(cfg: DictConfig) -> None:
-    """A module that learns only values has its labels read as values."""
+    """Change `data.targets` from `auto` to `values` if the module does only regression."""
     learns = getattr(target_of(cfg, "module"), "target_kind", None)
     if learns == "values" and cfg.data.get("targets") == "auto" and not is_plain_data(cfg):
         cfg.data.targets = learns
 
 
 def make_optim(cfg: DictConfig) -> Any:
-    """A function from a network and a number of steps to what `configure_optimizers` returns."""
+    """Build the optimiser factory under `optim`.
+
+    The factory takes a network and a number of steps. It returns what `configure_optimizers` should
+    return.
+    """
     target = target_of(cfg, "optim")
     if not (isinstance(target, type) and issubclass(target, torch.optim.Optimizer)):
         return build(cfg, "optim")
@@ -267,7 +295,7 @@ def make_optim(cfg: DictConfig) -> Any:
 
 
 def make_callbacks(cfg: DictConfig) -> list[Callback]:
-    """Those under `callbacks`. One that is set to null is left out."""
+    """Build the callbacks under `callbacks`, skipping any that is set to null."""
     listed = cfg.get("callbacks") or {}
     made = {name: build(cfg, f"callbacks.{name}") for name in listed if listed[name] is not None}
     for name, callback in made.items():
@@ -277,7 +305,7 @@ def make_callbacks(cfg: DictConfig) -> list[Callback]:
 
 
 def describe(data: Data, run_dir: Path) -> dict[str, Any]:
-    """The parts of `result.json` that every task with data has."""
+    """Return the entries of `result.json` that are common to all tasks that load data."""
     request, settings = data.loaders.request, asdict(data.loaders.settings)
     return {
         "run_dir": str(run_dir),
@@ -287,10 +315,11 @@ def describe(data: Data, run_dir: Path) -> dict[str, Any]:
 
 
 def make_trial_runner(cfg: DictConfig, data: Data) -> TrialRunner:
-    """For the tasks that time or try a module on its data."""
+    """Build a `TrialRunner`, for the tasks that time or check a module on its data."""
     seed_everything(cfg.seed, verbose=False)
     if (device := first_device(cfg.trainer.accelerator, cfg.trainer.devices)).type == "cuda":
-        torch.cuda.set_device(device)  # The loader also runs outside any Trainer.
+        # The loader also runs outside any Trainer, so the current device is set here.
+        torch.cuda.set_device(device)
     return TrialRunner(make_module(cfg, data), data, trainer_options(cfg))
 
 
@@ -305,7 +334,10 @@ def _check_kind(module: LightningModule, data: Data) -> None:
 
 
 def _with_sized_metrics(cfg: DictConfig, facts: dict[str, Any]) -> DictConfig:
-    """Each of `module.metrics` gets the task and the size that it names and has no setting for."""
+    """Fill in `task` and the number of classes or outputs for each of `module.metrics`.
+
+    A metric receives only the arguments that it accepts and that the config does not set.
+    """
     metrics = cfg.module.get("metrics")
     if not isinstance(metrics, DictConfig) or not metrics:
         return cfg
@@ -329,7 +361,11 @@ def _with_sized_metrics(cfg: DictConfig, facts: dict[str, Any]) -> DictConfig:
 
 
 def _partial(cfg: DictConfig, key: str) -> partial[Any]:
-    """Hydra would turn a dataclass among its own arguments back into a dict."""
+    """Return the `_target_` under `key` as a partial function, with its settings bound.
+
+    Further arguments go to this function, because Hydra would convert a dataclass argument to a
+    dict.
+    """
     target_of(cfg, key)
     try:
         return _instantiate(key, OmegaConf.select(cfg, key), _partial_=True)
@@ -340,12 +376,15 @@ def _partial(cfg: DictConfig, key: str) -> partial[Any]:
 
 
 def _instantiate(key: str, node: DictConfig, **options: Any) -> Any:
-    """Hydra resolves each value twice, so text that holds `${` is escaped once more for it."""
+    """Instantiate a config node.
+
+    Hydra resolves each value twice, so text that contains `${` is escaped once more.
+    """
     return instantiate(from_plain({key: escaped(to_plain(node))})[key], _convert_="all", **options)
 
 
 def _parameters(target: Any) -> tuple[set[str], bool]:
-    """Their names, and whether there is a `**kwargs`."""
+    """Return the names of the target's parameters, and whether it takes `**kwargs`."""
     kinds = {
         name: parameter.kind for name, parameter in inspect.signature(target).parameters.items()
     }
@@ -380,9 +419,10 @@ def _warn_of_unused_loader_keys(cfg: DictConfig) -> None:
 
 
 def _suited_to_module(cfg: DictConfig, inputs: Any) -> Any:
-    """The default `model` asks for channels-last images, on which `x.view(n, -1)` would fail.
+    """Turn off channels-last images for a module that builds its network itself.
 
-    So a module that builds its own network gets them only if the command says so.
+    The default `model` asks for channels-last images, on which `x.view(n, -1)` would fail. The
+    inputs are left unchanged if the command overrides `inputs`.
     """
     is_typed = any(key.startswith("inputs") for key in typed_keys(cfg))
     if is_typed or "network" in wanted_by(cfg, "module") or not cfg.data.inputs:

@@ -1,4 +1,4 @@
-"""Run a job in processes of its own, so that nothing leaks from it and a kill takes only it."""
+"""Run jobs in child processes, so that a job leaks no state and can be killed alone."""
 
 import json
 import os
@@ -21,7 +21,10 @@ _OWN_GROUP: dict[str, Any] = {"start_new_session": os.name == "posix"}
 
 @contextmanager
 def handed_over(config: dict[str, Any]) -> Iterator[Path]:
-    """A file for `job.py` to read. It may hold secrets, so only this user can, and not for long."""
+    """Write the config to a temporary file for `job.py`, and yield the file's path.
+
+    The config may contain secrets, so only this user can read the file, and it is deleted on exit.
+    """
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "config.json")
         path.write_text(json.dumps({"config": config}), "utf-8")
@@ -34,19 +37,23 @@ def run_children(arguments: Sequence[str | Path], environments: Sequence[dict[st
 
 
 def start_child(arguments: Sequence[str | Path], variables: dict[str, str], **options: Any) -> Any:
-    """A new interpreter that runs `job.py`, with these further environment variables."""
+    """Start `job.py` in a new interpreter, with `variables` added to its environment."""
     search = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     shared = os.environ | {"PYTHONPATH": search, PARENT: str(os.getpid())}
     command = [sys.executable, "-P", "-m", "stoker.runs.job", *arguments]
-    # Out of the terminal's group, a child hears of Ctrl-C once, from here.
+    # The child is outside the terminal's process group, so it receives Ctrl-C only once, forwarded
+    # by this process.
     return psutil.Popen(command, env=shared | variables, **_OWN_GROUP, **options)
 
 
 def supervise(starting: Iterable[psutil.Popen]) -> int:
-    """Wait for these children. If one fails, the others are ended.
+    """Wait for the child processes, and kill the others if one fails.
 
-    Returns the first exit status that is not 0; a negative one is the signal that killed it.
-    If this process is told to stop, it lets them save, and then stops.
+    If this process receives SIGINT or SIGTERM, it lets the children save before it stops.
+
+    Returns:
+        The first exit status that is not 0, or else 0. A negative status is the number of the
+        signal that killed the child.
     """
     children: list[psutil.Popen] = []
     try:
@@ -59,7 +66,9 @@ def supervise(starting: Iterable[psutil.Popen]) -> int:
                     return failed[0]
                 if None not in statuses:
                     return max(status or 0 for status in statuses)
-                if any(statuses):  # The others are saving, or were caught before they could.
+                if any(statuses):
+                    # A child was stopped. The others are saving, or were interrupted before they
+                    # could save.
                     psutil.wait_procs(children, timeout=60)
                     return max(status or 0 for status in statuses)
                 time.sleep(0.05)
@@ -69,14 +78,14 @@ def supervise(starting: Iterable[psutil.Popen]) -> int:
 
 
 def end_child(child: psutil.Popen) -> None:
-    """Kill it if it is still running, along with its own children."""
+    """Kill a child process and its descendants, if the child is still running."""
     if child.poll() is None:
         _kill_tree(child)
         child.wait()
 
 
 def end_with_parent() -> None:
-    """Let a child never outlive the process that started it, even one that was killed."""
+    """Start a thread that kills this process when its parent ends, even if the parent is killed."""
     if pid := os.environ.pop(PARENT, None):
 
         def watch() -> None:
@@ -102,7 +111,8 @@ def _passing_on_signals(children: list[psutil.Popen]) -> Iterator[None]:
 
     def pass_on(number: int, frame: object) -> None:
         received.append(number)
-        for child in children if os.name == "posix" else ():  # Windows tells them all itself.
+        # Windows itself delivers the signal to every child.
+        for child in children if os.name == "posix" else ():
             with suppress(psutil.Error):
                 child.send_signal(number)
 

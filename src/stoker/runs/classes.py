@@ -1,4 +1,4 @@
-"""The parts of a task that only classification has."""
+"""Checks and messages that apply only to classification."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -22,7 +22,11 @@ _SIDE = re.compile("left|right|左|右|counter-?(?=clockwise)|anti-?(?=clockwise
 
 
 def check_flip(data: Data, typed: Collection[str]) -> None:
-    """A mirror turns some classes into each other. Where their names show that, the run asks."""
+    """Report random flips, and raise `Ambiguous` if they would turn one class into another.
+
+    Such classes are recognised by their names, such as "left" and "right". A flip whose probability
+    the command sets is not checked.
+    """
     if not data.splits.preprocessing or not isinstance(image := data.splits["train"].inputs, Image):
         return
     flips = dict(_flips_in(image.augment.train, "augment.train"))
@@ -57,13 +61,18 @@ def _flips_in(transform: Any, key: str) -> Iterator[tuple[str, float]]:
 
 
 def refuse_unordered_grades(data: Data, module: LightningModule, typed_classes: object) -> None:
-    """A weighted kappa needs the classes in the order of the grades, and names do not give that."""
+    """Raise `Ambiguous` if a weighted kappa would use classes that are only sorted by name.
+
+    A weighted kappa needs the classes in the order of their grades. If the classes can no longer be
+    reordered, this only warns.
+    """
     classes = data.classes
     kappas = (metric for metric in module.modules() if "Kappa" in type(metric).__name__)
     if len(classes) < 3 or not any(getattr(kappa, "weights", None) for kappa in kappas):
         return
     is_by_name = any(classes == sorted(classes, key=key) for key in (str, str.casefold))
-    can_reorder = bool(data.splits.preprocessing)  # A Dataset's classes are numbered already.
+    # A user's Dataset has already numbered its classes.
+    can_reorder = bool(data.splits.preprocessing)
     if not is_by_name or (can_reorder and typed_classes) or _are_numbered(classes):
         return
     found = (
@@ -77,14 +86,14 @@ def refuse_unordered_grades(data: Data, module: LightningModule, typed_classes: 
 
 
 def _are_numbered(classes: list[str]) -> bool:
-    """As `grade1` and `grade2` are, or `A` and `B`."""
+    """Return True if the names are in a natural order, like `grade1`, `grade2` or `A`, `B`."""
     numbers = [re.search(r"-?\d+(\.\d+)?", name) for name in classes]
     rise = all(a and b and float(a[0]) < float(b[0]) for a, b in pairwise(numbers))
     return rise or "".join(classes).upper() == "ABCDEFGH"[: len(classes)]
 
 
 def say_balance(data: Data, module: LightningModule) -> None:
-    """Say what makes up for classes of unequal size, for a module that lists its `corrections`."""
+    """Print how class imbalance is corrected, if the module lists its `corrections`."""
     sizes = [size for size in data.summary.class_counts if size]
     if not sizes or not isinstance(module, CorrectsImbalance):
         return

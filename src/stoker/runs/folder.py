@@ -39,8 +39,9 @@ from stoker.runs.config.overrides import as_typed, escaped, to_plain
 
 FORMAT_VERSION = 1
 _DATA_PATHS = [key.removeprefix("data.") for key in PLACE_KEYS if key.startswith("data.")]
-ABSOLUTE_KEYS = (*_DATA_PATHS, "class_file", "cache_dir")  # Of `data`, once a config is stored.
-# All that a task may replace in its folder. Logs are only added to.
+# The keys under `data` whose paths are made absolute when a config is stored.
+ABSOLUTE_KEYS = (*_DATA_PATHS, "class_file", "cache_dir")
+# Every file that a task may overwrite in its folder. Logs are only appended to.
 _RUN_FILES = """config.yaml provenance.json result.json metrics.csv metrics-new.csv curves.png
     classes.csv class_counts.png confusion.csv confusion.png mistakes.csv predictions.csv
     predictions.npz batches.png left_out.csv report.html values.csv values.png held_out.csv
@@ -62,7 +63,7 @@ LOCK_WAIT_S = 15
 def claimed(
     chosen: str | None, cfg: DictConfig, refuse_if_taken: Callable[[Path], None]
 ) -> Iterator[Path]:
-    """Make and hold the folder that the user chose, or else a new one under `runs`."""
+    """Create and lock the folder that the user chose, or else a new folder under `runs`."""
     folder = absolute(chosen or f"runs/{time.strftime('%Y-%m-%d_%H-%M-%S')}")
     refuse_inside_own_data("run_dir", folder, cfg)
     if chosen:
@@ -73,22 +74,28 @@ def claimed(
             numbered.mkdir(parents=True, exist_ok=bool(chosen))
             break
         except OSError as error:
-            if chosen or not numbered.is_dir():  # Otherwise another run started in this second.
+            # If a generated name exists, another run started in the same second. Try the next
+            # number.
+            if chosen or not numbered.is_dir():
                 raise UserError(
                     f"The run folder {folder} cannot be made: {error.strerror}. "
                     "Choose another with run_dir=PATH."
                 ) from error
     with in_use(numbered):
-        refuse_if_taken(numbered)  # Another run may have used it while this one waited.
+        # Another run may have used the folder while this run waited for the lock.
+        refuse_if_taken(numbered)
         yield numbered
 
 
 def refuse_if_taken_from_run(folder: Path, cfg: DictConfig) -> None:
-    """A new run may follow one that left nothing to keep, or join files that it never writes."""
+    """Raise a `UserError` if a new run in this folder could overwrite anything of value.
+
+    The folder may contain a run that left no checkpoint or result, or files that no run writes.
+    """
     if any(folder.glob("*/job.json")):
         raise UserError(f"{folder} already holds a sweep. Choose another run_dir.")
     status = read_result(folder).get("status")
-    # A kill may have come between the first best.ckpt and the first last.ckpt.
+    # The run may have been killed between its first best.ckpt and its first last.ckpt.
     starts_over = cfg.resume == "auto" and status in ("running", "failed", "stopped")
     if holds_run(folder) and (not starts_over or last_checkpoint(folder).exists()):
         raise UserError(
@@ -99,7 +106,10 @@ def refuse_if_taken_from_run(folder: Path, cfg: DictConfig) -> None:
 
 
 def refuse_if_taken_from_sweep(folder: Path) -> None:
-    """A sweep may go on in its own folder, or join files that it never writes."""
+    """Raise a `UserError` if a sweep in this folder could overwrite anything of value.
+
+    The folder may contain an earlier sweep, which is continued, or files that no sweep writes.
+    """
     if holds_run(folder):
         raise UserError(f"{folder} already holds a run. Choose another run_dir for the sweep.")
     if not (folder / ".sweep").exists() and not any(folder.glob("*/job.json")):
@@ -116,7 +126,10 @@ def _refuse_to_overwrite(folder: Path, names: Iterable[str]) -> None:
 
 @contextmanager
 def in_use(folder: Path) -> Iterator[None]:
-    """Keep a second run out of the folder. A killed run's workers let go within seconds."""
+    """Lock the folder against a second run.
+
+    This waits for the lock, because the workers of a killed run release it within seconds.
+    """
     lock = FileLock(folder / ".lock")
     try:
         lock.acquire(timeout=LOCK_WAIT_S)
@@ -131,7 +144,7 @@ def in_use(folder: Path) -> Iterator[None]:
 
 
 def storable(cfg: DictConfig) -> dict[str, Any]:
-    """The config as plain values, with no secret, and with paths that hold from any folder."""
+    """Return the config as plain values, with secrets masked and data paths made absolute."""
     cfg = copy.deepcopy(cfg)
     for name in ABSOLUTE_KEYS:
         text = cfg.data.get(name)
@@ -148,12 +161,12 @@ def save_config(cfg: DictConfig, folder: Path) -> None:
 
 
 def last_checkpoint(folder: Path) -> Path:
-    """Where a run keeps the checkpoint that it resumes from."""
+    """Return the path of the checkpoint that a run resumes from."""
     return folder / "checkpoints" / "last.ckpt"
 
 
 def checkpoint_in(place: Path) -> Path:
-    """A run folder's best checkpoint, or the file that is named."""
+    """Return the best checkpoint of a run folder, or `place` itself if it is not a folder."""
     if not place.is_dir():
         return place
     for name in ("best.ckpt", "last.ckpt"):
@@ -169,16 +182,19 @@ def checkpoint_in(place: Path) -> Path:
 
 
 def holds_run(folder: Path) -> bool:
-    """Whether a folder has a checkpoint or a finished result."""
+    """Return True if the folder contains a checkpoint or a finished result."""
     return any(folder.glob("checkpoints/*.ckpt")) or read_result(folder).get("status") == "finished"
 
 
 def finished_jobs(folder: Path) -> list[Path]:
-    """Those of the sweep that last ran in a folder. Jobs that it no longer has are left out."""
+    """Return the folders of the finished jobs of the sweep in `folder`.
+
+    Jobs that were not part of the sweep's latest command are left out.
+    """
     with suppress(OSError, ValueError):
         token = (folder / ".sweep").read_text("utf-8")
         jobs = {path.parent: read_json(path) for path in folder.glob("*/job.json")}
-        # The first release did not note which command was the last.
+        # A sweep of the first release has an empty token, so all its jobs count.
         current = [
             path for path, job in jobs.items() if job.get("sweep") == (token or job.get("sweep"))
         ]
@@ -188,7 +204,7 @@ def finished_jobs(folder: Path) -> list[Path]:
 
 
 def refuse_inside_own_data(key: str, folder: Path, cfg: DictConfig) -> None:
-    """Refuse to write among the data that the config names."""
+    """Raise a `UserError` if writing to `folder` would put files among the config's data."""
     data = [cfg.data.get(name) for name in _DATA_PATHS] + [cfg.get("input"), cfg.task.get("like")]
     paths = [path for path in data if isinstance(path, str)]
     refuse_inside_data(key, folder, paths)
@@ -202,7 +218,7 @@ def refuse_inside_own_data(key: str, folder: Path, cfg: DictConfig) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file, or if it holds no JSON object."""
+    """Return the JSON object in a file, or an empty dict if the file is missing or has none."""
     with suppress(OSError, ValueError):
         if isinstance(found := json.loads(path.read_bytes()), dict):
             return found
@@ -210,12 +226,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_result(folder: Path) -> dict[str, Any]:
-    """A run's `result.json`, or an empty dict."""
+    """Return the contents of a run's `result.json`, or an empty dict."""
     return read_json(folder / "result.json")
 
 
 def save_result(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
-    """Write `result.json`, and return it as it would be read."""
+    """Write `result.json`, and return its contents as they would be read back."""
     result = result | ({"error": hidden(result["error"])} if "error" in result else {})
     text = json.dumps({"format_version": FORMAT_VERSION, **_finite(result)}, indent=2)
     write_text(folder / "result.json", f"{text}\n")
@@ -223,12 +239,15 @@ def save_result(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
 
 
 def save_finished(folder: Path, result: dict[str, Any]) -> None:
-    """A task calls this before it writes reports, so that nothing in them can cost its result."""
+    """Write `result.json` with the status "finished".
+
+    A task calls this before it writes reports, so that a failing report cannot lose the result.
+    """
     save_result(folder, {"status": "finished", **result})
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN, so a metric that is not finite becomes null."""
+    """Replace NaN and infinity with None, because JSON cannot represent them."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
@@ -253,7 +272,7 @@ def record_start(cfg: DictConfig, folder: Path) -> None:
 
 
 def _checkout(folder: Path) -> dict[str, Any] | None:
-    """None with no git, no repository or no commit."""
+    """Return the git commit and the changed files, or None without git, repository or commit."""
     options = ["--no-optional-locks", "-c", "core.fsmonitor=false", "-c", "core.quotePath=false"]
     status = ["status", "--porcelain=v2", "--branch", "--untracked-files=no", "--no-renames"]
     with suppress(OSError, subprocess.SubprocessError):
@@ -268,7 +287,7 @@ def _checkout(folder: Path) -> dict[str, Any] | None:
 
 
 def _installed_from() -> str | None:
-    """The commit, if pip installed this code from a git URL."""
+    """Return the commit that this code was installed from, if pip was given a git URL."""
     place = str(Path(__file__).parents[2])
     for distribution in metadata.distributions(name=NAME, path=[place]):
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
@@ -278,7 +297,8 @@ def _installed_from() -> str | None:
 
 def _host() -> dict[str, Any]:
     gpus = []
-    with suppress(Exception):  # There is no NVIDIA driver.
+    # This fails if there is no NVIDIA driver.
+    with suppress(Exception):
         import pynvml
 
         pynvml.nvmlInit()
@@ -295,7 +315,10 @@ def _host() -> dict[str, Any]:
 
 
 def _packages() -> dict[str, str]:
-    """From the names of their folders. To open each package's metadata takes half a second."""
+    """Return the versions of the installed packages, from the names of their `.dist-info` folders.
+
+    Opening every package's metadata would take half a second.
+    """
     found = (info for folder in reversed(sys.path) for info in Path(folder).glob("*-*.dist-info"))
     versions = {name.lower(): v for name, _, v in (info.stem.rpartition("-") for info in found)}
     return dict(sorted(versions.items()))

@@ -3,7 +3,7 @@
     python -m stoker.runs.job FILE job|rank|warm|describe
     python -m stoker.runs.job MARK wait
 
-Spawned workers import this file too, so its top level imports next to nothing.
+Spawned workers import this file too, so its top level imports only `sys`.
 """
 
 import sys

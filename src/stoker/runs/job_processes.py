@@ -1,7 +1,8 @@
-"""A process for each job of a sweep, without waiting every time for torch to be imported.
+"""Start a process for each job of a sweep, without waiting for torch's import every time.
 
-On Linux the sweep imports the libraries once, and forks. Elsewhere that is missing or unsafe, so
-several interpreters do their imports side by side while no job runs, and then wait their turn.
+On Linux, the sweep imports the libraries once and forks. On other systems, fork is missing or
+unsafe. There, several interpreters do their imports in parallel while no job runs, and then each
+waits for a job.
 """
 
 import json
@@ -31,15 +32,16 @@ MOST_WAITING = 4
 
 
 class JobProcesses:
-    """Runs `job.py` again and again, each time in a process that has run nothing else."""
+    """A launcher that runs each job in a fresh process."""
 
     def __init__(self) -> None:
-        # Once torch has worked, it may have threads or a GPU, which a fork does not take along.
+        # Once torch has been used, it may have threads or a GPU context, and neither survives a
+        # fork.
         self._may_fork = sys.platform == "linux" and "torch" not in sys.modules
         self._waiting: list[psutil.Popen] = []
 
     def run(self, arguments: Sequence[str | Path], jobs_left: int) -> int:
-        """Returns the exit status, as `supervise` does."""
+        """Run one job, and return its exit status as `supervise` does."""
         words = [*map(str, arguments)]
         if self._may_fork:
             import_for_jobs()
@@ -56,7 +58,8 @@ class JobProcesses:
 
     def _start_some(self, wanted: int) -> None:
         host = detect_host()
-        fitting = host.spare_ram // (2 * PROCESS_RAM["Windows"])  # The most that any OS needs.
+        # Windows needs the most RAM for a process, so its figure is safe on any OS.
+        fitting = host.spare_ram // (2 * PROCESS_RAM["Windows"])
         count = min(wanted, host.cores, fitting, MOST_WAITING)
         with tempfile.TemporaryDirectory() as folder:
             marks = [Path(folder, str(number)) for number in range(max(1, count))]
@@ -68,13 +71,14 @@ class JobProcesses:
 
     def _woken(self, words: list[str]) -> Iterator[psutil.Popen]:
         child = self._waiting.pop()
-        with suppress(OSError), child.stdin:  # If it has died, its status will say so.
+        # If the child has died, its exit status reports that.
+        with suppress(OSError), child.stdin:
             child.stdin.write(json.dumps(words).encode())
         yield child
 
 
 class _Fork(psutil.Process):
-    """A forked process, with as much of a `Popen` as `supervise` needs."""
+    """A forked process, with the part of the `Popen` interface that `supervise` needs."""
 
     def __init__(self, process: Any) -> None:
         super().__init__(process.pid)
@@ -98,7 +102,8 @@ def _as_new_process(words: list[str]) -> None:
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    tqdm.set_lock(threading.RLock())  # A job that is killed must not hold the sweep's.
+    # Use a new lock, so that a killed job cannot leave the sweep's tqdm lock held.
+    tqdm.set_lock(threading.RLock())
     os.environ[PARENT] = str(os.getppid())
     end_with_parent()
     try:

@@ -1,4 +1,4 @@
-"""A checkpoint's module, ready to predict. `stoker.load` returns one."""
+"""The `Predictor` class that `stoker.load` returns, and its helpers."""
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,20 +30,45 @@ from stoker.training.plain_data import Data
 from stoker.training.scores import predictions_of
 from stoker.training.trainer import one_device_trainer, quiet_lightning
 
-Outputs = dict[str, Any]  # By name, an array or a list with one entry a sample.
+# Maps each output's name to an array or a list with one entry per sample.
+Outputs = dict[str, Any]
 
 
 class Answer(NamedTuple):
-    """Each input's likeliest class and its probability, or a list of its tags and of theirs."""
+    """The predicted label of each input, and the probability of that label.
+
+    For multi-label classification, each entry of `labels` and `scores` is a list.
+    """
 
     labels: list[Any]
     scores: list[Any]
 
 
 class Predictor:
-    """Takes images, texts, pairs of texts or an array: whatever the model was trained on.
+    """A trained model that preprocesses raw inputs as in training and predicts on them.
 
-    Several threads may call it. They decode side by side, and take turns at the network.
+    Create a predictor with `stoker.load`. It takes the kind of input that the model was trained on:
+    images, texts, pairs of texts or an array.
+
+    Several threads may share a predictor. They decode their inputs in parallel, and run the network
+    one at a time.
+
+    Args:
+        stored: The opened checkpoint.
+        cfg: The config, which sets the device and the batch size.
+        trainer: A Trainer from `predicting_trainer`. By default, one is built.
+
+    Attributes:
+        classes: The class names, in the order of the columns of `outputs`.
+        module: The LightningModule, in evaluation mode.
+        network: The network inside `module`, or `module` itself if it was given no network.
+        device: The device that the model is on.
+        thresholds: The decision threshold of each label, for multi-label classification.
+
+    Example:
+        >>> predictor = stoker.load("runs/mine")
+        >>> labels, scores = predictor(["a.jpg", "b.jpg"])
+        >>> probabilities = predictor.outputs(["a.jpg", "b.jpg"])
     """
 
     def __init__(self, stored: StoredRun, cfg: DictConfig, trainer: Trainer | None = None) -> None:
@@ -66,6 +91,18 @@ class Predictor:
         self._reader: DataModule | None = None
 
     def __call__(self, inputs: Any) -> Answer:
+        """Predict the label of each input.
+
+        Args:
+            inputs: A list of images, texts or pairs of texts, or an array of samples. An image may
+                be a path, encoded bytes, an open file, a PIL image, an array or a tensor.
+
+        Returns:
+            The named tuple `(labels, scores)`, each with one entry per input.
+
+        Raises:
+            UserError: If the model returns no class probabilities. For regression, use `outputs`.
+        """
         if isinstance(inputs, list | tuple | np.ndarray) and not len(inputs):
             return Answer([], [])
         outputs = self._in_order(inputs)
@@ -80,21 +117,31 @@ class Predictor:
         return Answer([label for [label] in labels], [score for [score] in scores])
 
     def outputs(self, inputs: Any) -> np.ndarray:
-        """A row for each input: each class's or tag's probability, or else the first output."""
+        """Return the model's outputs as an array with one row per input.
+
+        A classifier returns the probability of each class or label. Any other model returns its
+        first output, such as the values of a regression.
+
+        Args:
+            inputs: The same kinds of input as for calling the predictor.
+        """
         return main_output(self._in_order(inputs))
 
     def has_scores(self, outputs: Outputs) -> bool:
-        """Whether `outputs` holds a score for each class."""
+        """Return True if `outputs` contains a score for each class."""
         shape = getattr(outputs.get("scores"), "shape", ())
         return bool(self.classes) and shape[1:] == (len(self.classes),)
 
     def table_of(self, scores: np.ndarray) -> Predictions:
-        """The predictions that these probabilities, or these values, come to."""
+        """Wrap class probabilities or regression values in a `Predictions` table."""
         model = self.trained
         return Predictions(model.kind, model.names, scores, self.thresholds, model.tag_separator)
 
     def batches(self, data: Data, split: str = "test") -> Iterator[tuple[list[int], Outputs]]:
-        """Each batch's outputs, after the rows that they are for. Texts come sorted by length."""
+        """Yield the sample indices and the outputs of each batch of a split.
+
+        Texts are sorted by length, so the indices may be out of order.
+        """
         self._attach(data)
         loaders = data.loaders_of(split)
         with closing(data), progress_bar("predicting", _length(loaders), unit="batch") as bar:
@@ -103,7 +150,7 @@ class Predictor:
                 bar.update()
 
     def reader(self) -> DataModule:
-        """The data module that makes batches of what is given in Python."""
+        """Return the data module that preprocesses inputs given in Python."""
         with self._lock:
             if self._reader is None:
                 self._reader = read_input(self.stored, self.cfg, None)
@@ -111,7 +158,7 @@ class Predictor:
             return self._reader
 
     def batches_of(self, items: Any) -> Iterator[Batch]:
-        """Those of samples that are given in Python. Similar lengths share a batch."""
+        """Return batches of inputs given in Python. Texts of similar length share a batch."""
         data = self.reader()
         [(name, blank)] = data.splits["test"].fields.items()
         others = {}
@@ -135,7 +182,7 @@ class Predictor:
         )
 
     def step(self, batch: Any, index: int = 0, loader: int | None = None) -> Any:
-        """What the module makes of a batch that is prepared and on its device."""
+        """Run the module on a batch that is already preprocessed and on the device."""
         if is_overridden("predict_step", self.module):
             return call_step(self.module.predict_step, batch, index, loader)
         return self._default_step(batch)
@@ -178,7 +225,11 @@ class Predictor:
                 return self._named(self.step(batch, index, loader))
 
     def _default_step(self, batch: Any) -> Any:
-        """A module's `forward` may give anything. The run's network gives logits for classes."""
+        """Predict for a module that has no `predict_step`.
+
+        The logits of the run's network are converted to probabilities. The output of a module's
+        `forward` may be anything, so it is returned unchanged.
+        """
         output = outputs_of(self.network, batch)
         if self.network is self.module or not isinstance(output, torch.Tensor):
             return output
@@ -208,7 +259,7 @@ class _NetworkOnly(LightningModule):
 
 
 def predicting_trainer(stored: StoredRun, cfg: DictConfig) -> Trainer:
-    """A Trainer that holds the checkpoint's module, for hooks that look at `self.trainer`."""
+    """Build the checkpoint's module and attach a Trainer, for hooks that use `self.trainer`."""
     try:
         module = stored.follow(cfg).module()
     except NotAllowed as error:
@@ -217,7 +268,8 @@ def predicting_trainer(stored: StoredRun, cfg: DictConfig) -> Trainer:
         module = _NetworkOnly(stored.network())
         log.warning(f"Predicting with the network alone, without its module. {error}")
     options = build.trainer_options(cfg)
-    # By default, a prediction does not depend on the kind of device. An export is always float32.
+    # Predict in float32 by default, so that results do not depend on the device. An export is
+    # always float32.
     is_export = cfg.task.get("_target_", "").endswith("run_export")
     if is_export or "trainer.precision" not in build.typed_keys(cfg):
         options["precision"] = "32-true"
@@ -228,7 +280,7 @@ def predicting_trainer(stored: StoredRun, cfg: DictConfig) -> Trainer:
 
 
 def joined(batches: Iterable[tuple[list[int], Outputs]]) -> Outputs:
-    """The outputs of all these batches, in the order of their rows."""
+    """Concatenate the outputs of the batches, in the order of their sample indices."""
     listed = list(batches)
     order = np.argsort([row for rows, _ in listed for row in rows])
     whole: Outputs = {}
@@ -243,7 +295,7 @@ def joined(batches: Iterable[tuple[list[int], Outputs]]) -> Outputs:
 
 
 def main_output(outputs: Outputs) -> np.ndarray:
-    """The scores if there are any, and otherwise the first output."""
+    """Return the `scores` output if there is one, and otherwise the first output."""
     if not outputs:
         raise UserError("There is nothing to return: no input was given, or the module gives none.")
     return np.asarray(outputs["scores"] if "scores" in outputs else next(iter(outputs.values())))
@@ -267,7 +319,7 @@ def _are_probabilities(values: np.ndarray) -> bool:
 
 
 def _count(outputs: Outputs, expected: int | None = None) -> int:
-    """The number of samples, on which all the outputs must agree."""
+    """Return the number of samples in a batch's outputs, and check that all outputs agree."""
     for name, values in outputs.items():
         has_length = isinstance(values, list) or np.ndim(values) > 0
         count = len(values) if has_length else None

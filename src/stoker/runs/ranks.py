@@ -21,28 +21,34 @@ from stoker.runs.children import handed_over, run_children
 from stoker.runs.config.overrides import to_plain
 from stoker.runs.folder import read_result, save_result
 
-_FIRST_RESERVED_STEP = 0xFFFFFFF0  # The batch script and salloc's shell are steps from here on.
+# SLURM gives the batch script and salloc's shell step ids from this number up.
+_FIRST_RESERVED_STEP = 0xFFFFFFF0
 
 ARRIVAL_S = 600
-SET_UP_S = 48 * 3600  # For the slowest node to build its cache.
+# Long enough for the slowest node to build its cache.
+SET_UP_S = 48 * 3600
 SPEAK_AFTER_S = 20
 
-_held: list["Rendezvous"] = []  # The first rank's store has to last until the others have read it.
+# Keeps the first rank's store alive until the other ranks have read it.
+_held: list["Rendezvous"] = []
 
 
 def srun_tasks(env: Mapping[str, str]) -> int:
-    """A batch script has SLURM_NTASKS too, though only srun starts that many."""
+    """Return the number of tasks that srun started, or 1 if srun did not start this process.
+
+    SLURM_NTASKS is not enough, because a batch script has it too and runs only once.
+    """
     if "SLURM_PROCID" not in env or not 0 <= _step(env) < _FIRST_RESERVED_STEP:
         return 1
-    # The shell of `srun --pty` is a task, and what is typed into it is not. An srun that is typed
-    # there passes the variable on to real tasks, but they have no terminal.
+    # The shell of `srun --pty` is a task, but a command typed into that shell is not. An srun
+    # typed there passes SLURM_PTY_PORT on to real tasks, but those have no terminal.
     if "SLURM_PTY_PORT" in env and _has_terminal():
         return 1
     return int(env.get("SLURM_STEP_NUM_TASKS", 1))
 
 
 def master_address(env: Mapping[str, str]) -> dict[str, str]:
-    """Where the ranks of this SLURM job meet."""
+    """Return `MASTER_ADDR` and `MASTER_PORT` for the ranks of this SLURM job."""
     from lightning.pytorch.plugins.environments import SLURMEnvironment
 
     names = env.get("SLURM_STEP_NODELIST", env.get("SLURM_NODELIST", "127.0.0.1"))
@@ -67,7 +73,10 @@ def _has_terminal() -> bool:
 
 
 class Rendezvous:
-    """A store that all ranks share. To make it waits until every rank has started."""
+    """A key-value store that all ranks share.
+
+    The constructor blocks until every rank has started.
+    """
 
     def __init__(self) -> None:
         from torch.distributed import PrefixStore, TCPStore
@@ -86,7 +95,10 @@ class Rendezvous:
         self._pool_cpus()
 
     def from_first_rank(self, decide: Callable[[], Any]) -> Any:
-        """What the first rank decides, on every rank. Its mistakes reach them too."""
+        """Call `decide` on rank 0, and return its result on every rank.
+
+        If `decide` raises a `UserError`, every rank raises it.
+        """
         if self.rank == 0:
             try:
                 self.store.set("decision", json.dumps({"value": decide()}))
@@ -112,7 +124,10 @@ class Rendezvous:
             time.sleep(0.05)
 
     def _pool_cpus(self) -> None:
-        """srun binds each rank to its own cores. One that builds a cache may use its node's."""
+        """Record the CPUs of all ranks on this node.
+
+        srun binds each rank to separate cores, but a rank that builds a cache may use them all.
+        """
         self.store.append(f"cpus/{socket.gethostname()}", "".join(f"{n} " for n in own_cpus()))
         advice = "If none is on its way, start the command with srun or torchrun on every node."
         self.wait_for_all("started", ARRIVAL_S, advice)
@@ -121,7 +136,10 @@ class Rendezvous:
 
 @contextmanager
 def setting_up_together(what: str = "set up their data") -> Iterator[None]:
-    """Wait for every rank to get this far. The process group would give up after 30 minutes."""
+    """Run the block, then wait until every rank has finished it.
+
+    A barrier of the process group would time out after 30 minutes.
+    """
     if not _held:
         yield
         return
@@ -130,14 +148,18 @@ def setting_up_together(what: str = "set up their data") -> Iterator[None]:
         yield
     except Exception as error:
         cause = str(error).encode(errors="backslashreplace").decode()
-        with suppress(RuntimeError):  # The first rank may be gone already.
+        # The first rank, which hosts the store, may have exited already.
+        with suppress(RuntimeError):
             rendezvous.store.set("failure", f"Rank {rendezvous.rank} failed to set up: {cause}")
         raise
     rendezvous.wait_for_all(what, SET_UP_S, "Another node may be building its cache.")
 
 
 def launched_ranks(cfg: DictConfig) -> int:
-    """How many ranks torchrun or srun has started. SLURM's are described in torchrun's terms."""
+    """Return the number of ranks that torchrun or srun has started.
+
+    Under srun, this also sets the environment variables that torchrun would set.
+    """
     env = os.environ
     if "RANK" not in env and (tasks := srun_tasks(env)) > 1:
         nodes = int(env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", 1)))
@@ -151,19 +173,27 @@ def launched_ranks(cfg: DictConfig) -> int:
 
 @contextmanager
 def leaving_at_once_on_failure() -> Iterator[None]:
-    """At exit, Lightning destroys NCCL's process group, which blocks while the other ranks wait
-    for this one in a collective. So a rank that fails leaves before that, and they are ended."""
+    """Make a rank that fails in this block skip the other exit handlers.
+
+    At exit, Lightning destroys NCCL's process group. That blocks while the other ranks wait for
+    this rank in a collective operation. So the failed rank exits first, and the launcher then ends
+    the others.
+    """
     atexit.unregister(_leave)
     try:
         yield
     except BaseException as error:
-        atexit.register(_leave, status_of(error))  # The last to be registered is the first to run.
+        # The handler that is registered last runs first.
+        atexit.register(_leave, status_of(error))
         raise
 
 
 def end_process_group() -> None:
-    """Lightning does this at exit for NCCL only. A thread of gloo's that still holds a tensor when
-    Python finalises aborts the process, and a finished run would then count as failed."""
+    """Destroy the process group, which Lightning does at exit only for NCCL.
+
+    A gloo thread that still holds a tensor when Python finalises aborts the process. A finished run
+    would then count as failed.
+    """
     import torch.distributed as dist
 
     if dist.is_initialized():
@@ -178,7 +208,7 @@ def _leave(status: int) -> None:
 
 
 def ranks_to_start(cfg: DictConfig) -> int:
-    """How many processes `trainer.devices` asks this machine for."""
+    """Return the number of processes that `trainer.devices` needs on this machine."""
     from stoker.training.devices import device_count, device_type
 
     if not cfg.task.get("many_devices"):
@@ -196,14 +226,15 @@ def ranks_to_start(cfg: DictConfig) -> int:
 
 
 def run_ranks(cfg: DictConfig, folder: Path, count: int) -> dict[str, Any]:
-    """Start a process for each device, and end as they did.
+    """Start one process per device, and return the run's result or raise its failure.
 
-    Lightning would start them by running the whole command again: the whole sweep, or notebook.
+    Lightning's launcher would rerun the whole command, which may be a sweep or a notebook.
     """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    rendezvous |= {"USE_LIBUV": "0"} if os.name == "nt" else {}  # torch for Windows lacks it.
+    # torch for Windows is built without libuv.
+    rendezvous |= {"USE_LIBUV": "0"} if os.name == "nt" else {}
     with handed_over(to_plain(cfg)) as job:
         status = run_children(
             [job, "rank"], [rendezvous | _rank(n, count, n, 1) for n in range(count)]

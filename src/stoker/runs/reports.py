@@ -1,4 +1,4 @@
-"""What a run or an evaluation writes about the split that it scored, such as `report.html`."""
+"""Write the reports on the split that a run or an evaluation scored, such as `report.html`."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -31,7 +31,8 @@ from stoker.training.protocols import (
 from stoker.training.recorder import Columns, Recorder
 from stoker.training.scores import value_scores
 
-LISTED, PICTURED = 100, 24  # Of the mistakes: in mistakes.csv, and on the page.
+# The number of mistakes listed in mistakes.csv, and the number shown in report.html.
+LISTED, PICTURED = 100, 24
 
 
 def sample_cards(data: Data, split: str, rows: np.ndarray, captions: list[str]) -> list[Card]:
@@ -40,23 +41,23 @@ def sample_cards(data: Data, split: str, rows: np.ndarray, captions: list[str]) 
     pictures: Sequence[Any] = [None] * len(rows)
     if isinstance(samples.inputs, Image) and len(rows):
         pictures = samples.show(samples.prepare(samples.fetcher()(rows, 0), train=False)) or []
-    # A table is read only once if its rows are asked for in order.
+    # Look up the names in index order, so that a table is read only once.
     by_row = {row: samples.name(row) for row in sorted(rows.tolist())}
     names = map(by_row.__getitem__, rows.tolist())
     return [Card(*parts) for parts in zip(captions, names, pictures, strict=True)]
 
 
 def batch_cards(data: Data, trained: ModelSpec, batch: Any, split: str) -> list[Card]:
-    """Return cards for a batch as the model is given it, with the normalisation undone."""
+    """Return cards for a batch as the model receives it, with the normalisation undone."""
     captions: list[str] = []
-    # A user's batch may hold anything.
+    # A user's batch may have any structure.
     with suppress(UserError, AttributeError, TypeError, IndexError):
         captions = [_caption(target, trained) for target in targets_of(batch)]
     if data.gives_features and isinstance(batch, dict):
         return sample_cards(data, split, batch["index"].numpy(), captions)
     shown = None
     if split in data.splits:
-        # A hook of the user's may have changed the batch's form.
+        # A user's hook may have changed the batch's format.
         with suppress(KeyError, TypeError):
             shown = data.splits[split].show(batch)
     shown = shown or _shown_by_shape(batch, has_targets=bool(captions))
@@ -68,7 +69,7 @@ def batch_cards(data: Data, trained: ModelSpec, batch: Any, split: str) -> list[
 
 
 def _shown_by_shape(batch: Any, has_targets: bool) -> list[np.ndarray | str]:
-    """Show a batch that no field has made: as pictures if it seems to hold any, or as numbers."""
+    """Show a batch of unknown format as pictures if it seems to contain images, or as numbers."""
     if images := [t.float() for t in tensors_in(batch) if t.ndim == 4 and t.shape[1] in (1, 3)]:
         low, high = images[0].min(), images[0].max()
         return [*as_pictures(255 * (images[0] - low) / (high - low + 1e-9))]
@@ -80,9 +81,11 @@ def _shown_by_shape(batch: Any, has_targets: bool) -> list[np.ndarray | str]:
 def _caption(target: torch.Tensor, trained: ModelSpec) -> str:
     if not trained.classes:
         return ", ".join(f"{value:.7g}" for value in target.flatten()[:6].tolist())
-    if target.shape not in ((), (len(trained.classes),)):  # Such as a mask.
+    # A target of another shape, such as a segmentation mask, gets no caption.
+    if target.shape not in ((), (len(trained.classes),)):
         return ""
-    if target.ndim and trained.kind != "tags" and not target.is_floating_point():  # Tokens' tags.
+    # Per-token labels get no caption.
+    if target.ndim and trained.kind != "tags" and not target.is_floating_point():
         return ""
     if not target.ndim:
         return trained.classes[int(target)]
@@ -92,9 +95,10 @@ def _caption(target: torch.Tensor, trained: ModelSpec) -> str:
 
 
 class RunReports:
-    """The reports on one split. `counts` are the module's hits and misses by class for it.
+    """The reports on one scored split.
 
-    `is_run` is false for `task=eval`, which has no training draws to report.
+    `counts` are the module's per-class counts of correct and wrong predictions on the split.
+    `is_run` is False for `task=eval`, which cannot report how often training sampled each class.
     """
 
     def __init__(
@@ -108,7 +112,7 @@ class RunReports:
     ) -> None:
         self.data, self.trained, self.split = data, trained, split
         self.kind = kind_learnt_by(module)
-        # torchmetrics takes the axes off a tensor of one element, also in stored checkpoints.
+        # torchmetrics squeezes a tensor of one element to a scalar, also in stored checkpoints.
         self.counts = {name: np.atleast_1d(values.numpy()) for name, values in counts.items()}
         self.scores: ClassReport | ValueReport | None = None
         self.predictions: Predictions | None = None
@@ -120,7 +124,7 @@ class RunReports:
             self.scores = ClassReport(names, sizes, drawn, groups, split, self.counts)
 
     def take(self, columns: Columns | None, recorder: Recorder) -> None:
-        """Add what was recorded of the split's samples, if anything was."""
+        """Add the per-sample predictions that were recorded for the split, if there are any."""
         self.recorder = recorder
         self.predictions = table = self._table_of(columns, self.split) if columns else None
         if table and self.kind == "values":
@@ -128,13 +132,13 @@ class RunReports:
             self.scores = ValueReport(table, {k: v.tolist() for k, v in each.items()}, self.split)
 
     def result(self) -> dict[str, Any]:
-        """Their parts of `result.json`."""
+        """Return the per-class or per-target scores for `result.json`."""
         if isinstance(self.scores, ValueReport):
             return {"per_value": self.scores.per_value()}
         return {"per_class": self.scores.per_class()} if self.scores else {}
 
     def write_held_out(self, columns: Columns, fold: int, folder: Path) -> None:
-        """A fold's share of `out_of_fold.csv`."""
+        """Write `held_out.csv`, which is this fold's part of the sweep's `out_of_fold.csv`."""
         table, data = self._table_of(columns, "val"), self.data
         has_columns = 1 < table.scores.shape[1] <= MAX_COLUMNS
         prefix = "predicted" if table.kind == "values" else "score"
@@ -156,7 +160,7 @@ class RunReports:
     def write(
         self, result: dict[str, Any], headline: dict[str, float], folder: Path, said: int = 0
     ) -> None:
-        """The tables and plots, and then the page that shows them. `said` mistakes are printed."""
+        """Write the tables, the plots and `report.html`, and print the worst `said` mistakes."""
         self._warn_if_collapsed()
         if self.scores:
             self.scores.write(folder)
@@ -170,13 +174,14 @@ class RunReports:
         exact = None if labels is None else labels.exact_values(columns["rows"])
         if exact is not None and exact.size == truth.size:
             exact = exact.reshape(truth.shape)
-            # A hook of the user's may have turned the labels into something else.
+            # A user's hook may have transformed the labels.
             if np.array_equal(exact.astype(truth.dtype), truth, equal_nan=True):
                 columns = columns | {"truth": exact if exact.dtype.kind == "f" else exact * 1.0}
         names, width = self.trained.names, columns["scores"].shape[1]
         if isinstance(self.scores, ClassReport):
             names = self.scores.names
-        elif len(names) != width:  # A module of the user's may give any number.
+        # A user's module may return any number of outputs.
+        elif len(names) != width:
             names = [f"value_{number}" for number in range(width)]
         separator = self.trained.tag_separator
         thresholds = self.counts.get("threshold", 0.5)
@@ -186,7 +191,7 @@ class RunReports:
 
     def _write_mistakes(self, table: Predictions, said: int, path: Path) -> None:
         worst = table.most_confident_mistakes(LISTED)
-        # In the data's table order, a table is read only once.
+        # Look up the names in the data's order, so that a table is read only once.
         names = {at: self.data.splits[self.split].name(int(table.rows[at])) for at in sorted(worst)}
         for at in worst[:said]:
             say("mistake", f"{table.verdict(at)}: {names[at][-120:]!r}")

@@ -1,4 +1,4 @@
-"""Take up an earlier run: its folder, its config, and what may and may not have changed."""
+"""Resume an earlier run: find its folder, merge its config, and check what has changed."""
 
 import glob
 import os
@@ -37,20 +37,22 @@ from stoker.runs.folder import ABSOLUTE_KEYS, last_checkpoint, read_result, save
 from stoker.samples.hold_out import SplitHistory, is_among
 from stoker.upgrade import upgraded
 
-if TYPE_CHECKING:  # It imports torch, which `--help` does not.
+# This module imports torch, which `--help` must not load.
+if TYPE_CHECKING:
     from stoker.readers.splits import Splits
 
-_ONE_COMMAND = ("resume", "run_dir", "sweep")  # These say where and how, and are not remembered.
+# These keys apply to one command only, and are not stored for a resume.
+_ONE_COMMAND = ("resume", "run_dir", "sweep")
 _FIXED = ("seed", "model", "optim", "monitor", "finetune")
 _NEW_RUN = "To start a new run from its weights instead, pass checkpoint={folder}."
 
 
 def with_saved_overrides(overrides: list[str]) -> list[str]:
-    """A command's overrides, after those that its run or checkpoint calls for."""
+    """Prepend the overrides that the resumed run or the named checkpoint requires."""
     typed = {key_of(override): text_of(override) for override in overrides}
     checkpoint = typed.get("checkpoint")
     if checkpoint and typed.get("task") in ("eval", "predict", "export") and "data" not in typed:
-        # This imports torch, which `--help` does not.
+        # This module imports torch, which `--help` must not load.
         from stoker.runs.scoring_data import overrides_for_checkpoint
 
         return overrides_for_checkpoint(overrides, typed)
@@ -63,7 +65,7 @@ def with_saved_overrides(overrides: list[str]) -> list[str]:
 
 
 def with_overrides_noted(cfg: DictConfig, overrides: list[str]) -> DictConfig:
-    """Put the overrides into the config, for a resume to start from and for tasks to look at."""
+    """Store the overrides in `cfg.overrides`, where tasks and a later resume can read them."""
     refuse_secrets(cfg)
     cfg = without_default_augment(cfg, overrides)
     remembered = [item for item in overrides if key_of(item) not in _ONE_COMMAND]
@@ -72,7 +74,7 @@ def with_overrides_noted(cfg: DictConfig, overrides: list[str]) -> DictConfig:
 
 
 def folder_to_continue(cfg: DictConfig, job_folder: Path | None) -> Path | None:
-    """The folder of the run that this command goes on with, if there is one."""
+    """Return the folder of the run that this command resumes, or None for a new run."""
     if job_folder or cfg.resume == "auto":
         if not (job_folder or cfg.run_dir):
             raise UserError("resume=auto continues the run in run_dir. Set run_dir=PATH as well.")
@@ -94,7 +96,11 @@ def folder_to_continue(cfg: DictConfig, job_folder: Path | None) -> Path | None:
 
 
 def started(cfg: DictConfig) -> DictConfig:
-    """A new run's config. One that starts from a checkpoint takes that checkpoint's network."""
+    """Return the config for a new run.
+
+    A run that starts from a checkpoint uses the checkpoint's model settings, unless the command
+    chooses a `model`.
+    """
     if not cfg.checkpoint or not (cfg.task.get("trains") or cfg.task.get("takes_network")):
         return cfg
     from stoker.runs.stored import StoredRun
@@ -109,7 +115,8 @@ def started(cfg: DictConfig) -> DictConfig:
         with open_dict(cfg):
             cfg.model = escaped(stored.node("model") | sizes | typed_settings)
             cfg.inputs = escaped(stored.node("inputs"))
-        # A sweep has resolved the default rate already, for the model that this one replaces.
+        # A sweep has already resolved the default learning rate, but for the model that the
+        # checkpoint's model replaces.
         has_default = cfg.optim.get("_target_", "").endswith(".adamw") and "optim.lr" not in typed
         if (
             has_default
@@ -121,14 +128,18 @@ def started(cfg: DictConfig) -> DictConfig:
 
 
 def continued(cfg: DictConfig, folder: Path) -> DictConfig:
-    """The stored config, with whatever this command sets otherwise than the run's last one."""
+    """Return the config for a resumed run.
+
+    This is the stored config, with the changes between the run's previous command and this command.
+    """
     if not cfg.task.get("trains"):
         raise UserError(f"Only training can be resumed. For this task, pass checkpoint={folder}.")
     stored, now = _stored_config(folder), upgraded(to_plain(cfg))
     earlier = stored.get("overrides", [])
     try:
         composed = upgraded(to_plain(compose(earlier)))
-    except UserError:  # It names an option that is gone, which this command has replaced.
+    except UserError:
+        # The previous command names an option that no longer exists, and this command replaces it.
         composed = stored
     config = now | with_changes(stored, _with_moved_paths(composed, stored), now)
     config = _with_secrets(config, now) | {"task": now["task"], "run_id": stored.get("run_id")}
@@ -152,7 +163,10 @@ def continued(cfg: DictConfig, folder: Path) -> DictConfig:
 
 
 def check_resume_requirements(before: dict[str, Any], now: dict[str, Any], folder: Path) -> None:
-    """Compare what fixes the run's batches with what the checkpoint noted of it."""
+    """Raise a `UserError` if a setting that determines the batches differs from the checkpoint's.
+
+    A change in the contents of the training data causes only a warning.
+    """
     for name, value in now.items():
         is_unknown = name == "hold-out" and not before.get(name)
         if name != "data" and not is_unknown and before.get(name, value) != value:
@@ -173,7 +187,7 @@ def has_changed(before: object, now: object) -> bool:
 def refuse_training_on_held_out(
     before: SplitHistory, splits: "Splits", is_changed: bool, folder: Path
 ) -> None:
-    """No sample that has validated or tested the run may now train it."""
+    """Raise a `UserError` if the resumed run would train on its validation or test samples."""
     keys, cause = splits.ids("train"), None
     if keys is None or before.trained is None:
         if is_changed and before.held_by and splits.hold_out and splits.hold_out.splitter.share():
@@ -193,7 +207,7 @@ def refuse_training_on_held_out(
 
 @contextmanager
 def result_kept_if_refused(folder: Path) -> Iterator[None]:
-    """A finished run stays finished when an attempt to resume it comes to nothing."""
+    """Restore a finished run's `result.json` if a resume fails before it saves a checkpoint."""
 
     def stamps() -> dict[Path, int]:
         return {path: path.stat().st_mtime_ns for path in folder.glob("checkpoints/*.ckpt")}
@@ -208,14 +222,20 @@ def result_kept_if_refused(folder: Path) -> Iterator[None]:
 
 
 def _with_secrets(stored: Any, now: Any) -> Any:
-    """Take what was hidden from today's config, which has it from a file or the environment."""
+    """Replace masked secrets with their values in the current config.
+
+    The current config has them from a file or from the environment.
+    """
     if isinstance(stored, dict) and isinstance(now, dict):
         return {key: _with_secrets(value, now.get(key, value)) for key, value in stored.items()}
     return now if MASK in str(stored) else stored
 
 
 def _with_moved_paths(composed: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """A relative path counts as changed if the data has moved along with the current folder."""
+    """Clear the relative data paths in `composed` that have moved with the current folder.
+
+    Those paths then count as changed, so that they replace the stored absolute paths.
+    """
 
     def has_moved(old: object, new: str) -> bool:
         paths = (str(absolute(str(text))) for text in (old, new))
@@ -224,7 +244,7 @@ def _with_moved_paths(composed: dict[str, Any], stored: dict[str, Any]) -> dict[
     def forgotten(node: Any) -> Any:
         if isinstance(node, dict):
             return {key: forgotten(value) for key, value in node.items()}
-        # Other settings may have been made from it, as by `${data.root}/images`.
+        # Other settings may be derived from a moved path, as in `${data.root}/images`.
         return None if isinstance(node, str) and node.startswith(moved) else node
 
     paths = ((composed["data"].get(key), stored["data"].get(key)) for key in ABSOLUTE_KEYS)

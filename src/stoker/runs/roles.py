@@ -1,4 +1,4 @@
-"""What a child process can be asked to do, whether it was started anew or forked."""
+"""The roles that a child process can run, whether it is a new interpreter or a fork."""
 
 import json
 import sys
@@ -16,12 +16,13 @@ from stoker.runs.run import exit_status, import_libraries, run_job, run_rank
 from stoker.runs.sweep_state import describe_data
 
 WARM_UP_SECONDS = 60
-# What every job would import later on. The user's own code is not among it, as it may crash.
+# Modules that every job imports sooner or later. The user's code is left out, because importing it
+# may crash.
 _LATER_IMPORTS = ("stoker.runs.training", "stoker.runs.tasks.bench", COMPILER)
 
 
 def run_role(file: str, role: str) -> int:
-    """Do what the role says with the config in the file, and return the exit status."""
+    """Run a role on the config in `file`, and return the exit status."""
     if role == "wait":
         file, role = _wait_for_job(Path(file))
     import_libraries()
@@ -32,22 +33,29 @@ def run_role(file: str, role: str) -> int:
 
 
 def import_for_jobs() -> None:
-    """Import all that a job would, whatever its config."""
+    """Import the modules that every job needs, whatever its config."""
     import_libraries(*_LATER_IMPORTS)
 
 
 def _wait_for_job(mark: Path) -> list[str]:
-    """Do the imports, say so by making the folder `mark`, and return the arguments that come."""
+    """Import the libraries, then wait for a job's arguments on stdin and return them.
+
+    Creating the folder `mark` tells the sweep that the imports are done.
+    """
     try:
         import_for_jobs()
         mark.mkdir()
         return json.loads(sys.stdin.buffer.read())
-    except (KeyboardInterrupt, OSError, ValueError):  # The sweep has ended.
+    except (KeyboardInterrupt, OSError, ValueError):
+        # The sweep has ended.
         sys.exit(130)
 
 
 def _warm_up(cfg: DictConfig) -> None:
-    """Read a first epoch's data, so that the OS holds it. The job itself reports any mistake."""
+    """Read the first epoch's data to fill the OS page cache.
+
+    Errors are ignored here, because the job itself reports them.
+    """
     from stoker.runs.build import make_datamodule
 
     log.disabled = True

@@ -1,4 +1,4 @@
-"""What every task gets: a run folder with its config, log and `result.json`."""
+"""Run any task in a run folder, which gets its config, its log and `result.json`."""
 
 import atexit
 import gc
@@ -46,8 +46,11 @@ from stoker.runs.ranks import Rendezvous
 
 
 def import_libraries(*others: str) -> None:
-    """For a process of our own. The garbage collector would walk the million objects of these
-    imports again and again, while they are made, in training, and at exit."""
+    """Import the heavy libraries, and exempt their objects from garbage collection.
+
+    The collector would otherwise scan about a million objects repeatedly: during the imports, in
+    training and at exit. Call this only in a process that Stoker started, not in a user's script.
+    """
     gc.disable()
     for name in ("stoker.runs.build", *others):
         import_module(name)
@@ -56,7 +59,7 @@ def import_libraries(*others: str) -> None:
 
 
 def run_task(cfg: DictConfig, job_folder: Path | None = None) -> dict[str, Any]:
-    """Run `cfg.task` and return its result. A sweep gives each job a folder of its own."""
+    """Run `cfg.task` and return its result. A sweep passes each job's folder as `job_folder`."""
     log_to_console()
     with ExitStack() as held:
         if ranks.launched_ranks(cfg) > 1:
@@ -70,7 +73,7 @@ def run_task(cfg: DictConfig, job_folder: Path | None = None) -> dict[str, Any]:
 
 
 def run_job(cfg: DictConfig) -> dict[str, Any]:
-    """Run one job of a sweep, whose every mistake belongs in its folder."""
+    """Run one job of a sweep, and record any `UserError` in the job's folder."""
     folder = Path(cfg.run_dir)
     try:
         return run_task(cfg, folder)
@@ -102,7 +105,8 @@ def run_here(cfg: DictConfig) -> dict[str, Any]:
         return result
     try:
         return save_result(folder, result)
-    except WriteError:  # The task may have saved it, before its reports filled the disk.
+    except WriteError:
+        # The task may have saved its result before its reports filled the disk.
         if (saved := read_result(folder)).get("status") == "finished":
             return saved
         raise
@@ -118,7 +122,7 @@ def _call_task(cfg: DictConfig, folder: Path) -> dict[str, Any]:
     except Ambiguous as question:
         raise question.with_commands(command) from None
     except RuntimeError as error:
-        # CUDA, ROCm and Apple's GPU each have an error of their own for this.
+        # CUDA, ROCm and Apple GPUs each raise a different error when out of memory.
         if not re.search("out of memory|_STATUS_ALLOC_FAILED", str(error)):
             raise
         raise UserError(
@@ -129,17 +133,21 @@ def _call_task(cfg: DictConfig, folder: Path) -> dict[str, Any]:
 
 
 def note_early_end(folder: Path, error: BaseException) -> None:
-    """The first rank to fail names the cause. The others then only find it gone."""
+    """Record in `result.json` that the run failed or was stopped.
+
+    Only the first rank to fail is recorded, because the other ranks fail as a consequence.
+    """
     if (result := read_result(folder)).get("status", "running") == "running":
         status = "failed" if isinstance(error, Exception) else "stopped"
         data = {"data": result["data"]} if "data" in result else {}
         mistake = {"is_mistake": True} if isinstance(error, UserError) else {}
-        with suppress(OSError):  # A full disk may be the very cause.
+        # A full disk may be the reason that the run ended.
+        with suppress(OSError):
             save_result(folder, {"status": status, "error": str(error), **mistake, **data})
 
 
 def exit_status(work: Callable[[], dict[str, Any] | None], quiet: bool = False) -> int:
-    """Do the work, and turn each way in which it can end into a status and a message."""
+    """Call `work`, print any error that it raises, and return the exit status."""
     log_to_console()
     try:
         result = work()
@@ -152,7 +160,8 @@ def exit_status(work: Callable[[], dict[str, Any] | None], quiet: bool = False) 
             log.warning("Stopped by Ctrl-C.")
         return 130
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in DISK_FULL:  # Such as a tracker's files.
+        # Other libraries write files too, such as an experiment tracker.
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
             log.error(f"{error}. Make room on the disk, or choose another run_dir.")
             return 2
         print(printable(hidden(traceback.format_exc())), end="", file=sys.stderr)
@@ -161,9 +170,10 @@ def exit_status(work: Callable[[], dict[str, Any] | None], quiet: bool = False) 
 
 
 def _begin(cfg: DictConfig, job_folder: Path | None, held: ExitStack) -> DictConfig:
-    """Settle the folder and the config, and store them."""
+    """Choose and lock the run folder, finalise the config, and save the config there."""
     if folder := resume.folder_to_continue(cfg, job_folder) or job_folder:
-        held.enter_context(in_use(folder))  # Before anything in it is read.
+        # Lock the folder before reading anything in it.
+        held.enter_context(in_use(folder))
     is_resumed = folder is not None and last_checkpoint(folder).exists()
     cfg = resume.continued(cfg, folder) if folder and is_resumed else resume.started(cfg)
     check_config(cfg)
@@ -171,18 +181,22 @@ def _begin(cfg: DictConfig, job_folder: Path | None, held: ExitStack) -> DictCon
 
     settle_targets(cfg)
     if "RANK" not in os.environ:
-        ranks.ranks_to_start(cfg)  # A mistake here is to leave no folder behind.
+        # Check the devices now, so that a mistake in them leaves no folder behind.
+        ranks.ranks_to_start(cfg)
     if job_folder:
         refuse_inside_own_data("run_dir", job_folder, cfg)
     if folder is None:
         refuse_if_taken = partial(refuse_if_taken_from_run, cfg=cfg)
         folder = held.enter_context(claimed(cfg.run_dir, cfg, refuse_if_taken))
     cfg.run_dir, cfg.run_id = escaped(str(folder)), cfg.run_id or uuid.uuid4().hex[:12]
-    record_start(cfg, folder)  # First, as it is what marks the folder as a run's.
-    if not is_resumed:  # A resumed run stores its config once it is accepted.
+    # Write provenance.json first, because that file marks the folder as a run folder.
+    record_start(cfg, folder)
+    # A resumed run saves its config later, once the resume checks have passed.
+    if not is_resumed:
         save_config(cfg, folder)
     held.enter_context(resume.result_kept_if_refused(folder))
-    # A resumed run may have no step left to time, or may end before it has read its data.
+    # Keep the earlier speed and data entries. A resumed run may have no step left to time, or may
+    # end before it has read its data.
     earlier = read_result(folder) if is_resumed else {}
     kept = {name: part for name, part in earlier.items() if name in ("speed", "data")}
     save_result(folder, {"status": "running", **kept})

@@ -1,4 +1,4 @@
-"""The data that a checkpoint is to score or label. It goes through the pipeline that trained it."""
+"""Load the data that a checkpoint scores or predicts on, preprocessed as in training."""
 
 import re
 from functools import cache
@@ -27,13 +27,14 @@ _ARRAY_FILES = (".npy", ".npz", ".pt", ".pth", "-ubyte", "-ubyte.gz")
 
 
 def overrides_for_checkpoint(overrides: list[str], typed: dict[str, str | None]) -> list[str]:
-    """Add the `data=` option that reads the input of the model which `checkpoint=` names."""
+    """Prepend the `data=` option that reads input for the model in `checkpoint=`."""
     stored = StoredRun(models_in(typed["checkpoint"])[0])
     is_plain = stored.run["is_plain_data"]
-    # For a model of a Dataset, `data.root` and `data.test` may name arrays, as `input` does.
+    # For a model trained on a user's Dataset, `data.root` and `data.test` may name array files, as
+    # `input` does.
     names_arrays = any(is_array_file(typed.get(key) or "") for key in ("data.root", "data.test"))
     if "input" not in typed and (is_plain or not (stored.preprocessing or names_arrays)):
-        # These are keys of the run's own data module, which no config file here has.
+        # These keys belong to the run's stored data module, and no config file here has them.
         overrides = [re.sub(r"^\+*data\.", "++stored_data.", item) for item in overrides]
     return [f"data={stored.data_option}", *overrides]
 
@@ -46,7 +47,7 @@ def data_to_score(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tuple
         return read_input(stored, cfg, place, labelled=True), "test"
     has_step = is_overridden("test_step", trainer.lightning_module)
     may_test = not is_plain or (has_step and _has_dataloader(stored, cfg, "test"))
-    # Many a data module makes its validation split only in the stage `fit`.
+    # Many data modules create their validation split only in the `fit` stage.
     data = own_data(stored, cfg, trainer, "test" if may_test else "fit")
     if may_test and data.can_score("test"):
         return data, "test"
@@ -58,7 +59,7 @@ def data_to_score(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tuple
 
 def data_to_predict(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tuple[Data, str]:
     """Return the data that `task=predict` names, or else the run's own, and the split to use."""
-    # A sample submission is itself a list of images, by their ids.
+    # Without `input`, the ids in a sample submission serve as the list of images.
     if place := cfg.input or ("image_size" in stored.preprocessing and cfg.task.get("like")):
         return read_input(stored, cfg, place, labelled=False), "test"
     if _has_own_loaders(stored, cfg):
@@ -67,7 +68,7 @@ def data_to_predict(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tup
         if data.loaders_of(split):
             return data, split
         raise UserError(f"{data.summary.name} has no predict_dataloader. Give it one.")
-    # A run that has recorded no preprocessing had a Dataset of the user's own.
+    # A run with no recorded preprocessing was trained on a user's Dataset.
     if (
         not stored.preprocessing
         and "test" in (data := own_data(stored, cfg, trainer, "predict")).splits
@@ -84,9 +85,9 @@ def _has_own_loaders(stored: StoredRun, cfg: DictConfig) -> bool:
 def read_input(
     stored: StoredRun, cfg: DictConfig, place: str | None, labelled: bool = False
 ) -> DataModule:
-    """A data module with the checkpoint's preprocessing, whose test split is what is at `place`.
+    """Build a data module that reads `place` as its test split, preprocessed as in training.
 
-    With no place that split is empty, and its field takes samples that are given in Python.
+    If `place` is None, the split is empty, and its field accepts samples given in Python.
     """
     if place and stored.run["is_plain_data"] and not place.endswith(_ARRAY_FILES):
         raise UserError(
@@ -108,7 +109,8 @@ def read_input(
     fixed |= {key: stored.preprocessing.get(key) for key in ("image_size", "store_size")}
     fixed |= {"store_format": stored.preprocessing.get("store_format", "raw")}
     fixed |= dict.fromkeys(("group_column", "fold_column", "folds", "classes")) | {"fold": 0}
-    if data.get("ignore_labels") is None:  # What training ignored is no class of this model.
+    # Labels that training ignored are not classes of this model.
+    if data.get("ignore_labels") is None:
         fixed["ignore_labels"] = stored.run["config"]["data"].get("ignore_labels")
     if "augment" in data:
         crop = stored.node("data", "augment", "val")
@@ -120,9 +122,10 @@ def read_input(
 
 
 def own_data_config(stored: StoredRun, cfg: DictConfig) -> DictConfig:
-    """The config of the run's own data, with the `data.*` keys that this command sets."""
+    """Return the config with the run's stored `data` settings and this command's `data.*` keys."""
     now, typed = to_plain(cfg), build.typed_keys(cfg)
-    if build.is_plain_data(cfg):  # The command names a data module of the user's.
+    if build.is_plain_data(cfg):
+        # The command names a user's data module.
         data_config = now["data"]
     elif stored.run["is_plain_data"] or "stored_data" in now:
         changes, settings = now.get("stored_data", {}), dict(stored.run["config"]["data"])
@@ -134,7 +137,7 @@ def own_data_config(stored: StoredRun, cfg: DictConfig) -> DictConfig:
         data_config = stored.vetted(_with_changes(settings, changes))
     else:
         data_config = stored.node("data")
-        # Where to download from and where to write are never for a checkpoint to say.
+        # A checkpoint is not trusted to say where to download from or where to write.
         data_config |= {key: None for key in ("url", "md5", "cache_dir") if key in data_config}
         takes = parameters_of(locate("data", data_config["_target_"]))[0]
         data_config |= {k: v for k, v in now["data"].items() if f"data.{k}" in typed and k in takes}
@@ -152,7 +155,7 @@ def _predicts_on_named_test(cfg: DictConfig) -> bool:
 
 
 def _with_changes(stored: dict[str, Any], changes: dict[str, Any]) -> Any:
-    """A Dataset that is named anew inherits no settings from another."""
+    """Merge `changes` into `stored`. A Dataset with a new `_target_` keeps no old settings."""
     kept = {
         key: setting
         for key, setting in stored.items()
@@ -164,14 +167,17 @@ def _with_changes(stored: dict[str, Any], changes: dict[str, Any]) -> Any:
 
 
 def _has_dataloader(stored: StoredRun, cfg: DictConfig, split: str) -> bool:
-    """Whether an ordinary data module has a split, which decides the stage to set it up for."""
+    """Return True if an ordinary LightningDataModule has a dataloader hook for the split.
+
+    The answer decides which stage the data module is set up for.
+    """
     made = class_made_by(build.target_of(own_data_config(stored, cfg), "data"))
     hook = f"{split}_dataloader"
     return made is None or getattr(made, hook, None) is not getattr(LightningDataModule, hook)
 
 
 def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -> Data:
-    """The run's own data, or the ordinary data module that the command names, set up."""
+    """Build and set up the run's stored data, or the LightningDataModule that the command names."""
     try:
         config = own_data_config(stored, cfg)
         data = build.make_datamodule(config, stored.inputs(), trainer, stage, stored.seen("score"))
@@ -193,7 +199,10 @@ def own_data(stored: StoredRun, cfg: DictConfig, trainer: Trainer, stage: str) -
 
 
 def _refuse_unknown_store(key: str, url: str, cache_dir: str | None) -> None:
-    """A checkpoint may be a stranger's, so it leads only to stores that are already in use here."""
+    """Raise a `UserError` unless this machine already has a local copy of the data at `url`.
+
+    A checkpoint may be untrusted, so it must not start a download from a new URL.
+    """
     from stoker.readers.mirror import Mirror
 
     if not Mirror(key, url, cache_folder(cache_dir)).folder.exists():

@@ -1,7 +1,7 @@
-"""`sweep=search`: Optuna chooses each trial of a sweep from how the earlier ones did.
+"""`sweep=search`: Optuna chooses each trial of a sweep from the scores of the earlier trials.
 
-Hydra's own plugin for it needs Optuna 2, and forgets its trials when it is killed. Here the sweep's
-folder is the record: `search.json` lists the trials, and each job's folder holds its score.
+Hydra's Optuna plugin needs Optuna 2, and loses its trials when it is killed. This search keeps its
+state in the sweep's folder: `search.json` lists the trials, and each job's folder has its score.
 """
 
 import json
@@ -24,13 +24,15 @@ from stoker.runs.folder import read_json
 from stoker.runs.sweep import Sweep
 
 FORMAT_VERSION = 1
-RANDOM_TRIALS = 5  # Before the scores begin to guide the choice.
-MAX_DRAWS = 200  # In search of settings that have not been tried.
+# The number of random trials before the scores start to guide the search.
+RANDOM_TRIALS = 5
+# The number of attempts to sample settings that have not been tried.
+MAX_DRAWS = 200
 NO_TEST = "trainer.limit_test_batches=0"
 
 
 class Search:
-    """`overrides` are the command's. Those that are ranges or lists are searched."""
+    """A hyperparameter search over those of the command's `overrides` that are ranges or lists."""
 
     def __init__(
         self, sweep: Sweep, overrides: list[str], params: Mapping[str, Any], seed: int
@@ -52,7 +54,10 @@ class Search:
         self.fixed = [str(o.input_line) for o in parsed if o not in searched]
 
     def run(self, count: int, run_job: Callable[[list[str]], None]) -> None:
-        """`run_job` adds a job to the sweep and runs it, unless it has finished earlier."""
+        """Run trials until there are `count`, or until every setting has been tried.
+
+        `run_job` adds a job to the sweep and runs it, unless the job finished earlier.
+        """
         check_value("hydra.sweeper.n_trials", count, Annotated[int, Ge(1)])
         trials, scores = self._earlier_trials(), list[float]()
         while len(scores) < max(count, len(trials)):
@@ -66,14 +71,16 @@ class Search:
             before, chosen = len(self.sweep.jobs()), trials[len(scores)]
             log.info(f"\ntrial {len(scores) + 1} of {max(count, len(trials))}")
             trial_overrides = [*(f"{key}={value}" for key, value in chosen.items()), NO_TEST]
-            for overrides in every_job(
-                on_top_of(self.fixed, trial_overrides)
-            ):  # Any seeds and folds.
+            # A trial has one job for each seed and fold.
+            for overrides in every_job(on_top_of(self.fixed, trial_overrides)):
                 run_job(overrides)
             scores.append(self._score_since(before))
 
     def test_winner(self, limit_test_batches: float | None) -> None:
-        """No trial sees the test split, so that it cannot sway the choice."""
+        """Score the best trial on the test split.
+
+        The trials themselves skip the test split, so that it cannot influence the choice.
+        """
         ranking = Ranking(self.sweep.jobs(), is_search=True)
         for job in ranking.entries[0].finished if ranking.winners() else ():
             has_test = job.result.get("data", {}).get("counts", {}).get("test") != 0
@@ -120,7 +127,11 @@ class Search:
         return record.get("trials", [])
 
     def _next(self, trials: list[dict[str, Any]], scores: list[float]) -> dict[str, Any] | None:
-        """It follows from the seed and the scores so far, so a kill does not change the search."""
+        """Choose the settings of the next trial, or return None if no new settings are found.
+
+        The choice depends only on the seed and the scores so far, so a search that is killed and
+        restarted runs the same trials.
+        """
         optuna, seed = self.optuna, (self.seed * 100_003 + len(trials)) % 2**32
         sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
         study = optuna.create_study(direction="maximize", sampler=sampler)
@@ -129,7 +140,8 @@ class Search:
             known = optuna.trial.create_trial(params=trial, distributions=self.space, value=score)
             study.add_trial(known)
         for draw in range(MAX_DRAWS):
-            if draw == 1:  # Its favourite has been tried.
+            # The first suggestion has been tried already, so sample at random instead.
+            if draw == 1:
                 study.sampler = optuna.samplers.RandomSampler(seed)
             drawn = {k: self._rounded(k, v) for k, v in study.ask(self.space).params.items()}
             if drawn not in trials:
@@ -137,14 +149,14 @@ class Search:
         return None
 
     def _rounded(self, key: str, value: Any) -> Any:
-        """Four digits are enough, and make a command that can be read."""
+        """Round a float to four significant digits, which is enough and keeps commands readable."""
         if not isinstance(value, float):
             return value
         short, ends = float(f"{value:.4g}"), self.space[key]
         return short if ends.low <= short <= ends.high else value
 
     def _score_since(self, before: int) -> float:
-        """The mean over a trial's seeds and folds, with the sign at which higher is better."""
+        """Return a trial's mean score over its seeds and folds, signed so that higher is better."""
         jobs = self.sweep.jobs()[before:]
         ranking = Ranking(jobs, is_search=True)
         if any(job.finished and "monitor" in job.result for job in jobs) and ranking.by != "metric":

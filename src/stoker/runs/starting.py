@@ -26,14 +26,17 @@ from stoker.training.recorder import Recorder
 
 
 def network_for(cfg: DictConfig, data: Data, source: StoredRun | None) -> nn.Module | None:
-    """That of `model`. Nothing is downloaded for one whose weights are to come from `source`."""
+    """Build the network under `model`, with no download if its weights come from `source`."""
     if source and "network" in build.wanted_by(cfg, "module"):
         return source.empty_network(to_plain(cfg.model), data.splits.model_facts())
     return build.make_network(cfg, data)
 
 
 def count_inherited(data: Data) -> int:
-    """How many test samples the starting checkpoint was trained on. None of those validates."""
+    """Count the test samples that the starting checkpoint was trained on, and warn of any.
+
+    Validation needs no count, because such samples are kept out of it.
+    """
     seen, keys = data.context.history, data.splits.ids("test")
     if seen.seed is not None and seen.is_new_run and data.can_score("val"):
         log.warning(
@@ -53,7 +56,7 @@ def count_inherited(data: Data) -> int:
 def start_from(
     source: StoredRun, module: LightningModule, network: nn.Module | None, data: Data
 ) -> None:
-    """Load the weights, with a new last layer if the data has other targets."""
+    """Load a checkpoint's weights, keeping a new last layer if the data has different targets."""
     before, now = source.trained(), data.splits.as_trained(data.classes)
     for name, usual in {"num_features": 0, "in_channels": 3}.items():
         if (had := before.facts.get(name, usual)) != (has := now.facts.get(name, usual)):
@@ -83,15 +86,17 @@ def recall_best(
     callbacks: Iterable[Callback],
     recorder: Recorder,
 ) -> None:
-    """Tell `saver` of the best so far. `module` is a spare one, as its weights are replaced.
+    """Validate `best.ckpt` again on resume, and give `saver` the best scores so far.
 
-    Scoring again notices every kind of change: to labels, files, transforms or a Dataset's code.
+    Validating again detects any change to labels, files, transforms or a Dataset's code. `module`
+    must be a spare copy, because its weights are replaced.
     """
     best = _best_or_last(last)
     restore = LambdaCallback(on_validation_start=lambda *_: best.restore(module))
     callbacks_of(scorer)[:] = [restore, recorder]
     noted = best.checkpoint["callbacks"].get(saver.state_key, {})
-    if noted and noted["best_epoch"] is None:  # Nothing has been validated yet.
+    if noted and noted["best_epoch"] is None:
+        # Nothing has been validated yet.
         if best is not last:
             return
     elif best is last:
@@ -125,7 +130,7 @@ def recall_best(
     if scorer.is_global_zero:
         states = best.checkpoint["callbacks"] | {saver.state_key: saver.state_dict()}
         scores = {"callbacks": states, "class_scores": latest_counts_of(module)}
-        # With them go the thresholds that this validation has chosen.
+        # The thresholds that this validation chose are saved along with its scores.
         extra = {k: v for k, v in module.state_dict().items() if k.endswith(EXTRA_STATE)}
         scores["state_dict"] = best.checkpoint["state_dict"] | (
             extra if scores["class_scores"] else {}
@@ -155,11 +160,11 @@ def _best_or_last(last: StoredRun) -> StoredRun:
 
 
 def _changes(before: dict[str, float], now: dict[str, float]) -> str:
-    """The scores that differ by more than the rounding of another kind of device would explain."""
+    """List the scores that differ by more than rounding on another device would explain."""
     changed = (
         f"{name} from {figure(before[name])} to {figure(now[name])}"
         for name in sorted(before.keys() & now.keys())
-        # Errors are in the values' own units, which may be tiny.
+        # Regression errors are in the targets' units, which may be tiny.
         for slack in [0 if name.endswith(("mae", "rmse")) else 1e-6]
         if not np.isclose(before[name], now[name], rtol=1e-3, atol=slack, equal_nan=True)
     )

@@ -34,14 +34,16 @@ from stoker.training.finetune import last_layer
 from stoker.upgrade import NAMES_CODE, current_name, stored_history, upgraded_run
 
 _IN_YAML = re.compile(rf"""(?:{"|".join(NAMES_CODE)}): *["']?([\w.]+)""")
-# Transforms, losses and metrics that only compute.
+# Transforms, losses and metrics have no side effects, so a checkpoint may always name them.
 _HARMLESS = re.compile(
     r"(albumentations|torchvision\.transforms(\.v2)?|torchmetrics(\.classification|\.regression)?)"
     r"\.[A-Z]\w*|torch\.nn\.\w+Loss"
 )
-# Stored text is never interpolated, so a path may hold `${`. No honest one calls a resolver.
+# Stored text is never interpolated, so a path may contain `${`. But no legitimate value calls a
+# resolver.
 _CALLS_RESOLVER = re.compile(r"\$\{[\w.]+:")
-_FOR_TRAINING = re.compile("opt|sched")  # Such as a module's `optimizer` and `scheduler`.
+# Matches the module settings that only training needs, such as `optimizer` and `scheduler`.
+_FOR_TRAINING = re.compile("opt|sched")
 # The settings of a transform that are numbers of pixels.
 _SIZES = ("image_size", "size", "max_size", "height", "width", "min_height", "min_width")
 _BROKEN = (
@@ -56,7 +58,10 @@ _BROKEN = (
 
 
 def load_weights(network: nn.Module, weights: dict[str, torch.Tensor], new_head: bool) -> None:
-    """The head is the last layer that has weights. If it is to be new, it is left as it is."""
+    """Load weights into a network, and raise a `UserError` if their names or shapes differ.
+
+    With `new_head`, the last layer that has weights keeps its current weights.
+    """
     current = network.state_dict()
     own_names = {name.replace(COMPILED_PREFIX, ""): name for name in current}
     weights = {own_names.get(name, name): tensor for name, tensor in weights.items()}
@@ -80,18 +85,19 @@ def load_weights(network: nn.Module, weights: dict[str, torch.Tensor], new_head:
 
 
 class NotAllowed(UserError):
-    """A checkpoint names code that neither a config file nor `allow_targets` does."""
+    """The error for a checkpoint that names code which is in no config file or `allow_targets`."""
 
 
 class StoredRun:
     """A checkpoint, and the parts of its run that can be rebuilt from it."""
 
     def __init__(self, place: str | Path, allowed: Iterable[str] = ()) -> None:
-        """`place` is a checkpoint, or a run folder, whose best is taken."""
+        """Open `place`, which is a checkpoint file or a run folder with a best checkpoint."""
         self.path, self.allowed = checkpoint_in(data_path("checkpoint", str(place))), set(allowed)
         try:
             with zipfile.ZipFile(self.path) as archive:
-                if archive.testzip():  # torch.load looks at no checksum.
+                # torch.load does not verify checksums.
+                if archive.testzip():
                     raise zipfile.BadZipFile("a checksum is wrong")
             self.checkpoint = torch.load(self.path, "cpu", weights_only=True)
         except (zipfile.BadZipFile, *_BROKEN) as error:
@@ -107,14 +113,15 @@ class StoredRun:
         self.run = upgraded_run(self.run)
         self.classes: list[str] = self.run["classes"]
         self.preprocessing: dict[str, Any] = self.run["preprocessing"]
-        self.network_path: str | None = self.run["network_path"]  # None if the module made its own.
+        # The network's attribute path in the module, or None if the module built the network.
+        self.network_path: str | None = self.run["network_path"]
         self.tta: str | None = self.run["config"].get("tta")
         self._tokenizer: Any = None
         self._in_conf = _targets_in_conf()
 
     @property
     def data_option(self) -> str:
-        """The `data=` that reads this model's kind of input."""
+        """The `data=` option that reads this model's kind of input."""
         option = self.run["data_option"]
         if option not in [path.stem for path in all_options(CONF).get("data", ())]:
             raise UserError(f"{self.path} needs data={option}, which this project has dropped.")
@@ -122,52 +129,55 @@ class StoredRun:
 
     @property
     def is_mid_epoch(self) -> bool:
-        """Whether it was saved between two steps of an epoch."""
+        """True if the checkpoint was saved in the middle of an epoch."""
         epochs = self.checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]
         return epochs["processed"] < epochs["started"]
 
     @property
     def has_loader_state(self) -> bool:
-        """Whether Lightning stored how far the training loaders had come."""
+        """True if Lightning stored the position of the training loaders."""
         return "combined_loader" in self.checkpoint["loops"]["fit_loop"]["state_dict"]
 
     def node(self, *keys: str) -> Any:
-        """A part of the stored config, once all the code that it names is known here."""
+        """Return a part of the stored config, after checking that all code it names is allowed."""
         node = self.run["config"]
         for key in keys:
             node = node[key]
         return self.vetted(node)
 
     def tokenizer(self) -> Any:
-        """That of a text model, and otherwise None."""
+        """Return the tokenizer of a text model, or None for any other model."""
         if self._tokenizer is None and "tokenizer" in self.preprocessing and self.data_option:
-            # By name, as a project that has dropped texts lacks this module.
+            # Imported by name, because a project that has dropped text support lacks this module.
             rebuild = pkgutil.resolve_name("stoker.text.pretrained.stored_tokenizer")
             self._tokenizer = rebuild(self.preprocessing["tokenizer"])
         return self._tokenizer
 
     def inputs(self) -> Any:
-        """What the network expects, in place of the `inputs` of a config."""
+        """Return the input settings that the network expects, to replace the config's `inputs`."""
         tokenizer = self.tokenizer()
         return tokenizer.as_inputs() if tokenizer else ModelInputs.among(self.preprocessing)
 
     def facts(self) -> dict[str, Any]:
-        """What the network and the module were told of the data."""
+        """Return the facts about the data, such as `num_classes`, that the model was built with."""
         facts = {"num_classes": len(self.classes)} if self.classes else {}
         facts |= self.run.get("model_facts", {})
         return facts | ({"tokenizer": self.tokenizer()} if self.tokenizer() else {})
 
     def trained(self) -> ModelSpec:
-        """What a data module needs to read new input as the training data was read."""
+        """Return what a data module needs to read new input as the training data was read."""
         return ModelSpec(self.classes, self.preprocessing, self.facts())
 
     def thresholds(self) -> np.ndarray:
-        """The probability from which each tag is given."""
+        """Return the decision threshold of each label, for multi-label classification."""
         stored = self.checkpoint.get("class_scores", {}).get("threshold")
         return np.full(len(self.classes), 0.5, np.float32) if stored is None else stored.numpy()
 
     def follow(self, cfg: DictConfig) -> "StoredRun":
-        """Take on what a command says about using it."""
+        """Apply the command's `allow_targets`, `tta` and `data.image_size`, and return `self`.
+
+        Raises a `UserError` if the command changes preprocessing that training has fixed.
+        """
         self.allowed |= set(cfg.allow_targets)
         if cfg.get("tta") or "tta" in typed_keys(cfg):
             self.tta = cfg.tta
@@ -184,7 +194,7 @@ class StoredRun:
         return self
 
     def _resize(self, size: int) -> None:
-        """Take images of another size than training did, if the network can."""
+        """Change the image size, and check that the network accepts the new size."""
         trained_at, config = self.preprocessing["image_size"], self.run["config"]
         config["data"] = _with_sizes(config["data"], trained_at, size)
         config["model"] = _with_sizes(config["model"], trained_at, size, ("image_size",))
@@ -208,7 +218,7 @@ class StoredRun:
             ) from error
 
     def seen(self, purpose: Literal["start", "resume", "score"]) -> SplitHistory:
-        """Which samples the run trained on and held out, as far as it has recorded that."""
+        """Return the samples that the run trained on and held out, as far as it recorded them."""
         seen = replace(stored_history(self.checkpoint), purpose=purpose)
         if purpose != "start":
             return replace(seen, preprocessing=self.preprocessing)
@@ -218,20 +228,23 @@ class StoredRun:
         return replace(seen, **unknown, inherited=seen.trained, held_by="", guesses=Guesses())
 
     def empty_network(self, model: dict[str, Any], facts: dict[str, Any]) -> nn.Module:
-        """The network of these settings, with nothing downloaded for it."""
+        """Build the network that `model` describes, without downloading pretrained weights."""
         model = model | ({"pretrained": False} if "pretrained" in model else {})
         offered = facts | {"definition": self.run.get("definition")}
         return build_network(from_plain({"model": model}), offered)
 
     def network(self) -> nn.Module:
-        """The network of `model`, not yet with its weights."""
+        """Build the stored network, without loading its weights."""
         network = self.empty_network(self.node("model"), self.facts())
         if self.tta:
             add_mirrored_view(network, self.facts())
         return network
 
     def module(self) -> LightningModule:
-        """The module, not yet with its weights. It cannot train, so no optimiser is imported."""
+        """Build the stored module, without loading its weights.
+
+        The module is not for training, so no optimiser is imported.
+        """
         settings = dict(self.run["config"]["module"])
         for key, value in settings.items():
             if _FOR_TRAINING.search(key) and isinstance(value, dict) and value.get("_partial_"):
@@ -243,19 +256,19 @@ class StoredRun:
         return build_module(cfg, self.facts() | {"network": network, "optim": None})
 
     def restore(self, module: LightningModule) -> None:
-        """Give the module its weights, and whatever else it has put into the checkpoint."""
+        """Load the module's weights, and any other state that it saved in the checkpoint."""
         module.on_load_checkpoint(self.checkpoint)
         load_weights(module, self.weights(), new_head=False)
 
     def weights(self, prefix: str = "") -> dict[str, torch.Tensor]:
-        """Those whose names start with `prefix`, without it and as if nothing were compiled."""
+        """Return the weights under `prefix`, with it and `torch.compile`'s prefix removed."""
         named = {
             k.replace(COMPILED_PREFIX, ""): v for k, v in self.checkpoint["state_dict"].items()
         }
         return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
 
     def vetted(self, node: Any, key: str = "") -> Any:
-        """Return a part of a config, after refusing any code in it that is not known here."""
+        """Return a part of a config, or raise `NotAllowed` if it names code that is not allowed."""
         if isinstance(node, dict):
             return {name: self.vetted(value, name) for name, value in node.items()}
         if isinstance(node, list | tuple):
@@ -275,7 +288,7 @@ class StoredRun:
 
 
 def fixed_by_training(key: str) -> UserError:
-    """Return the error for a typed key that a trained model would otherwise ignore."""
+    """Return the error for an override that a trained model would otherwise ignore."""
     return UserError(
         f"A trained model reads its input as it did in training, so {key} cannot change. "
         "Leave that key out."
@@ -292,7 +305,10 @@ def _with_sizes(node: Any, old: int, new: int, keys: Sequence[str] = _SIZES, key
 
 
 def storable_samples(seen: SplitHistory) -> dict[str, Any]:
-    """What `StoredRun.seen` reads. A checkpoint may hold tensors, and no arrays."""
+    """Convert a split history to the format that `StoredRun.seen` reads.
+
+    Arrays become tensors, because a checkpoint may not contain NumPy arrays.
+    """
     return {
         name: torch.from_numpy(value.view("int64")) if isinstance(value, np.ndarray) else value
         for name, value in seen.for_checkpoint().items()
@@ -300,12 +316,12 @@ def storable_samples(seen: SplitHistory) -> dict[str, Any]:
 
 
 def named_checkpoint(cfg: DictConfig) -> StoredRun:
-    """The one that `checkpoint=` names."""
+    """Open the checkpoint that `checkpoint=` names, and apply the command's settings to it."""
     return StoredRun(_named(cfg.checkpoint)).follow(cfg)
 
 
 def models_in(checkpoint: str | None) -> list[Path]:
-    """The runs of a sweep that have finished, or else the one place that is named."""
+    """Return a sweep's finished runs, or a list of the one run or file that `checkpoint` names."""
     place = data_path("checkpoint", _named(checkpoint))
     return [job for job in finished_jobs(place) if (job / "checkpoints").is_dir()] or [place]
 

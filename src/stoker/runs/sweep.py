@@ -1,4 +1,4 @@
-"""A sweep: one folder and one process a job, and at the end one table."""
+"""Run a sweep, with one folder and one process for each job."""
 
 import json
 import math
@@ -34,18 +34,27 @@ _NOT_RUN = {"status": "not run"}
 
 @dataclass
 class Sweep:
-    """Hydra's launchers may send this to other processes, which then share only its folder."""
+    """The jobs of a sweep, recorded in the sweep's folder.
+
+    Hydra's launchers may copy this object to other processes, which then share only the folder.
+    """
 
     folder: Path
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)  # Tells this command's jobs.
+    # Identifies the jobs of this command, as opposed to earlier jobs in the same folder.
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
     waiting: list[Path] = field(default_factory=list)
-    _processes: JobProcesses | None = None  # For the jobs that no launcher has taken.
-    _configs: dict[Path, dict[str, Any]] = field(default_factory=dict)  # With their secrets.
+    # Runs the jobs when no Hydra launcher does.
+    _processes: JobProcesses | None = None
+    # Each job's config by folder, with its secrets not masked.
+    _configs: dict[Path, dict[str, Any]] = field(default_factory=dict)
 
     def add(
         self, cfg: DictConfig, number: int, overrides: list[str], run_now: bool
     ) -> float | None:
-        """With `run_now`, this returns the job's monitored metric, which is NaN if it failed."""
+        """Add a job, and either run it now or queue it for `run_waiting`.
+
+        With `run_now`, this returns the job's monitored metric, which is NaN if the job failed.
+        """
         log_to_console()
         cfg.run_dir = None
         config = _resolved(cfg)
@@ -66,13 +75,13 @@ class Sweep:
         return math.nan if value is None else value
 
     def begin(self) -> None:
-        """Mark the folder as a sweep's, even if no job gets to start."""
+        """Mark the folder as a sweep folder, even if no job ever starts."""
         if not (self.folder / ".sweep").exists():
             write_text(self.folder / ".sweep", "")
 
     @contextmanager
     def in_this_process(self) -> Iterator[None]:
-        """Jobs that no launcher takes are started from here, and share its imports."""
+        """Start the block's jobs from this process, so that they can share its imports."""
         with closing(JobProcesses()) as self._processes:
             yield
 
@@ -87,7 +96,7 @@ class Sweep:
         self._child(folder, "job")
 
     def run_waiting(self) -> None:
-        # In a mixed order, a host that warms up or slows down favours no swept value.
+        # Shuffle the jobs, so that a host that warms up or slows down favours no swept value.
         random.Random(0).shuffle(self.waiting)
         while self.waiting:
             self._run(self.waiting[0])
@@ -101,7 +110,10 @@ class Sweep:
         ]
 
     def _run(self, folder: Path) -> Path:
-        """This returns where the job's result is, which is elsewhere if it had to run anew."""
+        """Run a job unless it has finished on the same data, and return its result's folder.
+
+        If the data has changed, the job starts over in a new folder.
+        """
         job, result = read_json(folder / "job.json"), read_result(folder)
         shown = " ".join(item for item in job["overrides"] if _is_choice(item))
         config, is_finished = self._configs[folder], result.get("status") == "finished"
@@ -145,11 +157,11 @@ class Sweep:
             return self._processes.run([file, role], len(self.waiting) + (role != "job"))
 
     def _warm_up(self, folder: Path, config: dict[str, Any]) -> None:
-        """Or the first job would read its files from the disk, and the later ones from RAM."""
+        """Read the data once, so that the first job's files come from RAM like later jobs'."""
         self._once(folder, "warm", config["data"])
 
     def _once(self, folder: Path, role: str, settings: Any) -> dict[str, Any]:
-        """What a child of this role answers. Jobs that have the same `settings` share one child."""
+        """Run a role in a child process, once per distinct `settings`, and return its answer."""
         path = self.folder / f".{role}-{_digest(settings)}"
         with FileLock(f"{path}.lock"):
             if read_json(path).get("sweep") != self.token:
@@ -161,7 +173,7 @@ class Sweep:
             return read_json(path)["answer"]
 
     def _place(self, job: dict[str, Any]) -> Path:
-        """Put a job where it ran before, whatever its number was then, or else in a free folder."""
+        """Return the folder that a job ran in before, under any number, or else a free folder."""
         with FileLock(self.folder / ".jobs.lock"):
             earlier = (
                 folder
@@ -173,9 +185,8 @@ class Sweep:
             free = (path for path in numbered if not path.is_file() and not any(path.glob("*")))
             folder = next(earlier, None) or next(free)
             folder.mkdir(exist_ok=True)
-            write_text(
-                self.folder / ".sweep", self.token
-            )  # The jobs that count are this command's.
+            # From now on, only this command's jobs count as the sweep's jobs.
+            write_text(self.folder / ".sweep", self.token)
             self._configs[folder] = job["config"] | {"run_dir": str(folder)}
             _save(folder, job | {"config": self._configs[folder]})
         return folder
@@ -186,14 +197,14 @@ class Sweep:
 
 
 def _result(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
-    """A result that cannot be checked against today's data is not reported."""
+    """Return a job's result, or a failure if it could not be checked against the current data."""
     if "error" in job:
         return {"status": "failed", "error": job["error"]}
     return read_result(folder) or _NOT_RUN
 
 
 def _data_of(folder: Path) -> dict[str, Any]:
-    """The part of a result that says what the job's checkpoint was trained on."""
+    """Return the `data` entry of a job's result, which says what its checkpoint was trained on."""
     result = read_result(folder) if last_checkpoint(folder).exists() else {}
     return {"data": result["data"]} if "data" in result else {}
 
@@ -203,14 +214,14 @@ def _save(folder: Path, job: dict[str, Any]) -> None:
 
 
 def _key(config: dict[str, Any]) -> str:
-    """What a job is, however it was typed and wherever it runs."""
+    """Return a hash that identifies a job, whatever the form of its overrides and its folder."""
     config = cleaned(upgraded(config)) | {"overrides": None, "run_dir": None}
     settings = {".".join(map(str, k)): v for k, v in leaves(config).items() if is_set(k, v)}
     return _digest(settings)
 
 
 def _keys_of(job: dict[str, Any]) -> set[str]:
-    """A stored job's own key, and that of its config in today's terms."""
+    """Return every key that the command of a stored job could have in the current release."""
     if job["key"] == _OUTDATED:
         return set()
     return {*map(_key, configs_of_job(job))}

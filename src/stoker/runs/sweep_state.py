@@ -1,4 +1,4 @@
-"""Whether what a sweep's job did earlier still holds for today's data and starting checkpoint."""
+"""Check whether an earlier job of a sweep still matches the data and the starting checkpoint."""
 
 import hashlib
 import json
@@ -19,13 +19,18 @@ ANSWER = ".answer.json"
 
 
 def describe_data(cfg: DictConfig) -> None:
-    """In a child: write down what the job's data holds today, or why that is not known."""
+    """Write a summary of the job's current data, or the error from reading it, to `ANSWER`.
+
+    This runs in a child process.
+    """
     from stoker.runs.build import describe, make_datamodule
     from stoker.runs.stored import StoredRun
 
     log.disabled, folder = True, Path(cfg.run_dir)
     inputs, known = None, dict[str, Any]()
-    with suppress(UserError):  # The job reads its data as the release that it began with did.
+    # Use the checkpoint's settings, so that the data is read as by the release that started the
+    # job.
+    with suppress(UserError):
         stored = StoredRun(last_checkpoint(folder))
         inputs, known = stored.inputs(), {"seen": stored.seen("score")}
     try:
@@ -51,7 +56,10 @@ def has_same_data(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> 
 
 
 def start_of(config: dict[str, Any]) -> str | None:
-    """The digest of the checkpoint that a job starts from. The job itself reports a missing one."""
+    """Return the content hash of the checkpoint that a job starts from, or None.
+
+    A missing checkpoint is not an error here, because the job itself reports it.
+    """
     with suppress(UserError, OSError):
         if config.get("checkpoint"):
             with open(checkpoint_in(absolute(config["checkpoint"])), "rb") as file:
@@ -60,7 +68,10 @@ def start_of(config: dict[str, Any]) -> str | None:
 
 
 def has_same_start(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> bool:
-    """Compare two records of a job. Older ones have no digest, so the files' times decide."""
+    """Return True if two records of a job have the same starting checkpoint.
+
+    Older records have no content hash, so modification times are compared instead.
+    """
     if "start" in before or not now["start"]:
         return before.get("start") == now["start"]
     start, begun = checkpoint_in(absolute(now["config"]["checkpoint"])), folder / "provenance.json"

@@ -1,4 +1,4 @@
-"""All that surrounds a `Trainer.fit`: resuming, checkpoints, monitors, the result and reports."""
+"""Everything around `Trainer.fit`: resuming, checkpoints, monitors, the result and reports."""
 
 import signal
 import time
@@ -75,7 +75,27 @@ from stoker.training.trainer import (
 
 @contextmanager
 def training_run(cfg: DictConfig, run_dir: Path) -> Iterator["TrainingRun"]:
-    """A new run in `run_dir`, or the rest of the one that is there. It always cleans up."""
+    """Start a training run in `run_dir`, or resume the run that is there.
+
+    Use this context manager in a training task. It closes the data and the experiment trackers
+    however the block ends. After Ctrl-C or SIGTERM, it prints the command that resumes the run.
+
+    Args:
+        cfg: The config that the task received.
+        run_dir: The run folder that the task received.
+
+    Yields:
+        A `TrainingRun`, which builds the Trainer, the data module and the module.
+
+    Example:
+        >>> def train(cfg, run_dir):
+        ...     with stoker.training_run(cfg, run_dir) as run:
+        ...         trainer = run.build_trainer()
+        ...         datamodule = run.build_datamodule()
+        ...         module = run.build_module()
+        ...         trainer.fit(module, datamodule=datamodule, ckpt_path=run.last_checkpoint)
+        ...         return run.finish()
+    """
     with quiet_lightning(), ExitStack() as cleanup:
         trackers = []
         if cfg.get("logger") and is_first_rank():
@@ -96,7 +116,31 @@ def training_run(cfg: DictConfig, run_dir: Path) -> Iterator["TrainingRun"]:
 
 
 class TrainingRun:
-    """Builds the Trainer, the data module and the module, in that order, and reports on them."""
+    """A training run, which builds Lightning's objects from the config and reports the result.
+
+    `training_run` creates this object. Call `build_trainer`, `build_datamodule` and `build_module`
+    in that order, then fit the module, and end with `finish`.
+
+    Args:
+        cfg: The run's config.
+        run_dir: The run folder.
+        trackers: The loggers that the Trainer gets in addition to `metrics.csv`.
+        cleanup: The stack that closes the data when the run ends.
+
+    Attributes:
+        last_checkpoint: The path to pass to `Trainer.fit` as `ckpt_path`. None for a new run.
+        trainer: The Trainer, after `build_trainer`.
+        data: The data and its loaders, after `build_datamodule`.
+        module: The LightningModule, after `build_module`.
+
+    Example:
+        >>> trainer.fit(module, datamodule=datamodule, ckpt_path=run.last_checkpoint)
+        >>> test_scores = []
+        >>> if run.can_test:
+        ...     run.load_best_weights()
+        ...     test_scores = trainer.test(module, datamodule=datamodule)
+        >>> result = run.finish(test_scores)
+    """
 
     def __init__(
         self, cfg: DictConfig, run_dir: Path, trackers: list[Logger], cleanup: ExitStack
@@ -112,7 +156,10 @@ class TrainingRun:
         self._early_module: LightningModule | None = None
 
     def build_trainer(self) -> Trainer:
-        """It comes first, so that a mistake in its settings shows before the data is cached."""
+        """Build the Trainer, with checkpoints, logging, monitors and the config's callbacks.
+
+        Call this first, so that a mistake in its settings shows before the data is cached.
+        """
         cfg, resumed = self.cfg, self._source if self.last_checkpoint else None
         self._options = options = build.trainer_options(cfg)
         self._history, self._provenance = EpochLog(cfg.monitor.metric), Provenance()
@@ -139,7 +186,8 @@ class TrainingRun:
         first_step = stored_logger_step(resumed.checkpoint) if resumed else 0
         loggers = [MetricsFile(self.run_dir, first_step), *self._trackers]
         options = {"logger": loggers, **options, "enable_checkpointing": True}
-        if cleaned(settings := to_plain(cfg)) != settings:  # A module's arguments may hold secrets.
+        # If the config contains secrets, so may the module's hyperparameters. Do not log them.
+        if cleaned(settings := to_plain(cfg)) != settings:
             options["enable_autolog_hparams"] = False
         self.trainer = make_trainer(options, self.run_dir, callbacks)
         if options.get("sync_batchnorm"):
@@ -147,7 +195,11 @@ class TrainingRun:
         return self.trainer
 
     def build_datamodule(self) -> LightningDataModule:
-        """The data module under `data`, set up."""
+        """Build the data module under `data` and set it up.
+
+        For a resumed run, this also checks that the data and the batches still match the
+        checkpoint.
+        """
         cfg, trainer = self.cfg, self.trainer
         self._early_module = build.module_before_data(cfg)
         if self._early_module is not None:
@@ -161,12 +213,15 @@ class TrainingRun:
         self._follow_targets()
         self._provenance.samples = storable_samples(data.splits.seen_in_training())
         write_left_out(data.splits.left_out, self.run_dir)
-        self._result = build.describe(data, self.run_dir)  # Now, as the files may change later.
+        # Describe the data now, because its files may change during the run.
+        self._result = build.describe(data, self.run_dir)
         say_data(self._result["data"])
         say_loader(data.loaders.settings)
-        if not isinstance(self._finetune, Probe):  # It trains on no augmented image.
+        # A linear probe does not train on augmented images.
+        if not isinstance(self._finetune, Probe):
             check_flip(data, build.typed_keys(cfg))
-        data.datamodule.trainer = trainer  # From here on, its loaders are this rank's.
+        # From here on, the data module's loaders yield this rank's shard.
+        data.datamodule.trainer = trainer
         self._requirements = self._resume_requirements()
         if isinstance(data.sampler, Deferred):
             data.sampler.epochs = planned_epochs(trainer, len(data.datamodule.train_dataloader()))
@@ -174,12 +229,13 @@ class TrainingRun:
             self._prepare_resume(self._source)
         if self._source and (count := count_inherited(data)):
             self._result["trained_on"] = count
-        if trainer.is_global_zero:  # For a sweep to know the data of a job that is stopped.
+        # Save the data summary now, so that a sweep can check it even if this job is stopped.
+        if trainer.is_global_zero:
             save_result(self.run_dir, read_result(self.run_dir) | {"data": self._result["data"]})
         return data.datamodule
 
     def build_module(self) -> LightningModule:
-        """The module under `module`, with the weights of `checkpoint=` if that is given."""
+        """Build the module under `module`, with the weights of `checkpoint=` if that is set."""
         network = self._make_network()
         module = self._early_module or build.make_module(
             self.cfg, self.data, network, self._finetune
@@ -188,16 +244,20 @@ class TrainingRun:
         if self._source and not self.last_checkpoint:
             start_from(self._source, module, network, self.data)
         if isinstance(self._finetune, Probe):
-            if self._source and self.last_checkpoint:  # Lightning would load them only later.
+            # A linear probe needs the weights now, and Lightning would load them only in `fit`.
+            if self._source and self.last_checkpoint:
                 module.load_state_dict(self._source.checkpoint["state_dict"])
             self._use_features(self._finetune)
-        self._source = None  # It holds a copy of the weights.
+        # Free the checkpoint, which contains a copy of the weights.
+        self._source = None
         refuse_unordered_grades(self.data, module, self.cfg.data.get("classes"))
-        if self.trainer.precision == "64-true":  # Lightning converts only after loading weights.
+        # Lightning converts to float64 only after it has loaded the weights.
+        if self.trainer.precision == "64-true":
             module.double()
         if self.data.summary.targets == "values" and isinstance(module, ScalesValues):
             refuse_half_precision(self.trainer.precision, "values in their own units")
-        if not module.automatic_optimization:  # Each optimiser trains only its own part.
+        # With manual optimisation, each optimiser trains only a part of the module.
+        if not module.automatic_optimization:
             expect_unused_parameters(self.trainer.strategy)
         self._say_model(network)
         facts = self.data.splits.model_facts()
@@ -217,17 +277,28 @@ class TrainingRun:
 
     @property
     def can_test(self) -> bool:
-        """Whether there is a test split with labels, and a `test_step` to score it."""
+        """True if there is a test split with labels, and a `test_step` to score it."""
         has_step = is_overridden("test_step", self.module) and self.trainer.limit_test_batches != 0
         return self.data.can_score("test") and has_step
 
     def load_best_weights(self) -> None:
-        """Put those of `best.ckpt` into the module. With checkpoints off, the final ones stay."""
+        """Load the weights of `best.ckpt` into the module.
+
+        If checkpointing is off, the module keeps its final weights.
+        """
         if self._saver.enabled:
             self.module.load_state_dict(self._best().checkpoint["state_dict"])
 
     def finish(self, test_scores: Sequence[Mapping[str, float]] = ()) -> dict[str, Any]:
-        """Save `result.json`, say how the run went, and write the reports."""
+        """Save `result.json`, print the result, and write the reports.
+
+        Args:
+            test_scores: The return value of `Trainer.test`. If it is empty, the reports describe
+                the validation split.
+
+        Returns:
+            The result for the task to return. On ranks other than 0, it is an empty dict.
+        """
         data, saver, history = self.data, self._saver, self._history
         data.close()
         split = "test" if test_scores else "val"
@@ -275,7 +346,7 @@ class TrainingRun:
         return result
 
     def say_stopped(self) -> None:
-        """Say how to go on after Ctrl-C or SIGTERM."""
+        """Print how to resume the run after Ctrl-C or SIGTERM."""
         if self._saver.enabled:
             command = own_command([f"resume={self.run_dir}"])
             say("stopped", f"saved at step {self.trainer.global_step:,}. To go on, run\n{command}")
@@ -283,7 +354,8 @@ class TrainingRun:
             say("stopped", "nothing was saved, as trainer.enable_checkpointing=false")
 
     def _usable(self, callbacks: Iterable[Callback]) -> list[Callback]:
-        # On a resume the rate finder would run again, and make Lightning forget the checkpoint.
+        # On a resume, the learning rate finder would run again and make Lightning forget the
+        # checkpoint.
         usable = [
             c for c in callbacks if not (self.last_checkpoint and isinstance(c, LearningRateFinder))
         ]
@@ -291,7 +363,7 @@ class TrainingRun:
         return usable
 
     def _follow_targets(self) -> None:
-        """Only the data can tell which score is to be monitored, if the command does not."""
+        """Monitor a metric that suits the data's targets, unless the command sets the metric."""
         cfg, callbacks = self.cfg, self.trainer.callbacks  # type: ignore[attr-defined]
         is_free = "monitor.metric" not in build.typed_keys(cfg)
         is_free &= "target_kind" in build.wanted_by(cfg, "module")
@@ -314,7 +386,7 @@ class TrainingRun:
         return StoredRun(self._saver.best_model_path)
 
     def _resume_requirements(self) -> dict[str, Any]:
-        """What fixes the samples of each step. The names are for a message."""
+        """Return the settings that determine each step's samples, under names for messages."""
         data, trainer = self.data, self.trainer
         return {
             "classes": data.classes,
@@ -322,7 +394,7 @@ class TrainingRun:
             "number of training samples": data.summary.counts["train"],
             "batch size": data.loaders.request.batch_size,
             "number of devices": trainer.world_size,
-            # A user's own loader may have no length, and checks its own state if it has one.
+            # A user's loader may have no length. If it has a state, it checks that state itself.
             "number of batches an epoch": len(data.datamodule.train_dataloader())
             if data.splits
             else None,
@@ -352,7 +424,8 @@ class TrainingRun:
         data.datamodule.trainer = trainer
 
     def _make_network(self) -> nn.Module | None:
-        # Some heads have a new layer before the last. Every seed is to share a probe's features.
+        # Some heads have a randomly initialised layer before the last layer. A fixed seed lets runs
+        # with any seed share a linear probe's cached features.
         with seeded_globals(0) if isinstance(self._finetune, Probe) else nullcontext():
             return network_for(self.cfg, self.data, self._source)
 
@@ -386,18 +459,19 @@ class TrainingRun:
     def _speed_figures(self) -> dict[str, Any]:
         figures = self._speed.figures() | self._resources.figures()
         figures["total_s"] = time.monotonic() - self._started
-        if not self._speed.steps_s:  # A finished run was resumed, and keeps the figures it had.
+        # A finished run that is resumed takes no steps, so it keeps its earlier figures.
+        if not self._speed.steps_s:
             figures |= read_result(self.run_dir).get("speed", {})
         return figures
 
 
 def _path_of(network: nn.Module | None, module: LightningModule) -> str | None:
-    """Where the module keeps the network that it was given, such as `network` or `net`."""
+    """Return the attribute path of `network` in the module, such as "network" or "net"."""
     return next((path for path, part in module.named_modules() if part is network), None)
 
 
 def _needs_module(module: LightningModule, facts: dict[str, Any]) -> bool:
-    """Whether predicting takes more than the network: a scale, or a user's own code."""
+    """Return True if prediction needs the module, for its target scaling or a user's code."""
     if "value_mean" in facts and isinstance(module, ScalesValues):
         return True
     homes = {getattr(type(module), name).__module__ for name in ("predict_step", "forward")}

@@ -1,1 +1,1 @@
-"""From arguments to a checked config. Nothing here imports torch until it checks a target."""
+"""Compose and check the config. Nothing here imports torch until it checks a `_target_`."""

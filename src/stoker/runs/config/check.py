@@ -48,8 +48,12 @@ _WITHOUT_TARGET: dict[str, Any] = {
 
 
 def mode_of(metric: object) -> str | None:
-    """`min` or `max`, or None if the name does not say. In `dice_loss`, the last word decides."""
-    if metric is None:  # The validation loss is monitored.
+    """Infer "min" or "max" from a metric's name, or return None if the name does not say.
+
+    The last known word decides, so `dice_loss` is "min".
+    """
+    if metric is None:
+        # The validation loss is monitored.
         return "min"
     words = re.findall(r"[a-z]+[0-9]*[a-z]*", str(metric).lower())
     if {"neg", "negative", "minus"} & set(words):
@@ -59,7 +63,7 @@ def mode_of(metric: object) -> str | None:
 
 
 def check_mode(metric: object, mode: object) -> None:
-    """Ask for a direction that is not known, and warn of one that goes against the name."""
+    """Raise a `UserError` if `monitor.mode` is unknown, and warn if it contradicts the metric."""
     if mode is None:
         raise UserError(
             f"The name monitor.metric={metric} does not say whether low or high is better. "
@@ -73,9 +77,10 @@ def check_mode(metric: object, mode: object) -> None:
 
 
 def follow_targets(cfg: DictConfig, kind: str | None) -> bool:
-    """Tags and values have no accuracy, so what watched it gets their own score instead.
+    """Replace `val_accuracy` in the monitor and the callbacks if the task has no accuracy.
 
-    This returns whether the config has changed.
+    Multi-label classification uses `val_map`, and regression uses `val_mae`. Returns True if the
+    config was changed.
     """
     metric = _INSTEAD_OF_ACCURACY.get(kind or "")
     if metric is None or cfg.monitor.metric != "val_accuracy":
@@ -88,7 +93,7 @@ def follow_targets(cfg: DictConfig, kind: str | None) -> bool:
 
 
 def check_config(cfg: DictConfig) -> None:
-    """Refuse a missing value, or one that its parameter's annotation does not allow."""
+    """Raise a `UserError` for a missing value, or a value that its annotation does not allow."""
     try:
         plain: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
@@ -101,7 +106,8 @@ def check_config(cfg: DictConfig) -> None:
     for key, hint in _WITHOUT_TARGET.items():
         value = OmegaConf.select(cfg, key)
         check_value(key, OmegaConf.to_object(value) if OmegaConf.is_config(value) else value, hint)
-    # `data` comes first, as other groups quote its keys, and a fault is best named at its source.
+    # Check `data` first. Other groups interpolate its keys, and an error should name the original
+    # key.
     for key in sorted(plain, key=lambda key: key != "data"):
         _check_node(key, plain[key])
 
@@ -112,7 +118,8 @@ def _check_node(key: str, node: Any) -> None:
     if "_target_" in node:
         name = str(node["_target_"])
         target, package = locate(key, name), name.partition(".")[0]
-        # Other people's annotations may not be meant strictly, and a task gets the whole config.
+        # Third-party annotations may not be meant strictly. A task takes the whole config, not its
+        # keys as arguments.
         if package in ("stoker", PACKAGE) and key != "task":
             _check_arguments(key, node, target, is_engine=package == "stoker")
     for name, value in node.items():
@@ -126,13 +133,17 @@ def _check_arguments(key: str, node: dict[str, Any], target: Any, is_engine: boo
             hint = did_you_mean(name, hints, f"{key}.") or " Remove it."
             raise UserError(f"{node['_target_']} takes no {key}.{name}.{hint}")
         items = value if isinstance(value, list) else [value]
-        is_built = any(isinstance(item, dict) for item in items)  # It has yet to become an object.
+        # A dict is instantiated later, so it cannot be checked against the annotation yet.
+        is_built = any(isinstance(item, dict) for item in items)
         if name in hints and not is_built and (is_engine or _is_scalar(hints[name])):
             check_value(f"{key}.{name}", value, hints[name])
 
 
 def _is_scalar(hint: Any) -> bool:
-    """YAML has no tuples or paths, so in the project's code only these annotations are binding."""
+    """Return True if the annotation is a scalar type, a `Literal` or an `Annotated` type.
+
+    YAML has no tuples or paths, so only these annotations are enforced in the project's code.
+    """
     origin, parts = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
         return all(map(_is_scalar, parts))
@@ -140,7 +151,7 @@ def _is_scalar(hint: Any) -> bool:
 
 
 def locate(key: str, target: str) -> Callable[..., Any]:
-    """The class or function that the `_target_` under `key` names."""
+    """Import the class or function `target`, which is the `_target_` under `key`."""
     try:
         return imported(target)
     except (ImportError, AttributeError, ValueError) as error:

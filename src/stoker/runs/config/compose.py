@@ -21,15 +21,19 @@ from stoker.core.paths import CONF, PLACE_KEYS, absolute, refuse_secret
 from stoker.runs.config.check import mode_of
 from stoker.runs.config.overrides import key_of, quote_override, quoted
 
-USUAL = {"images": 1e-3, "text": 3e-4}  # For ResNets and their like, and for small text encoders.
+# The default learning rates, for ResNet-like networks and for small text encoders.
+USUAL = {"images": 1e-3, "text": 3e-4}
 HEAD_RATE = 1e-3
-VALUES_RATE = 1e-4  # At most, for texts. At its usual rate, MiniLM gives every text one value.
-# The first pattern that a model's name holds decides.
+# The highest default learning rate for text regression. At its usual learning rate, MiniLM predicts
+# the same value for every text.
+VALUES_RATE = 1e-4
+# Learning rates for pretrained models. The first pattern that matches the model's name is used.
 _FAMILIES = {
     "images": {
         r"dino|clip|siglip|eva\d*[_.-]|[_.-]mae|beit|jepa": 1e-5,
         r"(?<![a-z])vit|deit|swin|cait|xcit|(max|flexi|da)vit|coatnet|hiera|pvt|twins": 5e-5,
-        r"convnext|vgg|alexnet|squeezenet|nfnet|former|mixer": 1e-4,  # These have no batch norm.
+        # These networks have no batch norm.
+        r"convnext|vgg|alexnet|squeezenet|nfnet|former|mixer": 1e-4,
     },
     "text": {r"^auto$|mini|tiny": USUAL["text"], r"large": 1e-5, r"small|distil": 5e-5, r"": 3e-5},
 }
@@ -38,7 +42,10 @@ OmegaConf.register_new_resolver("mode_of", mode_of, replace=True)
 
 
 def rate_for(kind: str, _root_: DictConfig) -> float:
-    """The resolver `${rate_for:images}` or `${rate_for:text}`, for AdamW."""
+    """Return AdamW's default learning rate for the configured model.
+
+    This is the resolver behind `${rate_for:images}` and `${rate_for:text}`.
+    """
 
     def setting(key: str) -> Any:
         return OmegaConf.select(_root_, key, throw_on_resolution_failure=False)
@@ -50,7 +57,8 @@ def rate_for(kind: str, _root_: DictConfig) -> float:
         return USUAL[kind]
     is_text = setting("inputs._target_").endswith(".transformer_inputs")
     name, families = _family_name(str(setting("model.name")), is_text), _FAMILIES[kind]
-    if is_text != (kind == "text"):  # The optimiser was chosen for another kind of network.
+    if is_text != (kind == "text"):
+        # The optimiser was chosen for another kind of network.
         return USUAL[kind]
     rate = next(
         (rate for pattern, rate in families.items() if re.search(pattern, name)), USUAL[kind]
@@ -59,11 +67,15 @@ def rate_for(kind: str, _root_: DictConfig) -> float:
 
 
 def _family_name(name: str, is_text: bool) -> str:
-    """A folder may be called anything, so its config says what it holds."""
+    """Return the name to match against `_FAMILIES`.
+
+    A local model folder may have any name, so its `config.json` is used instead.
+    """
     with suppress(OSError, ValueError, KeyError, TypeError):
         config = json.loads((absolute(name) / "config.json").read_bytes())
         if not is_text:
-            return config.get("architecture", config["model_type"])  # The first is timm's.
+            # timm writes `architecture`, and transformers writes `model_type`.
+            return config.get("architecture", config["model_type"])
         width = config.get("hidden_size") or config.get("n_embd") or config["dim"]
         return "mini" if width <= 384 else "large" if width > 768 else config["model_type"]
     return Path(name).name.lower()
@@ -73,13 +85,13 @@ OmegaConf.register_new_resolver("rate_for", rate_for, replace=True)
 
 
 def options(conf: Path) -> dict[str, list[Path]]:
-    """The files of each config group."""
+    """Return the YAML files of each config group."""
     groups = {group.name: sorted(group.glob("[!_]*.yaml")) for group in sorted(conf.iterdir())}
     return {group: files for group, files in groups.items() if files}
 
 
 def all_options(conf: Path) -> dict[str, list[Path]]:
-    """With those in the current folder's `conf`."""
+    """Return the YAML files of each config group, including the current folder's `conf`."""
     groups = options(conf)
     for group, files in (options(Path("conf")) if Path("conf").is_dir() else {}).items():
         taken = {path.name for path in groups.setdefault(group, [])}
@@ -88,11 +100,12 @@ def all_options(conf: Path) -> dict[str, list[Path]]:
 
 
 def compose(overrides: Sequence[str], conf: Path = CONF) -> DictConfig:
-    """The config that these overrides come to, as on the command line."""
+    """Compose the config from overrides, as the command line does."""
     typed = [quote_override(override, sweeping=False) for override in overrides]
     with explained(typed, conf):
         cfg = _compose(typed, conf)
-    HydraConfig.instance().set_config(cfg)  # This makes ${hydra:...} resolve.
+    # This makes ${hydra:...} resolve.
+    HydraConfig.instance().set_config(cfg)
     cfg = OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"])
     OmegaConf.set_struct(cfg, True)
     refuse_secrets(cfg)
@@ -100,13 +113,20 @@ def compose(overrides: Sequence[str], conf: Path = CONF) -> DictConfig:
 
 
 def refuse_secrets(cfg: DictConfig) -> None:
-    """A URL may also come from a config file, or from an environment variable."""
+    """Raise a `UserError` if a path or URL in the config contains a secret.
+
+    Checking the overrides is not enough, because a URL may also come from a config file or an
+    environment variable.
+    """
     for key in PLACE_KEYS:
         refuse_secret(key, OmegaConf.select(cfg, key, throw_on_resolution_failure=False))
 
 
 def without_default_augment(cfg: DictConfig, overrides: Sequence[str]) -> DictConfig:
-    """The default `augment` needs `data.image_size`, which a data module of one's own may lack."""
+    """Remove the default `augment` group if nothing uses it.
+
+    The group refers to `data.image_size`, which a user's data module may not have.
+    """
     is_typed = any(key_of(override).partition(".")[0] == "augment" for override in overrides)
     users_yaml = OmegaConf.to_yaml(OmegaConf.masked_copy(cfg, ["data", "module"]))
     is_used = is_typed or "image_size" in cfg.data or "${augment" in users_yaml
@@ -117,7 +137,7 @@ def without_default_augment(cfg: DictConfig, overrides: Sequence[str]) -> DictCo
 
 
 def own_conf(overrides: Sequence[str], conf: Path) -> list[str]:
-    """The override that lets Hydra find the options in the current folder's `conf` too."""
+    """Return the override, if any, that lets Hydra search the current folder's `conf` too."""
     folder = Path("conf").resolve()
     is_set = any(override.startswith("hydra.searchpath=") for override in overrides)
     if is_set or not folder.is_dir() or folder == conf.resolve():
@@ -155,7 +175,8 @@ def _explain(error: Exception, overrides: Sequence[str], conf: Path) -> str:
         return f"{error.override} cannot be read. Write key=value, in quotes if it has spaces."
     if unknown := re.match(r"Could not override '(.+?)'", message):
         key = unknown[1]
-        if key == "ckpt_path":  # As lightning-hydra-template and Lightning's own CLI call it.
+        # lightning-hydra-template and Lightning's CLI use this name.
+        if key == "ckpt_path":
             return (
                 "There is no setting ckpt_path. To go on with a run, pass resume=RUN_FOLDER. To "
                 "score a checkpoint, predict with it or start from it, pass checkpoint=PATH."

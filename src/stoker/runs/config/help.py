@@ -27,11 +27,12 @@ common keys:
 
 
 def help_text(conf: Path, command: str) -> str:
-    """The usage, and then every option of every group."""
+    """Return the usage text, followed by every option of every config group."""
     groups, lines = all_options(conf), []
     for line in _USAGE.format(command=command).split("\n"):
         data = re.search(r" data=(\w+)", line)
-        if not data or data[1] in [path.stem for path in groups["data"]]:  # It may be dropped.
+        # Skip an example whose data option the project has dropped.
+        if not data or data[1] in [path.stem for path in groups["data"]]:
             lines.append(line)
     for group, files in groups.items():
         lines.append(f"{group}=")

@@ -1,4 +1,4 @@
-"""Keep users' text as text: quote overrides for Hydra, and turn configs into plain values."""
+"""Quote overrides for Hydra, and convert configs to and from plain values, keeping text intact."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _TEXT_KEY = re.compile(
 
 
 def quote_override(override: str, sweeping: bool) -> str:
-    """The override, quoted if Hydra would otherwise refuse or change its value."""
+    """Quote an override's value if Hydra would otherwise reject or change it."""
     key, equals, value = override.partition("=")
     if not equals or value == "null" or key.startswith(("-", "~")):
         return override
@@ -36,7 +36,7 @@ def quote_override(override: str, sweeping: bool) -> str:
 
 
 def first_job(overrides: list[str]) -> Iterator[str]:
-    """The overrides of a sweep's first job. A `glob(...)` is left at the config's default."""
+    """Yield the overrides of a sweep's first job. A `glob(...)` is left at its default."""
     for parsed in OverridesParser.create().parse_overrides(overrides):
         if not parsed.is_sweep_override():
             yield str(parsed.input_line)
@@ -48,7 +48,7 @@ def first_job(overrides: list[str]) -> Iterator[str]:
 
 
 def every_job(overrides: list[str]) -> Iterator[list[str]]:
-    """The overrides of each job of a grid over lists and ranges."""
+    """Return the overrides of each job in a grid over lists and ranges."""
     choices = [
         [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
         if override.is_sweep_override()
@@ -59,10 +59,11 @@ def every_job(overrides: list[str]) -> Iterator[list[str]]:
 
 
 def quoted(value: str) -> str:
-    """A value as text in Hydra's grammar."""
+    """Quote a value as a string in Hydra's override grammar."""
     if value == "null":
         return value
-    if os.path.exists(value):  # A real path is no interpolation, whatever it holds.
+    # An existing path is never an interpolation, even if it contains `${`.
+    if os.path.exists(value):
         value = escaped(value)
     return QuotedString(value, Quote.single).with_quotes()
 
@@ -76,12 +77,15 @@ def _parses(override: str) -> bool:
 
 
 def key_of(override: str) -> str:
-    """An override's key, without the plus signs that add it."""
+    """Return an override's key, without any leading plus signs."""
     return override.partition("=")[0].lstrip("+")
 
 
 def on_top_of(earlier: list[str], later: list[str]) -> list[str]:
-    """Both lists as one. Hydra would refuse to add a key twice."""
+    """Merge two lists of overrides, with `later` taking precedence.
+
+    Each key appears once, because Hydra refuses to add a key twice.
+    """
     merged = {key_of(override): override for override in earlier}
     for override in later:
         was_added = merged.get(key_of(override), "").startswith("+")
@@ -90,7 +94,7 @@ def on_top_of(earlier: list[str], later: list[str]) -> list[str]:
 
 
 def text_of(override: str) -> str | None:
-    """The value of an override that has been through `quote_override`."""
+    """Return the string value of an override from `quote_override`, or None for any other value."""
     with suppress(HydraException):
         value = OverridesParser.create().parse_override(override).value()
         return value if isinstance(value, str) else None
@@ -98,25 +102,25 @@ def text_of(override: str) -> str | None:
 
 
 def as_typed(override: str) -> str:
-    """An override without the quotes that `quote_override` would add to it."""
+    """Return an override without the quotes that `quote_override` would add to it."""
     bare = f"{override.partition('=')[0]}={text_of(override)}"
     return bare if quote_override(bare, sweeping=False) == override else override
 
 
 def to_plain(cfg: DictConfig) -> dict[str, Any]:
-    """The config as dicts and lists, with its interpolations resolved."""
+    """Convert a config to dicts and lists, with its interpolations resolved."""
     return OmegaConf.to_container(cfg, resolve=True)  # type: ignore[return-value]
 
 
 def from_plain(values: dict[str, Any]) -> DictConfig:
-    """The config that `to_plain` gave these values for."""
+    """Convert plain values back to a config. This is the inverse of `to_plain`."""
     cfg = OmegaConf.create(escaped(values))
     OmegaConf.set_struct(cfg, True)
     return cfg
 
 
 def escaped(value: Any) -> Any:
-    """The value, with every `${` in it kept from being interpolated."""
+    """Escape every `${` in a value, so that OmegaConf does not interpolate it."""
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -125,7 +129,7 @@ def escaped(value: Any) -> Any:
 
 
 def leaves(values: dict[str, Any], prefix: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
-    """Each value that is no group of others, by its path of keys."""
+    """Flatten nested dicts into one dict that maps each path of keys to its value."""
     found: dict[tuple[str, ...], Any] = {}
     for key, value in values.items():
         is_group = isinstance(value, dict) and value
@@ -134,7 +138,7 @@ def leaves(values: dict[str, Any], prefix: tuple[str, ...] = ()) -> dict[tuple[s
 
 
 def hidden_keys(values: dict[str, Any]) -> list[str]:
-    """The settings of a stored config from which a secret was taken out."""
+    """Return the keys of a stored config whose values contain a masked secret."""
     found = (key for key, value in leaves(values).items() if MASK in str(value))
     return [".".join(map(str, key)) for key in found if key != ("overrides",)]
 
@@ -142,7 +146,7 @@ def hidden_keys(values: dict[str, Any]) -> list[str]:
 def with_changes(
     values: dict[str, Any], before: dict[str, Any], after: dict[str, Any]
 ) -> dict[str, Any]:
-    """`values`, changed wherever `after` differs from `before`."""
+    """Apply the differences between `before` and `after` to a copy of `values`."""
     changed = {key: value for key, value in values.items() if key in after or key not in before}
     for key, new in after.items():
         parts = (values.get(key), before.get(key), new)

@@ -35,16 +35,20 @@ from stoker.training.plain_data import Data, as_stokers
 MAX_STREAMED_BATCHES = 1000
 _FIRST_BATCHES, _FIRST_STEPS = 3, 20
 
-LEAK_SHARE = 0.01  # Real datasets repeat a few samples by chance.
+# The overlap between splits above which the check fails. Real datasets repeat a few samples by
+# chance.
+LEAK_SHARE = 0.01
 
-Identities = dict[str, np.ndarray]  # For each split, a hash and a row for each sample.
+# Maps each split to an array with the hash and the index of each sample.
+Identities = dict[str, np.ndarray]
 
 STEPS, SECONDS = 200, 90
-ENOUGH = 0.5  # Of the first loss. Label smoothing keeps it from ever reaching zero.
+# The fraction of the first loss to reach. Label smoothing keeps the loss from reaching zero.
+ENOUGH = 0.5
 
 
 def every_batch(data: Data) -> Iterator[tuple[str, int, Any]]:
-    """Yield each split's samples once and in order, as the split, a batch's size, and the batch."""
+    """Yield `(split, batch size, batch)` for one pass over each split, in order."""
     for split, loader in data.loaders_in_order():
         is_endless = not isinstance(loader, DataLoader) or isinstance(
             loader.dataset, IterableDataset
@@ -84,7 +88,7 @@ def first_rows(data: Data, epoch: int) -> list[Any] | None:
 
 
 def evaluation_batches(data: Data, seed: int) -> dict[str, Any]:
-    """Return the first batch of each split that is scored, made with this seed."""
+    """Return the first validation batch and the first test batch, made with this seed."""
     return {
         split: [
             fetch_here(loader.pool.fetchers[_split_in_pool(loader)], step.rows, seed)
@@ -98,7 +102,7 @@ def evaluation_batches(data: Data, seed: int) -> dict[str, Any]:
 
 
 def sent_to_workers(data: Data) -> object:
-    """Return all that a spawned worker has to unpickle."""
+    """Return everything that a spawned worker has to unpickle."""
     loaders = [each for split in ("train", "val") for each in data.loaders_of(split)]
     ours = [each.pool.fetchers for each in loaders if isinstance(each, DataLoader)]
     others = [each for each in loaders if not isinstance(each, DataLoader)]
@@ -106,7 +110,7 @@ def sent_to_workers(data: Data) -> object:
 
 
 def smallest_batch(data: Data) -> int:
-    """Return the fewest samples that a training batch has, as far as that can be known."""
+    """Return the size of the smallest training batch, as far as that can be known."""
     # The steps of a stream are pieces of its files, and not batches.
     planned = (each for each in indexed_loaders(data, "train") if each.batch_sampler is not None)
     planned = (each for each in planned if not isinstance(each.plan, IterableDataset))
@@ -146,7 +150,7 @@ def read_everything(data: Data) -> Identities:
 
 
 def readable(data: Data) -> Finding:
-    """Warns of samples that were skipped."""
+    """Warn if any samples were skipped."""
     if skipped := data.summary.skipped:
         first = data.summary.skipped_samples[0]
         return Finding("warn", f"{skipped:,} are skipped, such as {first}. Mend them to use them.")
@@ -154,7 +158,7 @@ def readable(data: Data) -> Finding:
 
 
 def of_manifest(data: Data, name: str) -> Finding:
-    """What one of the manifest's own checks has found."""
+    """Report the result of a check that was made while the data was read."""
     if warnings := data.splits.findings[name]:
         return Finding("warn", "\n".join(warnings))
     unused = data.splits.left_out.counts.total()
@@ -168,7 +172,7 @@ def of_manifest(data: Data, name: str) -> Finding:
 
 
 def class_counts(data: Data, corrected: bool) -> Finding:
-    """Fails on an empty class, and warns of rare ones that nothing makes up for."""
+    """Fail if a class has no training samples, and warn of heavy imbalance with no correction."""
     sizes = data.summary.class_counts
     if not sizes:
         return Finding("pass", "the data does not list its classes")
@@ -181,7 +185,7 @@ def class_counts(data: Data, corrected: bool) -> Finding:
 
 
 def overlap(data: Data, identities: Identities) -> Finding:
-    """Looks for the same sample in two splits."""
+    """Check that no sample is in two splits."""
     if not len(identities.get("train", ())):
         return Finding("warn", "not checked, as the batches hold no tensor with a row a sample.")
     lines, worst = [], 0.0
@@ -201,7 +205,7 @@ def overlap(data: Data, identities: Identities) -> Finding:
 
 
 def shuffling(data: Data) -> Finding:
-    """Fails if training has one order in every epoch."""
+    """Fail if the training samples have the same order in every epoch."""
     if (rows := first_rows(data, 0)) is None:
         return Finding("warn", "not checked, as the order is not a sampler's.")
     if len(rows) > 1 and rows == first_rows(data, 1):
@@ -211,7 +215,7 @@ def shuffling(data: Data) -> Finding:
 
 
 def steady_validation(data: Data) -> Finding:
-    """Fails if the same evaluation samples come out differently."""
+    """Fail if evaluation batches depend on the random seed."""
     first, second = (evaluation_batches(data, seed) for seed in (1, 2))
     for split in first:
         if not same_tensors(first[split], second[split]):
@@ -224,7 +228,7 @@ def steady_validation(data: Data) -> Finding:
 
 
 def on_cpu(batches: list[Any]) -> Finding:
-    """Fails if the Dataset returns tensors that are on a GPU."""
+    """Fail if the Dataset returns tensors that are on a GPU."""
     if devices := {str(t.device) for t in tensors_in(batches) if t.device.type != "cpu"}:
         fix = "Let the Dataset return CPU tensors: each batch is moved after it leaves the loader."
         return Finding("fail", f"the batches are on {devices.pop()}. {fix}")
@@ -232,12 +236,12 @@ def on_cpu(batches: list[Any]) -> Finding:
 
 
 def pickles(data: Data) -> Finding:
-    """Raises an error that names whatever cannot be sent to a spawned worker."""
+    """Check that the data can be pickled for a spawned worker. The error names what cannot be."""
     return Finding("pass", f"each worker is sent {size(pickled_size(sent_to_workers(data)))}")
 
 
 def spawned_worker(data: Data, inline: list[Any]) -> Finding:
-    """Fails unless a spawned worker, as Windows and macOS have, gives the right batches."""
+    """Fail unless a spawned worker, as on Windows and macOS, reproduces the `inline` batches."""
     if (spawned := first_batches(data, spawned=True)) is None:
         return Finding("warn", "not checked, as the Dataset is not one of numbered items.")
     if not data.splits:
@@ -253,7 +257,7 @@ def spawned_worker(data: Data, inline: list[Any]) -> Finding:
 
 
 def value_range(prepared: Any) -> Finding:
-    """Looks for inputs that are not normalised, or not finite."""
+    """Check that the inputs are finite and normalised."""
     values = next((t.float() for t in tensors_in(_inputs(prepared)) if t.is_floating_point()), None)
     if values is None:
         return Finding("pass", "the inputs are whole numbers, such as tokens")
@@ -269,7 +273,7 @@ def value_range(prepared: Any) -> Finding:
 
 
 def last_batch(data: Data, module: nn.Module) -> Finding:
-    """Fails if batch norm would have to train on one sample."""
+    """Fail if batch norm would have to train on a batch of one sample."""
     has_batch_norm = any(isinstance(layer, batch_norm_base()) for layer in module.modules())
     if has_batch_norm and smallest_batch(data) == 1:
         fault = "a training batch has one sample, on which batch norm cannot train."
@@ -288,14 +292,15 @@ def _inputs(batch: Any) -> Any:
 
 
 def identify(batch: Any, rows: Any) -> Iterator[tuple[int, int]]:
-    """A hash of each sample's inputs, and its row."""
+    """Yield a hash of each sample's inputs, and the sample's index."""
     inputs = _inputs(batch)
     named = batch if isinstance(batch, Mapping) else {}
     tensors = [t for t in tensors_in(inputs) if t.ndim and len(t) == len(rows)]
     arrays = [
         t.detach().cpu().contiguous().reshape(len(t), -1).view(torch.uint8).numpy() for t in tensors
     ]
-    if "input_ids" in named and "attention_mask" in named:  # Padding differs from batch to batch.
+    # Hash only the real tokens, because padding differs from batch to batch.
+    if "input_ids" in named and "attention_mask" in named:
         ids, real = named["input_ids"].numpy(), named["attention_mask"].numpy() > 0
         arrays = [[row[mask] for row, mask in zip(ids, real, strict=True)]]  # type: ignore[list-item]
     if isinstance(batch, Batch):
@@ -344,7 +349,7 @@ class _Losses(Callback):
 
 
 def overfits(runner: TrialRunner, batch: Any) -> Finding:
-    """Fails unless training on one batch halves its loss."""
+    """Fail unless training on one batch halves its loss."""
     runner.options = runner.options | {"accumulate_grad_batches": 1}
     batches = (batch for _, batch in replay((0, batch)))
     if not runner.module.automatic_optimization:
@@ -361,7 +366,10 @@ def overfits(runner: TrialRunner, batch: Any) -> Finding:
 
 
 def _moves_weights(runner: TrialRunner, batches: Iterable[Any]) -> Finding:
-    """A module that steps its own optimisers, as a GAN does, has no one loss that must fall."""
+    """Check that training changes the weights and keeps them finite.
+
+    This is for manual optimisation, as in a GAN, where there is no single loss that must fall.
+    """
     before = {name: weight.detach().clone() for name, weight in runner.module.named_parameters()}
     runner.fit(batches, [], STEPS + 1)
     after = {name: weight.detach().cpu() for name, weight in runner.module.named_parameters()}

@@ -22,11 +22,12 @@ class Finding(NamedTuple):
     """The outcome of one of the doctor's checks."""
 
     status: Literal["pass", "warn", "fail"]
-    text: str  # What was found, and if it is no pass, the fix.
+    # What the check found, followed by the fix unless the check passed.
+    text: str
 
 
 def cores(host: Host, settings: Settings) -> Finding:
-    """Compares the workers with the cores."""
+    """Compare the number of workers with the number of cores."""
     found = f"{host.cores} usable, for {settings.num_workers} workers"
     if settings.num_workers > 8 * host.cores and settings.engine == "processes":
         return Finding("fail", f"{found}. They would crowd out training: lower loader.num_workers.")
@@ -38,7 +39,7 @@ def cores(host: Host, settings: Settings) -> Finding:
 
 
 def memory(host: Host, settings: Settings, batch_bytes: int) -> Finding:
-    """Compares what the workers and their batches need with the available RAM."""
+    """Compare the RAM that the workers and their batches need with the available RAM."""
     found = f"{size(host.available_ram)} available"
     room = Room(replace(host, shared_memory=None), batch_bytes, settings.start_method)
     if room.short_of(settings.num_workers, settings.prefetch_factor or 0):
@@ -50,7 +51,7 @@ def memory(host: Host, settings: Settings, batch_bytes: int) -> Finding:
 
 
 def shared_memory(host: Host, settings: Settings, batch_bytes: int) -> Finding:
-    """Compares the batches that processes hand over with the shared memory."""
+    """Compare the size of the worker processes' batches with the free shared memory."""
     if host.shared_memory is None:
         return Finding("pass", "limited only by RAM")
     found, fix = f"{size(host.shared_memory)} free", "Start the container with --shm-size=2g"
@@ -63,7 +64,7 @@ def shared_memory(host: Host, settings: Settings, batch_bytes: int) -> Finding:
 
 
 def open_files(limit: int | None, settings: Settings) -> Finding:
-    """Compares the files that workers hold open with the limit on them."""
+    """Compare the number of files that the workers keep open with the process's limit."""
     processes = settings.num_workers if settings.start_method else 0
     needed = FILES_OTHERWISE + processes * (8 + FILES_A_BATCH * (settings.prefetch_factor or 0))
     if limit is not None and limit < needed:
@@ -74,7 +75,7 @@ def open_files(limit: int | None, settings: Settings) -> Finding:
 
 
 def cache_disk(folder: Path, free: int | None) -> Finding:
-    """Looks for room in the cache folder. `free` is None if it cannot be written."""
+    """Check the free space for the cache folder. `free` is None if the folder is not writable."""
     fix = f"Free some, or set data.cache_dir or {CACHE_VARIABLE} to another folder."
     if free is None:
         return Finding("fail", f"{folder} cannot be written. Set data.cache_dir to another folder.")
@@ -85,10 +86,11 @@ def cache_disk(folder: Path, free: int | None) -> Finding:
 
 
 def cache_entries(folder: Path) -> Finding:
-    """Says what the cache folder holds."""
+    """Report the size of the cache folder, and its largest entries."""
     sizes = {}
     for entry in filter(Path.is_dir, folder.glob("*")):
-        with suppress(OSError):  # Another run may be building or removing it.
+        # Another run may be building or removing this entry.
+        with suppress(OSError):
             sizes[entry.name] = sum(p.stat().st_size for p in entry.rglob("*") if p.is_file())
     if not sizes:
         return Finding("pass", "empty")
@@ -102,7 +104,7 @@ def cache_entries(folder: Path) -> Finding:
 
 
 def gpu(present: list[str], fault: str | None) -> Finding:
-    """Fails if the machine has a GPU that torch cannot use."""
+    """Fail if the machine has a GPU that torch cannot use."""
     if not present:
         return Finding("pass", "no NVIDIA GPU")
     if fault:
@@ -114,20 +116,20 @@ def gpu(present: list[str], fault: str | None) -> Finding:
 
 
 def open_file_limit() -> int | None:
-    """This process's limit on open files, if it has one."""
+    """Return this process's limit on open files, or None if it has no limit."""
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     return limit if limit > 0 else None
 
 
 def free_space(folder: Path) -> int | None:
-    """None if the folder could not be written."""
+    """Return the free bytes on the folder's disk, or None if the folder is not writable."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     writable = nearest.is_dir() and os.access(nearest, os.W_OK)
     return shutil.disk_usage(nearest).free if writable else None
 
 
 def nvidia_gpus() -> list[str]:
-    """The driver knows of them even when torch does not."""
+    """Return the GPU names from `nvidia-smi`, which finds GPUs even when torch cannot."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
     command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]

@@ -19,9 +19,11 @@ from stoker.samples.batch import tensor_bytes
 from stoker.training.plain_data import Data
 from stoker.training.trainer import one_device_trainer
 
-TIE = 0.03  # Rates within this share of each other count as equal.
+# Throughputs within this fraction of each other count as equal.
+TIE = 0.03
 ROUNDS = 5
-STANDARD_ERRORS = 3  # Chance gives so large a lead in 2% of comparisons of five rounds.
+# A lead of this many standard errors arises by chance in 2% of comparisons of five rounds.
+STANDARD_ERRORS = 3
 
 Rival = TypeVar("Rival")
 Result = TypeVar("Result")
@@ -30,7 +32,10 @@ Result = TypeVar("Result")
 def interleaved(
     rivals: Mapping[Rival, Callable[[], Result]], rounds: int = ROUNDS
 ) -> dict[Rival, list[Result]]:
-    """Each one's result in every round. Their order is reversed each time, as a host drifts."""
+    """Call each function once per round, and return each function's results.
+
+    The order is reversed in every other round, because a host's speed drifts.
+    """
     results: dict[Rival, list[Result]] = {rival: [] for rival in rivals}
     for number in range(rounds):
         for rival in reversed([*rivals]) if number % 2 else rivals:
@@ -39,19 +44,19 @@ def interleaved(
 
 
 def clearly_faster(rates: Sequence[float], others: Sequence[float]) -> bool:
-    """Whether `rates` lead by more than a tie and more than their noise, round by round."""
+    """Return True if `rates` exceed `others`, paired by round, by more than `TIE` and the noise."""
     leads = [math.log(rate / other) for rate, other in zip(rates, others, strict=True)]
     return mean(leads) > max(TIE, STANDARD_ERRORS * stdev(leads) / math.sqrt(len(leads)))
 
 
 def at_least(alone: Sequence[float], together: Sequence[float]) -> float:
-    """The rate of a part. It has also run in the whole, so it can do what the whole did."""
+    """Return the throughput of the loader or the model, which is at least that of both together."""
     return max(mean(alone), mean(together))
 
 
 @dataclass
 class Trial:
-    """How many samples one trial got through, and in what time."""
+    """The number of samples that one trial processed, and its timings."""
 
     samples: int = 0
     seconds: float = 0.0
@@ -64,7 +69,10 @@ class Trial:
 
 
 class _OutOfBatches(Exception):
-    """Ends a trial with no end of an epoch, at which a scheduler would miss validation's scores."""
+    """The signal that ends a trial without ending the epoch.
+
+    At the end of an epoch, a scheduler could look for validation scores, which a trial lacks.
+    """
 
 
 @dataclass
@@ -81,11 +89,12 @@ class _Feed:
 
 
 class TrialRunner:
-    """Runs a module and its data for a few seconds at a time."""
+    """A runner of short, timed trials of a module and its data."""
 
     def __init__(self, module: LightningModule, data: Data, options: dict[str, Any]) -> None:
         self.module, self.data, self.options = module, data, options
-        self._epochs = count()  # No two trials read the same batches, which the OS would cache.
+        # Each trial reads a new epoch, because the OS would cache repeated batches.
+        self._epochs = count()
 
     def loader_alone(self, seconds: float) -> Trial:
         trial = Trial()
@@ -107,7 +116,7 @@ class TrialRunner:
         return trial
 
     def typical_batch(self) -> tuple[int, Any]:
-        """A batch of about the mean size, since those of text differ a lot."""
+        """Return a batch of about the mean size, because batches of text vary a lot in size."""
         found, deadline = [], time.monotonic() + 1
         with closing(self.batches()) as batches:
             for batch in islice(batches, 64):
@@ -118,7 +127,7 @@ class TrialRunner:
         return min(found, key=lambda item: abs(tensor_bytes(item[1]) - held / len(found)))
 
     def batches(self) -> Any:
-        """Endless training batches, each after its number of samples."""
+        """Yield training batches without end, each as `(number of samples, batch)`."""
         prepared = not self.data.has_early_hook(self.module)
         while True:
             yield from self.data.training_batches(next(self._epochs), prepared)
@@ -126,14 +135,15 @@ class TrialRunner:
     def fit(
         self, batches: Iterable[Any], callbacks: Iterable[Callback], steps: int = 10**7
     ) -> None:
-        """Train on these batches under a Trainer that validates, logs and saves nothing.
+        """Train on these batches, with no validation, logging or checkpoints.
 
-        The rate follows a schedule of `steps`, which must be more than there are batches.
+        The learning rate schedule spans `steps`, which must exceed the number of batches.
         """
         one_epoch = {"max_epochs": 1, "max_steps": -1, "limit_train_batches": None}
         no_validation = {"limit_val_batches": 0, "val_check_interval": None}
         trainer = one_device_trainer(self.options | one_epoch | no_validation, callbacks)
-        fed = copy.copy(self.data.datamodule)  # It keeps the hooks that move and prepare a batch.
+        # The copy keeps the hooks that move and prepare a batch.
+        fed = copy.copy(self.data.datamodule)
         idle = dict.fromkeys(("setup", "teardown", "on_exception"), lambda *_, **__: None)
         replace_hooks(fed, train_dataloader=lambda: _Feed(batches, steps), **idle)
         with suppress(_OutOfBatches):
@@ -145,13 +155,14 @@ class TrialRunner:
             _, batch = next(batches)
             trial.first_batch_s = time.perf_counter() - asked
             yield batch
-            # What was prefetched while the first step warmed up would flatter a slow loader.
+            # Discard the batches prefetched during the first step, which would make a slow loader
+            # look fast.
             deadline = time.perf_counter() + seconds / 3
             for _ in range((self.data.loaders.settings.prefetch_factor or 1) if workers else 0):
                 deque(islice(batches, workers), maxlen=0)
                 if time.perf_counter() > deadline:
                     break
-            # One more step lets a quick loader get ahead again, as it would be in training.
+            # One more step lets a fast loader refill its prefetch queue, as it would in training.
             yield from (batch for _, batch in islice(batches, min(workers, 1)))
             # Workers finish their batches in bursts, so only whole rounds of them are counted.
             workers = max(1, workers)
@@ -167,10 +178,14 @@ class TrialRunner:
 
     def _now(self) -> float:
         if self.module.device.type != "cpu":
-            torch.accelerator.synchronize()  # Lightning has made its device the current one.
+            # Lightning has made the module's device the current device.
+            torch.accelerator.synchronize()
         return time.perf_counter()
 
 
 def replay(item: tuple[int, Any]) -> Iterator[tuple[int, Any]]:
-    """Copies, since a step may rearrange its batch."""
+    """Repeat a batch without end.
+
+    Each is a shallow copy, because a step may rearrange its batch.
+    """
     return ((samples, copy.copy(batch)) for samples, batch in repeat(item))

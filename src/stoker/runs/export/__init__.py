@@ -1,1 +1,1 @@
-"""A model for use without this project: its files, its scripts, and the check of both."""
+"""Export a model and its preprocessing scripts for use without this project, and check both."""

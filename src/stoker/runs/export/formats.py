@@ -29,14 +29,20 @@ from stoker.training.protocols import ScalesValues
 FORMAT_VERSION = 1
 _SCRIPTS = Path(__file__).with_name("scripts")
 
-NEAR_TIE = 0.05  # A label may differ if its lead, or its distance from a threshold, is below this.
-MAX_PIXEL_GAP = 4.0  # The mean difference of an image, in levels of 255.
+# An exported model may predict a different label if the label's lead, or its distance from the
+# threshold, is below this margin.
+NEAR_TIE = 0.05
+# The largest allowed mean difference between pixel values, on a scale of 0 to 255.
+MAX_PIXEL_GAP = 4.0
 
 
 def write_description(
     predictor: Predictor, inputs: dict[str, Any], width: Any, folder: Path
 ) -> None:
-    """`inputs` are the tensors of one batch, and `width` is the shape of one sample's outputs."""
+    """Write `model.json`, the preprocessing scripts and, for a text model, `tokenizer.json`.
+
+    `inputs` are the tensors of one batch, and `width` is the shape of one sample's outputs.
+    """
     trained, facts = predictor.trained, predictor.trained.facts
     is_named = width == (len(trained.names),)
     description: dict[str, Any] = {
@@ -61,12 +67,12 @@ def write_description(
 
 
 def copy_script(name: str, path: Path) -> None:
-    """Write one of `scripts` to a path."""
+    """Copy a file from the `scripts` folder to `path`."""
     write_text(path, (_SCRIPTS / name).read_text("utf-8"))
 
 
 def whole_tokenizer(tokenizer: Any) -> Any:
-    """A `tokenizers.Tokenizer` that also cuts and pads as the run's batches did."""
+    """Return a `tokenizers.Tokenizer` that also truncates and pads as in training."""
     if not hasattr(tokenizer.backend, "enable_padding"):
         raise UserError(
             f"The tokenizer of {tokenizer.name} exists only as Python code of transformers, so it "
@@ -80,7 +86,10 @@ def whole_tokenizer(tokenizer: Any) -> Any:
 
 
 class WholeModel(nn.Module):
-    """From the network's inputs to what `task=predict` gets: probabilities, or values in units."""
+    """The model to export, which returns the same outputs as `task=predict`.
+
+    Those are probabilities, or regression values in their original units.
+    """
 
     def __init__(self, predictor: Predictor, names: list[str], gives_pairs: bool) -> None:
         super().__init__()
@@ -98,10 +107,10 @@ class WholeModel(nn.Module):
 
 
 def write_onnx(model: WholeModel, inputs: dict[str, torch.Tensor], folder: Path) -> None:
-    """The batch size is free, and so is the length of texts."""
+    """Write `model.onnx`, with a dynamic batch size and, for text, a dynamic sequence length."""
     free = {0: "batch", 1: "length"} if "input_ids" in inputs else {0: "batch"}
     shapes = [{0: "batch"} if name == "features" else free for name in inputs]
-    # The exporter would take a size of 1 for fixed.
+    # The exporter treats a dimension of size 1 as fixed, so the examples are repeated.
     examples = [torch.cat([tensor[:2]] * 2).contiguous() for tensor in inputs.values()]
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -124,12 +133,13 @@ def write_onnx(model: WholeModel, inputs: dict[str, torch.Tensor], folder: Path)
             "task.format=safetensors writes the weights instead."
         ) from error
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # They hold tracebacks, with the paths of this machine.
+        # The metadata contains tracebacks, which reveal local file paths.
+        node.metadata_props.clear()
     program.save(folder / "model.onnx")
 
 
 def write_safetensors(network: nn.Module, folder: Path) -> None:
-    """The network's weights and buffers, under the names that its own `state_dict` has."""
+    """Write the network's weights and buffers to `model.safetensors`, named as in `state_dict`."""
     from safetensors.torch import save_file
 
     tensors = {k: v for k, v in network.state_dict().items() if torch.is_tensor(v)}
@@ -138,7 +148,10 @@ def write_safetensors(network: nn.Module, folder: Path) -> None:
 
 
 def write_huggingface(predictor: Predictor, description: dict[str, Any], folder: Path) -> None:
-    """If the network is one of transformers: it, its labels, and its tokenizer or processor."""
+    """Save a transformers network with its labels and its tokenizer or image processor.
+
+    This does nothing for any other network, or for a model that also takes feature columns.
+    """
     models = (layer for layer in predictor.network.modules() if hasattr(layer, "save_pretrained"))
     if (original := next(models, None)) is None or "features" in description:
         return
@@ -174,7 +187,10 @@ def write_huggingface(predictor: Predictor, description: dict[str, Any], folder:
 
 
 def _unstandardise(layer: Any, description: dict[str, Any]) -> None:
-    """Make the last layer give values in their own units, as no module follows it there."""
+    """Fold the targets' mean and standard deviation into the last layer.
+
+    The Hugging Face model has no LightningModule to convert its outputs to the original units.
+    """
     mean, std = (layer.weight.new_tensor(description[n]) for n in ("value_mean", "value_std"))
     if layer.bias is None:
         log.warning("The Hugging Face model gives standardised values. model.json has the scales.")
@@ -185,7 +201,10 @@ def _unstandardise(layer: Any, description: dict[str, Any]) -> None:
 
 @torch.no_grad()
 def _for_size(model: Any, size: int) -> Any:
-    """A ViT that was trained at another size, with its positions interpolated once and for all."""
+    """Return a ViT with its position embeddings interpolated to the training image size.
+
+    If that is not needed or not possible, the model is returned unchanged.
+    """
     image = torch.rand(1, getattr(model.config, "num_channels", 3), size, size)
     expected = model(pixel_values=image, interpolate_pos_encoding=True).logits
     with suppress(ValueError, RuntimeError):
@@ -213,7 +232,9 @@ def _for_size(model: Any, size: int) -> Any:
 
 def _processor(images: dict[str, Any]) -> Any:
     from PIL import Image
-    from transformers import BitImageProcessor  # It resizes, crops and normalises, and no more.
+
+    # This processor only resizes, crops and normalises.
+    from transformers import BitImageProcessor
 
     side = int(images["size"] / images["share"] + 1e-6)
     return BitImageProcessor(
@@ -226,7 +247,7 @@ def _processor(images: dict[str, Any]) -> Any:
 
 
 def scripts_in(folder: Path) -> tuple[Any, Any]:
-    """As modules: the exported script that makes batches and, if there is one, `predict.py`."""
+    """Load the exported preprocessing script and `predict.py`, which is None if it is absent."""
     scripts: dict[str, Any] = {}
     with ExitStack() as imported:
         for name in ("preprocess", "features", "predict"):
@@ -237,17 +258,22 @@ def scripts_in(folder: Path) -> tuple[Any, Any]:
 
 
 def as_file(sample: Any) -> Any:
-    """An image as a user of the scripts would have it."""
+    """Convert an image sample to an open file, as a user of the exported scripts would pass it."""
     if isinstance(sample, dict):
         return sample | {"input": as_file(sample["input"])}
     file = io.BytesIO(sample if isinstance(sample, bytes) else b"")
-    if not isinstance(sample, bytes):  # From a store of pixels.
+    if not isinstance(sample, bytes):
+        # The sample comes from a store of decoded pixels, so it has to be encoded.
         Image.fromarray(sample).save(file, "PNG")
     return file
 
 
 def check_pixels(ours: np.ndarray, theirs: np.ndarray, std: list[float]) -> None:
-    """An untrained or very sure model would hide a wrong crop, so the images are compared too."""
+    """Raise a `UserError` if the exported preprocessing produces different images.
+
+    Comparing outputs is not enough, because an untrained or very confident model would hide a wrong
+    crop.
+    """
     gap = np.inf
     if ours.shape == theirs.shape:
         gap = (255 * np.abs(ours - theirs).mean(axis=(2, 3)) * std).mean()
@@ -259,7 +285,10 @@ def check_pixels(ours: np.ndarray, theirs: np.ndarray, std: list[float]) -> None
 
 
 def compare(expected: np.ndarray, found: np.ndarray, description: dict[str, Any]) -> dict[str, Any]:
-    """The `export` part of `result.json`. Labels that differ beyond a near tie are an error."""
+    """Compare the exported model's outputs with `expected`, and return figures for `result.json`.
+
+    Raises a `UserError` if a label differs, unless it was a near tie.
+    """
     if found.shape != expected.shape or not np.isfinite(found).all():
         raise UserError(
             f"The exported model gives the shape {found.shape} where task=predict gives "
@@ -272,7 +301,8 @@ def compare(expected: np.ndarray, found: np.ndarray, description: dict[str, Any]
     elif description["targets"] == "tags":
         cuts = np.array(description["thresholds"], np.float32)
         margins = (np.abs(expected - cuts) * ((found >= cuts) != (expected >= cuts))).max(axis=1)
-    else:  # A value has no label, so its difference counts in standard deviations.
+    else:
+        # Regression has no labels, so differences are measured in standard deviations.
         spread = description.get("value_std") or max(expected.std(), 1e-3 * np.abs(expected).max())
         margins = (gaps / np.maximum(spread, 1e-12)).reshape(len(gaps), -1).max(axis=1)
         margins = np.where(margins > NEAR_TIE, margins, 0)

@@ -1,1 +1,1 @@
-"""One file for each task. Training is the project's own task."""
+"""The built-in tasks, one per file. The training task is in the project's `train.py`."""

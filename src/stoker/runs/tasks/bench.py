@@ -1,4 +1,4 @@
-"""`task=bench`: the loader alone, the model alone, and both together."""
+"""`task=bench`: time the loader alone, the model alone, and both together."""
 
 import time
 from contextlib import closing
@@ -26,7 +26,21 @@ STAGES = ("read", "decode", "augment", "collate", "transfer")
 
 @quiet_lightning()
 def run_bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
-    """Time the three in turns, and name the bottleneck."""
+    """Time the loader alone, the model alone and both together, and name the bottleneck.
+
+    This is `task=bench`. The three measurements are interleaved over several rounds.
+
+    Args:
+        cfg: The run's config. `task.seconds` is the total time for the measurements.
+        run_dir: The run folder.
+
+    Returns:
+        The contents for `result.json`. The throughputs and the bottleneck are under "bench".
+
+    Example:
+        >>> result = stoker.run("task=bench", "data=cifar", "loader.num_workers=2")
+        >>> bottleneck = result["bench"]["bottleneck"]
+    """
     seconds, resources = cfg.task.seconds / (3 * ROUNDS + 1), ResourceMonitor()
     with closing(make_datamodule(cfg)) as datamodule:
         write_left_out(datamodule.splits.left_out, run_dir)
@@ -34,9 +48,11 @@ def run_bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         say_data(result["data"])
         say_loader(datamodule.loaders.settings)
         runner = make_trial_runner(cfg, datamodule)
-        first_batch_s = runner.loader_alone(0).first_batch_s  # Only now do its workers start.
+        # The workers start here, so this time includes their start-up.
+        first_batch_s = runner.loader_alone(0).first_batch_s
         batch = runner.typical_batch()
-        runner.model_alone(batch, seconds / 4)  # A model's first steps are slow, so none counts.
+        # Warm up, because a model's first steps are slow.
+        runner.model_alone(batch, seconds / 4)
         rivals = {
             "loader": partial(runner.loader_alone, seconds),
             "model": partial(runner.model_alone, batch, seconds),
@@ -93,7 +109,10 @@ def run_bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
 
 
 def _stage_times(runner: TrialRunner, seconds: float) -> dict[str, float]:
-    """The seconds a batch of each stage, with no workers, so that none overlaps another."""
+    """Return the seconds per batch of each loading stage.
+
+    No workers are used, so that the stages do not overlap.
+    """
     data = runner.data
     data.use(replace(data.loaders.request, num_workers=0))
     device = torch.device(data.context.host.accelerator)

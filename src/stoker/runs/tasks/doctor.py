@@ -37,7 +37,10 @@ class _Report:
         self.checks: dict[str, dict[str, str]] = {}
 
     def check(self, name: str, run: Callable[..., Any], *arguments: Any) -> Any:
-        """Note a finding, or an error as a failure. Any other result is passed on."""
+        """Run a check, and record its `Finding`.
+
+        An exception is recorded as a failure. Any other return value is returned to the caller.
+        """
         try:
             found = run(*arguments)
         except Exception as error:
@@ -55,7 +58,22 @@ class _Report:
 
 @quiet_lightning()
 def run_doctor(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
-    """Run every check, and fail if any of them does."""
+    """Check the host, the data, the workers and the model before a long run.
+
+    This is `task=doctor`. Each check prints PASS, WARN or FAIL, and the task fails if any check
+    fails.
+
+    Args:
+        cfg: The config of the run to check.
+        run_dir: The run folder, which gets `batches.png` for image data.
+
+    Returns:
+        The contents for `result.json`. Each check's status and text are under "checks".
+
+    Example:
+        >>> result = stoker.run("task=doctor", "data=image_folder", "data.root=photos")
+        >>> status = result["checks"]["overlap"]["status"]
+    """
     report = _Report()
     data = report.check("readable", make_datamodule, cfg)
     _check_host(report, cfg, data)
@@ -107,7 +125,7 @@ def _check_pipeline(report: _Report, cfg: DictConfig, data: Data, run_dir: Path)
     if not inline:
         return
     report.check("values", lambda: data_checks.value_range(data.prepare_batch(inline[0], True)))
-    # Another kind of engine, such as DALI, starts no worker process, and may work on the GPU.
+    # Another backend, such as DALI, starts no worker process and may work on the GPU.
     has_workers = not data.loaders.request.backend and not data.loaders.workload.is_resident
     if has_workers:
         report.check("cpu data", data_checks.on_cpu, inline)
@@ -122,7 +140,7 @@ def _check_pipeline(report: _Report, cfg: DictConfig, data: Data, run_dir: Path)
 
 
 def _overfits_unmixed(runner: TrialRunner, batch: Any) -> Finding:
-    """The loss on mixed labels cannot fall far, however well the model learns."""
+    """Run `overfits` without MixUp and CutMix, because the loss on mixed labels cannot fall far."""
     with runner.data.without_mixing():
         return overfits(runner, batch)
 

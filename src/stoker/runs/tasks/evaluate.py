@@ -1,4 +1,4 @@
-"""`task=eval`: score a checkpoint on its own test split, or on other data."""
+"""`task=eval`: score a checkpoint on its run's test split, or on other data."""
 
 import re
 from contextlib import closing
@@ -34,12 +34,29 @@ SHOWN = 5
 
 @quiet_lightning()
 def run_eval(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
-    """Run the module's `test_step` on the test split, or failing that its `validation_step`."""
+    """Score a checkpoint on labelled data, and write the reports.
+
+    This is `task=eval`. It scores `input` if that is set, or else the run's test split, or else its
+    validation split. A module without a `test_step` is scored with its `validation_step`.
+
+    Args:
+        cfg: The run's config. `checkpoint` names the model, and `input` may name the data.
+        run_dir: The run folder, which gets `report.html` and its tables.
+
+    Returns:
+        The contents for `result.json`, with the scores under "metrics". On ranks other than 0, it
+        is an empty dict.
+
+    Example:
+        >>> result = stoker.run("task=eval", "checkpoint=runs/mine", "input=photos/test")
+        >>> accuracy = result["metrics"]["test_accuracy"]
+    """
     stored = named_checkpoint(cfg)
     module, recorder = stored.module(), Recorder()
 
     def restore(*arguments: Any) -> None:
-        stored.restore(module)  # Only now, as the module may make its layers in `setup`.
+        # Load the weights this late because the module may create its layers in `setup`.
+        stored.restore(module)
 
     callbacks = [LambdaCallback(on_test_start=restore, on_validation_start=restore)]
     options = build.trainer_options(cfg) | {"logger": False, "enable_checkpointing": False}
@@ -80,13 +97,13 @@ def run_eval(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
 
 
 def _count_trained_on(stored: StoredRun, data: Data, split: str) -> int | None:
-    """How many of a split's samples the checkpoint was trained on, or None if that is not known."""
+    """Count the split's samples that the checkpoint was trained on, or return None if unknown."""
     seen, keys, is_own = stored.seen("score"), data.splits.ids(split), "train" in data.splits
     trained = seen.trained
     before = stored.run["resume_requirements"].get("data")
     if is_changed := is_own and has_changed(before, data.splits.fingerprint):
         log.warning("The training data has changed since this checkpoint was saved.")
-    # A Dataset's samples are known by their row numbers, which mean nothing once the data changes.
+    # A Dataset's samples are identified by their indices, which mean nothing once the data changes.
     is_lost = not stored.preprocessing and (is_changed or not is_own)
     is_lost |= seen.has_lost_track(data.splits.ids("train"))
     if trained is None or keys is None or is_lost:
@@ -104,7 +121,7 @@ def _count_trained_on(stored: StoredRun, data: Data, split: str) -> int | None:
 
 
 def _score(trainer: Trainer, data: Data, split: str) -> dict[str, float]:
-    """The metrics carry the split's name, whichever step has scored it."""
+    """Score a split, and name the metrics after the split, whichever step computed them."""
     module = trainer.lightning_module
     has_step = {
         "test": is_overridden("test_step", module),

@@ -30,7 +30,22 @@ CHECKED = 64
 
 @quiet_lightning()
 def run_export(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
-    """The files appear in the run folder only once they have passed the check."""
+    """Export a checkpoint's model and preprocessing, for use without this project.
+
+    This is `task=export`. The exported model is compared with `task=predict` on real samples. Its
+    files appear in the run folder only if that check passes.
+
+    Args:
+        cfg: The run's config. `checkpoint` names the model, and `task.format` is "onnx" or
+            "safetensors".
+        run_dir: The run folder, which gets the exported files.
+
+    Returns:
+        The contents for `result.json`. The file names and the check's result are under "export".
+
+    Example:
+        >>> stoker.run("task=export", "checkpoint=runs/mine", "run_dir=exported")
+    """
     is_onnx = cfg.task.format == "onnx"
     for name in ("onnx", "onnxscript", "onnxruntime") if is_onnx else ():
         library(name, "export")
@@ -71,7 +86,7 @@ def run_export(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
 
 
 def _real_samples(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> Any:
-    """Some of `input`, or else of the run's own held-out data, as a user would give them."""
+    """Return a few raw samples from `input`, or else from the run's held-out data."""
     data = (
         read_input(stored, cfg, cfg.input) if cfg.input else own_data(stored, cfg, trainer, "fit")
     )
@@ -80,7 +95,7 @@ def _real_samples(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> Any:
         if stored.preprocessing or cfg.input:
             rows = _rows_to_check(data, split)
             return [_as_given(data.splits[split], row) for row in rows]
-        # A Dataset's files are its own affair, so the export starts from its tensors.
+        # Only a user's Dataset knows how to read its files, so the export starts from its tensors.
         inputs = inputs_of(data.prepare_batch(next(iter(data.loaders_of(split)[0])), False))
     if not torch.is_tensor(inputs):
         raise UserError("task=export needs a network that takes one tensor, or the built-in texts.")
@@ -99,7 +114,7 @@ def _rows_to_check(data: Data, split: str) -> list[int]:
 
 
 def _network_inputs(predictor: Predictor, samples: list[Any]) -> dict[str, torch.Tensor]:
-    """The first batch of the samples, as the network takes it."""
+    """Return the first batch of the samples, preprocessed for the network."""
     batch = predictor.reader().prepare_batch(next(predictor.batches_of(samples)), train=False)
     return {name: tensor for name, tensor in batch.items() if name not in ("label", "index")}
 
@@ -112,14 +127,15 @@ def _from_raw_files(
     predictor: Predictor,
     model: formats.WholeModel,
 ) -> np.ndarray:
-    """The outputs that a user of the exported files gets."""
+    """Run the exported files on the samples, as a user would, and return the outputs."""
     preprocess, script = formats.scripts_in(folder)
     files = samples
     if images := description.get("images"):
         files = [*map(formats.as_file, samples)]
         ours = inputs["image"].numpy()
         formats.check_pixels(ours, preprocess.batch(files[: len(ours)])["image"], images["std"])
-    if script:  # A first batch of one shows that the size is free.
+    # A first batch of one sample checks that the batch size is dynamic.
+    if script:
         return np.concatenate([script.outputs(part) for part in (files[:1], files[1:]) if part])
     from safetensors.torch import load_file
 

@@ -1,4 +1,4 @@
-"""`task=lr_find`: train for a few steps at a rising rate, plot the loss, and suggest a rate."""
+"""`task=lr_find`: run a learning rate range test."""
 
 import io
 import math
@@ -27,12 +27,28 @@ from stoker.training.plain_data import Data
 from stoker.training.trainer import one_device_trainer, quiet_lightning
 
 LOWEST, HIGHEST = 1e-7, 10.0
-BETA = 0.98  # Lightning reports a moving average of the loss, with this decay.
+# Lightning reports a moving average of the loss, with this decay.
+BETA = 0.98
 
 
 @quiet_lightning()
 def run_lr_find(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
-    """The suggestion is a tenth of the rate at which the loss was lowest, if that was no luck."""
+    """Train briefly at a rising learning rate, plot the loss, and suggest a learning rate.
+
+    This is `task=lr_find`. The suggestion is a tenth of the learning rate at which the loss was
+    lowest. There is no suggestion if noise could explain the fall in the loss.
+
+    Args:
+        cfg: The run's config. `task.steps` is the maximum number of training steps.
+        run_dir: The run folder, which gets `lr_find.csv` and `lr_find.png`.
+
+    Returns:
+        The contents for `result.json`. The suggestion, or None, is under "lr_find".
+
+    Example:
+        >>> result = stoker.run("task=lr_find", "data=cifar")
+        >>> learning_rate = result["lr_find"]["suggestion"]
+    """
     if isinstance(build.make_finetune(cfg), Probe):
         raise UserError(
             "A probe trains in seconds, so sweep its rate: -m optim.lr=0.0003,0.001,0.003"
@@ -66,11 +82,12 @@ def run_lr_find(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
 
 
 def lowest_loss(losses: np.ndarray) -> tuple[list[float], int, bool]:
-    """The smoothed losses, the step of the lowest, and whether it fell by more than noise would."""
+    """Return the smoothed losses, the step of their minimum, and whether the fall exceeds noise."""
     window, ones = np.hanning(len(losses) // 20 * 2 + 3), np.ones_like(losses)
     weights = np.convolve(ones, window, "same")
     smooth = np.convolve(losses, window, "same") / weights
-    start = losses[: max(5, len(losses) // 5)]  # These rates are too low to change anything.
+    # The first learning rates are too low to change the loss, so these steps are the baseline.
+    start = losses[: max(5, len(losses) // 5)]
     lowest, noise = int(smooth.argmin()), np.diff(losses[: 2 * len(start)]).std() / math.sqrt(2)
     variance = np.convolve(ones, window**2, "same")[lowest] / weights[lowest] ** 2 + 1 / len(start)
     least = max(3.5 * noise * math.sqrt(variance), 0.05 * abs(smooth[lowest]))
@@ -91,8 +108,10 @@ def _range_test(
         start_from(stored, module, network, data)
     steps = cfg.task.steps
     say("finding", f"up to {steps} steps, at rates from {LOWEST:g} to {HIGHEST:g}")
-    no_bar = redirect_stderr(sys.stderr if sys.stderr.isatty() else io.StringIO())  # In a pipe.
-    with no_bar, tempfile.TemporaryDirectory() as folder:  # Lightning saves the weights there.
+    # Hide Lightning's progress bar if stderr is not a terminal.
+    no_bar = redirect_stderr(sys.stderr if sys.stderr.isatty() else io.StringIO())
+    # Lightning saves a temporary checkpoint in this folder.
+    with no_bar, tempfile.TemporaryDirectory() as folder:
         limits = {"max_epochs": -1, "max_steps": steps, "check_val_every_n_epoch": steps + 1}
         trainer = one_device_trainer(
             build.trainer_options(cfg) | limits | {"default_root_dir": folder}
@@ -114,6 +133,9 @@ def _range_test(
 
 
 def _each_step(averages: np.ndarray) -> np.ndarray:
-    """Undo Lightning's average, which lags by some fifty steps, or four decades of the rate."""
+    """Recover each step's loss from Lightning's moving average.
+
+    The average lags by about fifty steps, or four orders of magnitude of the learning rate.
+    """
     sums = averages * (1 - BETA ** np.arange(2, len(averages) + 2))
     return (sums - BETA * np.concatenate([[0], sums[:-1]])) / (1 - BETA)

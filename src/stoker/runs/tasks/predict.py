@@ -35,7 +35,23 @@ from stoker.training.trainer import quiet_lightning
 
 @quiet_lightning()
 def run_predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
-    """Predict on `input`, or on what a data module gives. A sweep's models are averaged."""
+    """Write a checkpoint's prediction for each sample, by default to `predictions.csv`.
+
+    This is `task=predict`. It predicts on `input`, or else on the samples of a user's data module
+    or Dataset. If `checkpoint` is a sweep's folder, the outputs of its models are averaged.
+
+    Args:
+        cfg: The run's config. `task.scores=all` adds a column for each class. `task.like` names a
+            sample submission, in whose format `submission.csv` is written.
+        run_dir: The run folder, which gets the predictions.
+
+    Returns:
+        The contents for `result.json`. The path of the written file is under "predictions".
+
+    Example:
+        >>> result = stoker.run("task=predict", "checkpoint=runs/mine", "input=new_photos")
+        >>> path = result["predictions"]
+    """
     like = cfg.task.get("like")
     sample = Submission(data_path("task.like", like), cfg.data.get("encoding")) if like else None
     first, *others = models_in(cfg.checkpoint)
@@ -94,7 +110,11 @@ def _ready(place: Path, cfg: DictConfig) -> tuple[Predictor, Data, str]:
 
 
 def _averaged(first: Predictor, total: Outputs, others: list[Path], cfg: DictConfig) -> Outputs:
-    """One model is held at a time. The thresholds of `first` become the mean of theirs."""
+    """Average `total`, the outputs of `first`, with the outputs of the other models.
+
+    The other models are loaded one at a time. `first.thresholds` is set to the mean of all the
+    models' thresholds.
+    """
     if not others:
         return total
     if odd := [name for name, values in total.items() if np.asarray(values).dtype.kind != "f"]:
@@ -102,7 +122,8 @@ def _averaged(first: Predictor, total: Outputs, others: list[Path], cfg: DictCon
     thresholds = [first.thresholds]
     for number, place in enumerate(others, 2):
         say("model", f"{number} of {1 + len(others)}: {place}")
-        with quiet_console():  # Each reads the same input.
+        # Every model reads the same input, so its messages would only repeat.
+        with quiet_console():
             other, data, split = _ready(place, cfg)
         outputs = joined(other.batches(data, split))
         if _layout(other, outputs) != _layout(first, total):
@@ -122,7 +143,7 @@ def _layout(predictor: Predictor, outputs: Outputs) -> tuple[Any, ...]:
 
 
 def _columns(predictor: Predictor, outputs: Outputs, all_scores: bool) -> Outputs:
-    """Scores become labels, and values a column each."""
+    """Convert outputs to CSV columns: class scores to labels, and values to one column each."""
     rest = dict(outputs)
     if predictor.has_scores(outputs):
         return predictor.table_of(rest.pop("scores")).columns(all_scores) | rest

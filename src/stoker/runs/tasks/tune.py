@@ -26,7 +26,8 @@ from stoker.runs.folder import refuse_inside_own_data
 from stoker.training.plain_data import Data
 from stoker.training.trainer import quiet_lightning
 
-CLOSE = 0.12  # Within this, one trial cannot tell them apart.
+# One trial cannot rank two choices whose throughputs are within this fraction of each other.
+CLOSE = 0.12
 CLOSE_TRIALS = 3
 WORKERS = (1, 2, 4, 8, 16, 32, 64)
 PREFETCH = (1, 2, 4)
@@ -35,7 +36,8 @@ Engine = Literal["threads", "processes"]
 
 FORMAT_VERSION = 1
 TRIALS_IN_BUDGET = 60
-SEARCH_SHARE = 0.65  # Of the time. The rest is for confirming what it found.
+# The fraction of the time budget for the search. The rest is for confirming its result.
+SEARCH_SHARE = 0.65
 _MARK = "# Written by task=tune"
 
 
@@ -57,11 +59,13 @@ class Choice(NamedTuple):
 
 @dataclass
 class Search:
-    """Finds the cheapest `Choice` that is about as fast as any, in few trials."""
+    """A search for the cheapest `Choice` that is about as fast as the fastest, in few trials."""
 
-    measure: Callable[[Choice], float]  # Samples a second, in one short trial.
+    # Runs one short trial, and returns samples per second.
+    measure: Callable[[Choice], float]
     allowed: Callable[[Choice], bool]
-    ceiling: float  # The model's own rate, which no loader can beat.
+    # The throughput of the model alone, which no loader can exceed.
+    ceiling: float
     deadline: float
     rates: dict[Choice, list[float]] = field(default_factory=dict)
 
@@ -86,7 +90,7 @@ class Search:
         return max(self.rates, key=self.rate)
 
     def _climb(self, engine: Engine, pin: bool) -> None:
-        """Add workers while that helps. The second engine starts near the best of the first."""
+        """Add workers while that helps. The second engine starts near the first engine's best."""
         start = self.best().num_workers // 2 if self.rates else 0
         record, stalled = 0.0, 0
         for workers in (count for count in WORKERS if count >= start):
@@ -105,7 +109,7 @@ class Search:
         near = [
             choice for choice in ranked if self.rate(choice) >= (1 - CLOSE) * self.rate(ranked[0])
         ]
-        # The fastest few, and the cheapest, which wins if it turns out to be as fast.
+        # Repeat the fastest few choices and the cheapest choice, which wins if it is as fast.
         close = dict.fromkeys([*near[:3], min(near, key=Choice.cost)])
         return [c for c in close if len(self.rates[c]) < CLOSE_TRIALS] if len(close) > 1 else []
 
@@ -119,7 +123,7 @@ class Search:
 def confirm(
     found: Choice, default: Choice, rates: Mapping[Choice, Sequence[float]]
 ) -> tuple[Choice, str]:
-    """The one to keep and why, from trials in which the two took turns."""
+    """Choose between `found` and `default` from their interleaved trials, and give the reason."""
     if found == default:
         return default, "That is the default, which nothing beat."
     if clearly_faster(rates[found], rates[default]):
@@ -133,10 +137,26 @@ def confirm(
 
 @quiet_lightning()
 def run_tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
-    """Search, confirm the winner against the default, and save it."""
+    """Search for the fastest loader settings, and save them as a loader preset.
+
+    This is `task=tune`. The winner of the search is timed again against the default settings. The
+    preset is written to `conf/loader/<task.name>.yaml` in the current folder.
+
+    Args:
+        cfg: The run's config. `task.seconds` is the approximate time limit.
+        run_dir: The run folder, which gets a copy of the preset.
+
+    Returns:
+        The contents for `result.json`. The preset's path and the trials are under "tune".
+
+    Example:
+        >>> stoker.run("task=tune", "data=cifar")
+        >>> stoker.run("data=cifar", "loader=tuned")
+    """
     preset = absolute(f"conf/loader/{cfg.task.name}.yaml")
     refuse_inside_own_data("the current folder", preset.parent, cfg)
-    shipped = CONF / "loader" / preset.name  # Hydra would find this one first.
+    # Hydra would find a built-in preset of the same name first.
+    shipped = CONF / "loader" / preset.name
     hidden = shipped.exists() and shipped != preset.resolve()
     if hidden or (preset.exists() and _MARK.encode() not in preset.read_bytes()):
         taken = shipped if hidden else preset
@@ -155,7 +175,8 @@ def run_tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         started, seconds = time.monotonic(), cfg.task.seconds / TRIALS_IN_BUDGET
         batch, engines = runner.typical_batch(), _engines(data, request)
         default = _choice_of(data.loaders.settings, engines)
-        runner.model_alone(batch, seconds)  # A model's first steps are slow, so none is counted.
+        # Warm up, because a model's first steps are slow.
+        runner.model_alone(batch, seconds)
         estimate = runner.model_alone(batch, seconds).rate
 
         def measure(choice: Choice) -> float:
@@ -168,7 +189,7 @@ def run_tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         search = Search(measure, lambda choice: _fits(data, request, choice), estimate, deadline)
         found = search.run(engines, can_pin=data.context.host.accelerator == "cuda")
 
-        # The best of many trials is partly luck, so it has to win again, in trials of its own.
+        # The best of many trials is partly luck, so the winner must win again in new trials.
         log.info("")
         rivals: dict[Any, Any] = {choice: partial(measure, choice) for choice in (default, found)}
         rivals["model"] = lambda: runner.model_alone(batch, seconds).rate
@@ -217,13 +238,17 @@ def _with(request: LoaderRequest, choice: Choice) -> LoaderRequest:
 
 
 def _choice_of(settings: Settings, engines: list[Engine]) -> Choice:
-    """With no workers, the engine and prefetching mean nothing, and are as the search has them."""
+    """Convert loader settings to a `Choice`.
+
+    Without workers, the engine and the prefetch factor have no effect, so they get the values that
+    the search uses.
+    """
     engine = settings.engine if settings.num_workers else engines[0]
     return Choice(engine, settings.num_workers, settings.prefetch_factor or 2, settings.pin_memory)
 
 
 def _engines(data: Data, request: LoaderRequest) -> list[Engine]:
-    """Those that leave the results as they are, and that the given preset allows."""
+    """Return the engines that do not change the results and that the given preset allows."""
     if request.engine != "auto" and not request.tuned_for:
         return [request.engine]
     return ["threads", "processes"] if data.loaders.workload.suits_threads else ["processes"]
@@ -232,7 +257,7 @@ def _engines(data: Data, request: LoaderRequest) -> list[Engine]:
 def _fits(data: Data, request: LoaderRequest, choice: Choice) -> bool:
     settings = resolve(_with(request, choice), data.context.host, data.loaders.workload)
     if settings.start_method:
-        # Each process costs seconds and memory, so they stay within sight of the cores.
+        # Each process costs start-up time and memory, so their number is limited by the cores.
         limit = request.prefer.max_processes
         if choice.num_workers > (8 * data.context.host.cores if limit is None else limit):
             return False

@@ -1,4 +1,4 @@
-"""From arrays to what the network takes, as in training. It needs NumPy."""
+"""Preprocess arrays for the network, as in training. This script needs NumPy."""
 
 import json
 from pathlib import Path
@@ -10,12 +10,12 @@ SETTINGS = json.loads(Path(__file__).with_name("model.json").read_bytes())["arra
 
 
 def samples_in(path: Path) -> list[Any]:
-    """A `.npy` file, whose first axis counts the samples."""
+    """Read the samples of a `.npy` file, whose first axis is the sample axis."""
     return list(np.load(path, allow_pickle=False))
 
 
 def batch(samples: list[Any]) -> dict[str, np.ndarray]:
-    """Each of `samples` is an array of the shape that training's had."""
+    """Return the network's inputs for a list of arrays, each shaped like a training sample."""
     values = np.stack(samples)
     if "mean" not in SETTINGS:
         return {"input": values.astype(SETTINGS["dtype"])}

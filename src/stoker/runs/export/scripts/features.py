@@ -1,4 +1,4 @@
-"""Adds a table's further columns to what preprocess.py makes, as in training."""
+"""Add a table's feature columns to the inputs that preprocess.py makes, as in training."""
 
 import csv
 import json
@@ -14,9 +14,11 @@ GAP = re.compile(MODEL["features"]["gap"], re.IGNORECASE)
 
 
 def samples_in(path: Path) -> list[Any]:
-    """Each row of a UTF-8 CSV is a sample. Beside the features it has the column `input`.
+    """Read one sample from each row of a UTF-8 CSV file.
 
-    That is an image's path from the table's folder, or a text. A second text is in `pair`.
+    Besides the feature columns, the file needs the column `input`. It contains a text, or an
+    image's path relative to the file's folder. For pairs of texts, the second text is in the column
+    `pair`.
     """
     with open(path, encoding="utf-8-sig", newline="") as file:
         rows: list[Any] = [*csv.DictReader(file)]
@@ -29,7 +31,10 @@ def samples_in(path: Path) -> list[Any]:
 
 
 def batch(samples: list[dict[Any, Any]]) -> dict[str, np.ndarray]:
-    """Each sample is a dict of `input`, as preprocess.py takes it, and of the columns."""
+    """Return the network's inputs for a list of samples.
+
+    Each sample is a dict of the feature columns and `input`, which is passed to preprocess.py.
+    """
     rows = [
         [number for column in MODEL["features"]["columns"] for number in encoded(column, sample)]
         for sample in samples
@@ -39,7 +44,10 @@ def batch(samples: list[dict[Any, Any]]) -> dict[str, np.ndarray]:
 
 
 def encoded(column: dict[str, Any], sample: dict[Any, Any]) -> list[float]:
-    """A standardised number, or a 1 for its category. The last says whether it is missing."""
+    """Encode one cell as a standardised number, or as a one-hot category.
+
+    The last element is 1 if the value is missing or the category is unknown.
+    """
     cell = {str(key): value for key, value in sample.items()}[str(column["name"])]
     text = "" if cell is None or cell != cell else str(cell).strip()
     if "categories" in column:

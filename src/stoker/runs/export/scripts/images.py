@@ -1,6 +1,6 @@
-"""From image files to what the network takes, as in training.
+"""Preprocess image files for the network, as in training.
 
-It needs NumPy and Pillow. Images of more than 8 bits also need tifffile or OpenCV.
+This script needs NumPy and Pillow. Images of more than 8 bits also need tifffile or OpenCV.
 """
 
 import io
@@ -16,12 +16,12 @@ CHANNELS = SETTINGS["channels"]
 
 
 def samples_in(path: Path) -> list[Any]:
-    """A file is one image."""
+    """Return the samples in a file. An image file is one sample."""
     return [path]
 
 
 def batch(files: list[Any]) -> dict[str, np.ndarray]:
-    """Each of `files` is a path, or an open file such as `io.BytesIO(upload)`."""
+    """Return the network's inputs for a list of paths or open files, such as `io.BytesIO(data)`."""
     pixels = np.stack([*map(shares_of, files)])
     pixels = pixels[..., ::-1] if SETTINGS["bgr"] and CHANNELS == 3 else pixels
     normalised = (pixels - SETTINGS["mean"]) / SETTINGS["std"]
@@ -37,9 +37,10 @@ def shares_of(file: Any) -> np.ndarray:
 
 
 def stored(file: Any) -> Image.Image:
-    """The upright image, reduced and compressed as training's cache held it."""
+    """Return the upright image, resized and compressed as it was in the training cache."""
     with Image.open(file) as opened:
-        opened.draft(None, reduced(opened.size))  # A large JPEG is decoded at a fraction.
+        # Decode a large JPEG at a fraction of its size.
+        opened.draft(None, reduced(opened.size))
         image = as_rgb(ImageOps.exif_transpose(with_scaled_colours(opened)))
     image = image.resize(reduced(image.size), Image.Resampling.BILINEAR)
     if SETTINGS["store_format"] == "jpeg":
@@ -49,20 +50,23 @@ def stored(file: Any) -> Image.Image:
 
 
 def reduced(size: tuple[int, int]) -> tuple[int, int]:
-    """The size, with its shorter side at most `store_size`."""
+    """Scale a size down, so that its shorter side is at most `store_size`."""
     scale = min(1, (SETTINGS["store_size"] or min(size)) / min(size))
     return round(size[0] * scale), round(size[1] * scale)
 
 
 def scaled(values: np.ndarray, white: int) -> np.ndarray:
-    """Deep values as bytes. They span `pixel_range`, or else 0 to `white`."""
+    """Scale values to uint8, from `pixel_range` if that is set, or else from 0 to `white`."""
     low, high = SETTINGS["pixel_range"] or (0, white)
     exact = values.astype(np.result_type(values.dtype, np.float32))
     return np.rint(((exact - low) * (255 / (high - low))).clip(0, 255)).astype(np.uint8)
 
 
 def with_scaled_colours(image: Any) -> Any:
-    """Pillow keeps only the upper half of a 16-bit colour."""
+    """Scale a 16-bit colour image by `pixel_range`.
+
+    OpenCV decodes the image, because Pillow keeps only the upper 8 bits of each colour.
+    """
     if not SETTINGS["pixel_range"] or image.mode not in ("RGB", "RGBA"):
         return image
     if image.format not in ("PNG", "TIFF", "PPM"):
@@ -80,7 +84,7 @@ def with_scaled_colours(image: Any) -> Any:
 
 
 def as_rgb(image: Any) -> Image.Image:
-    """Deep grey is scaled down, and anything transparent is shown on white."""
+    """Convert an image to 8-bit RGB, with any transparent parts on a white background."""
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(scaled(np.asarray(image), 1 if image.mode == "F" else 65535))
     if image.mode == "CMYK" and image.info.get("icc_profile"):
@@ -92,7 +96,7 @@ def as_rgb(image: Any) -> Image.Image:
 
 
 def cropped(image: Image.Image) -> np.ndarray:
-    """The central square of `size` pixels, which spans `share` of the shorter side."""
+    """Return the centre crop of `size` pixels, which covers `share` of the shorter side."""
     size, sides = SETTINGS["size"], np.array(image.size)
     resample = Image.Resampling[SETTINGS["interpolation"].upper()]
     if SETTINGS["crops_first"]:
@@ -101,7 +105,8 @@ def cropped(image: Image.Image) -> np.ndarray:
         square = image.crop((left, top, left + side, top + side))
         if side > 1.25 * size or SETTINGS["full_depth"]:
             return np.asarray(square.resize((size, size), resample))
-        scale = (side / size, 0, 0, 0, side / size, 0)  # A small change is not antialiased.
+        # A small change of size is not antialiased.
+        scale = (side / size, 0, 0, 0, side / size, 0)
         return np.asarray(square.transform((size, size), Image.Transform.AFFINE, scale, resample))
     side = int(size / SETTINGS["share"] + 1e-6)
     resized = side * sides // (sides if SETTINGS["squash"] else sides.min())
@@ -116,7 +121,7 @@ def cropped(image: Image.Image) -> np.ndarray:
 
 
 def bands_of(file: Any) -> np.ndarray:
-    """Each of the network's channels, from 0 for black to 1 for white."""
+    """Return the network's input channels as CHW, from 0 for black to 1 for white."""
     data = file.getvalue() if isinstance(file, io.BytesIO) else None
     values = np.atleast_3d(
         values_of(data or (file.read() if hasattr(file, "read") else Path(file).read_bytes()))
@@ -140,16 +145,18 @@ def bands_of(file: Any) -> np.ndarray:
 
 
 def values_of(data: bytes) -> np.ndarray:
-    """A file's values, as HW or HWC."""
+    """Decode a file's pixel values, as HW or HWC."""
     if data[:2] in (b"II", b"MM"):
         import tifffile
 
         with tifffile.TiffFile(io.BytesIO(data)) as tiff:
             page: Any = tiff.pages.first
             shape = tiff.series[0].shape
-            if page.samplesperpixel > 1 and page.photometric in (1, 2):  # Grey, or RGB.
+            # Photometric 1 is greyscale, and 2 is RGB.
+            if page.samplesperpixel > 1 and page.photometric in (1, 2):
                 return masked(np.moveaxis(page.asarray(), page.axes.index("S"), 2), page)
-            if CHANNELS not in (1, 3) and len(shape) == 3:  # The pages are the bands.
+            if CHANNELS not in (1, 3) and len(shape) == 3:
+                # Each page of the TIFF is one band.
                 return masked(
                     np.moveaxis(tiff.asarray(), 2 if shape[2] == CHANNELS else 0, 2), page
                 )
@@ -158,7 +165,8 @@ def values_of(data: bytes) -> np.ndarray:
                 return one_band(data, page)
     with Image.open(io.BytesIO(data)) as opened:
         if opened.format in ("PNG", "PPM") and opened.mode in ("RGB", "RGBA"):
-            import cv2  # Pillow keeps only the upper half of a 16-bit colour.
+            # Pillow keeps only the upper 8 bits of a 16-bit colour.
+            import cv2
 
             colours: Any = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
             if colours.dtype == np.uint16:

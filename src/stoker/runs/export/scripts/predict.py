@@ -1,10 +1,10 @@
-"""Predict with model.onnx, which lies beside this file. It needs neither Stoker nor torch.
+"""Predict with the model.onnx in this folder. This script needs neither Stoker nor torch.
 
     python -m pip install numpy onnxruntime pillow tifffile tokenizers
     python predict.py FILE ...
 
-It prints a line of JSON for each sample. features.py if there is one, or else preprocess.py,
-says what a file may hold.
+It prints a line of JSON for each sample. For the format of FILE, see `samples_in` in features.py
+if that exists, and otherwise in preprocess.py.
 """
 
 import json
@@ -25,19 +25,19 @@ preprocess = import_module("features" if "features" in MODEL else "preprocess")
 
 @cache
 def session() -> Any:
-    """The network, loaded once."""
+    """Return the ONNX Runtime session, which is created on the first call."""
     return onnxruntime.InferenceSession(HERE / "model.onnx", providers=["CPUExecutionProvider"])
 
 
 def outputs(samples: list[Any]) -> np.ndarray:
-    """A row for each sample: the probability of each class or tag, or the values."""
+    """Return one row per sample: the probability of each class or label, or regression values."""
     starts = range(0, len(samples), BATCH_SIZE)
     batches = (preprocess.batch(samples[start : start + BATCH_SIZE]) for start in starts)
     return np.concatenate([session().run(None, inputs)[0] for inputs in batches])
 
 
 def answer(row: np.ndarray) -> dict[str, Any]:
-    """What one row of outputs means."""
+    """Convert one row of outputs to a label and its score, a set of labels, or named values."""
     names, numbers = MODEL["names"], row.tolist()
     if MODEL["targets"] == "classes":
         return {"label": names[row.argmax()], "score": max(numbers)}

@@ -1,4 +1,4 @@
-"""From texts to what the network takes, as in training. It needs NumPy and tokenizers."""
+"""Tokenise texts for the network, as in training. This script needs NumPy and tokenizers."""
 
 import json
 from pathlib import Path
@@ -8,19 +8,18 @@ import numpy as np
 from tokenizers import Tokenizer
 
 SETTINGS = json.loads(Path(__file__).with_name("model.json").read_bytes())["text"]
-TOKENIZER = Tokenizer.from_file(
-    str(Path(__file__).with_name("tokenizer.json"))
-)  # It cuts and pads.
+# This tokenizer also truncates and pads.
+TOKENIZER = Tokenizer.from_file(str(Path(__file__).with_name("tokenizer.json")))
 
 
 def samples_in(path: Path) -> list[Any]:
-    """Each line of a UTF-8 file is a text, or for a model of pairs two texts with a tab between."""
+    """Read one text from each line of a UTF-8 file. A tab separates the two texts of a pair."""
     lines = path.read_text("utf-8-sig").rstrip("\n").split("\n")
     return [tuple(line.split("\t")) if SETTINGS["pairs"] else line for line in lines]
 
 
 def batch(texts: list[Any]) -> dict[str, np.ndarray]:
-    """Each of `texts` is a text, or a tuple of two."""
+    """Return the network's inputs for a list of texts, or a list of tuples of two texts."""
     if any((1 if isinstance(text, str) else len(text)) != 1 + SETTINGS["pairs"] for text in texts):
         raise ValueError(f"This model takes {'pairs of' if SETTINGS['pairs'] else 'single'} texts.")
     stripped = [
