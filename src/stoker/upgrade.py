@@ -309,7 +309,7 @@ def upgraded_loader_state(state: dict[str, Any], loader: Any) -> dict[str, Any]:
     """Convert a loader's state of any format to the current format."""
     version = state.get("format_version")
     if version not in range(1, LOADER_STATE_VERSION + 1):
-        raise UserError("This is no state of a Stoker loader, or is that of a newer version.")
+        raise UserError("This state was not saved by a Stoker loader, or is from a newer version.")
     state = {"generators": None, "listed": None, "sampler_epoch": None} | state
     if version == 2 and state["step"]:
         from torch.utils.data import IterableDataset

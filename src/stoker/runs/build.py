@@ -69,8 +69,9 @@ def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **gi
         advice = f"Set that under `{key}`, or choose a {key} that suits this data."
         if "num_classes" in str(error):
             advice = (
-                "This data has no classes. For numbers, pass module=regressor. If it is your own "
-                "Dataset, set data.classes; give a data module of your own `num_classes`."
+                "This data has no classes. For regression, pass module=regressor. For your own "
+                "Dataset, set data.classes. For your own data module, add a `num_classes` "
+                "attribute."
             )
         cause = error.__cause__ or error
         raise UserError(f"{node._target_} cannot be built: {cause}. {advice}") from error
@@ -225,7 +226,10 @@ def build_network(cfg: DictConfig, facts: dict[str, Any]) -> nn.Module:
 
 
 def make_module(
-    cfg: DictConfig, data: Data | None = None, network: Any = None, finetune: Full | None = None
+    cfg: DictConfig,
+    data: Data | None = None,
+    network: nn.Module | None = None,
+    finetune: Full | None = None,
 ) -> LightningModule:
     """Build the module, and apply the `finetune`, `tta` and `compile` settings.
 
@@ -329,7 +333,7 @@ def _check_kind(module: LightningModule, data: Data) -> None:
         raise UserError(
             f"{type(module).__name__} learns {learns}, and this data has {has}. Pass "
             f"data.targets={learns} if that is what the labels are. Otherwise use "
-            "module=classifier, and let any subclass of it pass on `**kwargs`."
+            "module=classifier. A subclass of it must pass `**kwargs` to its base class."
         )
 
 
@@ -411,8 +415,9 @@ def _warn_of_unused_loader_keys(cfg: DictConfig) -> None:
         unused.append("loader.start_method")
     if unused:
         log.warning(
-            f"{cfg.data._target_} does not get {', '.join(unused)}. A setting reaches it only "
-            "if its constructor names it as DataLoader does, and its YAML file leaves it out."
+            f"{cfg.data._target_} does not get {', '.join(unused)}. A loader setting is passed "
+            "only if the constructor has a parameter with DataLoader's name for that setting, and "
+            "the data module's YAML file does not set that parameter."
         )
     if not cfg.sampler._target_.endswith(".Shuffle"):
         log.warning(f"{cfg.data._target_} orders its own samples, so sampler= has no effect.")

@@ -36,7 +36,9 @@ def run_children(arguments: Sequence[str | Path], environments: Sequence[dict[st
     return supervise(start_child(arguments, variables) for variables in environments)
 
 
-def start_child(arguments: Sequence[str | Path], variables: dict[str, str], **options: Any) -> Any:
+def start_child(
+    arguments: Sequence[str | Path], variables: dict[str, str], **options: Any
+) -> psutil.Popen:
     """Start `job.py` in a new interpreter, with `variables` added to its environment."""
     search = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     shared = os.environ | {"PYTHONPATH": search, PARENT: str(os.getpid())}

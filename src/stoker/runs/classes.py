@@ -106,7 +106,8 @@ def say_balance(data: Data, module: LightningModule) -> None:
     if len(corrections) > 1:
         log.warning(
             f"{' and '.join(corrections)} each make up for the imbalance, so together they "
-            "overshoot. Keep one: sampler=shuffle turns the sampler's off, and 0 the others."
+            "overshoot. Keep only one correction. To turn off the sampler's, pass sampler=shuffle. "
+            "To turn off any other, set it to 0."
         )
     elif corrections:
         say("balance", f"{spread}, corrected by {corrections[0]}")

@@ -40,8 +40,8 @@ class Answer(NamedTuple):
     For multi-label classification, each entry of `labels` and `scores` is a list.
     """
 
-    labels: list[Any]
-    scores: list[Any]
+    labels: list[str] | list[list[str]]
+    scores: list[float] | list[list[float]]
 
 
 class Predictor:

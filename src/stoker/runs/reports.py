@@ -206,7 +206,7 @@ class RunReports:
                 data, self.split, table.rows[worst], [*map(table.verdict, worst)]
             )
         cards = self.recorder.cards
-        own_cards = cards.get("test" if self.split == "test" else "best") or cards.get("val", [])
+        data_cards = cards.get("test" if self.split == "test" else "best") or cards.get("val", [])
         starts = read_json(path.with_name("provenance.json")).get("starts", [])
         write_run_page(
             path,
@@ -221,7 +221,7 @@ class RunReports:
             split=self.split,
             columns=self.scores.columns() if self.scores else {},
             mistakes=mistakes,
-            own_cards=own_cards,
+            own_cards=data_cards,
         )
 
     def _warn_if_collapsed(self) -> None:
@@ -231,6 +231,7 @@ class RunReports:
         if len(guessed) == 1 and len(present) > 1:
             log.warning(
                 f"The model predicts {self.scores.names[guessed[0]]!r} for every {self.split} "
-                "sample. A rate that is too high does that, as does too little training. "
-                "task=lr_find suggests a rate, and finetune=probe needs none."
+                "sample. The learning rate may be too high, or training too short. Run "
+                "task=lr_find for a suggested learning rate, or pass finetune=probe, which needs "
+                "no tuning."
             )

@@ -158,7 +158,7 @@ def continued(cfg: DictConfig, folder: Path) -> DictConfig:
     if changed:
         say("changed", listed)
     if any(key[0] == "trainer" and key[1] in ("max_epochs", "max_steps") for key in changed):
-        log.warning("The rate now follows the schedule of the new length, so it will jump.")
+        log.warning("The learning rate will jump, as its schedule now spans the run's new length.")
     return from_plain(config)
 
 

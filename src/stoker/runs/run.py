@@ -68,7 +68,10 @@ def run_task(cfg: DictConfig, job_folder: Path | None = None) -> dict[str, Any]:
         cfg = _begin(cfg, job_folder, held)
         count = ranks.ranks_to_start(cfg)
         if count == 1 and not job_folder and os.environ.get("SLURM_NTASKS", "1") != "1":
-            log.warning("This is one process, of SLURM's several tasks. For all, start it by srun.")
+            log.warning(
+                "This SLURM job has several tasks, but the run uses one process. To use them all, "
+                "start it by srun."
+            )
         return ranks.run_ranks(cfg, Path(cfg.run_dir), count) if count > 1 else run_here(cfg)
 
 

@@ -52,7 +52,10 @@ def data_to_score(stored: StoredRun, cfg: DictConfig, trainer: Trainer) -> tuple
     if may_test and data.can_score("test"):
         return data, "test"
     if data.can_score("val"):
-        log.warning("There is no labelled test split. Validation chose this checkpoint.")
+        log.warning(
+            "There is no labelled test split, so the validation split is scored. That split chose "
+            "this checkpoint, so its scores are optimistic."
+        )
         return data, "val"
     raise UserError("The run has no labelled test or validation split. Name one with input=PATH.")
 

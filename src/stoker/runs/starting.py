@@ -40,15 +40,16 @@ def count_inherited(data: Data) -> int:
     seen, keys = data.context.history, data.splits.ids("test")
     if seen.seed is not None and seen.is_new_run and data.can_score("val"):
         log.warning(
-            f"The checkpoint does not list its samples, so its seed, {seen.seed}, draws any "
-            "hold-out. With other data or another split, it may have been trained on some of it."
+            f"The checkpoint does not list its samples, so its seed, {seen.seed}, chooses any "
+            "hold-out. If the data or the split differs from the checkpoint's, the checkpoint may "
+            "have been trained on some of the validation samples."
         )
     if seen.inherited is None or keys is None:
         return 0
     if count := int(is_among(keys, seen.inherited).sum()):
         log.warning(
             f"The starting checkpoint was trained on {count:,} of the {len(keys):,} test samples, "
-            "so the test scores flatter it."
+            "so the test scores are too optimistic."
         )
     return count
 

@@ -63,8 +63,8 @@ def load_weights(network: nn.Module, weights: dict[str, torch.Tensor], new_head:
     With `new_head`, the last layer that has weights keeps its current weights.
     """
     current = network.state_dict()
-    own_names = {name.replace(COMPILED_PREFIX, ""): name for name in current}
-    weights = {own_names.get(name, name): tensor for name, tensor in weights.items()}
+    network_names = {name.replace(COMPILED_PREFIX, ""): name for name in current}
+    weights = {network_names.get(name, name): tensor for name, tensor in weights.items()}
     if new_head:
         layer = last_layer(network)
         head = [name for name in current if name.rpartition(".")[0] == layer]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch import (
     Callback,
@@ -206,7 +206,7 @@ class TrainingRun:
             trainer.strategy.connect(self._early_module)
         with setting_up_together():
             inputs = self._source.inputs() if self._source else None
-            purpose: Any = "resume" if self.last_checkpoint else "start"
+            purpose: Literal["start", "resume"] = "resume" if self.last_checkpoint else "start"
             seen = self._source.seen(purpose) if self._source else None
             self.data = data = build.make_datamodule(cfg, inputs, trainer, seen=seen)
         self._cleanup.enter_context(closing(data))
@@ -412,9 +412,9 @@ class TrainingRun:
         say("resume", f"from step {last.checkpoint['global_step']:,} of {last.path}")
         if not data.splits and last.is_mid_epoch and not last.has_loader_state:
             log.warning(
-                "The loader stored no place in its epoch, so some samples are seen twice in this "
-                "one, and some not at all. A stream or a subclass of DataLoader needs "
-                "`state_dict` and `load_state_dict` for that."
+                "The loader stored no place in its epoch, so this epoch will repeat some samples "
+                "and skip others. To resume exactly, a stream or a subclass of DataLoader needs "
+                "`state_dict` and `load_state_dict` methods."
             )
         if trainer.is_global_zero:
             save_config(self.cfg, self.run_dir)

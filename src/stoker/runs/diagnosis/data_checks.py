@@ -153,7 +153,7 @@ def readable(data: Data) -> Finding:
     """Warn if any samples were skipped."""
     if skipped := data.summary.skipped:
         first = data.summary.skipped_samples[0]
-        return Finding("warn", f"{skipped:,} are skipped, such as {first}. Mend them to use them.")
+        return Finding("warn", f"{skipped:,} are skipped, such as {first}. Fix them to use them.")
     return Finding("pass", f"all {sum(filter(None, data.summary.counts.values())):,} samples")
 
 
@@ -187,7 +187,7 @@ def class_counts(data: Data, corrected: bool) -> Finding:
 def overlap(data: Data, identities: Identities) -> Finding:
     """Check that no sample is in two splits."""
     if not len(identities.get("train", ())):
-        return Finding("warn", "not checked, as the batches hold no tensor with a row a sample.")
+        return Finding("warn", "not checked, as no tensor in the batches has one row per sample.")
     lines, worst = [], 0.0
     for split, other in (("val", "train"), ("test", "train"), ("test", "val")):
         if split in identities and other in identities:
@@ -200,17 +200,17 @@ def overlap(data: Data, identities: Identities) -> Finding:
                 worst = max(worst, len(shared) / len(hashes))
     if not lines:
         return Finding("pass", "no sample is in two splits")
-    text = "\n".join([*lines, "They flatter the scores: keep each in one split only."])
+    text = "\n".join([*lines, "These inflate the scores. Keep each sample in one split only."])
     return Finding("fail" if worst > LEAK_SHARE else "warn", text)
 
 
 def shuffling(data: Data) -> Finding:
     """Fail if the training samples have the same order in every epoch."""
     if (rows := first_rows(data, 0)) is None:
-        return Finding("warn", "not checked, as the order is not a sampler's.")
+        return Finding("warn", "not checked, as the training order does not come from a sampler.")
     if len(rows) > 1 and rows == first_rows(data, 1):
         fix = _fix(data, "shuffling")
-        return Finding("fail", f"training has one order in every epoch. {fix}")
+        return Finding("fail", f"training has the same order in every epoch. {fix}")
     return Finding("pass", "training is shuffled")
 
 
@@ -243,7 +243,7 @@ def pickles(data: Data) -> Finding:
 def spawned_worker(data: Data, inline: list[Any]) -> Finding:
     """Fail unless a spawned worker, as on Windows and macOS, reproduces the `inline` batches."""
     if (spawned := first_batches(data, spawned=True)) is None:
-        return Finding("warn", "not checked, as the Dataset is not one of numbered items.")
+        return Finding("warn", "not checked, as the Dataset is not a map-style Dataset.")
     if not data.splits:
         return Finding("pass", "a spawned worker gives batches")
     if same_tensors(spawned, inline):
@@ -268,7 +268,8 @@ def value_range(prepared: Any) -> Finding:
     if abs(mean) < 4 and 0.02 < deviation < 10:
         return Finding("pass", found)
     if values.ndim == 4:
-        return Finding("fail", f"{found}. Normalise once; inputs.mean and .std are for 0 to 1.")
+        fix = "Normalise only once. inputs.mean and inputs.std assume pixel values from 0 to 1."
+        return Finding("fail", f"{found}. {fix}")
     return Finding("warn", f"{found}. Scale the inputs to about 1, unless the network does.")
 
 
@@ -374,7 +375,9 @@ def _moves_weights(runner: TrialRunner, batches: Iterable[Any]) -> Finding:
     runner.fit(batches, [], STEPS + 1)
     after = {name: weight.detach().cpu() for name, weight in runner.module.named_parameters()}
     if not all(weight.isfinite().all() for weight in after.values()):
-        return Finding("fail", "the weights turned NaN or infinite. Lower the rates.")
+        return Finding("fail", "the weights turned NaN or infinite. Lower the learning rates.")
     if all(name in before and weight.equal(before[name].cpu()) for name, weight in after.items()):
-        return Finding("fail", "no weight changed. Check the rates, and each optimiser's `step`.")
+        return Finding(
+            "fail", "no weight changed. Check the learning rates, and each optimiser's `step`."
+        )
     return Finding("pass", "the weights change and stay finite; the module steps its optimisers")

@@ -57,7 +57,9 @@ def shared_memory(host: Host, settings: Settings, batch_bytes: int) -> Finding:
     found, fix = f"{size(host.shared_memory)} free", "Start the container with --shm-size=2g"
     room = Room(replace(host, available_ram=2**62), batch_bytes, settings.start_method)
     if room.short_of(settings.num_workers, settings.prefetch_factor or 0):
-        return Finding("fail", f"{found}: workers would die of a bus error. {fix}, or use fewer.")
+        return Finding(
+            "fail", f"{found}: workers would die of a bus error. {fix}, or use fewer workers."
+        )
     if host.shared_memory < 256_000_000:
         return Finding("warn", f"{found}, which limits worker processes. {fix}.")
     return Finding("pass", found)
@@ -76,7 +78,7 @@ def open_files(limit: int | None, settings: Settings) -> Finding:
 
 def cache_disk(folder: Path, free: int | None) -> Finding:
     """Check the free space for the cache folder. `free` is None if the folder is not writable."""
-    fix = f"Free some, or set data.cache_dir or {CACHE_VARIABLE} to another folder."
+    fix = f"Free some space, or set data.cache_dir or {CACHE_VARIABLE} to another folder."
     if free is None:
         return Finding("fail", f"{folder} cannot be written. Set data.cache_dir to another folder.")
     found = f"{size(free)} free for {folder}"

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import count, islice, repeat
@@ -126,7 +126,7 @@ class TrialRunner:
                     break
         return min(found, key=lambda item: abs(tensor_bytes(item[1]) - held / len(found)))
 
-    def batches(self) -> Any:
+    def batches(self) -> Generator[tuple[int, Any], None, None]:
         """Yield training batches without end, each as `(number of samples, batch)`."""
         prepared = not self.data.has_early_hook(self.module)
         while True:

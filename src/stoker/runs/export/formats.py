@@ -37,7 +37,7 @@ MAX_PIXEL_GAP = 4.0
 
 
 def write_description(
-    predictor: Predictor, inputs: dict[str, Any], width: Any, folder: Path
+    predictor: Predictor, inputs: dict[str, torch.Tensor], width: tuple[int, ...], folder: Path
 ) -> None:
     """Write `model.json`, the preprocessing scripts and, for a text model, `tokenizer.json`.
 
@@ -246,9 +246,9 @@ def _processor(images: dict[str, Any]) -> Any:
     )
 
 
-def scripts_in(folder: Path) -> tuple[Any, Any]:
+def scripts_in(folder: Path) -> tuple[SimpleNamespace, SimpleNamespace | None]:
     """Load the exported preprocessing script and `predict.py`, which is None if it is absent."""
-    scripts: dict[str, Any] = {}
+    scripts: dict[str, SimpleNamespace] = {}
     with ExitStack() as imported:
         for name in ("preprocess", "features", "predict"):
             if (path := folder / f"{name}.py").exists():
@@ -280,7 +280,8 @@ def check_pixels(ours: np.ndarray, theirs: np.ndarray, std: list[float]) -> None
     if gap > MAX_PIXEL_GAP:
         raise UserError(
             f"preprocess.py cannot repeat the run's augment.val: the images differ by {gap:.3g} "
-            "levels of 255. It knows a resize and a centre crop, so predict with stoker.load."
+            "levels of 255. The script supports only a resize and a centre crop. Predict with "
+            "stoker.load instead."
         )
 
 

@@ -89,7 +89,7 @@ def run_bench(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     if has_gain:
         say("", f"A perfect loader would gain {gain:.0%} at most.")
     else:
-        say("", "What a perfect loader would gain cannot be told from noise.")
+        say("", "Any gain from a perfect loader cannot be told from noise.")
     return result | {
         "bench": {
             **{f"{name}_samples_per_s": rate for name, rate in rates.items()},

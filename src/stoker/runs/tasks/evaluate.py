@@ -115,7 +115,7 @@ def _count_trained_on(stored: StoredRun, data: Data, split: str) -> int | None:
         example = data.splits[split].name(int(is_among(keys, trained).argmax()))[-100:]
         log.warning(
             f"The model was trained on {count:,} of these {len(keys):,} samples, such as "
-            f"{example!r}. The scores flatter it: name held-out data with input=PATH."
+            f"{example!r}. The scores are too optimistic. Name held-out data with input=PATH."
         )
     return count
 

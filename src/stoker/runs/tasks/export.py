@@ -85,7 +85,7 @@ def run_export(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     return {"run_dir": str(run_dir), "checkpoint": str(stored.path), "export": about}
 
 
-def _real_samples(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> Any:
+def _real_samples(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> list[Any]:
     """Return a few raw samples from `input`, or else from the run's held-out data."""
     data = (
         read_input(stored, cfg, cfg.input) if cfg.input else own_data(stored, cfg, trainer, "fit")

@@ -51,7 +51,8 @@ def run_lr_find(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     """
     if isinstance(build.make_finetune(cfg), Probe):
         raise UserError(
-            "A probe trains in seconds, so sweep its rate: -m optim.lr=0.0003,0.001,0.003"
+            "A linear probe trains in seconds, so sweep its learning rate instead: "
+            "-m optim.lr=0.0003,0.001,0.003"
         )
     stored = named_checkpoint(cfg) if cfg.checkpoint else None
     with closing(build.make_datamodule(cfg, stored and stored.inputs())) as data:
@@ -70,12 +71,13 @@ def run_lr_find(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     if suggestion:
         say(
             "result",
-            f"the loss was lowest at a rate of {rates[lowest]:.1g}; try optim.lr={suggestion}",
+            f"the loss was lowest at a learning rate of {rates[lowest]:.1g}; "
+            f"try optim.lr={suggestion}",
         )
     else:
         log.warning(
-            "The loss hardly fell at any rate, so none is suggested. Try more task.steps or a "
-            "larger loader.batch_size, or run task=doctor."
+            "The loss hardly fell at any learning rate, so none is suggested. Try more task.steps "
+            "or a larger loader.batch_size, or run task=doctor."
         )
     say("saved", str(run_dir / "lr_find.png"))
     return result
@@ -107,7 +109,7 @@ def _range_test(
     if stored:
         start_from(stored, module, network, data)
     steps = cfg.task.steps
-    say("finding", f"up to {steps} steps, at rates from {LOWEST:g} to {HIGHEST:g}")
+    say("finding", f"up to {steps} steps, at learning rates from {LOWEST:g} to {HIGHEST:g}")
     # Hide Lightning's progress bar if stderr is not a terminal.
     no_bar = redirect_stderr(sys.stderr if sys.stderr.isatty() else io.StringIO())
     # Lightning saves a temporary checkpoint in this folder.
@@ -128,7 +130,9 @@ def _range_test(
     results = found.results if found else {"lr": [], "loss": []}
     averages = [loss for loss in results["loss"] if math.isfinite(loss)]
     if len(averages) < 10:
-        raise UserError("The loss was not finite even at the lowest rates. Run task=doctor.")
+        raise UserError(
+            "The loss was not finite even at the lowest learning rates. Run task=doctor."
+        )
     return results["lr"][: len(averages)], _each_step(np.array(averages))
 
 

@@ -53,7 +53,7 @@ class Choice(NamedTuple):
         return (self.engine == "processes" and self.num_workers > 0, *self[1:])
 
     def __str__(self) -> str:
-        workers = f"{self.engine} x {self.num_workers}, {self.prefetch_factor} ahead each"
+        workers = f"{self.engine} x {self.num_workers}, prefetch factor {self.prefetch_factor}"
         return (workers if self.num_workers else "no workers") + ", pinned" * self.pin_memory
 
 
@@ -128,9 +128,12 @@ def confirm(
         return default, "That is the default, which nothing beat."
     if clearly_faster(rates[found], rates[default]):
         gain = mean(rates[found]) / mean(rates[default]) - 1
-        return found, f"In turns, it is {gain:.0%} faster than the default ({default})."
+        return (
+            found,
+            f"In alternating trials, it is {gain:.0%} faster than the default ({default}).",
+        )
     if clearly_faster(rates[default], rates[found]):
-        return default, f"That is the default, which beat the search's best ({found}) in turns."
+        return default, f"That is the default, which beat the search's best ({found}) on a rerun."
     simpler = min(default, found, key=Choice.cost)
     return simpler, f"The default ({default}) and {found} tie in turns, so the simpler is kept."
 

@@ -2,26 +2,25 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 SETTINGS = json.loads(Path(__file__).with_name("model.json").read_bytes())["arrays"]
 
 
-def samples_in(path: Path) -> list[Any]:
+def samples_in(path: Path) -> list[np.ndarray]:
     """Read the samples of a `.npy` file, whose first axis is the sample axis."""
     return list(np.load(path, allow_pickle=False))
 
 
-def batch(samples: list[Any]) -> dict[str, np.ndarray]:
+def batch(samples: list[np.ndarray]) -> dict[str, np.ndarray]:
     """Return the network's inputs for a list of arrays, each shaped like a training sample."""
     values = np.stack(samples)
     if "mean" not in SETTINGS:
         return {"input": values.astype(SETTINGS["dtype"])}
     ends = SETTINGS["pixel_range"]
     if values.dtype.kind not in "iu" or (values.dtype == np.uint8) == bool(ends):
-        raise ValueError(f"The images are {values.dtype}. Give them the dtype that training's had.")
+        raise ValueError(f"The images are {values.dtype}. Use the training images' dtype.")
     if ends:
         values = np.rint(((values - ends[0]) * (255 / (ends[1] - ends[0]))).clip(0, 255))
     images = values[..., None] if values.ndim == 3 else values

@@ -15,7 +15,7 @@ SETTINGS = json.loads(Path(__file__).with_name("model.json").read_bytes())["imag
 CHANNELS = SETTINGS["channels"]
 
 
-def samples_in(path: Path) -> list[Any]:
+def samples_in(path: Path) -> list[Path]:
     """Return the samples in a file. An image file is one sample."""
     return [path]
 

@@ -24,7 +24,7 @@ preprocess = import_module("features" if "features" in MODEL else "preprocess")
 
 
 @cache
-def session() -> Any:
+def session() -> onnxruntime.InferenceSession:
     """Return the ONNX Runtime session, which is created on the first call."""
     return onnxruntime.InferenceSession(HERE / "model.onnx", providers=["CPUExecutionProvider"])
 
