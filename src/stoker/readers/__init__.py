@@ -1,4 +1,4 @@
-"""From a user's folders, tables, stores and URLs to the `Samples` of each split."""
+"""Read a user's folders, tables, stores and URLs into the `Samples` of each split."""
 
 import lazy_loader
 

@@ -21,7 +21,8 @@ from stoker.readers.tree import Tree
 from stoker.samples.hold_out import SPLITS, split_named
 
 SUFFIXES = (".npy", ".npz", ".pt", ".pth")
-_IDX = re.compile(r".*idx[0-9]-ubyte(\.gz)?")  # As MNIST is published.
+# MNIST is published in the IDX format.
+_IDX = re.compile(r".*idx[0-9]-ubyte(\.gz)?")
 
 _SAMPLES = {"x", "xs", "data", "image", "images", "imgs", "samples", "features", "inputs", "arr0"}
 _TARGETS = {"y", "ys", "label", "labels", "target", "targets", "arr1"}
@@ -29,10 +30,15 @@ _TARGETS = {"y", "ys", "label", "labels", "target", "targets", "arr1"}
 
 @dataclass
 class StoredArray:
-    """It pickles as its place, since a memory map would be sent to workers by value."""
+    """An array in a file, which is opened on first use.
+
+    Only the path and the key are pickled, because pickling a memory map would send all its data to
+    each worker.
+    """
 
     path: Path
-    key: str | None  # None in a file that holds one array.
+    # The array's name in the file, or None if the file contains a single array.
+    key: str | None
 
     def __str__(self) -> str:
         return f"{self.path}" if self.key is None else f"{self.path}[{self.key}]"
@@ -47,7 +53,8 @@ class StoredArray:
                 return _idx_values(self.path)
             if self.path.suffix.lower() == ".npy":
                 return np.asarray(np.load(self.path, mmap_mode="r"))
-            if self.path.suffix.lower() == ".npz":  # A zip file cannot be mapped.
+            # A zip file cannot be memory-mapped.
+            if self.path.suffix.lower() == ".npz":
                 with np.load(self.path) as archive:
                     return archive[self.key]
             tensor = _tensors(self.path)[self.key].detach()
@@ -65,12 +72,12 @@ class StoredArray:
 
 
 def is_array_file(path: str) -> bool:
-    """Whether a file's name is that of arrays."""
+    """Return True if the path has the name of an array file."""
     return path.lower().endswith(SUFFIXES) or _IDX.fullmatch(path) is not None
 
 
 def arrays_in(path: Path) -> list[StoredArray]:
-    """The arrays of a file, by name."""
+    """List the arrays in a file."""
     suffix = path.suffix.lower()
     if _IDX.fullmatch(path.name):
         return [StoredArray(path, None)]
@@ -84,7 +91,11 @@ def arrays_in(path: Path) -> list[StoredArray]:
 
 
 def _idx_values(path: Path) -> np.ndarray:
-    """Two zeros, the type, the number of axes, their sizes, and then the values."""
+    """Read an IDX file of uint8 values.
+
+    The format is two zero bytes, the type code, the number of axes, the size of each axis, and then
+    the values.
+    """
     data = path.read_bytes()
     data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     if data[:3] != b"\0\0\x08" or len(data) < 4:
@@ -99,7 +110,8 @@ def _tensors(path: Path) -> dict[str | None, torch.Tensor]:
 
 
 def _flat(value: Any, key: str) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, list | tuple):  # Named as numpy.savez would name them.
+    # Name the items as `numpy.savez` would.
+    if isinstance(value, list | tuple):
         value = {f"arr_{at}": item for at, item in enumerate(value)}
     if isinstance(value, dict):
         for name, item in value.items():
@@ -133,7 +145,7 @@ Pair = tuple[StoredArray, StoredArray | None]
 
 
 def find_arrays(locations: Locations, samples: str | None, targets: str | None) -> dict[str, Pair]:
-    """The samples and targets of each split."""
+    """Find the array of samples and the array of targets for each split."""
     root, named, tree = locations.root, locations.named, locations.tree
     by_split = _by_split(root, tree, named.values()) if root else {}
     unnamed = by_split.pop("", {})
@@ -150,7 +162,7 @@ def find_arrays(locations: Locations, samples: str | None, targets: str | None) 
 
 
 def arrays_to_score(locations: Locations, samples: str | None, targets: str | None) -> Pair:
-    """The test split's arrays if there is one, and otherwise the only ones."""
+    """Return the test split's arrays, or the only arrays if there is no test split."""
     path, tree = locations.root, locations.tree
     assert path
     return _pair(
@@ -165,7 +177,7 @@ def _by_split(
     for name, array in _arrays_under(root, tree).items():
         if array.path != root and not {array.path, array.path.parent}.isdisjoint(named):
             continue
-        # The innermost name decides: `train_data.npz` may well hold `x_test`.
+        # The innermost name decides the split, because `train_data.npz` may contain `x_test`.
         splits = filter(None, map(split_named, reversed(name.split("/"))))
         by_split.setdefault(next(splits, ""), {})[name] = array
     return by_split
@@ -182,7 +194,11 @@ def _pair(
 
 
 def _arrays_under(place: Path, tree: Tree) -> dict[str, StoredArray]:
-    """Those of a file, or of the nearest folder that has any, and of its folders of splits."""
+    """Return the arrays in a file or under a folder, by name.
+
+    Under a folder, only the nearest folder that has array files is used, together with its split
+    folders such as `train/`.
+    """
     files, home = [place], place.parent
     if place.is_dir():
         files = [
@@ -193,7 +209,8 @@ def _arrays_under(place: Path, tree: Tree) -> dict[str, StoredArray]:
         }
         home = min(homes.values(), key=lambda folder: len(folder.parts), default=place)
         files = [path for path in files if homes[path] == home]
-    # torchvision keeps each of MNIST's files twice, and one of the two names stays.
+    # torchvision keeps a compressed and a plain copy of each MNIST file. Both get the same key
+    # here, so only one copy is kept.
     return {
         "/".join(
             filter(None, (*path.parent.relative_to(home).parts, _stem(path), array.key))

@@ -1,4 +1,4 @@
-"""The reader of `data=arrays`: samples and targets in arrays that are mapped from disk."""
+"""The reader of `data=arrays`: samples and targets in arrays that are memory-mapped from disk."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -39,11 +39,12 @@ from stoker.samples.label_fields import Labels, Tags, Values, unlabelled
 from stoker.samples.labels import label_of_value, value_scales
 from stoker.samples.samples import Samples
 
-PIECE_BYTES = 64 << 20  # The digests of a smaller array are not worth keeping.
+# Arrays are hashed in pieces of this size. The hashes of a smaller array are not worth caching.
+PIECE_BYTES = 64 << 20
 
 
 def kind_of(array: StoredArray, typed: str) -> str:
-    """What `data.targets` comes to for these training targets."""
+    """Resolve `data.targets` to "classes", "tags" or "values" for these training targets."""
     if typed != "auto":
         return typed
     values = _plain(array)
@@ -54,7 +55,7 @@ def kind_of(array: StoredArray, typed: str) -> str:
 
 
 def classes_in(array: StoredArray) -> tuple[np.ndarray, list[str]]:
-    """Each sample's label, as a place in a list of the different ones, and that list."""
+    """Return each sample's index into the list of distinct labels, and that list."""
     values = _plain(array)
     values = values.argmax(axis=1) if _is_one_hot(values) else values
     if values.ndim != 1:
@@ -67,7 +68,10 @@ def classes_in(array: StoredArray) -> tuple[np.ndarray, list[str]]:
 
 
 def marks_in(array: StoredArray) -> np.ndarray:
-    """Whether each sample has each tag. "No" is 0 throughout, or -1 throughout."""
+    """Return multi-label targets as a Boolean matrix of samples by tags.
+
+    An absent tag must be marked either 0 throughout the array or -1 throughout.
+    """
     values = _plain(array)
     if values.ndim != 2 or not any(np.isin(values, (no, 1)).all() for no in (0, -1)):
         raise UserError(
@@ -78,7 +82,7 @@ def marks_in(array: StoredArray) -> np.ndarray:
 
 
 def values_in(array: StoredArray) -> np.ndarray:
-    """Each sample's values, of which some may be NaN."""
+    """Return each sample's regression targets, some of which may be NaN."""
     values = _plain(array)
     if values.dtype.kind not in "biuf":
         raise UserError(f"{array} holds text, not values. Pass data.targets=classes.")
@@ -108,7 +112,11 @@ def _looks_like_classes(values: np.ndarray) -> bool:
 
 
 def part_of(array: StoredArray, targets: StoredArray | None, kind: str, cache: Cache) -> Part:
-    """Tags and values stay in their arrays, so every sample that has any has the same label."""
+    """Return the manifest's `Part` for the arrays of one split.
+
+    Multi-label and regression targets stay in their arrays, so all samples that have such targets
+    get the same placeholder label.
+    """
     codes, labels = np.zeros(len(array.values), np.int32), ["a value" if targets else ""]
     further = ""
     if targets and kind == "classes":
@@ -140,7 +148,22 @@ def _digests(array: StoredArray, cache: Cache) -> np.ndarray:
 
 @dataclass(kw_only=True)
 class ArrayOptions(DataOptions):
-    """The `data.*` keys that say where arrays are."""
+    """The `data.*` keys for reading arrays.
+
+    The keys in `conf/data/_splits.yaml`, such as `root` and `targets`, are accepted too. The
+    hold-out keys, such as `val_share`, are arguments of `hold_out` instead.
+
+    Args:
+        samples_key: A word in the name of the array of samples. By default, usual names such as
+            `x`, `data` and `images` are looked for.
+        targets_key: A word in the name of the array of targets. By default, usual names such as `y`
+            and `labels` are looked for.
+        pixel_range: The pixel values for black and white in images of more than 8 bits. "auto"
+            takes the range from the training split, and None leaves the values unscaled.
+
+    Example:
+        >>> options = ArrayOptions(root="spectra.npz", samples_key="flux", targets="values")
+    """
 
     samples_key: str | None = None
     targets_key: str | None = None
@@ -148,7 +171,19 @@ class ArrayOptions(DataOptions):
 
 
 def read_arrays(options: ArrayOptions, inputs: ModelInputs, context: Context) -> Splits:
-    """Each split's `input` and `label`. Samples that are images are normalised for `inputs`."""
+    """Read samples and targets from `.npy`, `.npz`, `.pt` or IDX files.
+
+    Args:
+        options: Where the arrays are, and how to read them.
+        inputs: What the network expects of images. Samples that are images are normalised to match.
+        context: The run's context.
+
+    Returns:
+        The splits, each with the fields `input` and `label`.
+
+    Example:
+        >>> splits = read_arrays(ArrayOptions(root="digits.npz"), ModelInputs(), Context())
+    """
     manifest, new = Manifest(options, context), context.new_input
     locations = manifest.locations
     if new and new.place is None:
@@ -218,7 +253,10 @@ def _class_labels(manifest: Manifest) -> dict[str, Labels]:
 
 
 def _table_labels(pairs: dict[str, Pair], kind: str, manifest: Manifest) -> dict[str, Labels]:
-    """Put every split's tags or values in one table, whose rows the label numbers then are."""
+    """Return each split's multi-label or regression targets as a label field.
+
+    The targets of all splits are joined into one table, and each label is an index into that table.
+    """
     read, model = marks_in if kind == "tags" else values_in, manifest.model
     arrays = {split: read(targets) for split, (_, targets) in pairs.items() if targets}
     manifest.labelling = Labelling(unlabelled(0, kind, model.classes if model else []), {}, {})
@@ -238,8 +276,9 @@ def _table_labels(pairs: dict[str, Pair], kind: str, manifest: Manifest) -> dict
 
 
 def _range_of(pairs: dict[str, Pair], options: ArrayOptions, manifest: Manifest) -> Range | None:
-    """What samples that are deep images are scaled from."""
-    arrays = [samples.values for samples, _ in pairs.values()]  # Those of training come first.
+    """Return the range of pixel values from which images of more than 8 bits are scaled."""
+    # The training array comes first.
+    arrays = [samples.values for samples, _ in pairs.values()]
     axes = tuple(range(1, arrays[0].ndim))
     lows, highs = ([end(x, axes).astype(float) for x in arrays] for end in (np.min, np.max))
     if (stored := manifest.context.stored_preprocessing) is None:

@@ -23,17 +23,22 @@ from stoker.core.errors import UserError, library
 from stoker.core.patches import lists_folder_by_folder
 from stoker.core.paths import DISK_FULL, rename
 
-THREADS = 32  # A request is mostly waiting.
-BLOCK = 8 << 20  # A larger file is read in blocks, and so can go on from where it stopped.
-WAITS_S = (0.2, 1, 3)  # Before each further try. The clients of most stores also retry.
-SILENCE_S = 60  # How long a web server may send nothing. A download has no other limit.
+# A request spends most of its time waiting, so many threads help.
+THREADS = 32
+# A larger file is read in blocks of this size, so that an interrupted download can resume.
+BLOCK = 8 << 20
+# Seconds to wait before each retry. The clients of most stores also retry by themselves.
+WAITS_S = (0.2, 1, 3)
+# Seconds for which a web server may send nothing. A download has no other time limit.
+SILENCE_S = 60
 _VERSIONS = ["ETag", "etag", "generation", "blob_id", "CRC", "mtime", "last_modified", "modify"]
 _VERSIONS += ["Last-Modified", "created"]
 _PATTERN = re.compile(r"[*?{[]")
 
 T = TypeVar("T")
 
-TIMEOUT_S = 10  # To connect, and for each read.
+# The timeout of `download`, both for connecting and for each read.
+TIMEOUT_S = 10
 
 
 class _Links(HTMLParser):
@@ -47,7 +52,10 @@ class _Links(HTMLParser):
 
 
 def links_under(url: str, page: bytes) -> list[str]:
-    """The URLs inside the folder. Those with a query are the page's own sortings."""
+    """Return the links on a web server's index page that point inside the folder `url`.
+
+    Links with a query string are skipped, because they only re-sort the page.
+    """
     links = _Links()
     links.feed(page.decode(errors="replace"))
     urls = (urldefrag(urljoin(url, target)).url for target in links.targets)
@@ -56,23 +64,25 @@ def links_under(url: str, page: bytes) -> list[str]:
 
 
 class Refused(UserError):
-    """The store has answered that there is no such file, or that it may not be read."""
+    """The store answered that the file does not exist, or that access to it is denied."""
 
 
 class NoAnswer(UserError):
-    """The store cannot be reached, or keeps breaking off."""
+    """The store cannot be reached, or the connection keeps failing."""
 
 
 class RemoteFile(NamedTuple):
     """One file of a store."""
 
-    path: str  # As the store knows it.
+    # The file's path in the store.
+    path: str
     size: int | None
-    version: str  # Changes when its contents do.
+    # A value that changes whenever the file's contents change.
+    version: str
 
 
 class Bucket:
-    """The store that a URL points into. `path` is the place in it."""
+    """The store that a URL points to. `path` is the URL's path within the store."""
 
     def __init__(self, key: str, url: str) -> None:
         self.key, self.url = key, url
@@ -93,17 +103,18 @@ class Bucket:
             raise UserError(f"{key}={url} cannot be opened. {error.__cause__}") from error
         self.is_web = path.startswith(("http://", "https://"))
         self.path = path.rstrip("/")
-        self.threads = THREADS if self.fs.async_impl else 1  # The others share one connection.
+        # A synchronous file system has a single connection, so it gets one thread.
+        self.threads = THREADS if self.fs.async_impl else 1
 
     def name(self, path: str) -> str:
-        """A path from the top of the store, as people would write it."""
+        """Return a path relative to the top of the store, without URL escapes."""
         return (unquote(urlsplit(path).path) if self.is_web else path).lstrip("/")
 
     def url_of(self, path: str) -> str:
         return self.fs.unstrip_protocol(path)
 
     def file(self, path: str) -> RemoteFile | None:
-        """None if it is a folder, or is not there."""
+        """Return the file at `path`, or None if the path is a folder or does not exist."""
         if not self.name(path) or (self.is_web and path == self.path and self.url.endswith("/")):
             return None
 
@@ -112,7 +123,7 @@ class Bucket:
         return _remote_file(path, info) if is_file else None
 
     def files_under(self, folder: str) -> list[RemoteFile]:
-        """All of them. A folder that cannot be listed is an error."""
+        """List all files under a folder. Raise an error if any folder cannot be listed."""
         if lists_folder_by_folder(self.fs):
             listed = self._walk(folder)
         else:
@@ -120,11 +131,13 @@ class Bucket:
         return [
             _remote_file(path, info)
             for path, info in sorted(listed.items())
-            if info["type"] == "file" and not path.endswith("/")  # Consoles mark folders so.
+            # The web consoles of object stores mark a folder with an object whose name ends in a
+            # slash.
+            if info["type"] == "file" and not path.endswith("/")
         ]
 
     def _walk(self, top: str) -> dict[str, dict[str, Any]]:
-        """fsspec's own walk passes over a folder that gives an error."""
+        """List a folder recursively. fsspec's walk would silently skip a folder that fails."""
         found: dict[str, dict[str, Any]] = {}
         folders, pool = [top], ThreadPoolExecutor(self.threads)
         try:
@@ -151,7 +164,10 @@ class Bucket:
         ]
 
     def _with_size(self, entry: dict[str, Any]) -> dict[str, Any]:
-        """A web page gives none. A file that is gone or closed is named once it is fetched."""
+        """Add the size to an entry that has none, as the entries of a web page do not.
+
+        A missing or forbidden file raises no error here. It is reported when it is fetched.
+        """
         if entry["type"] == "file" and entry.get("size") is None:
             with suppress(Refused):
                 info = self._info(path := entry["name"])
@@ -165,7 +181,8 @@ class Bucket:
             try:
                 return self.fs.info(path)
             except FileNotFoundError as error:
-                cause = error.__cause__  # For a web server, fsspec says so of any failure.
+                # For a web server, fsspec turns any failure into FileNotFoundError.
+                cause = error.__cause__
                 if self.is_web and cause and getattr(cause, "status", None) not in (404, 410):
                     raise cause from None
                 return {"type": "nothing"}
@@ -173,23 +190,27 @@ class Bucket:
         return self._ask(self.url_of(path), look)
 
     def as_pattern(self) -> tuple[str, Callable[[str], object]] | None:
-        """If `path` is a pattern: the folder that it starts from, and a test of a file's path."""
+        """Return the pattern's base folder and a function that tests a path against the pattern.
+
+        Return None if `path` is not a pattern.
+        """
         if not (magic := _PATTERN.search(self.path)):
             return None
         patterns = [self.path]
         if "{" in self.path:
             patterns = [*library("braceexpand", "webdataset").braceexpand(self.path)]
         fits = re.compile("|".join(map(glob_translate, patterns))).match
-        # A folder's name may have brackets too.
+        # A real folder's name may contain brackets too, so also match `path` literally.
         return self.path[: magic.start()].rpartition("/")[0], (
             lambda path: path.startswith(f"{self.path}/") or fits(path)
         )
 
     def read(self, file: RemoteFile, part: Path, stop: threading.Event) -> None:
-        """Make `part` a whole copy. It may already hold the start of this version of the file."""
+        """Download a file to `part`, which may already contain the start of the same version."""
 
         def attempt() -> None:
-            if self.is_web:  # Not every server can start in the middle.
+            # Not every web server can resume a download.
+            if self.is_web:
                 self.fs.get_file(file.path, str(part))
             elif file.size is None or file.size <= BLOCK:
                 part.write_bytes(self.fs.cat_file(file.path))
@@ -222,7 +243,8 @@ class Bucket:
                 return request()
             except UserError:
                 raise
-            except Exception as error:  # Each client has errors of its own.
+            except Exception as error:
+                # Each client library has different exception types.
                 if isinstance(error, OSError) and error.errno in DISK_FULL:
                     raise
                 if refusal := _refusal(url, error):
@@ -243,11 +265,11 @@ def _remote_file(path: str, info: dict[str, Any]) -> RemoteFile:
 
 def _refusal(url: str, error: Exception) -> Refused | None:
     is_denied = isinstance(error, PermissionError) or "Credential" in type(error).__name__
-    # S3 answers an expired token with 400, and to a HEAD it gives no reason.
+    # S3 answers an expired token with status 400, and gives no reason for a HEAD request.
     answer = getattr(error.__cause__, "response", None)
     code = answer.get("Error", {}).get("Code") if isinstance(answer, dict) else None
     is_denied |= code in ("400", "ExpiredToken", "InvalidToken", "TokenRefreshRequired")
-    # gcsfs gives a 401 as an error with a `code`, and a 403 as a plain OSError.
+    # gcsfs raises a 401 as an error with a `code`, and a 403 as a plain OSError.
     is_denied |= isinstance(error, OSError) and str(error).startswith("Forbidden")
     errors, names = (error, error.__cause__), ("status", "status_code", "code")
     if is_denied or any(getattr(e, name, None) in (401, 403) for e in errors for name in names):
@@ -266,7 +288,7 @@ class Unreachable(UserError):
 
 
 def download(url: str, md5: str, folder: Path) -> Path:
-    """Fetch a file into `folder`, unless it is there, and check its checksum."""
+    """Download a file into `folder` and verify its checksum, unless it is already there."""
     if urlsplit(url).scheme not in ("http", "https"):
         raise UserError(f"data.url={url} must start with http:// or https://.")
     path = folder / f"{md5}-{Path(urlsplit(url).path).name}"
@@ -277,7 +299,8 @@ def download(url: str, md5: str, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(path):
             try:
-                if not path.exists():  # Another run may have fetched it while this one waited.
+                # Another run may have fetched the file while this run waited for the lock.
+                if not path.exists():
                     _fetch(url, md5, part)
                     rename(part, path)
             finally:

@@ -1,4 +1,4 @@
-"""What a reader of your own needs: its files, their splits, and an account of those it leaves."""
+"""`DataFiles`, which helps a custom reader to find files, split them and report unused files."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ class DataFiles(Manifest):
     Args:
         root: A folder, a file or a URL.
         context: The run's context.
-        generate: Writes sample data into an empty folder. The sample stands in if `root` is None.
+        generate: A function that writes sample data into an empty folder. Used if `root` is None.
         cache_dir: The cache folder.
         **options: The values of `data.cache` and `data.on_error`.
 
@@ -67,7 +67,7 @@ class DataFiles(Manifest):
         self.needs_labels = not new or new.needs_labels
 
     def place(self, typed: str | Path | None, key: str) -> Path:
-        """Return the folder or file that was typed for a key, or `root` if none was typed."""
+        """Return the folder or file given for the config key `key`, or `root` if none was given."""
         if isinstance(typed, str) and is_url(typed):
             return mirrored(key, typed, self.cache, self.locations.mirrors)
         path = self.root if typed is None else data_path(key, str(typed))
@@ -76,29 +76,38 @@ class DataFiles(Manifest):
         return path
 
     def under(self, place: Path | None = None) -> list[Path]:
-        """The files in `root` or in another place, in order, without hidden ones and READMEs."""
+        """List the files under `place` or `root` in order, without hidden files and READMEs."""
         if (path := place or self.root).is_file():
             return [path]
         found = map(Path, self.locations.tree.files_under(path))
         return [file for file in found if not is_note(file.name)]
 
     def split_of(self, path: Path, top: Path | None = None) -> str | None:
-        """The split that a path names below `top` or `root`, as `val2017` and `wiki.valid` do."""
+        """Return the split that a path names, as `val2017` and `wiki.valid` do, or None.
+
+        Only the part of the path below `top` is considered. By default, `top` is `root`.
+        """
         top = top or self.root
         return split_in(top, path)[0] if top in path.parents else None
 
     def by_split(
         self, paths: Iterable[Path], split_of: Callable[[Path], str | None], what: str
     ) -> dict[str, list[Path]]:
-        """Take these files. Those of no split train, unless others are named for training.
+        """Group files by split, and mark them as used.
 
-        New input is all one split, `test`. `what` they are is for an error.
+        Files that belong to no split become the training split, unless other files are named as the
+        training split. New input for a trained model forms a single split, `test`.
+
+        Args:
+            paths: The files.
+            split_of: A function that returns a file's split, or None.
+            what: What to call the files in an error message, such as "images".
         """
         found: dict[str | None, list[Path]] = {}
         for path in paths:
             found.setdefault(split_of(path) if self.needs_labels else "test", []).append(path)
         if self.model:
-            splits = {"test": found.get("test") or [p for own in found.values() for p in own]}
+            splits = {"test": found.get("test") or [p for files in found.values() for p in files]}
         else:
             found.setdefault("train", found.get(None, []))
             splits = {split: found[split] for split in SPLITS if split in found}
@@ -106,22 +115,28 @@ class DataFiles(Manifest):
             use = "" if self.model else " to train on"
             raise UserError(f"{self.root} holds no {what}{use}. Check the path.")
         if max(map(len, splits.values())) <= 3:
-            named = (f"{split}: {some_of(p.name for p in own)}" for split, own in splits.items())
+            named = (
+                f"{split}: {some_of(p.name for p in files)}" for split, files in splits.items()
+            )
             say("files", "; ".join(named))
-        self.take(path for own in splits.values() for path in own)
+        self.take(path for files in splits.values() for path in files)
         return splits
 
     def take(self, paths: Iterable[Path]) -> None:
-        """Note that these files are used. The run lists all the others."""
+        """Mark these files as used. The run reports all other files as unused."""
         self.locations.tree.take(paths)
 
     def leave_out(self, name: object, why: str) -> None:
-        """The run warns of it, and lists it in `left_out.csv`."""
+        """Record that a file or record is unusable, for a warning and for `left_out.csv`."""
         self.left_out.add(name, Reason.UNUSABLE, why)
 
     @contextmanager
     def reading(self, name: object) -> Iterator[None]:
-        """With `data.on_error=skip`, list a file or a record as skipped if reading it fails."""
+        """Wrap the reading of a file or record, so that `data.on_error=skip` applies to it.
+
+        With that setting, a `UserError` in the block is suppressed and `name` is listed as skipped.
+        An error about ambiguous data is always raised.
+        """
         try:
             yield
         except UserError as error:
@@ -143,13 +158,13 @@ class DataFiles(Manifest):
         classes: Sequence[str] = (),
         **recorded: Any,
     ) -> Splits:
-        """Return the dataset.
+        """Combine the samples of each split into `Splits`, and report the unused files.
 
         Args:
             samples: The result of `samples` for each split.
-            is_sample: Tells from a path whether an unused file deserves a warning.
+            is_sample: A function that returns True if an unused path deserves a warning.
             classes: The names of the classes, if the task has any.
-            **recorded: Plain values that the checkpoint keeps. They come back as `recorded`.
+            **recorded: Plain values to save in the checkpoint. They are restored as `recorded`.
         """
         self.count_unused_files(lambda path: bool(is_sample(path)))
         self.report_faults()

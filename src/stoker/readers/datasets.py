@@ -35,7 +35,26 @@ def read_datasets(
     cache_dir: str | None = None,
     cache_key: str | int | None = None,
 ) -> Splits:
-    """`root` holds the Datasets' files, by which a sweep sees that they have changed."""
+    """Wrap a map-style Dataset, or `Samples`, for each split.
+
+    Args:
+        datasets: The Dataset of each split, by the names `train`, `val` and `test`. The training
+            split comes first.
+        context: The run's context.
+        collate_fn: A function that combines samples into a batch, or its dotted name.
+        classes: The class names or the number of classes, if the Dataset has no `classes`.
+        root: The folder of the Datasets' files. A sweep uses it to detect that the data has
+            changed.
+        cache: "disk" or "memory" computes each sample once, so the Dataset must not be random.
+        cache_dir: The cache folder.
+        cache_key: A name for this version of the data. With a key, the cache is kept between runs.
+
+    Returns:
+        The `Samples` of each split.
+
+    Example:
+        >>> splits = read_datasets({"train": train_set, "val": val_set}, Context())
+    """
     first = next(iter(datasets))
     _check_splits_agree(datasets)
     name, entries = type(datasets[first]).__name__, []
@@ -47,7 +66,7 @@ def read_datasets(
     if manifest.cache.is_on:
         refuse_inside_data("data.cache_dir", manifest.cache.folder, [root])
         workers = resolve(context.loader, context.host, Workload(False, 0))
-        # Spawned workers would take longer to start than many a cache takes to build.
+        # Starting spawned workers often takes longer than building the cache.
         count = workers.num_workers if workers.start_method == "fork" else None
         datasets = {
             split: cached(each, key=cache_key, cache_dir=cache_dir, num_workers=count)
@@ -68,14 +87,16 @@ def read_datasets(
     # Your code makes these samples, so Stoker cannot prepare new input in the same way.
     splits.preprocessing = {}
     if isinstance(train, DatasetSamples):
-        # A Dataset's contents show only in its labels, its first samples and some of its files.
+        # A Dataset's contents are visible only through its labels, its first samples and some of
+        # its files.
         example, sizes = train.example, [len(samples) for samples in splits.values()]
         known = train.digest(), train.classes, sizes, batch_digest(example), _contents_of(root)
         splits.version = digest_of(*known)
     else:
         example = fetch_here(train.fetcher(), np.arange(min(2, len(train))))
         splits.version = digest_of([samples.digest() for samples in splits.values()])
-        if train.labels is not None:  # Otherwise the module is one that needs no labels.
+        # If training has no labels, the module needs none, and every split can be scored.
+        if train.labels is not None:
             splits.unlabelled = [name for name in splits if splits[name].labels is None]
     splits.input_facts = sizes_in(example, len(train.classes))
     return splits
@@ -89,7 +110,10 @@ def _contents_of(root: str | None) -> tuple[int, object]:
 
 
 def _check_splits_agree(datasets: Mapping[str, Any]) -> None:
-    """ImageFolder, for one, numbers each split's classes by itself."""
+    """Raise an error if the splits differ in type or in how they number their classes.
+
+    ImageFolder, for example, numbers the classes of each split independently.
+    """
     if len({isinstance(dataset, Samples) for dataset in datasets.values()}) > 1:
         raise UserError("Some splits are Samples, and some are not. Make them all one kind.")
     known = classes_of(datasets.get("train"))

@@ -13,18 +13,20 @@ from stoker.readers.tree import Tree, is_table
 from stoker.samples.hold_out import is_held_out_name, split_named
 from stoker.samples.labels import is_integer, one_spelling
 
-# One mark follows the number, so that `3 .NET` keeps its dot. `1.5` is a name, and has no number.
+# Only one separator follows the number, so that `3 .NET` keeps its dot. `1.5` is a class name with
+# no number.
 _NUMBERED = re.compile(r"(-?[0-9]+)(?:\t|\s*[,:](?=\s)|[,:]|\.(?![0-9])|\s)\s*(.+)")
 _BREAKS = re.compile(r"[\n\r\ud800-\udfff]")
 
-# What a folder of unlabelled samples is called when it sits where a class folder would.
+# Usual names for a folder of unlabelled samples that is in the place of a class folder.
 _NO_CLASS = {"all", "data", "images", "imgs", "unknown", "unlabeled", "unlabelled"}
 
-Classes = list[tuple[str, Path]]  # Each class's name and folder. An empty name means no label.
+# Each class's name and folder. An empty name means no label.
+Classes = list[tuple[str, Path]]
 
 
 def class_file_text(classes: list[str]) -> str:
-    """The file that names the labels from 0 with these classes."""
+    """Return the text of a class file that numbers these classes from 0."""
     if odd := [name for name in classes if name != name.strip() or _BREAKS.search(name)]:
         raise UserError(
             f"A class file cannot hold the name {some_of(map(ascii, odd))}: it has a line break, a "
@@ -36,7 +38,11 @@ def class_file_text(classes: list[str]) -> str:
 def named_classes(
     labels: list[str], path: Path, encoding: str | None, way_out: str
 ) -> dict[str, str]:
-    """Each label and its class name, in the order of the file. `labels` are training's."""
+    """Read a class file, and return the class name of each label in the file's order.
+
+    `labels` are the labels of the training split. `way_out` is an alternative fix to suggest in
+    error messages.
+    """
     lines = [one_spelling(line.strip()) for line in read_text(path, encoding).split("\n")]
     names = [line for line in lines if line]
     numbered = [_NUMBERED.fullmatch(name) for name in names]
@@ -48,7 +54,8 @@ def named_classes(
     elif all(trailing):
         classes = {match[2]: match[1] for match in trailing if match}
     else:
-        spelt = {int(label) if is_integer(label) else -1: label for label in labels}  # 1 or 01.
+        # Map each number to its spelling in the data, such as `1` or `01`.
+        spelt = {int(label) if is_integer(label) else -1: label for label in labels}
         starts = [n for n in (0, 1) if spelt.keys() <= set(range(n, n + len(names)))]
         if len(starts) > 1:
             raise UserError(
@@ -69,19 +76,21 @@ def named_classes(
 
 @dataclass(frozen=True)
 class ClassFolders:
-    """Finds the splits and classes of files that hold one sample each."""
+    """A finder of splits and classes for datasets that have one file per sample."""
 
     locations: Locations
     is_sample: Callable[[str], bool]
-    noun: str  # Such as `images`.
-    advice: str = ""  # Another way to give labels, for a message.
+    # What messages call the samples, such as `images`.
+    noun: str
+    # A sentence for error messages that suggests another way to give labels.
+    advice: str = ""
 
     @property
     def tree(self) -> Tree:
         return self.locations.tree
 
     def splits(self) -> dict[str, Path | Classes]:
-        """Each split's place, or for `<class>/<split>/<sample>` its classes."""
+        """Return each split's path, or its class folders in a `<class>/<split>/` layout."""
         named, root = self.locations.named, self.locations.root
         root = root and self._unwrapped(root)
         if root and not named and (inside := self._splits_inside_classes(root)):
@@ -90,20 +99,21 @@ class ClassFolders:
         return {"train": places["train"], **places}
 
     def to_score(self, folder: Path, known: Collection[str]) -> Path:
-        """A folder's test split if it has one, and otherwise the folder itself."""
+        """Return the folder's test split if it has one, and otherwise the folder itself."""
         splits = {split_named(p.name, exactly=True): p for p in self.tree.subfolders(folder)}
         return splits.get("test", folder) if "test" not in known else folder
 
     def classes_in(
         self, folder: Path, known: Collection[str] = (), without: Collection[Path] = ()
     ) -> Classes:
-        """The class folders of one split. It is empty if the split's samples lie loose."""
+        """Return the class folders of one split, or an empty list if it has none."""
         folder = self._unwrapped(folder, known)
         classes = [path for path in self.tree.subfolders(folder) if path not in without]
         lone = classes[0].name if len(classes) == 1 and not self._has_loose(folder) else ""
         if lone not in known and (lone.lower() in _NO_CLASS or split_named(lone)):
             return []
-        for path in classes:  # Some archives hold a second copy of the dataset inside the first.
+        # Some archives contain a second copy of the dataset inside the first.
+        for path in classes:
             if len(classes) > 2 and all((path / c.name).is_dir() for c in classes if c != path):
                 raise UserError(
                     f"{path} is not a class: it holds the class folders again. Move it out of "
@@ -114,7 +124,10 @@ class ClassFolders:
     def take(
         self, where: Path, classes: Classes, split: str, without: Collection[Path] = ()
     ) -> list[tuple[str, list[str]]]:
-        """Each class's name and samples. Only a test split may have none but the empty name."""
+        """Return each class's name and sample files, and mark the files as used.
+
+        Only a test split may lack class folders. Its samples then get an empty class name.
+        """
         folders = [folder for _, folder in classes] or [where]
         found = self.tree.take_under(folders, self.is_sample, without)
         if not classes and found[0] and split == "test":
@@ -136,7 +149,7 @@ class ClassFolders:
         return [(name, files) for (name, _), files in zip(classes, found, strict=True)]
 
     def _split_folders(self, root: Path) -> dict[str, Path]:
-        """The splits in `root`, or `root` as the training split if its folders are classes."""
+        """Return the split folders in `root`. If it has class folders, `root` is `train`."""
         named = self.locations.named
         folders = [path for path in self.tree.subfolders(root) if path not in named.values()]
         if "train" in named:
@@ -145,7 +158,7 @@ class ClassFolders:
         all_splits = all(split_named(folder.name, exactly=True) for folder in folders)
         if folders and all_splits and not trains:
             raise UserError(f"{root} has no training split. Name one with data.train=PATH.")
-        # A `train` of loose samples, beside `car` and `plane`, is a class.
+        # A folder `train` that directly contains samples, beside `car` and `plane`, is a class.
         if not trains or (not all_splits and not any(map(self.tree.subfolders, trains))):
             return {"train": root} | self._splits_among_classes(folders)
         splits = by_split(folders, named)
@@ -183,7 +196,7 @@ class ClassFolders:
         return splits
 
     def _unwrapped(self, folder: Path, classes: Collection[str] = ()) -> Path:
-        """Step inside lone folders of folders, such as the one that unpacking an archive adds."""
+        """Descend through wrapper folders, such as the one that unpacking an archive adds."""
         while len(inner := self.tree.subfolders(folder)) == 1 and not inner[0].is_symlink():
             if inner[0].name in classes or not self.tree.subfolders(inner[0]):
                 break

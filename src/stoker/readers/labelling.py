@@ -1,4 +1,4 @@
-"""Check the labels that a dataset writes, and turn them into `Classes`, `Tags` or `Values`."""
+"""Check a dataset's raw labels, and turn them into `Classes`, `Tags` or `Values`."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ from stoker.samples.labels import (
     value_scales,
 )
 
-# From training's labels to a name for each, in the order of the classes.
+# A function that maps the training labels to class names, in class order.
 ClassNames = Callable[[list[str]], dict[str, str]]
 
 _CONTAINER = re.compile(
@@ -47,7 +47,8 @@ _QUANTITY = re.compile(
 _AS_CLASSES = {"If they are the classes after all": ["data.targets=classes"]}
 _AS_VALUES = {"To read them as numbers": ["data.targets=values"]}
 
-# What the classes look like, the keys for each other reading, and whether that is sure.
+# A doubt about the classes: its message, the overrides that select each alternative interpretation,
+# and whether the doubt is strong enough to stop the run.
 Suspicion = tuple[str, dict[str, list[str]], bool] | None
 
 
@@ -56,7 +57,7 @@ class Part:
     """The columns of one split. Each array has an entry for every sample, used or not."""
 
     where: str
-    # The hash of each sample's inputs. None leaves that to the fields.
+    # The content hash of each sample's inputs. If None, it is computed from the fields.
     digests: np.ndarray | None = None
     # A hash of each sample's cell in `group_column`, or 0 if the cell is empty.
     groups: np.ndarray | None = None
@@ -66,16 +67,25 @@ class Part:
     fold_column: str = ""
     fold_numbers: Sequence[int] = ()
 
-    codes: np.ndarray  # Each sample's label, as a place in `labels`.
-    labels: list[str]  # An empty one means that there is none.
-    name: Callable[[int], str]  # A sample's path, or its text.
-    label_columns: Sequence[str] = ()  # Their names, if the samples come with a header.
-    features: dict[int | str, Cells] = field(default_factory=dict)  # By the columns' names.
+    # Each sample's label, as an index into `labels`.
+    codes: np.ndarray
+    # The distinct labels. An empty string means no label.
+    labels: list[str]
+    # A function that returns the path or the text of the sample at an index.
+    name: Callable[[int], str]
+    # The names of the label columns, if the table has a header.
+    label_columns: Sequence[str] = ()
+    # The cells of each feature column, by column name.
+    features: dict[int | str, Cells] = field(default_factory=dict)
     labels_from: Literal["folders", "first words", ""] = ""
-    inner_folders: list[str] = field(default_factory=list)  # Those inside its class folders.
-    used: np.ndarray | None = None  # Whether each sample is, once any has been left out.
-    whole_counts: dict[str, int] | None = None  # Of a stream, whose arrays hold only its start.
-    # A digest of what these arrays lack: the rest of a stream, or an array of tags or values.
+    # The folders inside the class folders.
+    inner_folders: list[str] = field(default_factory=list)
+    # A mask of the samples that are used. None means all.
+    used: np.ndarray | None = None
+    # The label counts of a whole stream, whose arrays cover only its first samples.
+    whole_counts: dict[str, int] | None = None
+    # A content hash of what these arrays lack: the rest of a stream, or an array of multi-label or
+    # regression targets.
     further: str = ""
 
     def identify(self, digests: np.ndarray) -> None:
@@ -91,20 +101,20 @@ class Part:
         )
 
     def digest(self) -> str:
-        """That of the samples in their order, with their targets, groups and folds."""
+        """Return a content hash of the samples in order, with their targets, groups and folds."""
         columns: tuple[object, ...] = self.digests, self.codes, self.groups, self.folds, self.used
         columns += tuple(part for cells in self.features.values() for part in cells)
         return digest_of(*columns, "\n".join(self.labels), self.label_columns, self.further)
 
     def rows(self) -> np.ndarray:
-        """Those of the samples that are used."""
+        """Return the indices of the samples that are used."""
         return np.arange(len(self.codes)) if self.used is None else np.flatnonzero(self.used)
 
     def of_used(self, values: np.ndarray) -> np.ndarray:
         return values if self.used is None else values[self.used]
 
     def counts(self) -> dict[str, int]:
-        """How many of the used samples have each label."""
+        """Count the used samples that have each label."""
         if self.whole_counts is not None:
             return self.whole_counts
         counts = np.bincount(self.of_used(self.codes), minlength=len(self.labels)).tolist()
@@ -117,31 +127,31 @@ class Part:
 
 
 def coded(labels: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    """Each label as a place in a list of the different ones, and that list."""
+    """Return each label's index into the list of distinct labels, and that list."""
     places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
     return np.fromiter(map(places.__getitem__, labels), np.int32, len(labels)), list(places)
 
 
 def feature_cells(names: list[int | str], rows: Iterable[Sequence[str]]) -> dict[int | str, Cells]:
-    """From each sample's cells to the columns of these names."""
+    """Transpose the feature cells of each sample into one column per name."""
     columns = [*zip(*rows, strict=True)] if names else []
     return {name: Cells(*coded(cells)) for name, cells in zip(names, columns, strict=False)}
 
 
 class Written(NamedTuple):
-    """The different labels of a split, and where the split is. An empty label means none."""
+    """A split's distinct raw labels, and its location. An empty label means no label."""
 
     labels: list[str]
     where: str
 
 
 class Labelling(NamedTuple):
-    """A field that has one sample for each different label of a dataset."""
+    """A label field that has one entry for each distinct label of a dataset."""
 
     field: Labels
     # Each label's index in the field.
     indices: dict[str, int]
-    # The class number of each label, or of each tag, as it is written.
+    # The class number of each label or tag, by its spelling in the data.
     numbers: dict[str, int]
 
     def field_for(self, labels: Sequence[str], codes: np.ndarray) -> Labels:
@@ -154,7 +164,10 @@ class Labelling(NamedTuple):
 
 
 def kind_of(labels: Iterable[str], typed: str, tags: TagFormat, where: str) -> str:
-    """Resolve `data.targets`. Lists, and columns of 0 and 1 that overlap, are taken as tags."""
+    """Resolve `data.targets` to "classes", "tags" or "values".
+
+    Lists of labels, and columns of 0 and 1 that overlap, are read as multi-label tags.
+    """
     sets = [label for label in labels if is_tag_set(label)]
     if typed == "auto" and (tags.separator or tags.has_marks or any(map(tags_in, sets))):
         return "tags"
@@ -173,7 +186,7 @@ def labelling_for_training(
     class_names: ClassNames | None = None,
     order: Sequence[str] | None = None,
 ) -> Labelling:
-    """Number the labels by those of the training split. `order` is `data.classes`."""
+    """Number the labels of all splits by the training labels. `order` is `data.classes`."""
     if kind == "values":
         rows = _parsed(splits)
         training = np.array([rows[label] for label in splits["train"].labels if label])
@@ -188,7 +201,10 @@ def labelling_for_training(
 def labelling_for_model(
     model: ModelSpec, test: Written, tags: TagFormat, columns: Sequence[str]
 ) -> Labelling:
-    """Number new labels as a model does. Columns named like the model's outputs go by name."""
+    """Number the labels of new input as a trained model does.
+
+    Regression columns that have the names of the model's outputs are matched by name.
+    """
     if not any(test.labels):
         return Labelling(unlabelled(1, model.kind, model.classes), {"": 0}, {"": NO_LABEL})
     if model.kind != "values":
@@ -230,7 +246,7 @@ def _named(
     else:
         names.pop("", None)
         field = Classes(names, vocabulary)
-        # One more sample stands for a missing label.
+        # One extra entry stands for a missing label.
         field.sources, names[""] = np.append(field.sources, NO_LABEL), []
     return Labelling(field, {label: index for index, label in enumerate(names)}, numbers)
 
@@ -254,9 +270,11 @@ def _values(labels: Iterable[str], values: np.ndarray, scales: Mapping[str, obje
 def of_labels(
     train: Part, left_out: LeftOut, root: Path | None, are_named: bool, may_stop: bool
 ) -> Iterator[str]:
-    """Stop at classes that can hardly be meant, and yield a warning for those that may be.
+    """Yield warnings about training classes that look unintended.
 
-    `are_named` says that the data itself lists its classes, so that only gaps are looked for.
+    If the classes are almost surely wrong and `may_stop` is set, raise `Ambiguous` instead.
+    `are_named` means that the data itself lists its classes. Then the only check is for labels that
+    mark a missing value.
     """
     counts = train.counts()
     unread = (Reason.UNREAD_TABLE, Reason.NO_SAMPLE)
@@ -280,7 +298,7 @@ def of_labels(
 
 
 def of_spelling(counts: dict[str, int]) -> Iterator[str]:
-    """Labels that may be slips of the hand."""
+    """Yield warnings about labels that may be typos."""
     if groups := [" and ".join(map(repr, group)) for group in lookalikes(counts)]:
         yield f"These count as separate classes: {some_of(groups)}. Rename any that are one."
     lone = [repr(label) for label, count in counts.items() if count == 1]
@@ -294,7 +312,7 @@ def _containers(
     if train.labels_from != "folders":
         return None
     odd = [n for n in counts if _CONTAINER.fullmatch(n) or _PART.fullmatch(n) or split_named(n)]
-    # One of them is no cause for doubt: `train` is a vehicle, and `mask` is worn.
+    # A single such name is not suspicious, because `train` and `mask` can be real classes.
     if len(odd) < 2 or 2 * len(odd) < len(counts) or (not tables and len(odd) < len(counts)):
         return None
     found = f"The classes would be {some_of(counts, 5)}, which look like the folders of a download."
@@ -372,7 +390,8 @@ def _gaps(counts: dict[str, int]) -> Suspicion:
 
 
 def _means_missing(label: str, counts: dict[str, int]) -> bool:
-    if label == "-1":  # It is a class in -1, 0, 1, where it is common.
+    # A frequent -1 is a real class, as in the labels -1, 0 and 1.
+    if label == "-1":
         return (
             len(counts) > 2
             and all(map(is_integer, counts))

@@ -1,4 +1,4 @@
-"""Where the data lies: the paths that the user gave, and which files are which split."""
+"""Locate the data: the paths that the user gave, and the files that belong to each split."""
 
 import glob
 import re
@@ -15,8 +15,10 @@ from stoker.samples.hold_out import SPLITS, split_named
 
 Name = TypeVar("Name")
 
-SEARCH_DEPTH = 3  # How many folders down from data.root a table or a store is looked for.
-# A shard's number or hash. That of a fold or a split names a rival, and no further part.
+# Tables and stores are searched for up to this many folders below data.root.
+SEARCH_DEPTH = 3
+# Matches a shard's number or hash. A fold or split number is captured separately, because it marks
+# an alternative table and not another shard.
 _SHARD_NUMBER = re.compile(
     r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){4}[0-9a-f]{8}|-[0-9a-f]{16}(?=\.)"
     r"|((?:fold|split)[-_]?[0-9]+)|[0-9]+",
@@ -27,22 +29,42 @@ _SPLIT_PARTITION = re.compile(r"(split|set|subset|partition|dataset|phase)=", re
 
 @dataclass(frozen=True)
 class Locations:
-    """What a reader is given. The user's paths are absolute, and exist unless they are patterns."""
+    """The paths and settings that a reader receives.
+
+    The user's paths are absolute. They exist, unless they are glob patterns.
+
+    Args:
+        root: The path from `data.root`, or the new input for a trained model.
+        named: The paths from `data.train`, `data.val` and `data.test`, by split.
+        cache: The dataset's cache.
+        sniffer: The `data.*` keys that describe a table.
+        image_dir: The folder that the paths in a list of images are relative to.
+        tree: The listing of the user's folders. Files that a reader does not take from it are
+            reported as left out.
+        mirrors: The local copies of data that was given by URL.
+
+    Example:
+        >>> def my_reader(locations: Locations) -> Found:
+        ...     paths = locations.tree.take_under([locations.root], is_image)[0]
+        ...     labels = [Path(path).name.split("_")[0] for path in paths]
+        ...     return Found("pets", {"train": Listing("pets", Files(paths), labels)})
+    """
 
     root: Path | None
-    named: dict[str, Path]  # From data.train, data.val and data.test.
+    named: dict[str, Path]
     cache: Cache
-    sniffer: Sniffer = field(default_factory=Sniffer)  # The keys that describe a table.
+    sniffer: Sniffer = field(default_factory=Sniffer)
     image_dir: Path | None = None
-    tree: Tree = field(default_factory=Tree)  # What a reader does not take from it is left out.
-    mirrors: list[Any] = field(default_factory=list)  # The copies of what was given by URL.
+    tree: Tree = field(default_factory=Tree)
+    mirrors: list[Any] = field(default_factory=list)
 
     def dataset_name(self) -> str:
-        """What to call the data. Refuses if there is no training data to name."""
+        """Return a name for the dataset. Raise `UserError` if no training data was given."""
         if self.root is None and "train" not in self.named:
             raise UserError("Say where the data is, with data.root=PATH or data.train=PATH.")
         path = self.root or self.named["train"].parent
-        while not path.exists():  # A pattern.
+        # A glob pattern does not exist as a path, so use its nearest existing parent.
+        while not path.exists():
             path = path.parent
         return path.name if path.is_dir() else path.name.partition(".")[0]
 
@@ -52,7 +74,7 @@ class Locations:
 
 def _globbed(pattern: Path) -> list[Path]:
     found = sorted(glob.glob(str(pattern), recursive=True))
-    # A pattern such as `*` also matches notes, which look like tables and are none.
+    # A pattern such as `*` also matches files such as README.txt, which only look like tables.
     files = (path for path in found if not is_note(Path(path).name))
     return [Path(path) for path in files if Path(path).is_file()]
 
@@ -63,14 +85,18 @@ class Form:
 
     name: str
     fits: Callable[[str], bool]
-    # Of two files for one split, such as train.csv and train.xlsx, the lower rank is taken.
+    # If a split has two files, such as train.csv and train.xlsx, the file of lower rank is used.
     rank: Callable[[Path], int] = lambda path: 0
-    joins_all: bool = False  # Every file of a split is a part of it, whatever else it is called.
+    # If True, all files of a split are joined, whatever the rest of their names.
+    joins_all: bool = False
     expand: Callable[[Path], list[Path]] = _globbed
 
 
 def files_by_split(locations: Locations, form: Form) -> dict[str, list[Path]]:
-    """The files of each split, training's first. Those of other splits never train."""
+    """Return the files of each split, starting with the training split.
+
+    Files of the validation and test splits are excluded from the training split.
+    """
     locations.dataset_name()
     root, tree = locations.root, locations.tree
     splits = {s: files_of(path, f"data.{s}", form, tree) for s, path in locations.named.items()}
@@ -104,7 +130,7 @@ def files_by_split(locations: Locations, form: Form) -> dict[str, list[Path]]:
 
 
 def files_of(place: Path, key: str, form: Form, tree: Tree) -> list[Path]:
-    """The files of one split, from a file, a folder or a pattern that was given as `key`."""
+    """Return one split's files, from the file, folder or pattern that was given as `key`."""
     if place.is_file():
         return [place]
     if not place.exists():
@@ -117,7 +143,7 @@ def files_of(place: Path, key: str, form: Form, tree: Tree) -> list[Path]:
 
 
 def files_to_score(place: Path, form: Form, tree: Tree, key: str = "input") -> list[Path]:
-    """The files of `input=`. Of a folder of splits, they are the test split's."""
+    """Return the files of `input=`. For a folder of splits, return the test split's files."""
     if place.is_dir():
         found = _by_name(_under(place, form, tree), lambda path: split_in(place, path)[0])
         if "test" in found and key != "data.val":
@@ -126,7 +152,7 @@ def files_to_score(place: Path, form: Form, tree: Tree, key: str = "input") -> l
 
 
 def by_split(paths: Iterable[Path], named: Iterable[str] = ()) -> dict[str, Path]:
-    """The files or folders that are named after a split, other than those the user has `named`."""
+    """Return the file or folder that is named after each split, except the splits in `named`."""
     splits = {}
     for split, found in _by_name(paths, lambda path: split_named(_stem(path))).items():
         if split is None or split in named:
@@ -158,7 +184,7 @@ def _in_folder(
     def level(path: Path) -> int:
         return len(split_in(root, path)[1].parts)
 
-    # The splits lie side by side, as near to the root as anything that could be trained on.
+    # All splits must be at the same depth: that of the shallowest file that could be trained on.
     trainable = [] if "train" in named else found.get("train", []) + unnamed
     top = min(map(level, trainable or files), default=0)
     near = {str(s): [path for path in paths if level(path) == top] for s, paths in found.items()}
@@ -171,7 +197,7 @@ def _in_folder(
 
 
 def _one_split(root: Path, files: list[Path], form: Form, split: str) -> list[Path]:
-    """Of the files that are named after a split, or lie in a folder that is, those that make it."""
+    """Choose a split's files among those whose file or folder name refers to the split."""
     in_folders = _by_name(files, lambda path: split_in(root, path)[1])
     loose = [path for path in files if path in in_folders]
     rivals = {
@@ -204,9 +230,9 @@ def _nearest(files: list[Path], form: Form) -> list[Path]:
 
 
 def _shards(paths: list[Path]) -> list[list[Path]]:
-    """Files whose names differ only in their numbers are parts of one table.
+    """Group files into tables. Files whose names differ only in numbers are shards of one table.
 
-    They lie in one folder, or in the partitions of one, such as `label=cat` and `label=dog`.
+    The shards must be in one folder, or in its partitions, such as `label=cat` and `label=dog`.
     """
 
     def pattern(path: Path) -> Path:
@@ -219,7 +245,7 @@ def _shards(paths: list[Path]) -> list[list[Path]]:
 
 
 def split_in(root: Path, path: Path) -> tuple[str | None, Path]:
-    """The split that a file is in, and the outermost folder or file whose name says so."""
+    """Return a file's split, and the outermost folder or file whose name gives that split."""
     for place in reversed([path, *path.parents[: len(path.parts) - len(root.parts) - 1]]):
         if not _is_partition(place) and (split := split_named(_stem(place))):
             return split, place
@@ -227,12 +253,12 @@ def split_in(root: Path, path: Path) -> tuple[str | None, Path]:
 
 
 def _is_partition(folder: Path) -> bool:
-    """Whether it holds the rows that have one value in a column, other than that of the splits."""
+    """Return True for a partition folder such as `label=cat`, but not `split=train`."""
     return "=" in folder.name and not _SPLIT_PARTITION.match(folder.name)
 
 
 def _stem(path: Path) -> str:
-    """What may name a split in `train.csv.gz`, and in `news.train` too."""
+    """Return the part of a name that may give a split, as in `train.csv.gz` or `news.train`."""
     plain = path.with_suffix("") if path.suffix.lower() == ".gz" else path
     return plain.name if split_named(plain.suffix) else plain.stem
 

@@ -63,11 +63,27 @@ def image_loader(
     device: Device = None,
     **settings: Any,
 ) -> DataLoader:
-    """Dicts of `image`, `label` and `index` from class folders, or from a list of paths and labels.
+    """Return a DataLoader for images in class folders, or in a table of paths and labels.
 
-    The images are normalised floats, and those of the `train` split are shuffled and augmented.
-    `augment` is `imagenet`, `cifar`, `none` or an `Augment`. Other keywords are the `data.*` and
-    `loader.*` keys, and `seed`.
+    The images are normalised `float32` tensors. The `train` split is shuffled and augmented.
+
+    Args:
+        root: A folder, a table or a URL.
+        split: "train", "val" or "test". If the data has no validation split, one is held out from
+            the training split.
+        image_size: The height and width of the images in a batch.
+        augment: "imagenet", "cifar", "none" or an `Augment`.
+        device: If given, batches are moved to this device.
+        **settings: The `data.*` and `loader.*` keys without their prefixes, and `seed`.
+            `batch_size` is 32 by default.
+
+    Returns:
+        A DataLoader whose batches are dicts of `image`, `label` and `index`.
+
+    Example:
+        >>> loader = stoker.image_loader("photos", image_size=64, batch_size=128)
+        >>> for batch in loader:
+        ...     loss = criterion(model(batch["image"]), batch["label"])
     """
     place = os.fspath(root or settings.get("train") or "")
     is_list = is_table(place) if is_url(place) else absolute(place).is_file()
@@ -97,11 +113,25 @@ def text_loader(
     device: Device = None,
     **settings: Any,
 ) -> DataLoader:
-    """Dicts of `input_ids`, `attention_mask`, `label` and `index` from a table of labelled texts.
+    """Return a DataLoader for a table of labelled texts.
 
-    `tokenizer` is a Hugging Face model's name or folder, or `text_scratch` to learn one from the
-    training split; it becomes `loader.data.tokenizer`. Other keywords are the `data.*` and
-    `loader.*` keys, and `seed`.
+    Args:
+        root: A table, a folder or a URL.
+        split: "train", "val" or "test". If the data has no validation split, one is held out from
+            the training split.
+        tokenizer: The name or folder of a Hugging Face model, or "text_scratch" to train a
+            tokenizer on the training split. The tokenizer is available as `loader.data.tokenizer`.
+        device: If given, batches are moved to this device.
+        **settings: The `data.*` and `loader.*` keys without their prefixes, and `seed`.
+            `batch_size` is 32 by default.
+
+    Returns:
+        A DataLoader whose batches are dicts of `input_ids`, `attention_mask`, `label` and `index`.
+
+    Example:
+        >>> loader = stoker.text_loader("reviews.csv", tokenizer="text_scratch", batch_size=16)
+        >>> for batch in loader:
+        ...     logits = model(batch["input_ids"], batch["attention_mask"])
     """
     known = parameters_of(TextOptions)[0] | SPLIT_KEYS
     known |= {key: hint for key, (hint, _) in _BATCH_KEYS.items()}
@@ -119,7 +149,10 @@ def text_loader(
 
 
 def _cached_tokenizer(splits: Splits, name: str, max_length: int | None) -> Tokenizer:
-    """To import transformers or to learn a vocabulary takes seconds, so the result is cached."""
+    """Return the tokenizer, from the cache if possible.
+
+    Importing transformers or training a vocabulary takes seconds.
+    """
     inputs = scratch_inputs() if name == "text_scratch" else transformer_inputs(name)
     make = partial(choose_tokenizer, splits, inputs, max_length)
     made_from: object
@@ -127,7 +160,8 @@ def _cached_tokenizer(splits: Splits, name: str, max_length: int | None) -> Toke
         made_from = splits.version, splits["train"].digest()
     elif files := _model_files(name):
         made_from = stamp(files), Columns(*splits.preprocessing["columns"]).pair is None
-    else:  # It has yet to be downloaded.
+    else:
+        # The model has not been downloaded yet.
         return make()
 
     def as_bytes() -> Iterator[np.ndarray]:
@@ -138,7 +172,7 @@ def _cached_tokenizer(splits: Splits, name: str, max_length: int | None) -> Toke
 
 
 def _model_files(name: str) -> list[Path]:
-    """Those in the model's folder, or in the revision of it that was last downloaded."""
+    """List the files in a model's folder, or in its most recently downloaded revision."""
     folder = absolute(name)
     if not folder.is_dir():
         from huggingface_hub.constants import HF_HUB_CACHE

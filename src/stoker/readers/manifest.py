@@ -1,7 +1,7 @@
-"""The one step from what a reader has found to the `Samples` of each split.
+"""`Manifest`, which turns what a reader has found into the `Samples` of each split.
 
-A reader makes a `Manifest`, and enters the columns of each split, such as its labels and groups.
-It then gives each split's fields to `split_samples`, and the results to `splits`.
+A reader creates a `Manifest` and enters the columns of each split, such as its labels and groups.
+The reader then passes each split's fields to `split_samples`, and the results to `splits`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -36,12 +36,12 @@ from stoker.samples.label_fields import Labels
 from stoker.samples.labels import TagFormat, are_rows_of_marks, separator_of_tags
 from stoker.samples.samples import Samples, digests_of, stored_fields
 
-# So many rows are compared at a time, to keep memory low.
+# Rows are compared in chunks of this size, to keep memory use low.
 _CHUNK = 1 << 18
 
 
 class Manifest:
-    """An account of a dataset: its samples, and everything under its root that is not a sample."""
+    """A record of a dataset's samples, and of everything under its root that is not a sample."""
 
     labelling: Labelling
 
@@ -66,14 +66,14 @@ class Manifest:
     def count_unused_files(self, is_sample: Callable[[str], bool]) -> None:
         """List the files under the given folders that no reader has taken."""
         self.left_out.extend(self.locations.tree.rest(self.locations.given(), is_sample))
-        # Forked workers would copy the tree's lists.
+        # Free the tree's lists, because forked workers would copy them.
         self.locations.tree.forget()
 
     def report_faults(self) -> None:
         """Stop if any sample cannot be read. With `data.on_error=skip`, only warn."""
         count, faults = self.left_out.counts[Reason.UNREADABLE], self.left_out.faults()
         train = self.parts.get("train")
-        # If the label column is empty, `read_labels` says so more plainly.
+        # If the whole label column is empty, `read_labels` raises a clearer error.
         if not (
             train and not len(train.codes) and all(f.endswith(NO_LABEL_PROBLEM) for f in faults)
         ):
@@ -93,7 +93,7 @@ class Manifest:
                 self.left_out.counts += {Reason.IGNORED_LABEL.value: ignored - len(rows)}
 
     def read_labels(self, class_names: ClassNames | None = None) -> None:
-        """Check that the labels are what they seem to be, and number them."""
+        """Check the labels for likely mistakes, and number them."""
         written = {s: Written(list(part.counts()), part.where) for s, part in self.parts.items()}
         if self.model:
             test, known = written.get("test", Written([], "")), self.model.preprocessing
@@ -160,7 +160,7 @@ class Manifest:
         listed.origin.urls = {k: v for m in self.locations.mirrors for k, v in m.urls().items()}
         self._listed[split or str(len(self._listed))] = listed
         used = listed if part is None or part.used is None else listed.only(part.used)
-        # To check images that are not cached would cost an extra epoch of decoding in every run.
+        # Checking uncached images would cost an extra epoch of decoding in every run.
         is_thorough = self.skips or any(field.follows_image for field in fields.values())
         if not (faults := used.faults(is_thorough)):
             return used
@@ -171,7 +171,7 @@ class Manifest:
         return used.only(np.delete(np.arange(len(used)), [*faults]))
 
     def splits(self, name: str, samples: Mapping[str, Samples], **details: Any) -> Splits:
-        """Return the dataset. The `details` are further attributes of `Splits`."""
+        """Return the dataset as `Splits`. The `details` are further attributes of `Splits`."""
         self.context.history = self.context.history.matched_to(self._listed)
         for field_name, field in next((each.fields for each in samples.values()), {}).items():
             alike = [
@@ -214,11 +214,14 @@ class Manifest:
 
     @property
     def _takes_values(self) -> bool:
-        """Whether the split `test` is an empty stand-in for samples that are given in Python."""
+        """True if the `test` split is an empty placeholder for samples passed in from Python."""
         return bool(self.context.new_input and self.context.new_input.place is None)
 
     def _feature_encodings(self) -> list[Encoding]:
-        """Return how `data.feature_columns` are encoded: as recorded, or as training suggests."""
+        """Return the encoding of each of `data.feature_columns`.
+
+        The encodings come from the checkpoint, or are fitted to the training split in a new run.
+        """
         if not (names := self.locations.sniffer.feature_columns):
             return []
         for part in self.parts.values():
@@ -257,19 +260,23 @@ class Manifest:
 
 
 def _report_every_fault(splits: list[Samples], error: SampleError) -> None:
-    """List all unreadable samples. With no cache, the first of them shows up in mid-run."""
+    """Report all unreadable samples. Without a cache, the first is only found during the run."""
     log.warning(f"{error} Checking every image now.")
     faults = (fault for samples in splits for fault in samples.faults(is_thorough=True).values())
     report_faults([f"{name}: {cause}" for name, cause in faults])
 
 
 def no_labels(place: str | None) -> UserError:
-    """The error for an input that is to be scored, and has no labels."""
+    """Return the error for an input that is to be scored but has no labels."""
     return UserError(f"{place} does not give each sample a label to score. Try task=predict.")
 
 
 def _training_warnings(train: Part, ids: np.ndarray) -> Iterator[str]:
-    """Warn of many repeats, of a sample with two labels, and of a split's folder inside a class."""
+    """Yield warnings about the training split.
+
+    The warnings cover many duplicates, samples with two labels, and split folders inside a class
+    folder.
+    """
     ids, codes = train.of_used(ids), train.of_used(train.codes)
 
     def example(repeated_id: int) -> str:
@@ -284,7 +291,7 @@ def _training_warnings(train: Part, ids: np.ndarray) -> Iterator[str]:
             f"as {example(repeated[0])}. If one file is a part of another, name just one with "
             "data.train=FILE."
         )
-    # The lowest and the highest label of each sample that is repeated.
+    # Find the lowest and the highest label of each duplicated sample.
     repeated = np.unique(repeated)
     lowest, highest = np.full(len(repeated), len(train.labels)), np.full(len(repeated), -1)
     for start in range(0, len(ids) if len(repeated) else 0, _CHUNK):

@@ -1,9 +1,9 @@
-"""A copy in the cache folder of the files at a URL, which every reader then takes as local data.
+"""Copy the files at a URL into the cache folder, so that readers can treat them as local data.
 
 Each run lists the URL once, and fetches only the files that are new or have changed:
 
     files/          the files, under their paths in the store
-    parts/          those that are being fetched
+    parts/          the files that are being fetched
     fetched.jsonl   a name, size and version for each file, added once it is in place
 """
 
@@ -36,23 +36,29 @@ _NOT_ON_WINDOWS = re.compile(
 
 
 class Mirror:
-    """The copy of one URL. Once it is updated, its files stay for as long as this lives."""
+    """The local copy of one URL.
+
+    After `update`, the files are protected from cache eviction for as long as this object exists.
+    """
 
     def __init__(self, key: str, url: str, cache_dir: Path) -> None:
         refuse_secret(key, url)
         self.key, self.url, self.cache_dir = key, url, cache_dir
         first, _, chained = url.partition("::")
         scheme, _, rest = first.partition("://")
-        # The URLs of one store share a folder, so they lie beside each other as they do there.
+        # The URLs of one store share a folder, so that their copies keep the store's layout.
         store = scheme, rest.partition("/")[0], chained
         self.folder = cache_dir / f"remote-{hash_of(*store)}"
         self._top_url = ""
 
     def update(self, beside: NameTest | None = None, may_skip: NameTest | None = None) -> Path:
-        """Bring the copy up to date, and return the local form of the URL.
+        """Bring the copy up to date, and return the local path that corresponds to the URL.
 
-        A single file comes with those under its folder that `beside` accepts. One that is refused
-        and that `may_skip` accepts is left empty, for the reader to count as unreadable.
+        Args:
+            beside: If the URL is a single file, other files under its folder are also fetched when
+                this function accepts their names.
+            may_skip: If the store refuses a file and this function accepts its name, the file is
+                left empty. The reader then counts it as unreadable.
         """
         bucket = Bucket(self.key, self.url)
         if self.url.startswith("file://"):
@@ -63,7 +69,8 @@ class Mirror:
         place = self._local(bucket.name(bucket.path), is_pattern=True)
         whole = self.folder / f"whole-{hash_of(self.url, bool(beside))}"
         try:
-            folder, listed, wanted = _listing(bucket, beside)  # Ranks do this side by side.
+            # Listing needs no lock, so ranks do it in parallel.
+            folder, listed, wanted = _listing(bucket, beside)
         except NoAnswer as error:
             if not whole.exists():
                 raise
@@ -85,7 +92,7 @@ class Mirror:
         return place
 
     def urls(self) -> dict[str, str]:
-        """The folder that holds the copies, and the URL that stands for it."""
+        """Return a mapping from the folder of the copies to the URL that it mirrors."""
         return {f"{self.folder / 'files'}{os.sep}": self._top_url}
 
     def _follow(
@@ -96,7 +103,7 @@ class Mirror:
         wanted: list[RemoteFile],
         may_skip: NameTest | None,
     ) -> None:
-        """Remove what is gone or has changed, and fetch what is missing."""
+        """Remove the local files that were deleted or changed, and fetch the missing files."""
         fetched, top = self._fetched(), self.folder / "files"
         now = {bucket.name(file.path): file for file in listed}
         _refuse_clashes(self.url, [bucket.name(file.path) for file in wanted])
@@ -124,7 +131,8 @@ class Mirror:
             mark.unlink()
         for path in stale:
             os.remove(path)
-            with suppress(OSError):  # An empty folder would be taken for a class.
+            # An empty folder would be mistaken for a class.
+            with suppress(OSError):
                 os.removedirs(os.path.dirname(path))
         if missing:
             counts = f"{len(missing):,} of its {len(wanted):,} files ({size(needed)})"
@@ -152,7 +160,8 @@ class Mirror:
             line = json.dumps([name, part.stat().st_size, file.size, file.version])
             rename(part, path)
             with lock:
-                journal.write(f"\n{line}".encode())  # A kill may have cut the last line short.
+                # Start with a newline, because a killed run may have left the last line unfinished.
+                journal.write(f"\n{line}".encode())
             return None
 
         with open(self.folder / "fetched.jsonl", "ab", buffering=0) as journal:
@@ -172,7 +181,11 @@ class Mirror:
         return found
 
     def _local(self, name: str, is_pattern: bool = False) -> Path:
-        """A store allows any name, also one that would lead out of the copy."""
+        """Return the local path of a file in the store.
+
+        A store allows any name, so this rejects names that are invalid on this machine or that
+        would lead outside the copy.
+        """
         parts = name.split("/") if name else []
         for part in parts:
             plain = re.sub(r"[*?]", "x", part) if is_pattern else part
@@ -187,10 +200,11 @@ class Mirror:
 def _listing(
     bucket: Bucket, beside: NameTest | None
 ) -> tuple[str | None, list[RemoteFile], list[RemoteFile]]:
-    """The folder that was listed, if any; all that is in it; and the files that are needed."""
+    """Return the folder that was listed (or None), all its files, and the files to fetch."""
     try:
         folder, single = bucket.path, bucket.file(bucket.path)
-    except Refused:  # Credentials may reach all that is under a folder, but not its own name.
+    except Refused:
+        # Credentials may allow access to everything under a folder, but not to the folder's path.
         if not bucket.as_pattern() and (listed := bucket.files_under(bucket.path)):
             return bucket.path, listed, listed
         if not bucket.as_pattern():
@@ -203,7 +217,8 @@ def _listing(
     elif pattern := bucket.as_pattern():
         folder, fits = pattern
     class_files = [posixpath.join(folder, name) for name in CLASS_FILES]
-    if single and not beside:  # Its folder may be huge, or closed.
+    # Do not list the file's folder, which may be huge or forbidden.
+    if single and not beside:
         found, closed = [single], []
         for path in sorted({*class_files} - {bucket.path}):
             try:
@@ -228,7 +243,7 @@ def _listing(
 
 
 def _refuse_clashes(url: str, names: list[str]) -> None:
-    """Two of a store's files must not come to lie in one place, nor two classes in one folder."""
+    """Raise an error if two of the store's files or class folders would have one local path."""
     folders = {name[: slash.start()] for name in names for slash in re.finditer("/", name)}
     same = str if sys.platform == "linux" else str.casefold
     seen: dict[str, str] = {}

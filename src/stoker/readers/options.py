@@ -1,4 +1,4 @@
-"""The `data.*` keys that say where files are, and the places on this machine that they name."""
+"""The `data.*` keys that say where files are, and their resolution to local paths."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -18,7 +18,7 @@ MirrorOptions = Callable[[str], dict[str, Any]]
 
 @dataclass(kw_only=True)
 class DataOptions:
-    """Those that every reader of files has."""
+    """The `data.*` keys that all file readers share."""
 
     root: str | None = None
     train: str | None = None
@@ -35,11 +35,11 @@ class DataOptions:
         return context.cache(self.cache, self.cache_dir)
 
     def places(self) -> dict[str, str | None]:
-        """The keys that hold a path or a URL."""
+        """Return the keys whose values are paths or URLs."""
         return {"root": self.root, "train": self.train, "val": self.val, "test": self.test}
 
     def sniffer(self) -> Sniffer:
-        """The keys that describe a table."""
+        """Return a `Sniffer` with the keys that describe a table."""
         keys = {key.name for key in fields(Sniffer)}
         typed = {key: value for key, value in vars(self).items() if key in keys}
         if typed.get("tag_separator") and self.targets == "auto":
@@ -49,7 +49,7 @@ class DataOptions:
 
 @dataclass(kw_only=True)
 class TableOptions(DataOptions):
-    """With those of a table, which mean the same for images and for texts."""
+    """The `data.*` keys for reading tables, which mean the same for images and for texts."""
 
     label_column: Choice | list[int | str] = None
     id_column: Choice = None
@@ -69,9 +69,10 @@ class TableOptions(DataOptions):
 def locate(
     options: DataOptions, context: Context, mirror_options: MirrorOptions | None = None
 ) -> Locations:
-    """What is given by URL is first copied into the cache. New input takes the place of the root.
+    """Resolve the paths and URLs in `options` to local paths.
 
-    `mirror_options` gives those of `Mirror.update` for a URL.
+    Data that is given by URL is first copied into the cache. New input for a trained model replaces
+    the root. `mirror_options` returns the arguments of `Mirror.update` for a URL.
     """
     typed = {f"data.{key}": place for key, place in options.places().items() if place is not None}
     sniffer = replace(options.sniffer(), guesses=context.history.guesses)
@@ -84,7 +85,8 @@ def locate(
                 f"This model was trained with data.feature_columns={names}. Match that."
             )
         sniffer = replace(sniffer, feature_columns=sniffer.feature_columns or names or None)
-        if new.needs_labels and new.model.kind != "classes":  # Whatever the labels look like.
+        # Use the model's kind of targets, whatever the new labels look like.
+        if new.needs_labels and new.model.kind != "classes":
             sniffer = replace(sniffer, targets=new.model.kind)
 
     cache = options.open_cache(context)
@@ -105,7 +107,7 @@ def mirrored(
     key: str, url: str, cache: Cache, mirrors: list[Any], options: MirrorOptions | None = None
 ) -> Path:
     """Copy a URL's files into the cache, add the copy to `mirrors`, and return its path."""
-    # Local data is spared the import of fsspec.
+    # Imported here, so that local data does not pay for importing fsspec.
     from stoker.readers.mirror import Mirror
 
     mirrors.append(Mirror(key, url, cache.folder))

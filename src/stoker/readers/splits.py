@@ -1,4 +1,4 @@
-"""`Splits`, which a reader returns, with their hold-out, their checks and their summary."""
+"""`Splits`, which readers return, and functions that hold out, check and summarise splits."""
 
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -35,19 +35,22 @@ SPLIT_KEYS = {"val_share": Share, "folds": Folds, "fold": Fold}
 
 
 class InputRow(NamedTuple):
-    """One row of what a model is given to predict on."""
+    """One row of the input that a model predicts on."""
 
     name: str
-    row: int | None  # In the test split, or None if it is skipped.
-    keys: Mapping[str, object] = {}  # Such as its line and its id.
-    skipped: str = ""  # Why.
+    # The index in the test split, or None if the row is skipped.
+    row: int | None
+    # Values that identify the row, such as its line number and its id.
+    keys: Mapping[str, object] = {}
+    # The reason why the row is skipped, if it is.
+    skipped: str = ""
 
 
 class Findings(dict[str, list[str]]):
-    """The warnings of each check that has been made, which `task=doctor` lists."""
+    """The warnings from each check that has run. `task=doctor` lists them."""
 
     def note(self, check: str, warnings: Iterable[str]) -> None:
-        """Give these warnings, and keep them."""
+        """Log these warnings, and keep them under the name of the check."""
         kept = self.setdefault(check, [])
         for warning in warnings:
             log.warning(warning)
@@ -55,7 +58,7 @@ class Findings(dict[str, list[str]]):
 
 
 class Tally(Protocol):
-    """Counts something in each training batch, for a part of `result.json`."""
+    """A counter that sees each training batch, and reports a section of `result.json`."""
 
     def count(self, batch: Any) -> None: ...
 
@@ -64,20 +67,36 @@ class Tally(Protocol):
 
 @dataclass(eq=False)
 class Splits(UserDict[str, Samples]):
-    """The `Samples` of `train`, `val` and `test`, as far as the data has those.
+    """A dict from `train`, `val` and `test` to `Samples`, for the splits that the data has.
 
-    A data module may add, replace or remove a split before it serves them.
+    Readers return this class. A data module may add, replace or remove a split before it serves
+    them. The optional attributes are described in the class body.
+
+    Args:
+        data: The `Samples` of each split.
+        name: The dataset's name.
+        context: The run's context.
+        cache: The cache that stores the splits' fields.
+
+    Example:
+        >>> splits = read_texts(TextOptions(root="reviews.csv"), Context())
+        >>> splits["train"] = splits["train"].only(np.arange(1000))
     """
 
     data: dict[str, Samples]
     name: str
     context: Context
     cache: Cache
-    fingerprint: str | None = None  # The digest of the training split as it was read.
-    version: str | None = None  # The digest of every split.
-    sample_note: str | None = None  # Why a generated sample stands in, and how to get real data.
-    unlabelled: list[str] = field(default_factory=list)  # The splits that cannot be scored.
-    class_names: list[str] = field(default_factory=list)  # If no field `label` has them.
+    # The content hash of the training split as it was read.
+    fingerprint: str | None = None
+    # The content hash of all splits.
+    version: str | None = None
+    # A note on why generated data is used, and how to get real data.
+    sample_note: str | None = None
+    # The splits that have no labels, and so cannot be scored.
+    unlabelled: list[str] = field(default_factory=list)
+    # The class names, if there is no `label` field to provide them.
+    class_names: list[str] = field(default_factory=list)
 
     # For the checkpoint: how a raw sample becomes an input, and what else a network is told.
     preprocessing: dict[str, Any] = field(default_factory=dict)
@@ -85,49 +104,57 @@ class Splits(UserDict[str, Samples]):
 
     # For the hold-out.
     has_typed_groups: bool = False
-    hold_out: HoldOut | None = None  # Set if `val` is drawn from the training split.
+    # Set if `val` is held out from the training split.
+    hold_out: HoldOut | None = None
 
     # For the reports.
-    places: list[Path] = field(default_factory=list)  # Those that the user named.
+    # The paths that the user gave.
+    places: list[Path] = field(default_factory=list)
     left_out: LeftOut = field(default_factory=LeftOut)
-    doubts: list[str] = field(default_factory=list)  # Warnings that a file may have been misread.
+    # Warnings that a file may have been misread.
+    doubts: list[str] = field(default_factory=list)
     findings: Findings = field(default_factory=Findings)
     tally: Tally | None = None
-    listed_input: list[InputRow] | None = None  # With its skipped rows, if new input has any.
-    on_sample_error: Callable[[SampleError], None] = lambda error: (
-        None
-    )  # It may raise a fuller one.
-    kept_open: object = None  # The copies of URLs, whose files stay for as long as this lives.
+    # The rows of new input, including any skipped rows.
+    listed_input: list[InputRow] | None = None
+    # Called when a sample cannot be read. It may raise a more detailed error.
+    on_sample_error: Callable[[SampleError], None] = lambda error: None
+    # The local copies of URLs. This reference protects their files from cache eviction.
+    kept_open: object = None
 
     @property
     def first(self) -> Samples:
-        """The training split, or failing that any other."""
+        """The training split, or the first split if there is no training split."""
         return self["train"] if "train" in self else next(iter(self.values()))
 
     @property
     def tokenizer(self) -> Any:
-        """That of texts that have been tokenised, and otherwise None."""
+        """The tokenizer, if the samples are tokenised texts, and otherwise None."""
         return self.input_facts.get("tokenizer")
 
     def ids(self, split: str) -> np.ndarray | None:
-        """What a checkpoint knows each of a split's samples by, if there are any to list."""
+        """Return the ids by which checkpoints identify a split's samples.
+
+        Return None if the split does not exist or is a stream.
+        """
         return self[split].ids() if split in self else None
 
     def model_facts(self) -> dict[str, Any]:
-        """What a network or a LightningModule is given, if it has a parameter of that name."""
+        """Return the values that a network or LightningModule can receive by parameter name."""
         if not self or (labels := self.first.labels) is None:
             return self.input_facts
         return labels.facts(self.first.label_counts()) | self.input_facts
 
     def as_trained(self, classes: list[str]) -> ModelSpec:
-        """What a checkpoint is to record of the labels and the preprocessing."""
+        """Return the description of the labels and the preprocessing that a checkpoint saves."""
         return ModelSpec(classes, self.preprocessing, self.model_facts())
 
     def seen_in_training(self) -> SplitHistory:
-        """What a checkpoint is to record of the samples."""
+        """Return the record of trained and held-out samples that a checkpoint saves."""
         before, trained = self.context.history, self.ids("train")
         earlier = [ids for ids in (before.trained, before.inherited) if ids is not None]
-        if trained is not None and earlier:  # The weights have seen those too.
+        # The weights were also trained on the samples of earlier runs.
+        if trained is not None and earlier:
             trained = np.unique(np.concatenate([trained, *earlier]))
         declared = ["test"] if self.hold_out else ["val", "test"]
         reserved = [ids for ids in map(self.ids, declared) if ids is not None]
@@ -149,7 +176,7 @@ class Splits(UserDict[str, Samples]):
         self.context.host = replace(host, available_ram=host.available_ram - held)
 
     def input_rows(self) -> Iterator[InputRow]:
-        """Every row of the test split as it was given, the skipped ones too."""
+        """Iterate over the rows of the test split as they were given, including skipped rows."""
         if self.listed_input is not None:
             return iter(self.listed_input)
         return (InputRow(self["test"].name(row), row) for row in range(len(self["test"])))
@@ -164,21 +191,31 @@ class DataSummary:
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SPLITS, 0))
     cache: str = "none"
     cache_bytes: int = 0
-    cached_share: float | None = None  # Of the images, if the cache holds only a part.
+    # The fraction of the images that is cached, if only some are.
+    cached_share: float | None = None
     is_sample: bool = False
     sample_note: str | None = None
     skipped: int = 0
     skipped_samples: list[str] = field(default_factory=list)
-    class_counts: list[int] = field(default_factory=list)  # In training; empty if unknown.
-    unlabelled: list[str] = field(default_factory=list)  # Splits that cannot be scored.
-    targets: str | None = None  # `classes`, `tags` or `values`, if that is known.
-    left_out: dict[str, int] = field(default_factory=dict)  # Files and rows, by reason.
-    overlap: dict[str, int] = field(default_factory=dict)  # A split's samples that also train.
-    version: str | None = None  # The digest of every split.
+    # The number of training samples in each class. Empty if unknown.
+    class_counts: list[int] = field(default_factory=list)
+    # The splits that have no labels, and so cannot be scored.
+    unlabelled: list[str] = field(default_factory=list)
+    # The kind of targets, if known: `classes`, `tags` or `values`.
+    targets: str | None = None
+    # The number of files and rows that were left out, by reason.
+    left_out: dict[str, int] = field(default_factory=dict)
+    # The number of each split's samples that are also in an earlier split.
+    overlap: dict[str, int] = field(default_factory=dict)
+    # The content hash of all splits.
+    version: str | None = None
 
 
 def check(splits: Splits) -> dict[str, int]:
-    """Warn of samples that are in two splits, and say what is left out. This returns `overlap`."""
+    """Warn about samples that are in two splits, and report what was left out.
+
+    Return the number of each split's samples that are also in an earlier split.
+    """
     found = ((name, splits[name].comparable()) for name in SPLITS if name in splits)
     comparable = {name: samples for name, samples in found if samples is not None}
     if not comparable:
@@ -205,7 +242,7 @@ def check(splits: Splits) -> dict[str, int]:
 
 
 def summarise(splits: Splits, overlap: dict[str, int]) -> DataSummary:
-    """The summary of splits that have been checked."""
+    """Return the summary of splits that `check` has checked."""
     left_out, train = splits.left_out, splits.get("train")
     class_counts = []
     if train is not None and train.labels is not None:
@@ -231,7 +268,7 @@ def summarise(splits: Splits, overlap: dict[str, int]) -> DataSummary:
 
 
 def _cached_share(splits: Splits) -> float | None:
-    """Return the share of the inputs that the cache holds, if it holds only some of them."""
+    """Return the fraction of the inputs that is cached, or None if all are cached."""
     fields = {id(entry): each.inputs for each in splits.values() if (entry := each.inputs.cached())}
     held = sum(entry.rows for field in fields.values() if (entry := field.cached()))
     total = sum(len(field.sources) for field in fields.values())
@@ -243,7 +280,7 @@ def _shared_groups(comparable: dict[str, Samples], splits: Splits) -> Iterator[s
     if train is None or train.origin.groups is None:
         return
     for name, samples in comparable.items():
-        # In the user's own splits, a column that merely looks like groups is not held against them.
+        # A group column that was only guessed causes no warning for splits that the user made.
         counts = splits.has_typed_groups or (name == "val" and splits.hold_out)
         if name != "train" and counts and samples.origin.groups is not None:
             groups = samples.entries_in(samples.origin.groups)
@@ -255,14 +292,26 @@ def _shared_groups(comparable: dict[str, Samples], splits: Splits) -> Iterator[s
 
 
 def hold_out(splits: Splits, val_share: Share = 0.1, folds: Folds = None, fold: Fold = 0) -> None:
-    """If the data has no validation split, take `val_share` of each class out of training for one.
+    """Add a validation split that is held out from the training split, if the data has none.
 
-    With `folds`, one of them validates, whether the data has such a split or not. Identical
-    samples stay on one side, as do groups, and a table's own folds are obeyed. A resumed run keeps
-    its hold-out, and nothing validates that a starting checkpoint was trained on.
+    `splits` is changed in place. Identical samples stay in the same split, as do the samples of a
+    group. A table's fold column is followed. A resumed run keeps its validation samples. Samples
+    that a starting checkpoint was trained on are never used for validation.
+
+    Args:
+        splits: The result of a reader.
+        val_share: The fraction of each class to hold out.
+        folds: The number of cross-validation folds. If given, one fold is used for validation, even
+            if the data has a validation split.
+        fold: The fold to validate on, counted from 0.
+
+    Example:
+        >>> splits = read_texts(TextOptions(root="reviews.csv"), Context())
+        >>> hold_out(splits, val_share=0.2)
+        >>> train, val = splits["train"], splits["val"]
     """
     seed, seen = splits.context.seed, splits.context.history
-    # A starting checkpoint that does not list its samples lends its seed to the hold-out.
+    # If a starting checkpoint does not list its samples, the hold-out reuses its seed.
     splitter = Splitter(val_share, folds, fold, seed if seen.seed is None else seen.seed)
     if "train" not in splits:
         return
@@ -286,7 +335,7 @@ def hold_out(splits: Splits, val_share: Share = 0.1, folds: Folds = None, fold: 
 
 
 def _choose(splits: Splits, splitter: Splitter) -> HoldOut:
-    """Whether the table's folds decide, or groups, or samples one by one."""
+    """Choose whether to hold out by the table's folds, by group, or sample by sample."""
     seen, origin = splits.context.history, splits["train"].origin
     chosen = HoldOut(splitter, seen, splits.has_typed_groups)
     if not splitter.share():
@@ -306,7 +355,8 @@ def _choose(splits: Splits, splitter: Splitter) -> HoldOut:
     if origin.groups is None or splits.has_typed_groups:
         return chosen
     if (count := len(np.unique(origin.groups))) >= len(np.unique(origin.digests)):
-        return chosen  # No two samples share a group.
+        # No two samples share a group.
+        return chosen
     if count < (splitter.folds or 2):
         raise _too_few_groups(origin)
     say(
@@ -318,14 +368,15 @@ def _choose(splits: Splits, splitter: Splitter) -> HoldOut:
 
 
 def _leave_out_inherited(splits: Splits) -> None:
-    """Take out of validation what the starting checkpoint was trained on."""
+    """Remove from the validation split the samples that the starting checkpoint was trained on."""
     if (inherited := splits.context.history.inherited) is None:
         return
     val = splits["val"]
     splits["val"], names = val.without(inherited)
     if not len(splits["val"]):
         raise nothing_left_to_validate()
-    for name in names:  # A stream has one name for all that it lost.
+    # A stream returns a single name for all the samples that were removed.
+    for name in names:
         count = (len(val) - len(splits["val"])) // len(names)
         splits.left_out.add(name[-200:], Reason.TRAINED_ON, count=count)
 

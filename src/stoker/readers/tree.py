@@ -1,4 +1,4 @@
-"""The files under the user's folders. Readers take what they use, and the rest is counted."""
+"""List the files under the user's folders, and track which of them the readers use."""
 
 import os
 import re
@@ -19,7 +19,8 @@ _TABLE = re.compile(
 )
 _NOTES = re.compile(
     r"(readme|licen[cs]e|changelog|citation|dataset[_-](infos?|dict|metadata)|.*submission)(\b|_).*"
-    r"|state\.json|cache-\w+\.arrow",  # These two lie in a folder that `save_to_disk` wrote.
+    # Hugging Face's `save_to_disk` writes these two kinds of file.
+    r"|state\.json|cache-\w+\.arrow",
     re.I,
 )
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "lost+found", "icon\r"}
@@ -41,13 +42,17 @@ class _Folder:
 
 
 class Tree:
-    """Lists each folder once. Links are followed once, and never up the tree."""
+    """A cached listing of folders, with a record of the files that are used.
+
+    Each folder is listed once. Each link is followed once, and never to a parent folder.
+    """
 
     def __init__(self) -> None:
         self.real = cache(os.path.realpath)
         self._listed: dict[str, _Folder] = {}
         self._entered: set[str] = set()
-        # By a folder's real path: the names that are taken, or else the only ones that are not.
+        # Both dicts are keyed by a folder's real path. The first has the names of used files. The
+        # second has the only unused names, for folders that were taken as a whole.
         self._taken: dict[str, set[str]] = defaultdict(set)
         self._not_taken: dict[str, set[str]] = {}
 
@@ -58,12 +63,12 @@ class Tree:
         return self._readable(folder).files
 
     def files_under(self, folder: Place, depth: int = MAX_DEPTH) -> Iterator[str]:
-        """Those at most so many folders down, to look at. None is taken."""
+        """Yield the files up to `depth` folders below `folder`, without marking them as used."""
         for _, inner in self._walk([str(folder)], depth=depth):
             yield from self._list(inner).files
 
     def take(self, paths: Iterable[Place]) -> None:
-        """Note that these files are used."""
+        """Mark these files as used."""
         for path in paths:
             folder, _, name = str(path).rpartition(os.sep)
             self._taken[self.real(folder)].add(name)
@@ -71,7 +76,7 @@ class Tree:
     def take_under(
         self, starts: Sequence[Place], wanted: Callable[[str], bool], without: Collection[Path] = ()
     ) -> list[list[str]]:
-        """The wanted files under each of these folders, which are noted as used."""
+        """Return the wanted files under each of these folders, and mark them as used."""
         found: list[list[str]] = [[] for _ in starts]
         for number, folder in self._walk([*map(str, starts)], without):
             others = self._not_taken[self.real(folder)] = set()
@@ -82,9 +87,10 @@ class Tree:
         return found
 
     def rest(self, roots: Iterable[Path], is_sample: Callable[[str], bool]) -> LeftOut:
-        """All that lies under these folders, and that no reader has taken."""
+        """Return everything under these folders that no reader has marked as used."""
         left_out, passed = LeftOut(), list[str]()
-        if not self._taken and not self._not_taken:  # A reader that finds its files by itself.
+        # The reader found its files without this tree, so the unused files are unknown.
+        if not self._taken and not self._not_taken:
             return left_out
         starts = [str(root) for root in roots if root.is_dir()]
         for _, folder in self._walk(starts, passed=passed):
@@ -106,7 +112,7 @@ class Tree:
         return left_out
 
     def forget(self) -> None:
-        """Let go of all that has been listed."""
+        """Clear all listings and the record of used files."""
         for known in (self._listed, self._entered, self._taken, self._not_taken):
             known.clear()
         self.real.cache_clear()
@@ -121,7 +127,10 @@ class Tree:
         passed: list[str] | None = None,
         depth: int = MAX_DEPTH + 1,
     ) -> Iterator[tuple[int, str]]:
-        """Each folder under each start, in order of name. `passed` gets the links not followed."""
+        """Yield (index of the start, folder) for each folder under each start, sorted by name.
+
+        Links that are not followed are appended to `passed`.
+        """
         tops, seen = set(map(self.real, starts)), {self.real(str(path)) for path in without}
         for number, start in enumerate(starts):
             waiting = [(start, 0)]
@@ -131,7 +140,8 @@ class Tree:
                     raise UserError(f"{start} is over {MAX_DEPTH} folders deep. Flatten it.")
                 real = self.real(folder)
                 is_link = level > 0 and self._is_link(folder)
-                # What lies inside one of the starts is read under its own name.
+                # Skip a link into one of the starts, because its target is read under its real
+                # name.
                 if real in seen or (is_link and not tops.isdisjoint(_with_parents(real))):
                     if is_link and passed is not None:
                         passed.append(folder)
@@ -176,7 +186,7 @@ class Tree:
         return listed
 
     def _is_link(self, folder: str) -> bool:
-        """Unlike `os.path.islink`, this also knows the junctions of Windows."""
+        """Return True for a link. Unlike `os.path.islink`, this detects Windows junctions too."""
         parent, name = os.path.split(folder)
         return self.real(folder) != os.path.join(self.real(parent), name)
 
@@ -188,18 +198,18 @@ class Tree:
 
 
 def contents(folder: Place) -> tuple[list[str], list[str]]:
-    """The paths of a folder's (folders, files), sorted, with no litter."""
+    """Return a folder's sorted subfolders and files, without hidden and system files."""
     tree = Tree()
     return [*map(str, tree.subfolders(folder))], tree.files(folder)
 
 
 def is_table(path: str) -> bool:
-    """Whether a file's name is that of a table."""
+    """Return True if the path has the name of a table."""
     return bool(_TABLE.search(path)) and not is_note(os.path.basename(path))
 
 
 def is_note(name: str) -> bool:
-    """Whether a file that may look like a table is one of notes, or of class names."""
+    """Return True for a README, class list or similar file, which may only look like a table."""
     return name.lower() in CLASS_FILES or bool(_NOTES.fullmatch(name))
 
 

@@ -1,1 +1,1 @@
-"""Read annotations in the forms in which they are published."""
+"""Read annotations in the formats in which they are published."""

@@ -17,7 +17,7 @@ _WRONG_STRUCTURE = (ValueError, LookupError, TypeError, AttributeError, Overflow
 
 @dataclass
 class Annotated:
-    """An image, with rows of x1, y1, x2, y2 and the name of each."""
+    """An image with its boxes, as rows of x1, y1, x2, y2, and the class name of each box."""
 
     image: Path
     boxes: list[list[float]] = field(default_factory=list)
@@ -27,7 +27,18 @@ class Annotated:
 
 
 class BoxFiles:
-    """`category_ids` has COCO's number for each name, once `splits` has read any."""
+    """A reader of bounding boxes in Pascal VOC's XML or COCO's JSON.
+
+    After `splits` has read a COCO file, `category_ids` has the COCO id of each class name.
+
+    Args:
+        files: The files under `data.root`.
+        image_dir: The folder of the images, or None if they are under the root.
+
+    Example:
+        >>> for sample in BoxFiles(files, image_dir=None).splits()["train"]:
+        ...     print(sample.image, sample.boxes, sample.names)
+    """
 
     def __init__(self, files: DataFiles, image_dir: str | None) -> None:
         self.files, self.category_ids = files, dict[str, int]()
@@ -37,6 +48,7 @@ class BoxFiles:
         self.index = ImageIndex(files, self.image_top, self.images)
 
     def splits(self) -> dict[str, list[Annotated]]:
+        """Return each split's images with their boxes. Images to predict on have no boxes."""
         files, paths = self.files, self.files.under()
         if not files.needs_labels:
             images = files.by_split(self.images, files.split_of, "images")["test"]
@@ -48,12 +60,13 @@ class BoxFiles:
                 xmls, lambda xml: listed.get(xml.stem) or files.split_of(xml.parent), "XML files"
             )
             return {
-                split: self._read(own, lambda xml: [self._voc(xml)]) for split, own in found.items()
+                split: self._read(split_xmls, lambda xml: [self._voc(xml)])
+                for split, split_xmls in found.items()
             }
         jsons = [path for path in paths if path.suffix.lower() == ".json"]
         jsons = [path for path in jsons if path.name.startswith("instances")] or jsons
         found = files.by_split(jsons, files.split_of, "Pascal VOC's XML or COCO's JSON")
-        return {split: self._read(own, self._coco) for split, own in found.items()}
+        return {split: self._read(split_jsons, self._coco) for split, split_jsons in found.items()}
 
     def _read(self, paths: list[Path], read: Callable[[Path], list[Annotated]]) -> list[Annotated]:
         samples = []
@@ -65,7 +78,8 @@ class BoxFiles:
     def _voc(self, path: Path) -> Annotated:
         with _reading(path, "Pascal VOC's XML"):
             root = ElementTree.parse(path).getroot()
-            # Files are often renamed after they are annotated, so the XML's own name comes first.
+            # Files are often renamed after they are annotated, so prefer the XML file's name to the
+            # name stated inside it.
             is_renamed, stated = (
                 path.stem in self.index.stems,
                 root.findtext("filename", "").strip(),
@@ -111,7 +125,8 @@ class BoxFiles:
     def _add(self, sample: Annotated, box: list[float], name: str) -> None:
         if not name:
             raise ValueError(f"the box {box} has no name")
-        if box[0] == box[2] or box[1] == box[3]:  # A click that was not dragged.
+        # An annotation tool writes an empty box for a click without a drag.
+        if box[0] == box[2] or box[1] == box[3]:
             self.files.leave_out(f"{sample.image}, box {box}", "A box needs an area.")
         else:
             sample.boxes.append(box)

@@ -17,19 +17,31 @@ _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 def is_document(name: str) -> bool:
-    """Return True if a file of this name holds plain text, or records with a text in each."""
+    """Return True if the file name suggests plain text, or records that each contain a text.
+
+    Args:
+        name: The file's name or path.
+
+    Example:
+        >>> is_document("corpus.jsonl.gz")
+        True
+    """
     return bool(_PLAIN.search(name) or _RECORDS.search(name))
 
 
 def document_splits(files: DataFiles, is_raw: bool = False) -> dict[str, list[Path]]:
     """Return the files of each split of a corpus.
 
-    A title such as "Dog training basics" names no split. So if any file is in no split, only a
-    folder, or a name such as `train.txt` or `wiki.valid.raw`, puts a file into one.
+    A title such as "Dog training basics" does not name a split. So if any file belongs to no split,
+    the rule becomes stricter: only a folder, or a name such as `train.txt` or `wiki.valid.raw`,
+    assigns a file to a split.
 
     Args:
         files: The files under `data.root`.
-        is_raw: Take only plain text, and let any word of a file's name give its split.
+        is_raw: If True, take only plain text, and let any word of a file's name give its split.
+
+    Example:
+        >>> training_paths = document_splits(files)["train"]
     """
     everything = files.under()
     paths = [path for path in everything if _PLAIN.search(path.name) or path == files.root]
@@ -52,13 +64,16 @@ def read_documents(
 ) -> Iterator[tuple[str, str]]:
     """Yield the name and the text of each document in a file.
 
-    A text file is one document. In JSON, JSON Lines and Parquet, each record is one.
+    A text file is one document. In JSON, JSON Lines and Parquet, each record is a document.
 
     Args:
         path: The file.
         encoding: The file's encoding, if it is not UTF-8 and has no byte-order mark.
-        column: The key or the column that holds a record's text.
-        is_raw: Take the whole file as one document, whatever it holds.
+        column: The key or the column that contains a record's text.
+        is_raw: If True, take the whole file as one document, whatever it contains.
+
+    Example:
+        >>> texts = [text for name, text in read_documents(Path("corpus.jsonl"))]
     """
     suffix = found[1].lower() if (found := _RECORDS.search(path.name)) else ""
     if {".csv", ".tsv", ".xlsx"} & {*path.suffixes} and not is_raw:
@@ -86,7 +101,7 @@ def read_documents(
 
 
 def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """Yield each record of a JSON array or of JSON Lines, after the words that say where it is."""
+    """Yield (location, record) for each record of a JSON array or of JSON Lines."""
     decoder, position, line = json.JSONDecoder(), 0, 1
     while start := re.compile(r"\S").search(text, position):
         line += text.count("\n", position, start.start())

@@ -12,9 +12,13 @@ _Tail = tuple[str, ...]
 
 
 def listed_splits(files: DataFiles, paths: list[Path], task: str) -> dict[str, str]:
-    """The split of each stem in `ImageSets/<task>/train.txt` and its like. It may be empty."""
+    """Return the split of each file stem in lists such as `ImageSets/<task>/train.txt`.
+
+    The result is empty if there are no such lists.
+    """
     splits: dict[str, str] = {}
-    for name in ("trainval", "train", "val", "test"):  # A later list overrules an earlier one.
+    # A later list overrides an earlier list.
+    for name in ("trainval", "train", "val", "test"):
         for path in paths:
             if path.name == f"{name}.txt" and path.parts[-3:-1] == ("ImageSets", task):
                 stems = filter(None, map(str.strip, read_text(path).splitlines()))
@@ -24,7 +28,10 @@ def listed_splits(files: DataFiles, paths: list[Path], task: str) -> dict[str, s
 
 
 class ImageIndex:
-    """The images under a folder, by every ending of their paths. A lookup takes constant time."""
+    """An index of the images under a folder, by every ending of their paths.
+
+    A lookup takes constant time.
+    """
 
     def __init__(self, files: DataFiles, top: Path, images: list[Path]) -> None:
         self.files, self.top = files, top
@@ -40,16 +47,17 @@ class ImageIndex:
             for start in range(len(parts)):
                 self._by_tail[parts[start:]].append(image)
                 self._by_split_and_tail[self._split_of[image.parent], parts[start:]].append(image)
-        # For each image that was found: how well it fitted, the annotation, and the name in it.
+        # For each image that was found: the quality of the match, the annotation, and the name that
+        # the annotation used.
         self._claims: dict[Path, tuple[tuple[int, ...], Path, str]] = {}
 
     def find(self, name: str, annotation: Path, is_second_choice: bool = False) -> Path:
         """Return the image that `annotation` calls `name`.
 
-        A name may be a path from another machine, so only its last parts have to fit.
+        A name may be a path from another machine, so only its last parts have to match.
 
         Raises:
-            UserError: If no image fits, if several do, or if the image belongs to another name.
+            UserError: If no image or several match, or if the image belongs to another name.
         """
         named = PurePosixPath(name.replace("\\", "/"))
         parts = (*(part for part in named.parent.parts if part != ".."), named.stem)
@@ -81,14 +89,17 @@ class ImageIndex:
             found = found or self._by_split_and_tail.get((None, parts[start:]), [])
         else:
             found = self._by_tail[parts[start:]]
-        # An annotation that lies among images is not about those of the next folder.
+        # An annotation in a folder of images does not refer to an image in a sibling folder.
         is_bare = len(parts) - start == 1
         if is_bare and annotation.parent in self._folders and len(found) == 1:
             return [image for image in found if image.parent.parent != annotation.parent.parent]
         return found
 
     def _claim(self, image: Path, fit: tuple[int, ...], annotation: Path, name: str) -> None:
-        """Of two names that lead to one image, the name that fits less well has lost its image."""
+        """Record that a name refers to an image.
+
+        If two names lead to the same image, the image of the worse match is reported as missing.
+        """
         claim = fit, annotation, name
         earlier = self._claims.setdefault(image, claim)
         are_other_names = earlier[1] == annotation and earlier[2] != name

@@ -11,7 +11,8 @@ from stoker.images.decode import is_image
 from stoker.readers.annotations.image_index import listed_splits
 from stoker.readers.data_files import DataFiles
 
-# These words in a folder's name say what it holds. The rest of a path pairs the two.
+# These words in a folder's name say whether it contains masks or images. The rest of the path pairs
+# each mask with its image.
 MASKS = re.compile(r"masks?|annot(ations?)?|ann_dir|labels?|trimaps|segmentationclass$", re.I)
 IMAGES = re.compile(r"(jpeg)?images?|img_dir|imgs?", re.I)
 
@@ -24,7 +25,20 @@ _MASK_NAME = re.compile(rf".*[_. -]({_WORDS})s?|({_WORDS})s?[_. -].*", re.I)
 def images_with_masks(
     files: DataFiles, image_dir: str | None, mask_dir: str | None
 ) -> dict[str, tuple[list[Path], list[Path | None]]]:
-    """Each split's images, and their masks if any are needed. One that is missing is None."""
+    """Find each split's images, and pair each image with its segmentation mask.
+
+    Args:
+        files: The files under `data.root`.
+        image_dir: The folder of the images, or None to search under the root.
+        mask_dir: The folder of the masks, or None to recognise masks by their folder or file names.
+
+    Returns:
+        The image paths and the mask paths of each split. A missing mask is None. The list of masks
+            is empty if no labels are needed, as in prediction.
+
+    Example:
+        >>> images, masks = images_with_masks(files, image_dir=None, mask_dir=None)["train"]
+    """
     everything = files.under()
     image_top, images = _images_in(files, image_dir, "data.image_dir")
     mask_top, masks = image_top, images
@@ -46,13 +60,15 @@ def images_with_masks(
         return listed.get(image.stem) or files.split_of(image.parent, image_top)
 
     splits = {}
-    for split, own in files.by_split(images, split_of, "images").items():
-        found = [mask_of.get(image) for image in own] if files.needs_labels else []
+    for split, split_images in files.by_split(images, split_of, "images").items():
+        found = [mask_of.get(image) for image in split_images] if files.needs_labels else []
         files.take(filter(None, found))
         if split == "test" and not files.model and not any(found):
-            files.leave_out(own[0].parent, "Its images have no masks, so there is no test score.")
+            files.leave_out(
+                split_images[0].parent, "Its images have no masks, so there is no test score."
+            )
         else:
-            splits[split] = own, found
+            splits[split] = split_images, found
     return splits
 
 
@@ -62,7 +78,7 @@ def _images_in(files: DataFiles, folder: str | None, key: str) -> tuple[Path, li
 
 
 def _masks_among(paths: list[Path], top: Path, must_exist: bool) -> list[Path]:
-    """Tell masks by their folder, or else by their name, or else as the PNG beside a photo."""
+    """Recognise masks by their folder, or else by their name, or else as a PNG beside a photo."""
     if masks := [path for path in paths if MASKS.search(str(path.parent.relative_to(top)))]:
         return masks
     if (masks := [path for path in paths if _MASK_NAME.fullmatch(path.stem)]) and masks != paths:
@@ -114,7 +130,10 @@ def _common_start(names: list[str]) -> str:
 
 
 def _place(path: Path, top: Path) -> tuple[str, ...]:
-    """`train/1.jpg`, `images/train/1.jpg` and `trainannot/1.png` all come to ("train",)."""
+    """Return a path's folders without the words that mean images or masks.
+
+    `train/1.jpg`, `images/train/1.jpg` and `trainannot/1.png` all give `("train",)`.
+    """
     folders = path.parent.relative_to(top).parts
     rest = (IMAGES.sub("", MASKS.sub("", name)).strip("_- ").lower() for name in folders)
     return tuple(filter(None, rest))

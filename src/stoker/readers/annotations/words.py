@@ -19,34 +19,53 @@ _SUFFIXES = re.compile(
 _COMMENT = re.compile(r"# (.*=|id |newdoc|newpar)")
 _CONLLU_WORD = re.compile(r"^1(-\d+)?(\t[^\t\n]*){9}$", re.MULTILINE)
 _JSON = re.compile(r'[\s\[]*\{\s*"')
-# As `word_column`, this takes the first column that does not hold the tags, whatever is in it.
+# This value of `word_column` selects the first column that is not the tag column, whatever it
+# contains.
 FIRST = "first"
 # A sentence's lines, each as its number in the file and its cells.
 _Block = list[tuple[int, list[str]]]
 
 
 class Sentence(NamedTuple):
-    """The words of a sentence, and their tags. `tags` is empty if the file has none."""
+    """The words of a sentence, and their tags.
+
+    Args:
+        words: The words.
+        tags: The tag of each word, as a name or a number. Empty if the file has no tags.
+
+    Example:
+        >>> sentence = Sentence(["Ada", "writes"], ["B-PER", "O"])
+    """
 
     words: list[str]
     tags: list[Any]
 
 
 def is_tagged_file(name: str) -> bool:
-    """Return True if a file of this name may hold tagged sentences."""
+    """Return True if the file name suggests tagged sentences.
+
+    Args:
+        name: The file's name or path.
+
+    Example:
+        >>> is_tagged_file("train.conllu")
+        True
+    """
     return bool(_SUFFIXES.search(name))
 
 
 @dataclass
 class SentenceReader:
-    """Reads files of tagged sentences.
+    """A reader of tagged sentences in CoNLL's columns, CoNLL-U or JSON Lines.
 
     Args:
         encoding: The files' encoding, if it is not UTF-8 and they have no byte-order mark.
-        word_column: The column of the words, from 0, or their JSON key. By default it is the first
-            column that does not merely number the words or the sentences.
-        tag_column: The same for the tags. By default it is the last column, UPOS or `ner_tags`.
-        known_tags: If given, a file that has none of these tags may have a sentence on each line.
+        word_column: The index of the column of words, from 0, or their JSON key. By default it is
+            the first column that does not merely number the words or the sentences.
+        tag_column: The index or JSON key of the tags. By default it is the last column, UPOS or
+            `ner_tags`.
+        known_tags: The tags of a trained model. If given, a file that mostly lacks these tags may
+            be read as untagged text with one sentence per line.
 
     Example:
         >>> sentences = SentenceReader().read(Path("wnut17/train.conll"))
@@ -86,7 +105,7 @@ class SentenceReader:
                         f"{len(rows[0])}. Give every word its tag, in the column data.tag_column."
                     )
         if is_conllu:
-            # `1-2` spans the words that follow, and `1.1` is a word that is not written.
+            # Drop ids such as `1-2`, a multi-word token, and `1.1`, a word that is not written.
             blocks = [[line for line in block if line[1][0].isdecimal()] for block in blocks]
         others = [at for at in range(width) if not has_tags or at != tag_at % width]
         word_at = self._word_column(path, blocks, [1] if is_conllu else others, width)
@@ -141,13 +160,13 @@ def _counts(blocks: list[_Block], column: int) -> bool:
 
 
 def _is_an_id(blocks: list[_Block], column: int) -> bool:
-    """Return True if a column never changes within a sentence, as a document's name does not."""
+    """Return True if a column is constant within each sentence, as a document id is."""
     has_long_sentence = any(len(block) > 2 for block in blocks)
     return has_long_sentence and all(len({c[column] for _, c in block}) == 1 for block in blocks)
 
 
 def _blocks(text: str, is_conllu: bool) -> Iterator[_Block]:
-    """Yield each stretch of lines between blank lines."""
+    """Yield each block of lines between blank lines."""
     lines = enumerate(text.split("\n"), 1)
     for is_filled, block in groupby(lines, key=lambda line: bool(line[1].strip())):
         rows: _Block = []
@@ -156,6 +175,6 @@ def _blocks(text: str, is_conllu: bool) -> Iterator[_Block]:
             if not is_comment and not line.startswith("-DOCSTART-"):
                 cells = line.strip(" \t")
                 rows.append((number, re.split(" *\t *" if "\t" in cells else " +", cells)))
-        # Where the words are numbered, as in GermEval, a first line of `#` is no word.
+        # If the words are numbered, as in GermEval, a first line that starts with `#` is a header.
         has_header = rows[1:] and rows[0][1][0] == "#" and rows[1][1][0] == "1"
         yield rows[1:] if has_header and rows[-1][1][0] == str(len(rows) - 1) != "1" else rows

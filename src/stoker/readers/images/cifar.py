@@ -1,4 +1,4 @@
-"""The reader of `data=cifar`, and the generated images that stand in when there is no download."""
+"""The reader of `data=cifar`, and the generated images that are used if the download fails."""
 
 import io
 import pickle
@@ -30,7 +30,7 @@ DOWNLOADS = {
 }
 _BATCHES = {"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]}
 _SINGLE = {"train": ["train"], "test": ["test"]}
-# By the file that holds the class names: the dataset, its files, and their suffix.
+# The dataset's name, its files and their suffix, keyed by the file of class names.
 _EDITIONS = {
     "batches.meta": ("cifar10", _BATCHES, ""),
     "batches.meta.txt": ("cifar10", _BATCHES, ".bin"),
@@ -43,13 +43,14 @@ _FILES = {*_EDITIONS} | {
     for names in splits.values()
     for name in names
 }
-_MAX_FILE_BYTES = 400_000_000  # The largest official file has 155 MB.
+# The largest official file is 155 MB.
+_MAX_FILE_BYTES = 400_000_000
 _BROKEN_FILE = (OSError, EOFError, pickle.UnpicklingError, tarfile.TarError, zlib.error)
 _WRONG_CONTENTS = (ValueError, LookupError, TypeError, AttributeError)
 
 
 def _polygon(corners: int, inner: float | None = None) -> np.ndarray:
-    """A regular polygon, or with `inner`, a star whose dents lie at that radius."""
+    """Return a regular polygon, or a star whose inner corners are at the radius `inner`."""
     radii = np.ones(corners) if inner is None else np.tile([1, inner], corners)
     return radii * np.exp(2j * np.pi * np.arange(len(radii)) / len(radii))
 
@@ -57,7 +58,7 @@ def _polygon(corners: int, inner: float | None = None) -> np.ndarray:
 _BAR = np.array([-1 - 0.18j, 1 - 0.18j, 1 + 0.18j, -1 + 0.18j])
 
 
-# Each shape is the polygons that are filled, then those that are cut out, as complex points.
+# Each shape is a list of polygons to fill and a list to cut out. Points are complex numbers.
 _SHAPES: dict[str, tuple[list[np.ndarray], list[np.ndarray]]] = {
     "bar": ([_BAR], []),
     "crescent": ([_polygon(24)], [0.8 * _polygon(24) + 0.5]),
@@ -73,7 +74,7 @@ _SHAPES: dict[str, tuple[list[np.ndarray], list[np.ndarray]]] = {
 
 
 def generate_sample(note: str) -> Found:
-    """Generated pictures of shapes, which stand in for data that cannot be had."""
+    """Generate images of shapes, to use when the real data is unavailable."""
     rng = np.random.default_rng(0)
     splits = {}
     for split, count in COUNTS.items():
@@ -99,7 +100,10 @@ def _draw(shape: str, rng: np.random.Generator) -> np.ndarray:
 
 
 def find_official(root: Path, preferred: str) -> Path | None:
-    """The official archive or folder that `root` is or holds, as torchvision's root does."""
+    """Return the official archive or folder, which is `root` or is inside it, or None.
+
+    torchvision's root folder, for example, has the official data inside it.
+    """
     if root.is_file():
         return root
     folders, files = contents(root)
@@ -115,7 +119,7 @@ def find_official(root: Path, preferred: str) -> Path | None:
 
 
 def read_official(path: Path) -> Found:
-    """The splits and classes of an official archive, or of its unpacked folder."""
+    """Read the splits and classes of an official archive, or of its unpacked folder."""
     try:
         files = _read_files(path)
         names_file = next((name for name in _EDITIONS if name in files), None)
@@ -148,7 +152,8 @@ def _read_files(path: Path) -> dict[str, bytes]:
     if path.is_dir():
         return {name: (path / name).read_bytes() for name in _FILES if (path / name).is_file()}
     files = {}
-    with tarfile.open(path, "r|*", bufsize=1 << 16) as archive:  # Nothing is unpacked to disk.
+    # The archive is streamed, so nothing is unpacked to disk.
+    with tarfile.open(path, "r|*", bufsize=1 << 16) as archive:
         for member in archive:
             name = PurePosixPath(member.name).name
             if member.size > _MAX_FILE_BYTES:
@@ -166,9 +171,10 @@ def _class_names(data: bytes, binary: bool) -> list[str]:
 
 
 def _batch(data: bytes, name: str, binary: bool) -> tuple[np.ndarray, np.ndarray]:
-    """A file's images, as NCHW, and their labels."""
+    """Return the images of a batch file, as NCHW, and their labels."""
     if binary:
-        label_bytes = 2 if name == "cifar100" else 1  # The coarse label comes first.
+        # CIFAR-100 stores the coarse label before the fine label.
+        label_bytes = 2 if name == "cifar100" else 1
         records = np.frombuffer(data, np.uint8).reshape(-1, label_bytes + 3072)
         pixels, labels = records[:, label_bytes:], records[:, label_bytes - 1]
     else:
@@ -188,7 +194,7 @@ def _text(value: bytes | str) -> str:
 
 
 class _Inert:
-    """Stands in for NumPy's array and dtype, and only keeps what the pickle hands to it."""
+    """A placeholder for NumPy's array and dtype, which only keeps the values in the pickle."""
 
     def __init__(self, *arguments: Any) -> None:
         self.parts = arguments
@@ -197,16 +203,18 @@ class _Inert:
         self.parts = state
 
     def pixel_rows(self) -> np.ndarray:
-        if len(self.parts) == 5 and isinstance(self.parts[0], int):  # The state of an ndarray.
+        # These parts are the state of an ndarray.
+        if len(self.parts) == 5 and isinstance(self.parts[0], int):
             _, shape, _, by_column, data = self.parts
             order: Any = "F" if by_column else "C"
-        else:  # The arguments of _frombuffer, from pickle protocol 5.
+        else:
+            # These parts are the arguments of `_frombuffer`, from pickle protocol 5.
             data, _, shape, order = self.parts
         return np.frombuffer(data, np.uint8).reshape(shape, order=order)
 
 
 class _InertUnpickler(pickle.Unpickler):
-    """Imports nothing and calls nothing that the file names, not even NumPy."""
+    """An unpickler that imports and calls nothing that the file names, not even NumPy."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("numpy") and name in (
@@ -216,7 +224,8 @@ class _InertUnpickler(pickle.Unpickler):
             "_frombuffer",
         ):
             return _Inert
-        if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes for Python 2.
+        # Python 3 pickles bytes in this way for compatibility with Python 2.
+        if (module, name) == ("_codecs", "encode"):
             return lambda text, encoding: text.encode("latin-1")
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which was refused")
 
@@ -224,9 +233,23 @@ class _InertUnpickler(pickle.Unpickler):
 def read_cifar(
     locations: Locations, name: str, url: str | None, md5: str | None, allow_sample: bool
 ) -> Found:
-    """The user's copy, or else a download, or failing both, a generated sample.
+    """Find CIFAR-10 or CIFAR-100 in the user's folder, or download it if no path was given.
 
-    `url` and `md5` are by default those of the official archive.
+    Args:
+        locations: The user's paths. The root may be the official archive, its unpacked folder, or
+            class folders.
+        name: "cifar10" or "cifar100".
+        url: The archive to download. None means the official archive.
+        md5: The archive's checksum. None means the checksum of the official archive.
+        allow_sample: If True, use generated images when the server cannot be reached. If False,
+            raise an error.
+
+    Returns:
+        The images and labels of each split.
+
+    Example:
+        >>> reader = partial(read_cifar, name="cifar10", url=None, md5=None, allow_sample=False)
+        >>> splits = read_images(reader, ImageOptions(image_size=32), ModelInputs(), Context())
     """
     url, md5 = url or DOWNLOADS[name][0], md5 or DOWNLOADS[name][1]
     if locations.root is None and not locations.named:

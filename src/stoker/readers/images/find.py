@@ -19,7 +19,19 @@ _ADVICE = " If a table gives the labels, pass data=image_list."
 
 
 def read_folders(locations: Locations) -> Found:
-    """The reader of `data=image_folder`."""
+    """Find images that are sorted into one folder per class. This reads `data=image_folder`.
+
+    Args:
+        locations: The user's paths. The root may contain class folders, or split folders that
+            contain class folders.
+
+    Returns:
+        The images and labels of each split.
+
+    Example:
+        >>> options = ImageOptions(root="photos")
+        >>> splits = read_images(read_folders, options, ModelInputs(), Context())
+    """
     name, folders = locations.dataset_name(), _class_folders(locations)
     for path in locations.given():
         if not path.is_dir() and (path == locations.root or not is_table(str(path))):
@@ -42,7 +54,18 @@ def read_folders(locations: Locations) -> Found:
 
 
 def read_lists(locations: Locations) -> Found:
-    """The reader of `data=image_list`."""
+    """Find images that a table lists with their labels. This reads `data=image_list`.
+
+    Args:
+        locations: The user's paths. The root may be a table, or a folder that contains tables.
+
+    Returns:
+        The images and labels of each split.
+
+    Example:
+        >>> options = ImageOptions(root="labels.csv", image_dir="photos")
+        >>> splits = read_images(read_lists, options, ModelInputs(), Context())
+    """
     name, folders, lists = locations.dataset_name(), _class_folders(locations), Lists(locations)
     in_folders = {
         split: path
@@ -64,7 +87,7 @@ def read_lists(locations: Locations) -> Found:
 
 
 def read_new(locations: Locations, known: Collection[str], labelled: bool) -> Listing:
-    """An image, a folder or a list at `locations.root`, for a trained model to score or label."""
+    """List the image, folder or table at `locations.root`, as input for a trained model."""
     path, tree, lists = locations.root, locations.tree, Lists(locations)
     assert path
     folders = _class_folders(locations)
@@ -91,12 +114,12 @@ def _read_split(
     without: Collection[Path],
     others: Collection[str],
 ) -> dict[str, Listing]:
-    """A split's class folders or its list. `others` are the splits that have a place."""
+    """Read a split from its class folders or its list. `others` are the splits with a path."""
     if not isinstance(place, Path):
         return {split: _listing(folders, place[0][1].parent.parent, place, split, ())}
     tree = folders.tree
     classes = folders.classes_in(place, known, without) if place.is_dir() else []
-    # As in Tiny ImageNet, a list may lie with the images of a split that has no class folders.
+    # A split without class folders may have a list beside its images, as in Tiny ImageNet.
     has_list = not place.is_dir() or (not classes and sum(map(is_table, tree.files(place))) == 1)
     is_typed = place in folders.locations.named.values()
     if has_list and (split == "val" or (is_typed and place.is_file())):

@@ -1,4 +1,4 @@
-"""What has been found of a dataset's images, before any is opened."""
+"""The images and labels that a reader has found, before any image is opened."""
 
 import os
 from bisect import bisect_left
@@ -20,25 +20,41 @@ from stoker.samples.info import LeftOut, Record, fold_numbers, group_hashes
 
 @dataclass
 class Listing:
-    """One split, as it was found."""
+    """The images and labels of one split, as a reader found them.
+
+    The other attributes are optional, and are described in the class body.
+
+    Args:
+        where: The split's location, for messages.
+        source: The images, such as `Files(paths)`.
+        labels: The label of each image, or None if the split has no labels.
+
+    Example:
+        >>> listing = Listing("pets", Files(["pets/1.jpg", "pets/2.jpg"]), ["cat", "dog"])
+    """
 
     where: str
     source: Source
-    labels: Sequence[str] | None  # None if the split has no labels.
-    bad_lines: list[str] = field(default_factory=list)  # Samples that never became a row.
-    rows: np.ndarray | None = None  # Those of `source` that have the `labels`, if not all do.
-    groups: Sequence[str] | None = None  # Each sample's cell in `group_column`.
+    labels: Sequence[str] | None
+    # Samples that could not be listed, each as `name: cause`.
+    bad_lines: list[str] = field(default_factory=list)
+    # The indices into `source` that `labels` refers to. None means all.
+    rows: np.ndarray | None = None
+    # Each sample's cell in `group_column`.
+    groups: Sequence[str] | None = None
     group_column: str = ""
-    folds: Sequence[str] | None = None  # Likewise, in `fold_column`.
+    # Each sample's cell in `fold_column`.
+    folds: Sequence[str] | None = None
     fold_column: str = ""
     label_columns: Sequence[str] = ()
     features: dict[int | str, Cells] = field(default_factory=dict)
     left_out: LeftOut = field(default_factory=LeftOut)
     has_class_folders: bool = False
     is_list: bool = False
-    # Those of a list's files, until they are cached.
+    # The paths of a list's images, until `share_one_source` has used them.
     paths: list[str] = field(default_factory=list)
-    input_rows: list[tuple[Table, Record]] = field(default_factory=list)  # Of a list to predict on.
+    # The rows of a list that is given for prediction.
+    input_rows: list[tuple[Table, Record]] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.source if self.rows is None else self.rows)
@@ -68,9 +84,10 @@ class Listing:
 
 
 def share_one_source(listings: dict[str, Listing], tree: Tree | None) -> None:
-    """Give all lists of files one sorted source, so that other lists of them share its cache.
+    """Give all lists of image files one sorted source.
 
-    With a `tree`, the source also has the other images of those folders, unless they are most.
+    Other lists of the same files can then share its cache. With a `tree`, the source also includes
+    the unlisted images in the same folders, unless those are the majority.
     """
     lists = [(listing, listing.paths) for listing in listings.values() if listing.paths]
     for listing in listings.values():
@@ -90,10 +107,21 @@ def share_one_source(listings: dict[str, Listing], tree: Tree | None) -> None:
 
 @dataclass
 class Found:
-    """Each split's images and labels. A function from `Locations` to this is a `reader`."""
+    """The images and labels of each split. An image reader returns this for a `Locations`.
+
+    Args:
+        name: The dataset's name.
+        splits: The `Listing` of each split, by the names `train`, `val` and `test`.
+        classes: The class names. Give them only if the data fixes their order.
+        sample_note: A note on why generated data is used, and how to get real data.
+        class_names: The class name for each numbered label, in class order.
+
+    Example:
+        >>> found = Found("pets", {"train": Listing("pets", Files(paths), labels)})
+    """
 
     name: str
     splits: dict[str, Listing]
-    classes: list[str] | None = None  # Only where the data fixes their order.
-    sample_note: str | None = None  # Why a generated sample stands in, and how to get real data.
-    class_names: dict[str, str] = field(default_factory=dict)  # For numbered labels, in order.
+    classes: list[str] | None = None
+    sample_note: str | None = None
+    class_names: dict[str, str] = field(default_factory=dict)

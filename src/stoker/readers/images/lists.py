@@ -37,7 +37,8 @@ _HOLDS_LISTS = re.compile(r"annotations?|meta(data)?|labels?|lists?|splits?|imag
 
 
 def _rank(path: Path) -> int:
-    if path.stem.lower() in ("metadata", "_classes"):  # Those of Hugging Face and of Roboflow.
+    # Hugging Face and Roboflow give their lists these names.
+    if path.stem.lower() in ("metadata", "_classes"):
         return 0
     return 1 if path.suffix.lower() in (".txt", ".csv", ".tsv", ".lst", ".list") else 2
 
@@ -46,21 +47,23 @@ LISTS = Form("list of images", is_table, _rank)
 
 
 class Lists:
-    """Turns the records of tables into images on disk."""
+    """A reader that matches the records of tables to images."""
 
     def __init__(self, locations: Locations) -> None:
         self.locations, self.tree = locations, locations.tree
-        self.class_names: dict[str, str] = {}  # Those that a Parquet file gives to its numbers.
-        self._folder_classes: set[str] = set()  # Training's, if its paths give the labels.
+        # The class names that a Parquet file stores for its numbered labels.
+        self.class_names: dict[str, str] = {}
+        # The training classes, if the labels come from the folders in the paths.
+        self._folder_classes: set[str] = set()
         self._indexes: dict[Path, _Index] = {}
 
     def sniffer(self, first: Path, **known: object) -> Sniffer:
-        """For the tables that lie where `first` does."""
+        """Return a `Sniffer` for the tables that are in the same place as `first`."""
         names = ImageNames(_SUFFIX, lambda cell: any(self._index(first).matches(cell)))
         return replace(self.locations.sniffer, images=names, **known)  # type: ignore[arg-type]
 
     def read(self, tables: list[Table], split: str) -> Listing:
-        """One split, from the tables that list it."""
+        """Read one split from the tables that list its images."""
         more = f" and {len(tables) - 1:,} more files" if tables[1:] else ""
         listing = Listing(f"{tables[0].path}{more}", Files([]), [], is_list=True)
         labels: list[str] = []
@@ -115,7 +118,7 @@ class Lists:
         return listing
 
     def _labelled(self, table: Table, records: list[Record], split: str) -> list[Record]:
-        """In a list with no labels, such as Food-101's, the paths may name each one's class."""
+        """Label each record by its image's folder, if the list has no labels, as in Food-101."""
         if table.columns.label is not None or table.every_row:
             return records
         folders = [os.path.basename(os.path.dirname(r.text.replace("\\", "/"))) for r in records]
@@ -128,7 +131,10 @@ class Lists:
         return [record._replace(label=name) for record, name in zip(records, folders, strict=True)]
 
     def _paths(self, table: Table, records: list[Record], split: str) -> list[str | None]:
-        """Each record's file. Paths start from the likely folder in which most of them exist."""
+        """Return each record's image file, or None where the file is missing.
+
+        Paths are taken relative to the candidate folder in which most of them exist.
+        """
         some = records[:: max(1, len(records) // 50)]
         probes = [record for record in some if record.text and record.problem not in NO_ROWS]
         if not (probes := probes or [r for r in records if r.text and not r.problem][:50]):
@@ -153,7 +159,10 @@ class Lists:
         return found
 
     def _in_folder(self, start: Path, records: list[Record]) -> list[str | None]:
-        """To list each folder once is quicker than to ask for each file."""
+        """Find each record's file under `start`.
+
+        Listing each folder once is faster than checking each file.
+        """
 
         @functools.cache
         def listed(inner: str) -> tuple[str, list[str]]:
@@ -175,7 +184,10 @@ class Lists:
         return self._indexes.setdefault(top, _Index(self.locations, top))
 
     def _stored(self, tables: list[Table]) -> Source:
-        """Parquet is read a row group at a time, so its images are first copied into the cache."""
+        """Copy the images that Parquet files store into the cache, and return them as a source.
+
+        Parquet is read a row group at a time, so single images cannot be read from it directly.
+        """
 
         def images() -> Iterator[np.ndarray]:
             for table in tables:
@@ -188,7 +200,7 @@ class Lists:
         return Encoded(locations.cache.open_small(key, images, size), paths, identity)
 
     def _contents(self, cell: Any, table: Table) -> bytes:
-        """Among images that are stored, Hugging Face may give some by their paths alone."""
+        """Return an image's bytes. Hugging Face may store only a path for some of the images."""
         if not isinstance(cell, dict):
             return cell or b""
         if cell["bytes"] or not cell["path"]:
@@ -215,7 +227,7 @@ class _Index:
         return dict(found)
 
     def matches(self, cell: str) -> Iterator[tuple[str, str]]:
-        """Each image that a cell could mean, after the folder that it would start from."""
+        """Yield (base folder, path) for each image that a cell could refer to."""
         listed = unicodedata.normalize("NFC", cell.replace("\\", "/")).removeprefix("./")
         has_suffix = suffix_of(listed) in SUFFIXES
         name = listed.rpartition("/")[2]
@@ -232,9 +244,10 @@ class _Index:
                 )
 
     def search(self, cells: list[str], split: str) -> tuple[list[str | None], list[str]]:
-        """Each cell's image, and the folders that they are in.
+        """Return each cell's image, and the folders that contain the images.
 
-        Folders with no name in common are parts of one set. Others are rivals, such as masks.
+        Folders with no file name in common are parts of one dataset. Folders that share names, such
+        as images and masks, are alternatives, and only the best is used.
         """
         by_folder: dict[str, dict[str, str]] = defaultdict(dict)
         for cell in dict.fromkeys(cells):
@@ -269,7 +282,7 @@ class _Index:
 
 
 def _locate(folder: Path, listed: str) -> str | None:
-    """The file that a line means, even if the list was written on Windows or macOS."""
+    """Return the file that a listed path refers to, even if written on Windows or macOS."""
     portable = listed.replace("\\", "/")
     respelled = (unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))
     for spelling in (listed, *respelled):

@@ -32,7 +32,32 @@ Reader = Callable[[Locations], Found]
 
 @dataclass(kw_only=True)
 class ImageOptions(TableOptions):
-    """The `data.*` keys that say where images are, and how they are cached."""
+    """The `data.*` keys that say where images are, and how they are cached.
+
+    The keys in `conf/data/_splits.yaml` and `conf/data/_table.yaml`, such as `root` and
+    `label_column`, are accepted too, as are `cache` and `cache_dir`. The hold-out keys, such as
+    `val_share`, are arguments of `hold_out` instead.
+
+    Args:
+        image_dir: The folder that the paths in a list of images are relative to. By default, it is
+            looked for near the list.
+        path_column: The name or index of the column of paths. By default, it is detected.
+        image_size: The height and width of the images that the network receives.
+        store_size: The length that an image's shorter side is reduced to. "auto" is 8/7 of
+            `image_size`, and None keeps the full size.
+        store_format: "raw", or "jpeg" for a smaller cache that changes the pixels slightly.
+        channels: The channels that the network receives. "auto" follows the training images, and
+            gives 3 for greyscale.
+        pixel_range: The pixel values for black and white in images of more than 8 bits. "auto"
+            takes the range from the training split.
+        max_megapixels: The size limit for an image.
+        cache_disk_gb: A limit on the cache's size on disk. Images that do not fit are decoded in
+            every epoch.
+        cache_ram_gb: How much of the cache to keep in RAM.
+
+    Example:
+        >>> options = ImageOptions(root="photos", image_size=128, store_format="jpeg")
+    """
 
     image_dir: str | None = None
     path_column: Choice = None
@@ -62,13 +87,28 @@ class ImageOptions(TableOptions):
 def read_images(
     reader: Reader, options: ImageOptions, inputs: ModelInputs, context: Context
 ) -> Splits:
-    """Each split's `image` and `label`. `reader` finds them, and `inputs` are the network's."""
+    """Find a dataset's images and labels, and decode the images into the cache.
+
+    Args:
+        reader: A function that finds the images, such as `read_folders` or `read_lists`.
+        options: Where the images are, and how they are cached.
+        inputs: What the network expects of its images, such as their normalisation.
+        context: The run's context. If it has new input for a trained model, that input is returned
+            as the `test` split.
+
+    Returns:
+        The splits, each with the fields `image` and `label`.
+
+    Example:
+        >>> options = ImageOptions(root="photos")
+        >>> splits = read_images(read_folders, options, ModelInputs(), Context())
+    """
     if not isinstance(inputs, ModelInputs):
         raise UserError("This model does not take images. Try model=timm or model=cifar_resnet.")
     manifest, new = Manifest(options, context, partial(_mirror_options, options)), context.new_input
     found = _find_new(manifest.locations, new) if new else reader(manifest.locations)
     listings = _list(found, manifest)
-    # Splits that draw on one source share its pixels.
+    # Splits that use the same source share its cached pixels.
     fields = {id(each.source): each.source for each in listings.values()}
     images = {key: options.field(source, inputs=inputs) for key, source in fields.items()}
     classes_before, samples = _training_classes(manifest), {}
@@ -97,7 +137,10 @@ def read_images(
 
 
 def _mirror_options(options: ImageOptions, url: str) -> dict[str, Any]:
-    """A list comes with the images under its folder, unless they are said to be elsewhere."""
+    """Return the arguments of `Mirror.update` for a URL.
+
+    A list of images is fetched with the images under its folder, unless `data.image_dir` is set.
+    """
     beside = _is_image if is_table(url) and not options.image_dir else None
     return {"beside": beside, "may_skip": _is_image if options.on_error == "skip" else None}
 
@@ -105,7 +148,8 @@ def _mirror_options(options: ImageOptions, url: str) -> dict[str, Any]:
 def _find_new(locations: Locations, new: NewInput) -> Found:
     if new.place is None:
         return Found("", {})
-    columns = new.model.preprocessing.get("label_columns")  # Any number could pass for a value.
+    # Reuse training's label columns, because any numeric column could pass for a regression target.
+    columns = new.model.preprocessing.get("label_columns")
     if new.needs_labels and columns and locations.sniffer.label_column is None:
         locations = replace(locations, sniffer=replace(locations.sniffer, label_column=columns))
     listing = read_new(locations, new.model.label_numbers().keys(), new.needs_labels)

@@ -1,1 +1,1 @@
-"""Ways to find images in stores that need an extra: HDF5, LMDB and WebDataset."""
+"""Readers of image stores that need an optional dependency: HDF5, LMDB and WebDataset."""

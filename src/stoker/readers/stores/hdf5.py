@@ -22,13 +22,24 @@ from stoker.readers.stores.shared import Handle, found_in, only_store, with_colu
 from stoker.samples.hold_out import split_named
 from stoker.samples.labels import label_of_value, tag_set
 
-CHUNK_CACHE_BYTES = 128_000_000  # Or a compressed chunk is unpacked again for each of its images.
+# With a smaller cache, a compressed chunk is decompressed again for each of its images.
+CHUNK_CACHE_BYTES = 128_000_000
 _FILES = Form("HDF5 file", lambda path: path.lower().endswith((".h5", ".hdf5")), joins_all=True)
 
 
 @dataclass(frozen=True)
 class Hdf5Reader:
-    """`data=hdf5`: finds each split's images and labels in an HDF5 file."""
+    """The reader of `data=hdf5`, which finds each split's images and labels in HDF5 files.
+
+    Args:
+        images: The name of the dataset of images. Names that add a split, such as `train/images`
+            and `train_images`, are found too.
+        labels: The name of the dataset of labels.
+
+    Example:
+        >>> reader = Hdf5Reader(images="x", labels="y")
+        >>> splits = read_images(reader, ImageOptions(root="pets.h5"), ModelInputs(), Context())
+    """
 
     images: str = "images"
     labels: str = "labels"
@@ -54,7 +65,7 @@ class Hdf5Reader:
         return found_in(locations, splits, files["train"][0].parent)
 
     def _datasets(self, handle: Handle) -> dict[str, str]:
-        """The name of the images of each split, which is empty if the name does not say."""
+        """Return the name of each split's image dataset. The key is "" if no split is named."""
         if self.images in handle.get().file:
             return {"": self.images}
         fitting = (name for name in _names(handle) if self.images in name)
@@ -148,12 +159,13 @@ class Dataset(Source):
 
 
 class _OpenFile:
-    """An HDF5 file that keeps its datasets open, as one forgets its chunks when it is let go."""
+    """An HDF5 file that keeps its datasets open, because closing one drops its chunk cache."""
 
     def __init__(self, path: Path) -> None:
         h5py = library("h5py", "hdf5")
         with suppress(ImportError):
-            import_module("hdf5plugin")  # It registers Blosc, Zstandard, LZ4 and other filters.
+            # The import registers Blosc, Zstandard, LZ4 and other filters.
+            import_module("hdf5plugin")
         try:
             self.file = h5py.File(path, "r", locking=False, rdcc_nbytes=CHUNK_CACHE_BYTES)
         except OSError as error:
@@ -188,7 +200,10 @@ def _missing(handle: Handle, role: str, name: str) -> UserError:
 
 
 def _label(row: list[Any], kind: str) -> str:
-    """A row of several is values, or else a 0 or 1 for each class or tag."""
+    """Convert one row of the label dataset to a label.
+
+    A row of several entries contains either regression targets, or a 0 or 1 for each class or tag.
+    """
     if len(row) == 1:
         return _text(row[0])
     if kind == "values":
@@ -203,5 +218,5 @@ def _label(row: list[Any], kind: str) -> str:
 
 
 def _text(label: Any) -> str:
-    """A NaN stands for no label, and strings of a fixed width are padded."""
+    """Convert a value to a label. NaN means no label, and fixed-width strings are stripped."""
     return "" if label != label else label_of_value(label).strip()

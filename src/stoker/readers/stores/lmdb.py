@@ -16,7 +16,18 @@ from stoker.readers.stores.shared import Handle, found_in, only_store, with_colu
 
 @dataclass(frozen=True)
 class LmdbReader:
-    """`data=lmdb`: finds each split's database, and reads its labels."""
+    """The reader of `data=lmdb`, which finds each split's database and reads its labels.
+
+    Args:
+        count_key: The key that stores the number of samples.
+        image_key: The key of an encoded image, with a `%d` format for the sample's number. Samples
+            may be numbered from 0 or from 1.
+        label_key: The key of a label, in the same format.
+
+    Example:
+        >>> reader = LmdbReader(image_key="img-%d", label_key="cls-%d")
+        >>> splits = read_images(reader, ImageOptions(root="pets"), ModelInputs(), Context())
+    """
 
     count_key: str = "num-samples"
     image_key: str = "image-%09d"
@@ -44,7 +55,7 @@ class LmdbReader:
         return found_in(locations, splits, first.parents[first.name == "data.mdb"])
 
     def listing(self, path: Path) -> Listing:
-        """A database's images, with the texts under `label_key`."""
+        """List a database's images, with the labels that are stored under `label_key`."""
         handle = Handle(path, _open)
         with handle.get().begin() as reading:
             count = reading.get(self.count_key.encode(), b"")
@@ -81,7 +92,8 @@ class Database(Source):
 
     handle: Handle
     image_key: str
-    first: int  # Samples are numbered from 0 or from 1.
+    # The number of the first sample, which is 0 or 1.
+    first: int
     count: int
 
     def __len__(self) -> int:
@@ -116,6 +128,7 @@ def _open(path: Path) -> Any:
     except lmdb.Error as error:
         raise UserError(f"{path} cannot be opened as LMDB: {error}. Copy it again.") from error
     if path.stat().st_size < (database.info()["last_pgno"] + 1) * database.stat()["psize"]:
-        database.close()  # Reading past its end would be a bus error.
+        # Reading past the end of a truncated file would cause a bus error.
+        database.close()
         raise UserError(f"{path} is cut off. Copy it again.")
     return database

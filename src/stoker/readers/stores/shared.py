@@ -1,4 +1,4 @@
-"""What the stores of images share: open handles, splits, columns and class names."""
+"""Code that the image stores share: open handles, splits, columns and class names."""
 
 import os
 import threading
@@ -20,11 +20,12 @@ from stoker.samples.hold_out import SPLITS, split_named
 from stoker.samples.info import LeftOut, Reason
 from stoker.samples.labels import is_tag_set, one_spelling, order_classes, tag_set, tags_in
 
-Column = Callable[[str], list[str]]  # Reads a store's field, dataset or keys of that name.
+# A function that reads a named field, dataset or set of keys from a store.
+Column = Callable[[str], list[str]]
 
 
 class Handle:
-    """A store's open handle: made on first use in each process, and never pickled."""
+    """A handle to a store, which each process opens on first use. Pickling omits the open store."""
 
     def __init__(self, path: Path, open_store: Callable[[Path], Any]) -> None:
         self.path, self.open_store, self.version = path, open_store, stamp([path])
@@ -36,7 +37,8 @@ class Handle:
     def get(self) -> Any:
         if self._held is None or not self._held.close.alive:
             with _lock:
-                # LMDB lets a process open a file only once, so all who read it share a handle.
+                # LMDB lets a process open a file only once, so all readers of a file share a
+                # handle.
                 held, version = _open.get(self.path), self.version
                 if held and held.version != version:
                     held.close()
@@ -52,7 +54,7 @@ class _Held:
 
 
 def _forget_handles() -> None:
-    """A forked worker must not read through its parent's."""
+    """Close inherited handles, because a forked worker must not read through its parent's."""
     global _lock
     _lock = threading.Lock()
     for held in list(_open.values()):
@@ -72,7 +74,10 @@ if hasattr(os, "register_at_fork"):
 def with_columns(
     listing: Listing, split: str, column: Column, locations: Locations, stores: list[str]
 ) -> dict[str, Listing]:
-    """A store's split, with its groups. With `data.split_column`, the splits that are in it."""
+    """Add the group and fold columns to a store's listing, and return the listing by split.
+
+    With `data.split_column`, the training store is divided into the splits that the column marks.
+    """
     keys = locations.sniffer
     if keys.group_column not in (None, False) and split != "test":
         listing.group_column = str(keys.group_column)
@@ -102,7 +107,7 @@ def with_columns(
 
 
 def only_store(paths: list[Path], split: str) -> Path:
-    """The one store at a place, or an error if there are several."""
+    """Return the only store of a split, or raise an error if there are several."""
     if len(paths) > 1:
         raise UserError(
             f"Each of {some_of(paths)} could be the {split} split. Name it with data.{split}=PATH."
@@ -111,7 +116,11 @@ def only_store(paths: list[Path], split: str) -> Path:
 
 
 def found_in(locations: Locations, splits: dict[str, Listing], beside: Path) -> Found:
-    """With the names from `classes.txt`, if that is in data.root or `beside` the stores."""
+    """Check the labels of the stores' splits, and return the splits as `Found`.
+
+    Class names are read from `classes.txt`, if that file is in `data.root` or in the folder
+    `beside`.
+    """
     name = locations.dataset_name()
     for split, listing in splits.items():
         if split == "test" and set(listing.labels or ()) <= {"", "-1"} - set(

@@ -34,10 +34,22 @@ INDEX_VERSION = 3
 
 @dataclass(frozen=True)
 class WebDatasetReader:
-    """`data=webdataset`: finds each split's shards, and indexes their samples."""
+    """The reader of `data=webdataset`, which finds each split's shards and indexes them.
 
-    image: str | None = None  # The suffix of a sample's image, if it has several.
-    label: str = "cls"  # The suffix of its label; `json:name` takes a field of its JSON.
+    The shards must be uncompressed tar files.
+
+    Args:
+        image: The suffix of a sample's image. It is needed only if a sample has several images.
+        label: The suffix of a sample's label. `json:name` reads the field `name` of the sample's
+            JSON file.
+
+    Example:
+        >>> reader = WebDatasetReader(label="json:species")
+        >>> splits = read_images(reader, ImageOptions(root="shards"), ModelInputs(), Context())
+    """
+
+    image: str | None = None
+    label: str = "cls"
 
     def __call__(self, locations: Locations) -> Found:
         shards, splits = files_by_split(locations, _SHARDS), dict[str, Listing]()
@@ -55,14 +67,14 @@ class WebDatasetReader:
         return found_in(locations, splits, shards["train"][0].parent)
 
     def _source(self, shards: list[Path], locations: Locations, label: str) -> "Shards":
-        """The shards' images, indexed along with the part or field that `label` names."""
+        """Index the shards' images, together with the part or JSON field that `label` names."""
         reader, version = replace(self, label=label), stamp(shards)
         key = Key("shards", shards[0], (version, reader, INDEX_VERSION))
         index = locations.cache.open_small(key, lambda: reader.index(shards))
         return Shards(shards, index, version)
 
     def index(self, shards: list[Path]) -> Iterator[np.ndarray]:
-        """For each sample: its shard, its image's place and name, and its label."""
+        """Yield each sample's shard number, image offset, size and name, and label, as bytes."""
         with progress_bar("indexing", len(shards), unit="shard") as bar:
             for number, shard in enumerate(shards):
                 for record in self._samples(shard):
@@ -71,7 +83,7 @@ class WebDatasetReader:
                 bar.update()
 
     def _samples(self, shard: Path) -> Iterator[tuple[int, int, str, str]]:
-        """Each sample's image as (offset, size, name), and its label."""
+        """Yield (image offset, image size, image name, label) for each sample in a shard."""
         with open(shard, "rb") as file:
             if file.read(6).startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
                 raise UserError(
@@ -87,7 +99,8 @@ class WebDatasetReader:
                     if m.isfile() and not re.search(r"(^|/)(\.[^/]|__\w+__$)", m.name)
                 ]
                 file.seek(tar.offset)
-                if file.read(512) != bytes(512):  # tarfile takes any bad header for the end.
+                # tarfile treats any bad header as the end of the archive.
+                if file.read(512) != bytes(512):
                     raise tarfile.ReadError("it has no end marker")
             except tarfile.TarError as error:
                 raise UserError(
@@ -117,7 +130,8 @@ class WebDatasetReader:
 
     def _label(self, parts: dict[str, tarfile.TarInfo], file: io.BufferedReader, where: str) -> str:
         suffix, _, field = self.label.partition(":")
-        if not field and suffix not in parts and "json" in parts:  # A field needs no `json:`.
+        # The prefix `json:` may be left out.
+        if not field and suffix not in parts and "json" in parts:
             suffix, field = "json", suffix
         if suffix not in parts:
             return ""
@@ -129,7 +143,8 @@ class WebDatasetReader:
             raise UserError(
                 f"{where}.{suffix} holds no label: {error}. See data.reader.label."
             ) from error
-        if isinstance(label, list):  # Tags, or values.
+        # A list contains multi-label tags or regression targets.
+        if isinstance(label, list):
             return tag_set(str(item).strip() for item in label)
         return "" if label is None else str(label).strip()
 
@@ -146,7 +161,7 @@ class Shards(Source):
         return self.index.rows
 
     def record(self, row: int) -> list[str]:
-        """The shard's number, the image's offset, size and name, and the label."""
+        """Return a sample's shard number, image offset, size and name, and label."""
         return self.index[row].tobytes().decode(errors="surrogateescape").split("\0", 4)
 
     def labels(self) -> list[str]:
@@ -170,9 +185,10 @@ class Shards(Source):
 
 
 def _by_sample(members: list[tarfile.TarInfo]) -> Iterator[tuple[str, dict[str, tarfile.TarInfo]]]:
-    """A sample's files share their path up to the first dot of the file name.
+    """Group a shard's files into samples, and yield each sample's key and its files by suffix.
 
-    Names such as Roboflow's `1_jpg.rf.ab0.jpg` have dots of their own. There, it is the last dot.
+    A sample's files share their path up to the first dot of the file name. For names that contain
+    more dots, such as Roboflow's `1_jpg.rf.ab0.jpg`, the last dot is used.
     """
 
     def key(member: tarfile.TarInfo) -> str:

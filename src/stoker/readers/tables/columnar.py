@@ -16,25 +16,30 @@ _BATCH_ROWS = 256
 
 
 def is_columnar(path: Path) -> bool:
-    """Whether a file is Parquet or Arrow."""
+    """Return True if the file is in Parquet or Arrow format."""
     start = first_bytes(path, 6)
     return start[:4] in (_PARQUET, _ARROW_STREAM) or start == _ARROW_FILE + b"W1"
 
 
 def column_names(path: Path) -> list[str]:
-    """The file's columns, and then those that its folders hold the values of."""
+    """Return the file's column names, followed by the partition columns in its folder names."""
     return list(dict.fromkeys([*_schema(path).names, *_partitions(path)]))
 
 
 def columns_to_sample(path: Path, typed: Collection[int | str], has_images: bool) -> list[str]:
-    """Those that could have a role. Sounds, times and the like are read only if `typed`."""
+    """Return the columns that could have a role, such as the text or the label.
+
+    Columns of audio, timestamps and similar types are included only if the user named them in
+    `typed`.
+    """
     types, schema = library("pyarrow", "parquet").types, _schema(path)
 
     def is_text(kind: Any) -> bool:
         return types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
 
     def is_plain(kind: Any) -> bool:
-        if hasattr(kind, "value_type"):  # A list, or a categorical.
+        # This is a list type or a categorical type.
+        if hasattr(kind, "value_type"):
             return is_plain(kind.value_type)
         is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
         return is_number or types.is_boolean(kind) or types.is_date(kind) or is_text(kind)
@@ -42,7 +47,7 @@ def columns_to_sample(path: Path, typed: Collection[int | str], has_images: bool
     def may_be_samples(kind: Any) -> bool:
         if types.is_struct(kind):
             return has_images and {field.name for field in kind} == {"bytes", "path"}
-        # Some older writers store text with no mark that it is text.
+        # Some older writers store text as plain binary.
         is_bytes = types.is_binary(kind) or types.is_large_binary(kind)
         return is_bytes and (has_images or not any(map(is_text, schema.types)))
 
@@ -58,7 +63,7 @@ def columns_to_sample(path: Path, typed: Collection[int | str], has_images: bool
 
 
 def columnar_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
-    """The cells of these columns. No other column is read."""
+    """Yield the rows of these columns, without reading any other column."""
     stored, partitions, number = _schema(path).names, _partitions(path), 0
     with _opened(path, [name for name in columns if name in stored]) as (_, batches):
         for batch in batches:
@@ -71,7 +76,7 @@ def columnar_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
 
 
 def stored_class_names(path: Path, column: str) -> list[str]:
-    """The names that Hugging Face's `datasets` has stored for a column of numbered labels."""
+    """Return the class names that Hugging Face's `datasets` stored for a label column."""
     metadata = _schema(path).metadata or {}
     try:
         feature = json.loads(metadata[b"huggingface"])["info"]["features"][column]
@@ -88,7 +93,7 @@ def _schema(path: Path) -> Any:
 
 @contextmanager
 def _opened(path: Path, columns: list[str]) -> Iterator[tuple[Any, Iterator[Any]]]:
-    """The file's schema, and small batches that hold at least these columns."""
+    """Open a file, and yield its schema and small batches that have at least these columns."""
     arrow, start = library("pyarrow", "parquet"), first_bytes(path, 4)
     try:
         if start == _PARQUET:
@@ -97,7 +102,8 @@ def _opened(path: Path, columns: list[str]) -> Iterator[tuple[Any, Iterator[Any]
                 batches = file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
                 yield file.schema_arrow, batches
             return
-        with arrow.memory_map(str(path)) as mapped:  # Columns that are not touched are not read.
+        # With a memory map, columns that are not accessed are not read.
+        with arrow.memory_map(str(path)) as mapped:
             if start == _ARROW_STREAM:
                 whole = reader = arrow.ipc.open_stream(mapped)
             else:
@@ -112,15 +118,16 @@ def _opened(path: Path, columns: list[str]) -> Iterator[tuple[Any, Iterator[Any]
 
 
 def _as_list(column: Any) -> list[Any]:
-    """Python's own times have no nanoseconds, so a time becomes text."""
+    """Convert a column to a list. Times become text, as Python's times have no nanoseconds."""
     arrow = library("pyarrow", "parquet")
     if arrow.types.is_timestamp(column.type):
-        column = column.cast(arrow.timestamp(column.type.unit))  # In UTC.
+        # Dropping the time zone leaves the times in UTC.
+        column = column.cast(arrow.timestamp(column.type.unit))
     return (column.cast("string") if arrow.types.is_temporal(column.type) else column).to_pylist()
 
 
 def _partitions(path: Path) -> dict[str, str | None]:
-    """A partitioned table keeps some of its columns in the names of folders such as `label=cat`."""
+    """Return the column values that a partitioned table keeps in folder names like `label=cat`."""
     folders = takewhile(lambda name: "=" in name, reversed(path.parent.parts))
     pairs = (map(unquote, name.split("=", 1)) for name in reversed([*folders]))
     return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}

@@ -1,4 +1,4 @@
-"""Find what each column of a table is for: by the user's keys, by name, or by what is in it."""
+"""Find the role of each column of a table, from the user's keys, its name or its contents."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -11,7 +11,7 @@ from stoker.readers.tables.table import IMAGE_BYTES, Columns, as_label
 from stoker.samples.hold_out import ALL_GUESSES, Guesses, split_named
 from stoker.samples.labels import are_marks, is_number
 
-# A name in an earlier set wins over one in a later set.
+# A name in an earlier set takes precedence over a name in a later set.
 _TEXT = [
     {"text", "texts", "文本"},
     {"sentence", "review", "reviewtext", "content", "comment", "commenttext", "tweet", "message"}
@@ -28,7 +28,8 @@ _PAIRS += [("texta", "textb"), ("1string", "2string")]
 _PAIRS += [(f"{name}1", f"{name}2") for name in ("sentence", "question", "text")]
 _INDEX = {"id", "index", "idx", "no", "unnamed0", "indexlevel0", "nulldaskindex"}
 _KNOWN = set().union(*_TEXT, *_LABEL, *_PAIRS, _INDEX)
-_SPLIT = {"split", "set", "subset", "partition"}  # With these, any one split's name is enough.
+# A column with one of these names is the split column if any of its values names a split.
+_SPLIT = {"split", "set", "subset", "partition"}
 _IMAGE_SPLIT = {*_SPLIT, "dataset", "phase"}
 _FLAG = re.compile(r"(is|in|for|usefor)?(train|val|test|holdout)(id|idation|ing)?(set|image|img)?")
 _PERSON = "patient|subject|participant|person|user|author|writer|reviewer|speaker|customer"
@@ -38,8 +39,10 @@ _GROUP = re.compile(
 )
 _FOLD = re.compile(r"(k|cv|val|valid|test|strat)?folds?(id|idx|index|no|number)?")
 
-Choice = int | str | None  # A column's name, or its number from 0.
-Needs = Literal["labels", "maybe", "nothing"]  # What a split has to have beside its samples.
+# A column's name, or its index from 0.
+Choice = int | str | None
+# Whether a split must have labels, may have labels, or is only predicted on.
+Needs = Literal["labels", "maybe", "nothing"]
 
 
 @dataclass(frozen=True)
@@ -69,11 +72,13 @@ class ColumnKeys:
 
 @dataclass(frozen=True)
 class Column:
-    """What the first rows show of one column."""
+    """The name of one column, and its values in the first rows."""
 
     at: int
-    name: str  # Empty if there is no header.
-    values: list[str]  # Those of the first rows that are not empty.
+    # The name is empty if there is no header.
+    name: str
+    # The non-empty values in the first rows.
+    values: list[str]
 
     @property
     def key(self) -> str:
@@ -83,7 +88,7 @@ class Column:
         return all(map(is_number, self.values))
 
     def repeats(self) -> bool:
-        """Whether values recur as labels do."""
+        """Return True if the values repeat as often as labels do."""
         return len(set(self.values)) <= 0.5 * len(self.values)
 
     def is_unique(self) -> bool:
@@ -108,7 +113,7 @@ class Column:
         return len(kinds) <= 8 and len(named) > 0.5 * len(self.values)
 
     def flag(self) -> tuple[str, str] | None:
-        """For a column such as `is_valid`, the splits that no and yes stand for."""
+        """Return the splits that "no" and "yes" stand for in a column such as `is_valid`."""
         match = _FLAG.fullmatch(self.key)
         if not match or not self.is_binary():
             return None
@@ -122,15 +127,17 @@ class Column:
 
 @dataclass
 class Chooser:
-    """Gives the columns of one table their roles. Where two choices are possible, it asks."""
+    """A helper that assigns roles to a table's columns, and raises an error if one is ambiguous."""
 
     path: Path
     columns: list[Column]
     keys: ColumnKeys
     needs: Needs
-    rows: int | None  # How many the table has, if the first rows are all of them.
+    # The number of rows in the table, if the first rows are the whole table.
+    rows: int | None
     known_labels: Collection[str] = ()
-    is_image: Callable[[str], bool] | None = None  # Given for a list of images.
+    # Set only for a list of images.
+    is_image: Callable[[str], bool] | None = None
     image_exists: Callable[[str], bool] = bool
     found: dict[str, list[int]] = field(default_factory=dict)
 
@@ -210,11 +217,15 @@ class Chooser:
         self._take("text", _named(self._free(), _TEXT))
 
     def _most_like_paths(self, is_image: Callable[[str], bool]) -> list[Column]:
-        """Row numbers and labels may happen to be the ids of images too, but of fewer."""
+        """Return the columns in which the most cells name an image.
+
+        Row numbers and labels may happen to be image ids too, but they match fewer images.
+        """
         ids = self.found.get("id", [])
         free = [c for c in self.columns if c in self._free() or c.at in ids]
         if stored := [column for column in free if IMAGE_BYTES in column.values]:
-            return stored[:1]  # A path beside them is mostly one on their author's machine.
+            # A path beside stored images usually refers to the author's machine.
+            return stored[:1]
         hits = [
             (sum(map(is_image, set(c.values[:200]))), c.key not in ("", "unnamed0")) for c in free
         ]
@@ -224,14 +235,19 @@ class Chooser:
         return best
 
     def _most_like_groups(self, columns: list[Column]) -> list[Column]:
-        """A person comes first, as all of a patient's studies or a user's sessions go together."""
+        """Return the column that looks most like groups, in a list of at most one.
+
+        A column of people is preferred, because all of a patient's studies or a user's sessions
+        belong together.
+        """
         named = [(column, _GROUP.fullmatch(column.key)) for column in columns if column.values]
         # In a long table, the first rows may show no repeat.
         found = [(c, match) for c, match in named if match and not (self.rows and c.is_unique())]
         return [column for column, _ in sorted(found, key=lambda pair: not pair[1][2])][:1]
 
     def _find_label_by_contents(self) -> None:
-        # Beside a header that names no label, an unlabelled split may have any other columns.
+        # If the header names no label column, the split may be unlabelled, so do not guess from its
+        # other columns.
         if self.needs == "maybe" and self.columns[0].name and not self.is_image:
             return
         filled = [column for column in self._free() if column.values]
@@ -245,7 +261,7 @@ class Chooser:
             others = [c for c in others if c.repeats()] or [
                 c for c in others if len(set(c.values)) < 50
             ]
-        # Among a column for each class, such as bus and car, `train` is one more.
+        # With a binary column for each class, such as `bus` and `car`, `train` is another class.
         has_marks = sum(column.is_binary() for column in others) > 2
         tests: list[Callable[[Column], object]] = [
             lambda c: not c.names_splits(),
@@ -258,9 +274,9 @@ class Chooser:
         if len(others) > 1 and all(column.is_binary() and column.name for column in others):
             self.found["label"] = [column.at for column in others]
             return
-        if (
-            self.rows
-        ):  # Notes are mostly empty, or all the same. In a part of a table, so are labels.
+        # Columns of notes are mostly empty or constant. Labels can look the same in the first rows
+        # of a long table, so this test needs the whole table.
+        if self.rows:
             varied = [c for c in others if len(set(c.values)) > 1 and 2 * len(c.values) > self.rows]
             others = varied or others
         self._take("label", others)
@@ -270,7 +286,8 @@ class Chooser:
         if "split" in self.found or not marking:
             return
         first = marking[0]
-        # A bare `valid` or `test` may as well say that a row is sound, or what a test showed.
+        # A column called just `valid` or `test` could also say that a row is correct, or give the
+        # result of a test.
         if len(marking) == 1 and (
             first.names_splits() or not split_named(first.name, exactly=True)
         ):
@@ -307,12 +324,12 @@ class Chooser:
 
 
 def is_known_name(cell: str) -> bool:
-    """Whether a cell is a usual name of a column."""
+    """Return True if a cell is a common column name."""
     return _plain(cell) in _KNOWN
 
 
 def is_text_name(cell: str) -> bool:
-    """Whether a cell is a usual name of a column of texts."""
+    """Return True if a cell is a common name for a column of texts."""
     return any(_plain(cell) in names for names in _TEXT)
 
 
@@ -342,7 +359,7 @@ def _like_text(columns: list[Column]) -> list[Column]:
     columns = [column for column in columns if not column.is_index()]
     varied = [column for column in columns if not column.repeats()] or columns
     worded = [c for c in varied if any(" " in v or not v.isascii() for v in c.values)] or varied
-    # With few rows, or with texts that recur, it is their length that tells texts from labels.
+    # With few rows or repeated texts, only their length tells texts from labels.
     if len(worded) == 2 and min(len(set(column.values)) for column in worded) < 50:
         short, long = sorted(worded, key=Column.mean_length)
         if long.mean_length() > 1.5 * short.mean_length():

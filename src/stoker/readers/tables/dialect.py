@@ -22,32 +22,39 @@ from stoker.readers.tables.rows import (
 from stoker.readers.tables.table import DELIMITERS, as_label
 from stoker.samples.labels import is_number
 
-_MAX_NAME = 40  # Characters.
+# The maximum length of a column name, in characters.
+_MAX_NAME = 40
 MAX_TITLES = 20
 _PATH_NAME = re.compile(r"(image|img|file)?[-_ ]?(name|path|id|image|file)", re.IGNORECASE)
 
 _MARKS = "\t,;|"
-EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*')  # A first line that names the delimiter.
+# Excel allows a first line that names the delimiter.
+EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*')
 
 
 def typed_header(rows: list[Row], names: Collection[str]) -> Row | None:
-    """The row that holds a name that the user gave. To name a column implies a header."""
+    """Return the row that contains a column name that the user gave, or None.
+
+    Naming a column implies that the table has a header.
+    """
     wanted = {name.lower() for name in names}
     named = (r for r in rows[:MAX_TITLES] if wanted & {cell.strip().lower() for cell in r.cells})
     return next(named, None)
 
 
 def named_header(rows: list[Row], expected: Collection[str] = ()) -> Row | None:
-    """The row with a usual or `expected` column name, if there are only titles above it."""
+    """Return the row with a usual or `expected` column name, if only titles are above it."""
     for at, row in enumerate(rows[:MAX_TITLES]):
         cells = [cell.strip() for cell in row.cells]
-        if len(cells) == 1:  # Any line looks like a title here, so only a gap sets a header apart.
+        # With one column, any line looks like a title, so only a blank line sets a header apart.
+        if len(cells) == 1:
             stands_apart = at == 0 or rows[at - 1].line < row.line - 1
             if stands_apart and (cells[0] in expected or is_text_name(cells[0])):
                 return row
             continue
         if _recurs(cells, [other for other in rows[at + 1 :] if other.cells != row.cells]):
-            return None  # A sample: a class may well be called `review`.
+            # This row is a sample. A class may well be called `review`.
+            return None
         named = sum(is_known_name(cell) or (cell != "" and cell in expected) for cell in cells)
         if named and max(map(len, cells)) <= _MAX_NAME:
             is_below_titles = all(_filled(above) < _filled(row) for above in rows[:at])
@@ -57,7 +64,10 @@ def named_header(rows: list[Row], expected: Collection[str] = ()) -> Row | None:
 
 
 def unfamiliar_header(path: Path, rows: list[Row]) -> Row | None:
-    """A header with no usual name in it: the first row, or the first below titles or a gap."""
+    """Find a header that has no usual column name.
+
+    The candidates are the first row, and the first row below titles or a blank line.
+    """
     below_titles = next((at for at, row in enumerate(rows[:MAX_TITLES]) if _filled(row) > 1), 0)
     gaps = (at for at, (a, b) in enumerate(pairwise(rows[:5]), 1) if b.line > a.line + 1)
     is_spaced_out = rows[-1].line - rows[0].line > 1.8 * len(rows)
@@ -70,7 +80,10 @@ def unfamiliar_header(path: Path, rows: list[Row]) -> Row | None:
 
 
 def header_of_list(rows: list[Row], is_image: Callable[[str], bool]) -> tuple[Row | None, int]:
-    """In a list of images, the header and the first sample's line. Titles may come before both."""
+    """Return the header of a list of images (or None), and the line of its first sample.
+
+    Titles may come before both.
+    """
     first = next(at for at, row in enumerate(rows) if any(is_image(c.strip()) for c in row.cells))
     filled = _filled(rows[first])
     values = {cell.strip() for row in rows[first:] for cell in row.cells} - {""}
@@ -82,7 +95,8 @@ def header_of_list(rows: list[Row], is_image: Callable[[str], bool]) -> tuple[Ro
         is_named = any(map(_PATH_NAME.fullmatch, names)) or all(map(str.isdecimal, names))
         if not values.isdisjoint(names) and not is_named:
             return (wide[at - 1] if at else None), row.line
-    # Ids whose images are missing look like titles. A header has no number, and they mostly do.
+    # Ids whose images are missing look like titles. Such ids usually contain digits, and a header
+    # does not.
     plain = [row for row in wide if not any(map(str.isdigit, "".join(row.cells)))]
     if headers := plain[-1:] or (wide[:1] if filled > 1 else []):
         return headers[0], headers[0].line + 1
@@ -121,7 +135,7 @@ def _starts_with_header(path: Path, rows: list[Row]) -> bool:
 
 
 def _numbers_columns(cells: list[str]) -> bool:
-    """pandas numbers the columns that have no name."""
+    """Return True if the cells are 0, 1, 2 and so on, as pandas writes for unnamed columns."""
     numbering = [str(at) for at in range(len(cells))]
     return cells in (numbering, ["", *numbering[:-1]])
 
@@ -131,17 +145,18 @@ def _filled(row: Row) -> int:
 
 
 def _recurs(cells: list[str], rows: list[Row]) -> bool:
-    """Whether a cell's value comes again in its column, as a label does and a name does not."""
+    """Return True if a cell's value recurs in its column. Labels recur, and column names do not."""
     return any(
         cell and cell == row.cells[at].strip() for at, cell in enumerate(cells) for row in rows
     )
 
 
 class Reading(NamedTuple):
-    """A file's first rows, as one delimiter divides them."""
+    """A file's first rows, split with one candidate delimiter."""
 
     dialect: Dialect
-    rows: list[Row]  # Those that have the dialect's width.
+    # The rows that have the dialect's width.
+    rows: list[Row]
     every_row: list[Row]
 
     @property
@@ -150,11 +165,12 @@ class Reading(NamedTuple):
 
 
 class _Score(NamedTuple):
-    """How much a reading looks like a table. An earlier field counts for more."""
+    """A measure of how much a reading looks like a table. Earlier fields take precedence."""
 
     tabular: bool
     has_header: bool
-    is_tab: bool  # Texts hold commas, and hardly ever tabs.
+    # Texts often contain commas, and hardly ever tabs.
+    is_tab: bool
     has_labels: bool
     even: float
 
@@ -172,13 +188,17 @@ class DelimitedFile:
         return [row.cells[0] for row in self._read(Dialect(""))]
 
     def read_with(self, mark: str, path_end: str | None = None) -> Reading:
-        """`path_end` is given for a list of images."""
+        """Read the first rows with the delimiter `mark`.
+
+        `path_end` is the pattern of image suffixes, and is given only for a list of images.
+        """
         dialect = Dialect(mark, quote=self.quote, path_end=path_end, quotes_all=bool(path_end))
         first_try = self._read(dialect)
         rows = [row for row in first_try if not (path_end and row.cells[0][:1] == "#")]
         widths = Counter(len(row.cells) for row in rows or first_try)
         dialect = replace(dialect, width=max(widths, key=lambda n: (widths[n], n), default=1))
-        if mark in (",", ";") and len(widths) == 1:  # To know the width would change no row.
+        # Reading again with a known width would change no row.
+        if mark in (",", ";") and len(widths) == 1:
             return reading_of(dialect, first_try)
         if mark == "\t" and not path_end:
             lines = self.lines
@@ -187,7 +207,7 @@ class DelimitedFile:
         return reading_of(dialect, self._read(dialect))
 
     def of_paths(self, is_image: Callable[[str], bool], path_end: str) -> Reading | None:
-        """The reading in which the most rows name an image, if any does."""
+        """Return the reading in which the most rows name an image, or None if no row does."""
         readings = [self.read_with(mark, path_end) for mark in (*self._marks(), " ")]
         hits = [
             sum(
@@ -202,7 +222,11 @@ class DelimitedFile:
         return readings[ranked.index(max(ranked))] if any(hits) else None
 
     def of_texts(self, needs: Needs, labels: Collection[str], names: Collection[str]) -> Reading:
-        """`labels` and `names` are those of training, for a split that may have no labels."""
+        """Return the most likely reading of a file of texts.
+
+        `labels` and `names` are the labels and column names of the training table. They help with a
+        split that may have no labels.
+        """
         lines, is_csv = self.lines, ".csv" in [suffix.lower() for suffix in self.path.suffixes]
         if not lines:
             raise UserError(f"{self.path} is empty. Each line needs a text and a label.")
@@ -217,7 +241,8 @@ class DelimitedFile:
         readings = [reading for reading in readings if reading.dialect.width > 1 and reading.rows]
         scores = [_score(reading) for reading in readings]
         best = [readings[at] for at, s in enumerate(scores) if s.tabular and s == max(scores)]
-        if needs != "labels" and not is_csv:  # Plain lines of text may well have a comma each.
+        # Plain lines of text may each contain a comma without being a table.
+        if needs != "labels" and not is_csv:
             known = labels if needs == "maybe" else ()
             best = [reading for reading in best if _is_surely_table(reading, known, names)]
         if len(best) == 1 and (is_csv or not _may_be_prose(best[0])):
@@ -243,7 +268,7 @@ class DelimitedFile:
         )
 
     def _marks(self) -> list[str]:
-        """Those that could divide every row: they are near the top, or in many lines."""
+        """Return the candidate delimiters, which occur near the top or in many lines."""
         lines = self.lines
         return [
             mark
@@ -264,7 +289,7 @@ class DelimitedFile:
 
 
 def reading_of(dialect: Dialect, rows: list[Row]) -> Reading:
-    """Sort out the rows that do not have the dialect's width."""
+    """Return a `Reading` that separates the rows of the dialect's width from the other rows."""
     width = dialect.width
     fitting = [
         Row(row.line, row.cells[:width])
@@ -290,7 +315,8 @@ def _score(reading: Reading) -> _Score:
 def _is_surely_table(reading: Reading, labels: Collection[str], names: Collection[str]) -> bool:
     labelled = sum(any(as_label(cell) in labels for cell in row.cells) for row in reading.rows)
     header = named_header(reading.rows, names)
-    # `Yes, no` and `Great review, thanks` are texts. A header of plain lines is all usual names.
+    # `Yes, no` and `Great review, thanks` are texts, so here every cell of a header must be a usual
+    # column name.
     has_header = header is not None and all(
         not cell.strip() or cell.strip() in names or (is_known_name(cell) and " " not in cell)
         for cell in header.cells
@@ -300,7 +326,10 @@ def _is_surely_table(reading: Reading, labels: Collection[str], names: Collectio
 
 
 def _may_be_prose(reading: Reading) -> bool:
-    """In `pos well, fine`, the label could be `pos` or `pos well`."""
+    """Return True if the delimiter may be punctuation in lines of `label text`.
+
+    In `pos well, fine`, the label could be `pos` or `pos well`.
+    """
     firsts = Column(0, "", [row.cells[0] for row in reading.rows])
     spaced = all(" " in row.cells[0] and row.cells[1].startswith(" ") for row in reading.rows)
     return spaced and firsts.repeats()

@@ -1,7 +1,8 @@
-"""Cut a file into lines and into rows of cells. Nothing here knows what a cell means.
+"""Split a file into lines and into rows of cells. Nothing here knows what a cell means.
 
-Python's `csv` cuts the cells, a line at a time. DuckDB and pyarrow each silently misread some
-ordinary files, such as a TSV whose texts hold quotes, and cannot start in mid-file.
+Python's `csv` splits the cells, one line at a time. DuckDB and pyarrow each silently misread some
+ordinary files, such as a TSV whose texts contain quotes. They also cannot start in the middle of a
+file.
 """
 
 import codecs
@@ -21,9 +22,11 @@ from typing import IO, Any, NamedTuple
 from stoker.core.errors import UserError, library, some_of
 from stoker.samples.labels import label_of_value, tag_set
 
-MAX_RECORD = 1_000_000  # Characters.
+# The maximum length of a record, in characters.
+MAX_RECORD = 1_000_000
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
-_BYTE_ORDER_MARKS = {  # UTF-32's come first, as one of them starts with one of UTF-16's.
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
     (codecs.BOM_UTF8,): "utf-8",
@@ -45,7 +48,8 @@ class Lines:
 
     def __init__(self, path: Path, file: IO[str], encoding: str) -> None:
         self.path, self.file, self.encoding = path, file, encoding
-        self.number = 0  # Of the latest line.
+        # The number of the line that was returned last.
+        self.number = 0
         self.put_aside: list[str] = []
 
     def __iter__(self) -> "Lines":
@@ -60,7 +64,8 @@ class Lines:
             raise self._garbled(line)
         if len(line) > MAX_RECORD + 1:
             raise self.too_long(self.number)
-        return line.lstrip("\ufeff") or next(self)  # Files that were joined have a mark each.
+        # Concatenated files may each start with a byte-order mark.
+        return line.lstrip("\ufeff") or next(self)
 
     def put_back(self, lines: list[str]) -> None:
         self.put_aside += reversed(lines)
@@ -80,7 +85,10 @@ class Lines:
 
 @contextmanager
 def open_lines(path: Path, encoding: str | None = None) -> Iterator[Lines]:
-    """Decode with the encoding of the byte-order mark, or else `encoding`, or else UTF-8."""
+    """Open a text file, which may be gzipped, as `Lines`.
+
+    The encoding comes from the byte-order mark, or else from `encoding`, or else is UTF-8.
+    """
     try:
         opener: Any = gzip.open if first_bytes(path, 2) == b"\x1f\x8b" else open
         with opener(path, "rb") as file:
@@ -94,13 +102,27 @@ def open_lines(path: Path, encoding: str | None = None) -> Iterator[Lines]:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """The whole of a small text file."""
+    """Read the whole of a small text file, which may be gzipped.
+
+    Args:
+        path: The file.
+        encoding: The file's encoding, if it is not UTF-8 and has no byte-order mark.
+
+    Returns:
+        The text, with no byte-order mark and with every line ending converted to a newline.
+
+    Raises:
+        UserError: If the file cannot be read or decoded, or a line has over a million characters.
+
+    Example:
+        >>> names = read_text(Path("classes.txt")).splitlines()
+    """
     with open_lines(path, encoding) as lines:
         return "".join(lines)
 
 
 def first_bytes(path: Path, count: int) -> bytes:
-    """The first bytes of a file."""
+    """Return the first `count` bytes of a file."""
     try:
         with open(path, "rb") as file:
             return file.read(count)
@@ -127,31 +149,39 @@ def _unreadable(path: Path, error: Exception) -> UserError:
 
 
 class Row(NamedTuple):
-    """One row of a table, before its columns are chosen."""
+    """A row of a table, before its columns are given roles."""
 
     line: int
     cells: Sequence[Any]
     problem: str | None = None
 
     def is_blank(self) -> bool:
-        """Excel writes an empty row as its delimiters."""
+        """Return True if all cells are blank. Excel writes an empty row as bare delimiters."""
         return not "".join(self.cells).strip(_BLANK)
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """How a delimited file divides and quotes its cells."""
+    """The delimiter and the quoting rules of a delimited file."""
 
-    delimiter: str  # A space stands for lines of `label text`, and nothing for whole lines.
-    width: int = 0  # The cells of a row, or 0 while that is unknown.
-    quotes_all: bool = False  # As R writes it.
+    # A space means lines of `label text`. An empty string means that each line is one cell.
+    delimiter: str
+    # The number of cells in a row, or 0 while that is unknown.
+    width: int = 0
+    # True if all text cells are quoted, as R writes them.
+    quotes_all: bool = False
     quote: str = '"'
-    # With a space, the lines are `path label ...`, and a path runs up to a suffix like this.
+    # Set for a list of images. With a space as delimiter, lines are then `path label ...`, and the
+    # path ends at a suffix that matches this pattern.
     path_end: str | None = None
 
 
 def delimited_rows(lines: Lines, dialect: Dialect, blanks: bool = False) -> Iterator[Row]:
-    """The rows of a delimited file. An empty line is one only in a file of whole lines."""
+    """Yield the rows of a delimited file.
+
+    Blank rows are skipped unless `blanks` is set. Even then, an empty line counts as a row only in
+    a file that has no delimiter.
+    """
     delimiter, quote, is_one_column = dialect.delimiter, dialect.quote, dialect.width == 1
     may_quote = bool(quote) and len(delimiter) == 1 and delimiter != " "
     nothing = _BLANK + delimiter + (quote if may_quote and delimiter != "\t" else "")
@@ -166,13 +196,14 @@ def delimited_rows(lines: Lines, dialect: Dialect, blanks: bool = False) -> Iter
         else:
             row = Row(number, text.split(delimiter) if delimiter else [text])
         if is_one_column and any(row.cells[1:]) and lines.number == number:
-            row = Row(number, [text])  # A file of one column has no need to quote its commas.
+            # A file with one column need not quote its commas.
+            row = Row(number, [text])
         if text.strip(nothing) or not row.is_blank() or (blanks and (text or not delimiter)):
             yield row
 
 
 def json_rows(lines: Lines, keys: Sequence[str] | None) -> Iterator[Row]:
-    """The rows of JSON Lines. With no `keys`, a row's one cell is the whole object."""
+    """Yield the rows of a JSON Lines file. Without `keys`, a row's only cell is the object."""
     for line in lines:
         if line.strip():
             try:
@@ -182,7 +213,7 @@ def json_rows(lines: Lines, keys: Sequence[str] | None) -> Iterator[Row]:
 
 
 def json_array_rows(lines: Lines, keys: Sequence[str] | None) -> Iterator[Row]:
-    """The same for one array of objects, which has to be read whole."""
+    """Return the rows of a JSON array of objects, like `json_rows`. The file is read whole."""
     try:
         records = json.loads(lines.file.read().lstrip("\ufeff"), strict=False)
     except (ValueError, RecursionError) as error:
@@ -193,7 +224,7 @@ def json_array_rows(lines: Lines, keys: Sequence[str] | None) -> Iterator[Row]:
 
 
 def sheet_rows(path: Path, sheet: int | str | None) -> Iterator[Row]:
-    """The rows of a workbook's sheet, as the text that a CSV of it would hold."""
+    """Return the rows of a workbook's sheet, with each cell as the text that a CSV would have."""
     calamine = library("python_calamine", "excel")
     try:
         with calamine.CalamineWorkbook.from_path(path) as book:
@@ -216,7 +247,7 @@ def sheet_rows(path: Path, sheet: int | str | None) -> Iterator[Row]:
 
 
 def first_rows(rows: Iterable[Row]) -> list[Row]:
-    """Enough rows to tell a file's format from."""
+    """Return enough of the first rows to detect a file's format."""
     taken, length = [], 0
     for row in islice(rows, SAMPLE_ROWS):
         taken.append(row)
@@ -232,7 +263,7 @@ def _json_row(number: int, record: Any, keys: Sequence[str] | None) -> Row:
 
 
 def _labelled(line: str) -> list[str]:
-    """A line's label and text. fastText's labels may be several, and may stand anywhere."""
+    """Split a line into label and text. fastText allows several labels, anywhere in the line."""
     label, text, *_ = [*line.split(None, 1), "", ""]
     if FASTTEXT in text:
         words = line.split()
@@ -243,7 +274,7 @@ def _labelled(line: str) -> list[str]:
 
 
 def _fields(line: str, path_end: str) -> list[str]:
-    """Cells that spaces divide. The first may hold spaces of its own if it is a path."""
+    """Split a line at spaces. The first cell may contain spaces if it is an image path."""
     words = line.split()
     if len(words) == 2 and "." not in words[1] and '"' not in line and "'" not in line:
         return words
@@ -255,7 +286,10 @@ def _fields(line: str, path_end: str) -> list[str]:
 
 
 def _row_with_quotes(line: str, lines: Lines, dialect: Dialect) -> Row:
-    """In a TSV, a quote may be plain text (GLUE) or enclose a cell (Excel, pandas)."""
+    """Parse a row that contains quotes, and may continue on the following lines.
+
+    In a TSV, a quote may be plain text (GLUE) or may enclose a cell (Excel, pandas).
+    """
     number, delimiter, quote = lines.number, dialect.delimiter, dialect.quote
     plain = line.rstrip("\n").split(delimiter)
     is_csv = delimiter in ",;"
@@ -272,12 +306,14 @@ def _row_with_quotes(line: str, lines: Lines, dialect: Dialect) -> Row:
         for following in lines:
             taken.append(following)
             if may_be_plain and following.count(delimiter) + 1 == len(plain) > 1:
-                return  # Each line is a whole row, so the quote was text.
+                # Each line is a whole row, so the quote was plain text.
+                return
             if (length := length + len(following)) > MAX_RECORD:
                 raise lines.too_long(number)
             yield following
 
-    for escape in (None, "\\") if f"\\{quote}" in line else (None,):  # Spark escapes like that.
+    # Spark escapes a quote with a backslash.
+    for escape in (None, "\\") if f"\\{quote}" in line else (None,):
         try:
             cells = next(csv.reader(continued(), _csv_dialect(delimiter, quote, escape)))
             swallows_cells = may_be_plain and len(cells) < dialect.width
@@ -292,7 +328,10 @@ def _row_with_quotes(line: str, lines: Lines, dialect: Dialect) -> Row:
 
 
 def _unquoted(cell: str, dialect: Dialect) -> str:
-    """Writers that quote only where they must leave `"Hello"` to mean itself."""
+    """Remove the quotes around a TSV cell, unless they are part of its text.
+
+    Writers that quote only where necessary leave `"Hello"` as it is, so its quotes are kept.
+    """
     quoted, doubled = _quoted(dialect.quote).fullmatch(cell), 2 * dialect.quote
     is_quoted = quoted and (dialect.quotes_all or doubled in quoted[1])
     return quoted[1].replace(doubled, dialect.quote) if quoted and is_quoted else cell

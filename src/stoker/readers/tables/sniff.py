@@ -1,4 +1,4 @@
-"""Find a table's format from its first rows, and read each split from the tables that hold it."""
+"""Detect a table's format from its first rows, and read each split from its tables."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -52,15 +52,21 @@ class NoRecords(UserError):
 
 
 class ImageNames(NamedTuple):
-    """How to tell that a cell names an image."""
+    """The two tests of whether a cell names an image."""
 
-    suffix: str  # A pattern.
-    is_id: Callable[[str], bool]  # Whether an image has this name, but for its suffix.
+    # A regular expression for the suffixes of image files.
+    suffix: str
+    # A function that returns True if an image file has this name, ignoring the suffix.
+    is_id: Callable[[str], bool]
 
 
 @dataclass(frozen=True)
 class Sniffer(ColumnKeys):
-    """What is known before a file is opened: what the user said, and what training showed."""
+    """A detector of table formats.
+
+    Its attributes are what is known before a file is opened: the user's settings, and what was
+    found in the training table.
+    """
 
     targets: str = "auto"
     tag_separator: str | None = None
@@ -70,12 +76,17 @@ class Sniffer(ColumnKeys):
     sheet: int | str | None = None
     encoding: str | None = None
     needs: Needs = "labels"
-    images: ImageNames | None = None  # Given for a list of images.
-    lists_all_splits: bool = False  # The list is data.root, and not one split that was named.
-    like: Table | None = None  # The training table, whose form other splits most likely share.
-    labels: Collection[str] = ()  # Training's.
+    # Set only for a list of images.
+    images: ImageNames | None = None
+    # True if the list was given as data.root, and not as a single split.
+    lists_all_splits: bool = False
+    # The training table. Other splits most likely have the same format.
+    like: Table | None = None
+    # The labels of the training split.
+    labels: Collection[str] = ()
 
-    class_labels: Mapping[str, str] = field(default_factory=dict)  # Training's, by their names.
+    # The training label for each class name.
+    class_labels: Mapping[str, str] = field(default_factory=dict)
 
     def table(self, path: Path) -> Table:
         if columnar.is_columnar(path):
@@ -140,7 +151,8 @@ class Sniffer(ColumnKeys):
         if self.header is not False and dialect.width > 1:
             header = typed_header(rows, self.typed_names())
         if is_image and not header and self.header is not False:
-            is_spaced = dialect.delimiter == " "  # There, `# file label` is a mere comment.
+            # In a space-separated list, `# file label` is a comment and not a header.
+            is_spaced = dialect.delimiter == " "
             plain = [r for r in every_row if not (is_spaced and r.cells[0].startswith("#"))]
             header, first_line = header_of_list(plain, is_image)
             if header and (is_spaced or len(header.cells) < dialect.width - 1):
@@ -208,14 +220,20 @@ class Sniffer(ColumnKeys):
         )
 
     def _targets(self, marks: list[list[str]]) -> str:
-        """Columns of marks that overlap are tags, so a row in which all are blank has none."""
+        """Return the kind of targets, which is "tags" if the columns of 0 and 1 overlap.
+
+        In such a multi-label table, a row whose label columns are all blank has no tags.
+        """
         if self.targets != "auto" or not self.guesses.tags:
             return self.targets
         overlap = any(sum(FLAGS.get(mark, False) for mark in row) > 1 for row in marks)
         return "tags" if overlap or (self.like and self.like.targets == "tags") else "auto"
 
     def _keys_for(self, columns: list[Column], dialect: Dialect | None) -> ColumnKeys:
-        """The user's keys, or else those that read this table as training's was read."""
+        """Return the column keys that read this table like the training table, where possible.
+
+        Otherwise, return the user's keys unchanged.
+        """
         like, names = self.like, [column.name for column in columns]
         if like is None:
             return self
@@ -237,7 +255,7 @@ class Sniffer(ColumnKeys):
         return replace(self, **found)
 
     def _has_splits_in_paths(self, path: Path, paths: Column) -> bool:
-        """Whether one table lists the images of folders such as `train/` and `test/`."""
+        """Return True if one table lists the images of folders such as `train/` and `test/`."""
         is_wanted = self.lists_all_splits and self.split_column is None and self.guesses.splits
         if not is_wanted or self.like or split_named(path.stem):
             return False
@@ -255,7 +273,11 @@ class Sniffer(ColumnKeys):
     def _image_test(
         self, path: Path, rows: Sequence[Sequence[Any]]
     ) -> Callable[[str], bool] | None:
-        """Whether a cell names an image: by its suffix, or if no cell has one, as an id."""
+        """Return a function that tests whether a cell names an image, or None for texts.
+
+        The function tests the suffix. If no cell has an image suffix, it looks the cell up as an
+        image id.
+        """
         if not self.images:
             return None
         cells = [as_text(cell) for row in rows[:200] for cell in row]
@@ -269,7 +291,7 @@ class Sniffer(ColumnKeys):
 
 
 class Labelled(Protocol):
-    """What is read from a split's tables."""
+    """The result of reading a split's tables."""
 
     def __len__(self) -> int: ...
 
@@ -285,9 +307,9 @@ def read_splits(
     read: Callable[[list[Table], str], Part],
     elsewhere: Collection[str] = (),
 ) -> dict[str, Part]:
-    """Each split, from its own files or from the rows that training's table marks as its.
+    """Read each split from its files, or from the rows that the training table marks for it.
 
-    `elsewhere` are the splits that come in another form, such as class folders.
+    `elsewhere` lists the splits that come in another format, such as class folders.
     """
     found: dict[str, Part] = {}
     tables: dict[str, list[Table]] = {}
@@ -305,9 +327,8 @@ def read_splits(
         part = _read_part(shares, split, sniffer.labels, read)
         is_own_file = split in files and (split == "train" or files[split] != files.get("train"))
         if not len(part) and is_own_file and split != "train" and any(t.only for t in shares):
-            part = _read_part(
-                tables[split], split, sniffer.labels, read
-            )  # All of it is that split.
+            # No row is marked for this split, so use the whole file that was given for it.
+            part = _read_part(tables[split], split, sniffer.labels, read)
         if split == "train":
             sniffer = replace(sniffer, labels=set(part.label_names()))
         elif split == "val" and len(part) and not any(part.label_names()):
@@ -321,7 +342,10 @@ def read_splits(
 def read_input(
     paths: list[Path], sniffer: Sniffer, read: Callable[[list[Table], str], Part]
 ) -> Part:
-    """Tables for a trained model. Of several splits in one, test is scored, or else val."""
+    """Read tables for a trained model.
+
+    If a table has several splits, only its test rows are read, or else its validation rows.
+    """
     tables = _tables(paths, sniffer, "test")
     for split in ("test", "val") if any(t.columns.split is not None for t in tables) else ():
         others = tuple(other for other in SPLITS if other != split)
@@ -349,7 +373,10 @@ def _read_part(
 def _share_of(
     table: Table, split: str, files: dict[str, list[Path]], elsewhere: Collection[str]
 ) -> Table:
-    """The rows of a table that are one split's. The first split to read a file counts its rest."""
+    """Restrict a table to the rows of one split.
+
+    The first split to read a file also counts the rows that no split reads.
+    """
     if table.columns.split is None:
         return table
     is_trained_on = table.path in files.get("train", ())
@@ -364,7 +391,10 @@ def _share_of(
 
 
 def _tables(paths: list[Path], sniffer: Sniffer, split: str) -> list[Table]:
-    """The parts of one split. Spark and Dask write one with no rows for an empty partition."""
+    """Detect the format of each file of one split.
+
+    Files with no rows are skipped, because Spark and Dask write them for empty partitions.
+    """
     tables: list[Table] = []
     labels = dict(sniffer.class_labels) or {label: label for label in sniffer.labels}
     for path in paths:
@@ -387,7 +417,11 @@ def _tables(paths: list[Path], sniffer: Sniffer, split: str) -> list[Table]:
 
 
 def _with_class_names(table: Table, labels: dict[str, str], may_add: bool) -> Table:
-    """Each file numbers its classes by itself. `labels` has training's label for each name."""
+    """Map the class numbers of a Parquet or Arrow file to the training labels.
+
+    Each file numbers its classes independently. `labels` has the training label for each class
+    name.
+    """
     if table.kind != "columnar" or not isinstance(table.columns.label, int):
         return table
     names = columnar.stored_class_names(table.path, table.names[table.columns.label])
@@ -395,10 +429,10 @@ def _with_class_names(table: Table, labels: dict[str, str], may_add: bool) -> Ta
         for name in names:
             labels.setdefault(name, str(len(labels)))
     if labels.keys().isdisjoint(names) and all(map(str.isdecimal, labels)):
-        file_labels = [
-            str(number) for number in range(len(names))
-        ]  # Training has nothing but numbers.
-    else:  # A name that training lacks is refused later on, and must not pass for a number.
+        # The training labels are plain numbers with no names, so keep the file's numbers.
+        file_labels = [str(number) for number in range(len(names))]
+    else:
+        # A name that training lacks is rejected later, and must not be mistaken for a number.
         file_labels = [labels.get(name, repr(name) if name.isdecimal() else name) for name in names]
     return replace(table, class_names=tuple(zip(file_labels, names, strict=True)))
 
@@ -408,5 +442,8 @@ def _needs(split: str) -> Needs:
 
 
 def _flag_of(column: Column) -> tuple[str, str] | None:
-    """A column of yes and no that was typed marks validation, unless its name says otherwise."""
+    """Return the splits that "no" and "yes" stand for in a binary split column.
+
+    "Yes" marks validation, unless the column's name says otherwise.
+    """
     return column.flag() or (("train", "val") if column.is_binary() else None)

@@ -27,7 +27,8 @@ from stoker.samples.labels import FLAGS, as_text, label_of_cell, tag_set
 NO_LABEL_PROBLEM, NO_TEXT_PROBLEM = "it has no label", "it has no text"
 _NO_MARK_PROBLEM = "its label's columns are blank; if that means no tag, pass data.targets=tags"
 DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
-IMAGE_BYTES = "(image)"  # Stands for the bytes of one, among a column's values.
+# A placeholder for an image's bytes among a column's values.
+IMAGE_BYTES = "(image)"
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|合计|总计)\b:?( *\(?\d+\)?)?", re.I)
 _KINDS = {
@@ -39,14 +40,15 @@ _KINDS = {
 
 
 class Columns(NamedTuple):
-    """The number of the column that has each role. For images, `text` is that of the paths."""
+    """The index of the column that has each role. For images, `text` is the column of paths."""
 
     text: int
     pair: int | None
     label: int | Sequence[int] | None
     split: int | None
     id: int | None = None
-    group: int | None = None  # One that was typed, or else one whose name suggests groups.
+    # The column that the user named, or else a column whose name suggests groups.
+    group: int | None = None
     fold: int | None = None
     features: Sequence[int] | None = None
 
@@ -56,30 +58,40 @@ class Columns(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """A file, and all that is needed to read its records. A folder of texts counts as one too."""
+    """A file, with everything needed to read its records. A folder of texts is also a `Table`."""
 
     path: Path
     kind: Literal["delimited", "jsonl", "json", "columnar", "sheet", "folder"]
-    names: tuple[str, ...]  # Of the columns; empty if there is no header.
+    # The column names. Empty if there is no header.
+    names: tuple[str, ...]
     columns: Columns
     encoding: str | None = None
     dialect: Dialect | None = None
     sheet: int | str | None = None
-    header_line: int = 0  # Titles come before it.
+    # The header's line number. Any lines before the header are titles.
+    header_line: int = 0
     first_line: int = 1
-    files: tuple[str, ...] = ()  # Those of a folder.
-    label: str | None = None  # Of every record, in the folder or the file of one class.
+    # The text files, if this table is a folder.
+    files: tuple[str, ...] = ()
+    # The label of every record, if the folder or file contains a single class.
+    label: str | None = None
     holds: Literal["texts", "paths", "images"] = "texts"
-    usual_labels: tuple[str, ...] = ()  # Those of the first rows.
+    # The labels in the first rows.
+    usual_labels: tuple[str, ...] = ()
     targets: str = "auto"
-    no_is_minus_one: bool = False  # Its columns of tags hold 1 and -1, in place of 1 and 0.
-    # For each number that the file has stored a name for: training's label for it, and the name.
+    # True if the tag columns contain 1 and -1 instead of 1 and 0.
+    no_is_minus_one: bool = False
+    # The training label and the name of each class number that the file stores a name for.
     class_names: tuple[tuple[str, str], ...] = ()
-    flag: tuple[str, str] | None = None  # The splits that a flag such as is_valid means: no, yes.
-    only: str | None = None  # The split whose rows to take, if there is a column of splits.
-    # If several splits are read from this file, one counts its faults, and the rows of these.
+    # The splits that "no" and "yes" stand for in a column such as `is_valid`.
+    flag: tuple[str, str] | None = None
+    # The split whose rows to read, if the table has a split column.
+    only: str | None = None
+    # The splits whose rows are counted as left out. If several splits read this file, only one
+    # counts those rows and the faulty rows. The others have None here.
     counts: tuple[str, ...] | None = ()
-    every_row: bool = False  # For predictions, which line up with the rows.
+    # True to keep blank rows too, so that predictions line up with the input rows.
+    every_row: bool = False
 
     def describe(self) -> str:
         form = _KINDS.get(self.kind, "")
@@ -102,7 +114,7 @@ class Table:
         return repr(self.names[at]) if self.names else f"column {at}"
 
     def column_key(self, at: int) -> str:
-        """What a user would type to name a column."""
+        """Return the name or index that a user would type to choose a column."""
         return self.names[at] if self.names else str(at)
 
     def label_columns(self) -> list[str]:
@@ -112,7 +124,7 @@ class Table:
         return [self.names[at] if self.names else at for at in self.columns.features or ()]
 
     def keys_of(self, record: Record) -> dict[str, object]:
-        """What joins a prediction to its row of this table."""
+        """Return the keys that join a prediction to its row of this table."""
         if self.files:
             return {"id": record.id}
         keys: dict[str, object] = {"line": record.line}
@@ -136,11 +148,12 @@ class Table:
 
 
 class Reader:
-    """A table's records, from its start or from a `position` that an earlier reader gave."""
+    """A reader of a table's records, from the start or from an earlier reader's `position`."""
 
     def __init__(self, table: Table, position: int = 0) -> None:
         self.table = table
-        self._swallowing: list[int] = []  # The lines at which a stray quote seems to take in rows.
+        # The lines at which a stray quote seems to swallow the following rows.
+        self._swallowing: list[int] = []
         self._lines: Lines | None = None
         self._files_read, self._is_ahead = position, False
         self._usual = set(table.usual_labels)
@@ -148,14 +161,14 @@ class Reader:
         self.records = self._with_last_rows_marked(records)
 
     def position(self) -> int | None:
-        """Where the next record starts, unless this reader has had to look beyond it."""
+        """Return where the next record starts, or None if this reader has read past that point."""
         lines = self._lines
         if self._is_ahead or (lines and lines.put_aside):
             return None
         return lines.file.tell() if lines else self._files_read
 
     def doubts(self) -> list[str]:
-        """What looked wrong in the records so far, although it is valid."""
+        """Return warnings about the records so far that are valid but look wrong."""
         if not self._swallowing:
             return []
         return [
@@ -195,7 +208,8 @@ class Reader:
         table = self.table
         if position:
             lines.file.seek(position)
-            lines.number = table.first_line  # The true number is not known, and is not needed.
+            # The true line number is unknown after a seek, and is not needed.
+            lines.number = table.first_line
         else:
             for number in range(1, table.first_line):
                 line = next(lines, "")
@@ -211,7 +225,7 @@ class Reader:
             yield from read(lines, table.names)
 
     def _whole(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """Rows of text, with a problem unless they have as many cells as the others."""
+        """Yield the rows, marking titles, comments and rows that have the wrong number of cells."""
         table = self.table
         assert table.dialect
         names, width, has_comments = list(table.names), table.dialect.width, table.holds == "paths"
@@ -229,7 +243,8 @@ class Reader:
             elif has_comments and _is_comment(cells, table.columns.text):
                 problem = Reason.COMMENT
             elif names and cells[0].strip() == names[0] and [c.strip() for c in cells] == names:
-                # Files that were joined repeat their header. One word may be a sample, though.
+                # Concatenated files repeat their header. With a single column, the row may be a
+                # sample instead.
                 problem = None if width == 1 and table.every_row else Reason.TITLE
             elif len(cells) != width and not problem:
                 if len(cells) == width - 1 == table.columns.label or row.is_blank():
@@ -287,7 +302,10 @@ class Reader:
             yield Record(line, text, pair, label, problem, name, group, fold, features)
 
     def _with_last_rows_marked(self, records: Iterator[Record]) -> Generator[Record, None, None]:
-        """A total counts as one only at the very end, and blank rows only before it."""
+        """Yield the records, marking the total rows at the end of the table.
+
+        A row counts as a total only at the very end. Blank rows at the very end are dropped.
+        """
         waiting: list[Record] = []
         usual, keeps_blanks = self._usual, self.table.every_row and self.table.dialect
         for record in records:
@@ -313,7 +331,8 @@ class Reader:
         return any(map(_TOTAL.fullmatch, (record.id, record.label)))
 
     def _split(self, cell: Any) -> str | None:
-        if self.table.columns.split == self.table.columns.text:  # The folder that a path is in.
+        # The split is given by the first folder of the path.
+        if self.table.columns.split == self.table.columns.text:
             return split_of_path(as_text(cell)) or "train"
         if not self.table.flag:
             return split_named(as_text(cell))
@@ -321,7 +340,10 @@ class Reader:
         return None if is_set is None else self.table.flag[is_set]
 
     def _label_of_several(self, cells: Sequence[Any]) -> tuple[str, str | None]:
-        """Columns of values, or a column of 0 and 1 for each class or tag."""
+        """Return the label, and any problem, of a row that has several label columns.
+
+        The columns contain either regression targets, or a 0 or 1 for each class or tag.
+        """
         table = self.table
         marks = {at: as_label(cells[at]) for at in table.columns.labels()}
         if not any(marks.values()):
@@ -348,32 +370,35 @@ class Reader:
 
 
 def as_label(cell: Any) -> str:
-    """A cell as a label. A list is a set of tags."""
+    """Convert a cell to a label. A list becomes a set of tags."""
     if isinstance(cell, list):
         return tag_set(map(as_label, cell))
     return label_of_cell(as_text(cell).removeprefix(FASTTEXT))
 
 
 def split_of_path(path: str) -> str | None:
-    """The split that a listed path's first folder is named after."""
+    """Return the split that the first folder of a listed path is named after, or None."""
     folder, slash, _ = path.replace("\\", "/").removeprefix("./").partition("/")
     return split_named(folder, exactly=True) if slash else None
 
 
 def class_names_in(tables: Sequence[Table]) -> dict[str, str]:
-    """The name that these files have stored for each label, if any."""
+    """Return the class name that these files store for each label, if they store any."""
     return {label: name for table in tables for label, name in table.class_names}
 
 
 def image_or_value(cell: Any) -> Any:
-    """`IMAGE_BYTES` for those of an image. Hugging Face stores either its bytes or its path."""
+    """Return `IMAGE_BYTES` if the cell contains an image, and otherwise the cell's value.
+
+    Hugging Face stores either an image's bytes or its path.
+    """
     if isinstance(cell, dict) and "bytes" in cell:
         return IMAGE_BYTES if cell["bytes"] else cell.get("path")
     return IMAGE_BYTES if isinstance(cell, bytes) and not cell.isascii() else cell
 
 
 def _columnar_rows(table: Table) -> Iterator[Row]:
-    """Only the columns that are needed are read, and stored images are not among them."""
+    """Yield the rows of a Parquet or Arrow file. Unused columns and images are not read."""
     text, pair, label, *others, features = table.columns
     others += features or ()
     used = [None if table.holds == "images" else text, pair, *table.columns.labels(), *others]
@@ -395,7 +420,11 @@ def _columnar_rows(table: Table) -> Iterator[Row]:
 
 
 def _is_comment(cells: Sequence[str], path_at: int) -> bool:
-    """`#1.jpg` is a file, and `#N/A` or `#1 grade` may stand before a path."""
+    """Return True if a row of an image list is a comment.
+
+    Not every `#` starts a comment: `#1.jpg` is a file, and `#N/A` or `#1 grade` may come before a
+    path.
+    """
     names_file = path_at < len(cells) and "." in cells[path_at].strip("#.")
     first = cells[0] if cells else ""
     return first.startswith("#") and (first.startswith("# ") or not names_file)
@@ -409,7 +438,7 @@ def _wrong_width(cells: Sequence[str], width: int) -> str:
 
 
 def _typed_problem(table: Table, line: int, cells: Sequence[Any], joined: str) -> str | None:
-    """What can go wrong only in JSON and Parquet."""
+    """Return a row's problem, among those that occur only in JSON and Parquet, or None."""
     if len(joined) > MAX_RECORD:
         raise UserError(
             f"{table.where(line)}, is over the limit of {MAX_RECORD:,} characters. Shorten it."

@@ -25,12 +25,16 @@ TABLES = Form(
 
 
 def class_files_in(folder: Path, locations: Locations) -> list[Table]:
-    """A table for each class. It is empty if the folder holds anything that is more like data."""
+    """Return a table for each class, if the folder has one text file per class.
+
+    Return an empty list if the folder contains anything that looks more like the data.
+    """
     keys, tree = locations.sniffer, locations.tree
     if not folder.is_dir() or keys.typed() or keys.delimiter:
         return []
     paths = [Path(path) for path in tree.files(folder) if is_table(path)]
-    stems = {re.sub(r"[0-9]+", "", path.stem) for path in paths}  # Shards differ only in a number.
+    # The names of shards differ only in a number.
+    stems = {re.sub(r"[0-9]+", "", path.stem) for path in paths}
     are_named = all(path.suffix.lower() == ".txt" and not split_named(path.stem) for path in paths)
     if len(paths) < 2 or len(stems) < len(paths) or not are_named:
         return []
@@ -46,18 +50,20 @@ def _has_labels(path: Path, encoding: str | None) -> bool:
     file = DelimitedFile(path, encoding, '"')
     try:
         reading = file.of_texts("labels", (), ())
-    except UserError:  # Nothing divides its lines into a text and a label.
+    except UserError:
+        # No delimiter splits the lines into a text and a label.
         return False
     if reading.dialect.delimiter != " ":
         return reading.even > 0.9
-    # Sentences often start alike, but unlike a label, their first word comes elsewhere too.
+    # Sentences often start with the same word. Unlike a label, that word also occurs later in the
+    # lines.
     firsts = {row.cells[0].lower() for row in reading.rows}
     others = {word for row in reading.rows for word in row.cells[1].lower().split()}
     return 2 * len(firsts & others) < len(firsts)
 
 
 def scan_splits(locations: Locations) -> dict[str, Scan]:
-    """A scan of each split."""
+    """Find and scan the texts of each split."""
     locations.dataset_name()
     folders = ClassFolders(locations, _is_text, "texts")
     in_folders: dict[str, Path | Classes] = {
@@ -109,7 +115,7 @@ def scan_splits(locations: Locations) -> dict[str, Scan]:
 
 
 def scan_new(locations: Locations) -> Scan:
-    """The texts at `locations.root`, for a trained model to score or label."""
+    """Scan the texts at `locations.root`, as input for a trained model."""
     path, sniffer = locations.root, locations.sniffer
     assert path
     if _has_class_folders(locations, path):
@@ -126,7 +132,7 @@ def scan_new(locations: Locations) -> Scan:
 
 
 def _class_files(locations: Locations) -> dict[str, list[Table]]:
-    """The splits that are folders with a file of plain lines for each class."""
+    """Return the splits that are folders with one file of plain lines per class."""
     root, places = locations.root, dict(locations.named)
     if root and root.is_dir():
         folders = locations.tree.subfolders(root)
@@ -139,7 +145,7 @@ def _class_files(locations: Locations) -> dict[str, list[Table]]:
 
 
 def _has_class_folders(locations: Locations, folder: Path) -> bool:
-    """Whether it holds folders of `.txt` files, and no table that looks more like the data."""
+    """Return True if the folder has class folders of `.txt` files, and no likelier table."""
     if not folder.is_dir():
         return False
     files = [

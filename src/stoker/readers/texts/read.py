@@ -37,7 +37,7 @@ _THINGS = {
     "software": ["app", "update", "installer", "browser", "plugin"],
 }
 _OPENINGS = ["", "Hello. ", "Sorry to bother you again, but ", "Quick question: ", "Please help! "]
-# Some requests name a second topic, so it takes more than spotting a word.
+# Some requests mention a second topic, so that spotting a keyword is not enough.
 _REQUESTS = [
     "there is a problem with my {0}",
     "who can I ask about the {0}?",
@@ -63,7 +63,21 @@ def _line(rng: np.random.Generator) -> str:
 
 @dataclass(kw_only=True)
 class TextOptions(TableOptions):
-    """The `data.*` keys that say where texts are."""
+    """The `data.*` keys that say where texts are, and how to read them.
+
+    The keys in `conf/data/_splits.yaml` and `conf/data/_table.yaml`, such as `root` and
+    `label_column`, are accepted too, as are `cache` and `cache_dir`. The hold-out keys, such as
+    `val_share`, are arguments of `hold_out` instead.
+
+    Args:
+        text_column: The name or index of the column of texts. By default, it is detected.
+        pair_column: The column of the second text, for pairs of texts.
+        class_file: A file with one class name per line. "auto" looks for `classes.txt` and similar
+            names, and None uses no file.
+
+    Example:
+        >>> options = TextOptions(root="reviews.csv", text_column="body", label_column="stars")
+    """
 
     text_column: Choice = None
     pair_column: Choice = None
@@ -71,14 +85,30 @@ class TextOptions(TableOptions):
 
 
 def read_texts(options: TextOptions, context: Context) -> Splits:
-    """Each split's `text` and `label`. With no place to read, a generated sample stands in."""
+    """Read labelled texts from tables or class folders, without tokenising them.
+
+    Args:
+        options: Where the texts are, and how to read them. If no path is given, a small generated
+            dataset is used.
+        context: The run's context. If it has new input for a trained model, that input is returned
+            as the `test` split.
+
+    Returns:
+        The splits, each with the fields `text` and `label`.
+
+    Example:
+        >>> splits = read_texts(TextOptions(root="reviews.csv"), Context())
+    """
     return list_texts(options, context, limit=None)[0]
 
 
 def list_texts(
     options: TextOptions, context: Context, limit: int | None
 ) -> tuple[Splits, Manifest, dict[str, Scan]]:
-    """As `read_texts`, but with a `limit` only so many of a split's first rows are listed."""
+    """Read texts like `read_texts`, and also return the manifest and the scans.
+
+    With a `limit`, only that many rows at the start of each split are listed.
+    """
     manifest, new = Manifest(options, context), context.new_input
     if is_sample := not manifest.locations.given() and not new:
         log.warning(NOTE)
@@ -116,7 +146,7 @@ def list_texts(
 
 
 def _scan_new(manifest: Manifest, new: NewInput) -> Scan:
-    """Unless the user names its columns, new input is read as the training table was."""
+    """Scan new input. It is read like the training table, unless the user names its columns."""
     known, locations = new.model.preprocessing, manifest.locations
     keys, columns, like = locations.sniffer, Columns(*known["columns"]), None
     if keys.text_column is keys.pair_column is keys.label_column is None:
@@ -147,7 +177,8 @@ def _list(
         if len(scan) or split == "train":
             manifest.parts[split] = scan.part(limit)
     manifest.report_faults()
-    manifest.ignore(["-1"] if stored_names else [])  # It is Hugging Face's mark for no label.
+    # Hugging Face marks a sample that has no label with -1.
+    manifest.ignore(["-1"] if stored_names else [])
     if not class_file:
         manifest.read_labels((lambda labels: stored_names) if stored_names else None)
         return
@@ -175,7 +206,7 @@ def _class_file(options: TextOptions, root: Path | None, train: Scan) -> Path | 
 
 
 def _input_rows(scan: Scan) -> Iterator[InputRow]:
-    """Every row of the tables to predict on, read before the model starts on them."""
+    """Yield every row of the tables to predict on. They are read before prediction starts."""
     count = 0
     for table in scan.tables:
         file = {"file": table.path.name} if scan.tables[1:] else {}

@@ -1,6 +1,6 @@
-"""One pass over a split's tables, which finds its labels, its bad rows and where its pieces start.
+"""Scan a split's tables once, to find the labels, the bad rows and the start of each piece.
 
-A piece is a few hundred records in a row. Workers read pieces independently of each other.
+A piece is a few hundred consecutive records. Workers read pieces independently of each other.
 """
 
 import os
@@ -28,28 +28,34 @@ from stoker.readers.tables.table import Reader, Table
 from stoker.samples.info import LeftOut, Omission, Record, fold_numbers, group_hashes
 from stoker.text.field import Texts
 
-READER_VERSION = 4  # Raise this when a change to reading alters any record.
+# Increase this when a change to the reading code alters any record.
+READER_VERSION = 4
 PIECE_RECORDS, PIECE_CHARACTERS = 512, 250_000
 MAX_CLASSES = 100_000
-MAX_LISTED = 100_000  # Of the rows that are left out. The rest are only counted.
+# At most this many left-out rows are listed by name. The rest are only counted.
+MAX_LISTED = 100_000
 
-# No UTF-8 text holds this byte.
+# This byte never occurs in UTF-8 text.
 _BETWEEN_PAIR = b"\xff"
 
 
 class Piece(NamedTuple):
-    """A stretch of a table's records, which is read in one go."""
+    """A run of consecutive records in a table, which is read as a unit."""
 
     table: int
-    position: int | None  # For a `Reader`. None in a file that can only be read from its start.
-    skip: int  # The good records before it in its table.
-    first_row: int  # In the split.
+    # The position at which a `Reader` starts. None if the file is not seekable.
+    position: int | None
+    # The number of good records before this piece in its table.
+    skip: int
+    # The index of the piece's first record in the split.
+    first_row: int
     rows: int
-    texts: int  # The digest of its texts, which shows if the file has changed since.
+    # The content hash of the piece's texts, which shows if the file has changed since the scan.
+    texts: int
 
 
 class Scan(Texts):
-    """One pass over a split's tables: its labels, its faults, and where its pieces start."""
+    """The result of a pass over a split's tables: labels, bad rows and the start of each piece."""
 
     _kept: Entry | None = None
 
@@ -66,9 +72,12 @@ class Scan(Texts):
         )
         self.tables, notes = tables, entry.notes
         self.entry = entry
-        self.digest: str = notes["digest"]  # Of all those columns.
-        self.folds: list[int] = notes["folds"]  # Those that a column of folds numbers.
-        self.counts: dict[str, int] = notes["counts"]  # Of each label.
+        # The content hash of `columns`.
+        self.digest: str = notes["digest"]
+        # The fold numbers that occur in the fold column.
+        self.folds: list[int] = notes["folds"]
+        # The number of records with each label.
+        self.counts: dict[str, int] = notes["counts"]
         self.left_out = LeftOut(Counter(notes["left_out"]), [Omission(*o) for o in notes["listed"]])
         self.doubts: list[str] = notes["doubts"]
         self.pieces = Pieces(tables, [Piece(*piece) for piece in notes["pieces"]])
@@ -102,7 +111,7 @@ class Scan(Texts):
         return self.file_bytes
 
     def keep(self, cache: Cache) -> None:
-        """Copy the texts into the cache, so that the run's reports hold if the table is edited."""
+        """Copy the texts into the cache, so that reports stay correct if the table is edited."""
 
         def arrays() -> Iterator[np.ndarray]:
             for number in range(len(self.pieces)):
@@ -115,11 +124,15 @@ class Scan(Texts):
 
     @property
     def columns(self) -> np.ndarray:
-        """For each row: its label as an index into `counts`, its hash, and any group and fold."""
+        """An array with one entry per record in each of its rows.
+
+        The rows are the label (an index into `counts`), the content hash, and the group and fold if
+        the table has them.
+        """
         return self.entry.values.view(np.uint64).reshape(-1, _width(self.tables)).T
 
     def part(self, limit: int | None = None) -> Part:
-        """Its part of the manifest, or with a `limit` the start of that."""
+        """Return this split's `Part` for the manifest. `limit` keeps only the first rows."""
         first, (codes, digests, *others) = self.tables[0], self.columns[:, :limit]
         part = Part(
             where=self.where,
@@ -152,11 +165,12 @@ class Scan(Texts):
 
 @dataclass
 class Pieces:
-    """Reads a split's records, piece by piece."""
+    """A reader of a split's records, one piece at a time."""
 
     tables: list[Table]
     pieces: list[Piece]
-    # By process and thread: a reader in mid-file, its table, and the records that it has given.
+    # For each process and thread: an open reader, its table's index, and the number of records that
+    # it has returned.
     _open: dict[tuple[int, int], tuple[Iterator[Record], int, int]] = field(default_factory=dict)
     _latest: tuple[int, Sequence[Record]] = (-1, ())
 
@@ -186,12 +200,13 @@ class Pieces:
 
     def record(self, row: int) -> Record:
         number = bisect_right(self.pieces, row, key=lambda piece: piece.first_row) - 1
-        if self._latest[0] != number:  # Rows are mostly asked for in order.
+        # Keep the latest piece, because rows are mostly requested in order.
+        if self._latest[0] != number:
             self._latest = number, self.read(number)
         return self._latest[1][row - self.pieces[number].first_row]
 
     def spread(self, wanted: int) -> Iterator[tuple[int, Record]]:
-        """About this many (row, record), from all over the split."""
+        """Yield about `wanted` pairs of (index, record), spread across the whole split."""
         pieces = min(len(self), max(16, wanted // PIECE_RECORDS))
         for number in np.linspace(0, len(self) - 1, pieces).round().astype(int):
             yield from enumerate(
@@ -204,12 +219,12 @@ class Pieces:
 
 
 def changed(table: Table) -> UserError:
-    """The error for a file that no longer matches its scan."""
+    """Return the error for a file that no longer matches its scan."""
     return UserError(f"{table.path} changed while it was being read. Run the command again.")
 
 
 def digests_of(records: Sequence[Record]) -> np.ndarray:
-    """The digest of each record's text, or pair of texts."""
+    """Return the content hash of each record's text, or pair of texts."""
     texts = map(str.encode, map(Record.shown, records))
     return np.fromiter(map(xxh3_64_intdigest, texts), np.uint64, len(records))
 

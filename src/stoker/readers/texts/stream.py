@@ -1,7 +1,8 @@
 """`data=text_stream`: batches from files that are too large to index.
 
-An epoch's pieces (byte ranges of the files) are put in a seeded order, and each rank takes a
-stretch of it. Workers read and tokenise pieces, and a shuffle buffer mixes their records.
+The files are divided into pieces (byte ranges). Each epoch puts the pieces in a seeded order, and
+each rank takes a contiguous shard of that order. Workers read and tokenise the pieces, and a
+shuffle buffer mixes their records.
 """
 
 import copy
@@ -49,11 +50,12 @@ from stoker.text.collate import PadCollate
 from stoker.text.field import Text
 from stoker.text.tokenizer import Tokenizer
 
-CHECKED_ROWS = 200_000  # Repeats and overlap are looked for among the first so many of a split.
+# Only this many rows at the start of each split are checked for duplicates and overlap.
+CHECKED_ROWS = 200_000
 
 
 class Sample(NamedTuple):
-    """One tokenised text of a stream. `cut` says whether it was truncated."""
+    """A tokenised text from a stream. `cut` is True if the text was truncated."""
 
     tokens: np.ndarray
     label: int
@@ -63,19 +65,25 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Membership:
-    """Which of a scan's records are one split's. It looks at a piece at a time."""
+    """The rule for which of a scan's records belong to a split, applied one piece at a time."""
 
-    scan: Entry  # It has the `columns` of a `Scan`.
+    # The cache entry that contains the `columns` of a `Scan`.
+    scan: Entry
     ignored: tuple[int, ...] = ()
-    splitter: Splitter | None = None  # Given where validation is a share of training's records.
-    held: bool = False  # Whether this split is the share that is held out, or the rest.
-    unit: int | None = None  # The column whose equal values stay on one side, if any has to.
+    # Set if the validation split is held out from the training records.
+    splitter: Splitter | None = None
+    # True for the held-out records, and False for the rest.
+    held: bool = False
+    # The scan column whose equal values must stay in the same split, if any.
+    unit: int | None = None
 
-    table_folds: tuple[int, ...] | None = None  # Those of a table's fold column that validate.
-    barred: np.ndarray | None = None  # The digests of the texts that may not validate, in order.
+    # The folds in the table's fold column that are used for validation.
+    table_folds: tuple[int, ...] | None = None
+    # The sorted content hashes of the texts that must not be used for validation.
+    barred: np.ndarray | None = None
 
     def of_piece(self, number: int, piece: Piece) -> np.ndarray:
-        """Whether each of the piece's records is in this split."""
+        """Return a mask of the piece's records that belong to this split."""
         columns, splitter = self.scan[number].T, self.splitter
         is_used = ~np.isin(columns[0], self.ignored) if self.ignored else np.ones(piece.rows, bool)
         if self.barred is not None:
@@ -94,7 +102,7 @@ class Membership:
 
 @dataclass(frozen=True)
 class PieceFetcher:
-    """One split's records in a piece."""
+    """A fetcher that reads and tokenises one split's records in a piece."""
 
     suits_threads: ClassVar[bool] = True
 
@@ -104,12 +112,12 @@ class PieceFetcher:
     labelling: Labelling
 
     def places(self, number: int) -> np.ndarray:
-        """Where the split's records are in a piece."""
+        """Return the indices of the split's records within a piece."""
         return np.flatnonzero(self.members.of_piece(number, self.pieces.pieces[number]))
 
     @cached_property
     def counts(self) -> np.ndarray:
-        """The split's records in each piece."""
+        """The number of the split's records in each piece."""
         return np.array([len(self.places(number)) for number in range(len(self.pieces))])
 
     def __call__(self, rows: np.ndarray, seed: int) -> list[Sample]:
@@ -130,7 +138,10 @@ class PieceFetcher:
 
 @dataclass
 class TextStream(IterableDataset):
-    """A loader's schedule. In a plain `DataLoader`, with `batch_size=None`, it yields one pass."""
+    """The schedule of batches for a loader of streamed texts.
+
+    In a plain `DataLoader` with `batch_size=None`, it yields one pass over the data.
+    """
 
     fetcher: PieceFetcher
     collate: PadCollate
@@ -138,9 +149,11 @@ class TextStream(IterableDataset):
     seed: int
     train: bool
     drop_last: bool = False
-    buffer: int = 0  # Records in the shuffle buffer. With none, the order is that of the files.
+    # The size of the shuffle buffer, in records. With 0, records come in file order.
+    buffer: int = 0
     bucket: bool = False
-    steps_per_epoch: int | None = None  # None makes an epoch one pass.
+    # None makes an epoch one pass over the data.
+    steps_per_epoch: int | None = None
     rank: int = 0
     ranks: int = 1
     _rest: tuple[int, Iterator[Any]] | None = field(default=None, init=False, repr=False)
@@ -157,12 +170,16 @@ class TextStream(IterableDataset):
         return (batch for _, batch in batches)
 
     def batches(self, run: Run, epoch: int, start: int) -> Batches:
-        """To start in mid-pass, earlier records are read again, as the buffer depends on them."""
+        """Yield the batches of an epoch, from step `start` on.
+
+        To start in the middle of a pass, the earlier records are read again, because the shuffle
+        buffer depends on them.
+        """
         if not self.steps_per_epoch:
             with closing(self._one_pass(run, epoch if self.train else 0)) as batches:
                 yield from islice(batches, start, None)
             return
-        # Each epoch takes up the stream where the last one left it.
+        # Each epoch continues the stream from where the previous epoch stopped.
         start, stop = epoch * self.steps_per_epoch + start, (epoch + 1) * self.steps_per_epoch
         if self._rest is None or self._rest[0] > start:
             steps = len(replace(self, steps_per_epoch=None))
@@ -177,7 +194,7 @@ class TextStream(IterableDataset):
         return replace(self, bucket=False)
 
     def close(self) -> None:
-        """Let go of the pass in hand, whose workers are about to stop."""
+        """Drop the current pass, because its workers are about to stop."""
         self._rest = None
         self.fetcher.pieces.close()
 
@@ -209,7 +226,7 @@ class TextStream(IterableDataset):
         return len(samples), batch
 
     def steps(self, epoch: int) -> Iterator[Step]:
-        """(piece, start, stop) for each piece that has records in this rank's stretch."""
+        """Yield (piece, start, stop) for each piece that has records in this rank's shard."""
         shares = [
             w * self.batch_size + sum(t) for w, t in map(self._batch_sizes, range(self.ranks))
         ]
@@ -222,7 +239,7 @@ class TextStream(IterableDataset):
 
     def _piece_order(self, number: int) -> list[int]:
         pieces = self.fetcher.pieces.pieces
-        # The pieces of a file that cannot be entered in the middle stay together.
+        # The pieces of a file that is not seekable stay together.
         keys = [-1 - p.table if p.position is None else at for at, p in enumerate(pieces)]
         runs = [list(run) for _, run in groupby(range(len(pieces)), keys.__getitem__)]
         if self.buffer:
@@ -230,7 +247,7 @@ class TextStream(IterableDataset):
         return [piece for run in runs for piece in run]
 
     def _batch_sizes(self, rank: int) -> tuple[int, list[int]]:
-        """A rank's number of whole batches in a pass, and the sizes of those after."""
+        """Return a rank's number of full batches in a pass, and the sizes of its last batches."""
         total = int(self.fetcher.counts.sum())
         whole, tail = step_sizes(total, self.batch_size, self.ranks, self.train, self.drop_last)
         return whole, shares_of(tail, rank, self.ranks)
@@ -252,7 +269,24 @@ def _shuffled(samples: Iterable[Sample], size: int, rng: np.random.Generator) ->
 def stream_texts(
     options: TextOptions, context: Context, shuffle_buffer: int, steps_per_epoch: int | None
 ) -> Splits:
-    """As `read_texts`, in flat memory. New input for a trained model is read whole."""
+    """Read texts like `read_texts`, but stream them so that memory use stays constant.
+
+    New input for a trained model is not streamed.
+
+    Args:
+        options: Where the texts are, and how to read them.
+        context: The run's context.
+        shuffle_buffer: The number of records in the shuffle buffer.
+        steps_per_epoch: The number of training batches in an epoch. None means one pass over the
+            files.
+
+    Returns:
+        The splits, each with the fields `text` and `label`.
+
+    Example:
+        >>> options = TextOptions(root="reviews/*.jsonl")
+        >>> splits = stream_texts(options, Context(), shuffle_buffer=20_000, steps_per_epoch=None)
+    """
     if context.new_input:
         return list_texts(options, context, limit=None)[0]
     if options.feature_columns:
@@ -269,10 +303,11 @@ def stream_texts(
 
 
 class StreamedSamples(Samples):
-    """`members` says which records of the files these are. A row is a record's place in them.
+    """The samples of one split of a stream.
 
-    Its fields and its origin are those of `start`, which lists the first records only. `counts`
-    says how many records have each of the labels that are not ignored.
+    `members` says which records of the files belong to the split. A sample's index is its record's
+    position in the files. The fields and the origin come from `start`, which lists only the first
+    records. `counts` has the number of records for each label that is not ignored.
     """
 
     tokenizer: Tokenizer
@@ -298,10 +333,10 @@ class StreamedSamples(Samples):
         return self.count
 
     def divided(self, hold_out: HoldOut) -> tuple[Self, Self, np.ndarray]:
-        """The hold-out is seeded, but not stratified."""
+        """Divide the stream into training and validation. The split is seeded, not stratified."""
         splitter, ids, nothing = hold_out.splitter, self.origin.ids, np.empty(0, int)
         has_repeats = hold_out.seen.guesses.copies and len(np.unique(ids)) < len(ids)
-        # The column of the scan whose equal values stay on one side.
+        # Choose the scan column whose equal values must stay in the same split.
         unit = 2 if hold_out.is_grouped else 1 if has_repeats or splitter.folds else None
         if not splitter.share():
             unit = None
@@ -322,7 +357,7 @@ class StreamedSamples(Samples):
         return changed
 
     def has_row(self, row: int) -> bool:
-        """Whether this record of the files is one of the samples."""
+        """Return True if the record at this index in the files belongs to this split."""
         pieces = self.scan.pieces.pieces
         number = bisect_right(pieces, row, key=lambda piece: piece.first_row) - 1
         return self.members.of_piece(number, pieces[number])[row - pieces[number].first_row]
@@ -342,7 +377,7 @@ class StreamedSamples(Samples):
         return self.scan.pieces.record(row).as_input()
 
     def label_counts(self) -> np.ndarray:
-        """With a hold-out, these are estimates."""
+        """Return the number of samples with each label. After a hold-out, these are estimates."""
         field, indices, _ = self.labelling
         counts = np.zeros(len(self.classes if field.table is None else field.table), np.int64)
         for label, size in self.counts.items():
@@ -382,7 +417,10 @@ class StreamedSamples(Samples):
         return changed
 
     def _warn_if_sorted(self, buffer: int) -> None:
-        """Files that cannot be entered in the middle are mixed only by the buffer."""
+        """Warn if a file seems sorted by label and is not seekable.
+
+        Only the shuffle buffer mixes the records of such a file.
+        """
         scan = self.scan
         first = scan.columns[0, : min(buffer, len(scan) // 2)]
         is_stuck = scan.pieces.pieces[0].position is None and len(scan) > 2 * buffer > 0

@@ -16,7 +16,22 @@ from stoker.text.tokenizer import TextInputs, Tokenizer
 
 
 def choose_tokenizer(splits: Splits, inputs: TextInputs, max_length: int | None) -> Tokenizer:
-    """That of the network whose `inputs` these are. It sees none but training's texts."""
+    """Load or train the tokenizer that a network expects.
+
+    The tokenizer sees only training texts, so call `hold_out` first.
+
+    Args:
+        splits: The result of `read_texts` or `stream_texts`.
+        inputs: The network's description of its text inputs.
+        max_length: The maximum number of tokens in a sample. None uses the model's limit, up to
+            512.
+
+    Returns:
+        The tokenizer, to pass to `tokenise`.
+
+    Example:
+        >>> tokenizer = choose_tokenizer(splits, scratch_inputs(), max_length=128)
+    """
     if not isinstance(inputs, TextInputs):
         raise UserError(
             "This model has no tokenizer. Pass model=transformer or model=text_scratch, or "
@@ -37,8 +52,19 @@ def choose_tokenizer(splits: Splits, inputs: TextInputs, max_length: int | None)
 
 
 def tokenise(splits: Splits, tokenizer: Tokenizer, collate: PadCollate) -> None:
-    """Give every split a `Text` field, whose tokens are in the cache. A stream caches none."""
-    # A hold-out shares the field of the training split.
+    """Tokenise the `text` field of every split, and cache the tokens.
+
+    `splits` is changed in place. A stream caches no tokens, and is tokenised as it is read.
+
+    Args:
+        splits: The result of `read_texts` or `stream_texts`.
+        tokenizer: The result of `choose_tokenizer`.
+        collate: The collate function that pads the tokens of a batch.
+
+    Example:
+        >>> tokenise(splits, tokenizer, PadCollate.for_tokenizer(tokenizer, "longest", 1))
+    """
+    # A held-out validation split shares the field of the training split.
     cache, fields = splits.cache, dict[int, Text]()
     for split, samples in splits.items():
         texts = _text_of(samples).texts
@@ -55,7 +81,8 @@ def tokenise(splits: Splits, tokenizer: Tokenizer, collate: PadCollate) -> None:
         splits.settle_cache()
         first = next(iter(fields.values())).entry
         tally.truncated_share = first.notes["truncated"] / first.rows if first else 0
-    elif cache.mode != "device":  # Of that the loaders warn.
+    elif cache.mode != "device":
+        # The mode "device" is kept, so that the loaders can warn about it.
         cache.mode = "stream"
     splits.input_facts["tokenizer"] = tokenizer
     splits.preprocessing |= tokenizer.for_checkpoint()
