@@ -99,7 +99,7 @@ def _idx_values(path: Path) -> np.ndarray:
     data = path.read_bytes()
     data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     if data[:3] != b"\0\0\x08" or len(data) < 4:
-        raise ValueError("it is no idx file of bytes")
+        raise ValueError("it is not an IDX file of uint8 values")
     shape = np.frombuffer(data, ">u4", data[3], 4)
     return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
@@ -135,7 +135,7 @@ def _reading(path: Path) -> Iterator[None]:
     ) as error:
         cause = str(error).partition("\n")[0][:200]
         if isinstance(error, pickle.UnpicklingError) or "pickle" in cause or "objects" in cause:
-            cause = "it holds pickled objects, which could run code, or is no array file"
+            cause = "it holds pickled objects, which could run code, or is not an array file"
         raise UserError(
             f"{path} cannot be read: {cause}. Save it again, as plain arrays or tensors."
         ) from error
@@ -239,7 +239,7 @@ def _pick(
         return found[0] if found else None
     raise UserError(
         f"It is not clear which of these arrays holds the {role}: {some_of(arrays.values())}. "
-        f"Give a word of its name as data.{role}_key."
+        f"Set data.{role}_key to a word in the right array's name."
     )
 
 

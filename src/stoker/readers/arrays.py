@@ -60,8 +60,8 @@ def classes_in(array: StoredArray) -> tuple[np.ndarray, list[str]]:
     values = values.argmax(axis=1) if _is_one_hot(values) else values
     if values.ndim != 1:
         raise UserError(
-            f"{array} has the shape {values.shape}, so it is not one class a sample. "
-            "For several a sample, pass data.targets=tags or data.targets=values."
+            f"{array} has the shape {values.shape}, so it is not one class per sample. "
+            "Pass data.targets=tags for multi-label data, or data.targets=values for regression."
         )
     unique, places = np.unique(values, return_inverse=True)
     return places, [label_of_value(value) for value in unique.tolist()]

@@ -226,7 +226,7 @@ class Bucket:
                         copy.write(block)
             got = part.stat().st_size
             if file.size not in (None, got) and not (self.is_web and got > (file.size or 0)):
-                raise ConnectionError(f"{got:,} bytes came, of the {file.size:,} that are listed")
+                raise ConnectionError(f"received {got:,} bytes, but the store lists {file.size:,}")
 
         self._ask(self.url_of(file.path), attempt, stop=stop)
 

@@ -54,9 +54,9 @@ class DataFiles(Manifest):
         new = context.new_input
         if new and new.place is None:
             raise UserError(
-                "This model has a reader of its own, which takes only files, so it can be neither "
-                "exported nor called on values. Pass task=predict input=PATH, or take the "
-                "`network` of stoker.load(RUN)."
+                "This model can be neither exported nor called on values, because its data module "
+                "uses a custom reader, which takes only files. Pass task=predict input=PATH, or "
+                "use the `network` of stoker.load(RUN)."
             )
         super().__init__(TableOptions(root=root, cache_dir=cache_dir, **options), context)
         self.is_sample = root is None and not new

@@ -121,5 +121,5 @@ def _check_splits_agree(datasets: Mapping[str, Any]) -> None:
         if known and (classes := classes_of(dataset)) and classes != known[: len(classes)]:
             raise UserError(
                 f"data.{split} numbers its classes as {some_of(classes)}, and data.train as "
-                f"{some_of(known)}, so their labels would be mixed up. Give them one list."
+                f"{some_of(known)}, so their labels would be mixed up. Use one class list."
             )

@@ -30,7 +30,7 @@ def class_file_text(classes: list[str]) -> str:
     if odd := [name for name in classes if name != name.strip() or _BREAKS.search(name)]:
         raise UserError(
             f"A class file cannot hold the name {some_of(map(ascii, odd))}: it has a line break, a "
-            "space at its edge, or bytes that are no text. Rename the class."
+            "space at its edge, or bytes that are not text. Rename the class."
         )
     return "".join(f"{number}\t{name}\n" for number, name in enumerate(classes))
 
@@ -66,7 +66,7 @@ def named_classes(
     if not classes.keys() >= set(labels) or len(set(classes.values())) != len(names):
         raise UserError(
             f"{path} does not give one name to each of the labels {some_of(labels)}. It holds "
-            f"{some_of(names)}. Write one name a line, or {way_out}."
+            f"{some_of(names)}. Write one name per line, or {way_out}."
         )
     say("classes", f"named by {path}")
     if unused := sorted(classes[label] for label in classes.keys() - set(labels)):

@@ -174,7 +174,8 @@ def kind_of(labels: Iterable[str], typed: str, tags: TagFormat, where: str) -> s
     if typed in ("auto", "classes") and sets:
         raise UserError(
             f"In {where}, some samples have several labels or none, and a classifier needs one. "
-            "Mend those rows, name one column with data.label_column, or pass data.targets=tags."
+            "Fix those rows, name one column with data.label_column, or pass data.targets=tags "
+            "for multi-label classification."
         )
     return "classes" if typed == "auto" else typed
 
@@ -214,14 +215,14 @@ def labelling_for_model(
     values = np.array([*rows.values()])
     if values.shape[1] != len(names):
         raise UserError(
-            f"The model gives {len(names)} values, and {test.where} has {values.shape[1]} a "
+            f"The model predicts {len(names)} values, but {test.where} has {values.shape[1]} per "
             "sample. Name its columns with data.label_column."
         )
     if len(names) > 1 and set(columns) == set(names):
         values = values[:, [columns.index(name) for name in names]]
     elif any(c in names and c != name for c, name in zip(columns, names, strict=False)):
         raise UserError(
-            f"The model gives {some_of(names)}, and {test.where} is read as {some_of(columns)}. "
+            f"The model predicts {some_of(names)}, but {test.where} is read as {some_of(columns)}. "
             "List the columns in the model's order with data.label_column."
         )
     return _values(rows, values, model.facts)
@@ -257,7 +258,8 @@ def _parsed(splits: Mapping[str, Written]) -> dict[str, list[float]]:
         rows |= parse_values(labels, where)
     if len(widths := set(map(len, rows.values()))) != 1:
         raise UserError(
-            f"The samples have {some_of(sorted(widths)) or 'no'} values. Give each as many."
+            f"The samples have {some_of(sorted(widths)) or 'no'} values. "
+            "Give every sample the same number of regression targets."
         )
     return rows
 
@@ -300,7 +302,10 @@ def of_labels(
 def of_spelling(counts: dict[str, int]) -> Iterator[str]:
     """Yield warnings about labels that may be typos."""
     if groups := [" and ".join(map(repr, group)) for group in lookalikes(counts)]:
-        yield f"These count as separate classes: {some_of(groups)}. Rename any that are one."
+        yield (
+            f"These count as separate classes: {some_of(groups)}. "
+            "If they mean the same class, give them the same spelling."
+        )
     lone = [repr(label) for label, count in counts.items() if count == 1]
     if lone and median(counts.values()) >= 5:
         yield f"These labels occur only once, and may be slips: {some_of(lone)}."

@@ -233,9 +233,7 @@ class Manifest:
         stored, train = self.recorded.get("features", []), self.parts.get("train")
         if train and self.recorded:
             if (had := [encoding["name"] for encoding in stored]) != [*train.features]:
-                raise UserError(
-                    f"The run has data.feature_columns={had}. Leave those as they were."
-                )
+                raise UserError(f"The run has data.feature_columns={had}. Use the same columns.")
         elif train:
             if "features" not in self._preprocessing:
                 used = {

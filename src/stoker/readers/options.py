@@ -82,7 +82,8 @@ def locate(
         names = [column["name"] for column in new.model.preprocessing.get("features", ())]
         if len(sniffer.feature_columns or names) != len(names):
             raise UserError(
-                f"This model was trained with data.feature_columns={names}. Match that."
+                f"This model was trained with data.feature_columns={names}. "
+                "Pass the same columns, or leave the key out."
             )
         sniffer = replace(sniffer, feature_columns=sniffer.feature_columns or names or None)
         # Use the model's kind of targets, whatever the new labels look like.

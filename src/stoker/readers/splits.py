@@ -231,8 +231,8 @@ def check(splits: Splits) -> dict[str, int]:
             other = "training or validation" if name == "test" and "val" in splits else "training"
             warnings.append(
                 f"{len(shared):,} of the {len(ids):,} {name} {noun} are in {other} too, such "
-                f"as {samples.name(rows[shared[0]])[-100:]!r}. They flatter its score: keep each "
-                "in one split only."
+                f"as {samples.name(rows[shared[0]])[-100:]!r}. They make the score too high. "
+                "Keep each in one split only."
             )
         earlier = np.concatenate([earlier, ids])
     splits.findings.note("splits", [*warnings, *_shared_groups(comparable, splits)])
@@ -316,7 +316,7 @@ def hold_out(splits: Splits, val_share: Share = 0.1, folds: Folds = None, fold: 
     if "train" not in splits:
         return
     if folds and "val" in splits:
-        val, detail = splits.pop("val"), "With data.folds, a fold of the training data validates."
+        val, detail = splits.pop("val"), "With data.folds, a training fold is used for validation."
         splits.left_out.add(val.origin.where, Reason.OTHER_SPLIT, detail, count=len(val))
     if "val" in splits:
         _leave_out_inherited(splits)
@@ -348,8 +348,8 @@ def _choose(splits: Splits, splitter: Splitter) -> HoldOut:
         numbers = splitter.among_table_folds(origin.fold_numbers, origin.fold_column)
         say(
             "split",
-            f"fold {', '.join(map(str, numbers))} of the column {origin.fold_column} validates; "
-            "data.fold_column=false draws a split instead",
+            f"fold {', '.join(map(str, numbers))} of the column {origin.fold_column} is used for "
+            "validation; data.fold_column=false holds out a random split instead",
         )
         return replace(chosen, is_grouped=False, table_folds=numbers)
     if origin.groups is None or splits.has_typed_groups:
@@ -362,7 +362,7 @@ def _choose(splits: Splits, splitter: Splitter) -> HoldOut:
     say(
         "split",
         f"samples that share their {origin.group_column} stay on one side; "
-        "data.group_column=false draws them one by one",
+        "data.group_column=false ignores the groups",
     )
     return replace(chosen, is_grouped=True)
 
@@ -387,12 +387,12 @@ def _check(splits: Splits, chosen: HoldOut, whole: Samples) -> Iterator[str]:
         if chosen.is_grouped and not splits.has_typed_groups and seen.is_new_run:
             raise _too_few_groups(whole.origin)
         if chosen.is_grouped:
-            yield "There are too few groups to hold one out, so nothing validates."
+            yield "There are too few groups to hold one out, so there is no validation split."
         elif len(whole) > 2 * len(np.unique(whole.targets)):
-            yield "The samples of each class are identical, so nothing validates."
+            yield "The samples of each class are identical, so there is no validation split."
         return
     if seen.inherited is not None and is_among(whole.origin.ids, seen.inherited).any():
-        say("split", "no sample that the starting checkpoint was trained on validates")
+        say("split", "validation excludes the samples that the starting checkpoint was trained on")
     if whole.kind != "classes":
         return
     train, val = splits["train"].label_counts(), splits["val"].label_counts()
@@ -411,7 +411,7 @@ def _too_few_groups(origin: SampleInfo) -> Ambiguous:
         f"The column {origin.group_column} looks like groups that must not cross a split, and it "
         "has too few of them to validate on some and to train on every class.",
         {
-            "If its groups may cross": ["data.group_column=false"],
-            "To validate on nothing": ["data.val_share=0", "data.folds=null", "data.fold=0"],
+            "If a group may be in two splits": ["data.group_column=false"],
+            "To train without validation": ["data.val_share=0", "data.folds=null", "data.fold=0"],
         },
     )

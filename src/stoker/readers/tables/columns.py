@@ -205,7 +205,9 @@ class Chooser:
             if len(columns) > 1:
                 self._refuse(f"more than one column is called {choice}", role)
             if not columns and not is_optional:
-                self._refuse(f"{_key_of(role)}={choice} is not a column that is free", role)
+                self._refuse(
+                    f"{_key_of(role)}={choice} matches no column without another role", role
+                )
         if chosen and all(chosen):
             self.found[role] = [columns[0].at for columns in chosen]
 

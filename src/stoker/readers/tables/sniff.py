@@ -131,7 +131,9 @@ class Sniffer(ColumnKeys):
     def _delimited(self, path: Path, hint: re.Match[str] | None) -> Table:
         quote = '"' if self.quote is None else _QUOTES.get(self.quote, self.quote)
         if len(quote) > 1:
-            raise UserError(f"data.quote={quote} is not one mark, or one of {', '.join(_QUOTES)}.")
+            raise UserError(
+                f"data.quote={quote} is neither one character nor one of {', '.join(_QUOTES)}."
+            )
         file, images = DelimitedFile(path, self.encoding, quote), self.images
         if (given := self.delimiter or (hint and hint[1])) is not None:
             mark = DELIMITERS.get(given, given.replace("\\t", "\t"))

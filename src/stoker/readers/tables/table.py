@@ -173,7 +173,7 @@ class Reader:
             return []
         return [
             f"In {self.table.path}, a quote on line {some_of(self._swallowing, 5)} opens a cell "
-            "that takes in the next lines, although they look like rows. Double that quote, or "
+            "that swallows the next lines, although they look like rows. Double that quote, or "
             "pass data.quote=none."
         ]
 

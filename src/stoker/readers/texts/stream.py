@@ -390,7 +390,7 @@ class StreamedSamples(Samples):
     def plan(self, order: Order) -> TextStream:
         if type(order.sampler) not in (Shuffle, Sequential):
             raise UserError(
-                "data=text_stream keeps no index of rows, so it cannot draw them by weight. "
+                "data=text_stream keeps no index of rows, so it cannot sample them by weight. "
                 "Pass sampler=shuffle, or use data=text."
             )
         buffer = self.shuffle_buffer if type(order.sampler) is Shuffle else 0
