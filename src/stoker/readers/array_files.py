@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -43,7 +42,7 @@ class StoredArray:
     def __str__(self) -> str:
         return f"{self.path}" if self.key is None else f"{self.path}[{self.key}]"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["StoredArray"], tuple[Path, str | None]]:
         return StoredArray, (self.path, self.key)
 
     @cached_property
@@ -109,7 +108,7 @@ def _tensors(path: Path) -> dict[str | None, torch.Tensor]:
     return {key or None: tensor for key, tensor in _flat(stored, "")}
 
 
-def _flat(value: Any, key: str) -> Iterator[tuple[str, torch.Tensor]]:
+def _flat(value: object, key: str) -> Iterator[tuple[str, torch.Tensor]]:
     # Name the items as `numpy.savez` would.
     if isinstance(value, list | tuple):
         value = {f"arr_{at}": item for at, item in enumerate(value)}

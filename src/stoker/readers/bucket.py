@@ -72,7 +72,7 @@ class NoAnswer(UserError):
 
 
 class RemoteFile(NamedTuple):
-    """One file of a store."""
+    """A file in a store."""
 
     # The file's path in the store.
     path: str

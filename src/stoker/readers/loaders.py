@@ -17,7 +17,7 @@ from stoker.core.paths import absolute, is_url
 from stoker.images.augment import Augment
 from stoker.images.device import ModelInputs
 from stoker.loading.loader import DataLoader, Device
-from stoker.loading.plan import Shuffle
+from stoker.loading.plan import Sampler, Shuffle
 from stoker.loading.pool import WorkerPool
 from stoker.loading.run_loader import _on_own_pool, settings_of
 from stoker.loading.settings import Positive
@@ -41,7 +41,9 @@ _BATCH_KEYS = {
 }
 
 
-def loader_of(splits: Splits, split: str, sampler: Any, bucket: bool = False) -> DataLoader[Any]:
+def loader_of(
+    splits: Splits, split: str, sampler: Sampler, bucket: bool = False
+) -> DataLoader[Any]:
     """Return a DataLoader for one of the splits that a reader has returned."""
     if split not in splits:
         raise UserError(f"{splits.name} has no split {split!r}. It has {', '.join(splits)}.")

@@ -35,7 +35,7 @@ SPLIT_KEYS = {"val_share": Share, "folds": Folds, "fold": Fold}
 
 
 class InputRow(NamedTuple):
-    """One row of the input that a model predicts on."""
+    """A row of the input that a model predicts on."""
 
     name: str
     # The index in the test split, or None if the row is skipped.

@@ -134,7 +134,7 @@ class SentenceReader:
             say("words", f"column {column} of {path.name} has the words; see data.word_column")
         return column
 
-    def _of_json(self, path: Path, place: str, row: Any) -> Sentence:
+    def _of_json(self, path: Path, place: str, row: object) -> Sentence:
         try:
             if not isinstance(row, dict):
                 raise ValueError("it is not an object")

@@ -6,7 +6,7 @@ import tarfile
 import zlib
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 import cv2
 import numpy as np
@@ -206,7 +206,7 @@ class _Inert:
         # These parts are the state of an ndarray.
         if len(self.parts) == 5 and isinstance(self.parts[0], int):
             _, shape, _, by_column, data = self.parts
-            order: Any = "F" if by_column else "C"
+            order: Literal["F", "C"] = "F" if by_column else "C"
         else:
             # These parts are the arguments of `_frombuffer`, from pickle protocol 5.
             data, _, shape, order = self.parts

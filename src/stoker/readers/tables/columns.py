@@ -206,7 +206,7 @@ class Chooser:
                 self._refuse(f"more than one column is called {choice}", role)
             if not columns and not is_optional:
                 self._refuse(
-                    f"{_key_of(role)}={choice} matches no column without another role", role
+                    f"{_key_of(role)}={choice} is not a column, or already has another role", role
                 )
         if chosen and all(chosen):
             self.found[role] = [columns[0].at for columns in chosen]

@@ -256,7 +256,7 @@ def first_rows(rows: Iterable[Row]) -> list[Row]:
     return taken
 
 
-def _json_row(number: int, record: Any, keys: Sequence[str] | None) -> Row:
+def _json_row(number: int, record: object, keys: Sequence[str] | None) -> Row:
     if not isinstance(record, dict):
         return Row(number, [], "it is not a JSON object")
     return Row(number, [record] if keys is None else [record.get(key) for key in keys])

@@ -179,7 +179,7 @@ class Sniffer(ColumnKeys):
     def _table(
         self,
         path: Path,
-        kind: Any,
+        kind: Literal["delimited", "jsonl", "json", "columnar"],
         names: tuple[str, ...],
         rows: Sequence[Sequence[Any]],
         is_image: Callable[[str], bool] | None,
@@ -204,7 +204,7 @@ class Sniffer(ColumnKeys):
         if self._has_splits_in_paths(path, columns[chosen.text]) and chosen.split is None:
             chosen = chosen._replace(split=chosen.text)
         labels = [as_label(row[at]) for row in rows[:-1] for at in chosen.labels()[:1]]
-        holds: Any = "paths" if is_image else "texts"
+        holds: Literal["paths", "texts"] = "paths" if is_image else "texts"
         marks = [[as_label(row[at]).lower() for at in chosen.labels()] for row in rows]
         marks = marks if len(chosen.labels()) > 1 else []
         return Table(

@@ -330,7 +330,7 @@ class Reader:
             return _TOTAL.fullmatch(text) is not None
         return any(map(_TOTAL.fullmatch, (record.id, record.label)))
 
-    def _split(self, cell: Any) -> str | None:
+    def _split(self, cell: object) -> str | None:
         # The split is given by the first folder of the path.
         if self.table.columns.split == self.table.columns.text:
             return split_of_path(as_text(cell)) or "train"
@@ -369,7 +369,7 @@ class Reader:
         return sum(as_label(row[label_at]) in self._usual for row in whole) >= max(1, len(rows) - 2)
 
 
-def as_label(cell: Any) -> str:
+def as_label(cell: object) -> str:
     """Convert a cell to a label. A list becomes a set of tags."""
     if isinstance(cell, list):
         return tag_set(map(as_label, cell))

@@ -177,7 +177,7 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.pieces)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Pieces"], tuple[list[Table], list[Piece]]]:
         return Pieces, (self.tables, self.pieces)
 
     def read(self, number: int) -> list[Record]:

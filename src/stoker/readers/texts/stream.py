@@ -7,12 +7,12 @@ shuffle buffer mixes their records.
 
 import copy
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, count, groupby, islice, repeat
-from typing import Any, ClassVar, NamedTuple, Self, cast
+from typing import ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -156,7 +156,9 @@ class TextStream(IterableDataset):
     steps_per_epoch: int | None = None
     rank: int = 0
     ranks: int = 1
-    _rest: tuple[int, Iterator[Any]] | None = field(default=None, init=False, repr=False)
+    _rest: tuple[int, Iterator[tuple[int, Batch]]] | None = field(
+        default=None, init=False, repr=False
+    )
 
     def __len__(self) -> int:
         whole, tail = self._batch_sizes(self.rank)
@@ -206,7 +208,7 @@ class TextStream(IterableDataset):
             samples = _shuffled(chain.from_iterable(pieces), self.buffer, rng)
             for done in range(0, whole, pool):
                 pooled = list(islice(samples, min(pool, whole - done) * self.batch_size))
-                order: Any = range(len(pooled))
+                order: Sequence[int] = range(len(pooled))
                 if self.bucket:
                     lengths = np.array([len(sample.tokens) for sample in pooled])
                     order = bucketed(lengths, self.batch_size, rng).tolist()
