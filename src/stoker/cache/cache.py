@@ -38,15 +38,16 @@ from stoker.core.paths import CACHE_VARIABLE, NAME, absolute
 CacheMode = Literal["auto", "memory", "disk", "device", "none"]
 Arrays = Callable[[], Iterator[np.ndarray]]
 
-# How often this process has asked for each entry that lasts for one run. The data may have been
-# edited in between, so each request gets a new entry. Ranks share the entry of their n-th request.
+# The number of times that this process has requested each temporary entry, which lasts for one run.
+# The data may have been edited between requests, so each request gets a new entry. Ranks share the
+# entry of their n-th request.
 _requests: Counter[str] = Counter()
 
 
 class Key(NamedTuple):
     """The identity of a cache entry.
 
-    Entries of one kind and place are versions of each other, and only the latest few are kept.
+    Entries with the same kind and place are versions of each other. Only the latest few are kept.
     """
 
     kind: str
@@ -67,16 +68,17 @@ def cache_folder(chosen: str | os.PathLike[str] | None) -> Path:
 
 
 class Cache:
-    """The cache folder, as one dataset uses it.
+    """The cache folder and the cache settings for one dataset.
 
     Args:
         mode: The value of `data.cache`. With "auto", an unusable folder turns the cache off.
         folder: The cache folder.
         disk_gb: A budget for decoded images. Images beyond it are decoded in every epoch.
-        ram_gb: How much of the cache to hold in RAM.
+        ram_gb: How many gigabytes of the cache to keep in RAM.
         preferred: The mode that the loader preset prefers in place of "auto".
-        host: The facts about this machine.
-        workers: The loader's number of workers. Slow storage needs as many threads here.
+        host: This machine's resources. By default they are detected.
+        workers: The loader's number of workers. A build uses at least this many threads, because
+            slow storage needs them.
     """
 
     def __init__(
@@ -99,7 +101,7 @@ class Cache:
 
     @property
     def is_on(self) -> bool:
-        """Whether entries are written to the folder."""
+        """True if entries are written to the cache folder."""
         return self.mode != "none"
 
     def open(
@@ -112,8 +114,7 @@ class Cache:
     ) -> Entry:
         """Open an entry of about `size` bytes, and first build it from `arrays` if it is missing.
 
-        With the cache off, the entry is built in memory. The `options` are those of
-        `open_or_build`.
+        With the cache off, the entry is built in memory. `options` are passed to `open_or_build`.
         """
         notes = {} if notes is None else notes
         blank_notes, instead = copy.deepcopy(notes), f"Holding the {key.kind} in memory"
@@ -123,7 +124,7 @@ class Cache:
         return build_in_memory(arrays(), notes)
 
     def open_small(self, key: Key, arrays: Arrays, size: int = 0, **options: Any) -> Entry:
-        """Open an entry that is small enough to hold in memory if the folder cannot be written."""
+        """Open a small entry, which is built in memory if the folder cannot be written."""
         if self.is_on and key.version is not None:
             with suppress(CacheUnavailable):
                 return open_or_build(self.folder / key.name, arrays, lambda: size, **options)
@@ -134,7 +135,7 @@ class Cache:
     ) -> Entry | None:
         """Open an entry as `open` does, but return None if the cache is off or cannot be used.
 
-        `instead` says what the caller will then do, for the warning.
+        `instead` describes the caller's fallback, for the warning.
         """
         if not self.is_on:
             return None
@@ -150,7 +151,10 @@ class Cache:
             return None
 
     def generated(self, write: Callable[[Path], None]) -> Path:
-        """Return a folder that `write` has filled with sample data, once for each version of it."""
+        """Return a folder of sample data that `write` has filled.
+
+        `write` runs again only when its source file changes.
+        """
         source = Path(inspect.getfile(write)).read_bytes()
         name = Key("sample", write.__name__, source).name
         try:
@@ -161,7 +165,10 @@ class Cache:
         return folder / "sample"
 
     def settle(self, entries: Sequence[Mappable]) -> int:
-        """Note the size of a dataset's entries, and return how many bytes were loaded into RAM."""
+        """Record the size of a dataset's entries, and load them into RAM in "memory" mode.
+
+        Returns the number of bytes that were loaded.
+        """
         self.nbytes, held = sum(entry.nbytes for entry in entries), 0
         room = min(self._ram_budget, self.host.spare_ram)
         if self.mode == "memory":
@@ -178,7 +185,7 @@ class Cache:
         return held
 
     def _open_for_this_run(self, key: Key, arrays: Arrays, size: Callable[[], int]) -> Entry:
-        """Build an entry that the run's workers and ranks share, and that the last one deletes."""
+        """Build an entry that the run's workers and ranks share. Its last user deletes it."""
         _requests[key.name] += 1
         version = key.name, _requests[key.name]
         keys = (
@@ -212,13 +219,14 @@ def _release(attributes: dict[str, Any], folder: Path, process_mark: Path) -> No
 
 
 def _names_of_this_run() -> list[object]:
-    """Return what identifies this run among those that are alive on this machine."""
+    """Return the names that identify this run among the live runs on this machine."""
     is_initialised = dist.is_available() and dist.is_initialized()
     ranks = dist.get_world_size() if is_initialised else int(os.environ.get("WORLD_SIZE") or 1)
     if ranks == 1 or "MASTER_PORT" not in os.environ:
         return [os.getpid()]
     address = os.environ.get("MASTER_ADDR"), os.environ["MASTER_PORT"]
-    # Under Lightning, rank 0 runs the script alone at first, and then starts it again for the rest.
+    # Under Lightning, rank 0 first runs the script alone, and then launches the other ranks as its
+    # children. They therefore also look for entries under their parent's process id.
     return [address] if multiprocessing.parent_process() else [address, os.getppid()]
 
 
@@ -228,7 +236,7 @@ def _written_once(folder: Path, write: Callable[[Path], None]) -> Path:
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             (draft := Path(scratch, "draft", "sample")).mkdir(parents=True)
             write(draft)
-            # Another rank may have been quicker.
+            # Another rank may have created the folder first.
             with suppress(OSError):
                 os.rename(draft.parent, folder)
     return folder

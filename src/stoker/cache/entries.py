@@ -1,13 +1,13 @@
-"""The do-it-once cache: arrays of any shape in one flat file, read through a memory map.
+"""Cache entries: arrays of varying shape in one flat file, read through a memory map.
 
-An entry is a folder that is named by a fingerprint, never changes, and appears by one rename:
+An entry is a folder that is named by a hash. It is created by one atomic rename and never changes:
 
-    values.bin      every array's values, end to end
-    shapes.npy      one shape a row; offsets follow from these
-    manifest.json   the format version, the dtype, each file's size and time, and the maker's notes
+    values.bin      the values of all arrays, concatenated
+    shapes.npy      the shape of each array, from which the offsets are computed
+    manifest.json   the format version, the dtype, each file's size and mtime, and any notes
 
-Until then it is a draft. A draft's `progress.bin` lists the shapes whose values are safely on the
-disk, after one line of JSON, so that a build that was interrupted can go on.
+Before the rename, the folder is a draft. A draft's `progress.bin` has one line of JSON, and then
+the shapes of the arrays that are safely on disk. An interrupted build resumes from there.
 """
 
 import io
@@ -17,7 +17,7 @@ import shutil
 import time
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -32,20 +32,23 @@ from stoker.core.errors import UserError
 from stoker.core.paths import DISK_FULL, WriteError, rename, write_whole
 
 FORMAT_VERSION = 1
-SAVE_EVERY_S = 2.0  # How much of a build a kill can cost.
+# A build saves its progress this often, so a kill loses at most this many seconds of work.
+SAVE_EVERY_S = 2.0
 _DAMAGED = (OSError, ValueError, KeyError, TypeError, EOFError)
 
 
 class CacheUnavailable(UserError):
-    """The cache folder is full or cannot be written."""
+    """An error for a cache folder that is full or cannot be written."""
 
     def __init__(self, folder: Path, cause: str) -> None:
         self.cause = f"The cache folder {folder} cannot be used: {cause}."
-        super().__init__(f"{self.cause} Set data.cache_dir to another, or pass data.cache=none.")
+        super().__init__(
+            f"{self.cause} Set data.cache_dir to another folder, or pass data.cache=none."
+        )
 
 
 class Mappable(Protocol):
-    """Data that is mapped from disk until it is asked into memory."""
+    """Data that is memory-mapped from disk, and can be loaded into RAM on request."""
 
     @property
     def nbytes(self) -> int: ...
@@ -54,11 +57,12 @@ class Mappable(Protocol):
 
 
 class Entry:
-    """Arrays by row, stored end to end."""
+    """A sequence of arrays, concatenated in one flat array and accessed by index."""
 
     values: np.ndarray
     folder: Path | None = None
-    hot: np.ndarray | None = None  # The start of `values`, in RAM, when all would not fit.
+    # A copy in RAM of the first part of `values`, used when the whole array does not fit.
+    hot: np.ndarray | None = None
 
     def __init__(self, dtype: str, shapes: np.ndarray, notes: dict[str, Any]) -> None:
         self.dtype, self.shapes, self.notes = np.dtype(dtype), shapes, notes
@@ -68,7 +72,7 @@ class Entry:
 
     @cached_property
     def common_shape(self) -> tuple[int, ...] | None:
-        """The shape of every array that is not empty, if they have only one."""
+        """The shape that all non-empty arrays share, or None if their shapes differ."""
         shapes = self.shapes[self.shapes.all(axis=1)]
         return tuple(shapes[0].tolist()) if len(shapes) and (shapes == shapes[0]).all() else None
 
@@ -77,7 +81,7 @@ class Entry:
         return len(self.shapes)
 
     def load_into_memory(self, limit: int | None = None) -> int:
-        """Hold up to so many bytes of the values in RAM, and return how many that newly took."""
+        """Load up to `limit` bytes of the values into RAM, and return how many were loaded."""
         return 0
 
     def empty_rows(self) -> list[int]:
@@ -89,7 +93,11 @@ class Entry:
         return values[start:stop].reshape(self.shapes[row])
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
-        """These rows: stacked by one call if all have one shape, and otherwise as views."""
+        """Return the arrays at these indices.
+
+        They are stacked if all arrays have the same shape. If the shapes differ, or the entry is
+        only partly in RAM, the result is a list of views.
+        """
         if self.common_shape is None or self.hot is not None:
             return [self[row] for row in rows]
         stacked = self.values.reshape(-1, *self.common_shape)
@@ -97,15 +105,16 @@ class Entry:
 
 
 class MappedEntry(Entry):
-    """An entry on disk. It pickles as its path, and each process maps the file for itself."""
+    """An entry on disk. It is pickled as its path, and each process maps the file separately."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         manifest = json.loads((folder / "manifest.json").read_bytes())
         shapes = np.load(folder / "shapes.npy")
         super().__init__(manifest["dtype"], shapes, manifest.get("notes", {}))
-        # Mapped at once, the values stay those of these shapes, whatever happens to the folder.
-        self.values = np.empty(0, self.dtype)  # An empty file cannot be mapped.
+        # Map the values now, so that they still match the shapes if the folder changes later.
+        # An empty file cannot be mapped.
+        self.values = np.empty(0, self.dtype)
         if self.nbytes:
             self.values = np.asarray(np.memmap(folder / "values.bin", self.dtype, "r"))
         self.stamps = _stamps(folder)
@@ -127,15 +136,15 @@ class MappedEntry(Entry):
 
 
 def reopened(kind: type[MappedEntry], folder: Path, stamps: dict[str, list[int]]) -> Entry:
-    """In a spawned worker, open the very entry that the run opened."""
+    """Reopen an entry in a spawned worker, and check that it is the entry that the run opened."""
     with suppress(*_DAMAGED):
         if (entry := kind(folder)).stamps == stamps:
             return entry
-    raise UserError(f"{folder} was deleted or changed while this run used it. Start it again.")
+    raise UserError(f"{folder} was deleted or changed while this run used it. Start the run again.")
 
 
 def build_in_memory(arrays: Iterator[np.ndarray], notes: dict[str, Any]) -> Entry:
-    """An entry that is never written down."""
+    """Build an entry in RAM, without writing to disk."""
     buffer = io.BytesIO()
     packer = _Packer(buffer)
     packer.pack(arrays)
@@ -153,13 +162,18 @@ def open_or_build(
     budget: float | None = None,
     rest: Callable[[Entry], Iterator[np.ndarray] | None] | None = None,
 ) -> Entry:
-    """Open the entry in `folder`, first building it from `arrays` if it is missing or damaged.
+    """Open the entry in `folder`, and first build it if it is missing or damaged.
 
-    `notes` is stored as it stands when the last array has been made. With a `budget` of bytes,
-    which may be infinite, the entry ends early where that or the disk runs out.
-
-    With `rest`, an interrupted build leaves its draft. `rest` is later given what that holds, and
-    returns the arrays that are still missing, or None to start again.
+    Args:
+        folder: The entry's folder.
+        arrays: Returns an iterator over the arrays to store.
+        expected_bytes: Returns the estimated size, which is checked against the free disk space.
+        still_valid: Returns False for an existing entry that is out of date.
+        notes: JSON values to store with the entry. They are saved after the last array is made.
+        budget: A limit in bytes, which may be infinite. With a budget, the entry ends early when
+            the budget or the disk runs out.
+        rest: Makes the build resumable, so that an interrupted build keeps its draft. `rest` later
+            receives the draft's arrays, and returns the missing arrays or None to start again.
     """
     if entry := _open(folder, still_valid):
         return entry
@@ -167,9 +181,10 @@ def open_or_build(
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with locked(folder):
-            if entry := _open(folder, still_valid):  # Another run built it while this one waited.
+            # Another run may have built the entry while this run waited for the lock.
+            if entry := _open(folder, still_valid):
                 return entry
-            # An entry that no longer holds may still be serving a run, so it is left to that run.
+            # Another run may still be using an outdated entry, so build under an unused name.
             names = (folder.with_name(f"{folder.name}+{n}") if n else folder for n in count())
             folder = next(name for name in names if not is_in_use(name))
             if folder.exists():
@@ -178,7 +193,8 @@ def open_or_build(
             if done is None:
                 shutil.rmtree(draft, ignore_errors=True)
             else:
-                os.utime(draft)  # Or it could be taken for one that was abandoned.
+                # Touch the draft, or `remove_stale` could delete it as abandoned.
+                os.utime(draft)
             remove_stale(folder)
             needed, room = expected_bytes(), disk_room(folder.parent) + (done.nbytes if done else 0)
             if budget is None and needed > room:
@@ -190,7 +206,8 @@ def open_or_build(
                 _write(draft, missing or arrays(), notes, limit, done, keeps_progress=bool(rest))
                 rename(draft, folder)
             except BaseException as error:
-                if not rest or isinstance(error, OSError):  # Such as a full disk.
+                # A resumable build keeps its draft, except after an OSError such as a full disk.
+                if not rest or isinstance(error, OSError):
                     shutil.rmtree(draft, ignore_errors=True)
                 raise
             return mark_in_use(MappedEntry(folder), folder)
@@ -199,12 +216,12 @@ def open_or_build(
 
 
 def disk_room(folder: Path) -> int:
-    """The bytes that a cache may take on a folder's disk."""
+    """Return how many bytes the cache may use on a folder's disk."""
     return int(0.9 * shutil.disk_usage(folder).free)
 
 
-def locked(path: Path) -> Any:
-    """A context that holds the lock on `path`, and says so if it has to wait for it."""
+def locked(path: Path) -> AbstractContextManager[object]:
+    """Lock `path`, and return a context manager that unlocks it. A long wait is logged."""
     lock = FileLock(f"{path}.lock")
     try:
         return lock.acquire(timeout=1)
@@ -227,7 +244,7 @@ def _open(folder: Path, still_valid: Callable[[Entry], bool]) -> Entry | None:
 def _resumed(
     draft: Path, rest: Callable[[Entry], Iterator[np.ndarray] | None]
 ) -> tuple[Entry | None, Iterator[np.ndarray] | None]:
-    """What a draft holds, and the arrays that it lacks. Both are None if it is of no use."""
+    """Return a draft's finished arrays and its missing arrays, or two Nones if it is unusable."""
     try:
         line, _, listed = (draft / "progress.bin").read_bytes().partition(b"\n")
         head = json.loads(line)
@@ -238,7 +255,8 @@ def _resumed(
     except _DAMAGED:
         return None, None
     missing = rest(done) if rows and done.values.nbytes >= done.nbytes else None
-    del done.values  # Windows cannot shorten or delete a mapped file.
+    # Windows cannot truncate or delete a mapped file.
+    del done.values
     return (None, None) if missing is None else (done, missing)
 
 
@@ -277,7 +295,7 @@ def _write(
 
 
 class _Packer:
-    """Writes arrays' values end to end, after those that are `done`, and notes their shapes."""
+    """A writer that appends arrays to a file, after those in `done`, and records their shapes."""
 
     def __init__(self, file: BinaryIO, done: Entry | None = None) -> None:
         self.file, self._waiting = file, bytearray()
@@ -295,7 +313,11 @@ class _Packer:
         limit: float | None = None,
         save: Callable[[], None] | None = None,
     ) -> None:
-        """A `limit` of bytes allows an early end. `save` is called when all so far is written."""
+        """Write the arrays to the file.
+
+        With a `limit` in bytes, writing stops early at the limit or when the disk is full. `save`
+        is called periodically, after all arrays so far have been written.
+        """
         total, due = self.file.tell(), time.monotonic() + SAVE_EVERY_S
         try:
             for values in arrays:
@@ -315,7 +337,8 @@ class _Packer:
             cause: Any = error.__cause__ if isinstance(error, WriteError) else error
             if limit is None or cause.errno not in DISK_FULL:
                 raise
-            self._shorten(int(0.8 * self.file.tell()))  # Something else filled the disk.
+            # Another program filled the disk, so free some space and end the entry early.
+            self._shorten(int(0.8 * self.file.tell()))
 
     def _flush(self) -> None:
         while self._waiting:

@@ -1,6 +1,7 @@
-"""Keep the cache from piling up, without taking an entry from a run that is using it.
+"""Evict old cache entries, but never an entry that a run is using.
 
-A process that opens an entry leaves a mark in its `users` folder, whose time is its latest use.
+A process that opens an entry creates a marker file in the entry's `users` folder. The mtime of that
+folder is therefore the time when the entry was last used.
 """
 
 import os
@@ -16,10 +17,12 @@ from typing import TypeVar
 
 import psutil
 
-VERSIONS_KEPT = 4  # Of one split: other sizes, other tokenizers, or the files before an edit.
+# How many versions of one split are kept. Versions differ in image size, tokenizer or file edits.
+VERSIONS_KEPT = 4
 DAYS_KEPT = 30
-DRAFT_DAYS = 1  # For a build that was interrupted, and has not been taken up again.
-# The kind of the entries that last for one run. One that a killed run has left is soon removed.
+# How many days the draft of an interrupted build is kept if no run resumes it.
+DRAFT_DAYS = 1
+# The kind of the entries that last for one run. A killed run's entries are removed soon after.
 TEMPORARY = "run"
 _TEMPORARY_DAYS = 1 / (24 * 60)
 _OURS = re.compile(r"[a-z]+-([0-9a-f]{8}-)?[0-9a-f]{32}(\+\d+|\.draft)?")
@@ -29,15 +32,15 @@ T = TypeVar("T")
 
 
 def mark_in_use(entry: T, folder: Path) -> T:
-    """Keep an entry from being removed for as long as the object that serves it lives."""
+    """Protect the entry in `folder` from eviction for as long as the object `entry` is alive."""
     weakref.finalize(entry, _unmark, mark(folder), os.getpid())
     return entry
 
 
 def mark(folder: Path) -> Path:
-    """Leave a new mark of this process in an entry, and return the mark's path."""
+    """Create a marker file for this process in an entry, and return the marker's path."""
     path = folder / "users" / f"{socket.gethostname()} {os.getpid()} {uuid.uuid4().hex}"
-    # A cache may be shared read-only.
+    # A shared cache may be read-only.
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         path.touch()
@@ -46,7 +49,7 @@ def mark(folder: Path) -> Path:
 
 def remove_if_unused(folder: Path) -> None:
     """Delete an entry and its lock file, unless a run is using the entry."""
-    # Another run may be at the same work.
+    # Another run may be deleting the same entry.
     with suppress(OSError):
         if not is_in_use(folder):
             shutil.rmtree(folder)
@@ -54,12 +57,12 @@ def remove_if_unused(folder: Path) -> None:
 
 
 def is_in_use(folder: Path) -> bool:
-    """Whether a run is using the entry in this folder."""
+    """Return True if a run is using the entry in this folder."""
     return any(map(_is_alive, folder.glob("users/* * *")))
 
 
 def remove_stale(coming: Path) -> None:
-    """Make way for the entry that is about to be built."""
+    """Delete expired entries, and the oldest versions of the entry that is about to be built."""
     last_used = {}
     for folder in coming.parent.iterdir():
         with suppress(OSError):
@@ -78,13 +81,16 @@ def remove_stale(coming: Path) -> None:
 
 
 def _is_alive(mark: Path) -> bool:
-    """Another host's processes cannot be seen, so its marks hold until they are old."""
+    """Return True if the process that created a marker file may still be running.
+
+    Processes on other hosts cannot be checked, so their markers count for `DAYS_KEPT` days.
+    """
     host, pid, _ = mark.name.rsplit(" ", 2)
     try:
         marked = mark.stat().st_mtime
         if host != socket.gethostname():
             return time.time() - marked < DAYS_KEPT * _DAY
-        # A process that started after the mark was made has only been given the same id.
+        # A process that started after the marker was created is only reusing the same pid.
         process = psutil.Process(int(pid))
         return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < marked + 2
     except psutil.AccessDenied:
@@ -94,6 +100,7 @@ def _is_alive(mark: Path) -> bool:
 
 
 def _unmark(mark: Path, owner: int) -> None:
-    if os.getpid() == owner:  # Not in a forked worker.
+    # A forked worker must not remove its parent's marker.
+    if os.getpid() == owner:
         with suppress(OSError):
             mark.unlink()

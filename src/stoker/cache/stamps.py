@@ -1,4 +1,4 @@
-"""Tell cheaply whether files are still those that a cache entry was made from."""
+"""Detect cheaply whether files have changed since a cache entry was built from them."""
 
 import os
 from array import array
@@ -14,17 +14,20 @@ from xxhash import xxh3_128
 from stoker.core.hashing import hash_of
 
 SAMPLED_FILES, SAMPLED_FOLDERS = 64, 1024
-SAMPLED_BYTES = 16 << 20  # Of all the sampled files together.
-_BLOCKS = 16  # A file that is too large for its share of those bytes is read in so many places.
+# The total number of bytes to read from the sampled files.
+SAMPLED_BYTES = 16 << 20
+# A file that is larger than its part of `SAMPLED_BYTES` is read in this many spaced blocks.
+_BLOCKS = 16
 _SEPARATOR = os.fsencode(os.sep)
 _last_change = attrgetter("st_ino" if os.name == "nt" else "st_ctime_ns")
 
 
 def stamp(paths: Iterable[str | bytes | os.PathLike[str]]) -> str:
-    """A hash of the files' paths, sizes and times, and of a sample of their contents.
+    """Return a hash of the files' paths, sizes and times, and of a sample of their contents.
 
-    Unpacking an archive restores a file's time of modification. Its time of last change gives that
-    away on Linux and macOS. Windows keeps none, so there its number or its contents have to.
+    Unpacking an archive restores a file's mtime, so the mtime can hide a change. On Linux and
+    macOS, the ctime reveals that change. Windows has no such time, so the file id is used there,
+    along with the sampled contents.
     """
     names = [path if isinstance(path, bytes) else os.fsencode(path) for path in paths]
     facts = array("q")
@@ -32,16 +35,17 @@ def stamp(paths: Iterable[str | bytes | os.PathLike[str]]) -> str:
         try:
             stat = os.stat(name)
             facts.fromlist([stat.st_size, stat.st_mtime_ns, _last_change(stat) % 2**63])
-        except (OSError, ValueError):  # Reading the file will give the reason.
+        # The error is reported later, when the file is read.
+        except (OSError, ValueError):
             facts.append(-1)
     return hash_of(b"\0".join(names), facts.tobytes(), sampled_contents(names))
 
 
 def stamp_of_sources(sources: Iterable[object]) -> str:
-    """Return a hash of a field's sources, and of the files that any of them name.
+    """Return a hash of a field's sources, and of the files that the sources name.
 
-    A source may also be a tuple, such as a path and an offset. Of any object but a path, a string,
-    bytes, a number or an array, only the class counts.
+    A source may be a tuple, such as a path and an offset. Paths, strings, bytes, numbers and arrays
+    are hashed by value. For any other object, only the name of its class is hashed.
     """
     digest, paths = xxh3_128(), list[str]()
     for source in sources:
@@ -60,9 +64,9 @@ def stamp_of_sources(sources: Iterable[object]) -> str:
 
 
 def sampled_contents(names: Sequence[bytes]) -> str:
-    """A hash of some files from all over the list, and of one from each folder.
+    """Return a content hash of evenly spaced files from the list, and of one file per folder.
 
-    When two folders swap their names, no time of any file in them changes.
+    Each folder is sampled because swapping the names of two folders changes no file's timestamps.
     """
     by_folder = {name.rpartition(_SEPARATOR)[0]: name for name in names}
     chosen = [*_spread(names, SAMPLED_FILES), *_spread([*by_folder.values()], SAMPLED_FOLDERS)]

@@ -12,10 +12,11 @@ from stoker.core.errors import UserError
 
 @cache
 def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
-    """The annotation of each parameter, and whether any other keyword is taken too.
+    """Return each parameter's annotation, and whether the target also accepts other keywords.
 
-    `**shared` is passed on to the class that a function returns, or to a class's base. Keywords
-    that are annotated as in `**options: Annotated[Any, ImageOptions]` are passed on to that class.
+    Two conventions say where extra keywords are forwarded, and the receiver's parameters are then
+    included. `**shared` goes to the class that a function returns, or to the base of a class.
+    `**options: Annotated[Any, ImageOptions]` goes to the class that the annotation names.
     """
     function = target.__init__ if isinstance(target, type) else target  # type: ignore[misc]
     hints = _hints(function)
@@ -34,13 +35,13 @@ def parameters_of(target: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
 
 
 def class_made_by(target: Callable[..., Any]) -> type | None:
-    """The class itself, or the one that a function says it returns."""
+    """Return `target` if it is a class, or else the class in its return annotation, if any."""
     made = target if isinstance(target, type) else _hints(target).get("return")
     return made if isinstance(made, type) else None
 
 
 def check_value(key: str, value: Any, hint: Any) -> None:
-    """Raise an error that names `key` and what it expects, unless `value` suits `hint`."""
+    """Raise a `UserError` that names `key` and the expected type, unless `value` matches `hint`."""
     try:
         config = ConfigDict(strict=True, arbitrary_types_allowed=True, allow_inf_nan=False)
         TypeAdapter(tuple[hint], config=config).validate_python((value,))
@@ -54,5 +55,6 @@ def check_value(key: str, value: Any, hint: Any) -> None:
 def _hints(function: Any) -> dict[str, Any]:
     try:
         return get_type_hints(function, include_extras=True)
-    except (NameError, TypeError):  # They name what is imported only for a type checker.
+    # An annotation may use a name that is imported only for type checking.
+    except (NameError, TypeError):
         return {}

@@ -17,19 +17,21 @@ from tqdm import tqdm
 from stoker.core.secrets import hidden
 
 log = logging.getLogger(__package__)
-_HAS_QUOTES = re.compile(r"""(?=.*')[^"$`\\!]*""")  # And nothing that acts within double ones.
-# Control characters apart from tab and line feed, and those that reverse the direction of text.
+# Matches a word that has a single quote, and no character that is special inside double quotes.
+_HAS_QUOTES = re.compile(r"""(?=.*')[^"$`\\!]*""")
+# Matches control characters other than tab and line feed, and text direction overrides.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-COMMAND = "STOKER_COMMAND"  # Tells a child process how the user starts this program.
+# The environment variable that tells a child process which command starts this program.
+COMMAND = "STOKER_COMMAND"
 
 
 def is_first_rank() -> bool:
-    """Only it speaks. The others would say the same."""
+    """Return True on rank 0. Only rank 0 prints messages, as other ranks would repeat them."""
     return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
 
 def say(topic: str, text: str) -> None:
-    """Log one line of a run's account of itself, such as `data    cifar10 ...`."""
+    """Log one status line under a topic, such as `data    cifar10 ...`."""
     log.info("%-7s %s", topic, text)
 
 
@@ -42,12 +44,12 @@ def tell(topic: str, text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Escape the control characters in a text, with which a name could command the terminal."""
+    """Escape control characters, so that a name from the data cannot control the terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def size(count: float) -> str:
-    """A number of bytes as people write it."""
+    """Format a number of bytes, such as `184 MB`."""
     for unit in ("bytes", "kB", "MB", "GB"):
         if count < 1000:
             return f"{count:.3g} {unit}"
@@ -56,7 +58,7 @@ def size(count: float) -> str:
 
 
 def figure(score: float | None) -> str:
-    """A score of any size with enough digits. One that does not exist is no number."""
+    """Format a score with enough digits for its magnitude. None and NaN become `n/a`."""
     if score is None or score != score:
         return "n/a"
     if abs(score) >= 1000:
@@ -65,20 +67,20 @@ def figure(score: float | None) -> str:
 
 
 def as_command(words: Iterable[str]) -> str:
-    """Words as this OS's shell wants them, so that each stays one word and none is run."""
+    """Join words into a command line, quoted so that this OS's shell takes each word literally."""
     if os.name != "nt":
         return " ".join(f'"{w}"' if _HAS_QUOTES.fullmatch(w) else shlex.quote(w) for w in words)
     return " ".join(w if re.fullmatch(r"[\w=.:/\\+-]+", w) else f'"{w}"' for w in words)
 
 
 def own_command(arguments: Iterable[str]) -> str:
-    """The command that runs this program with these arguments."""
+    """Return the command that runs this program with these arguments, with secrets masked."""
     words = as_command(map(hidden, arguments))
     return f"{os.environ.get(COMMAND, 'python train.py')} {words}".strip()
 
 
 def progress_bar(label: str, total: int | None, **options: Any) -> tqdm:
-    """A bar with the time left. It shows on terminals and in notebooks, and stays out of pipes."""
+    """Return a progress bar that shows in terminals and notebooks, but not in piped output."""
     is_off = False if "ipykernel" in sys.modules else None
     is_off = is_off if is_first_rank() else True
     options |= {"total": total, "disable": is_off, "leave": False, "dynamic_ncols": True}
@@ -98,8 +100,9 @@ class _Console(logging.Handler):
 
 
 def log_to_console() -> None:
-    """Show the package's messages, whatever the console's encoding. Safe to call again."""
-    warnings.filterwarnings("ignore", "IProgress not found")  # Our bars need no notebook widgets.
+    """Print the package's messages to a console of any encoding. Repeated calls are safe."""
+    # The progress bars do not need notebook widgets.
+    warnings.filterwarnings("ignore", "IProgress not found")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -111,7 +114,7 @@ def log_to_console() -> None:
 
 @contextmanager
 def quiet_console() -> Iterator[None]:
-    """Show only errors, for a step that would repeat what has been said."""
+    """Print only errors, for a step that would repeat earlier messages."""
     consoles = [handler for handler in log.handlers if isinstance(handler, _Console)]
     try:
         for console in consoles:
@@ -123,7 +126,10 @@ def quiet_console() -> Iterator[None]:
 
 
 class _File(logging.FileHandler):
-    """A log that cannot be written, as on a full disk, ends no run and hides no other error."""
+    """A file handler that ignores write errors, such as those of a full disk.
+
+    A failure to write the log must not end the run or hide another error.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):
@@ -143,7 +149,7 @@ class _File(logging.FileHandler):
 
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
-    """Copy messages to a UTF-8 file, along with the debug ones that the console leaves out."""
+    """Copy messages to a UTF-8 file, including the debug messages that the console omits."""
     handler = _File(path, encoding="utf-8", errors="backslashreplace", delay=True)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s"))
     log.addHandler(handler)

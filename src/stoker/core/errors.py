@@ -13,21 +13,35 @@ from stoker.core.secrets import hidden
 
 
 class UserError(Exception):
-    """A mistake in the config or data. The message names the thing, the cause and the fix."""
+    """A mistake in the config or the data, which the user can fix.
+
+    The command line prints the message without a traceback, and exits with status 2. Secrets in the
+    message are masked. A good message names the thing, the cause and the fix.
+
+    Args:
+        *args: The message, as for any `Exception`.
+
+    Example:
+        >>> if not root.is_dir():
+        ...     raise stoker.UserError(f"{root} is not a folder. Set data.root to a folder.")
+    """
 
     def __str__(self) -> str:
         return printable(hidden(super().__str__()))
 
 
 class Ambiguous(UserError):
-    """The data can be read in several ways. `readings` has the overrides that choose each."""
+    """An error for data that can be interpreted in several ways.
+
+    `readings` maps a description of each interpretation to the overrides that choose it.
+    """
 
     def __init__(self, found: str, readings: dict[str, list[str]] | None = None) -> None:
         self.found, self.readings = found, readings or {}
         super().__init__(self._with_lines(lambda keys: f"pass {as_command(keys)}"))
 
     def with_commands(self, command: Callable[[list[str]], str]) -> UserError:
-        """The same error, with a whole command below each reading."""
+        """Return this error with a complete command below each interpretation."""
         return UserError(
             self._with_lines(lambda keys: f"pass {as_command(keys)}\n  {command(keys)}")
         )
@@ -38,15 +52,18 @@ class Ambiguous(UserError):
 
 
 class SampleError(UserError):
-    """One sample cannot be read."""
+    """An error for a sample that cannot be read."""
 
 
 class Unreadable(Exception):
-    """A file gives no image. The message is the cause alone, without the path."""
+    """An error for a file that cannot be decoded as an image.
+
+    The message is only the cause, without the path.
+    """
 
 
 def status_of(error: BaseException) -> int:
-    """The exit status of a process that this ends."""
+    """Return the exit status for a process that ends with this error."""
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return error.code
     if isinstance(error, KeyboardInterrupt):
@@ -55,13 +72,13 @@ def status_of(error: BaseException) -> int:
 
 
 def did_you_mean(typed: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that suggests the nearest known word, or nothing if none is near."""
+    """Return a sentence that suggests the closest known word, or "" if no word is close."""
     nearest = get_close_matches(typed, list(known), n=1)
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 
 def some_of(names: Iterable[object], limit: int = 20) -> str:
-    """The first few names, for a message."""
+    """Join the first `limit` names for a message, and say how many more there are."""
     listed = [str(name) for name in names]
     more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
@@ -83,8 +100,8 @@ def imported(name: str) -> Any:
         raise
 
 
-def library(name: str, extra: str) -> Any:
-    """An optional package, or an error that says which extra installs it."""
+def library(name: str, extra: str) -> ModuleType:
+    """Import an optional package, or raise a `UserError` that names the extra to install."""
     try:
         return import_module(name)
     except ImportError as error:

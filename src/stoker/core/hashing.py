@@ -33,7 +33,10 @@ def row_digests(values: np.ndarray) -> np.ndarray:
 
 
 class Purpose(IntEnum):
-    """Each use of the run's seed has its own stream, so no two uses, epochs or runs overlap."""
+    """The uses of a run's seed.
+
+    Each use has a separate random stream, so that no two uses, epochs or runs overlap.
+    """
 
     HOLD_OUT = 0
     ORDER = 1
@@ -44,5 +47,5 @@ class Purpose(IntEnum):
 
 
 def seed_for(purpose: Purpose, seed: int, *position: int) -> np.random.SeedSequence:
-    """The seed of one use of randomness, at one position in a run."""
+    """Return the seed for one use of randomness at one position in a run."""
     return np.random.SeedSequence(seed, spawn_key=(purpose, *position))

@@ -1,4 +1,4 @@
-"""What this machine offers a loader."""
+"""Detect the cores, RAM and shared memory that a loader may use on this machine."""
 
 import math
 import multiprocessing
@@ -14,20 +14,25 @@ from pathlib import Path
 import psutil
 
 RAM_KEPT_FREE = 0.2
-NODE_CPUS = "STOKER_NODE_CPUS"  # The ranks set this to the CPUs that they have between them.
+# The environment variable in which the ranks list the CPUs of all ranks on this node.
+NODE_CPUS = "STOKER_NODE_CPUS"
 
 
 @dataclass(frozen=True)
 class Host:
-    """The facts about a machine that loader settings follow from."""
+    """The properties of a machine from which loader settings are chosen."""
 
     os: str  # "Linux", "Darwin" or "Windows"
-    start_methods: tuple[str, ...]  # The platform's default comes first.
-    cores: int  # Usable by this process.
+    # The platform's default start method comes first.
+    start_methods: tuple[str, ...]
+    # The number of cores that this process may use.
+    cores: int
     available_ram: int
-    shared_memory: int | None  # None where it is limited only by RAM.
+    # Free shared memory in bytes, or None if only RAM limits it.
+    shared_memory: int | None
     accelerator: str  # "cpu", "cuda" or "mps"
-    in_a_daemon: bool = False  # Such as a Pool's worker, which may start no process.
+    # True in a daemon process, such as a `Pool` worker, which cannot start child processes.
+    in_a_daemon: bool = False
 
     def has_cuda(self) -> bool:
         """Return True if there is a CUDA GPU. After this call, a forked child cannot use CUDA."""
@@ -37,17 +42,17 @@ class Host:
 
     @property
     def kind(self) -> str:
-        """Hosts of one kind have the same best loader settings."""
+        """A description of the host. Hosts of the same kind have the same best loader settings."""
         return f"{self.os} with {self.cores} cores, training on {self.accelerator}"
 
     @property
     def spare_ram(self) -> int:
-        """What caches and prefetched batches may take."""
+        """The bytes of RAM that caches and prefetched batches may use."""
         return int(self.available_ram * (1 - RAM_KEPT_FREE))
 
 
 def detect_host(accelerator: str = "cpu") -> Host:
-    """This machine, as far as this rank may use it."""
+    """Return this machine's resources, limited to the part that this rank may use."""
     cgroups = list(_cgroup_folders())
     ranks = local_ranks()
     has_shm = sys.platform == "linux" and os.path.isdir("/dev/shm")
@@ -63,29 +68,32 @@ def detect_host(accelerator: str = "cpu") -> Host:
 
 
 def local_ranks() -> int:
-    """How many ranks share this machine."""
+    """Return the number of ranks on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def usable_cores() -> int:
-    """This rank's cores, within its affinity mask and any container's quota."""
+    """Return the number of cores for this rank, within its affinity mask and container quota."""
     return _cores(own_cpus(), local_ranks())
 
 
 def node_cores() -> int:
-    """Those of all this node's ranks, for work that one of them does while the others wait."""
+    """Return the number of cores of all ranks on this node.
+
+    Use this for work that one rank does while the other ranks wait.
+    """
     return _cores(_node_cpus(), ranks=1)
 
 
 def spread_over_node() -> None:
-    """Let the calling thread run on `node_cores`, even if its rank is bound to some of them."""
+    """Let the calling thread run on the CPUs of all local ranks, even if its rank is pinned."""
     if hasattr(os, "sched_setaffinity") and NODE_CPUS in os.environ:
         with suppress(OSError):
             os.sched_setaffinity(0, _node_cpus())
 
 
 def own_cpus() -> list[int]:
-    """The numbers of the CPUs that this process may run on."""
+    """Return the ids of the CPUs that this process may run on."""
     process = psutil.Process()
     allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None
     return allowed or list(range(os.cpu_count() or 1))
@@ -101,12 +109,15 @@ def _cores(cpus: Collection[int], ranks: int) -> int:
 
 
 def share_of_cores(total: int, allowed: int, quotas: list[float], ranks: int) -> int:
-    """One rank's cores. An affinity mask that is already a rank's share is not divided again."""
+    """Return the number of cores for one rank.
+
+    An affinity mask that already limits the process to one rank's cores is not divided again.
+    """
     return max(1, math.floor(min([allowed, total / ranks, *(quota / ranks for quota in quotas)])))
 
 
 def cgroup_quotas(folders: list[Path]) -> list[float]:
-    """The CPU limits, in cores, that cgroups of version 2 or 1 set in these folders."""
+    """Return the CPU limits, in cores, that cgroups v1 or v2 set in these folders."""
     quotas = []
     for folder in folders:
         limit = _words(folder / "cpu.max") or (
@@ -118,7 +129,10 @@ def cgroup_quotas(folders: list[Path]) -> list[float]:
 
 
 def cgroup_free_ram(folders: list[Path]) -> list[int]:
-    """What is left under each memory limit. File pages count as free: the kernel drops them."""
+    """Return the free bytes under each cgroup memory limit.
+
+    The page cache counts as free, because the kernel can reclaim it.
+    """
     free = []
     for folder in folders:
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
@@ -131,7 +145,7 @@ def cgroup_free_ram(folders: list[Path]) -> list[int]:
 
 
 def _cgroup_folders() -> Iterator[Path]:
-    """This process's cgroups and all their parents, any of which may hold a limit."""
+    """Yield the folders of this process's cgroups and their parents. Each may set a limit."""
     for line in _words(Path("/proc/self/cgroup")):
         if line.count(":") >= 2:
             _, controller, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""What loading from the Hugging Face hub needs, for any kind of model."""
+"""Load a model of any kind from the Hugging Face hub."""
 
 import json
 import re
@@ -15,7 +15,20 @@ from stoker.core.errors import UserError
 
 @contextmanager
 def from_hub(name: str, kind: str, way_out: str = "") -> Iterator[None]:
-    """Turn a failure into one message, and hide the report about the head that is to be trained."""
+    """Turn a failure to load from the Hugging Face hub into a `UserError`.
+
+    This context manager also hides transformers' warnings, such as the report that the new head is
+    untrained.
+
+    Args:
+        name: The model's name on the hub, or its folder.
+        kind: What the model is being loaded as, such as "a text model".
+        way_out: Extra advice to append to the error message, with a leading space.
+
+    Example:
+        >>> with from_hub("gpt2", "a language model"):
+        ...     model = load_model(AutoModelForCausalLM, "gpt2", None)
+    """
     from transformers.utils import logging
 
     level = logging.get_verbosity()
@@ -34,7 +47,7 @@ def from_hub(name: str, kind: str, way_out: str = "") -> Iterator[None]:
 
 
 def first_line(error: Exception) -> str:
-    """The first line of an error's message."""
+    """Return the first line of an error's message."""
     return str(error).strip().partition("\n")[0]
 
 
@@ -48,13 +61,13 @@ def load_model(
     """Load a Hugging Face model in float32, and run no code from the hub.
 
     Args:
-        auto_class: One of transformers' classes, such as `AutoModelForTokenClassification`.
+        auto_class: A transformers auto class, such as `AutoModelForTokenClassification`.
         name: The model's name on the hub, or its folder.
         definition: The JSON of a checkpoint's config. The network is then built without weights,
             and nothing is downloaded.
         classes: The names of the outputs. An output keeps its pretrained weights only if the model
             had an output of the same name.
-        **settings: Replace those of the model's config, such as `num_labels`.
+        **settings: Values that override the model's config, such as `num_labels`.
 
     Returns:
         The model, in eval mode if it is pretrained.
@@ -79,7 +92,7 @@ def load_model(
 
 
 def _with_outputs_for(classes: Sequence[str], pretrained: Any) -> Any:
-    """Rebuild a model for other classes, and move each known class's weights to its new place."""
+    """Replace a model's head for new classes, and keep the weights of the classes it knows."""
     config = pretrained.config
     known = {label.casefold(): number for number, label in config.id2label.items()}
     config.id2label = dict(enumerate(classes))
@@ -98,7 +111,7 @@ def _with_outputs_for(classes: Sequence[str], pretrained: Any) -> Any:
 
 
 def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
-    """Some settings can name a kernel or a class to fetch from the hub."""
+    """Drop the config settings that can name a kernel or a class to download from the hub."""
     risky = re.compile(
         r"implementation|auto_map|quantization|kernel_config|use_kernels|use_pretrained"
     )

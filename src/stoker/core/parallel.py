@@ -31,9 +31,10 @@ def in_parallel(
     label: str,
     on_end: Callable[[], object] = lambda: None,
 ) -> Iterator[Any]:
-    """`make(0)`, `make(1)` and so on in order, with a progress bar and few results held at once.
+    """Yield `make(0)` to `make(count - 1)` in order, computed on threads with a progress bar.
 
-    `on_end` is called before the threads are waited for, also after an error or Ctrl-C.
+    At most two chunks of results for each thread are pending at once. `on_end` is called before the
+    threads are joined, even after an error or Ctrl-C.
     """
     pending: deque[Future[list[Any]]] = deque()
     starts = deque(range(0, count, chunk))
@@ -53,18 +54,18 @@ def in_parallel(
 
 
 def stage(name: str) -> AbstractContextManager[Any]:
-    """A context that counts its time as this stage of making a batch."""
+    """Return a context manager that attributes its time to a named stage of making a batch."""
     return _watcher(name) if _watcher else _NOTHING
 
 
 def traced() -> AbstractContextManager[None]:
-    """While this lasts, PyTorch's profiler sees each stage, as `loader/<name>`."""
+    """Return a context manager in which PyTorch's profiler records stages as `loader/<name>`."""
     return _watching(lambda name: torch.profiler.record_function(f"loader/{name}"))
 
 
 @contextmanager
 def timed() -> Iterator[dict[str, float]]:
-    """The seconds that this thread spends in each stage, apart from the stages inside it."""
+    """Yield a dict of the seconds that this thread spends in each stage, without nested stages."""
     totals: dict[str, float] = defaultdict(float)
     inside: list[str] = []
     thread = threading.current_thread()
@@ -96,18 +97,18 @@ def _watching(watcher: _Watcher) -> Iterator[None]:
 
 
 def working_on(sample: str) -> None:
-    """Note the sample in hand, so that an error, a hang or a kill can be traced to it."""
+    """Record the current sample, so that an error, a hang or a kill can be traced to it."""
     status_buffer = getattr(this_thread, "status_buffer", None)
     if status_buffer is not None:
         status_buffer.value = sample.encode(errors="backslashreplace")[-STATUS_BYTES:]
 
 
 def read_status(status_buffer: Any) -> str:
-    """The sample that a worker last said it was working on."""
+    """Return the name of the sample that a worker last recorded with `working_on`."""
     return status_buffer.value.decode(errors="replace")
 
 
 def limit_opencv_threads() -> None:
-    """The workers are the parallelism. OpenCV's own pool would only fight them for the cores."""
+    """Turn off OpenCV's thread pool, which would compete with the workers for the cores."""
     if cv2 := sys.modules.get("cv2"):
         cv2.setNumThreads(0)

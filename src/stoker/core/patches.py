@@ -1,9 +1,9 @@
-"""Every patch of another library, and every use of its private names.
+"""Every patch of another library, and every use of another library's private names.
 
 Look here first when an upgrade breaks something. Lightning is pinned to the minor release that
-these are tested on.
+these patches are tested on.
 
-Worker processes import this file, so it imports nothing until it is asked to.
+Worker processes import this module, so third-party libraries are imported inside the functions.
 """
 
 import atexit
@@ -18,9 +18,12 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-COMPILED_PREFIX = "_orig_mod."  # `torch.compile(network)` puts this into the names of its weights.
-EXTRA_STATE = "_extra_state"  # How the key of a module's `get_extra_state` ends.
-COMPILER = "torch._dynamo"  # torch imports it with the first optimiser, which takes a second.
+# `torch.compile(network)` adds this prefix to the names of the network's weights.
+COMPILED_PREFIX = "_orig_mod."
+# The suffix of the state dict key that stores a module's `get_extra_state`.
+EXTRA_STATE = "_extra_state"
+# torch imports this module when the first optimiser is created, which takes a second.
+COMPILER = "torch._dynamo"
 
 
 _pillow_lock = threading.Lock()
@@ -28,7 +31,7 @@ _pillow_lock = threading.Lock()
 
 @contextmanager
 def without_pillows_limit() -> Iterator[None]:
-    """Lift Pillow's limit on an image's pixels. It is the whole process's, so it is put back."""
+    """Lift Pillow's limit on an image's pixels, and restore it on exit because it is global."""
     from PIL import Image
 
     with _pillow_lock:
@@ -41,7 +44,7 @@ def without_pillows_limit() -> Iterator[None]:
 
 @contextmanager
 def imported_as(name: str, module: Any) -> Iterator[None]:
-    """Make `import name` give this object, in place of any module of the user's of that name."""
+    """Make `import name` return `module`, even if the user has a module of the same name."""
     replaced, sys.modules[name] = sys.modules.get(name), module
     try:
         yield
@@ -52,29 +55,32 @@ def imported_as(name: str, module: Any) -> Iterator[None]:
 
 
 def run_exit_handlers() -> None:
-    """A forked process ends without them, and trackers would lose what they have yet to send."""
+    """Run the `atexit` handlers.
+
+    A forked process exits without running them, so experiment trackers would lose unsent data.
+    """
     atexit._run_exitfuncs()
 
 
 def is_importing_main_in_child() -> bool:
-    """Whether this is a spawned process that is still running its parent's script."""
+    """Return True in a spawned process that is still importing its parent's main script."""
     return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
 def workers_of(iterator: Any) -> list[multiprocessing.Process]:
-    """The processes of a DataLoader's iterator."""
+    """Return the worker processes of a DataLoader's iterator."""
     return getattr(iterator, "_workers", [])
 
 
-def set_worker_dataset(dataset: Any) -> None:
-    """In a DataLoader's worker, make `get_worker_info().dataset` this one."""
+def set_worker_dataset(dataset: object) -> None:
+    """Set `get_worker_info().dataset` in a DataLoader's worker."""
     from torch.utils.data import get_worker_info
 
     object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
 def seed_worker(base_seed: int) -> None:
-    """In a DataLoader's worker, seed the global generators as torch does when a worker starts."""
+    """Seed the global generators of a DataLoader's worker, as torch does when a worker starts."""
     import random
 
     import numpy as np
@@ -89,7 +95,7 @@ def seed_worker(base_seed: int) -> None:
 
 
 def current_error_of_worker(worker_id: int) -> Any:
-    """Wrap the exception being handled, so that it unpickles as the one that torch would raise."""
+    """Wrap the current exception, so that it unpickles as the error that torch would raise."""
     from torch._utils import ExceptionWrapper
 
     return _WorkerError(ExceptionWrapper(where=f"in DataLoader worker process {worker_id}"))
@@ -129,26 +135,29 @@ def call_at_exit(
 
 
 def shut_down_workers(iterator: Any) -> None:
-    """Dropping a DataLoader's iterator would do this too, but a traceback may keep it alive."""
+    """Stop the workers of a DataLoader's iterator.
+
+    Deleting the iterator would also stop them, but a traceback may keep the iterator alive.
+    """
     iterator._shutdown_workers()
 
 
 def batch_norm_base() -> Any:
-    """The class that all of torch's batch norm layers derive from."""
+    """Return the base class of all of torch's batch norm layers."""
     from torch.nn.modules.batchnorm import _BatchNorm
 
     return _BatchNorm
 
 
-def compile_error() -> Any:
-    """The class of the errors that `torch.compile` raises."""
+def compile_error() -> type[Exception]:
+    """Return the class of the errors that `torch.compile` raises."""
     from torch._dynamo.exc import ShortenTraceback
 
     return ShortenTraceback
 
 
 def trace_all_threads() -> dict[str, Any]:
-    """The profiler's options that put the loader's threads in a trace, where torch has them."""
+    """Return the profiler options that trace the loader's threads, if torch supports them."""
     from torch import profiler
 
     with suppress(TypeError):
@@ -157,33 +166,47 @@ def trace_all_threads() -> dict[str, Any]:
 
 
 def allow_gradient_clipping(optimizer: Any) -> None:
-    """Lightning refuses to clip gradients for a fused optimiser that would unscale them itself."""
+    """Let Lightning clip gradients for a fused optimiser under mixed precision.
+
+    Lightning refuses to clip for an optimiser that unscales the gradients itself, so this function
+    turns that feature of the optimiser off.
+
+    Args:
+        optimizer: The optimiser, which is changed in place.
+
+    Example:
+        >>> optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        >>> allow_gradient_clipping(optimizer)
+    """
     optimizer._step_supports_amp_scaling = False
 
 
 def callbacks_of(trainer: Any) -> list[Any]:
-    """The Trainer's own list, so that changing it changes which callbacks run."""
+    """Return the Trainer's list of callbacks. Changing the list changes which callbacks run."""
     return trainer.callbacks
 
 
 def attach_datamodule(trainer: Any, datamodule: Any) -> None:
-    """Tell each of the other, as `fit` and its like do when they start."""
+    """Link a Trainer and a data module to each other, as `fit` and `test` do when they start."""
     datamodule.trainer, trainer.datamodule = trainer, datamodule
 
 
 def attach_for_predicting(trainer: Any, module: Any) -> None:
-    """Make a module see its Trainer as it would within `predict`, which is never called."""
+    """Attach a module to a Trainer in prediction mode, without calling `Trainer.predict`."""
     trainer.strategy.connect(module)
     module.trainer, trainer.predicting = trainer, True
 
 
 def replace_hooks(datamodule: Any, **hooks: Callable[..., Any]) -> None:
-    """Replace methods of this one data module. Its class stays as it is."""
+    """Replace methods on one data module instance, without changing its class."""
     vars(datamodule).update(hooks)
 
 
 def keep_attributes_when_converting(precision_plugin: Any, batch_type: type) -> None:
-    """For `bf16-true` and its like, Lightning rebuilds each dict without its attributes."""
+    """Make a precision plugin keep the attributes of the batches that it converts.
+
+    With `bf16-true` and similar precisions, Lightning rebuilds each dict without its attributes.
+    """
     convert = precision_plugin.convert_input
 
     def convert_input(batch: Any) -> Any:
@@ -198,9 +221,9 @@ def keep_attributes_when_converting(precision_plugin: Any, batch_type: type) -> 
 def watch_fetching(
     trainer: Any, before: Callable[[], None], after: Callable[[], None]
 ) -> Callable[[], None]:
-    """Call these around each wait for a training batch, of which no callback is told.
+    """Call `before` and `after` around each wait for a training batch.
 
-    This returns a function that ends the watching.
+    Lightning has no callback hook for this wait. Call the returned function to undo the patch.
     """
     loop = trainer.fit_loop.epoch_loop
     originals = {name: getattr(loop, name) for name in ("_on_before_fetch", "_on_after_fetch")}
@@ -215,9 +238,10 @@ def watch_fetching(
 
 
 def skip_idle_hooks(callbacks: list[Any]) -> None:
-    """Lightning enters its profiler around each hook of each callback, even one that does nothing.
+    """Set the per-step hooks that a callback does not override to None, so Lightning skips them.
 
-    With a dozen callbacks that is a tenth of a short step. It passes over a hook that is None.
+    Lightning enters its profiler around each hook of each callback, even if the hook does nothing.
+    With a dozen callbacks, that overhead is a tenth of a short step.
     """
     from lightning.pytorch import Callback
 
@@ -236,14 +260,14 @@ def skip_idle_hooks(callbacks: list[Any]) -> None:
 
 
 def is_between_epochs(fit_loop: Any) -> bool:
-    """Whether every epoch that the Trainer has started has been trained to its end."""
+    """Return True if the Trainer has finished training every epoch that it has started."""
     epochs = fit_loop.epoch_progress.current
     return epochs.processed == epochs.started
 
 
 def start_epoch_afresh(fit_loop: Any) -> None:
-    """Make a Trainer that resumes between two epochs act as one that never stopped."""
-    # If max_steps is set, Lightning takes the end of an epoch for its middle.
+    """Make a Trainer that resumes between two epochs behave as if it had never stopped."""
+    # If max_steps is set, Lightning mistakes the end of an epoch for the middle of that epoch.
     epochs = fit_loop.epoch_progress
     epochs.current.completed = epochs.total.completed = epochs.current.processed
     for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
@@ -252,17 +276,26 @@ def start_epoch_afresh(fit_loop: Any) -> None:
 
 
 def end_restart(fit_loop: Any) -> None:
-    """Lightning would leave out the step of a plateau scheduler in the epoch that it resumed in."""
+    """Clear the fit loop's restart flag.
+
+    Lightning would otherwise skip the step of a plateau scheduler in the epoch that it resumed in.
+    """
     fit_loop._restarting = False
 
 
 def logger_step(trainer: Any) -> int:
-    """The step that loggers are given. `global_step` counts each of several optimisers."""
+    """Return the step that loggers receive.
+
+    This differs from `global_step`, which counts a step for each optimiser.
+    """
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 def stored_logger_step(checkpoint: dict[str, Any]) -> int:
-    """The `logger_step` that a run goes on from. In mid-epoch, the last one is not counted yet."""
+    """Return the `logger_step` from which a run resumes.
+
+    A mid-epoch checkpoint has not yet counted its last batch, so that batch is added here.
+    """
     loop = checkpoint["loops"]["fit_loop"]
     batches = loop["epoch_loop.batch_progress"]["total"]
     uncounted = batches["processed"] - batches["completed"]
@@ -275,12 +308,12 @@ def expect_unused_parameters(strategy: Any) -> None:
 
 
 def skip_next_buffer_broadcast(ddp_model: Any) -> None:
-    """Keep DDP from sharing the buffers at its next forward pass, which a rank may never make."""
+    """Stop DDP from broadcasting buffers at the next forward pass, which a rank may never run."""
     ddp_model.require_forward_param_sync = False
 
 
 def lists_folder_by_folder(filesystem: Any) -> bool:
-    """Whether an fsspec file system has no way of its own to list a whole tree."""
+    """Return True if an fsspec file system has no native way to list a tree recursively."""
     name = "_find" if filesystem.async_impl else "find"
     return getattr(type(filesystem), name).__module__ in ("fsspec.spec", "fsspec.asyn")
 
@@ -294,18 +327,21 @@ def with_attributes(instance: Any, attributes: dict[str, Any]) -> Any:
 
 
 def index_sampler(loader: Any) -> Any:
-    """What a DataLoader draws its batches' keys from: the batch sampler, or else the sampler."""
+    """Return the sampler that a DataLoader iterates: its batch sampler, or else its sampler."""
     return loader._index_sampler
 
 
 def is_being_rebuilt_by_lightning() -> bool:
-    """Whether the caller's constructor was called by Lightning or Fabric, to swap in a sampler."""
+    """Return True if Lightning or Fabric is calling this constructor to replace the sampler."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return any(f.f_code.co_name == "_reinstantiate_wrapped_cls" for f in islice(frames, 6))
 
 
 def collate_with(samples: Any, stack: Callable[[list[Any]], Any]) -> Any:
-    """`default_collate`, which first offers each list of tensors to `stack`. That may say None."""
+    """Collate samples as `default_collate` does, but stack each list of tensors with `stack`.
+
+    If `stack` returns None, torch stacks that list in the default way.
+    """
     from torch import Tensor
     from torch.utils.data._utils.collate import collate, default_collate_fn_map
 

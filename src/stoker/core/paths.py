@@ -1,4 +1,4 @@
-"""The project's names and folders, users' paths, and writing a file whole or not at all."""
+"""The project's names and folders, checks on users' paths, and atomic file writes."""
 
 import errno
 import os
@@ -15,10 +15,11 @@ from typing import BinaryIO
 from stoker.core.errors import UserError, did_you_mean
 
 _ENGINE = Path(__file__).resolve().parents[1]
-# A wheel carries the folder inside the engine, and a checkout has it beside `src`.
+# In a wheel, `conf` is inside the engine's package. In a checkout, it is beside `src`.
 CONF = _ENGINE / "conf" if (_ENGINE / "conf").is_dir() else _ENGINE.parents[1] / "conf"
 
-_FILE = CONF / "project.toml"  # The loaders also work in an engine that was copied without it.
+# This file may be missing, because the loaders also work in an engine copied without it.
+_FILE = CONF / "project.toml"
 _NAMES = tomllib.loads(_FILE.read_text("utf-8-sig")) if _FILE.exists() else {}
 PACKAGE: str = _NAMES.get("package", "stoker_project")
 NAME: str = _NAMES.get("name", "stoker")
@@ -28,17 +29,21 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 PLACE_KEYS: tuple[str, ...] = ("data.root", "data.train", "data.val", "data.test", "input")
 PLACE_KEYS += ("data.image_dir", "data.mask_dir")
 _URL = re.compile(r"([a-z][\w+-]+::)*[a-z][\w+.-]+://", re.IGNORECASE)
-# A password, a token before a web host, or a query such as a signature.
+# Matches a URL that has a password, a token before the host, or a query such as a signature.
 _SECRET = re.compile(r"://[^/:@]*:(?!\d+(/|$))[^@]*@|https?://[^/]*@|://.*\?.*=", re.IGNORECASE)
 
 
 def is_url(text: object) -> bool:
-    """Whether this is one such as `s3://bucket/photos`, and no path."""
+    """Return True if `text` is a URL, such as `s3://bucket/photos`, and not a local path."""
     return isinstance(text, str) and bool(_URL.match(text))
 
 
 def refuse_secret(key: str, text: object) -> None:
-    """Settings go into logs, configs and checkpoints, so this comes first, and quotes nothing."""
+    """Raise a `UserError` if `text` is a URL that contains a password, a token or a signature.
+
+    Call this before other checks, because settings are written to logs, configs and checkpoints.
+    The message does not quote the URL.
+    """
     if isinstance(text, str) and _SECRET.search(text):
         raise UserError(
             f"The URL in {key} holds a password, a token or a signature, which would be stored "
@@ -48,14 +53,15 @@ def refuse_secret(key: str, text: object) -> None:
 
 
 def absolute(text: str | Path) -> Path:
-    """A path from the current folder, with `~` expanded."""
+    """Return the absolute path, resolved from the current folder and with `~` expanded."""
     text = str(text)
-    from_home = text == "~" or text.startswith(("~/", "~\\"))  # `~old` is an ordinary name.
+    # A name such as `~old` is an ordinary file name, not a home folder.
+    from_home = text == "~" or text.startswith(("~/", "~\\"))
     return Path(os.path.abspath(os.path.expanduser(text) if from_home else text))
 
 
 def data_path(key: str, text: str) -> Path:
-    """The absolute form of a path that has to exist."""
+    """Return the absolute path for the setting `key`, or raise a `UserError` if it is missing."""
     if not text:
         raise UserError(f"{key} is empty. Give it a path, or leave it out.")
     path = absolute(text)
@@ -69,12 +75,15 @@ def data_path(key: str, text: str) -> Path:
 
 
 def pattern_path(key: str, text: str) -> Path:
-    """The same, but a pattern such as `*.tar` or `{00..09}.tar` is left to be matched later."""
+    """Return an absolute path as `data_path` does, but also accept a pattern.
+
+    A pattern such as `*.tar` or `{00..09}.tar` is not checked here. The caller matches it later.
+    """
     return absolute(text) if re.search(r"[*?{[]", text) else data_path(key, text)
 
 
 def refuse_inside_data(key: str, folder: Path, data: Iterable[object]) -> None:
-    """Nothing is ever written into a user's data folder."""
+    """Raise a `UserError` if the output `folder` is inside one of the user's data folders."""
     for root in (absolute(str(text)) for text in data if text):
         if os.path.isdir(root) and folder.resolve().is_relative_to(root.resolve()):
             raise UserError(
@@ -84,19 +93,20 @@ def refuse_inside_data(key: str, folder: Path, data: Iterable[object]) -> None:
 
 
 class WriteError(UserError, OSError):
-    """A file cannot be written, as the disk is full or another program holds the file."""
+    """A failure to write a file, because the disk is full or another program has the file open."""
 
 
 def reason(error: OSError) -> str:
-    """The system's own words, such as "No space left on device"."""
+    """Return the operating system's message for an error, such as "No space left on device"."""
     first = error.__cause__ if isinstance(error, WriteError) else error
     return getattr(first, "strerror", None) or str(first)
 
 
 @contextmanager
 def write_whole(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole and on the disk."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")  # A rename cannot cross disks.
+    """Yield a temporary file that replaces `path` once it is complete and flushed to disk."""
+    # The temporary file is in the same folder, because a rename cannot cross file systems.
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
         with open(draft, "wb") as file:
             yield file
@@ -133,13 +143,13 @@ def write_all_or_none(folder: Path, what: str) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write UTF-8 text, whole or not at all."""
+    """Write text to a UTF-8 file atomically."""
     with write_whole(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 
 def rename(source: Path, target: Path) -> None:
-    """`os.replace`, with some patience: on Windows, a virus scanner holds new files a moment."""
+    """Call `os.replace`, and retry because a virus scanner on Windows briefly locks new files."""
     for wait in (0.1, 0.3, 1, 3):
         with suppress(PermissionError):
             return os.replace(source, target)

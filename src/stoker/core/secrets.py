@@ -1,7 +1,7 @@
-"""Keep passwords, tokens and signatures out of all that a run shows or stores.
+"""Keep passwords, tokens and signatures out of everything that a run prints or stores.
 
-A secret is known by its form, by the name that it is given, or by being the value of a setting or
-an environment variable that has such a name.
+A secret is recognised in three ways: by its format, by a name such as `password` in front of it, or
+by being the value of a setting or an environment variable that has such a name.
 """
 
 import os
@@ -9,10 +9,11 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import Any
+from typing import Any, TextIO
 
 MASK = "*hidden*"
-_LEAST = 8  # Characters of a token. Shorter values would be found all over any text.
+# The minimum length of a token. Shorter values would match ordinary text too often.
+_LEAST = 8
 _PASSWORD = r"(?:password|passwd|passphrase)"
 _TOKEN = (
     r"(?:secret|signature|authorization|(?:api|access|account|secret|private)[_-]?key"
@@ -22,7 +23,7 @@ _NAME = re.compile(rf".*?(?:({_PASSWORD})|{_TOKEN})", re.IGNORECASE)
 _END = r"""\s'"\\"""
 _GIVEN = r"""(?:['"]?[=:] ?['"]*(?:Bearer |Basic )?)"""
 _NO_SECRET = rf"(?!(?:null|none|true|false)\b|[^{_END}]*\$\{{)"
-# In each of these, the group is the secret.
+# In each pattern, group 1 captures the secret.
 _FORMS = [
     re.compile(form, re.IGNORECASE)
     for form in (
@@ -41,7 +42,7 @@ _remembered: set[str] = set()
 
 
 def hidden(text: str) -> str:
-    """The text, with `MASK` in place of each secret."""
+    """Return the text with each secret replaced by `MASK`."""
     return _hidden(text, _in_environment())
 
 
@@ -53,14 +54,18 @@ def _hidden(text: str, known: set[str]) -> str:
     for form in _FORMS:
         text = form.sub(_masked, text)
     for secret in sorted(known | _remembered, key=len, reverse=True):
-        # A plain word such as `postgres` is also a part of names and paths.
+        # A plain word such as `postgres` also occurs in names and paths, so it is masked only when
+        # it is the whole text.
         if len(secret) >= _LEAST and (text == secret or not secret.isalpha()):
             text = text.replace(secret, MASK)
     return text
 
 
 def cleaned(value: Any, name: str = "") -> Any:
-    """A config's plain values, with no secret. Its secrets are then also known in any text."""
+    """Return a copy of a config's plain values with the secrets masked.
+
+    The secrets are remembered, so that `hidden` also masks them in any later text.
+    """
     return _cleaned(value, name, _in_environment())
 
 
@@ -77,7 +82,10 @@ def _cleaned(value: Any, name: str, known: set[str]) -> Any:
 
 @contextmanager
 def kept_from_libraries(config: dict[str, Any]) -> Iterator[None]:
-    """Trackers record the command line, and print their URLs."""
+    """Mask secrets in `sys.argv`, and in stdout and stderr if the config contains any.
+
+    Experiment trackers record the command line and print their URLs.
+    """
     sys.argv[:] = map(hidden, sys.argv)
     if cleaned(config) == config:
         yield
@@ -87,7 +95,7 @@ def kept_from_libraries(config: dict[str, Any]) -> Iterator[None]:
 
 
 class _Filtered:
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:

@@ -1,4 +1,4 @@
-"""What a spawned worker needs: a script with a main guard, and objects that can be pickled."""
+"""Check what a spawned worker needs: a script with a main guard, and picklable objects."""
 
 import ast
 import io
@@ -26,7 +26,10 @@ UNGUARDED_STATUS = 86
 
 
 class NeedsInheritance(Exception):
-    """An object, such as a `multiprocessing.Value`, can reach a process only as that starts."""
+    """An error for an object that can be passed to a process only when the process starts.
+
+    `multiprocessing.Value` is such an object.
+    """
 
 
 def is_defined_in_notebook(value: object) -> bool:
@@ -51,8 +54,8 @@ def pickled_size(value: object) -> int:
 def private_copy(dataset: T) -> T:
     """Copy a Dataset, so that a file that it opens on first use stays closed in the original.
 
-    Arrays and tensors are shared with the original. A Dataset that cannot be copied, as it already
-    holds an open file or a lock, is returned as it is.
+    Arrays and tensors are shared with the original. If the Dataset cannot be copied, because it
+    already has an open file or a lock, the original is returned.
     """
     # `--help` imports this module, and should not wait for torch.
     import torch
@@ -114,13 +117,13 @@ class _SharingPickler(_Pickler, ForkingPickler):
 
 
 def exit_if_unguarded() -> None:
-    """In a worker that is rerunning the user's script, exit with a status that its parent knows."""
+    """Exit with `UNGUARDED_STATUS` if this is a worker that is rerunning the user's script."""
     if is_importing_main_in_child():
         os._exit(UNGUARDED_STATUS)
 
 
 def unguarded_error() -> UserError:
-    """The message for a script whose workers have run it again."""
+    """Return the error for a script that has no main guard, so that its workers ran it again."""
     script = getattr(sys.modules["__main__"], "__file__", "your script")
     return UserError(
         f"{script} has no main guard, so each worker process ran it again as it started.\n"
@@ -132,9 +135,10 @@ def unguarded_error() -> UserError:
 
 
 def is_guarded() -> bool:
-    """Whether a spawned process can import the main script without coming to this call again."""
+    """Return True if a spawned process can import the main script without reaching this call."""
     script = getattr(sys.modules["__main__"], "__file__", None)
-    if script is None:  # A notebook or a prompt, which no process imports.
+    # A notebook or an interactive prompt has no script for a worker to import.
+    if script is None:
         return True
 
     frames = (frame for frame, _ in traceback.walk_stack(None))
@@ -150,5 +154,5 @@ def is_guarded() -> bool:
     tests = (node for node in tree.body if isinstance(node, ast.If))
     guards = [node for node in tests if "__name__ == '__main__'" in ast.unparse(node.test)]
     lines = [frame.f_lineno for frame in top[-1:]]
-    # From another thread, the script's line cannot be seen.
+    # Outside the main thread, the script's frame is not on the stack, so `lines` is empty.
     return any(g.lineno <= line <= (g.body[-1].end_lineno or 0) for g in guards for line in lines)
