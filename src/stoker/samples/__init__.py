@@ -1,1 +1,1 @@
-"""What is known of samples, whatever they hold: labels, digests, hold-outs and omissions."""
+"""Samples of any data type, with their labels, content hashes, hold-outs and omissions."""

@@ -1,4 +1,4 @@
-"""Batches, and their way to the device."""
+"""The `Batch` type, and functions that inspect, pin and move batches."""
 
 import copy
 import dataclasses
@@ -13,19 +13,20 @@ from stoker.core.patches import with_attributes
 
 
 class Batch(dict[str, torch.Tensor]):
-    """A dict of tensors that carries the seed for whatever augmentation the device has to do."""
+    """A dict of tensors that also carries the seed for augmentation on the device."""
 
     seed: int | None = None
-    truncated = 0  # How many of a streamed batch's texts were cut.
-    # Whether the worker was allowed to do the work that is otherwise left to the device.
+    # For a streamed batch, the number of texts that were truncated.
+    truncated = 0
+    # True if the worker was allowed to do the steps that otherwise run on the device.
     is_prepared = False
 
 
 def map_tensors(batch: Any, change: Callable[[Any], Any], method: str = "") -> Any:
-    """Copy any nest of mappings, lists, tuples and dataclasses, and change each tensor in it.
+    """Copy nested mappings, lists, tuples and dataclasses, and apply `change` to each tensor.
 
-    An object that has a `method` of this name, such as a `PackedSequence`, knows best how to treat
-    its own tensors. So it is passed to `change` whole.
+    An object that has a method named `method`, such as a `PackedSequence`, handles its tensors
+    itself. Such an object is passed to `change` whole.
     """
     if isinstance(batch, torch.Tensor):
         return change(batch)
@@ -56,7 +57,7 @@ def map_tensors(batch: Any, change: Callable[[Any], Any], method: str = "") -> A
 
 
 def tensors_in(batch: Any) -> list[torch.Tensor]:
-    """The tensors in any nest of dicts, lists and tuples."""
+    """Return all the tensors in nested dicts, lists and tuples."""
     found: list[torch.Tensor] = []
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -68,7 +69,7 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
 
 
 def same_tensors(left: Any, right: Any) -> bool:
-    """Whether two batches hold equal tensors. A NaN equals itself here."""
+    """Return True if two batches contain equal tensors. NaNs compare as equal."""
     ours, theirs = tensors_in(left), tensors_in(right)
     return len(ours) == len(theirs) and all(
         a.shape == b.shape and ((a == b) | ((a != a) & (b != b))).all()
@@ -77,7 +78,7 @@ def same_tensors(left: Any, right: Any) -> bool:
 
 
 def batch_digest(batch: Any) -> str:
-    """The digest of a batch's dense tensors."""
+    """Return a content hash of a batch's dense tensors."""
     dense = (t for t in tensors_in(batch) if t.layout == torch.strided and not t.is_nested)
     return digest_of(
         *(t.detach().cpu().flatten().contiguous().view(torch.uint8).numpy() for t in dense)
@@ -85,7 +86,7 @@ def batch_digest(batch: Any) -> str:
 
 
 def samples_in(batch: Any) -> int:
-    """The length of a batch's first tensor that has one, or else 0."""
+    """Return the batch size, which is the length of the first non-scalar tensor, or else 0."""
     if isinstance(batch, torch.Tensor):
         return len(batch) if batch.ndim else 0
     parts = batch.values() if isinstance(batch, Mapping) else batch
@@ -94,7 +95,7 @@ def samples_in(batch: Any) -> int:
 
 
 def tensor_bytes(batch: Any) -> int:
-    """The size of a batch's tensors."""
+    """Return the total size of a batch's tensors in bytes."""
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
 
 
@@ -109,22 +110,29 @@ def pin(batch: Any) -> Any:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """Move a batch. On CUDA the copy has its own stream, so it overlaps the previous step."""
-    if device.type == "cpu" and isinstance(batch, Batch):  # The fields have made it there.
+    """Move a batch to a device.
+
+    On CUDA, the copy runs on a separate stream, so it overlaps the previous training step.
+    """
+    # The fields already create a `Batch` on the CPU.
+    if device.type == "cpu" and isinstance(batch, Batch):
         return batch
-    if device.type == "mps":  # It has no float64, which is what NumPy and Python's floats give.
+    # MPS does not support float64, which is the default for NumPy and Python floats.
+    if device.type == "mps":
         batch = map_tensors(batch, lambda t: t.float() if t.dtype == torch.float64 else t)
     if device.type != "cuda":
         return map_tensors(batch, lambda part: part.to(device), "to")
     compute, copies = torch.cuda.current_stream(device), _copy_stream(device)
 
     def move(part: Any) -> Any:
-        # A tensor on a GPU may still be being computed, and other objects hide their tensors.
+        # A GPU tensor may still be being computed, and the tensors inside other objects cannot be
+        # tracked. Both are therefore moved on the compute stream.
         if not isinstance(part, torch.Tensor) or not part.is_cpu:
             with torch.cuda.stream(compute):
                 return part.to(device)
         moved = part.to(device, non_blocking=True)
-        moved.record_stream(compute)  # Or its memory could be reused while the step reads it.
+        # Without this, the tensor's memory could be reused while the training step reads it.
+        moved.record_stream(compute)
         return moved
 
     with torch.cuda.stream(copies):
@@ -139,7 +147,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def sizes_in(batch: Any, num_classes: int) -> dict[str, Any]:
-    """A network's `input_shape` and `num_outputs`, as far as a batch shows them."""
+    """Infer a network's `input_shape` and `num_outputs` from a batch, where possible."""
     inputs, targets = batch, None
     if isinstance(batch, Mapping):
         inputs = batch.get("image", batch.get("input"))

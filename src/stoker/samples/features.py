@@ -1,4 +1,4 @@
-"""`data.feature_columns`: encode further columns of a table as a row of numbers for each sample."""
+"""Encode the table columns in `data.feature_columns` as a feature vector for each sample."""
 
 import math
 import re
@@ -15,24 +15,30 @@ from stoker.samples.field import FixedField, StoredValues, Workload
 from stoker.samples.labels import as_text, is_number, label_of_cell, marks_a_gap
 
 MAX_CATEGORIES = 200
-# What a checkpoint records of a column: its `name`, and `mean` and `std` or else `categories`.
+# What a checkpoint stores for a column: `name`, and either `mean` and `std` or `categories`.
 Encoding = dict[str, Any]
 
 
 class Cells(NamedTuple):
-    """A column: each row's place among its different cells, and those."""
+    """A dictionary-encoded column. The cell in row `i` is `texts[places[i]]`."""
 
     places: np.ndarray
     texts: list[str]
 
 
 def learnt_encoding(name: int | str, cells: Cells, where: str) -> Encoding:
-    """A column in which most cells are numbers has nothing else, apart from gaps."""
+    """Fit a column's encoding: a mean and standard deviation, or a list of categories.
+
+    A column is numeric if most of its cells are numbers. Its other cells must then be missing
+    values.
+    """
     counts = np.bincount(cells.places, minlength=len(cells.texts)).tolist()
     used = {text: count for text, count in zip(cells.texts, counts, strict=True) if text and count}
     filled = {text: count for text, count in used.items() if not marks_a_gap(text)}
     if not filled:
-        raise UserError(f"The column {name} of {where} is empty. Take it off data.feature_columns.")
+        raise UserError(
+            f"The column {name} of {where} is empty. Remove it from data.feature_columns."
+        )
     if 2 * sum(count for text, count in filled.items() if is_number(text)) > sum(filled.values()):
         values, weights = (
             np.array([_number(text, name, where) for text in filled]),
@@ -49,18 +55,21 @@ def learnt_encoding(name: int | str, cells: Cells, where: str) -> Encoding:
         raise UserError(
             f"The column {name} of {where} has {len(categories):,} different cells, such as "
             f"{categories[0]!r:.40}, and the limit for categories is {MAX_CATEGORIES}. Merge the "
-            "rare ones, or take it off data.feature_columns."
+            "rare categories, or remove the column from data.feature_columns."
         )
     return {"name": name, "categories": categories}
 
 
 def width_of(encoding: Encoding) -> int:
-    """The numbers that a column becomes. The last is 1 for a gap, and then the others are 0."""
+    """Return the number of features that a column is encoded as.
+
+    For a missing value, the last feature is 1 and the other features are 0.
+    """
     return len(encoding["categories"]) + 1 if "categories" in encoding else 2
 
 
 def encoded(encoding: Encoding, texts: Sequence[str], where: str) -> np.ndarray:
-    """A row for each of these cells."""
+    """Return a float32 array with a row of features for each cell in `texts`."""
     name, width = encoding["name"], width_of(encoding)
     if "categories" not in encoding:
         values = np.array([_number(text, name, where) for text in texts])
@@ -71,7 +80,8 @@ def encoded(encoding: Encoding, texts: Sequence[str], where: str) -> np.ndarray:
     if unknown := sorted({*names} - {"", *places}):
         log.warning(
             f"In {where}, the column {name} has {some_of(map(repr, unknown), 5)}, which training "
-            f"lacks. The model is given a gap for that. It knows {some_of(places, 5)}."
+            "lacks. Such cells are treated as missing values. The known categories are "
+            f"{some_of(places, 5)}."
         )
     return np.eye(width, dtype=np.float32)[[places.get(name, -1) for name in names]]
 
@@ -80,7 +90,8 @@ def _number(text: str, name: int | str, where: str) -> float:
     if not text or marks_a_gap(text):
         return math.nan
     value = float(text.replace(",", ".")) if is_number(text) else math.inf
-    if not math.isfinite(value) or re.search(r",\d{3}$", text):  # Such a comma may mean two things.
+    # A comma before three digits could be a decimal comma or a thousands separator.
+    if not math.isfinite(value) or re.search(r",\d{3}$", text):
         raise UserError(
             f"The column {name} of {where} holds numbers, and {text!r:.40}. Write that as a plain "
             "number, or leave its cell empty."
@@ -89,7 +100,7 @@ def _number(text: str, name: int | str, where: str) -> float:
 
 
 class Features(FixedField):
-    """A row of floats for each sample. Each different cell is encoded once."""
+    """A field with a feature vector for each sample. Each distinct cell is encoded only once."""
 
     def __init__(self, columns: Sequence[Cells], encodings: list[Encoding], where: str) -> None:
         super().__init__(range(len(columns[0].places)))
@@ -99,7 +110,7 @@ class Features(FixedField):
 
     @classmethod
     def of_items(cls, items: Sequence[Any], encodings: list[Encoding]) -> Self:
-        """From samples that are given in Python."""
+        """Build the field from inputs that are passed in Python as dicts."""
         keys = ["input", *(encoding["name"] for encoding in encodings)]
         for number, item in enumerate(items):
             if not isinstance(item, Mapping) or not item.keys() >= {*keys}:

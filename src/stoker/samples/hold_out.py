@@ -1,4 +1,4 @@
-"""Choose which training samples validate, given the user's settings and a checkpoint's history."""
+"""Choose which samples to hold out for validation, from the settings and a checkpoint's history."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,10 @@ _NAMES |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 
 @lru_cache(1024)
 def split_named(name: str, *, exactly: bool = False) -> str | None:
-    """The split that a name stands for. Unless `exactly`, `seg_train` and `val2017` count too."""
+    """Return the split that a name refers to, or None.
+
+    Unless `exactly` is set, names such as `seg_train` and `val2017` are recognised too.
+    """
     if exactly:
         return _NAMES.get(name.lower())
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
@@ -29,13 +32,16 @@ def split_named(name: str, *, exactly: bool = False) -> str | None:
 
 
 def is_held_out_name(name: str) -> bool:
-    """Whether a folder of this name is hardly a class. `valid` and `dev` may well be one."""
+    """Return True if a folder's name means a held-out split, and is unlikely to be a class.
+
+    `valid` and `dev` are not included, because they are plausible class names.
+    """
     return name.lower() in ("test", "testing", "val", "validation")
 
 
 @dataclass(frozen=True)
 class Splitter:
-    """Chooses which training rows validate: a share of each class, or one of several folds."""
+    """A rule that chooses the validation samples: a fraction of each class, or one fold."""
 
     val_share: float
     folds: int | None
@@ -50,42 +56,45 @@ class Splitter:
             )
 
     def describe(self, is_grouped: bool) -> str:
-        """The settings that decide the hold-out, apart from the seed."""
+        """Describe the settings that decide the hold-out, apart from the seed."""
         chosen = (
             f"fold {self.fold} of {self.folds}" if self.folds else f"a share of {self.val_share}"
         )
         return f"{chosen}, by group" if is_grouped else chosen
 
     def share(self) -> float:
-        """About how much is held out."""
+        """Return the approximate fraction of the samples that is held out."""
         return 1 / self.folds if self.folds else self.val_share
 
     def held(
         self, labels: np.ndarray, units: np.ndarray | None = None, barred: np.ndarray | None = None
     ) -> np.ndarray:
-        """Whether each row is held out. Rows that have the same unit stay on one side.
+        """Return a Boolean mask of the samples that are held out.
 
-        `barred` marks the rows of the units that may not be held out.
+        `units` has a group id or a content hash for each sample. Samples of the same unit stay in
+        the same split. `barred` marks the samples of the units that must not be held out.
         """
         barred = np.zeros(len(labels), bool) if barred is None else barred
         if units is None:
             return self._of_rows(labels, barred)
         if not self.folds:
-            # A few repeats go to training, so that the rest of the seed's hold-out stays as it is.
+            # If only a few held-out samples have duplicates in training, move them to training. The
+            # rest of this seed's hold-out then stays unchanged.
             held = self._of_rows(labels, barred)
             is_divided = is_among(units, units[held]) & ~held
             repeats = held & is_among(units, units[is_divided])
             if repeats.sum() <= 0.05 * held.sum():
                 return held & ~repeats
         firsts, numbers = _numbered(units)
-        # A unit counts as one of its rarest class, which is the one that a side could lack.
+        # Stratify each unit by its rarest class, because a split is most likely to lack that class.
         order = np.argsort(np.bincount(labels), kind="stable")
         strata = np.full(len(firsts), len(order))
         np.minimum.at(strata, numbers, np.argsort(order).take(labels))
         if self.folds:
             return self._of_folds(strata, np.bincount(numbers))[numbers] & ~barred
         held = self._of_rows(strata, barred[firsts])
-        if self.val_share and not held.any():  # No two units are of one class.
+        # If no two units have the same class, nothing was held out. Split without stratifying.
+        if self.val_share and not held.any():
             held = self._of_rows(np.zeros_like(strata), barred[firsts])
         is_lost = np.bincount(labels, ~held[numbers]) == 0
         _, first_rows = (
@@ -95,25 +104,36 @@ class Splitter:
         return held[numbers]
 
     def among_table_folds(self, folds: Sequence[int], column: str) -> tuple[int, ...]:
-        """Which of the folds in a table's column validate: `fold`, or about `val_share` of them."""
+        """Return the validation folds among those in a table's fold column.
+
+        The result is the fold `fold` if `self.folds` is set, or else about `val_share` of the
+        folds.
+        """
         if not self.folds:
             count = min(max(round(len(folds) * self.val_share), 1), len(folds) - 1)
             return tuple(folds[:count])
         if len(folds) != self.folds:
             raise UserError(
                 f"data.folds={self.folds}, and the column {column} has {len(folds)} folds. Pass "
-                f"data.folds={len(folds)} to use those, or data.fold_column=false to draw others."
+                f"data.folds={len(folds)} to use the table's folds, or data.fold_column=false to "
+                "assign folds at random."
             )
         return (folds[self.fold],)
 
     def held_in_piece(self, number: int, start: int, rows: int) -> np.ndarray:
-        """For a stream, whose rows are never all in hand: so many of each piece, by chance."""
+        """Return a mask that holds out a random `val_share` of one piece of a stream.
+
+        A stream is split piece by piece, because its rows are never all in memory.
+        """
         count = int((start + rows) * self.val_share) - int(start * self.val_share)
         rng = np.random.default_rng(seed_for(Purpose.HOLD_OUT, self.seed, number))
         return rng.permutation(rows) < count
 
     def held_by_hash(self, units: np.ndarray) -> np.ndarray:
-        """For a stream that has folds, groups or repeats: each unit's hash alone decides."""
+        """Return a mask of the held-out samples, decided only by the hash of each unit.
+
+        This is for a stream that has folds, groups or duplicates.
+        """
         place = (
             (units.astype(np.uint64) ^ self._salt) * np.uint64(0x9E3779B97F4A7C15) >> 11
         ) / 2**53
@@ -131,22 +151,24 @@ class Splitter:
         rng = np.random.default_rng(seed_for(Purpose.HOLD_OUT, self.seed))
         held = np.zeros(len(labels), bool)
         for rows in rows_by_class(labels) if self.val_share else ():
-            if len(rows) > 1:  # Every class keeps at least one row.
+            # Every class keeps at least one training sample.
+            if len(rows) > 1:
                 count = min(max(round(len(rows) * self.val_share), 1), len(rows) - 1)
                 free = rows[~barred[rows]]
                 held[rng.choice(free, min(count, len(free)), replace=False)] = True
         return held
 
     def _of_folds(self, strata: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Units are dealt out like cards: class by class, and the largest first.
+        """Assign units to folds round-robin, and return a mask of the held-out fold.
 
-        scikit-learn's StratifiedGroupKFold needs memory for groups times classes.
+        Units are taken class by class, largest first. scikit-learn's StratifiedGroupKFold is not
+        used, because its memory grows with the number of groups times the number of classes.
         """
         assert self.folds
         if len(strata) < self.folds:
             raise UserError(
-                f"data.folds={self.folds} needs as many samples or groups, and there are "
-                f"{len(strata)}. Ask for fewer."
+                f"data.folds={self.folds} needs at least {self.folds} samples or groups, and "
+                f"there are {len(strata)}. Ask for fewer folds."
             )
         rng = np.random.default_rng(seed_for(Purpose.HOLD_OUT, self.seed))
         order = np.lexsort((rng.permutation(len(strata)), -sizes, strata))
@@ -156,12 +178,12 @@ class Splitter:
 
 
 def rows_by_class(labels: np.ndarray) -> list[np.ndarray]:
-    """For each class, the rows that have its label."""
+    """Return the indices of each class's samples."""
     return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
 
 
 def is_among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """`np.isin`, in a third of its memory."""
+    """Return the same result as `np.isin`, using a third of the memory."""
     found = np.zeros(len(values), bool)
     others = np.sort(others)
     for start in range(0, len(values) if len(others) else 0, 1 << 18):
@@ -173,8 +195,10 @@ def is_among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _numbered(units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each unit's first row, and each row's unit. Units count in the order of their first rows,
-    so that the result does not depend on what they are called."""
+    """Return the index of each unit's first sample, and the unit number of each sample.
+
+    Units are numbered in order of first appearance, so the result does not depend on their names.
+    """
     order = np.argsort(units, kind="stable").astype(np.int32)
     ordered = units[order]
     starts = np.concatenate([[True], ordered[1:] != ordered[:-1]])
@@ -188,13 +212,16 @@ def _numbered(units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Guesses(NamedTuple):
-    """The conventions that Stoker recognises in data without being told. A run keeps its own."""
+    """The conventions that Stoker detects in data automatically.
+
+    A stored run keeps the conventions that it started with.
+    """
 
     # A column, or folders among the classes, that mark the splits.
     splits: bool = True
     # Class names that a Parquet file stores for its numbered labels.
     class_names: bool = True
-    # Identical samples, which then stay on one side of the hold-out.
+    # Identical samples, which are then kept in the same split.
     copies: bool = True
     # Columns of groups and of folds.
     groups: bool = True
@@ -207,19 +234,24 @@ ALL_GUESSES = Guesses()
 
 @dataclass(frozen=True)
 class SplitHistory:
-    """What a checkpoint knows of its data. The arrays hold the keys of samples.
+    """A checkpoint's record of which samples were in which split. The arrays contain sample ids.
 
     A new run has the defaults, unless it starts from a checkpoint.
     """
 
     trained: np.ndarray | None = None
-    held: np.ndarray | None = None  # Those that were held out of the training split.
-    reserved: np.ndarray | None = None  # Those of the user's own validation and test splits.
-    inherited: np.ndarray | None = None  # Those that the starting checkpoint was trained on.
-    held_by: str = ""  # The settings that chose the hold-out.
-    seed: int | None = None  # Of the hold-out, if it is that of the starting checkpoint.
+    # The samples that were held out of the training split.
+    held: np.ndarray | None = None
+    # The samples in the validation and test splits that the user supplied.
+    reserved: np.ndarray | None = None
+    # The samples that the starting checkpoint was trained on.
+    inherited: np.ndarray | None = None
+    # A description of the settings that chose the hold-out.
+    held_by: str = ""
+    # The seed of the hold-out, if it is taken from the starting checkpoint.
+    seed: int | None = None
     guesses: Guesses = ALL_GUESSES
-    # These two describe how the checkpoint is used, and are not stored.
+    # These two attributes describe how the checkpoint is used, and are not stored.
     purpose: Literal["start", "resume", "score"] = "start"
     preprocessing: dict[str, Any] = field(default_factory=dict)
 
@@ -244,15 +276,16 @@ class SplitHistory:
 
 @dataclass(frozen=True)
 class HoldOut:
-    """Divides a training split that comes with no validation split."""
+    """The rule that holds out validation samples when the data has no validation split."""
 
     splitter: Splitter
     seen: SplitHistory
     is_grouped: bool = False
-    table_folds: tuple[int, ...] | None = None  # Those of a table's fold column that validate.
+    # The validation folds, if they come from a table's fold column.
+    table_folds: tuple[int, ...] | None = None
 
     def describe(self) -> str:
-        """The settings that decide it, apart from the seed."""
+        """Describe the settings that decide the hold-out, apart from the seed."""
         if self.table_folds is not None:
             return f"the table's folds {list(self.table_folds)}"
         return self.splitter.describe(self.is_grouped)
@@ -264,7 +297,7 @@ class HoldOut:
         groups: np.ndarray | None = None,
         folds: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Whether each sample is held out."""
+        """Return a Boolean mask of the samples that are held out."""
         seen = self.seen
         if not seen.guesses.copies:
             return self.splitter.held(strata)
@@ -295,16 +328,17 @@ class HoldOut:
     def _as_stored(
         self, drawn: np.ndarray, keys: np.ndarray, trained: np.ndarray, held: np.ndarray
     ) -> np.ndarray:
-        """A stored run keeps its hold-out, even if its samples were sorted or edited since."""
+        """Return a stored run's hold-out, even if the samples have been reordered or edited."""
         was_held = is_among(keys, held)
         is_new = ~was_held & ~is_among(keys, trained)
         is_on_both_sides = is_among(keys, keys[drawn]) & is_among(keys, keys[~drawn])
         has_moved = (drawn != was_held) & ~is_new & ~is_on_both_sides
         if not has_moved.any() and is_new.mean() < 0.5:
-            return drawn  # The rows are where they were, so any edited ones keep their side.
+            # No sample has moved, so each edited sample stays in the split that it was in.
+            return drawn
         if self.seen.purpose == "resume" and is_new.any() and not is_among(held, keys).all():
             raise UserError(
-                f"The run cannot go on: {is_new.sum():,} of its samples are new or have changed, "
+                f"The run cannot resume: {is_new.sum():,} of its samples are new or have changed, "
                 "and some that it held out are gone, so it could train on those in another form. "
                 "Restore the data, or start a new run from the weights with checkpoint=PATH."
             )
@@ -312,10 +346,10 @@ class HoldOut:
 
 
 def nothing_left_to_validate() -> UserError:
-    """The error for a run whose starting checkpoint has been trained on all that could validate."""
+    """Return the error for a starting checkpoint that was trained on every validation sample."""
     return UserError(
         "The checkpoint was trained on every sample that this run would validate on, so the "
-        "scores would flatter it. Name samples that it has not seen with data.val=PATH, or hold "
+        "scores would be too high. Name samples that it has not seen with data.val=PATH, or hold "
         "out the fold that it held out. To validate on nothing, pass data.val_share=0 and no "
         "validation split."
     )

@@ -1,4 +1,4 @@
-"""What is known about samples apart from their values: ids, groups, labels and omissions."""
+"""Metadata about samples: ids, groups, folds, labels, and the files and rows that are left out."""
 
 import math
 import os
@@ -21,25 +21,31 @@ FAULTS_SHOWN = 50
 
 @dataclass(kw_only=True)
 class SampleInfo:
-    """One split as the data declares it. Each array has an entry for every sample of it."""
+    """The metadata of one split as it was read. Each array has an entry for every sample."""
 
     where: str
-    digests: np.ndarray  # Of each sample's inputs. Samples that have the same one are identical.
-    keys: np.ndarray | None = None  # What the run's checkpoint knows them by, if not by `digests`.
-    groups: np.ndarray | None = None  # A hash of each sample's cell in `group_column`.
+    # A content hash of each sample's inputs. Samples with the same hash are identical.
+    digests: np.ndarray
+    # The sample ids that the run's checkpoint uses, if they differ from `digests`.
+    keys: np.ndarray | None = None
+    # A hash of each sample's cell in `group_column`.
+    groups: np.ndarray | None = None
     group_column: str = ""
-    folds: np.ndarray | None = None  # Each sample's number in `fold_column`, or else -1.
+    # Each sample's fold number from `fold_column`, or -1 if it has none.
+    folds: np.ndarray | None = None
     fold_column: str = ""
-    fold_numbers: Sequence[int] = ()  # The different numbers in that column.
-    urls: Mapping[str, str] = field(default_factory=dict)  # By the folder that has their copies.
+    # The distinct fold numbers in `fold_column`.
+    fold_numbers: Sequence[int] = ()
+    # Maps each local folder of downloaded files to the URL that they came from.
+    urls: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def ids(self) -> np.ndarray:
-        """What the run's checkpoints know each sample by."""
+        """The id by which the run's checkpoints identify each sample."""
         return self.digests if self.keys is None else self.keys
 
     def as_given(self, name: str) -> str:
-        """A file's URL if it is the copy of one, and otherwise its name as it is."""
+        """Return the URL of a downloaded file. Any other name is returned unchanged."""
         for folder, url in self.urls.items():
             if name.startswith(folder):
                 return url + name.removeprefix(folder).replace(os.sep, "/")
@@ -47,14 +53,14 @@ class SampleInfo:
 
 
 def group_hashes(groups: Sequence[str], digests: np.ndarray | int = 0) -> np.ndarray:
-    """A number for each sample's group. A sample that has no group is one by itself."""
+    """Return a hash of each sample's group. A sample with no group gets its entry in `digests`."""
     hashed = (xxh3_64_intdigest(group.encode(errors="replace")) if group else 0 for group in groups)
     hashes = np.fromiter(hashed, np.uint64, len(groups))
     return np.where(hashes == 0, digests, hashes)
 
 
 def fold_numbers(cells: Sequence[str]) -> np.ndarray:
-    """The number in each of a fold column's cells, such as `3` or `fold-3`. With none, it is -1."""
+    """Parse fold numbers from cells such as `3` or `fold-3`. A cell with no number becomes -1."""
     found = {cell: re.search(r"(^-)?[0-9]{1,9}$", cell) for cell in set(cells)}
     numbers = {cell: max(-1, int(match[0])) if match else -1 for cell, match in found.items()}
     return np.fromiter(map(numbers.__getitem__, cells), np.int64, len(cells))
@@ -62,7 +68,7 @@ def fold_numbers(cells: Sequence[str]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """What a checkpoint recorded of the data that its model was trained on."""
+    """A checkpoint's description of the data that its model was trained on."""
 
     classes: list[str]
     preprocessing: dict[str, Any]
@@ -70,12 +76,12 @@ class ModelSpec:
 
     @property
     def kind(self) -> str:
-        """`classes`, `tags` or `values`."""
+        """The kind of label: `classes`, `tags` (multi-label) or `values` (regression)."""
         return self.facts.get("target_kind", "classes" if self.classes else "values")
 
     @property
     def names(self) -> list[str]:
-        """Of the model's outputs: its classes, its tags or its values."""
+        """The names of the model's outputs, which are classes, tags or regression targets."""
         count, columns = self.facts.get("num_outputs", 1), self.preprocessing.get("label_columns")
         if self.classes or len(columns or ()) == count:
             return self.classes or columns or []
@@ -83,35 +89,36 @@ class ModelSpec:
 
     @property
     def tag_separator(self) -> str:
-        """What joins a sample's tags in a cell: that of the training data, if it had one."""
+        """The separator between tags in a cell. It is the training data's separator, or `|`."""
         return self.preprocessing.get("tag_separator") or "|"
 
     def label_numbers(self) -> dict[str, int]:
-        """A label may be written as it was in training, or as the name that its class was given."""
+        """Map each class's name, and its label in the training data, to its class index."""
         by_name = {name: number for number, name in enumerate(self.classes)}
         return by_name | self.preprocessing.get("label_numbers", {})
 
     def class_labels(self) -> dict[str, str]:
-        """For each class's name, its label as the training data wrote it."""
+        """Map each class's name to its label as written in the training data."""
         numbers = self.label_numbers().items()
         return {self.classes[number]: label for label, number in numbers if number != NO_LABEL}
 
 
 class Record(NamedTuple):
-    """One sample of a table: a text, a pair of texts or an image's path, with its label."""
+    """A sample from a table: a text, a pair of texts or an image's path, with its label."""
 
     line: int
     text: str
     pair: str | None
     label: str  # Empty if the table has no labels.
-    problem: str | None = None  # A `Reason` if the row is no sample, or else what is wrong with it.
+    # A `Reason` if the row is not a sample, or a message if the row cannot be read.
+    problem: str | None = None
     id: str = ""
     group: str = ""
     fold: str = ""
     features: tuple[str, ...] = ()
 
     def as_input(self) -> str | tuple[str, str]:
-        """The text, or the pair of texts, as a tokenizer or a trained model takes it."""
+        """Return the text or the pair of texts, as a tokenizer or a trained model takes it."""
         return self.text if self.pair is None else (self.text, self.pair)
 
     def shown(self) -> str:
@@ -119,9 +126,13 @@ class Record(NamedTuple):
 
 
 class Reason(StrEnum):
-    """Why something is left out. The values are the keys of `data.left_out` in `result.json`."""
+    """A reason for leaving out a file or a row.
 
-    UNREADABLE = "cannot be read"  # This one stops the run, unless data.on_error=skip.
+    The values are the keys of `data.left_out` in `result.json`.
+    """
+
+    # This reason stops the run, unless data.on_error=skip.
+    UNREADABLE = "cannot be read"
     BROKEN_LINK = "a broken link"
     REPEATED_LINK = "a link up the tree, or to what is read already"
     CLOSED_FOLDER = "a folder that cannot be listed"
@@ -132,7 +143,7 @@ class Reason(StrEnum):
     TRAINED_ON = "in validation, but the starting checkpoint was trained on it"
     EMPTY = "has nothing to predict on"
     UNUSABLE = "cannot be used"
-    # The rest are ordinary, and get no warning.
+    # The remaining reasons are ordinary, and cause no warning.
     IGNORED_LABEL = "has one of data.ignore_labels"
     NO_SAMPLE = "a file of another kind"
     TITLE = "a title, or a repeat of the header"
@@ -141,19 +152,15 @@ class Reason(StrEnum):
     HIDDEN = "a hidden or system file"
 
 
-NO_ROWS = (
-    Reason.TITLE,
-    Reason.COMMENT,
-    Reason.TOTAL,
-    Reason.OTHER_SPLIT,
-)  # Lines that are no sample.
+# The reasons for lines of a table that are not samples.
+NO_ROWS = (Reason.TITLE, Reason.COMMENT, Reason.TOTAL, Reason.OTHER_SPLIT)
 
 
 _ORDINARY = list(Reason)[list(Reason).index(Reason.IGNORED_LABEL) :]
 
 
 class Omission(NamedTuple):
-    """One file or row that is left out."""
+    """A file or a row that is left out."""
 
     name: str
     reason: str
@@ -162,11 +169,15 @@ class Omission(NamedTuple):
 
 @dataclass
 class LeftOut:
-    """A count for each reason, and the names. A huge table names only its first rows."""
+    """The files and rows that are left out, with a count for each reason.
+
+    For a huge table, only the first rows are listed by name.
+    """
 
     counts: Counter[str] = field(default_factory=Counter)
     listed: list[Omission] = field(default_factory=list)
-    limit: float = math.inf  # On the names.
+    # The maximum number of omissions to list by name.
+    limit: float = math.inf
 
     def add(self, name: object, reason: Reason, detail: str = "", count: int = 1) -> None:
         self.counts[reason.value] += count
@@ -174,14 +185,14 @@ class LeftOut:
             self.listed.append(Omission(str(name), reason.value, detail))
 
     def add_row(self, where: str, problem: str) -> None:
-        """A record's `problem` is a reason, or else says why the row cannot be read."""
+        """Add a table row, given the `Reason` or the error message in its `Record.problem`."""
         if isinstance(problem, Reason):
             self.add(where, problem)
         else:
             self.add(where, Reason.UNREADABLE, problem)
 
     def add_faults(self, lines: Iterable[str]) -> None:
-        """Samples that cannot be read, each as `name: cause`."""
+        """Add unreadable samples, each given as a line `name: cause`."""
         for line in lines:
             name, _, cause = line.partition(": ")
             self.add(name, Reason.UNREADABLE, cause)
@@ -191,11 +202,11 @@ class LeftOut:
         self.listed += other.listed
 
     def faults(self) -> list[str]:
-        """A line for each sample that cannot be read."""
+        """Return a line `name: cause` for each sample that cannot be read."""
         return [f"{o.name}: {o.detail}" for o in self.listed if o.reason == Reason.UNREADABLE]
 
     def warnings(self) -> list[str]:
-        """A line for each reason that may mean that data is lost."""
+        """Return a warning for each reason that may mean that data is being lost."""
         expected = (Reason.UNREADABLE, *_ORDINARY)
         return [f"Left out {self._line(r)}" for r in self.counts if r not in expected]
 
@@ -213,7 +224,10 @@ class LeftOut:
 
 
 def report_faults(faults: list[str], skip: bool = False, count: int | None = None) -> None:
-    """Refuse the samples that cannot be read, or warn. `count` is for a list that was cut short."""
+    """Raise a `UserError` that lists the unreadable samples, or only warn if `skip` is set.
+
+    `count` is the total number of unreadable samples, if `faults` lists only some of them.
+    """
     if not faults:
         return
     count = count or len(faults)
@@ -226,6 +240,6 @@ def report_faults(faults: list[str], skip: bool = False, count: int | None = Non
     if not skip:
         raise UserError(
             f"The data has {listed}\n"
-            "Mend or replace them, or pass data.on_error=skip to go on without them."
+            "Fix or replace them, or pass data.on_error=skip to continue without them."
         )
     log.warning(f"Skipping {listed}")

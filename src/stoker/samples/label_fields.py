@@ -1,4 +1,4 @@
-"""The fields that a model learns: one class, several tags, or numbers."""
+"""The label fields, for classification, multi-label classification and regression."""
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,13 +23,14 @@ from stoker.samples.labels import (
 
 
 class Labels(FixedField):
-    """The base of `Classes`, `Tags` and `Values`.
+    """The base class of `Classes`, `Tags` and `Values`.
 
-    Each sample has a number. That is its class, or else its row in `table`.
+    Each sample has a number. For `Classes`, the number is the class index. For `Tags` and `Values`,
+    it is an index into `table`.
     """
 
     sources: np.ndarray
-    # Whether a hold-out takes its share of each class, tag or range of values.
+    # True if a hold-out takes the same fraction of each class, tag or range of values.
     is_stratified = True
 
     def __init__(
@@ -44,7 +45,7 @@ class Labels(FixedField):
 
     @property
     def numbers(self) -> np.ndarray:
-        """Each sample's class, or its row in the table of tags or values."""
+        """The class index of each sample, or its index into the table of tags or values."""
         return self.of_samples(self.sources)
 
     def taken(self, indices: np.ndarray) -> Self:
@@ -54,7 +55,7 @@ class Labels(FixedField):
         return field
 
     def values_of(self, numbers: np.ndarray) -> np.ndarray:
-        """Return what a batch holds for samples that have these numbers."""
+        """Return the batch's labels for samples that have these numbers."""
         return numbers if self.table is None else self.table[numbers]
 
     def read(self, source: int) -> np.ndarray:
@@ -71,7 +72,7 @@ class Labels(FixedField):
         return self.table.values[self.numbers[rows]] if isinstance(self.table, ValueTable) else None
 
     def strata(self) -> np.ndarray:
-        """Return each sample's stratum. A hold-out takes the same share of every stratum."""
+        """Return each sample's stratum. A hold-out takes the same fraction of every stratum."""
         if not self.is_stratified:
             return np.zeros_like(self.numbers)
         return self.numbers.clip(0) if self.table is None else self.table.strata()[self.numbers]
@@ -83,7 +84,10 @@ class Labels(FixedField):
         return counts.tolist() if self.table is None else []
 
     def facts(self, counts: np.ndarray) -> dict[str, Any]:
-        """Return what a network and a module are told about training labels of these `counts`."""
+        """Return the label statistics that a network or a module may take as arguments.
+
+        `counts[n]` is the number of training samples that have the number `n`.
+        """
         sizes = self.class_counts(counts)
         facts: dict[str, Any] = {"num_classes": len(self.classes), "class_counts": sizes}
         if isinstance(self.table, TagTable):
@@ -91,7 +95,7 @@ class Labels(FixedField):
         elif self.table is not None:
             used = np.flatnonzero(counts)
             facts |= value_scales(self.table.values[used], counts[used])
-        # To a network, each tag and each value is one output.
+        # The network has one output for each tag or regression target.
         if self.table is not None:
             width = self.table.width
             facts |= {"target_kind": self.kind, "num_classes": width, "num_outputs": width}

@@ -25,32 +25,35 @@ SEPARATORS = ",;| "
 
 
 def is_integer(label: str) -> bool:
-    """Whether a label is written as a whole number."""
+    """Return True if a label is written as an integer."""
     return re.fullmatch(r"-?[0-9]{1,18}", label) is not None
 
 
 def is_number(cell: str) -> bool:
-    """Whether a cell holds a number."""
+    """Return True if a cell contains a number."""
     return _NUMBER.fullmatch(cell) is not None
 
 
 def marks_a_gap(cell: str) -> bool:
-    """Whether a cell holds what people and programs write where they have no label."""
+    """Return True if a cell is a placeholder for a missing value, such as `n/a` or `null`."""
     return GAP.fullmatch(cell) is not None
 
 
 def tag_set(tags: Iterable[str]) -> str:
-    """Several tags, or none, as one label. Each follows a NUL, which no text file holds."""
+    """Join any number of tags into one label.
+
+    Each tag is prefixed with a NUL character, which does not occur in text files.
+    """
     return "\0" + "\0".join(tags)
 
 
 def is_tag_set(label: str) -> bool:
-    """Whether a label was made by `tag_set`."""
+    """Return True if a label was made by `tag_set`."""
     return label.startswith("\0")
 
 
 def tags_in(label: str, separator: str | None = None) -> list[str]:
-    """The tags of a label. In a cell they may be written as Python writes a list."""
+    """Split a label into its tags. The label may be written as a Python list."""
     if is_tag_set(label) or not separator:
         return [tag for tag in label.split("\0") if tag]
     is_list = label.startswith("[") and label.endswith("]")
@@ -63,24 +66,24 @@ def tags_in(label: str, separator: str | None = None) -> list[str]:
 
 
 def label_of_cell(text: str) -> str:
-    """pandas writes 1 as 1.0, in a column that has a gap."""
+    """Turn a label such as `1.0` into `1`. pandas writes `1.0` if a column has missing values."""
     return _WHOLE_NUMBER.sub(r"\1", text) if "." in text else text
 
 
 def label_of_value(value: object) -> str:
-    """An array's element as a label."""
+    """Convert an element of an array to a label string."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def is_heavily_imbalanced(class_sizes: Sequence[int]) -> bool:
-    """Whether the largest class is ten times the smallest, or more."""
+    """Return True if the largest class is at least ten times the size of the smallest."""
     return max(class_sizes) >= 10 * min(class_sizes)
 
 
 def order_classes(labels: Iterable[str], where: str, advice: str) -> list[str]:
-    """The training split's classes, in order of number if all are numbers, and else of name."""
+    """Return the distinct classes, sorted numerically if all are integers, or else by name."""
     names = {one_spelling(name) for name in set(labels)}
     if len(names) < 2:
         raise UserError(
@@ -106,7 +109,7 @@ def as_label(kind: str, row: int, name: Any) -> str:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The classes in their order, and the class number of each way in which a label is written."""
+    """The ordered class names, and the class index for each way of writing a label."""
 
     names: list[str]
     numbers: dict[str, int]
@@ -137,7 +140,7 @@ class Vocabulary:
         return known
 
     def renamed(self, named: dict[str, str], order: Sequence[str] | None) -> Self:
-        """Give the classes the names in `named`, if it has any, and then put them in `order`."""
+        """Return a vocabulary whose classes are renamed by `named` and sorted as in `order`."""
         named = named or dict(zip(self.names, self.names, strict=True))
         if order is not None:
             labels, order = (
@@ -150,7 +153,7 @@ class Vocabulary:
                     f"{some_of(labels, 100)}. List each of those once, in the order that you want."
                 )
             named = {labels[name]: name for name in order}
-        # One file may have a class's name where another has its number.
+        # One file may refer to a class by its name, and another file by its number.
         numbers = {name: number for number, name in enumerate(named.values())}
         return type(self)([*named.values()], numbers | {label: n for n, label in enumerate(named)})
 
@@ -167,12 +170,16 @@ class Vocabulary:
 
 
 def one_spelling(name: str) -> str:
-    """A name in Unicode's composed form."""
-    return unicodedata.normalize("NFC", name)  # macOS stores é as two characters.
+    """Normalise a name to Unicode's composed form (NFC)."""
+    # macOS stores é as two characters.
+    return unicodedata.normalize("NFC", name)
 
 
 def lookalikes(labels: Iterable[str]) -> list[list[str]]:
-    """Groups of labels that differ only slightly. They stay apart, as `A` and `a` can be two."""
+    """Return the groups of labels that differ only slightly, such as in case or leading zeros.
+
+    Such labels are not merged, because `A` and `a` may be different classes.
+    """
     alike: dict[str, list[str]] = {}
     for name in sorted(set(map(one_spelling, labels))):
         plain = unicodedata.normalize("NFKC", name).casefold().strip(". ")
@@ -182,7 +189,7 @@ def lookalikes(labels: Iterable[str]) -> list[list[str]]:
 
 @dataclass(frozen=True)
 class TagFormat:
-    """How a label lists its tags: by name, or as a row with a mark for every tag."""
+    """The format of a multi-label cell: a list of tag names, or a row with a flag for each tag."""
 
     separator: str | None = None
     has_marks: bool = False
@@ -194,7 +201,7 @@ class TagFormat:
 
 
 def are_rows_of_marks(labels: Iterable[str]) -> bool:
-    """Whether every label is a row such as `[0, 1, 0]` or `1 -1 1`, and all are equally long."""
+    """Return True if the labels are equally long rows of flags, such as `[0, 1, 0]` or `1 -1 1`."""
     widths, marks, repeats = set(), set(), False
     for row in map(_marks_in, filter(None, labels)):
         widths.add(len(row))
@@ -202,16 +209,20 @@ def are_rows_of_marks(labels: Iterable[str]) -> bool:
         repeats |= len(set(row)) < len(row)
         if len(widths) > 1 or not are_marks(marks):
             return False
-    return repeats  # A list of tags has no cause to name one twice.
+    # Require a repeated value, because a list of tag names would not name a tag twice.
+    return repeats
 
 
 def are_marks(values: Collection[str]) -> bool:
-    """Whether these all mean yes or no. Beside 0, a -1 means something else, such as "unsure"."""
+    """Return True if every value means yes or no.
+
+    -1 means no only if 1 is the only other value. Alongside 0, it means something like "unsure".
+    """
     return set(values) <= FLAGS.keys() or set(values) <= {"1", "-1"}
 
 
 def likely_separator(labels: Collection[str]) -> str | None:
-    """The mark that divides these labels into a few tags that they share, if one does."""
+    """Return the separator that splits these labels into a few shared tags, or None."""
     for separator in SEPARATORS:
         if not any(separator in label for label in labels):
             continue
@@ -224,7 +235,10 @@ def likely_separator(labels: Collection[str]) -> str | None:
 
 
 def separator_of_tags(labels: Collection[str]) -> str | None:
-    """For labels that are known to be tags. Only a space may as well be a part of one."""
+    """Return the separator for labels that are known to be multi-label, or None.
+
+    A space is the last choice, because it may also be part of a tag's name.
+    """
     if any(map(is_tag_set, labels)):
         return None
     found = (mark for mark in SEPARATORS if any(mark in label for label in labels))
@@ -232,7 +246,7 @@ def separator_of_tags(labels: Collection[str]) -> str | None:
 
 
 class TagTable:
-    """Rows of tags, stored as the numbers of those that are set."""
+    """A sparse multi-label matrix, which stores the indices of each row's tags."""
 
     def __init__(self, lengths: np.ndarray, tags: np.ndarray, width: int) -> None:
         self.lengths, self.tags, self.width = lengths, tags, width
@@ -251,7 +265,7 @@ class TagTable:
         return len(self.lengths)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        """These rows as a batch has them, with a 0 or a 1 for every tag."""
+        """Return these rows as a multi-hot uint8 array, with a 0 or a 1 for every tag."""
         lengths = self.lengths[rows]
         shifts = self.starts[rows] - (lengths.cumsum() - lengths)
         places = np.arange(lengths.sum()) + shifts.repeat(lengths)
@@ -260,18 +274,18 @@ class TagTable:
         return marks
 
     def counts(self, samples: np.ndarray) -> np.ndarray:
-        """How many samples have each tag, where each row stands for so many `samples`."""
+        """Count the samples that have each tag, where row `i` stands for `samples[i]` samples."""
         return np.bincount(self.tags, samples.repeat(self.lengths), self.width).astype(np.int64)
 
     def rarest(self, counts: np.ndarray, if_none: int) -> np.ndarray:
-        """Each row's tag of the lowest count."""
+        """Return the tag with the lowest count in each row, or `if_none` for a row with no tags."""
         order = np.argsort(counts, kind="stable")
         ranks, rows = np.full(len(self), self.width), np.arange(len(self)).repeat(self.lengths)
         np.minimum.at(ranks, rows, np.argsort(order)[self.tags])
         return np.append(order, if_none)[ranks]
 
     def strata(self) -> np.ndarray:
-        """For a hold-out, a row counts as its rarest tag."""
+        """Return each row's stratum for a hold-out, which is the row's rarest tag."""
         return self.rarest(np.bincount(self.tags, minlength=self.width), if_none=0)
 
 
@@ -283,7 +297,7 @@ def _marks_in(label: str) -> list[str]:
 
 @dataclass(frozen=True)
 class ValueTable:
-    """Rows of values, in which NaN is a gap. A batch has them as `dtype`."""
+    """Rows of regression targets, in which NaN marks a missing value. Batches use `dtype`."""
 
     values: np.ndarray
     dtype: type = np.float32
@@ -299,22 +313,25 @@ class ValueTable:
         return self.values[0].size
 
     def strata(self) -> np.ndarray:
-        """For a hold-out, a row counts as the fifth of the range that its first value is in."""
+        """Return each row's stratum for a hold-out, which is the quintile of its first value."""
         first: np.ndarray = self.values.reshape(len(self), -1)[:, 0].astype(self.dtype)
         return np.argsort(np.argsort(first)) * 5 // len(first)
 
 
 def parse_values(labels: Sequence[str], where: str) -> dict[str, list[float]]:
-    """The numbers of each label. One of several may be missing."""
+    """Parse each label into regression targets. A label with several targets may lack some."""
     rows = {label: label.split("\0")[is_tag_set(label) :] for label in labels if label}
     cells = [cell for row in rows.values() for cell in _without_gaps(row)]
     if odd := [repr(cell) for cell in cells if not is_number(cell)]:
         raise UserError(
-            f"data.targets=values needs numbers, and {where} has {some_of(odd, 5)}. Mend them, "
+            f"data.targets=values needs numbers, and {where} has {some_of(odd, 5)}. Fix them, "
             "or leave them out with data.ignore_labels."
         )
     if odd := [cell for cell in cells if re.search(r",\d{3}$", cell)]:
-        raise UserError(f"In {where}, {odd[0]} could be read in two ways. Write it with no comma.")
+        raise UserError(
+            f"In {where}, {odd[0]} could be read in two ways: with a decimal comma or with a "
+            "thousands separator. Write it with no comma."
+        )
     return {
         label: [float(cell.replace(",", ".")) if is_number(cell) else np.nan for cell in row]
         for label, row in rows.items()
@@ -322,7 +339,7 @@ def parse_values(labels: Sequence[str], where: str) -> dict[str, list[float]]:
 
 
 def value_scales(values: np.ndarray, counts: np.ndarray | None = None) -> dict[str, list[float]]:
-    """The mean and deviation of each column, where each row stands for `counts` samples."""
+    """Return each column's mean and standard deviation, with the rows weighted by `counts`."""
     values = values.reshape(len(values), -1).astype(np.float64)
     weights = ~np.isnan(values) * (1 if counts is None else counts[:, None])
     if not (known := weights.any(axis=0)).all():
@@ -336,23 +353,23 @@ def value_scales(values: np.ndarray, counts: np.ndarray | None = None) -> dict[s
 
 
 def needs_float64(value_mean: Sequence[float], value_std: Sequence[float]) -> bool:
-    """Whether values lie so far from zero that float32 would blur their differences."""
+    """Return True if the values are so far from zero that float32 would lose their differences."""
     return any(abs(mean) > 1000 * std for mean, std in zip(value_mean, value_std, strict=True))
 
 
 def value_table(values: np.ndarray, scales: Mapping[str, Any]) -> ValueTable:
-    """The values, to be served with as many digits as their `scales` call for."""
+    """Return a `ValueTable` that uses float64 if the `scales` require it, and float32 otherwise."""
     is_far = "value_mean" in scales and needs_float64(scales["value_mean"], scales["value_std"])
     return ValueTable(values, np.float64 if is_far else np.float32)
 
 
 def _without_gaps(row: list[str]) -> list[str]:
-    """A row of nothing but gaps is kept as it is, to be refused."""
+    """Drop a row's missing cells. If all are missing, keep them so that the row is refused."""
     return [cell for cell in row if cell and not marks_a_gap(cell)] or row
 
 
 def as_text(cell: Any) -> str:
-    """A JSON or Parquet value as a CSV would hold it."""
+    """Convert a JSON or Parquet value to the text that a CSV cell would contain."""
     if isinstance(cell, bytes):
         return cell.decode(errors="surrogateescape").strip()
     return "" if cell is None or cell != cell else str(cell).strip()

@@ -1,4 +1,4 @@
-"""Samples: named fields of one length, and how they are split."""
+"""`Samples`, a Dataset of named fields of equal length, and the ways to split it."""
 
 import copy
 import os
@@ -24,13 +24,29 @@ from stoker.samples.info import SampleInfo, group_hashes
 from stoker.samples.label_fields import Labels
 from stoker.samples.labels import NO_LABEL, label_of_value
 
-_MIXER = np.uint64(0x9E3779B97F4A7C15)  # Odd, so that multiplying by it loses nothing.
+# The multiplier is odd, so that multiplying a hash by it modulo 2**64 loses no information.
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Samples(Dataset):
-    """A map-style Dataset of named fields. The one that is named `label` is what a model learns.
+    """A map-style Dataset of named fields. The field named `label` is the training target.
 
-    Each field's values are read into the cache now, unless they are there already.
+    The constructor reads each field's values into the cache, unless they are already cached.
+
+    Args:
+        origin: The samples' content hashes, groups and folds. Readers pass this. By default, the
+            hashes are computed from the fields.
+        cache_dir: The cache folder. The default is `$STOKER_CACHE`, or the user's cache folder.
+        **fields: The fields, from `stoker.fields`. Each has one value for each sample. The name
+            `index` is reserved.
+
+    Example:
+        >>> samples = stoker.Samples(
+        ...     image=fields.Image(files, size=64),
+        ...     label=fields.Classes([file.parent.name for file in files]),
+        ... )
+        >>> train, val = samples.split(val_share=0.2)
+        >>> loader = stoker.DataLoader(train, batch_size=32, shuffle=True)
     """
 
     def __init__(
@@ -44,13 +60,14 @@ class Samples(Dataset):
         self.cache_dir = cache_dir
         self.fields = fields = self._stored(fields)
         self.origin = origin or SampleInfo(where="the samples", digests=digests_of(fields))
-        self.rows: np.ndarray | None = None  # In the samples that these were taken from.
+        # For a subset, the indices into the original samples. None means all of them.
+        self.rows: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.fields.values())))
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        """One sample, with no augmentation."""
+        """Return one sample as a dict, without augmentation."""
         rows = np.array([range(len(self))[row]])
         batch = self.for_training(False).fetcher()(rows, 0)
         batch = self.prepare(batch, train=False)
@@ -61,10 +78,10 @@ class Samples(Dataset):
         }
 
     def __getitems__(self, rows: list[int]) -> "Rows":
-        """torch's DataLoader hands these to its `collate_fn`."""
+        """Return a lazy list of samples, which torch's DataLoader passes to its `collate_fn`."""
         return Rows(self, rows)
 
-    # Taking some of them.
+    # Subsets.
 
     def split(
         self,
@@ -74,27 +91,39 @@ class Samples(Dataset):
         folds: int | None = None,
         fold: int = 0,
     ) -> tuple[Self, Self]:
-        """Those to train on, and those to validate on: `val_share` of each class, or one `fold`.
+        """Split the samples into training and validation sets, stratified by label.
 
-        Identical samples stay on one side, and so do those that have the same entry in `groups`.
+        Identical samples stay in the same set.
+
+        Args:
+            val_share: The fraction of each class to hold out for validation.
+            seed: The seed of the split.
+            groups: A group for each sample, such as a patient id. A group stays in one set.
+            folds: The number of cross-validation folds. If given, `val_share` is not used.
+            fold: The fold to hold out, counted from 0.
+
+        Returns:
+            The training samples and the validation samples.
         """
         if not 0 <= val_share < 1:
-            raise UserError(f"val_share={val_share} is no share. Give one from 0 to below 1.")
+            raise UserError(
+                f"val_share={val_share} is out of range. Give a fraction from 0 to below 1."
+            )
         grouped = self if groups is None else self._with_groups(groups)
         splitter = Splitter(val_share, folds, fold, seed)
         is_grouped = grouped.origin.groups is not None
         train, val, repeats = grouped.divided(HoldOut(splitter, SplitHistory(), is_grouped))
         if len(repeats):
             log.warning(
-                f"{len(repeats):,} samples are left out of validation, as another group has the "
-                f"same in training, such as {self.name(repeats[0])[-100:]!r}."
+                f"{len(repeats):,} samples are left out of validation, because a training group "
+                f"has copies of them. An example is {self.name(repeats[0])[-100:]!r}."
             )
         return train, val
 
     def divided(self, hold_out: HoldOut) -> tuple[Self, Self, np.ndarray]:
-        """Those that train, those that validate, and the rows that do neither.
+        """Return the training samples, the validation samples and the indices of the rest.
 
-        A sample does neither if its group is held out, and another group has a copy of it.
+        A sample is in neither set if its group is held out and a training group has a copy of it.
         """
         ids, groups, folds = map(
             self.entries_in, (self.origin.ids, self.origin.groups, self.origin.folds)
@@ -107,29 +136,32 @@ class Samples(Dataset):
         return self.only(~is_held), self.only(is_held & ~is_repeat), np.flatnonzero(is_repeat)
 
     def without(self, ids: np.ndarray) -> tuple[Self, list[str]]:
-        """The samples that have none of these ids, and the names of the others."""
+        """Return the samples whose ids are not in `ids`, and the names of the removed samples."""
         is_listed = is_among(self.entries_in(self.origin.ids), ids)
         return self.only(~is_listed), [*map(self.name, np.flatnonzero(is_listed).tolist())]
 
     def only(self, rows: Any) -> Self:
-        """These samples. Their `index` stays what it is here."""
+        """Return the subset that `rows` selects. Each sample keeps its original `index`."""
         rows = np.arange(len(self))[rows]
         part = self.with_fields(lambda field: field.only(rows))
         part.rows = self.index_of(rows)
         return part
 
-    # Changing their fields.
+    # Changing the fields.
 
     def with_augment(self, augment: Any) -> Self:
-        """The same samples, whose images have this `Augment`, or the one of this name."""
+        """Return a copy whose images use this augmentation, which is an `Augment` or a name."""
         return self.with_fields(lambda field: field.with_augment(augment))
 
     def for_training(self, training: bool) -> Self:
-        """The same samples, with `training` set in every field."""
+        """Return a copy with `training` set in every field."""
         return self.with_fields(lambda field: field.for_training(training))
 
     def with_field(self, name: str, field: Field) -> Self:
-        """Add or replace a field, which has a value for each sample before any split."""
+        """Return a copy with a field added or replaced.
+
+        The field must have a value for each of the original samples, from before any split.
+        """
         if self.rows is not None and field.follows_image:
             raise UserError(f"`{name}` is checked against every image, so add it before a split.")
         others = self.fields if self.rows is None else {}
@@ -143,38 +175,39 @@ class Samples(Dataset):
         changed.fields = {name: change(field) for name, field in self.fields.items()}
         return changed
 
-    # Telling them apart.
+    # Identifying samples.
 
     def index_of(self, rows: Any) -> Any:
-        """The rows that these samples have in the `Samples` that was split."""
+        """Map indices into this subset to indices into the original `Samples`."""
         return rows if self.rows is None else self.rows[rows]
 
     def entries_in(self, column: np.ndarray | None) -> Any:
-        """From an array with an entry for each sample before any split, those of these samples."""
+        """Select this subset's entries from an array that covers all the original samples."""
         return column if column is None or self.rows is None else column[self.rows]
 
     def ids(self) -> np.ndarray | None:
-        """What a checkpoint knows each sample by, or None if it cannot list them."""
+        """Return the id that a checkpoint stores for each sample, or None if there are no ids."""
         return self.entries_in(self.origin.ids)
 
     def comparable(self) -> "Samples | None":
-        """As many of them as can be checked for copies in other splits."""
+        """Return the samples that can be checked for duplicates in other splits."""
         return self
 
     def digest(self) -> str:
-        """That of all the samples in their order, with their labels."""
+        """Return a content hash of all the samples and their labels, in order."""
         labels = (field for field in self.fields.values() if isinstance(field, Labels))
         contents = (part for field in labels for part in field.hashed_parts())
-        targets = (own for f in self.fields.values() if (own := f.target_digests()) is not None)
+        hashes = (field.target_digests() for field in self.fields.values())
+        targets = (each for each in hashes if each is not None)
         return digest_of(self.entries_in(self.origin.digests), *contents, *targets)
 
     def name(self, row: int) -> str:
-        """A sample's path or its text, if it has one."""
+        """Return a sample's path or text for use in messages, or else `sample <index>`."""
         names = (field.name(field.source_rows(int(row))) for field in self.fields.values())
         return self.origin.as_given(next(filter(None, names), f"sample {self.index_of(int(row))}"))
 
     def original(self, row: int) -> Any:
-        """The first field of a sample, as a user would give it to a trained model."""
+        """Return a sample's first field, in the form that a user would pass to a trained model."""
         return self.inputs.original(self.inputs.source_rows(row))
 
     @property
@@ -182,17 +215,17 @@ class Samples(Dataset):
         """The first field."""
         return next(iter(self.fields.values()))
 
-    # Their labels.
+    # Labels.
 
     @property
     def labels(self) -> Labels | None:
-        """The field that a model learns."""
+        """The `label` field, or None if there is no label field."""
         field = self.fields.get("label")
         return field if isinstance(field, Labels) else None
 
     @property
     def kind(self) -> str | None:
-        """`classes`, `tags` or `values`, if that is known."""
+        """The kind of label: `classes`, `tags` (multi-label), `values` (regression) or None."""
         return None if self.labels is None else self.labels.kind
 
     @property
@@ -202,20 +235,20 @@ class Samples(Dataset):
 
     @property
     def targets(self) -> np.ndarray:
-        """Each sample's class. For tags and values, it is a row of the labels' table."""
+        """The class index of each sample. For tags and values, an index into `labels.table`."""
         return np.full(len(self), NO_LABEL) if self.labels is None else self.labels.numbers
 
     def label_counts(self) -> np.ndarray:
-        """How many samples have each of the numbers in `targets`. It is empty with no labels."""
+        """Count the samples for each value of `targets`, or return no counts if unlabelled."""
         if self.labels is None or (self.targets == NO_LABEL).any():
             return np.empty(0, int)
         table = self.labels.table
         return np.bincount(self.targets, minlength=len(self.classes if table is None else table))
 
-    # Loading them.
+    # Loading batches.
 
     def fetcher(self) -> Fetcher:
-        """What makes a batch of some of their rows."""
+        """Return the callable that makes a batch from an array of indices."""
         return SampleFetcher(self.fields)
 
     def prepare(
@@ -225,15 +258,15 @@ class Samples(Dataset):
         is_prepared: bool = False,
         seed: Callable[[], int | None] | None = None,
     ) -> Any:
-        """Let each field finish a batch on its device.
+        """Run each field's on-device steps, such as normalisation, and return the batch.
 
-        `is_prepared` says that the loader has normalised the batch, even if the batch does not
-        say so. `seed` returns the batch's seed, for a batch that may have lost it.
+        Set `is_prepared` if the loader has normalised the batch, even if the batch has no such
+        flag. `seed` returns the batch's seed, for a batch that may have lost its `seed` attribute.
         """
         is_prepared |= getattr(batch, "is_prepared", False)
         num_classes = len(self.classes) if self.kind == "classes" else 0
-        own_seed = getattr(batch, "seed", None)
-        step = DeviceStep(train, is_prepared, seed or (lambda: own_seed), num_classes)
+        batch_seed = getattr(batch, "seed", None)
+        step = DeviceStep(train, is_prepared, seed or (lambda: batch_seed), num_classes)
         for name, field in self.fields.items():
             batch = field.prepare(batch, name, step)
         return batch
@@ -244,16 +277,18 @@ class Samples(Dataset):
         return next(([*each] for each in shown if each is not None), None)
 
     def lengths(self) -> np.ndarray | None:
-        """Those by which the samples are best batched, if a field has any."""
+        """Return each sample's length for batching by length, or None if no field has lengths."""
         found = (field.lengths() for field in self.fields.values())
         return next((lengths for lengths in found if lengths is not None), None)
 
     def workload(self, batch_size: int, host: Host) -> Workload:
-        """What their batches cost, which is mostly what the largest field's do."""
+        """Return the cost of a batch, which mostly follows the largest field."""
         costs = [field.workload(batch_size, host) for field in self.fields.values()]
-        own = (c for c, f in zip(costs, self.fields.values(), strict=True) if not f.follows_image)
+        independent = (
+            c for c, f in zip(costs, self.fields.values(), strict=True) if not f.follows_image
+        )
         return replace(
-            max(own, key=lambda cost: cost.batch_bytes),
+            max(independent, key=lambda cost: cost.batch_bytes),
             suits_threads=all(cost.suits_threads for cost in costs),
             batch_bytes=sum(cost.batch_bytes for cost in costs),
             defined_in_notebook=any(map(is_defined_in_notebook, self.fields.values())),
@@ -306,7 +341,7 @@ class Samples(Dataset):
 
 
 class Rows(Sequence[Any]):
-    """Some samples, which are made only if they are asked for one by one."""
+    """A lazy list of samples, which are loaded only when an item is accessed."""
 
     def __init__(self, samples: Samples, rows: list[int]) -> None:
         self.samples, self.rows = samples, rows
@@ -337,10 +372,11 @@ def stored_fields(fields: Mapping[str, Field], cache: Cache) -> dict[str, Field]
 
 
 def digests_of(fields: Mapping[str, Field]) -> np.ndarray:
-    """One for each sample's inputs.
+    """Return a content hash of each sample's inputs.
 
-    Classes, tags and values count only where there is nothing else, so two samples of one image
-    are the same whatever numbers stand beside them. With no inputs at all, the index has to do.
+    Class, tag and value fields are hashed only if there is no other input field. Two samples of the
+    same image are therefore duplicates, whatever numbers accompany them. If there are no inputs at
+    all, the sample's index is used as its hash.
     """
     rows = np.arange(len(next(iter(fields.values()))))
     each = [found for field in fields.values() if (found := field.digests()) is not None]
@@ -352,7 +388,10 @@ def digests_of(fields: Mapping[str, Field]) -> np.ndarray:
 
 def _check_fields(fields: Mapping[str, Field]) -> None:
     if not fields or "index" in fields:
-        raise UserError("Samples needs a field, under any name but `index`, which a batch has.")
+        raise UserError(
+            "Samples needs at least one field. No field may be named `index`, because batches "
+            "use that key."
+        )
     for name, field in fields.items():
         if not isinstance(field, Field):
             raise UserError(
@@ -366,10 +405,10 @@ def _check_fields(fields: Mapping[str, Field]) -> None:
         if field.stands_alone and len(fields) > 1:
             raise UserError(
                 f"`{name}` joins or divides its texts, so no other field has a value for each "
-                "sample. Leave the others out, or leave out `pack` or `divide`."
+                "sample. Remove the other fields, or do not pass `pack` or `divide`."
             )
     if len({len(field) for field in fields.values()}) > 1:
         counts = ", ".join(f"`{name}` has {len(field):,}" for name, field in fields.items())
         raise UserError(
-            f"The fields differ in length: {counts}. Give each a value for each sample."
+            f"The fields differ in length: {counts}. Give every field one value per sample."
         )
