@@ -1,4 +1,4 @@
-"""What a run shows: console summaries and plots."""
+"""A run's reports: console summaries, tables, plots and HTML pages."""
 
 import lazy_loader
 

@@ -14,7 +14,8 @@ from stoker.reports.files import Reports, write_columns, write_csv, write_plot, 
 from stoker.reports.plots import legible
 from stoker.reports.predictions import Predictions
 
-MAX_NAMED = 120  # With more classes than this, a plot's axes carry no names.
+# With more classes than this, a plot's axes do not show the class names.
+MAX_NAMED = 120
 _OF_TAGS = ("average_precision", "threshold")
 
 MAX_PANELS, MAX_POINTS = 9, 5000
@@ -25,14 +26,17 @@ class ClassReport:
     """The counts that the per-class tables and plots are made from."""
 
     names: list[str]
-    sizes: list[int]  # In training; empty if unknown.
-    drawn: list[int]  # Empty if nothing was trained.
+    # The number of samples of each class in the training split. Empty if unknown.
+    sizes: list[int]
+    # How many samples of each class were seen during training. Empty if nothing was trained.
+    drawn: list[int]
     groups: dict[str, list[int]]
     split: str
-    counts: dict[str, np.ndarray]  # From scoring the split; empty if none was scored.
+    # The per-class counts from evaluating `split`. Empty if no split was evaluated.
+    counts: dict[str, np.ndarray]
 
     def per_class(self) -> dict[str, Any]:
-        """The `per_class` part of `result.json`. Recall is of the classes that the split has."""
+        """Return the `per_class` part of `result.json`. Recall covers the classes in the split."""
         part: dict[str, Any] = {}
         if self.counts:
             scored = zip(self.names, self.counts["correct"], self.counts["support"], strict=True)
@@ -58,7 +62,7 @@ class ClassReport:
         write_csv(path, header, ([name, *row] for name, row in rows))
 
     def columns(self) -> dict[str, list[Any]]:
-        """Those of `classes.csv`."""
+        """Return the columns of `classes.csv`."""
         numbers = list(range(len(self.names)))
         group = {label: name for name, labels in self.groups.items() for label in labels}
         columns: dict[str, list] = {
@@ -89,7 +93,7 @@ class ClassReport:
         axes = figure.add_subplot()
         sizes, drawn = (100 * np.array(n)[order] / max(1, sum(n)) for n in (self.sizes, self.drawn))
         axes.stairs(sizes, edges, fill=True, color="lightsteelblue", label="in the training split")
-        axes.plot(drawn, ".", color="darkred", label="drawn in training")
+        axes.plot(drawn, ".", color="darkred", label="sampled in training")
         axes.set(ylabel="% of samples", xlim=edges[[0, -1]], ylim=(0, None))
         axes.legend()
         self._name_ticks(axes, "x", "class, largest first")
@@ -133,14 +137,14 @@ class ClassReport:
 
 @dataclass(frozen=True)
 class ValueReport:
-    """`scores` has a number for each value, by the name of the score."""
+    """The table and plot for regression. `scores` maps each metric to its value for each target."""
 
     predictions: Predictions
     scores: dict[str, list[float]]
     split: str
 
     def per_value(self) -> dict[str, Any]:
-        """The `per_value` part of `result.json`."""
+        """Return the `per_value` part of `result.json`."""
         names = self.predictions.names
         by_score = {key: dict(zip(names, each, strict=True)) for key, each in self.scores.items()}
         return {"split": self.split, **by_score}

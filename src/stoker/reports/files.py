@@ -1,4 +1,4 @@
-"""Write a task's reports safely: as text that stays text, and with no private paths."""
+"""Write a task's reports safely, with no spreadsheet formulas and no private paths."""
 
 import csv
 import io
@@ -18,24 +18,25 @@ from stoker.core.paths import write_whole
 from stoker.samples.info import LeftOut
 
 _START = r"(?<![\w.:/\\~*)\]}-])(?:[A-Za-z]:[\\/]|\\\\|/(?=[^\s/]))|(?<=://)/"
-# A name may hold spaces, so a path ends only at a comma or at a command's next word.
+# A name may contain spaces, so a path ends only at a comma or at a command's next override.
 _FOLDERS = re.compile(rf"(?:{_START})(?:(?:[^\s,]| (?!\S*=))*[\\/](?=[^\s,'\"]))?")
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?")
 
-Reports = dict[str, Callable[[Path], None]]  # By file name, a function that writes it to a path.
+# Maps a file name to a function that writes that report to a path.
+Reports = dict[str, Callable[[Path], None]]
 
 
 def without_folders(text: object) -> str:
-    """The text, with only the last name of each absolute path."""
+    """Return the text with each absolute path shortened to its last component."""
     return _FOLDERS.sub(".../", str(text))
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write a table, whole or not at all. NumPy's floats keep all their digits, Python's six."""
+    """Write a CSV file atomically. NumPy floats keep all their digits, and Python floats six."""
     with write_whole(path) as file:
-        # Excel takes a file for UTF-8 only if it starts with a byte-order mark.
+        # Excel reads a file as UTF-8 only if it starts with a byte-order mark.
         text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
         writer = csv.writer(text)
         writer.writerow(map(_cell, header))
@@ -44,17 +45,17 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 
 def write_columns(path: Path, columns: dict[str, list[Any]]) -> None:
-    """The same, from each column's name and values."""
+    """Write a CSV file from a dict that maps each column's name to its values."""
     write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
 def number(value: np.floating) -> str:
-    """The shortest text that gives the same number back. A gap is empty."""
+    """Return the shortest text that parses back to the same number, or "" for NaN."""
     return str(value).removesuffix(".0") if value == value else ""
 
 
 def is_formula(text: str) -> bool:
-    """Whether a spreadsheet would run this cell."""
+    """Return True if a spreadsheet would evaluate this cell as a formula."""
     return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)
 
 
@@ -67,26 +68,27 @@ def _cell(value: object) -> object:
 
 
 def write_reports(folder: Path, reports: Reports) -> None:
-    """Write each report. One that fails is a warning."""
+    """Write each report. A report that fails causes a warning, not an error."""
     for name, write in reports.items():
         try:
             write(folder / name)
         except Exception as error:
             log.debug(f"Writing {name} raised an error.", exc_info=error)
             cause = error if isinstance(error, UserError) else repr(error)
-            log.warning(f"The report {name} is left out, and the results stand. {cause}")
-            with suppress(OSError):  # That of an earlier start would pass for this one's.
+            log.warning(f"The report {name} is left out, but the results are valid. {cause}")
+            # Remove any older copy, which could be mistaken for the current report.
+            with suppress(OSError):
                 (folder / name).unlink()
 
 
 def write_plot(path: Path, figure: Figure, dpi: int = 110) -> None:
-    """Save a figure as a PNG, whole or not at all."""
+    """Save a figure atomically as a PNG file."""
     with write_whole(path) as file:
         figure.savefig(file, format="png", dpi=dpi)
 
 
 def write_left_out(left_out: LeftOut, folder: Path) -> None:
-    """Write the file if anything is left out, or if an earlier start of the run wrote one."""
+    """Write `left_out.csv` if anything is left out, or if the run already has that file."""
     if is_first_rank() and (left_out.listed or (folder / "left_out.csv").exists()):
         write = partial(write_csv, header=["name", "reason", "detail"], rows=left_out.listed)
         write_reports(folder, {"left_out.csv": write})

@@ -1,4 +1,4 @@
-"""`report.html`: one file that opens offline. Whatever is put into its templates stays text."""
+"""Write `report.html`, a single file that opens offline. All values are HTML-escaped."""
 
 import base64
 import io
@@ -14,12 +14,22 @@ from PIL import Image
 from stoker.core.console import figure, size
 from stoker.core.paths import write_text
 from stoker.reports.files import without_folders
+from stoker.samples.info import Omission
 
 MAX_ROWS, MAX_LEFT_OUT, MAX_SIDE = 200, 20, 224
 
 
 class Card(NamedTuple):
-    """One sample: what to say of it, its name or text, and its HWC bytes if it is an image."""
+    """A sample to show in `report.html`.
+
+    Args:
+        caption: The heading, such as the sample's label or the model's prediction.
+        text: The sample's text, or its name if it is an image.
+        picture: The image as a uint8 array in HWC order, or None for a text.
+
+    Example:
+        >>> card = Card("predicted: cat", "pets/0412.jpg", np.zeros((64, 64, 3), np.uint8))
+    """
 
     caption: str
     text: str
@@ -29,14 +39,15 @@ class Card(NamedTuple):
 def write_run_page(
     path: Path,
     result: dict[str, Any],
-    left_out: Sequence[Any],
+    left_out: Sequence[Omission],
     columns: dict[str, list[Any]],
     **shown: Any,
 ) -> None:
-    """`columns` are the scores by class. The plots are those that lie beside `path`."""
+    """Write a run's page, with the per-class scores in `columns` and the plots beside `path`."""
     columns = {name: column for name, column in columns.items() if name not in ("number", "group")}
     rows = list(zip(*columns.values(), strict=True))
-    if "f1" in columns:  # The weakest first, and those that the split lacks last.
+    # Sort the weakest classes first. Classes that the split lacks come last.
+    if "f1" in columns:
         rows = [rows[at] for at in np.argsort(columns["f1"], kind="stable")]
     table = {"header": list(columns), "rows": rows[:MAX_ROWS], "count": len(rows)}
     first = [[*map(without_folders, row)] for row in left_out[:MAX_LEFT_OUT]]
@@ -44,7 +55,7 @@ def write_run_page(
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    """Fill one of the templates, and write it whole or not at all."""
+    """Render a template, and write the page atomically."""
 
     def plot(name: str) -> str | None:
         file = path.with_name(name)
@@ -78,7 +89,8 @@ def _cell(value: object) -> object:
 def _picture(pixels: np.ndarray) -> str:
     image, file = Image.fromarray(np.ascontiguousarray(pixels)), io.BytesIO()
     image.thumbnail((MAX_SIDE, MAX_SIDE))
-    kind = "png" if max(image.size) <= 64 else "jpeg"  # Small ones are shown enlarged.
+    # Small images are shown enlarged, so they need a lossless format.
+    kind = "png" if max(image.size) <= 64 else "jpeg"
     image.save(file, kind, quality=85)
     return _data_url(kind, file.getvalue())
 

@@ -1,4 +1,4 @@
-"""Plot metrics by epoch, the loss by learning rate, and a batch, with users' words kept legible."""
+"""Plot metrics by epoch, the loss by learning rate, and the images of a batch."""
 
 import re
 from collections.abc import Sequence
@@ -21,13 +21,16 @@ COLUMNS = 8
 
 
 def literal(text: str, limit: int = 200) -> str:
-    """Text on one line, shortened, which matplotlib will not read as a formula."""
+    """Shorten a text to one line, and escape it so that matplotlib does not parse a formula."""
     text = " ".join(text.split())
     return (text if len(text) <= limit else f"{text[: limit - 1]}…").replace("$", r"\$")
 
 
 def legible(names: Sequence[str], limit: int = 28) -> tuple[list[str], list[str]]:
-    """Labels and the fonts for them. A name that no installed font can show becomes `#number`."""
+    """Return a plot label for each name, and the font families that the labels need.
+
+    A name that no installed font can show becomes `#<index>`.
+    """
     families, missing = [_DEFAULT], {ord(letter) for letter in "".join(" ".join(names).split())}
     fonts = sorted(font_manager.fontManager.ttflist, key=lambda font: font.name != _DEFAULT)
     for font in fonts:
@@ -52,13 +55,17 @@ def _letters(font_file: str) -> frozenset[int]:
 
 
 def plot_curves(epochs: list[dict[str, float]], best_epoch: int | None, path: Path) -> None:
-    """One panel a quantity: `train_loss` and `val_loss` share the panel `loss`."""
+    """Plot metrics by epoch, with one panel for each quantity.
+
+    For example, `train_loss` and `val_loss` share the panel `loss`.
+    """
     panels: dict[str, list[str]] = {}
     for name in sorted({name for metrics in epochs for name in metrics}):
         panels.setdefault(re.sub(r"^(train|val)[_/]", "", name), []).append(name)
     if not panels:
         return
-    figure = Figure(figsize=(4.5 * len(panels), 3.5), layout="constrained")  # No pyplot, no window.
+    # The figure is created without pyplot, so that no window opens.
+    figure = Figure(figsize=(4.5 * len(panels), 3.5), layout="constrained")
     for column, (quantity, names) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(1, len(panels), column)
         for name in names:
@@ -76,7 +83,7 @@ def plot_curves(epochs: list[dict[str, float]], best_epoch: int | None, path: Pa
 def plot_rates(
     rates: list[float], losses: list[float], suggestion: float | None, path: Path
 ) -> None:
-    """The loss against a rising learning rate."""
+    """Plot the loss against the learning rate."""
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.add_subplot(
         xscale="log", xlabel="learning rate", ylabel="training loss, smoothed"
@@ -86,7 +93,8 @@ def plot_rates(
         axes.axvline(suggestion, color="darkred", linestyle=":", label=f"optim.lr={suggestion}")
         axes.legend()
     fall = max(losses[0] - min(losses), 0.1 * abs(losses[0]))
-    axes.set_ylim(min(losses) - 0.1 * fall, losses[0] + fall)  # The end may be far above the rest.
+    # Limit the y axis, because the last losses may be far above the rest.
+    axes.set_ylim(min(losses) - 0.1 * fall, losses[0] + fall)
     axes.grid(alpha=0.3)
     write_plot(path, figure)
 

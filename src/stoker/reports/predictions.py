@@ -1,6 +1,7 @@
 """The table of predictions, and the files `predictions.csv` and `predictions.npz`.
 
-`submission.csv`, `mistakes.csv`, `held_out.csv` and the answers of `stoker.load` come from it too.
+The table is also the source of `submission.csv`, `mistakes.csv`, `held_out.csv`, and the
+predictions of a model from `stoker.load`.
 """
 
 import zipfile
@@ -19,38 +20,42 @@ from stoker.core.paths import write_whole
 from stoker.readers.splits import InputRow
 from stoker.reports.files import number, write_csv
 
-MAX_COLUMNS = 100  # With more classes than this, only the best and the true one's scores are kept.
-_TAKEN = ("input", "line", "id", "file", "skipped", "output")  # Names of other columns.
+# With more classes than this, only the scores of the predicted and the true class are kept.
+MAX_COLUMNS = 100
+# The names of the other columns, which a regression target's column must not reuse.
+_TAKEN = ("input", "line", "id", "file", "skipped", "output")
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """What a model made of some samples. Every array has a row for each."""
+    """A model's predictions for some samples. Every array has a row for each sample."""
 
     kind: str
-    names: list[str]  # Of the classes, the tags or the values.
+    # The names of the classes, the tags or the regression targets.
+    names: list[str]
     scores: np.ndarray  # Probabilities, or the predicted values.
-    thresholds: np.ndarray | float = 0.5  # Of tags.
-    separator: str = "|"  # Of tags.
-    # These are for samples that have labels, and the last three for classes only.
-    rows: Any = None  # In the split.
+    # For multi-label classification: each tag's threshold, and the separator between tag names.
+    thresholds: np.ndarray | float = 0.5
+    separator: str = "|"
+    # The rest are set only for labelled samples. The last three are for single-label classes only.
+    rows: Any = None  # Each sample's index in its split.
     truth: Any = None
     guesses: Any = None
     guess_scores: Any = None
     label_scores: Any = None
 
     def chosen(self) -> list[list[int]]:
-        """Each sample's likeliest class, or all the tags that reach their thresholds."""
+        """Return each sample's most likely class, or all the tags that reach their thresholds."""
         if self.kind == "tags":
             return [np.flatnonzero(row).tolist() for row in self.scores >= self.thresholds]
         return self.scores.argmax(axis=1)[:, None].tolist()
 
     def labels(self) -> list[str]:
-        """The names of those, as one cell for each sample."""
+        """Return the names of the predicted class or tags, as one string for each sample."""
         return [self.separator.join(self.names[n] for n in numbers) for numbers in self.chosen()]
 
     def columns(self, all_scores: bool) -> dict[str, Any]:
-        """Those of `predictions.csv`: a label and its score, or a column for each value."""
+        """Return the columns of `predictions.csv`: a label and its score, or each target."""
         if self.kind == "values":
             names = [f"predicted_{name}" if name in _TAKEN else name for name in self.names]
             return dict(zip(names, self.scores.T, strict=True))
@@ -62,10 +67,11 @@ class Predictions:
 
     @cached_property
     def doubt(self) -> np.ndarray:
-        """How far the model is from each label. It is 0 where the two agree.
+        """The disagreement between each prediction and its label, which is 0 if they agree.
 
-        For classes this is the guess's lead over the label, for tags the largest gap to a tag
-        that was got wrong, and for values the largest error in standard deviations.
+        For classification, this is the predicted class's probability minus the true class's. For
+        multi-label classification, it is the largest error in probability among the wrong tags. For
+        regression, it is the largest error in standard deviations.
         """
         if self.kind == "classes":
             return self.guess_scores - self.label_scores
@@ -76,13 +82,13 @@ class Predictions:
         return np.nan_to_num(gaps / np.where(spread > 0, spread, 1)).max(axis=1)
 
     def most_confident_mistakes(self, count: int) -> list[int]:
-        """Their places here, from the worst."""
+        """Return the indices of up to `count` mistakes, with the most confident first."""
         is_wrong = self.guesses != self.truth if self.kind == "classes" else self.doubt > 0
         wrong = np.flatnonzero(is_wrong)
         return wrong[np.argsort(-self._confidence[wrong], kind="stable")[:count]].tolist()
 
     def cells(self, at: int) -> tuple[Any, Any, float]:
-        """A sample's label, the prediction, and the score of its class or else its `doubt`."""
+        """Return a sample's label, its prediction, and the class probability or else `doubt`."""
         truth, scores, score = self.truth[at], self.scores[at], float(self._confidence[at])
         if self.kind == "classes":
             return self.names[truth], self.names[self.guesses[at]], score
@@ -91,7 +97,7 @@ class Predictions:
         return _numbers(truth), _numbers(scores), score
 
     def verdict(self, at: int) -> str:
-        """A mistake in words."""
+        """Describe a mistake, as in `cat taken for dog (93.0%)`."""
         label, guess, score = self.cells(at)
         if self.kind == "values":
             return f"{label} taken for {_numbers(_rounded(self.scores[at], self.truth[at]))}"
@@ -111,7 +117,7 @@ def _numbers(values: np.ndarray) -> str:
 
 
 def _rounded(values: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """To as many digits as show how far each is from the truth."""
+    """Round each value to enough digits to show how far it is from the truth."""
     with np.errstate(all="ignore"):
         shared = np.nan_to_num(np.log10(np.abs(values / (values - truth)))).clip(0, 11)
     pairs = zip(values.tolist(), (4 + shared).astype(int), strict=True)
@@ -119,7 +125,7 @@ def _rounded(values: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 class PredictionsFile:
-    """Takes batches of outputs in any order, and writes a row for each sample, in order."""
+    """A writer that takes batches of outputs in any order, and writes the samples in order."""
 
     def __init__(self, path: Path, files: ExitStack) -> None:
         self.path, self.count, self.skipped, self._files = path, 0, 0, files
@@ -127,7 +133,11 @@ class PredictionsFile:
         self._archive: zipfile.ZipFile | None = None
 
     def add(self, rows: list[int], outputs: dict[str, Any]) -> None:
-        """A number or a text is a cell, a row of numbers is several, and the rest are arrays."""
+        """Add a batch of outputs for the samples at `rows`.
+
+        A number or a text becomes one cell, and a row of numbers becomes several cells. Other
+        arrays are saved in the `.npz` file, and their cells contain their keys.
+        """
         self.count += len(rows)
         for name, values in outputs.items():
             if isinstance(values, np.ndarray) and values.ndim == 2:
@@ -140,9 +150,9 @@ class PredictionsFile:
                 self._columns[name].append((rows, cells))
 
     def write(self, inputs: Iterable[InputRow]) -> list[InputRow]:
-        """A line for each of `inputs`: its name, its outputs, its keys, and why it was skipped.
+        """Write a line for each input, with its name, outputs, keys and any reason for skipping.
 
-        This returns those that it took, as `inputs` may go on for ever.
+        Returns the inputs that were written, because `inputs` may be endless.
         """
         table = np.full((self.count, len(self._columns)), "", object)
         for index, batches in enumerate(self._columns.values()):
@@ -166,7 +176,8 @@ class PredictionsFile:
         return lines
 
     def _cell(self, key: str, value: Any) -> Any:
-        if isinstance(value, dict):  # Such as a detector's boxes, labels and scores.
+        # A dict may contain a detector's boxes, labels and scores, for example.
+        if isinstance(value, dict):
             return " ".join(str(self._cell(f"{key}/{k}", v)) for k, v in value.items())
         if not isinstance(value, np.ndarray):
             return str(value) if isinstance(value, list) else value

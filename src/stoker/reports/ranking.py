@@ -1,19 +1,21 @@
-"""Rank a sweep's jobs: average over seeds and folds, and call a difference within noise a tie."""
+"""Rank a sweep's jobs by their mean over seeds and folds. Differences within noise are ties."""
 
 import math
 import statistics
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-SPEED_NOISE = 0.03  # At least, as a share: a run cannot see how the host drifts between runs.
-REPEATS = ("seed", "data.fold")  # Jobs that differ only in these are no rivals.
+# The minimum relative noise of a speed. One run cannot measure how the host drifts between runs.
+SPEED_NOISE = 0.03
+# Jobs that differ only in these keys are repeats of one setting, and are averaged.
+REPEATS = ("seed", "data.fold")
 _RESOLVED = ["engine", "num_workers", "prefetch_factor", "pin_memory", "persistent_workers"]
 _RESOLVED += ["start_method", "batch_size", "drop_last", "timeout", "worker_init_fn"]
 
 
 @dataclass
 class Job:
-    """One job of a sweep, with its result."""
+    """A job of a sweep, with its result."""
 
     name: str
     overrides: list[str]
@@ -45,7 +47,8 @@ class Entry:
     settings: dict[str, str]
     jobs: list[Job]
     rank: int | None = None
-    error: float = 0.0  # The standard error of the figure that it is ranked by.
+    # The standard error of the metric or the speed that the entry is ranked by.
+    error: float = 0.0
     same_as: "Entry | None" = None
 
     @property
@@ -59,7 +62,7 @@ class Entry:
         return statistics.fmean(values) if (values := self.values(name)) else None
 
     def scores(self, prefix: str) -> dict[str, list[float]]:
-        """Each job's value of every metric whose name starts so."""
+        """Return the jobs' values for every metric whose name starts with `prefix`."""
         found: dict[str, list[float]] = {}
         for job in self.finished:
             for name, value in job.result.get("metrics", {}).items():
@@ -78,7 +81,7 @@ class Difference(NamedTuple):
 
 
 class Ranking:
-    """A sweep's entries from best to worst. Those that tie share a rank."""
+    """A sweep's entries from best to worst. Entries that tie share a rank."""
 
     def __init__(self, jobs: list[Job], is_search: bool = False) -> None:
         self._jobs, self.is_search = jobs, is_search
@@ -104,7 +107,8 @@ class Ranking:
 
         ranked = [entry for entry in entries if entry.values(self.by)]
         if any(key.lstrip("+") == "data.fold" for key in self.swept):
-            # Folds differ in how hard they are, so a mean over some is no rival to one over all.
+            # Folds differ in difficulty, so a mean over some folds is not comparable to a mean over
+            # all. Only the entries with the most results are ranked.
             most = max((len(entry.values(self.by)) for entry in ranked), default=0)
             ranked = [entry for entry in ranked if len(entry.values(self.by)) == most]
         if self.only_loader:
@@ -112,7 +116,7 @@ class Ranking:
             for entry in ranked:
                 original = first.setdefault(repr(entry.finished[0].resolved()), entry)
                 entry.same_as = None if original is entry else original
-        # Seeds and folds differ in how hard they are, so settings are compared on those they share.
+        # Seeds and folds differ in difficulty, so entries are compared on those that all share.
         self.repeat_keys = [key for key in self.swept if key not in self.keys]
         self._shared = [
             repeat
@@ -146,7 +150,7 @@ class Ranking:
         return min(self.winners(), key=cost)
 
     def difference(self, entry: Entry, other: Entry) -> "Difference | None":
-        """Compare two entries on each seed or fold, or return None if they share under two."""
+        """Return the difference paired by seed or fold, or None with fewer than two pairs."""
         if len(self._shared) < 2:
             return None
         from scipy.stats import t
@@ -170,7 +174,7 @@ class Ranking:
             return self.sign * statistics.fmean(
                 map(self._by_repeat(entry).__getitem__, self._shared)
             )
-        # Jobs that came to the same settings are repeats of one measurement.
+        # Jobs that resolved to the same settings are repeats of one measurement.
         return self.sign * statistics.fmean(self._repeats[id(entry.same_as or entry)])
 
     def _ties(self, leader: Entry, entry: Entry) -> bool:
@@ -182,7 +186,7 @@ class Ranking:
         self._repeats: dict[int, list[float]] = {}
         for entry in entries:
             self._repeats.setdefault(id(entry.same_as or entry), []).extend(entry.values(self.by))
-        # Two or three repeats say little by themselves, so their spread is pooled.
+        # Two or three repeats give a poor estimate, so the variance is pooled over the entries.
         by_speed = self.by != "metric"
         spreads = [
             statistics.variance(values) / (statistics.fmean(values) ** 2 if by_speed else 1)
@@ -197,13 +201,15 @@ class Ranking:
                 spread = mean * max(pooled, entry.mean("noise") or 0, SPEED_NOISE)
             elif spreads or not self.metric.endswith(("accuracy", "f1")) or not 0 <= mean <= 1:
                 spread = pooled
-            else:  # With one seed, all that is known is the chance in scoring so many samples.
+            else:
+                # With one seed, the only known noise is the validation split's sampling error.
                 scored = entry.finished[0].result["data"]["counts"]["val"] or 0
-                share = (mean * scored + 2) / (scored + 4)  # Agresti-Coull: 9 of 9 is not certain.
+                # The Agresti-Coull estimate keeps the error above zero for a score of 9 out of 9.
+                share = (mean * scored + 2) / (scored + 4)
                 spread = math.sqrt(share * (1 - share) / max(1, scored))
             entry.error = spread / math.sqrt(len(values))
 
 
 def is_loader_key(key: str) -> bool:
-    """Whether a key changes only speed."""
+    """Return True if a config key affects only the speed of loading."""
     return key.lstrip("+").partition(".")[0] == "loader" or key == "data.cache"

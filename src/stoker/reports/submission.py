@@ -24,16 +24,18 @@ class Submission:
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         lines = io.StringIO(read_text(path, encoding).lstrip("\ufeff \n"))
-        if not (first := lines.readline()).strip().lower().startswith("sep="):  # Excel's hint.
+        # Skip the first line if it is Excel's `sep=` hint.
+        if not (first := lines.readline()).strip().lower().startswith("sep="):
             lines.seek(0)
         self.source, self.delimiter = path, max(",;\t|", key=first.count)
         try:
             reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
             rows = [row for row in reader if "".join(row).strip()]
         except csv.Error as error:
-            raise UserError(f"task.like={path} is no CSV file: {error}.") from error
+            raise UserError(f"task.like={path} is not a valid CSV file: {error}.") from error
         self.header, *self.rows = rows or [[]]
-        while self.header and not self.header[-1].strip():  # A spreadsheet leaves empty columns.
+        # A spreadsheet may leave empty columns at the end.
+        while self.header and not self.header[-1].strip():
             self.header.pop()
         if len(self.header) < 2 or not self.rows:
             raise UserError(
@@ -55,11 +57,14 @@ class Submission:
         answers: Predictions,
         wants_scores: bool,
     ) -> None:
-        """Every row of the sample, in its order. An id with no prediction is an error."""
+        """Write a prediction for each row of the sample submission, in the same order.
+
+        An id that has no prediction is an error.
+        """
         places = self._places(inputs)
         cells, what = self._cells(trained, answers, wants_scores)
         rows = [[row[0], *cells[at]] for row, at in zip(self.rows, places, strict=True)]
-        # A scorer compares the cells as they are, so none is changed for a spreadsheet's sake.
+        # A scorer compares cells literally, so cells that look like formulas are not escaped.
         if odd := [c for row in rows for c in row if isinstance(c, str) and is_formula(c)]:
             log.warning(f"Do not open {path} in a spreadsheet, which would run {odd[0]!r}.")
         text = io.StringIO()
@@ -69,17 +74,18 @@ class Submission:
         write_text(path, text.getvalue())
         say("saved", f"{path}: {len(rows):,} rows, with {what}")
         if unused := len(cells) - len(set(places)):
-            log.warning(f"{unused:,} predictions are for no id of {self.source.name}.")
+            log.warning(f"{unused:,} predictions match no id in {self.source.name}.")
 
     def _places(self, inputs: list[InputRow]) -> list[int]:
-        """The prediction for each of the sample's rows."""
+        """Return the index of the prediction for each row of the sample submission."""
         ids = [row[0].strip() for row in self.rows]
         by_id: dict[str, list[InputRow]] = defaultdict(list)
         for given in inputs:
             for name in _names_of(given):
                 by_id[name].append(given)
         found = [by_id.get(key) or by_id.get(label_of_cell(key), []) for key in ids]
-        is_table = "line" in inputs[0].keys or inputs[0].name == "0"  # The second is an array.
+        # The rows of an array are named by their index, so the first row is "0".
+        is_table = "line" in inputs[0].keys or inputs[0].name == "0"
         if is_table and not any("id" in given.keys for given in inputs) and len(inputs) == len(ids):
             say(
                 "", f"The input has no ids, so its rows are taken to be those of {self.source.name}"
@@ -100,14 +106,14 @@ class Submission:
             if matches[0].row is None:
                 raise UserError(
                     f"The id {key} has no prediction: {matches[0].skipped}. A submission needs "
-                    "every row, so mend that one. The others are in predictions.csv."
+                    "every row, so fix that input. The other predictions are in predictions.csv."
                 )
         return [matches[0].row or 0 for matches in found]
 
     def _cells(
         self, trained: ModelSpec, answers: Predictions, wants_scores: bool
     ) -> tuple[list[list[Any]], str]:
-        """What follows the id for each prediction, and what that is."""
+        """Return the cells that follow the id for each prediction, and a description of them."""
         columns = self.header[1:]
         scores = answers.scores.reshape(len(answers.scores), -1)
         places, is_one = _outputs_named(columns, trained), len(columns) == 1
@@ -138,7 +144,7 @@ class Submission:
 
 
 def _as_written(answers: Predictions, trained: ModelSpec) -> list[list[Any]]:
-    """Classes and tags as the training data wrote them, even if a file has named them."""
+    """Return the predicted labels as the training data wrote them, not as the classes' names."""
     written = {number: label for label, number in trained.label_numbers().items()}
     names = [written[number] for number in range(len(answers.names))]
     separator = trained.preprocessing.get("tag_separator") or " "
@@ -146,7 +152,7 @@ def _as_written(answers: Predictions, trained: ModelSpec) -> list[list[Any]]:
 
 
 def _outputs_named(columns: list[str], trained: ModelSpec) -> list[int] | None:
-    """The output that each of these columns is named after, if every one is."""
+    """Return the index of the output that each column is named after, or None if any has none."""
     known = {name: at for at, name in enumerate(trained.names)}
     known |= {label: at for label, at in trained.label_numbers().items() if label and at >= 0}
     names = [one_spelling(column.strip()) for column in columns]
@@ -154,7 +160,7 @@ def _outputs_named(columns: list[str], trained: ModelSpec) -> list[int] | None:
 
 
 def _names_of(row: InputRow) -> set[str]:
-    """What a sample submission may call a row of the input."""
+    """Return the ids by which a sample submission may refer to a row of the input."""
     if "id" in row.keys and not os.path.isabs(str(row.keys["id"])):
         names = {str(row.keys["id"])}
         return names | {label_of_cell(name) for name in names} | _endings(row.name)
@@ -162,7 +168,7 @@ def _names_of(row: InputRow) -> set[str]:
 
 
 def _endings(name: str) -> set[str]:
-    """For a file: its name, alone and with one folder or two, with and without its suffix."""
+    """Return a path's last one, two and three parts, each with and without the file's suffix."""
     if not os.path.isabs(name) and "://" not in name:
         return set()
     parts = name.replace(os.sep, "/").split("/")

@@ -1,4 +1,4 @@
-"""The lines that open and close a run, with the verdict on whether loading held it back."""
+"""The console lines that open and close a run, including whether data loading slowed it down."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,27 +10,30 @@ from stoker.core.errors import some_of
 from stoker.core.host import usable_cores
 from stoker.loading.settings import Settings
 
-# A wait matters if it takes this share of the time, and at least so many seconds.
+# Waiting for data matters if it takes this fraction of the time, and at least this many seconds.
 MATERIAL_WAIT, LEAST_WAIT_S = 0.05, 1.0
 BUSY_GPU = 0.8
 
 
 class LoaderFacts(NamedTuple):
-    """What the advice needs to know about the training loader."""
+    """The properties of the training loader that the advice on speed depends on."""
 
     workers: int
     # Whether most of the wait was for workers that start again in each epoch.
     restarts_workers: bool = False
     is_stream: bool = False
-    # How to make each sample only once, if that is not being done yet.
+    # Advice on how to cache the samples, if they are not cached yet.
     cache_advice: str | None = None
     why_no_workers: str | None = None
-    # "loader." for a run, whose settings are config keys, and "" for arguments in Python.
+    # The prefix of settings in the advice: "loader." for config keys, and "" for Python arguments.
     prefix: str = ""
 
 
 def verdict(speed: Mapping[str, Any], loader: LoaderFacts | None) -> str:
-    """Return one sentence on the measured `speed`. `loader` is None if it is no DataLoader."""
+    """Say in a sentence whether data loading limited the measured `speed`, with any advice.
+
+    `loader` is None if the training batches do not come from a DataLoader.
+    """
     busy, waited = speed.get("gpu_utilization"), speed["wait_share"] * speed["training_s"]
     if speed["wait_share"] < MATERIAL_WAIT:
         if busy is None or busy >= BUSY_GPU:
@@ -50,7 +53,7 @@ def verdict(speed: Mapping[str, Any], loader: LoaderFacts | None) -> str:
 def _advice(loader: LoaderFacts | None) -> str:
     """Return the one change that would help most."""
     if loader is None:
-        return "Make its batches ahead of time, in the workers of a stoker.DataLoader."
+        return "Prefetch the batches in the workers of a stoker.DataLoader."
     workers, prefix = loader.workers, loader.prefix
     if prefix and loader.cache_advice:
         return loader.cache_advice
@@ -66,12 +69,12 @@ def _advice(loader: LoaderFacts | None) -> str:
         return f"Pass {prefix}num_workers={max(min(8, usable_cores()), 2 * workers)}."
     return (
         loader.cache_advice
-        or "Every core is at work. Use lighter transforms, or move them to the GPU."
+        or "Every core is busy. Use lighter transforms, or move them to the GPU."
     )
 
 
 def say_data(data: dict[str, Any]) -> None:
-    """The sizes of the splits, and the first few classes. `data` is that part of `result.json`."""
+    """Log the split sizes and the first few classes, given the `data` part of `result.json`."""
     counts = " / ".join(f"{count:,} {split}" for split, count in data["counts"].items() if count)
     cache = {
         "none": "not cached",
@@ -91,7 +94,7 @@ def say_data(data: dict[str, Any]) -> None:
 
 
 def say_loader(settings: Settings) -> None:
-    """What was chosen goes to the console, and why to the log."""
+    """Print the chosen loader settings, and write the reasons for them to the log file."""
     say("loader", f"{settings.brief()} (the reasons are in run.log)")
     log.debug(f"loader  {settings.describe()}")
 
@@ -99,7 +102,7 @@ def say_loader(settings: Settings) -> None:
 def say_result(
     result: dict[str, Any], main_metrics: dict[str, float], why_no_best: str, note: str = ""
 ) -> None:
-    """The scores, any `note` on them, the speed and the verdict of a training run."""
+    """Log a training run's scores, any `note` on them, its speed and the verdict on loading."""
     data, speed, best = result["data"], result["speed"], result["best_epoch"]
     held_out = {k: v for k, v in main_metrics.items() if not k.startswith("train")}
     scores = ", ".join(f"{k} {figure(value)}" for k, value in (held_out or main_metrics).items())
@@ -125,7 +128,7 @@ def say_result(
         say("skipped", f"{data['skipped']:,} unreadable, listed in left_out.csv")
     if text := result.get("text"):
         share = text["real_token_share"]
-        real = "" if share is None else f"{share:.1%} of those trained on were real, not padding; "
+        real = "" if share is None else f"{share:.1%} of training tokens were not padding; "
         cut = f"{text['truncated_share']:.1%} of texts were cut to {text['max_length']} tokens"
         say("tokens", real + cut)
     say(

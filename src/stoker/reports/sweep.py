@@ -1,4 +1,4 @@
-"""A sweep's answer: its table, plot and page, and the out-of-fold predictions of its folds."""
+"""A sweep's reports: the ranked table, the plot, the HTML page and out-of-fold predictions."""
 
 import csv
 import heapq
@@ -27,9 +27,9 @@ from stoker.reports.ranking import Entry, Job, Ranking
 
 SUSPECT_SHARE, LEAST_SUSPECTS = 0.1, 100
 _FILES = ("out_of_fold.csv", "suspects.csv")
-_DOUBT, _ROW = 4, 5  # Columns of `held_out.csv`.
+_DOUBT, _ROW = 4, 5  # Column indices in `held_out.csv`.
 
-# The best setting is compared with this many of the next.
+# The best setting is compared with this many runners-up.
 _COMPARED = 5
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "samples_per_s": ("samples/s", "{:,.0f}".format),
@@ -41,8 +41,12 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def write_out_of_fold(entry: Entry, folder: Path) -> list[tuple[str, str]]:
-    """From the first seed that has all its folds. This returns what there is to say of it."""
-    for name in _FILES:  # Those of an earlier command would pass for this one's.
+    """Write `out_of_fold.csv` and `suspects.csv` from the first seed that has all its folds.
+
+    Returns the lines to print, as pairs of a topic and a text.
+    """
+    # Remove the files of an earlier command, which could be mistaken for current results.
+    for name in _FILES:
         with suppress(OSError):
             (folder / name).unlink()
     by_seed: dict[str | None, dict[int, Job]] = {}
@@ -82,7 +86,7 @@ def write_out_of_fold(entry: Entry, folder: Path) -> list[tuple[str, str]]:
 
 
 def _merged(paths: list[Path]) -> Iterator[list[str]]:
-    """Every fold's rows, in the order of the training data."""
+    """Merge the rows of all folds into the order of the training data."""
     readers = [_rows(path) for path in paths]
     for reader in readers:
         next(reader)
@@ -98,7 +102,10 @@ def _rows(path: Path) -> Iterator[list[str]]:
 def report_sweep(
     jobs: list[Job], folder: Path, typed: Sequence[str] = (), is_search: bool = False
 ) -> None:
-    """Show the ranked table and the answer, and write the files. `typed` are the overrides."""
+    """Print the ranked table and the conclusion, and write the sweep's files.
+
+    `typed` contains the overrides from the command line.
+    """
     ranking = Ranking(jobs, is_search)
     header, rows = _table(ranking)
     log.info(f"\n{_as_text(header, rows)}")
@@ -181,9 +188,10 @@ def _as_typed(entry: Entry) -> str:
 
 
 def _winning_command(ranking: Ranking, typed: Sequence[str]) -> str:
-    """One run of the winner's settings, on the first of any seeds or folds."""
+    """Return the command for one run of the winning settings, on the first seed or fold."""
     job = ranking.simplest().finished[0]
-    left_out = ("run_dir", "sweep", "trainer.limit_test_batches")  # No trial was tested.
+    # Trials skip the test split, so their limit on test batches is replaced by the user's.
+    left_out = ("run_dir", "sweep", "trainer.limit_test_batches")
     kept = [item for item in job.overrides if item.partition("=")[0] not in left_out]
     kept += [item for item in typed if item.startswith(left_out[-1])]
     return own_command(re.sub(r"='([\w.:-]*[/\\][\w./\\-]*)'$", r"=\1", item) for item in kept)
@@ -225,7 +233,10 @@ def _as_text(header: list[str], rows: list[list[str]]) -> str:
 
 def _write_csv(ranking: Ranking, path: Path) -> None:
     def shown_scores(entry: Entry, job: Job) -> dict[str, float]:
-        """A search that has grown may have tested an earlier winner."""
+        """Return a job's metrics, but in a search only for the current winner.
+
+        A search that was extended may have tested an earlier winner.
+        """
         is_hidden = ranking.is_search and entry is not ranking.entries[0]
         return {} if is_hidden else job.result.get("metrics", {})
 
@@ -268,7 +279,8 @@ def _plot(ranking: Ranking, path: Path) -> None:
         if (mean := entry.mean(ranking.by)) is None:
             status, place = f" {entry.jobs[0].result['status']}", axes.get_yaxis_transform()
             axes.text(0, row, status, va="center", color="darkred", transform=place)
-        elif ranking.by == "metric":  # Bars from zero would all look alike.
+        # Scores are plotted as points, because bars from zero would all look alike.
+        elif ranking.by == "metric":
             axes.plot(values := entry.values("metric"), [row] * len(values), "|", color=colour)
             axes.errorbar(mean, row, xerr=entry.error, fmt="o", color=colour)
         else:

@@ -1,4 +1,4 @@
-"""Tokens: a tokenizer as plain values, one that is learnt, and padding a batch."""
+"""Tokenizers, text fields, and padding for batches of tokens."""
 
 import lazy_loader
 

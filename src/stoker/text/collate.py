@@ -16,23 +16,39 @@ Padding = Literal["longest", "max_length"]
 
 @dataclass(frozen=True)
 class PadCollate:
-    """Pads each batch to its own longest text. It is also a `collate_fn` for any `DataLoader`."""
+    """A `collate_fn` that pads each batch to its longest text. It works with any `DataLoader`.
+
+    Args:
+        pad_id: The id of the padding token.
+        side: The side on which short texts are padded.
+        multiple: The padded length is rounded up to a multiple of this. 8 suits tensor cores.
+        min_length: Every batch is padded to at least this length.
+        max_length: Padding never goes beyond this length. Longer texts are not truncated.
+
+    Example:
+        >>> batch = PadCollate(pad_id=0)([{"input_ids": [5, 6, 7]}, {"input_ids": [8]}])
+        >>> batch["input_ids"].tolist()
+        [[5, 6, 7], [8, 0, 0]]
+    """
 
     pad_id: int
     side: Literal["left", "right"] = "right"
-    multiple: int = 1  # 8 suits tensor cores.
+    multiple: int = 1
     min_length: int = 0
-    max_length: int | None = None  # Rounding up to the multiple never goes beyond this.
+    max_length: int | None = None
 
     @classmethod
     def for_tokenizer(cls, tokenizer: Tokenizer, padding: Padding, multiple: int) -> "PadCollate":
-        """With `padding=max_length`, every batch is as wide as the tokenizer's limit."""
+        """Return the collate function for a tokenizer.
+
+        With `padding="max_length"`, every batch is padded to the tokenizer's `max_length`.
+        """
         limit = tokenizer.max_length
         least = limit if padding == "max_length" else 0
         return cls(tokenizer.pad_id, tokenizer.pad_side, multiple, least, limit)
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> Batch:
-        """Each sample has `input_ids`, and may have `token_type_ids`, a `label` and so on."""
+        """Collate dicts that have `input_ids`, and optionally `token_type_ids` and other keys."""
         rows = [np.asarray(sample["input_ids"], np.int64) for sample in samples]
         if has_types := "token_type_ids" in samples[0]:
             types = (np.asarray(sample["token_type_ids"], np.int64) for sample in samples)
@@ -50,7 +66,7 @@ class PadCollate:
     def gather(
         self, tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, has_types: bool
     ) -> Batch:
-        """A batch of the runs of `tokens` that have these starts and lengths."""
+        """Return a padded batch of the slices of `tokens` with these starts and lengths."""
         longest = max(lengths.tolist())
         rounded = -(-max(longest, self.min_length) // self.multiple) * self.multiple
         width = max(longest, min(rounded, self.max_length or rounded))
@@ -74,10 +90,24 @@ class PadCollate:
 
 @dataclass
 class TokenTally:
-    """How much of the training batches is padding, and how many of their texts were cut."""
+    """A running count of the padding and the truncated texts in the training batches.
+
+    Assign it to `Splits.tally`, and the run reports the counts under `text` in `result.json`.
+
+    Args:
+        tokenizer: The tokenizer, whose name and `max_length` are reported.
+        truncated_share: The fraction of texts that were truncated. With None, as for a stream,
+            the fraction is measured on the batches.
+
+    Example:
+        >>> tally = TokenTally(tokenizer)
+        >>> tally.count({"attention_mask": torch.tensor([[1, 1], [1, 0]])})
+        >>> tally.report()["text"]["real_token_share"]
+        0.75
+    """
 
     tokenizer: Tokenizer
-    truncated_share: float | None = None  # A stream knows it only from its batches.
+    truncated_share: float | None = None
     texts: int = 0
     truncated: int = 0
     real_tokens: int = 0
@@ -95,7 +125,7 @@ class TokenTally:
         text = {
             "model": self.tokenizer.name,
             "max_length": self.tokenizer.max_length,
-            # A probe trains on no tokens.
+            # A linear probe trains on cached features, so it counts no tokens.
             "real_token_share": self.real_tokens / self.tokens if self.tokens else None,
             "truncated_share": self.truncated / max(1, self.texts) if share is None else share,
         }

@@ -1,4 +1,4 @@
-"""The field of texts, which are tokenised once and then padded, or packed into full rows."""
+"""The `Text` field. Texts are tokenised once, and then padded or packed into full-length rows."""
 
 import os
 import sys
@@ -37,9 +37,9 @@ TokenizerChoice = Tokenizer | TextInputs | str | os.PathLike[str]
 def packed(
     records: Sequence[Record], tokenizer: Tokenizer, starts: list[int]
 ) -> Iterator[np.ndarray]:
-    """Yield rows of the tokenizer's `max_length`, of which only the last may be shorter.
+    """Join the texts, and yield rows of `max_length` tokens. The last row may be shorter.
 
-    The row in which each text starts is appended to `starts`.
+    The index of the row in which each text starts is appended to `starts`.
     """
     length, end = tokenizer.max_length, tokenizer.end_id
     left, count = np.empty(0, np.int32), 0
@@ -91,7 +91,7 @@ def _chunks_of(text: str, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
 
 @dataclass(frozen=True)
 class PackedRows(Sequence[Record]):
-    """Stored rows as the texts that they stand for."""
+    """A view of packed rows of tokens, which decodes each row back into text."""
 
     entry: Entry
     tokenizer: Tokenizer
@@ -124,7 +124,7 @@ class Texts(Sequence[Record]):
 
 
 class TextList(Texts):
-    """Texts that are given in Python."""
+    """Texts from a Python list."""
 
     where, _PIECE = "a list in memory", 512
 
@@ -160,10 +160,10 @@ class Text(Field):
         texts: A string for each sample.
         tokenizer: The name or folder of a Hugging Face model, or the `tokenizer` of another
             `Text`. With "text_scratch", a tokenizer is learnt from these texts. With None, the
-            texts wait for `with_tokenizer`.
+            texts are not tokenised until `with_tokenizer` is called.
         pairs: A second string for each sample.
-        max_length: Longer texts are truncated to so many tokens.
-        pack: Join the texts and cut them into samples of so many tokens, for language modelling.
+        max_length: Longer texts are truncated to this many tokens.
+        pack: Join the texts and cut them into samples of this many tokens, for language modelling.
 
     Example:
         >>> train = fields.Text(["a fine film", "dull"], "distilbert-base-uncased")
@@ -185,7 +185,10 @@ class Text(Field):
         pack: int | None = None,
     ) -> None:
         if pack is not None and (pack < 2 or pairs is not None or max_length):
-            raise UserError("`pack` is a row's length, 2 or more. It takes no pairs or max_length.")
+            raise UserError(
+                "`pack` is the number of tokens in a sample, and must be 2 or more. It cannot be "
+                "combined with `pairs` or `max_length`."
+            )
         if not isinstance(texts, Texts):
             records = _records_of(list(texts), None if pairs is None else list(pairs))
             texts = TextList(records, pairs is not None)
@@ -198,7 +201,7 @@ class Text(Field):
             self.collate = PadCollate(self.tokenizer.pad_id, self.tokenizer.pad_side)
 
     def with_tokenizer(self, tokenizer: Tokenizer, collate: PadCollate) -> Self:
-        """Return a field of all the same sources, which is yet to be stored."""
+        """Return a new field of all the sources with this tokenizer. It is not yet stored."""
         field = type(self)(self.texts, tokenizer)
         field.collate = collate
         return field
@@ -252,7 +255,7 @@ class Text(Field):
 
         size = min(2 * texts.size(), 4 * tokenizer.max_length * len(texts))
         self.entry = cache.open(Key("tokens", place, version), arrays, size, notes)
-        # A reader has the hashes of its texts already, and reports their truncation itself.
+        # A reader has already hashed its texts, and reports their truncation itself.
         if isinstance(texts, TextList):
             self._store_digests(cache, Key("digests", place, version))
             if count := self.entry.notes["truncated"]:
@@ -290,7 +293,7 @@ class Text(Field):
         self._digests = cache.open_small(key, digests, 8 * self.entry.rows).values
 
     def _store_packed(self, cache: Cache, key: Key) -> None:
-        """From here on, the sources are the rows."""
+        """Pack the texts into cached rows of tokens, which then replace the texts as sources."""
         records, tokenizer = self.sources, self.tokenizer
         texts = np.fromiter(
             (xxh3_64_intdigest(r.text.encode(errors="replace")) for r in records), np.uint64
@@ -333,11 +336,16 @@ def check_pairs(takes_pairs: bool, is_pair: bool, where: str) -> None:
 
 def _records_of(texts: list[Any], pairs: list[Any] | None) -> list[Record]:
     if pairs is not None and len(pairs) != len(texts):
-        raise UserError(f"Text is given {len(texts):,} texts and {len(pairs):,} pairs. Match them.")
+        raise UserError(
+            f"Text is given {len(texts):,} texts and {len(pairs):,} pairs. Give `pairs` one "
+            "string for each text."
+        )
     for column in (texts, pairs or []):
         for row, text in enumerate(column):
             if not isinstance(text, str) or not text.strip():
-                raise UserError(f"Text is given {text!r:.60} for sample {row}. Give it some words.")
+                raise UserError(
+                    f"Text is given {text!r:.60} for sample {row}. Give a non-empty string."
+                )
     return [
         Record(row, text.strip(), pairs[row].strip() if pairs else None, "")
         for row, text in enumerate(texts)
@@ -347,7 +355,7 @@ def _records_of(texts: list[Any], pairs: list[Any] | None) -> list[Record]:
 def chosen_tokenizer(
     tokenizer: TokenizerChoice, records: Sequence[Record], max_length: int | None
 ) -> Tokenizer:
-    """The one that a field is given, or names, for these texts."""
+    """Resolve a field's `tokenizer` argument, loading or training a tokenizer if necessary."""
 
     def spread(count: int) -> list[Record]:
         return list(records[:: len(records) // count + 1])

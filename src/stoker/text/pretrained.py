@@ -1,9 +1,10 @@
-"""The choice and loading of a Hugging Face text model's tokenizer."""
+"""Choose and load the tokenizer of a Hugging Face text model."""
 
 import json
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,13 +23,24 @@ ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 DEFAULT_LENGTH = 512
 MAX_UNKNOWN_SHARE = 0.05
-MAX_FRAGMENT_SHARE = 0.3  # Of tokens that only continue a word. English text has about 0.1.
+# The limit on the fraction of tokens that continue a word. English text has about 0.1.
+MAX_FRAGMENT_SHARE = 0.3
 
 
 def transformer_inputs(name: str, classifies: bool = True) -> TextInputs:
-    """The `inputs` of a Hugging Face text model. `auto` chooses one for the language.
+    """Return the `inputs` of a Hugging Face text model.
 
-    Only a run that `classifies` texts is told that model=text_scratch would do instead.
+    Args:
+        name: The model's name on the hub, or its folder. "auto" chooses an English or a
+            multilingual model to suit the training texts.
+        classifies: Whether the model classifies texts. If so, errors and warnings suggest
+            `model=text_scratch` as an alternative.
+
+    Returns:
+        `TextInputs` that load the model's tokenizer and check it on the training texts.
+
+    Example:
+        >>> field = fields.Text(["a fine film", "dull"], transformer_inputs("auto"))
     """
     return TextInputs(partial(choose_tokenizer, name, classifies=classifies))
 
@@ -80,13 +92,13 @@ def choose_tokenizer(
 
 
 def stored_tokenizer(values: dict[str, Any]) -> Tokenizer:
-    """The tokenizer that gave these plain values."""
+    """Rebuild a tokenizer from the result of `Tokenizer.as_plain_values`."""
     return (PythonTokenizer if values["definition"].startswith('{"files"') else Tokenizer)(**values)
 
 
 @dataclass(frozen=True)
 class PythonTokenizer(Tokenizer):
-    """One of the few that exist only in transformers' own Python, such as CANINE's."""
+    """A tokenizer that transformers implements only in Python, such as CANINE's."""
 
     @cached_property
     def backend(self) -> Any:
@@ -119,7 +131,8 @@ def _load(name: str, classifies: bool) -> tuple[Any, Any]:
     with loading_text_model(name) if classifies else from_hub(name, "a text model"):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         loaded = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
-        if len(loaded) <= len(loaded.all_special_ids):  # transformers makes up an empty one.
+        # If the files are missing, transformers creates an empty tokenizer.
+        if len(loaded) <= len(loaded.all_special_ids):
             raise ValueError("its tokenizer's files are missing")
     return loaded, config
 
@@ -128,13 +141,23 @@ def _folder_or_name(name: str) -> str:
     return str(absolute(name)) if os.path.isdir(absolute(name)) else name
 
 
-def loading_text_model(name: str) -> Any:
-    """A context that turns a failure to load the model into one message."""
+def loading_text_model(name: str) -> AbstractContextManager[None]:
+    """Return a context manager that turns a failure to load a text model into a `UserError`.
+
+    The message suggests `model=text_scratch`, which needs no download.
+
+    Args:
+        name: The model's name on the hub, or its folder.
+
+    Example:
+        >>> with loading_text_model(name):
+        ...     model = load_model(AutoModelForSequenceClassification, name, None, num_labels=2)
+    """
     return from_hub(name, "a text model", " model=text_scratch needs no download.")
 
 
 def _strangeness(loaded: Any, texts: list[str]) -> tuple[float, float]:
-    """The share of unknown tokens, and that of WordPiece tokens that continue a word."""
+    """Return the fractions of tokens that are unknown, and that are WordPiece continuations."""
     rows = loaded(texts, add_special_tokens=False, verbose=False)["input_ids"]
     ids = [token for row in rows for token in row]
     fragments = sum(token.startswith("##") for token in loaded.convert_ids_to_tokens(ids))
@@ -144,7 +167,8 @@ def _strangeness(loaded: Any, texts: list[str]) -> tuple[float, float]:
 def _max_length(name: str, loaded: Any, config: Any, asked: int | None) -> int:
     positions = getattr(config, "max_position_embeddings", None) or -1
     if "roberta" in config.model_type or config.model_type in ("camembert", "longformer", "mpnet"):
-        positions -= (config.pad_token_id or 0) + 1  # Their positions start after the pad id.
+        # The position ids of these models start after the pad id.
+        positions -= (config.pad_token_id or 0) + 1
     limit = positions if positions > 0 else None
     if asked and limit and asked > limit:
         raise UserError(
@@ -160,5 +184,8 @@ def _pad_id(name: str, loaded: Any) -> int:
     if loaded.pad_token_id is not None:
         return loaded.pad_token_id
     stand_in = next((n for n in (loaded.eos_token_id, loaded.unk_token_id) if n is not None), 0)
-    say("tokens", f"{name} has no pad token, so {loaded.convert_ids_to_tokens(stand_in)} pads")
+    say(
+        "tokens",
+        f"{name} has no pad token, so {loaded.convert_ids_to_tokens(stand_in)} pads the batches",
+    )
     return stand_in

@@ -12,28 +12,48 @@ from tokenizers import normalizers, pre_tokenizers, processors, trainers
 
 from stoker.samples.info import Record
 
-TYPE_SHIFT = 24  # A token's type, which tells the texts of a pair apart, is stored above its id.
-MaxLength = Annotated[int, Ge(8)] | None  # The type of data.max_length.
+# A token's type id tells the two texts of a pair apart. It is stored in the bits above the id.
+TYPE_SHIFT = 24
+# The type of `data.max_length`.
+MaxLength = Annotated[int, Ge(8)] | None
 
 DEFAULT_LENGTH = 512
-TOKENIZER_TEXTS, TOKENIZER_CHARACTERS = 50_000, 500  # What the tokenizer learns from, at most.
+# A new tokenizer is trained on at most this many texts, and this many characters of each text.
+TOKENIZER_TEXTS, TOKENIZER_CHARACTERS = 50_000, 500
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """A tokenizer as plain values, which a checkpoint or a worker can be given."""
+    """A tokenizer stored as plain values, so that it can go into a checkpoint or to a worker.
 
-    name: str  # Of the model that it belongs to.
-    definition: str  # The JSON of a `tokenizers.Tokenizer`.
+    You usually get a `Tokenizer` from a `Text` field, or as an argument of your network.
+
+    Args:
+        name: The name of the model that the tokenizer belongs to.
+        definition: The JSON of a `tokenizers.Tokenizer`.
+        vocab_size: The number of tokens in the vocabulary.
+        max_length: Longer texts are truncated to this many tokens.
+        pad_id: The id of the padding token.
+        pad_side: The side on which short texts are padded.
+        has_types: Whether batches include `token_type_ids`.
+        end_id: The id of the token that ends a document, if the model has such a token.
+
+    Example:
+        >>> tokenizer = fields.Text(["a fine film", "dull"], "text_scratch").tokenizer
+        >>> embedding = nn.Embedding(tokenizer.vocab_size, 64, padding_idx=tokenizer.pad_id)
+    """
+
+    name: str
+    definition: str
     vocab_size: int
     max_length: int
     pad_id: int
     pad_side: Literal["left", "right"] = "right"
     has_types: bool = False
-    end_id: int | None = None  # The token that ends a document, if the model has one.
+    end_id: int | None = None
 
     def encode(self, records: Sequence[Record]) -> tuple[list[np.ndarray], list[bool]]:
-        """The tokens of each record, and whether it was cut to `max_length`."""
+        """Return each record's tokens, and whether each record was truncated to `max_length`."""
         inputs = [record.as_input() for record in records]
         rows, cut = [], []
         for encoding in self.backend.encode_batch_fast(inputs):
@@ -45,18 +65,19 @@ class Tokenizer:
         return rows, cut
 
     def decode(self, ids: list[int]) -> str:
-        """The text as the model sees it, special and unknown tokens included."""
+        """Return the text as the model sees it, including special and unknown tokens."""
         return self.backend.decode(ids, skip_special_tokens=False)
 
     @cached_property
     def backend(self) -> Any:
         backend = tokenizers.Tokenizer.from_str(self.definition)
         backend.no_padding()
-        backend.no_truncation()  # Its own takes time and memory quadratic in a pair's length.
+        # The library's truncation takes time and memory that are quadratic in a pair's length.
+        backend.no_truncation()
         return backend
 
     def as_inputs(self) -> "TextInputs":
-        """For data that is to be tokenised with this very tokenizer."""
+        """Return `TextInputs` that always choose this tokenizer."""
         return TextInputs(lambda _, limit: replace(self, max_length=limit or self.max_length))
 
     def as_plain_values(self) -> dict[str, Any]:
@@ -71,14 +92,27 @@ class Tokenizer:
 
 @dataclass(frozen=True)
 class TextInputs:
-    """What a network expects of its texts: how to get its tokenizer."""
+    """The text input that a network expects, which is given by how to get its tokenizer.
 
-    # From (a function that samples so many training records, data.max_length).
+    `scratch_inputs` and `stoker.pretrained.transformer_inputs` return the usual choices.
+
+    Args:
+        tokenizer: A function `(sample, max_length)` that returns the `Tokenizer`. `sample(n)`
+            returns up to `n` training records. `max_length` is `data.max_length`, or None.
+
+    Example:
+        >>> inputs = TextInputs(lambda sample, max_length: my_tokenizer)
+        >>> field = fields.Text(["a fine film", "dull"], inputs)
+    """
+
     tokenizer: Callable[[Callable[[int], list[Record]], int | None], Tokenizer]
 
 
 def _kept(owners: list[int | None], limit: int) -> np.ndarray:
-    """Which tokens stay: the special ones and the start of each text. The longer is cut first."""
+    """Return a mask of the tokens that are kept when a text or a pair is truncated to `limit`.
+
+    The special tokens and the start of each text are kept. The longer text is truncated first.
+    """
     owner = np.array([-1 if text is None else text for text in owners])
     first, second = np.flatnonzero(owner == 0), np.flatnonzero(owner == 1)
     room = limit - (len(owner) - len(first) - len(second))
@@ -90,14 +124,26 @@ def _kept(owners: list[int | None], limit: int) -> np.ndarray:
 
 
 def scratch_inputs(vocab_size: Annotated[int, Ge(300), Le(1_000_000)] = 16_000) -> TextInputs:
-    """The `inputs` of a network that learns its embeddings from scratch."""
+    """Return the `inputs` of a network that learns its embeddings from scratch.
+
+    The tokenizer is a lower-casing, byte-level BPE that is trained on the training texts.
+
+    Args:
+        vocab_size: The maximum number of tokens in the vocabulary.
+
+    Returns:
+        `TextInputs` that train the tokenizer once the texts are known.
+
+    Example:
+        >>> field = fields.Text(["a fine film", "dull"], scratch_inputs(vocab_size=8000))
+    """
     return TextInputs(partial(_train_tokenizer, vocab_size))
 
 
 def _train_tokenizer(
     vocab_size: int, sample: Callable[[int], list[Record]], max_length: int | None
 ) -> Tokenizer:
-    """Byte-level BPE, which has no unknown token in any language."""
+    """Train a byte-level BPE tokenizer, which needs no unknown token in any language."""
     records = sample(TOKENIZER_TEXTS)
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
     bpe.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])

@@ -1,4 +1,4 @@
-"""The field of tagged words, and the entities that their tags mark."""
+"""The `Words` field for token classification, and functions that find entities in tags."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -24,21 +24,38 @@ from stoker.text.tokenizer import Tokenizer
 
 _MARKED = re.compile(r"([BIESLUM])(?:[-_](.*))?")
 
-NO_TAG = -100  # torch's cross-entropy passes over this.
-STAND_IN = "?"  # For a word of which the tokenizer keeps nothing, so that its tag has a token.
+# The default `ignore_index` of torch's cross-entropy.
+NO_TAG = -100
+# Replaces a word that the tokenizer drops entirely, so that the word's tag still has a token.
+STAND_IN = "?"
 
 
 def marks_entities(tags: Collection[str]) -> bool:
-    """Return True if a tag set marks entities, and is not parts of speech or the like.
+    """Return True if a tag set marks entities, as opposed to parts of speech or similar.
 
     A few stray tags, such as a zero in place of the letter O, do not change the answer.
+
+    Args:
+        tags: The distinct tags of a dataset.
+
+    Example:
+        >>> marks_entities(["O", "B-PER", "I-PER"]), marks_entities(["NOUN", "VERB"])
+        (True, False)
     """
     has_kinds = any(tag[:2] in ("B-", "I-", "B_", "I_") for tag in tags)
     return not (strays := stray_tags(tags)) or (has_kinds and 2 * len(strays) < len(tags))
 
 
 def stray_tags(tags: Iterable[str]) -> list[str]:
-    """Return the tags that are neither `O` nor part of an entity."""
+    """Return the tags that are neither `O` nor an entity tag such as `B-PER`.
+
+    Args:
+        tags: The tags to check.
+
+    Example:
+        >>> stray_tags(["O", "B-PER", "0"])
+        ['0']
+    """
     return [tag for tag in tags if tag != "O" and not _MARKED.fullmatch(tag)]
 
 
@@ -48,7 +65,20 @@ def continues_entity(tag: str) -> bool:
 
 
 def entities(tags: Sequence[str]) -> set[tuple[int, int, str]]:
-    """The start, the end and the kind of each. As in CoNLL's script, a stray `I-` begins one."""
+    """Find the entities in a sentence's tags.
+
+    As in the CoNLL evaluation script, an `I-` tag that continues no entity begins a new entity.
+
+    Args:
+        tags: A tag for each word, in a scheme such as BIO, BIOES or BILOU.
+
+    Returns:
+        The start, the exclusive end and the type of each entity.
+
+    Example:
+        >>> sorted(entities(["B-PER", "I-PER", "O", "B-LOC"]))
+        [(0, 2, 'PER'), (3, 4, 'LOC')]
+    """
     found, is_open = list[tuple[int, int, str]](), False
     for at, tag in enumerate(tags):
         mark, kind = match.groups("") if (match := _MARKED.fullmatch(tag)) else ("S", tag)
@@ -61,7 +91,16 @@ def entities(tags: Sequence[str]) -> set[tuple[int, int, str]]:
 
 
 def marked(words: Sequence[str], tags: Sequence[str]) -> str:
-    """The sentence, as in `[Ada Lovelace: person] lived in [London: place]`."""
+    """Return a sentence as text, with each entity and its type in brackets.
+
+    Args:
+        words: The words of the sentence.
+        tags: A tag for each word.
+
+    Example:
+        >>> marked(["Ada", "Lovelace", "left", "London"], ["B-PER", "I-PER", "O", "B-LOC"])
+        '[Ada Lovelace: PER] left [London: LOC]'
+    """
     shown = [*words]
     for start, end, kind in entities(tags):
         shown[start] = f"[{shown[start]}"
@@ -70,13 +109,23 @@ def marked(words: Sequence[str], tags: Sequence[str]) -> str:
 
 
 class Words(Field):
-    """A list of words for each sample, and a tag for each word.
+    """A field for token classification, with a list of words and their tags for each sample.
 
-    A batch has `input_ids`, `attention_mask` and `labels`. A word's first token has its tag's place
-    in `classes`, and every other token has -100. `tokenizer` is as for `Text`.
+    A batch has `input_ids`, `attention_mask` and `labels`. The label of a word's first token is the
+    index of the word's tag in `classes`. Every other token has the label -100.
 
-    A sentence that is longer than the model takes is refused. With `divide`, it becomes several
-    samples instead, and `sentence_numbers` says which sentence each sample is from.
+    Args:
+        words: A list of words for each sample.
+        tags: A list for each sample, with one tag for each word.
+        tokenizer: The tokenizer or the name of a model, as for `Text`.
+        classes: The order of the tags. By default they are sorted.
+        max_length: The maximum number of tokens in a sample. The default is the tokenizer's limit.
+        divide: Split a sentence that is too long into several samples, instead of raising an
+            error. `sentence_numbers` then says which sentence each sample is from.
+
+    Example:
+        >>> fields.Words([["Ada", "left"]], [["B-PER", "O"]], "text_scratch").classes
+        ['B-PER', 'O']
     """
 
     draws, needs_entry = False, True
@@ -95,11 +144,14 @@ class Words(Field):
         super().__init__(range(len(self.words)))
         if len(given) != len(self.words):
             raise UserError(f"Words is given {len(self):,} sentences, and tags for {len(given):,}.")
-        names = [_checked(row, self.words[row], own) for row, own in enumerate(given)]
+        names = [_checked(row, self.words[row], row_tags) for row, row_tags in enumerate(given)]
         flat = [name for sentence in names for name in sentence]
         numbers = Vocabulary.for_field("Words", flat, classes).numbers
-        self.classes, self.tags = [*numbers], [[numbers[name] for name in own] for own in names]
-        records = [Record(row, " ".join(own), None, "") for row, own in enumerate(self.words)]
+        self.classes = [*numbers]
+        self.tags = [[numbers[name] for name in sentence] for sentence in names]
+        records = [
+            Record(row, " ".join(sentence), None, "") for row, sentence in enumerate(self.words)
+        ]
         self.tokenizer = tokenizer = chosen_tokenizer(tokenizer, records, max_length)
         if type(tokenizer) is not Tokenizer:
             raise UserError(
@@ -107,7 +159,7 @@ class Words(Field):
                 "Choose another model."
             )
         self.collate = PadCollate(tokenizer.pad_id, tokenizer.pad_side)
-        # What the model is given for a word that has no token, or more tokens than it takes.
+        # Replacements for the words that have no token, or more tokens than the model takes.
         self.stand_ins = dict.fromkeys(self._words_with_no_token(), STAND_IN)
         self.sentence_numbers, self.stands_alone = [*range(len(self.words))], divide
         if divide:
@@ -129,10 +181,10 @@ class Words(Field):
     def _parts_that_fit(
         self, words: Sequence[str], tags: list[int], start: int, stop: int
     ) -> list[slice]:
-        """Halve some words until each part fits, and cut through no entity if that is possible."""
+        """Halve `words[start:stop]` until each part fits, cutting between entities if possible."""
         text = " ".join(self.stand_ins.get(word, word) for word in words[start:stop])
         limit = self.tokenizer.max_length
-        # Few tokenizers make more tokens than there are bytes, so short texts need no count.
+        # Few tokenizers make more tokens than there are bytes, so a short text surely fits.
         if 2 * len(text.encode(errors="replace")) < limit - 4:
             return [slice(start, stop)]
         if len(self.tokenizer.backend.encode(text)) <= limit:
@@ -149,7 +201,7 @@ class Words(Field):
         return [part for half in halves for part in self._parts_that_fit(words, tags, *half)]
 
     def read(self, source: int) -> np.ndarray:
-        """Each token's id and its label. The words are tokenised as the sentence that they form."""
+        """Tokenise a sample's words as one sentence, and return each token's id and label."""
         words = [self.stand_ins.get(word, word) for word in self.words[source]]
         encoding, limit = self.tokenizer.backend.encode(" ".join(words)), self.tokenizer.max_length
         if len(encoding) > limit:
@@ -158,16 +210,16 @@ class Words(Field):
                 f"its last words would get no tag. Pass divide=True. It begins "
                 f"{self.name(source):.60}"
             )
-        own = np.flatnonzero([text is not None for text in encoding.sequence_ids])
+        word_tokens = np.flatnonzero([text is not None for text in encoding.sequence_ids])
         starts = [*accumulate((len(word) + 1 for word in words[:-1]), initial=0)]
-        firsts = np.searchsorted(np.array(encoding.offsets)[own, 1], starts, "right")
-        if len({*firsts.tolist()} - {len(own)}) < len(words):
+        firsts = np.searchsorted(np.array(encoding.offsets)[word_tokens, 1], starts, "right")
+        if len({*firsts.tolist()} - {len(word_tokens)}) < len(words):
             raise UserError(
                 f"The tokenizer gives some words of sample {source} no token of their own. Choose "
                 f"another model. The sample begins {self.name(source):.60}"
             )
         labels = np.full(len(encoding), NO_TAG)
-        labels[own[firsts]] = self.tags[source]
+        labels[word_tokens[firsts]] = self.tags[source]
         return np.column_stack([encoding.ids, labels]).astype(np.int32)
 
     def batch(self, values: StoredValues, rng: np.random.Generator) -> Batch:
@@ -205,7 +257,7 @@ class Words(Field):
         return self.words[source_row]
 
     def digests(self) -> np.ndarray:
-        """Two samples of one sentence are the same, however they are tagged."""
+        """Return a hash of each sample's words. Equal sentences match even if their tags differ."""
         each = (xxh3_64_intdigest(ascii([*words]).encode()) for words in self.words)
         return self.of_samples(np.fromiter(each, np.uint64))
 
@@ -213,11 +265,13 @@ class Words(Field):
         return super().digests()
 
     def _words_with_no_token(self) -> set[str]:
-        """Such as a joiner of emoji, which BERT's tokenizer takes out."""
+        """Return the words that the tokenizer drops, as BERT's does with an emoji joiner."""
         words = sorted({word for sentence in self.words for word in sentence})
         encodings = self.tokenizer.backend.encode_batch_fast(words, add_special_tokens=False)
         unseen = [
-            w for w, own in zip(words, encodings, strict=True) if not own.ids or not w.strip()
+            word
+            for word, encoding in zip(words, encodings, strict=True)
+            if not encoding.ids or not word.strip()
         ]
         if unseen:
             shown = some_of(map(ascii, unseen))
@@ -226,7 +280,7 @@ class Words(Field):
 
 
 def _checked(row: int, words: Any, tags: Any) -> list[str]:
-    """The names of a sample's tags."""
+    """Check a sample's words and tags, and return the tags as strings."""
     is_list = isinstance(words, Sequence | np.ndarray) and not isinstance(words, str)
     if not is_list or not len(words) or not all(isinstance(word, str) for word in words):
         raise UserError(f"Words is given {words!r:.60} for sample {row}. Give it a list of words.")
