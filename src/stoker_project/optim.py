@@ -1,4 +1,4 @@
-"""Optimisers, each with a rate that warms up and then falls to zero by the last step."""
+"""Optimisers, each with a learning rate that warms up and then decays towards zero."""
 
 import math
 from itertools import zip_longest
@@ -26,7 +26,19 @@ def sgd(
     warmup_share: Share,
     decay: Decay,
 ) -> OptimizerLRSchedulerConfig:
-    """`optim=sgd`. The module passes the first two arguments, and the YAML file the rest."""
+    """Build SGD with Nesterov momentum, and its learning rate schedule (`optim=sgd`).
+
+    The module passes the first two arguments. The others come from `conf/optim/sgd.yaml`.
+
+    Args:
+        network: The network to train. Frozen weights are left out.
+        total_steps: The number of optimiser steps in the whole run.
+        lr: The peak learning rate.
+        momentum: The momentum. With 0, this is plain SGD.
+        weight_decay: The weight decay. It does not apply to biases or normalisation scales.
+        warmup_share: The fraction of the steps in which the learning rate rises to its peak.
+        decay: The shape of the learning rate's decay after the warm-up.
+    """
     optimizer = optim.SGD(_groups(network, lr, weight_decay), lr, momentum, nesterov=momentum > 0)
     return _scheduled(optimizer, total_steps, warmup_share, decay)
 
@@ -40,8 +52,8 @@ def adamw(
     warmup_share: Share,
     decay: Decay,
 ) -> OptimizerLRSchedulerConfig:
-    """`optim=adamw`, and the presets that build on it."""
-    # Fused, the update is one pass over the weights, which counts when batches are short.
+    """Build AdamW and its learning rate schedule, for `optim=adamw` and the presets based on it."""
+    # The fused implementation updates the weights in one pass, which matters when steps are short.
     fused = all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in network.parameters())
     optimizer = optim.AdamW(_groups(network, lr, weight_decay), lr, fused=fused or None)
     allow_gradient_clipping(optimizer)
@@ -60,7 +72,7 @@ def muon(
     warmup_share: Share,
     decay: Decay,
 ) -> OptimizerLRSchedulerConfig:
-    """`optim=muon`: orthogonal steps for the convolutions, and SGD for the biases and the head."""
+    """Build Muon for the convolutions, with SGD for the biases and the head (`optim=muon`)."""
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     plain = {"momentum": 0.85, "weight_decay": weight_decay}
     groups: list[dict[str, Any]] = [
@@ -72,7 +84,10 @@ def muon(
 
 
 def rate_factor(step: int, total_steps: int, warmup_share: float, decay: Decay) -> float:
-    """The share of the peak rate at a step. Neither the first step nor the last has rate zero."""
+    """Return the learning rate at a step, as a fraction of the peak learning rate.
+
+    The fraction is above zero at both the first step and the last, so no step is wasted.
+    """
     warmup = round(total_steps * warmup_share)
     if step < warmup:
         return (step + 1) / warmup
@@ -81,9 +96,10 @@ def rate_factor(step: int, total_steps: int, warmup_share: float, decay: Decay) 
 
 
 class _Schedule(optim.lr_scheduler.LambdaLR):
-    """A group of weights that a callback adds, or gives another rate, takes that rate as its peak.
+    """A `LambdaLR` that lets callbacks add parameter groups and change learning rates.
 
-    Lightning's `BaseFinetuning` and `LearningRateFinder` do so, and `LambdaLR` allows neither.
+    The new learning rate becomes the group's peak. Lightning's `BaseFinetuning` adds groups and its
+    `LearningRateFinder` changes learning rates, but `LambdaLR` supports neither.
     """
 
     def get_lr(self) -> list[Any]:
@@ -96,7 +112,10 @@ class _Schedule(optim.lr_scheduler.LambdaLR):
 
 
 def _groups(network: nn.Module, lr: float, weight_decay: float) -> list[dict[str, Any]]:
-    """Biases and normalisation scales are not decayed. `finetune=` may give layers other rates."""
+    """Group the trainable weights, with no weight decay for biases and normalisation scales.
+
+    `by_rate` splits the groups further if `finetune=` gives layers different learning rates.
+    """
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},

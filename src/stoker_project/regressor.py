@@ -14,9 +14,10 @@ from stoker.training import full_precision, loss_without_gaps
 
 
 class Regressor(LightningModule):
-    """`module=regressor`: trains `network` to give one or more numbers for each sample."""
+    """A module that trains `network` to predict numbers for each sample (`module=regressor`)."""
 
-    target_kind = "values"  # So the labels are read as numbers, and the reports are for those.
+    # This tells the run to read the labels as numbers, and to write the reports for regression.
+    target_kind = "values"
 
     def __init__(
         self,
@@ -29,7 +30,8 @@ class Regressor(LightningModule):
         self.val_mae, self.test_mae = MeanAbsoluteError(), MeanAbsoluteError()
 
     def forward(self, batch: Any) -> torch.Tensor:
-        with full_precision(self.device):  # bfloat16 has only three digits.
+        # bfloat16 keeps only about three significant digits, which is too few for regression.
+        with full_precision(self.device):
             return outputs_of(self.network, batch)
 
     def training_step(self, batch: Any) -> torch.Tensor:
@@ -59,7 +61,8 @@ class Regressor(LightningModule):
         outputs = self(batch)
         return outputs.reshape(len(outputs), -1)
 
-    # Under DDP a rank may have no batch of a small split, so scores are logged at its end.
+    # Under DDP, a rank may get no batch of a small split. The metrics are therefore logged at the
+    # end of the split, which every rank reaches.
     def on_validation_epoch_end(self) -> None:
         self.log("val_mae", self.val_mae)
 

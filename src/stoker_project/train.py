@@ -1,4 +1,4 @@
-"""`task=train`: what `python train.py` does, unless another task is chosen."""
+"""The training task, `task=train`, which `python train.py` runs by default."""
 
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,15 @@ from stoker import training_run
 def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     """Fit a module, then score its best checkpoint on the test split."""
     with training_run(cfg, run_dir) as run:
-        # Lightning's own Trainer, with checkpoints, clean stops and a speed monitor added.
+        # This is an ordinary Lightning Trainer, with callbacks that save checkpoints, stop cleanly
+        # on Ctrl-C, and measure speed.
         trainer = run.build_trainer()
-        datamodule = run.build_datamodule()  # From conf/data.
-        module = run.build_module()  # From conf/module, conf/model and conf/optim.
+        # The data module is built from conf/data.
+        datamodule = run.build_datamodule()
+        # The LightningModule is built from conf/module, conf/model and conf/optim.
+        module = run.build_module()
 
-        # For a new run, `last_checkpoint` is None.
+        # A resumed run continues from `last_checkpoint`. For a new run, that is None.
         trainer.fit(module, datamodule=datamodule, ckpt_path=run.last_checkpoint, weights_only=True)
 
         test_scores = []
@@ -24,4 +27,5 @@ def train(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
             run.load_best_weights()
             test_scores = trainer.test(module, datamodule=datamodule, verbose=False)
 
-        return run.finish(test_scores)  # Writes result.json, the tables and the plots.
+        # Write result.json, the tables and the plots.
+        return run.finish(test_scores)

@@ -1,4 +1,4 @@
-"""Adapt a network: to further features or channels, to mirrored views, and to synced batch norm."""
+"""Adapt a network to extra features, other channel counts, flipped views or synced batch norm."""
 
 import sys
 from typing import Any
@@ -13,9 +13,10 @@ from stoker.core.patches import batch_norm_base
 
 
 class WithFeatures(nn.Module):
-    """One hidden layer, on the features and on what the last layer of `network` is given.
+    """A wrapper that combines a network with tabular features, through one hidden layer.
 
-    The network is built with `WIDTH` outputs, so its last layer is its share of the hidden one.
+    The hidden layer receives both the features and the input of the network's last layer. The
+    network is built with `WIDTH` outputs, so its last layer forms one part of the hidden layer.
     """
 
     WIDTH = 256
@@ -25,7 +26,8 @@ class WithFeatures(nn.Module):
         self.network, self.definition = network, getattr(network, "definition", None)
         self.features = nn.Linear(num_features, self.WIDTH)
         self.head = nn.Linear(self.WIDTH, num_outputs)
-        # A pretrained network's rate may be far too low for new layers that are to learn alone.
+        # Start with large weights, because the learning rate for a pretrained network may be far
+        # too low for new layers that learn from scratch.
         nn.init.normal_(self.features.weight)
 
     def forward(
@@ -42,7 +44,10 @@ class WithFeatures(nn.Module):
 
 @torch.no_grad()
 def set_channels(network: nn.Module, channels: int) -> None:
-    """Repeat the colours' weights in the first convolution, so that grey gives what it did."""
+    """Change the first convolution to take `channels` input channels, by repeating its weights.
+
+    The sum of the weights over channels is kept, so a grey image gives the same output as before.
+    """
     layers = (layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
     if (first := next(layers, None)) is None or first.weight.shape[1] != 3 or first.groups != 1:
         raise UserError(
@@ -52,14 +57,15 @@ def set_channels(network: nn.Module, channels: int) -> None:
     weight = first.weight[:, torch.arange(channels) % 3]
     weight += (first.weight.sum(1, keepdim=True) - weight.sum(1, keepdim=True)) / channels
     first.weight, first.in_channels = nn.Parameter(weight, first.weight.requires_grad), channels
-    for part in network.modules():  # The models of transformers check their input against this.
+    # Hugging Face models check their input against `num_channels`.
+    for part in network.modules():
         for owner in (part, getattr(part, "config", None)):
             if getattr(owner, "num_channels", None) == 3 and not isinstance(owner, nn.GroupNorm):
                 owner.num_channels = channels  # type: ignore[union-attr]
 
 
 def add_mirrored_view(network: nn.Module | None, facts: dict[str, Any]) -> None:
-    """From now on, its outputs in eval mode are the mean of the two views'."""
+    """Make the network average its outputs for an image and its horizontal flip, in eval mode."""
     if network is None:
         raise UserError(
             "tta=flip works on the network of model=, and this module builds its own. Let its "
@@ -73,31 +79,41 @@ def add_mirrored_view(network: nn.Module | None, facts: dict[str, Any]) -> None:
 def _with_mirror(
     network: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any], outputs: Any
 ) -> Any:
-    if network.training or inputs[0].ndim != 4:  # A probe's features already hold both views.
+    # The cached features of a linear probe are already averaged over both views.
+    if network.training or inputs[0].ndim != 4:
         return outputs
     if not torch.is_tensor(outputs):
         raise UserError("tta=flip averages tensors, and this network gives none. Leave tta out.")
     mirrored = network.forward(inputs[0].flip(3), *inputs[1:], **named)
-    return (outputs + (mirrored.flip(3) if outputs.ndim == 4 else mirrored)) / 2  # Such as masks.
+    # Spatial outputs, such as masks, are flipped back before they are averaged.
+    return (outputs + (mirrored.flip(3) if outputs.ndim == 4 else mirrored)) / 2
 
 
 class SyncBatchNorm(TorchSyncBatchNorm):
-    """torch's converter would drop the activation that is inside timm's `BatchNormAct2d`."""
+    """A plugin that converts batch norm layers to synchronised batch norm.
+
+    torch's converter would drop the activation inside timm's `BatchNormAct2d`.
+    """
 
     def apply(self, model: nn.Module) -> nn.Module:
-        converted: dict[nn.Module, nn.Module] = {}  # A layer may be used in several places.
+        # A layer may be used in several places, and must stay shared.
+        converted: dict[nn.Module, nn.Module] = {}
         for path, layer in list(model.named_modules(remove_duplicate=False)):
             if isinstance(layer, batch_norm_base()) and not isinstance(layer, nn.SyncBatchNorm):
                 model.set_submodule(path, converted.setdefault(layer, _synchronised(path, layer)))
         return model
 
     def revert(self, model: nn.Module) -> nn.Module:
-        """Outside training these layers are plain batch norm, with weights of the same names."""
+        """Return the model unchanged.
+
+        Outside training, synchronised layers act as plain batch norm and have the same weight
+        names.
+        """
         return model
 
 
 def refuse_without_gpus(trainer: Trainer) -> None:
-    """Shared batch norm needs GPUs."""
+    """Raise a `UserError` if batch norm would be synchronised across CPU ranks."""
     if trainer.world_size > 1 and trainer.strategy.root_device.type == "cpu":
         raise UserError("torch shares batch norm only on GPUs. Set trainer.sync_batchnorm=false.")
 

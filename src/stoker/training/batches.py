@@ -1,4 +1,4 @@
-"""Feed a network or a module from any of the usual kinds of batch."""
+"""Get the inputs and targets from the usual kinds of batch, and pass them to a network."""
 
 import ast
 import inspect
@@ -23,7 +23,23 @@ _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 def outputs_of(network: nn.Module, batch: Any) -> torch.Tensor:
-    """Call the network on a batch. A text's tensors go by name, as do those beside an `image`."""
+    """Call a network on the inputs of a batch.
+
+    For a dict with an `image` or an `input`, that entry is the first argument. The dict's other
+    tensors are passed by keyword if `forward` names them. For any other dict, such as a batch of
+    tokenised text, all entries are passed by keyword. Labels and `index` are never passed.
+
+    Args:
+        network: The network to call.
+        batch: A tensor, a dict, or a tuple or list whose first element contains the inputs.
+
+    Returns:
+        The network's outputs.
+
+    Example:
+        >>> logits = stoker.outputs_of(network, {"image": images, "label": labels})
+        >>> logits = stoker.outputs_of(network, (images, labels))
+    """
     inputs = inputs_of(batch)
     if isinstance(inputs, Mapping):
         return network(**inputs)
@@ -51,7 +67,7 @@ def _taken_by(forward: Callable[..., Any], names: tuple[str, ...]) -> list[str]:
 
 
 def inputs_of(batch: Any) -> Any:
-    """A batch's `image`, its `input` or its first part; for a text, a dict of its tensors."""
+    """Return a batch's `image`, `input` or first element. For text, return a dict of tensors."""
     inputs = batch[0] if isinstance(batch, list | tuple) else batch
     if not isinstance(inputs, Mapping):
         return inputs
@@ -62,7 +78,7 @@ def inputs_of(batch: Any) -> Any:
 
 
 def call_step(step: Callable[..., Any], batch: Any, index: int, loader: int | None) -> Any:
-    """Call a `predict_step` with as many of the batch's number and its loader's as it takes."""
+    """Call a `predict_step`, with the batch index and the loader index if it accepts them."""
     parameters = inspect.signature(step).parameters.values()
     takes_any = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters)
     count = 3 if takes_any else sum(p.kind != p.VAR_KEYWORD for p in parameters)
@@ -70,7 +86,18 @@ def call_step(step: Callable[..., Any], batch: Any, index: int, loader: int | No
 
 
 def targets_of(batch: Any) -> torch.Tensor:
-    """A batch's second part, or its `label`, `labels` or `target`."""
+    """Return the targets of a batch.
+
+    Args:
+        batch: A tuple or list whose second element is the targets, or a dict that has `label`,
+            `labels` or `target`.
+
+    Raises:
+        UserError: If the batch has no targets.
+
+    Example:
+        >>> loss = criterion(stoker.outputs_of(network, batch), stoker.targets_of(batch))
+    """
     if isinstance(batch, list | tuple) and len(batch) > 1:
         return batch[1]
     for name in _TARGETS if isinstance(batch, Mapping) else ():
@@ -78,23 +105,45 @@ def targets_of(batch: Any) -> torch.Tensor:
             return batch[name]
     raise UserError(
         "The batch has no targets. Let the Dataset return (input, target), or a dict with `label`, "
-        "or set module._target_ to a LightningModule that knows this batch."
+        "or set module._target_ to a LightningModule that reads this kind of batch."
     )
 
 
 def class_numbers(labels: torch.Tensor) -> torch.Tensor:
-    """Each sample's class, which for a row of probabilities is the likeliest."""
+    """Return the class index of each sample, as int64.
+
+    Args:
+        labels: Class indices of shape (N,), or class probabilities of shape (N, classes). For
+            probabilities, the most likely class is returned.
+
+    Example:
+        >>> class_numbers(torch.tensor([[0.2, 0.8], [0.9, 0.1]]))
+        tensor([1, 0])
+    """
     return labels.argmax(dim=1) if labels.ndim > 1 else labels.long()
 
 
 def check_labels(labels: Any, num_classes: int) -> None:
-    """Refuse what is neither one class number a sample, nor a probability for each class."""
+    """Check that each sample's label is a valid class index, or a row of class probabilities.
+
+    The check reads the labels, so it waits for the GPU if they are on a GPU.
+
+    Args:
+        labels: The labels of one batch.
+        num_classes: The number of classes.
+
+    Raises:
+        UserError: If the labels are not valid.
+
+    Example:
+        >>> check_labels(torch.tensor([0, 2, 1]), num_classes=3)
+    """
     if not isinstance(labels, torch.Tensor):
         fault = f"labels such as {labels!r:.60}"
     elif labels.is_floating_point() and labels.shape[1:] == (num_classes,):
         if labels.min() >= 0 and (labels.sum(dim=1) - 1).abs().max() < 0.02:
             return
-        fault = "rows of labels that are no probabilities"
+        fault = "rows of labels that are not probabilities"
     elif labels.ndim != 1:
         fault = f"labels of the shape {[*labels.shape[1:]]} for each sample"
     else:
@@ -105,16 +154,17 @@ def check_labels(labels: Any, num_classes: int) -> None:
         fault = f"the label {wrong[0].item():g}"
     raise UserError(
         f"The Dataset gives {fault}, and with {num_classes:,} classes each label must be one whole "
-        f"number from 0 to {num_classes - 1}. Return the class's place in the Dataset's "
+        f"number from 0 to {num_classes - 1}. Return the class's index in the Dataset's "
         "`classes`, or correct data.classes."
     )
 
 
 def takes_pairs(module: LightningModule) -> bool:
-    """Whether the module's steps unpack their batch, as in `x, y = batch`, and read no key of it.
+    """Return True if the module's steps unpack the batch as in `x, y = batch`, and read no key.
 
-    The batch is followed under any name, into the methods and functions that it is passed to.
-    A module that has its own `on_after_batch_transfer` is given dicts, and may convert them there.
+    The source code is followed into the methods and functions that receive the batch, under any
+    argument name. A module that overrides `on_after_batch_transfer` always receives dicts, and may
+    convert them in that hook.
     """
     if is_overridden("on_after_batch_transfer", module):
         return False
@@ -126,7 +176,7 @@ def takes_pairs(module: LightningModule) -> bool:
 def _uses(
     function: Callable[..., Any], place: int | str, module: LightningModule, visited: set[Any]
 ) -> Iterator[str]:
-    """What a function does with the batch, which is the argument of this number or name."""
+    """Yield each way that a function uses the batch. `place` is the argument's index or name."""
     if (function, place) in visited:
         return
     visited.add((function, place))
@@ -134,7 +184,8 @@ def _uses(
         parameters = list(inspect.signature(function).parameters)
         batch = place if isinstance(place, str) else parameters[place]
         source = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, TypeError, ValueError, IndexError, SyntaxError):  # It has no source to read.
+    # The function's source code is not available.
+    except (OSError, TypeError, ValueError, IndexError, SyntaxError):
         return
 
     def is_batch(node: ast.AST) -> bool:
@@ -155,7 +206,7 @@ def _uses(
 
 
 def _called(name: ast.expr, caller: Any, module: LightningModule) -> list[Callable[..., Any]]:
-    """The functions that `self(...)`, `self.f(...)`, `super().f(...)` or `f(...)` may call."""
+    """Find the possible targets of `self(...)`, `self.f(...)`, `super().f(...)` or `f(...)`."""
     match name:
         case ast.Name(id="self"):
             return [module.forward]

@@ -19,7 +19,17 @@ from stoker.training.repeatability import share_buffers
 
 
 class Ema(WeightAveraging):
-    """Validates and saves an exponential moving average of the weights."""
+    """A callback that validates and saves an exponential moving average (EMA) of the weights.
+
+    Buffers, such as batch norm statistics, are averaged too. `callbacks=ema` selects it.
+
+    Args:
+        decay: The weight of the old average in each update. The decay starts lower and rises to
+            this value, so that the average also follows a short run.
+
+    Example:
+        >>> trainer = Trainer(max_epochs=100, callbacks=[Ema(decay=0.999)])
+    """
 
     def __init__(self, decay: Annotated[float, Gt(0), Lt(1)] = 0.999) -> None:
         super().__init__()
@@ -27,7 +37,7 @@ class Ema(WeightAveraging):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         refuse_half_precision(trainer.precision, "an average of the weights")
-        # The average stays on the device that the module is on now.
+        # Move the module first, because the average stays on the device where it is created.
         pl_module.to(trainer.strategy.root_device)
         if stage == "fit":
             pl_module.configure_model()
@@ -40,14 +50,17 @@ class Ema(WeightAveraging):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        # What is no weight, such as the thresholds of tags, is saved as it stands.
+        # Extra state, such as the thresholds for multi-label classification, is not averaged.
         extra = {k: v for k, v in checkpoint["state_dict"].items() if k.endswith(EXTRA_STATE)}
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
         checkpoint["state_dict"] |= extra
 
 
 class _Average(AveragedModel):
-    """Counts its updates on the CPU. torch's class reads the count from the GPU in every step."""
+    """An `AveragedModel` that counts its updates on the CPU.
+
+    torch's class reads the count from the GPU in every step.
+    """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         super().__init__(model, use_buffers=True)
@@ -60,7 +73,7 @@ class _Average(AveragedModel):
             group = groups[averaged.device, averaged.dtype]
             group[0].append(averaged.detach())
             group[1].append(current.detach().to(averaged.device))
-        # The decay starts low, or a short run's average would mostly be its first weights.
+        # The decay starts low. Otherwise the initial weights would dominate a short run's average.
         count = int(self.n_averaged)
         decay = min(self.decay, (1 + count) / (10 + count)) if count else 0.0
         for averages, values in groups.values():
@@ -69,7 +82,18 @@ class _Average(AveragedModel):
 
 
 class ProgressiveResizing(Callback):
-    """For `share` of the run's steps, each side of a training image is `scale` times as long."""
+    """A callback that trains on smaller images in the first part of a run, which is faster.
+
+    Batches must be dicts with an `image`, and the network must accept images of any size.
+    Validation and testing always use the full size. `callbacks=progressive_resizing` selects it.
+
+    Args:
+        scale: The factor by which the height and the width are multiplied.
+        share: The fraction of the run's steps that use the smaller images.
+
+    Example:
+        >>> trainer = Trainer(max_epochs=30, callbacks=[ProgressiveResizing(scale=0.5, share=0.6)])
+    """
 
     def __init__(
         self,

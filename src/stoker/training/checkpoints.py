@@ -1,4 +1,4 @@
-"""Save `best.ckpt` and `last.ckpt` whole, and stop and resume a run between two steps."""
+"""Save `best.ckpt` and `last.ckpt` atomically, and stop and resume a run between two steps."""
 
 import math
 import re
@@ -30,12 +30,16 @@ _VALIDATION_LOSS = re.compile(r"val(id|idation)?[_/]loss|loss[_/]val(id|idation)
 
 
 class WholeCheckpointIO(TorchCheckpointIO):
-    """Lightning's own save goes through the temp folder, so it is not atomic across disks."""
+    """A plugin that saves checkpoints atomically, and checks that they can be loaded safely.
+
+    Lightning's default goes through the temp folder, so it is not atomic across disks.
+    """
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        # `save_hyperparameters` also keeps networks and partials, which the config can make again.
+        # `save_hyperparameters` also keeps networks and partials. Drop them, because they can be
+        # rebuilt from the config.
         for key in checkpoint.keys() & _HYPERPARAMETERS:
             plain = {k: v for k, v in dict(checkpoint[key]).items() if _is_plain(v)}
             checkpoint[key] = cleaned(plain)
@@ -56,16 +60,18 @@ def _is_plain(value: Any) -> bool:
 
 
 def save_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
-    """Write it whole or not at all, and if not, say how the run can go on."""
+    """Write a checkpoint atomically. On failure, the error says how to continue the run."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        for draft in path.parent.glob(".*.draft"):  # Left by a kill.
+        # Remove the drafts that a killed process left behind.
+        for draft in path.parent.glob(".*.draft"):
             with suppress(OSError):
                 draft.unlink()
         with write_whole(path) as file:
             torch.save(checkpoint, file)
     except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch wraps it.
+        # torch may wrap the OSError in a RuntimeError.
+        cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
         folder = path.parent.parent
@@ -81,7 +87,7 @@ def save_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 class Provenance(Callback):
-    """Adds plain values to every checkpoint, so that it can be used without its run folder."""
+    """A callback that adds run metadata to each checkpoint, for use without the run folder."""
 
     def __init__(self) -> None:
         self.facts: dict[str, Any] = {}
@@ -95,10 +101,13 @@ class Provenance(Callback):
 
 
 class Checkpoints(Checkpoint):
-    """Saves `last.ckpt` after each epoch and on a timer, and `best.ckpt` when `metric` is best.
+    """A callback that saves `last.ckpt` and `best.ckpt`.
 
-    With no `metric`, the validation loss decides. It also ends `history`'s epochs, as Lightning
-    calls only a checkpoint callback after the module's own `on_train_epoch_end`.
+    It saves `last.ckpt` after each epoch and on a timer. It saves `best.ckpt` whenever `metric`
+    equals or beats its best value. If `metric` is None, the validation loss is used.
+
+    It also ends each epoch of `history`, because Lightning calls only checkpoint callbacks after
+    the module's `on_train_epoch_end`.
     """
 
     enabled = True
@@ -111,16 +120,18 @@ class Checkpoints(Checkpoint):
         self.watch(metric, mode)
         self.on_best: Callable[[], None] = lambda: None
         self.best_metrics: dict[str, float] = {}
-        self.best_epoch: int | None = None  # From 1.
+        # The best epoch is counted from 1.
+        self.best_epoch: int | None = None
         self.signals, self._losses = StopSignals(), LossWatch()
         self._stop, self._saved_at = 0, 0.0
         self._shared_on: torch.device | None = None
         self._before: dict[str, Any] = {}
-        self._validated: dict[str, float] | None = None  # What this epoch's validation logged.
+        # The metrics that this epoch's validation logged.
+        self._validated: dict[str, float] | None = None
 
     @property
     def best_model_path(self) -> str:
-        """Lightning looks here for `ckpt_path="best"`."""
+        """The path of `best.ckpt`, which Lightning reads for `ckpt_path="best"`."""
         return str(self.folder / "best.ckpt")
 
     def watch(self, metric: str | None, mode: str) -> None:
@@ -128,11 +139,11 @@ class Checkpoints(Checkpoint):
         self.history.monitored = metric or ""
 
     def monitored(self, logged: Iterable[str]) -> str | None:
-        """The metric that chooses the best, if these are the ones that are logged."""
+        """Return the metric that selects the best checkpoint, given the names that are logged."""
         return self.metric or next(filter(_VALIDATION_LOSS.fullmatch, logged), None)
 
     def why_no_best(self, logged: dict[str, float]) -> str:
-        """Why the final weights are used, if they are."""
+        """Return the reason why the final weights are used in place of a best checkpoint."""
         if not self.enabled:
             return "checkpoints are off"
         if (metric := self.monitored(logged)) in logged:
@@ -140,7 +151,7 @@ class Checkpoints(Checkpoint):
         return "nothing was validated" if self.metric else "monitor.metric is not set"
 
     def make_room_for(self, callbacks: Iterable[Callback]) -> None:
-        """Lightning's own `ModelCheckpoint` would write its `last.ckpt` over the run's."""
+        """Move any `ModelCheckpoint` to a subfolder, so that it cannot overwrite `last.ckpt`."""
         for callback in callbacks:
             if isinstance(callback, ModelCheckpoint):
                 if not self.enabled:
@@ -155,7 +166,7 @@ class Checkpoints(Checkpoint):
         return {"best_metrics": self.best_metrics, "best_epoch": self.best_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A resumed run takes these from `best.ckpt`, and not from what `last.ckpt` says of it."""
+        """Do nothing. A resumed run reads this state from `best.ckpt`, not from `last.ckpt`."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.signals.listen()
@@ -166,7 +177,8 @@ class Checkpoints(Checkpoint):
             self._repeat_plateau_step(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._stop:  # The last epoch has been saved, and by now also logged.
+        # Stop only now, when the previous epoch has been both saved and logged.
+        if self._stop:
             raise Stopped(self._stop)
 
     def on_train_batch_end(
@@ -175,10 +187,12 @@ class Checkpoints(Checkpoint):
         if outputs and "loss" in outputs:
             self._losses.add(outputs["loss"])
         if 0 <= trainer.max_steps <= trainer.global_step:
-            trainer.should_stop = True  # Or a run that ends in mid-epoch would never validate.
+            # Without this, a run that ends in mid-epoch would never validate.
+            trainer.should_stop = True
         ends_epoch = trainer.should_stop or index + 1 >= trainer.num_training_batches
         if ends_epoch or (index + 1) % trainer.accumulate_grad_batches:
-            return  # Half-summed gradients are in no checkpoint.
+            # Do not save during gradient accumulation, because checkpoints store no gradients.
+            return
         is_due = time.monotonic() - self._saved_at >= self.interval_s
         stop, save, is_nan = self._agree(self.signals.received, is_due, self._losses.went_wrong())
         if stop or save or is_nan:
@@ -191,7 +205,7 @@ class Checkpoints(Checkpoint):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
-            # Training's epoch metrics are not computed yet: any that are here are the last epoch's.
+            # This epoch's training metrics are not computed yet, so leave out the previous epoch's.
             self._validated = trainer.strategy.broadcast(logged_since(self._before, trainer))
             self._save_if_best(trainer, self._validated or {})
 
@@ -204,9 +218,11 @@ class Checkpoints(Checkpoint):
                 f"monitor.metric={self.metric} is not logged. The module logs "
                 f"{', '.join(logged) or 'nothing'}.{did_you_mean(self.metric, logged)}"
             )
-        if self.monitored(logged) not in (validated or {}):  # It may be one of training's.
+        # The monitored metric may be a training metric.
+        if self.monitored(logged) not in (validated or {}):
             self._save_if_best(trainer, logged)
-        if self.best_epoch is None:  # With nothing to choose by, the latest weights are the best.
+        # With no metric to choose by, the latest weights count as the best.
+        if self.best_epoch is None:
             self._save(trainer, "best")
         self._save(trainer, "last")
         [self._stop] = self._agree(self.signals.received)
@@ -223,12 +239,16 @@ class Checkpoints(Checkpoint):
         metric = self.monitored(logged)
         if self.enabled and metric in logged:
             record = self.sign * self.best_metrics.get(metric, -self.sign * math.inf)
-            if self.sign * logged[metric] >= record:  # Of two that tie, the later has learnt more.
+            # On a tie, prefer the later checkpoint, which has trained for longer.
+            if self.sign * logged[metric] >= record:
                 self.best_metrics, self.best_epoch = logged, trainer.current_epoch + 1
                 self._save(trainer, "best")
 
     def _repeat_plateau_step(self, trainer: Trainer, module: LightningModule) -> None:
-        """Lightning takes it after the epoch's checkpoint is saved, so a resume would lose it."""
+        """Repeat the step of `ReduceLROnPlateau` that a resume would otherwise lose.
+
+        Lightning takes that step after the epoch's checkpoint has been saved.
+        """
         metrics = self.history.metrics_at(None)
         for config in trainer.lr_scheduler_configs if module.automatic_optimization else ():
             is_due = config.interval == "epoch" and trainer.current_epoch % config.frequency == 0
@@ -249,10 +269,11 @@ class Checkpoints(Checkpoint):
         self._saved_at = time.monotonic()
 
     def _agree(self, *values: int) -> list[int]:
-        """The largest of each value over the ranks, so that they all act alike.
+        """Return the maximum of each value over all ranks, so that every rank acts in the same way.
 
-        This waits for the GPU, as Lightning does in each step anyway. A gloo group beside NCCL's
-        would not, but binds to the host name's address, which other nodes often cannot reach.
+        This waits for the GPU, as Lightning already does in each step. A gloo group beside the NCCL
+        group would not wait. However, gloo binds to the address of the host name, which other nodes
+        often cannot reach.
         """
         if self._shared_on is None:
             return list(values)

@@ -1,4 +1,4 @@
-"""Count hits and misses by class, across ranks and resumes, and compute scores from the counts."""
+"""Count predictions per class, across ranks and resumes, and compute metrics from the counts."""
 
 from typing import Any
 
@@ -10,11 +10,15 @@ from torchmetrics import Metric
 from stoker.training.batches import class_numbers, targets_of
 from stoker.training.protocols import CountsClasses
 
-MAX_CONFUSION_CLASSES = 1000  # The matrix grows with the square of this.
+# The confusion matrix grows with the square of the number of classes.
+MAX_CONFUSION_CLASSES = 1000
 
 
 class ClassScores(Metric):
-    """torchmetrics' own per-class scores build a whole confusion matrix in every step."""
+    """A metric that accumulates the loss, the counts per class and the confusion matrix.
+
+    The per-class metrics of torchmetrics would build a whole confusion matrix in every step.
+    """
 
     full_state_update = False
     support: torch.Tensor
@@ -34,7 +38,7 @@ class ClassScores(Metric):
     def update(
         self, logits: torch.Tensor, labels: torch.Tensor, loss: torch.Tensor | None = None
     ) -> None:
-        """`loss` is the batch's mean, and by default its cross-entropy."""
+        """Count one batch. `loss` is the batch's mean loss, and defaults to the cross-entropy."""
         guesses, ones = logits.argmax(dim=1), torch.ones_like(labels)
         loss = cross_entropy(logits.float(), labels) if loss is None else loss.float()
         # `bf16-true` converts a metric's state too, and a sum in bfloat16 soon stops growing.
@@ -50,14 +54,17 @@ class ClassScores(Metric):
 
 
 def size_groups(class_counts: list[int]) -> dict[str, list[int]]:
-    """The largest third of the classes in training, the middle ones, and the smallest third."""
+    """Group the classes by training size: the largest third, the middle and the smallest third."""
     ranked = sorted(range(len(class_counts)), key=lambda label: -class_counts[label])
     third = max(1, round(len(ranked) / 3))
     return {"head": ranked[:third], "middle": ranked[third:-third], "tail": ranked[-third:]}
 
 
 def summarise(counts: dict[str, torch.Tensor], class_counts: list[int]) -> dict[str, float]:
-    """As in scikit-learn, a class that the split lacks has no part in the mean of recalls."""
+    """Compute the loss, the accuracies and the macro F1 from the counts of `ClassScores`.
+
+    As in scikit-learn, balanced accuracy ignores a class that has no samples in the split.
+    """
     support, predicted, correct = (counts[n].double() for n in ("support", "predicted", "correct"))
     recall = correct / support
     scores = {
@@ -76,7 +83,23 @@ def summarise(counts: dict[str, torch.Tensor], class_counts: list[int]) -> dict[
 
 
 def with_batch_counted(drawn: torch.Tensor, batch: Any, kind: str) -> torch.Tensor:
-    """How often each class or tag has been trained on, with this batch too."""
+    """Add a training batch to the counts of how often each class or tag has been trained on.
+
+    After MixUp or CutMix, each sample counts towards its original label.
+
+    Args:
+        drawn: The counts so far, with one element per class or tag. The tensor is not modified.
+        batch: A batch that `targets_of` accepts.
+        kind: "classes", "tags" (multi-label classification) or "values" (regression).
+
+    Returns:
+        The new counts, on the device of the labels. For regression, `drawn` is returned unchanged.
+
+    Example:
+        >>> batch = {"label": torch.tensor([0, 2, 2])}
+        >>> with_batch_counted(torch.zeros(3, dtype=torch.int64), batch, "classes")
+        tensor([1, 0, 2])
+    """
     if kind == "values":
         return drawn
     labels = (
@@ -91,7 +114,10 @@ def with_batch_counted(drawn: torch.Tensor, batch: Any, kind: str) -> torch.Tens
 
 
 class ClassCounts(Callback):
-    """For a module that has `latest_counts` and `drawn`, of which each rank counts its own."""
+    """A callback that saves a module's `latest_counts` and `drawn` in each checkpoint.
+
+    Each rank counts only its own samples in `drawn`, so the checkpoint stores the sum over ranks.
+    """
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         if isinstance(module, CountsClasses):

@@ -1,4 +1,4 @@
-"""The base of the data modules that serve `Samples`, and `data=arrays` and `data=custom`."""
+"""The base class of data modules that serve `Samples`, with `data=arrays` and `data=custom`."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -51,19 +51,36 @@ _TRANSFER_HOOKS = (
 
 
 class DataModule(LightningDataModule):
-    """A subclass's `setup` reads its splits, and hands them to `serve`.
+    """The base class of the LightningDataModules that use Stoker's loader.
 
-    Each rank then gets its share, a resumed run starts at the right step, and every batch is moved
-    to the device and finished there by `prepare_batch`.
+    A subclass reads its splits in `setup`, and passes them to `serve`. Each rank then gets its
+    shard, and a resumed run starts at the right step. Every batch is moved to the device, where
+    `prepare_batch` finishes it.
+
+    Args:
+        context: The run's seed, loader settings and host. The run supplies this argument.
+
+    Example:
+        >>> class MyData(stoker.DataModule):
+        ...     def setup(self, stage=None):
+        ...         if not self.is_set_up:
+        ...             splits = read_datasets({"train": MyDataset()}, self.context)
+        ...             hold_out(splits, val_share=0.1)
+        ...             self.serve(splits, Shuffle())
     """
 
-    data_option: ClassVar[str] = "arrays"  # The `data=` that reads new input for such a model.
+    # The `data=` option that reads new input for a model that was trained on this data.
+    data_option: ClassVar[str] = "arrays"
     is_set_up = False
-    gives_pairs = False  # (inputs, labels) in place of a dict, for a module that unpacks its batch.
-    gives_features = False  # A network's features in place of the samples, for a probe.
+    # If True, a batch is (inputs, labels) instead of a dict, for a module that unpacks its batch.
+    gives_pairs = False
+    # If True, a batch contains a network's cached features, for a linear probe.
+    gives_features = False
 
-    splits: Splits  # A batch's `index` is a row of these.
-    loaders: WorkerPool  # The workers that all splits share, and their `settings`.
+    # A batch's `index` refers to the samples of these splits.
+    splits: Splits
+    # The workers that all splits share, and their `settings`.
+    loaders: WorkerPool
     sampler: Any
     summary: DataSummary
     # The fields of these samples prepare the batches of every split.
@@ -78,9 +95,12 @@ class DataModule(LightningDataModule):
         raise NotImplementedError
 
     def serve(self, splits: Splits, sampler: Any, bucket: bool = False) -> None:
-        """Check the splits for leaks, and make their loaders.
+        """Check the splits for leaked samples, and create their loaders.
 
-        `sampler` orders training. With `bucket`, samples of similar lengths share a batch.
+        Args:
+            splits: The splits, as a reader returns them.
+            sampler: The sampler that orders the training samples.
+            bucket: If True, samples of similar lengths share a batch.
         """
         if not splits:
             raise UserError(f"{splits.name} holds nothing that this model takes. Check the path.")
@@ -89,15 +109,18 @@ class DataModule(LightningDataModule):
         self.summary, self.is_set_up = summarise(splits, overlap), True
 
     def serve_features(self, features: Mapping[str, Samples]) -> None:
-        """From here on, a batch holds a network's features, and nothing is left to prepare."""
+        """Serve a network's cached features from now on. These batches need no preparation."""
         self.close()
         self.gives_features = True
         self.context.loader = replace(self.loaders.request, backend=None)
         self._make_loaders(features, self.sampler, bucket=False)
 
     def prepare_batch(self, batch: Any, train: bool) -> Any:
-        """Finish a batch on its device. Under a Trainer, this is called after the transfer."""
-        # Another kind of executor, such as DALI, has done all but the mixing.
+        """Finish a batch on its device, for example by normalising and mixing its images.
+
+        Under a Trainer, this is called after the batch has been moved to the device.
+        """
+        # A backend such as DALI has already done everything except MixUp and CutMix.
         is_prepared = bool(self.loaders.request.backend)
         return self._preparer.prepare(batch, train, is_prepared, partial(self._seed_of, batch))
 
@@ -108,16 +131,16 @@ class DataModule(LightningDataModule):
 
     @property
     def classes(self) -> list[str]:
-        """The names of the classes, or of the tags. A label is a place in this list."""
+        """The names of the classes or tags. A label is an index into this list."""
         return self.summary.classes
 
     @property
     def datamodule(self) -> "DataModule":
-        """What a Trainer is given, which is this object itself."""
+        """The LightningDataModule to pass to a Trainer, which is this object itself."""
         return self
 
     def can_score(self, split: str) -> bool:
-        """Whether there is such a split, with labels."""
+        """Return True if the split exists and has labels."""
         return split in self.splits and split not in self.splits.unlabelled
 
     def dataloader(self, split: str) -> SplitLoader:
@@ -128,7 +151,7 @@ class DataModule(LightningDataModule):
         limit = getattr(self.trainer, f"limit_{split}_batches")
         is_cut = split != "train" and limit < (len(loader) if isinstance(limit, int) else 1)
         if is_cut and isinstance(loader.plan, Plan):
-            # The first batches of a split may all be of one class.
+            # Shuffle a split that is cut short, because its first batches may all be of one class.
             sampler: Any = loader.sampler
             sampler.plan = replace(loader.plan, sampler=Shuffle(), lengths=None)
         return loader
@@ -138,7 +161,7 @@ class DataModule(LightningDataModule):
         return [self._by_split[split]] if split in self._by_split else []
 
     def score_as(self, step: str, split: str) -> None:
-        """Serve a split as another one, for a module that has only that other split's step."""
+        """Serve `split` under the name `step`, for a module that implements only that step."""
         self._by_split[step] = self._by_split[split]
 
     def use(self, request: LoaderRequest) -> None:
@@ -147,14 +170,14 @@ class DataModule(LightningDataModule):
         self.loaders.use(request)
 
     def training_batches(self, epoch: int, may_prepare: bool = False) -> Iterator[tuple[int, Any]]:
-        """Yield an epoch's batches, each after its number of samples, outside any Trainer."""
+        """Yield (number of samples, batch) for one training epoch, without a Trainer."""
         loader = self._by_split["train"]
         with closing(loader.one_pass(epoch, may_prepare and self._lets_workers_prepare)) as batches:
             for batch in batches:
                 yield loader.last_count, batch
 
     def in_order(self, samples: Samples) -> DataLoader[Any]:
-        """Return a loader that gives each sample once, with no augmentation and no process."""
+        """Return a loader that yields each sample once, with no augmentation or worker processes."""
         request = LoaderRequest(
             self.loaders.request.batch_size, prefer=Preferences(max_processes=0)
         )
@@ -163,14 +186,14 @@ class DataModule(LightningDataModule):
         return DataLoader.of_split(pool, "val", Sequential(), at_each_pass=PassOptions)
 
     def loaders_in_order(self) -> Iterator[tuple[str, Any]]:
-        """Yield each split's name, with a loader that gives each of its samples once."""
+        """Yield each split's name, with a loader that yields each sample of the split once."""
         for split, samples in self.loaders.splits.items():
             with self.in_order(samples) as loader:
                 yield split, loader
 
     @contextmanager
     def without_mixing(self) -> Iterator[None]:
-        """Prepare batches with no MixUp or CutMix for as long as this lasts."""
+        """Disable MixUp and CutMix inside a `with` block."""
         usual = self._preparer
         self._preparer = usual.with_fields(lambda field: field.without_mixing())
         try:
@@ -179,7 +202,7 @@ class DataModule(LightningDataModule):
             self._preparer = usual
 
     def has_early_hook(self, module: LightningModule) -> bool:
-        """Whether a hook of the user's is given each batch before `prepare_batch` is."""
+        """Return True if a user hook receives each batch before `prepare_batch` does."""
         of_data = (is_overridden(hook, self, DataModule) for hook in _TRANSFER_HOOKS)
         return is_overridden("on_before_batch_transfer", module) or any(of_data)
 
@@ -195,7 +218,7 @@ class DataModule(LightningDataModule):
         return self.dataloader("test")
 
     def predict_dataloader(self) -> SplitLoader:
-        """The test split in its own order, so that predictions line up with the file."""
+        """Return a loader of the test split in its original order, to match the input file."""
         test = self.dataloader("test")
         if isinstance(test, list):
             return test
@@ -209,7 +232,8 @@ class DataModule(LightningDataModule):
     ) -> Any:
         tally = None if self.gives_features else self.splits.tally
         if tally and self.trainer and self.trainer.training:
-            tally.count(batch)  # Now, as on a GPU it would cost a wait.
+            # Count before the transfer, because counting afterwards would wait for the GPU.
+            tally.count(batch)
         with stage("transfer"):
             return to_device(batch, device)
 
@@ -220,7 +244,7 @@ class DataModule(LightningDataModule):
                 batch = self.prepare_batch(batch, train=bool(trainer and trainer.training))
         if not trainer:
             return batch
-        # Lightning has done this for `bf16-true` already, but while the images were bytes.
+        # Lightning has already converted the batch for `bf16-true`, but the images were uint8 then.
         batch = trainer.precision_plugin.convert_input(batch)
         if self.gives_pairs and isinstance(batch, Mapping):
             batch = inputs_of(batch), targets_of(batch)
@@ -249,7 +273,7 @@ class DataModule(LightningDataModule):
 
     @property
     def _lets_workers_prepare(self) -> bool:
-        """False if a subclass has its own `prepare_batch`, which is promised uint8 images."""
+        """False if a subclass overrides `prepare_batch`, because the override expects uint8 images."""
         return type(self).prepare_batch is DataModule.prepare_batch
 
     def _pass_options(self, split: str) -> PassOptions:
@@ -275,7 +299,8 @@ class DataModule(LightningDataModule):
         if (seed := getattr(batch, "seed", None)) is not None:
             return seed
         index = batch.get("index")
-        # To compare on a GPU would wait for it. A batch that has been moved is the latest batch.
+        # Comparing indices on a GPU would wait for the GPU. A batch that has already been moved
+        # there is always the latest batch.
         if latest_seed is not None and (
             index is None or not index.is_cpu or torch.equal(index, latest_index)  # type: ignore[arg-type]
         ):
@@ -290,7 +315,21 @@ class DataModule(LightningDataModule):
 
 
 class ArrayDataModule(DataModule):
-    """`data=arrays`: samples and targets in `.npy`, `.npz` or `.pt` files."""
+    """The data module for samples and targets in `.npy`, `.npz` or `.pt` files (`data=arrays`).
+
+    Args:
+        context: The run's seed, loader settings and host. The run supplies this argument.
+        inputs: The input format that the model expects. Images are normalised to match it.
+        sampler: The sampler that orders the training samples.
+        val_share: The fraction of the training data to hold out if there is no validation split.
+        folds: The number of cross-validation folds, or None for a single hold-out.
+        fold: The fold that is used for validation, counted from 0.
+        **options: The fields of `ArrayOptions`, such as `root`, `samples_key` and `targets_key`.
+
+    Example:
+        >>> data = stoker.datamodule("data=arrays", "data.root=spectra.npz")
+        >>> batch = next(iter(data.train_dataloader()))
+    """
 
     def __init__(
         self,
@@ -314,7 +353,30 @@ class ArrayDataModule(DataModule):
 
 
 class CustomDataModule(DataModule):
-    """`data=custom`: up to three map-style Datasets, or `Samples`."""
+    """The data module for your own map-style Datasets or `Samples` (`data=custom`).
+
+    Args:
+        context: The run's seed, loader settings and host. The run supplies this argument.
+        sampler: One of Stoker's samplers, or a PyTorch sampler. A sampler class is called with the
+            training samples.
+        train: The training Dataset.
+        val: The validation Dataset. If None, part of `train` is held out.
+        test: The test Dataset.
+        root: The folder of the data. The Datasets' settings can refer to it as `${data.root}`.
+        val_share: The fraction of `train` to hold out if `val` is None.
+        folds: The number of cross-validation folds. It cannot be combined with `val`.
+        fold: The fold that is used for validation, counted from 0.
+        classes: The class names or the number of classes, if the Dataset has no `classes`.
+        collate_fn: A function that merges a list of samples into a batch.
+        batch_sampler: A PyTorch batch sampler, or a class that is called with the training samples.
+        cache: "disk" or "memory" computes each sample once. The Dataset must then not be random.
+        cache_dir: The cache folder. The default is `$STOKER_CACHE`, or the user's cache folder.
+        cache_key: A name for this version of the data. With a key, the cache is kept between runs.
+
+    Example:
+        >>> data = stoker.datamodule("data=custom", "data.train._target_=my_module.MyDataset")
+        >>> batch = next(iter(data.train_dataloader()))
+    """
 
     def __init__(
         self,
@@ -323,7 +385,7 @@ class CustomDataModule(DataModule):
         train: Any,
         val: Any = None,
         test: Any = None,
-        root: str | None = None,  # For the Datasets' own settings to refer to.
+        root: str | None = None,
         val_share: Share = 0.1,
         folds: Folds = None,
         fold: Fold = 0,

@@ -14,21 +14,21 @@ _SERVED_BY = {"cuda": ["cuda"], "gpu": ["cuda", "mps"], "mps": ["mps"]}
 
 
 def device_type(accelerator: str) -> str:
-    """The kind of device that `trainer.accelerator` comes to on this machine."""
+    """Return the device type that `trainer.accelerator` selects on this machine."""
     if accelerator in ("auto", "gpu", "cuda") and torch.cuda.is_available():
         return "cuda"
     return "mps" if accelerator != "cpu" and torch.backends.mps.is_available() else "cpu"
 
 
 def named_devices(devices: Any) -> list[int] | None:
-    """The devices' numbers, if `trainer.devices` lists them, as `[2,3]` and `"2,3"` do."""
+    """Return the device indices if `trainer.devices` lists them, as `[2,3]` and `"2,3"` do."""
     if isinstance(devices, str):
         return [*map(int, re.findall(r"[0-9]+", devices))] if "," in devices else None
     return None if devices is None or isinstance(devices, int) else list(devices)
 
 
 def device_count(accelerator: str, devices: Any) -> int:
-    """How many devices of this machine `trainer.devices` asks for."""
+    """Return the number of devices that `trainer.devices` requests on this machine."""
     if devices in ("auto", -1, "-1"):
         return torch.cuda.device_count() if device_type(accelerator) == "cuda" else 1
     if (named := named_devices(devices)) is not None:
@@ -37,7 +37,7 @@ def device_count(accelerator: str, devices: Any) -> int:
 
 
 def first_device(accelerator: str, devices: Any) -> torch.device:
-    """The device of a task that runs in one process."""
+    """Return the device for a task that runs in one process, and check that the device works."""
     refuse_if_absent(accelerator)
     if (kind := device_type(accelerator)) != "cuda":
         return torch.device(kind)
@@ -49,7 +49,7 @@ def first_device(accelerator: str, devices: Any) -> torch.device:
 
 
 def refuse_if_absent(accelerator: Any) -> None:
-    """Refuse an accelerator that torch does not find."""
+    """Raise a `UserError` if torch does not find the accelerator."""
     if accelerator in _SERVED_BY and device_type(accelerator) not in _SERVED_BY[accelerator]:
         raise UserError(
             f"trainer.accelerator={accelerator}, and torch {torch.__version__} finds no such "
@@ -58,7 +58,10 @@ def refuse_if_absent(accelerator: Any) -> None:
 
 
 def refuse_if_unusable(device: torch.device) -> None:
-    """torch counts a GPU as available even if this build has no code for it."""
+    """Raise a `UserError` if torch cannot compute on a GPU.
+
+    torch reports a GPU as available even if the installed build has no kernels for that GPU.
+    """
     if device.type == "cuda" and (fault := cuda_fault(device)):
         raise UserError(
             f"torch {torch.__version__} cannot use {device}: {fault}. Its CUDA 13 build needs "
@@ -68,8 +71,8 @@ def refuse_if_unusable(device: torch.device) -> None:
 
 
 def cuda_fault(device: torch.device) -> str | None:
-    """Why torch cannot compute on this GPU, or None if it can."""
-    # The builds for AMD's GPUs serve them as `cuda` too.
+    """Return the reason why torch cannot compute on a GPU, or None if the GPU works."""
+    # The ROCm builds of torch also call AMD GPUs `cuda`.
     if not (torch.version.cuda or torch.version.hip):
         return "it was built without CUDA"
     try:
@@ -80,9 +83,13 @@ def cuda_fault(device: torch.device) -> str | None:
 
 
 def auto_precision(device: str) -> str:
-    """Mixed precision pays on tensor cores and on CPUs that have bfloat16 instructions."""
+    """Choose the precision for `trainer.precision=auto`.
+
+    Mixed precision is faster on tensor cores, and on CPUs that have bfloat16 instructions.
+    """
     if device != "cuda":
-        abilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # Older torch lacks it.
+        # Older versions of torch have no `get_capabilities`.
+        abilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
         native = device == "cpu" and (abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
         return "bf16-mixed" if native else "32-true"
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
@@ -90,7 +97,17 @@ def auto_precision(device: str) -> str:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """No autocast, and no TF32, to which cuDNN rounds the inputs of convolutions by default."""
+    """Disable autocast and TF32 inside a `with` block.
+
+    By default, cuDNN rounds the inputs of convolutions to TF32, even without autocast.
+
+    Args:
+        device: The device on which the block computes.
+
+    Example:
+        >>> with full_precision(images.device):
+        ...     logits = network(images)
+    """
     with without_tf32() if device.type == "cuda" else nullcontext():  # noqa: SIM117
         with torch.autocast(device.type, enabled=False):
             yield
@@ -98,7 +115,11 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """torch has an old flag and new ones, and raises on reading the old if they disagree."""
+    """Disable TF32 in cuDNN inside a `with` block.
+
+    torch has an old flag, `allow_tf32`, and new flags, `fp32_precision`. Reading the old flag
+    raises an error if it disagrees with the new flags, so both kinds are set.
+    """
     cudnn: Any = torch.backends.cudnn
     before, was_allowed = {op: op.fp32_precision for op in (cudnn.conv, cudnn.rnn)}, False
     with suppress(RuntimeError):
@@ -117,7 +138,7 @@ def without_tf32() -> Iterator[None]:
 
 
 def refuse_half_precision(precision: str, what: str) -> None:
-    """For what three digits would spoil."""
+    """Raise a `UserError` for `16-true` or `bf16-true`, whose three digits would spoil `what`."""
     if precision.endswith("16-true"):
         raise UserError(
             f"trainer.precision={precision} keeps too few digits for {what}. "
@@ -126,7 +147,17 @@ def refuse_half_precision(precision: str, what: str) -> None:
 
 
 def from_every_rank(value: Any) -> list[Any]:
-    """Each rank's value, in the order of the ranks. Tensors in it must be on the CPU."""
+    """Gather a value from every rank. Every rank must call this function.
+
+    Args:
+        value: Any picklable value. Tensors in the value must be on the CPU.
+
+    Returns:
+        The values in rank order. Without distributed training, the list contains only `value`.
+
+    Example:
+        >>> total = sum(from_every_rank(len(predictions)))
+    """
     if not (dist.is_available() and dist.is_initialized()):
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
@@ -135,6 +166,9 @@ def from_every_rank(value: Any) -> list[Any]:
 
 
 def gather_state(state: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
-    """For torchmetrics, whose own way hangs or mixes types if a rank has had no batch."""
+    """Gather the state of a torchmetrics `Metric` from every rank.
+
+    The default function of torchmetrics hangs or mixes dtypes if a rank has had no batch.
+    """
     shares = from_every_rank(state.cpu())
     return [share.to(state.device) for share in shares if share.numel()] or [state]

@@ -1,4 +1,4 @@
-"""`finetune=`: which parts of a network train and when, and the linear probe on cached features."""
+"""The `finetune=` options, which choose the parts of a network that train, and when they train."""
 
 import math
 from collections.abc import Iterator
@@ -34,23 +34,40 @@ from stoker.training.datamodule import DataModule
 from stoker.training.devices import full_precision
 from stoker.training.plain_data import Data
 
-STAGES = 6  # Of a backbone, each with a rate of its own.
+# `Gradual` divides the backbone into this many stages, each with a different learning rate.
+STAGES = 6
 
 _INSTEAD = "Pass finetune=head, which trains the same part with no cache."
-# These entries of the preprocessing change no feature.
+# These preprocessing entries describe the labels, so they do not affect the cached features.
 _OF_LABELS = {"targets", "label_numbers", "label_columns", "tag_separator", "tags_are_marks"}
 _OF_LABELS |= {"columns", "column_names"}
 
 
 class Full(Callback):
-    """`finetune=full`: all of the network trains, at one rate."""
+    """The fine-tuning strategy that trains the whole network at one learning rate.
+
+    It is the default, `finetune=full`, and the base class of the other strategies.
+
+    Example:
+        >>> stoker.run("data=image_folder", "data.root=pets", "model=timm", "finetune=full")
+    """
 
     def prepare(self, network: nn.Module | None) -> None:
-        """Called before the optimiser is made. `network` is None if the module builds its own."""
+        """Choose the weights that train. The run calls this before it creates the optimiser.
+
+        Args:
+            network: The network of `model=`, or None if the module builds its own network.
+        """
 
 
 class Head(Full):
-    """`finetune=head`: only the new layers at the end train."""
+    """The fine-tuning strategy that trains only the head, which is the new layers at the end.
+
+    The backbone keeps its weights and its batch norm statistics.
+
+    Example:
+        >>> stoker.run("data=image_folder", "data.root=pets", "model=timm", "finetune=head")
+    """
 
     def prepare(self, network: nn.Module | None) -> None:
         if network is None:
@@ -69,7 +86,10 @@ class Head(Full):
         self.set_frozen(True)
 
     def head_of(self, network: nn.Module) -> list[nn.Parameter]:
-        """The weights that pretraining did not give, as far as the network's library says."""
+        """Return the head's weights, as the network's library defines the head.
+
+        These are the weights that were not pretrained. The fallback is the last layer.
+        """
         if isinstance(network, WithFeatures):
             added = [*network.features.parameters(), *network.head.parameters()]
             return [*self.head_of(network.network), *added]
@@ -78,14 +98,16 @@ class Head(Full):
                 isinstance(base := getattr(part, "base_model", part), nn.Module)
                 and base is not part
             ):
-                pretrained = set(base.parameters())  # A transformers model.
+                # A Hugging Face model keeps its pretrained layers in `base_model`.
+                pretrained = set(base.parameters())
                 return [weight for weight in part.parameters() if weight not in pretrained]
-        get_head: Any = getattr(network, "get_classifier", None)  # timm's may give several.
+        # timm's `get_classifier` may return several layers.
+        get_head: Any = getattr(network, "get_classifier", None)
         layers = get_head() if get_head else network.get_submodule(last_layer(network))
         return [*nn.ModuleList(layers if isinstance(layers, tuple) else [layers]).parameters()]
 
     def set_frozen(self, is_frozen: bool) -> None:
-        """A frozen part keeps its batch norm statistics too."""
+        """Freeze or unfreeze the backbone, including its batch norm statistics."""
         self.is_frozen = is_frozen
         for weight in self.backbone:
             weight.requires_grad_(not is_frozen)
@@ -93,14 +115,23 @@ class Head(Full):
             self.network.get_submodule(name).train(not is_frozen)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.set_frozen(self.is_frozen)  # A module may have called `train()` since.
+        # The module may have called `train()` since the last epoch started.
+        self.set_frozen(self.is_frozen)
 
 
 class Gradual(Head):
-    """`finetune=gradual`: the head alone for `head_share` of the steps, and then all of it.
+    """The fine-tuning strategy that trains the head alone at first, and then the whole network.
 
-    The head has `head_rate` times the rate. That of the other layers falls from the rate itself,
-    next to the head, to `lowest_rate` times it.
+    The backbone's learning rate is `optim.lr` next to the head, and falls towards the first layers.
+    The optimiser's parameter groups must be built with `by_rate`, as the built-in optimisers do.
+
+    Args:
+        head_share: The fraction of the run's steps in which only the head trains.
+        head_rate: The head's learning rate, as a multiple of `optim.lr`.
+        lowest_rate: The learning rate of the first layers, as a multiple of `optim.lr`.
+
+    Example:
+        >>> stoker.run("data=cifar", "model=timm", "finetune=gradual", "finetune.head_share=0.1")
     """
 
     def __init__(
@@ -113,7 +144,8 @@ class Gradual(Head):
 
     def prepare(self, network: nn.Module | None) -> None:
         super().prepare(network)
-        self.set_frozen(False)  # The optimiser and DDP have to know every weight from the start.
+        # Unfreeze until training starts, because the optimiser and DDP must see every weight.
+        self.set_frozen(False)
         for weight in self.head_of(self.network):
             vars(weight)["rate_scale"] = self.head_rate
         for place, weight in enumerate(reversed(self.backbone)):
@@ -138,15 +170,24 @@ class Gradual(Head):
 
 
 def last_layer(network: nn.Module) -> str:
-    """The name of the last dense or convolutional layer, or that of the network itself."""
+    """Return the name of the last linear or convolutional layer, or "" for the network itself."""
     kinds = nn.Linear | nn.Conv2d
     return ["", *(name for name, layer in network.named_modules() if isinstance(layer, kinds))][-1]
 
 
 def start_at_shares(network: nn.Module, shares: list[float]) -> None:
-    """Make a new last layer give each tag as often as it occurs.
+    """Initialise the last layer's bias so that each tag is predicted at its training frequency.
 
-    Otherwise the first steps all push towards "no tag", and can flatten a pretrained network.
+    This is for multi-label classification. Without it, the first steps all push towards "no tag",
+    which can destroy a pretrained network's features. Nothing changes unless the last layer has one
+    bias for each tag.
+
+    Args:
+        network: The network, which is modified in place.
+        shares: For each tag, the fraction of training samples that have the tag.
+
+    Example:
+        >>> start_at_shares(nn.Linear(512, 3), [0.5, 0.1, 0.01])
     """
     bias = getattr(network.get_submodule(last_layer(network)), "bias", None)
     if bias is not None and not nn.parameter.is_lazy(bias) and len(bias) == len(shares):
@@ -154,9 +195,16 @@ def start_at_shares(network: nn.Module, shares: list[float]) -> None:
 
 
 class Probe(Head):
-    """The layer learns as if its features were standardised, which takes far fewer steps.
+    """A linear probe: the strategy that trains only the last layer, on cached features.
 
-    Its weights stay those for the features as they are, so every checkpoint is an ordinary one.
+    The frozen network computes each sample's features once, without augmentation. The layer is
+    updated as if the features were standardised, which takes far fewer steps. Its weights still
+    apply to the raw features, so every checkpoint is an ordinary checkpoint.
+
+    The network must end in an `nn.Linear`, and the data must be built-in images or texts.
+
+    Example:
+        >>> stoker.run("data=image_folder", "data.root=pets", "model=timm", "finetune=probe")
     """
 
     def head_of(self, network: nn.Module) -> list[nn.Parameter]:
@@ -168,9 +216,13 @@ class Probe(Head):
         return [*self.layer.parameters()]
 
     def use_features(self, data: Data, device: torch.device, settings: object) -> None:
-        """Make the data give features, and the network take them.
+        """Make the data module serve cached features, and make the network take them as input.
 
-        `settings` are all that changes the features, apart from the weights and the samples.
+        Args:
+            data: The data module, after its setup.
+            device: The device on which to compute the features.
+            settings: Everything that affects the features, apart from the weights and the samples.
+                It becomes part of the cache key.
         """
         first = data.splits.first if data.splits.preprocessing else None
         is_built_in = first and isinstance(first.inputs, Image | Text) and first.labels is not None
@@ -195,19 +247,23 @@ class Probe(Head):
         self._mean = some.mean(dim=0).to(device) * (self.layer.bias is not None)
         self._spread = float((some - self._mean.cpu()).square().mean().sqrt()) * features.gain or 1
         self.network.forward = partial(_last_layer_only, self.layer, features.gain)
-        nn.init.zeros_(self.layer.weight)  # Or what the samples do not decide would be noise.
+        # Start from zero. Otherwise, directions that the samples do not constrain would stay
+        # random.
+        nn.init.zeros_(self.layer.weight)
 
     def on_before_optimizer_step(self, *arguments: Any) -> None:
         weight, bias = self.layer.weight, self.layer.bias
         self._before = weight.detach().clone()
-        if bias is not None:  # This makes it the gradient for centred features.
+        # Convert the gradient to the gradient for centred features.
+        if bias is not None:
             weight.grad -= bias.grad[:, None] * self._mean
 
     @torch.no_grad()
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *others: Any
     ) -> None:
-        if (before := vars(self).pop("_before", None)) is None:  # Gradients are being summed.
+        # There is no optimiser step while gradients are being accumulated.
+        if (before := vars(self).pop("_before", None)) is None:
             return
         step = (self.layer.weight - before) / self._spread
         self.layer.weight.copy_(before + step)
@@ -221,9 +277,10 @@ class _CachedFeatures(Array):
 
 
 class _Features:
-    """What a network's last layer is given for each sample."""
+    """An extractor that computes and caches the input of a network's last layer for each sample."""
 
-    gain = 1.0  # A network may scale what its last layer gives.
+    # The constant by which the network multiplies the output of its last layer.
+    gain = 1.0
 
     def __init__(
         self, network: nn.Module, layer: nn.Linear, data: DataModule, settings: object
@@ -231,19 +288,25 @@ class _Features:
         self.network, self.layer, self.data, self.settings = network, layer, data, settings
 
     def of(self, splits: dict[str, Samples]) -> dict[str, Samples]:
-        """These splits of one origin, with features for inputs. All hold-outs share the entry."""
+        """Return the splits with features in place of their inputs.
+
+        The splits must have the same origin. They share one cache entry, so a different validation
+        split reuses the features.
+        """
         first = next(iter(splits.values()))
         name, field = next(iter(first.for_training(False).fields.items()))
         indices = np.concatenate([each.index_of(np.arange(len(each))) for each in splits.values()])
         field.rows = np.concatenate(
             [each.inputs.source_rows(np.arange(len(each))) for each in splits.values()]
         )
-        lengths = field.lengths()  # In order of length, texts need the least padding.
+        # Texts need the least padding when they are sorted by length.
+        lengths = field.lengths()
         order = np.lexsort((indices,) if lengths is None else (indices, lengths))
         origin = SampleInfo(where=first.origin.where, digests=first.origin.digests[indices[order]])
         values = self._stored(Samples(origin, **{name: field.only(order)}))  # type: ignore[arg-type]
 
-        places = np.empty(len(first.origin.digests), np.int64)  # By a sample's index.
+        # Map each sample's index to its row in `values`.
+        places = np.empty(len(first.origin.digests), np.int64)
         places[indices[order]] = np.arange(len(order))
         inputs = _CachedFeatures(InRam(values))
         return {
@@ -256,7 +319,8 @@ class _Features:
 
     def _stored(self, samples: Samples) -> np.ndarray:
         data, width, where = self.data, self.layer.in_features, samples.origin.where
-        # No key can tell of changed code, so one sample is always computed, and compared.
+        # A cache key cannot detect changed code, so one sample is always computed and compared with
+        # the cache.
         first = self._of_batch(fetch_here(samples.fetcher(), np.arange(1)), check=True)[0]
 
         def compute() -> Iterator[np.ndarray]:
@@ -291,7 +355,7 @@ class _Features:
         with hook, torch.no_grad(), full_precision(device):
             batch = self.data.prepare_batch(to_device(batch, device), train=False)
             outputs = outputs_of(self.network, batch)
-            # The layer is linear, so the mean of its inputs gives the mean of `tta`'s views.
+            # The layer is linear, so averaging its inputs equals averaging the outputs of `tta`.
             features = torch.stack(views).mean(dim=0)
             if check:
                 self._note_gain(outputs, self.layer.forward(features))
@@ -299,7 +363,9 @@ class _Features:
 
     def _note_gain(self, outputs: torch.Tensor, of_layer: torch.Tensor) -> None:
         fits = outputs.shape == of_layer.shape
-        if fits and of_layer.any():  # As a fraction it is free of rounding, and so resumes alike.
+        # Rounding the gain to a fraction removes numerical noise, so a resumed run gets the same
+        # gain.
+        if fits and of_layer.any():
             self.gain = float(
                 Fraction(float(outputs.norm() / of_layer.norm())).limit_denominator(4096)
             )

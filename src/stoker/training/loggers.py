@@ -1,4 +1,4 @@
-"""`metrics.csv` and the experiment trackers, which a resumed run continues."""
+"""Log to `metrics.csv` and to experiment trackers. A resumed run continues the same logs."""
 
 import csv
 import io
@@ -20,18 +20,20 @@ from stoker.core.paths import reason, write_text
 
 
 class MetricsFile(Logger):
-    """Lightning's CSVLogger starts its file afresh. This keeps the rows before `first_step`.
+    """A logger that writes `metrics.csv`, and keeps the rows before `first_step` on a resume.
 
-    Excel locks a file that it shows, so rows that cannot be written wait for the next try.
+    Lightning's CSVLogger would start the file again. Excel locks a file while the file is open, so
+    rows that cannot be written are kept until the next attempt.
     """
 
     name = version = ""
 
     def __init__(self, folder: Path, first_step: int = 0) -> None:
         self.path, self.spare = folder / "metrics.csv", folder / "metrics-new.csv"
-        # What came after the checkpoint is about to be trained and logged again.
+        # The steps after the checkpoint are about to be trained and logged again.
         self._rows = self._rows_before(first_step) if first_step else []
-        self._columns: list[str] = []  # Those of the file, while only the last row is not in it.
+        # The file's columns. This is empty if the whole file has to be written again.
+        self._columns: list[str] = []
         self._is_behind = False
 
     @property
@@ -39,7 +41,7 @@ class MetricsFile(Logger):
         return str(self.path.parent)
 
     def log_hyperparams(self, *arguments: Any, **keywords: Any) -> None:
-        """They are in config.yaml."""
+        """Do nothing, because the hyperparameters are already in `config.yaml`."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -61,7 +63,8 @@ class MetricsFile(Logger):
             if self._rows[-1].keys() <= set(self._columns):
                 self._append(_as_csv(self._rows[-1:], self._columns, header=False))
             else:
-                self._append("")  # A locked file fails here at once, and so holds up no step.
+                # A locked file fails here at once, so it does not delay the training step.
+                self._append("")
                 self._columns = self._all_columns()
                 write_text(self.path, _as_csv(self._rows, self._columns, header=True))
                 self.spare.unlink(missing_ok=True)
@@ -80,7 +83,8 @@ class MetricsFile(Logger):
                 while left:
                     left = left[file.write(left) :]
             except OSError:
-                file.truncate(start)  # Half a number would pass for a whole one.
+                # Remove the partial row, because a truncated number would look like a valid number.
+                file.truncate(start)
                 raise
 
     def _all_columns(self) -> list[str]:
@@ -113,10 +117,22 @@ def _as_csv(rows: list[dict[str, Any]], columns: list[str], header: bool) -> str
 def wandb_logger(
     save_dir: str, version: str, name: str | None = None, **options: Any
 ) -> WandbLogger:
-    """`logger=wandb`. The run's id is also that of the tracker's run."""
+    """Create the Weights & Biases logger for `logger=wandb`, and connect to the service.
+
+    Args:
+        save_dir: The run folder. The run supplies this argument.
+        version: The run id, which the run supplies. It is also the id of the Weights & Biases run,
+            so a resumed run continues the same charts.
+        name: The display name. The default is the name of the run folder.
+        **options: Other arguments of Lightning's `WandbLogger`, such as `project` and `offline`.
+
+    Example:
+        >>> stoker.run("data=cifar", "logger=wandb", "logger.project=birds")
+    """
     logger = WandbLogger(name or Path(save_dir).name, save_dir, version, **options)
     with _explained("Weights & Biases", "Run `wandb login`, or pass logger.offline=true."):
-        _ = logger.experiment  # It connects now, before the data is cached.
+        # Connect now, so that a failure is reported before the data is cached.
+        _ = logger.experiment
     return logger
 
 
@@ -128,7 +144,23 @@ def mlflow_logger(
     run_name: str | None = None,
     tags: dict[str, str] | None = None,
 ) -> MLFlowLogger:
-    """MLflow makes up its own run ids, so ours is a tag."""
+    """Create the MLflow logger for `logger=mlflow`, and connect to the tracking store.
+
+    MLflow generates its own run ids, so Stoker's run id is stored in the tag `run_id`. A resumed
+    run finds its MLflow run by that tag.
+
+    Args:
+        save_dir: The run folder. The run supplies this argument.
+        version: The run id. The run supplies this argument.
+        experiment_name: The name of the MLflow experiment.
+        tracking_uri: The address of the tracking store. The default is `$MLFLOW_TRACKING_URI`, or
+            else `mlflow.db` in the current folder.
+        run_name: The display name. The default is the name of the run folder.
+        tags: Extra tags for the MLflow run.
+
+    Example:
+        >>> stoker.run("data=cifar", "logger=mlflow", "logger.experiment_name=birds")
+    """
     from mlflow import MlflowClient
 
     uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
@@ -149,7 +181,10 @@ def mlflow_logger(
 
 @contextmanager
 def tracking(loggers: Sequence[Logger], config: dict[str, Any] | None) -> Iterator[None]:
-    """Hand the trackers the config, and end their runs, so that the next in a notebook is new."""
+    """Send the config to the trackers, and end the trackers' runs on exit.
+
+    Otherwise the next run in a notebook would continue the same tracker run.
+    """
     status = 1
     try:
         for logger in loggers if config else ():
@@ -165,7 +200,10 @@ def tracking(loggers: Sequence[Logger], config: dict[str, Any] | None) -> Iterat
 
 
 class RateLog(Callback):
-    """Logs the learning rate. Lightning's monitor would also put it among the run's scores."""
+    """A callback that logs the learning rate.
+
+    Lightning's `LearningRateMonitor` would also add the learning rate to the run's metrics.
+    """
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
@@ -184,5 +222,6 @@ def _explained(tracker: str, advice: str) -> Iterator[None]:
         yield
     except ImportError:
         raise
-    except Exception as error:  # Each client has its own kinds.
+    # Each tracker's client raises different exception types.
+    except Exception as error:
         raise UserError(f"{tracker} cannot start a run: {error}\n{advice}") from error

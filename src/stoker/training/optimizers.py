@@ -12,12 +12,27 @@ from torch.optim import Optimizer, lr_scheduler
 from stoker.core.errors import UserError
 from stoker.core.patches import allow_gradient_clipping as allow_gradient_clipping
 
-# Three rounds of this quintic bring most singular values near 1, which is near enough.
+# Three iterations of this quintic bring most singular values close enough to 1.
 _QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 3
 
 
 def by_rate(groups: list[dict[str, Any]], lr: float) -> list[dict[str, Any]]:
-    """Divide an optimiser's groups by the share of `lr` that `finetune=` has given each weight."""
+    """Split an optimiser's parameter groups so that each layer gets its fine-tuning learning rate.
+
+    `finetune=gradual` gives each weight a multiplier for the learning rate. Weights that have no
+    multiplier keep the learning rate of their group.
+
+    Args:
+        groups: Parameter groups, as `torch.optim` takes them.
+        lr: The learning rate for groups that have no "lr" entry.
+
+    Returns:
+        One group for each multiplier in each original group, with the group's other settings.
+
+    Example:
+        >>> groups = by_rate([{"params": network.parameters()}], lr=1e-3)
+        >>> optimizer = torch.optim.AdamW(groups)
+    """
     divided: list[dict[str, Any]] = []
     for group in groups:
         by_scale: dict[float, list[nn.Parameter]] = {}
@@ -33,12 +48,17 @@ def by_rate(groups: list[dict[str, Any]], lr: float) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class TorchOptim:
-    """Call it in `configure_optimizers`, and return what it gives."""
+    """A factory for a `torch.optim` optimiser and an optional scheduler.
+
+    Call it in `configure_optimizers`, and return the result.
+    """
 
     optimizer: partial[Optimizer]
     scheduler: partial[Any] | None
-    interval: str | None  # `step` or `epoch`. None takes what is usual for the scheduler.
-    metric: str | None  # With `mode`, what a plateau scheduler watches.
+    # "step" or "epoch". None selects the usual interval for the scheduler.
+    interval: str | None
+    # The metric that `ReduceLROnPlateau` monitors, in the direction that `mode` gives.
+    metric: str | None
     mode: str
 
     def __call__(self, network: nn.Module | Iterable[Any], total_steps: int | None = None) -> Any:
@@ -73,9 +93,20 @@ class TorchOptim:
 
 
 class Muon(Optimizer):
-    """Nesterov SGD, in which a group marked `orthogonal` takes steps that are made so.
+    """Nesterov SGD that orthogonalises the updates of selected parameter groups.
 
-    Those weights also keep a fixed length, and so need no decay.
+    The weights of those groups are also rescaled to a fixed norm, so they need no weight decay.
+
+    Args:
+        groups: Parameter groups. Set `"orthogonal": True` on the groups to orthogonalise, whose
+            weights must have at least two dimensions. A group may also set "lr", "momentum" and
+            "weight_decay".
+        lr: The default learning rate.
+        momentum: The default momentum.
+
+    Example:
+        >>> groups = [{"params": [conv.weight], "orthogonal": True}, {"params": [conv.bias]}]
+        >>> optimizer = Muon(groups, lr=0.1, momentum=0.6)
     """
 
     def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float) -> None:
@@ -106,7 +137,7 @@ class Muon(Optimizer):
 
 
 def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
-    """Nearly the nearest orthogonal matrix, by the Newton-Schulz iteration."""
+    """Approximate the nearest orthogonal matrix, by the Newton-Schulz iteration."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     linear, cubic, quintic = _QUINTIC

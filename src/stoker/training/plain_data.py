@@ -1,4 +1,4 @@
-"""An ordinary LightningDataModule, and what a run can learn about it from its DataLoaders."""
+"""Wrap an ordinary LightningDataModule, and learn about its data from its DataLoaders."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -35,8 +35,10 @@ from stoker.samples.samples import Samples
 from stoker.training.datamodule import DataModule
 from stoker.training.protocols import Stateful
 
-UNKNOWN: Any = None  # The size of a split that has no length, or that has not been set up.
-_SPLITS_OF = {"fit": ["train", "val"], "validate": ["val"]}  # Other stages have their split's name.
+# The size of a split that has no length, or that has not been set up.
+UNKNOWN: Any = None
+# The splits that each stage uses. Any other stage has the same name as its split.
+_SPLITS_OF = {"fit": ["train", "val"], "validate": ["val"]}
 
 
 _PASSED_ON = ["num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"]
@@ -44,9 +46,10 @@ _PASSED_ON += ["multiprocessing_context", "prefetch_factor", "in_order"]
 
 
 class PlainData:
-    """Stands beside a LightningDataModule, and answers what tasks ask of a `DataModule`.
+    """An adapter that gives an ordinary LightningDataModule the interface of `DataModule`.
 
-    It is set up for `stage` before the Trainer starts, as a network may need its number of classes.
+    The data module is set up for `stage` before the Trainer starts, because building the network
+    may need the number of classes.
     """
 
     data_option, gives_pairs, gives_features, sampler = "arrays", False, False, None
@@ -58,7 +61,7 @@ class PlainData:
         trainer: Trainer,
         stage: str,
     ) -> None:
-        """`make` builds the data module from the DataLoader arguments that it names."""
+        """Build the data module with `make`, which receives a dict of DataLoader arguments."""
         self._make, self.context, self._trainer, self.stage = make, context, trainer, stage
         _refuse_threads(context.loader)
         # This pool only describes the settings, as each of the user's loaders has its own workers.
@@ -66,7 +69,7 @@ class PlainData:
         self._train_loader: Any = None
         self.use(context.loader)
         name = type(self.datamodule).__name__
-        # It has no `Samples`, so the run can list none.
+        # An ordinary data module has no `Samples`, so the run cannot list its samples.
         self.splits = Manifest(DataOptions(cache="none"), replace(context, new_input=None)).splits(
             name, {}
         )
@@ -86,7 +89,7 @@ class PlainData:
         facts = {"num_classes": len(self.classes), "class_counts": summary.class_counts}
         self.splits.input_facts = {name: value for name, value in facts.items() if value}
         self.splits.input_facts |= sizes_in(example, len(self.classes))
-        # Its contents show only in its counts and its first samples.
+        # The data's version can be hashed only from the classes, the counts and the first samples.
         counts = summary.counts["train"], summary.counts["val"], summary.class_counts
         summary.version = digest_of(self.classes, counts, batch_digest(example))
 
@@ -114,7 +117,7 @@ class PlainData:
         return [str(name) for name in names]
 
     def use(self, request: LoaderRequest) -> None:
-        """Build the data module anew, with these loader settings."""
+        """Rebuild the data module with these loader settings."""
         self.close()
         _refuse_threads(request)
         self.loaders.use(request)
@@ -138,14 +141,15 @@ class PlainData:
                 yield split, loader
 
     def loaders_of(self, split: str) -> list[Any]:
-        """A split's loaders, of which a data module may have none or several."""
+        """Return a split's loaders as a list. A data module may have none, one or several."""
         if not is_overridden(f"{split}_dataloader", self.datamodule):
             return []
         with seeded_globals(self.context.seed):
             return _flattened(getattr(self.datamodule, f"{split}_dataloader")())
 
     def training_batches(self, epoch: int, may_prepare: bool = False) -> Iterator[tuple[int, Any]]:
-        if self._train_loader is None:  # It is kept, and so are its workers if they persist.
+        # Keep the loader between epochs, so that persistent workers are reused.
+        if self._train_loader is None:
             self._train_loader = self.datamodule.train_dataloader()
         if isinstance(self._train_loader, list | tuple | Mapping):
             batches = (item[0] for item in CombinedLoader(self._train_loader, "max_size_cycle"))
@@ -162,7 +166,7 @@ class PlainData:
         self._train_loader = None
 
     def _note_settings_of(self, loader: Any) -> None:
-        """The data module has the last word, so its loader's settings are the ones to report."""
+        """Record a loader's actual settings, since the data module may ignore the requested ones."""
         if isinstance(loader, EngineLoader) and not isinstance(loader.dataset, IterableDataset):
             self.loaders.settings = loader.settings
         elif isinstance(loader, DataLoader):
@@ -174,7 +178,7 @@ class PlainData:
         self.loaders.request = replace(request, batch_size=size, drop_last=loader.drop_last)
 
 
-# What a task has, whichever kind of data module the config names.
+# The data that a task receives, whichever kind of data module the config names.
 Data = DataModule | PlainData
 
 
@@ -193,7 +197,7 @@ def _refuse_threads(request: LoaderRequest) -> None:
 
 
 def count_samples(loaders: Any) -> int:
-    """The samples of one loader or of several, or `UNKNOWN`."""
+    """Return the total number of samples in one or more loaders, or `UNKNOWN`."""
     try:
         return sum(len(loader.dataset) for loader in _flattened(loaders))
     except (AttributeError, TypeError):
@@ -201,7 +205,7 @@ def count_samples(loaders: Any) -> int:
 
 
 def _example_of(loader: Any, seed: int) -> Any:
-    """A small batch, made with no workers if it can be."""
+    """Return a small example batch, without starting workers if possible."""
     with seeded_globals(seed):
         if is_map_style(loader):
             if not len(loader.dataset):
@@ -234,7 +238,7 @@ def _dataloader_arguments(request: LoaderRequest, settings: Settings) -> dict[st
         "drop_last": request.drop_last,
         "num_workers": settings.num_workers,
         "pin_memory": settings.pin_memory,
-        # Workers that persist would not see a Dataset that changes, so they are never a default.
+        # Persistent workers would not see changes to the Dataset, so they are never the default.
         "persistent_workers": settings.persistent_workers and not settings.renews_workers,
         "prefetch_factor": settings.prefetch_factor,
         "timeout": settings.timeout,
@@ -266,17 +270,19 @@ def _settings_of(loader: DataLoader, offered: Settings) -> Settings:
 
 
 def _class_counts(dataset: Any, num_classes: int) -> list[int]:
-    with suppress(UserError, TypeError, ValueError):  # Its `targets` may mean anything.
+    # A Dataset's `targets` attribute may contain something other than class labels.
+    with suppress(UserError, TypeError, ValueError):
         if (labels := labels_of(dataset, num_classes)).min() != NO_LABEL:
             return np.bincount(labels, minlength=num_classes).tolist()
     return []
 
 
 def _set_up_early(datamodule: Any, trainer: Trainer, stage: str, seed: int) -> None:
-    """Call `prepare_data` and `setup` as the Trainer would, and keep it from doing so again."""
+    """Call `prepare_data` and `setup` as the Trainer would, and stop it from repeating them."""
     attach_datamodule(trainer, datamodule)
     if trainer.world_size > 1:
-        trainer.strategy.setup_environment()  # A DistributedSampler needs the process group.
+        # A DistributedSampler needs the process group.
+        trainer.strategy.setup_environment()
     if (trainer.local_rank if datamodule.prepare_data_per_node else trainer.global_rank) == 0:
         with seeded_globals(seed):
             datamodule.prepare_data()
@@ -289,7 +295,10 @@ def _set_up_early(datamodule: Any, trainer: Trainer, stage: str, seed: int) -> N
 
 
 def _stand_in_for_dataloaders(datamodule: Any, seed: int) -> None:
-    """Ours resumes in mid-epoch, and on several devices scores no sample twice."""
+    """Make the data module's hooks return `stoker.DataLoader` in place of torch's DataLoader.
+
+    Stoker's loader resumes in mid-epoch, and scores no sample twice on several devices.
+    """
     hooks = [f"{split}_dataloader" for split in ("train", "val", "test")]
     replace_hooks(
         datamodule,
@@ -310,16 +319,18 @@ def _our_loaders(hook: Callable[[Any], Any], datamodule: Any, seed: int) -> Any:
 
 
 def as_stokers(loader: Any, seed: int, even_subclass: bool = False) -> Any:
-    """Return a torch DataLoader as a `stoker.DataLoader`, and any other loader as it is.
+    """Convert a torch DataLoader to a `stoker.DataLoader`. Return any other loader unchanged.
 
-    A subclass may do anything, and a stream has no steps to go back to, so those stay.
+    A subclass may behave differently, so it is converted only with `even_subclass`. A loader of an
+    `IterableDataset` is never converted, because a stream cannot seek to a step.
     """
     is_subclass = isinstance(loader, DataLoader) and not isinstance(loader, EngineLoader)
     is_torchs = type(loader) is DataLoader or (even_subclass and is_subclass)
     if not is_torchs or isinstance(loader.dataset, IterableDataset | Samples):
         return loader
     options = {name: getattr(loader, name) for name in _PASSED_ON}
-    # Our workers see the Dataset as new ones would, without the cost of spawning them again.
+    # Stoker's workers see changes to the Dataset as new workers would, but without the cost of
+    # spawning them again.
     options["persistent_workers"] = loader.persistent_workers or AUTO
     if loader.batch_size is None and loader.batch_sampler is not None:
         options["batch_sampler"] = loader.batch_sampler
@@ -329,7 +340,10 @@ def as_stokers(loader: Any, seed: int, even_subclass: bool = False) -> Any:
 
 
 def _set_up_seeded(datamodule: Any, seed: int, done: list[str], stage: str) -> None:
-    """With one seed, a `random_split` is the same on every rank, after a resume and in a test."""
+    """Call the data module's `setup` with seeded global generators.
+
+    A `random_split` is then the same on every rank, after a resume, and at test time.
+    """
     if done and done.pop() == stage:
         return
     with seeded_globals(seed):

@@ -13,13 +13,16 @@ from stoker.core.console import figure, progress_bar, say
 
 
 def logged_since(before: dict[str, Any], trainer: Trainer) -> dict[str, float]:
-    """The metrics that are newer than this copy of `callback_metrics`, which forgets none."""
+    """Return the metrics that were logged after `before` was copied from `callback_metrics`.
+
+    Lightning never removes old metrics from `callback_metrics`.
+    """
     now = sorted(trainer.callback_metrics.items())
     return {name: float(value) for name, value in now if value is not before.get(name)}
 
 
 def _total_batches(trainer: Trainer) -> int | None:
-    """None if the loader has no length."""
+    """Return the number of training batches in the whole run, or None if the number is unknown."""
     totals = []
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
         totals.append(trainer.max_epochs * trainer.num_training_batches)
@@ -29,7 +32,7 @@ def _total_batches(trainer: Trainer) -> int | None:
 
 
 class RunBar(ProgressBar):
-    """One bar over all epochs, with the time left."""
+    """A single progress bar for all epochs, which shows the time left."""
 
     _bar: tqdm | None = None
     _loss_shown_at = 0.0
@@ -65,13 +68,16 @@ class RunBar(ProgressBar):
     on_test_end = on_exception = on_train_end
 
     def disable(self) -> None:
-        """Lightning calls this on every rank but the first, where a bar is hidden anyway."""
+        """Do nothing. Lightning calls this on all ranks but the first, where bars are hidden."""
 
     enable = disable
 
 
 class EpochLog(Callback):
-    """Keeps each epoch's metrics and logs them, with the time left for those who see no bar."""
+    """A callback that records each epoch's metrics and prints them on one line.
+
+    The line includes the time left, because the progress bar is not always visible.
+    """
 
     def __init__(self, monitored: str | None) -> None:
         self.epochs: list[dict[str, float]] = []
@@ -86,12 +92,15 @@ class EpochLog(Callback):
         self.epochs, self._marked = state_dict["epochs"], set(state_dict["marked"])
 
     def metrics_at(self, epoch: int | None) -> dict[str, float]:
-        """Those of an epoch, from 1, or else of the latest."""
+        """Return the metrics of an epoch, counted from 1. None means the latest epoch."""
         epoch = epoch or len(self.epochs)
         return self.epochs[epoch - 1] if 0 < epoch <= len(self.epochs) else {}
 
     def main(self, metrics: dict[str, float]) -> dict[str, float]:
-        """The monitored metric and those logged with `prog_bar=True`, or all if none is."""
+        """Select the monitored metric and the metrics that were logged with `prog_bar=True`.
+
+        If no metric was logged with `prog_bar=True`, all metrics are returned.
+        """
         shown = {_quantity(name) for name in (*self._marked, self.monitored)}
         return {k: v for k, v in metrics.items() if not self._marked or _quantity(k) in shown}
 
@@ -105,9 +114,10 @@ class EpochLog(Callback):
         self._batches += 1
 
     def end_epoch(self, trainer: Trainer) -> dict[str, float]:
-        """Note, show and return what this epoch has logged."""
+        """Record, print and return the metrics that were logged in this epoch."""
         metrics = logged_since(self._before, trainer)
-        while len(self.epochs) < trainer.current_epoch:  # Those that a checkpoint did not record.
+        # Add empty entries for the epochs that the checkpoint did not record.
+        while len(self.epochs) < trainer.current_epoch:
             self.epochs.append({})
         self.epochs.append(metrics)
         self._marked |= trainer.progress_bar_metrics.keys()

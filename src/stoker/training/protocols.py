@@ -1,6 +1,7 @@
-"""What a run asks of a module, a data module, a callback or a loader, beyond Lightning's hooks.
+"""Optional interfaces for modules, data modules, callbacks and loaders, beyond Lightning's hooks.
 
-None of it is needed. Each thing that an object has switches on the feature that is named.
+An object does not have to implement any of these protocols. Each protocol that it implements
+enables the feature that the protocol's docstring describes.
 """
 
 from collections.abc import Iterable
@@ -14,47 +15,59 @@ from stoker.reports.page import Card
 
 @runtime_checkable
 class NamesItsTargets(Protocol):
-    """A module whose evaluation steps return logits, or values in their own units.
+    """A module that declares its kind of target.
 
-    It gets the lists of mistakes, and the tables of folds.
+    Its evaluation steps must return logits, or regression values in their original units. The run
+    then writes the lists of mistakes and the cross-validation tables.
     """
 
-    target_kind: str  # `classes`, `tags` or `values`.
+    # "classes", "tags" (multi-label classification) or "values" (regression).
+    target_kind: str
 
 
 @runtime_checkable
 class CountsClasses(Protocol):
-    """A module that gets the tables and plots by class."""
+    """A module that keeps counts per class. The run then writes per-class tables and plots."""
 
-    class_counts: list[int]  # In the training split.
-    latest_counts: dict[str, torch.Tensor]  # From its latest validation or test.
-    drawn: torch.Tensor  # How often this rank has trained on each class.
+    # The number of training samples in each class.
+    class_counts: list[int]
+    # The counts per class from the latest validation or test.
+    latest_counts: dict[str, torch.Tensor]
+    # How often this rank has trained on each class.
+    drawn: torch.Tensor
 
 
 @runtime_checkable
 class CorrectsImbalance(Protocol):
-    """A module for which the run warns if the imbalance is made up for twice, or not at all."""
+    """A module that lists its corrections for class imbalance.
 
-    corrections: list[str]  # The keys that are in use.
+    The run then warns if the imbalance is corrected twice, or not at all.
+    """
+
+    # The config keys of the corrections that are in use.
+    corrections: list[str]
 
 
 @runtime_checkable
 class ScalesValues(Protocol):
-    """A module whose network gives standardised values, and so cannot predict without it."""
+    """A module whose network outputs standardised regression values.
+
+    The network cannot predict without the module, which restores the original units.
+    """
 
     value_mean: torch.Tensor
 
 
 @runtime_checkable
 class RestartsFromBest(Protocol):
-    """A callback that is told when a resumed run has scored its best checkpoint anew."""
+    """A callback that is notified when a resumed run has scored its best checkpoint again."""
 
     def restart_from(self, metrics: dict[str, float]) -> None: ...
 
 
 @runtime_checkable
 class Stateful(Protocol):
-    """A loader whose place Lightning stores in each checkpoint."""
+    """A loader whose position Lightning stores in each checkpoint."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -63,9 +76,10 @@ class Stateful(Protocol):
 
 @runtime_checkable
 class ShowsSamples(Protocol):
-    """A data module that hands `report.html` pictures or rows of its own.
+    """A data module that supplies its own pictures or rows for `report.html`.
 
-    It is given batches of a split, with what the module's step returned, until there are enough.
+    `cards` is called with each batch of a split and the output of the module's step, until the
+    report has enough cards.
     """
 
     def cards(self, split: str, batch: Any, outputs: Any) -> Iterable[Card]: ...
@@ -73,10 +87,11 @@ class ShowsSamples(Protocol):
 
 @runtime_checkable
 class WritesPredictions(Protocol):
-    """A data module that writes the files of `task=predict`, in place of `predictions.csv`.
+    """A data module that writes the output of `task=predict`, in place of `predictions.csv`.
 
-    It is given each row of the split `test`, in any order, with its part of what `predict_step`
-    returned. It returns the file or the folder that it has made in `folder`.
+    `write_predictions` receives one pair for each sample of the test split, in any order. A pair
+    contains the sample's index and its part of the output of `predict_step`. The method returns the
+    file or folder that it has created in `folder`.
     """
 
     def write_predictions(
@@ -85,12 +100,12 @@ class WritesPredictions(Protocol):
 
 
 def kind_learnt_by(module: object) -> str | None:
-    """`classes`, `tags` or `values`, if the module says which it learns."""
+    """Return the module's kind of target ("classes", "tags" or "values"), or None if unknown."""
     if isinstance(module, NamesItsTargets):
         return module.target_kind
     return "classes" if isinstance(module, CountsClasses) else None
 
 
 def latest_counts_of(module: object) -> dict[str, torch.Tensor]:
-    """Empty for a module that keeps none."""
+    """Return the module's latest counts per class, or an empty dict if it keeps no counts."""
     return module.latest_counts if isinstance(module, CountsClasses) else {}

@@ -1,4 +1,4 @@
-"""Keep what the model made of each sample that it scored, and one batch as it was given."""
+"""Record the model's prediction for each evaluated sample, and one example batch."""
 
 from itertools import islice
 from typing import Any
@@ -19,26 +19,35 @@ from stoker.training.protocols import ShowsSamples, kind_learnt_by
 from stoker.training.scores import predictions_of, with_all_digits
 
 SHOWN = 12
-Columns = dict[str, Any]  # By the names of the fields of `Predictions`.
+# The keys are the field names of `Predictions`.
+Columns = dict[str, Any]
 
 
 class Recorder(Callback):
-    """Scores are kept for a module that says what it learns, on one of the engine's loaders."""
+    """A callback that records per-sample predictions and an example batch for the reports.
+
+    Predictions are recorded only if the module declares its kind of target, and the loader comes
+    from a `stoker.DataModule`.
+    """
 
     def __init__(self) -> None:
         self.first_batch: Any = None
         self.first_split = ""
-        self.cards: dict[str, list[Card]] = {}  # The data module's, of `best`, `val` and `test`.
+        # The data module's report cards, under the keys "best", "val" and "test".
+        self.cards: dict[str, list[Card]] = {}
         self._passes: dict[str, list[Columns] | None] = {}
         self._batches: list[Columns] | None = None
 
     def keep_as_best(self) -> None:
-        """The latest validation is that of the best weights."""
+        """Keep the results of the latest validation as the results of the best weights."""
         self._passes["best"] = self._passes.get("val")
         self.cards["best"] = self.cards.get("val", [])
 
     def columns(self, name: str) -> Columns | None:
-        """Those of the `best` or latest `val`, or of `test`. Every rank has to call this."""
+        """Gather the predictions of the "best" validation, the latest "val", or the "test".
+
+        Every rank must call this method.
+        """
         shares = from_every_rank(self._passes.get(name))
         if None in shares or not (batches := [batch for share in shares for batch in share]):
             return None
@@ -75,11 +84,8 @@ class Recorder(Callback):
         try:
             columns = _columns(str(kind_learnt_by(pl_module)), outputs, targets_of(batch))
             self._batches.append({"rows": rows.clone(), **columns})
-        except (
-            UserError,
-            AttributeError,
-            RuntimeError,
-        ) as error:  # A subclass's own kind of batch.
+        # A subclass may use a custom type of batch.
+        except (UserError, AttributeError, RuntimeError) as error:
             log.debug("The samples' scores are not kept.", exc_info=error)
             self._batches = None
 

@@ -1,4 +1,4 @@
-"""What makes a step the same after a resume, and a score the same on any number of ranks."""
+"""Keep training steps identical after a resume, and metrics identical on any number of ranks."""
 
 import random
 from typing import Any
@@ -16,15 +16,19 @@ from stoker.loading.loader import DataLoader
 
 
 class StepSeeds(Callback):
-    """Seeds dropout from the step's position, so no random state has to be saved."""
+    """A callback that seeds the global random generators from the epoch, the step and the rank.
+
+    Dropout is then reproducible, and checkpoints do not have to store any random state.
+    """
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A DataLoader draws its order now. The first epoch's was drawn as the Trainer started.
+        # A DataLoader shuffles now. The first epoch was shuffled when the Trainer started.
         self._seed(pl_module, trainer.current_epoch, trainer.global_rank)
-        # Lightning tells only some samplers, and a loader may be new or have been cut short.
+        # Lightning sets the epoch on only some samplers. A loader may also be new, or its last
+        # epoch may have been cut short.
         for loader in CombinedLoader(trainer.train_dataloader).flattened:
             if isinstance(loader, DataLoader):
                 loader.set_epoch(trainer.current_epoch)
@@ -38,20 +42,24 @@ class StepSeeds(Callback):
         seed = int(seed_for(Purpose.STEP, self.seed, *position).generate_state(1)[0])
         random.seed(seed)
         np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every kind of device.
+        # Seed only the devices in use. `torch.manual_seed` would visit every device type.
+        torch.default_generator.manual_seed(seed)
         if pl_module.device.type != "cpu":
             torch.get_device_module(pl_module.device).manual_seed(seed)
 
 
 class SharedBuffers(Callback):
-    """DDP shares batch norm's statistics at a rank's first validation batch, if it has one."""
+    """A callback that synchronises buffers, such as batch norm statistics, before validation.
+
+    DDP does so at a rank's first validation batch, but a rank may have no validation batch.
+    """
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         share_buffers(trainer, pl_module)
 
 
 def share_buffers(trainer: Trainer, module: LightningModule) -> None:
-    """Give every rank the first one's buffers now, and not at its next batch."""
+    """Broadcast the buffers of rank 0 to every rank now, instead of at the next batch."""
     wrapped = trainer.strategy.model
     if isinstance(wrapped, DistributedDataParallel):
         for buffer in module.buffers():
@@ -60,7 +68,11 @@ def share_buffers(trainer: Trainer, module: LightningModule) -> None:
 
 
 class FrozenWeights(Callback):
-    """Lightning's `BaseFinetuning` freezes the backbone again on a resume, even after its thaw."""
+    """A callback that saves which weights are frozen, and restores that state on a resume.
+
+    Lightning's `BaseFinetuning` freezes the backbone again on a resume, even if the backbone had
+    already been unfrozen.
+    """
 
     def __init__(self) -> None:
         self._frozen: set[str] | None = None

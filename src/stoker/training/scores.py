@@ -1,4 +1,7 @@
-"""The scores of a split, for classes, tags or values. Each sample counts once on any ranks."""
+"""Compute a split's metrics for classification, multi-label classification or regression.
+
+Each sample counts exactly once, on any number of ranks.
+"""
 
 import math
 import re
@@ -18,14 +21,27 @@ from stoker.training.class_scores import ClassScores, summarise
 from stoker.training.devices import from_every_rank, gather_state
 
 Metrics = Mapping[str, Metric | None] | None
-# These compare samples with each other. Where all are alike, torchmetrics may still give a number.
+# These metrics compare samples with each other, so they are undefined if all targets are equal.
+# torchmetrics may still return a number in that case.
 _COMPARES = re.compile("AUROC|Kappa|Corr|R2|ExplainedVariance")
 
 
 class Scale:
-    """Between values in their own units and the standardised ones that a network gives.
+    """A converter between regression targets in their original units and standardised values.
 
-    It is no buffer, as converting a module's weights to another precision would round it too.
+    The statistics are not registered as buffers, because converting a module to a lower precision
+    would round them too.
+
+    Args:
+        mean: The mean of each target column.
+        std: The standard deviation of each target column.
+
+    Example:
+        >>> scale = Scale(mean=[100.0], std=[20.0])
+        >>> scale.standardised(torch.tensor([[140.0]]))
+        tensor([[2.]])
+        >>> scale.restored(torch.tensor([[2.0]]))
+        tensor([[140.]])
     """
 
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
@@ -33,46 +49,86 @@ class Scale:
         self.mean, self.std = torch.tensor([mean, std], dtype=dtype)
 
     def restored(self, outputs: Tensor) -> Tensor:
+        """Convert a network's standardised outputs to the original units."""
         mean, std = self._beside(outputs)
         return outputs * std + mean
 
     def standardised(self, values: Tensor) -> Tensor:
+        """Convert values in the original units to standardised values."""
         mean, std = self._beside(values)
         return (values - mean) / std
 
     def _beside(self, tensor: Tensor) -> list[Tensor]:
-        dtype = torch.float32 if tensor.is_mps else None  # Apple's GPU has no float64.
+        # Apple's GPUs do not support float64.
+        dtype = torch.float32 if tensor.is_mps else None
         return [
             scale.to(tensor.device, dtype, non_blocking=True) for scale in (self.mean, self.std)
         ]
 
 
 def with_all_digits(values: Tensor) -> Tensor:
-    """As float32, unless they are float64."""
+    """Convert a tensor to float32, unless it is float64.
+
+    Args:
+        values: A tensor of any dtype, such as bfloat16 outputs or integer targets.
+
+    Example:
+        >>> with_all_digits(torch.ones(2, dtype=torch.bfloat16)).dtype
+        torch.float32
+    """
     return values if values.dtype == torch.float64 else values.float()
 
 
 def loss_without_gaps(
     loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor
 ) -> Tensor:
-    """A loss that is a mean over values, taken over those whose target is not NaN."""
+    """Compute a regression loss, ignoring the targets that are missing (NaN).
+
+    Args:
+        loss: A loss that takes the mean over all elements, and is zero where the output equals the
+            target, such as `nn.MSELoss()`.
+        outputs: The network's outputs.
+        targets: The targets, in the same shape as `outputs`.
+
+    Returns:
+        The mean loss over the elements that have a target.
+
+    Example:
+        >>> targets = torch.tensor([3.0, torch.nan])
+        >>> loss_without_gaps(nn.MSELoss(), torch.tensor([1.0, 5.0]), targets)
+        tensor(4.)
+    """
     is_gap = targets.isnan()
     mean = loss(outputs.masked_fill(is_gap, 0), targets.masked_fill(is_gap, 0))
     return mean / (1 - is_gap.float().mean())
 
 
 def predictions_of(kind: str, outputs: Tensor) -> Tensor:
-    """The probabilities that logits stand for, or for `values` the outputs themselves."""
+    """Convert logits to probabilities. Regression outputs keep their values."""
     if kind == "values":
         return with_all_digits(outputs)
     return outputs.float().sigmoid() if kind == "tags" else outputs.float().softmax(dim=1)
 
 
 class Scores(nn.Module):
-    """Give it every batch of a split with `update`, and call `finish` on every rank at the end."""
+    """The base class that accumulates the metrics of one split. `make_scores` creates instances.
+
+    Call `update` with every batch of the split. Then call `finish` on every rank.
+
+    Args:
+        metrics: Extra torchmetrics metrics, by name. Entries that are None are skipped.
+
+    Example:
+        >>> scores = make_scores("values", outputs=1, class_counts=[], metrics=None)
+        >>> outputs, targets = torch.tensor([[1.0], [2.0]]), torch.tensor([[1.0], [4.0]])
+        >>> scores.update(outputs, targets, nn.functional.mse_loss(outputs, targets))
+        >>> scores.finish("val")["mae"]
+        1.0
+    """
 
     kind: str
-    headline: tuple[str, ...]  # The scores that the console shows.
+    # The names of the metrics that the console shows.
+    headline: tuple[str, ...]
 
     def __init__(self, metrics: Metrics) -> None:
         super().__init__()
@@ -84,25 +140,39 @@ class Scores(nn.Module):
                 raise UserError(f"module.metrics.{name}._target_ must make a torchmetrics.Metric.")
             metric.dist_sync_fn, self.metrics[name] = gather_state, metric
             if "AUROC" in type(metric).__name__ and getattr(metric, "average", None) == "macro":
-                metric.average = None  # It would count a class that the split lacks as 0.
+                # The macro average would score a class that is absent from the split as 0.
+                metric.average = None
         self.headline = ("loss", *self.headline, *self.metrics)
-        self.counts: dict[str, Tensor] = {}  # For each class or tag, from the latest split.
+        # The counts for each class or tag, from the latest split.
+        self.counts: dict[str, Tensor] = {}
         self._batches: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._varies = torch.ones(1, dtype=torch.bool)  # For each output, whether its truth does.
+        # For each output, True if its targets are not all equal.
+        self._varies = torch.ones(1, dtype=torch.bool)
 
     def predictions(self, outputs: Tensor) -> Tensor:
-        """Probabilities, or the values themselves. This is what the metrics are given."""
+        """Convert outputs to the input of the metrics: probabilities, or regression values."""
         return predictions_of(self.kind, outputs)
 
     def update(self, outputs: Tensor, targets: Tensor, loss: Tensor) -> None:
-        """`outputs` are logits, or values in their own units. `loss` is the batch's mean."""
+        """Add one batch.
+
+        Args:
+            outputs: Logits, or regression values in their original units.
+            targets: Class indices, multi-label indicators (0 or 1), or regression targets.
+            loss: The mean loss of the batch.
+        """
         predictions = self.predictions(outputs)
         self._batches.append((predictions, targets, loss.float().expand(len(targets))))
         self._update_metrics(predictions, targets)
 
     def finish(self, split: str) -> dict[str, float]:
-        """The scores by name, NaN if they do not exist. The next `update` starts a new split."""
-        with warnings.catch_warnings(action="ignore"):  # Of a class or a spread that is lacking.
+        """Return the metrics by name, and reset them for the next split.
+
+        A metric that is undefined for the split is NaN. For multi-label classification, the split
+        "val" also chooses the decision thresholds.
+        """
+        # Hide the warnings about absent classes and zero variance.
+        with warnings.catch_warnings(action="ignore"):
             scores = self._own_scores(split)
             scores |= {name: self._value_of(metric) for name, metric in self.metrics.items()}
         return scores
@@ -111,7 +181,8 @@ class Scores(nn.Module):
         raise NotImplementedError
 
     def _update_metrics(self, predictions: Tensor, targets: Tensor) -> None:
-        if self.metrics and targets.is_floating_point():  # They get the samples with no gap.
+        # The extra metrics receive only the samples that have no missing target.
+        if self.metrics and targets.is_floating_point():
             is_whole = ~targets.isnan().any(dim=1)
             predictions, targets = predictions[is_whole], targets[is_whole]
         if not self.metrics or not len(targets):
@@ -124,7 +195,7 @@ class Scores(nn.Module):
             metric.update(predictions[:, 1] if is_binary else predictions, targets)
 
     def _value_of(self, metric: Metric) -> float:
-        """A number for each output is averaged over those for which it exists."""
+        """Compute and reset a metric. A per-output metric is averaged where it is defined."""
         exists = self.counts["support"] > 0 if self.counts else torch.ones_like(self._varies)
         exists = self._varies if _COMPARES.search(type(metric).__name__) else exists
         value = metric.compute().cpu() if exists.any() else torch.tensor(math.nan)
@@ -160,7 +231,10 @@ class _Classes(Scores):
 
 
 class _Tags(Scores):
-    """Each validation chooses the thresholds anew, and they are saved with the weights."""
+    """The metrics for multi-label classification.
+
+    Each validation chooses new decision thresholds, which are saved with the weights.
+    """
 
     kind = "tags"
     headline: tuple[str, ...] = ("map", "macro_f1")
@@ -210,14 +284,29 @@ class _Values(Scores):
 
 
 def make_scores(kind: str, outputs: int, class_counts: list[int], metrics: Metrics) -> Scores:
-    """For `classes`, `tags` or `values`, with a network of so many outputs."""
+    """Create the `Scores` for a kind of target.
+
+    Args:
+        kind: "classes", "tags" (multi-label classification) or "values" (regression).
+        outputs: The number of outputs of the network.
+        class_counts: The number of training samples in each class, or an empty list. If the classes
+            differ in size, the head, middle and tail classes are also scored separately.
+        metrics: Extra torchmetrics metrics by name, or None.
+
+    Example:
+        >>> scores = make_scores("classes", outputs=2, class_counts=[50, 50], metrics=None)
+        >>> logits, labels = torch.tensor([[2.0, 0.0], [2.0, 0.0]]), torch.tensor([0, 1])
+        >>> scores.update(logits, labels, nn.functional.cross_entropy(logits, labels))
+        >>> scores.finish("val")["accuracy"]
+        0.5
+    """
     if kind == "classes":
         return _Classes(outputs, class_counts, metrics)
     return _Tags(outputs, metrics) if kind == "tags" else _Values(metrics)
 
 
 def value_scores(values: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    """Each column's errors, in its own units, and its correlations. Gaps have no part in them."""
+    """Return the MAE, the RMSE and the correlations of each column, ignoring missing targets."""
     values, truth = values.double(), truth.double()
     pearson, spearman = torch.tensor([*map(_correlations, values.T, truth.T)]).T
     return {
@@ -241,14 +330,14 @@ def _varies(values: Tensor) -> bool:
 
 
 def _precision_and_threshold(scores: Tensor, truth: Tensor) -> tuple[float, float]:
-    """One tag's average precision, and the threshold that gives it the best F1."""
+    """Return one tag's average precision, and the threshold that maximises its F1 score."""
     if not truth.any():
         return torch.nan, 0.5
     precision, recall, cuts = binary_precision_recall_curve(
         scores, truth.int(), validate_args=False
     )
     best = int((precision * recall / (precision + recall)).nan_to_num()[:-1].argmax())
-    # Halfway to the next lower score, no sample of the split lies on the threshold itself.
+    # Put the threshold halfway to the next lower score, so that no sample lies exactly on it.
     threshold = (cuts[best] + (cuts[best - 1] if best else 0)) / 2
     threshold = threshold if not best or threshold > cuts[best - 1] else cuts[best]
     return -(recall.diff() * precision[:-1]).sum().item(), threshold.item()

@@ -1,4 +1,4 @@
-"""`stoker.SpeedMonitor`: how fast training runs, how long it waits for data, and what it uses."""
+"""Measure training throughput, the time spent waiting for data, and memory and GPU use."""
 
 import statistics
 import threading
@@ -26,29 +26,39 @@ from stoker.reports.summary import LoaderFacts, verdict
 from stoker.samples.batch import samples_in
 from stoker.samples.samples import Samples
 
-COST_SHARE = 0.005  # Of one core. The watcher sleeps for as long as it takes to stay below it.
+# The fraction of one core that the monitor thread may use. The thread sleeps to stay below this.
+COST_SHARE = 0.005
 GROWTH_BYTES, GROWTH_SHARE = 200_000_000, 0.1
 
-_EVENTS_AT_ONCE = 32  # So many pairs of a GPU's events are left to finish before any is read.
+# This many pairs of CUDA events may be pending before the oldest pair is read.
+_EVENTS_AT_ONCE = 32
 
 
 def tree_memory(process: psutil.Process) -> tuple[int, int]:
-    """The bytes of a process and its children, shared pages once; and the same without files."""
+    """Return the memory of a process and its children in bytes, with and without mapped files.
+
+    Shared pages are counted once.
+    """
     total = mapped = 0
     for member in (process, *process.children(recursive=True)):
-        with suppress(psutil.Error, OSError):  # A worker may end at any moment.
+        # A worker may exit at any moment.
+        with suppress(psutil.Error, OSError):
             plain = member.memory_info()
             member_bytes = plain.rss
             with suppress(psutil.AccessDenied, OSError):
                 full = member.memory_full_info()
-                # Only Linux shares pages out. Elsewhere the main process answers for them.
+                # Only Linux divides shared pages among processes (PSS). On other systems, shared
+                # pages are counted for the main process.
                 member_bytes = getattr(full, "pss", plain.rss if member is process else full.uss)
             total, mapped = total + member_bytes, max(mapped, getattr(plain, "shared", 0))
     return total, total - mapped
 
 
 def steady_growth(samples: list[int]) -> int:
-    """How much memory rose, if it rose throughout. The first fifth is for caches to fill."""
+    """Return how many bytes memory use rose by, or 0 unless the rise was large and steady.
+
+    The first fifth of the measurements is ignored, because caches are still filling.
+    """
     fifth = len(samples) // 5
     if fifth < 3:
         return 0
@@ -59,7 +69,7 @@ def steady_growth(samples: list[int]) -> int:
 
 
 class ResourceMonitor(Callback):
-    """Notes the peak memory and the GPU's utilisation, and warns if memory keeps growing."""
+    """A callback that records peak memory and GPU utilisation, and warns if memory keeps growing."""
 
     def __init__(self) -> None:
         self.peak, self.cost_s, self.watched_s = 0, 0.0, 0.0
@@ -72,7 +82,8 @@ class ResourceMonitor(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *others: Any
     ) -> None:
-        if self._thread is None:  # After the first step, so that start-up is no idle GPU.
+        # Start after the first step, so that start-up does not count as idle GPU time.
+        if self._thread is None:
             self._done.clear()
             self._thread = threading.Thread(
                 None, self._watch, "monitor", [pl_module.device], daemon=True
@@ -104,7 +115,8 @@ class ResourceMonitor(Callback):
             if self._done.wait(0.5):
                 break
             if device.type == "cuda":
-                with suppress(Exception):  # The driver does not tell on MIG, or in some VMs.
+                # The driver does not report utilisation on MIG, or in some virtual machines.
+                with suppress(Exception):
                     self._gpu.append(torch.cuda.utilization(device) / 100)
         self.cost_s += time.thread_time()
         self.watched_s += time.monotonic() - started
@@ -126,10 +138,19 @@ class ResourceMonitor(Callback):
 
 
 class SpeedMonitor(Callback):
-    """Times the training steps and the waits for their batches, with any Trainer and any loader.
+    """A callback that times the training steps, and how long each step waits for its batch.
 
-    It logs `samples_per_s` and `wait_share` after each epoch, and prints its verdict at the end.
-    Validation and saving are not counted. With `quiet`, it only keeps its `figures`.
+    It works with any Trainer and any loader. After each epoch it logs `samples_per_s` and
+    `wait_share`, the fraction of training time spent waiting for data. At the end it prints a
+    verdict on whether the loader limits the speed. Validation and checkpointing are not counted.
+
+    Args:
+        quiet: If True, log and print nothing. The measurements are still available from `figures`.
+
+    Example:
+        >>> monitor = stoker.SpeedMonitor()
+        >>> Trainer(max_epochs=3, callbacks=[monitor]).fit(module, train_loader)
+        >>> wait_share = monitor.figures()["wait_share"]
     """
 
     _asked_at: float | None
@@ -140,7 +161,7 @@ class SpeedMonitor(Callback):
         self._reset(ranks=1)
 
     def figures(self) -> dict[str, float]:
-        """Those of the latest `fit`, which are also the `speed` part of a run's `result.json`."""
+        """Return the measurements of the latest `fit`, as under `speed` in `result.json`."""
         training_s = sum(self.steps_s)
         seconds = training_s or float("inf")
         return {
@@ -155,10 +176,12 @@ class SpeedMonitor(Callback):
         self._reset(trainer.world_size)
         self._on_gpu = pl_module.device.type == "cuda"
         self._unwatch = watch_fetching(trainer, before=self._ask, after=self._receive)
-        self.on_train_epoch_start(trainer, pl_module)  # A resume in mid-epoch does not call it.
+        # Lightning does not call this hook when it resumes in mid-epoch.
+        self.on_train_epoch_start(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._since = self._asked_at = time.perf_counter()  # Workers start before any `next`.
+        # Start timing now, because the workers start before the first batch is requested.
+        self._since = self._asked_at = time.perf_counter()
         self._is_first, self._before = True, (len(self.steps_s), self.samples, self.waited_s)
         self._end = self._mark()
 
@@ -169,7 +192,8 @@ class SpeedMonitor(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, index: int
     ) -> None:
         loader = trainer.train_dataloader
-        # Stoker's loader knows the count, whatever a batch holds, unless Lightning reads ahead.
+        # Stoker's loader knows the number of samples in a batch of any type. That number belongs to
+        # this batch only if Lightning does not prefetch.
         is_known = isinstance(getattr(loader, "sampler", None), PlanSampler)
         self.samples += getattr(loader, "last_count", 0) if is_known else samples_in(batch)
         self._end, now = self._mark(), time.perf_counter()
@@ -205,7 +229,8 @@ class SpeedMonitor(Callback):
 
     def _reset(self, ranks: int) -> None:
         self.steps_s, self.samples, self.waited_s, self.verdict = array("f"), 0, 0.0, ""
-        self.first_batches_s: list[float] = []  # The wait for the first batch of each epoch.
+        # The wait for the first batch of each epoch, in seconds.
+        self.first_batches_s: list[float] = []
         self._ranks, self._on_gpu, self._is_first = ranks, False, False
         self._gaps: deque[tuple[Any, Any, float]] = deque()
         self._asked_at, self._unwatch = None, _do_nothing
@@ -226,7 +251,7 @@ class SpeedMonitor(Callback):
             self.waited_s += waited
 
     def _mark(self) -> Any:
-        """An event that a GPU passes once it has done all that it has been given so far."""
+        """Record a CUDA event, which completes when the GPU has finished the work queued so far."""
         if not self._on_gpu:
             return None
         event = torch.cuda.Event(enable_timing=True)
@@ -234,11 +259,15 @@ class SpeedMonitor(Callback):
         return event
 
     def _read_events(self, wait: bool) -> None:
-        """While the host waits, a GPU may still be busy. Only its own idle time counts."""
+        """Add the GPU's idle time between steps to `waited_s`.
+
+        The GPU may still be busy while the CPU waits for a batch, and that time is not counted.
+        """
         gaps = self._gaps
         while gaps and (wait or (len(gaps) > _EVENTS_AT_ONCE and gaps[0][1].query())):
             step_ended, batch_came, host_waited = gaps.popleft()
-            batch_came.synchronize()  # This returns at once, unless it is the end of an epoch.
+            # This blocks only at the end of an epoch.
+            batch_came.synchronize()
             self.waited_s += min(host_waited, step_ended.elapsed_time(batch_came) / 1000)
 
     def _loader_facts(self, trainer: Trainer) -> LoaderFacts | None:
@@ -257,7 +286,11 @@ class SpeedMonitor(Callback):
 
 
 def relative_error(values: Sequence[float]) -> float:
-    """The standard error of a mean, as a share of it. Blocks take a host's drift into account."""
+    """Return the standard error of the mean, as a fraction of the mean.
+
+    The error is estimated from blocks of consecutive values, to allow for drift in the machine's
+    speed.
+    """
     if len(values) < 2:
         return 0.0
     means = [block.mean() for block in np.array_split(np.asarray(values), min(8, len(values)))]

@@ -47,34 +47,45 @@ _QUIET: dict[str, Any] = {
     "profiler": None,
 }
 _HARMLESS = [
-    "You're resuming from a checkpoint that ended before",  # The loader takes the Trainer's place.
+    # Stoker's loader resumes from the Trainer's position in the epoch.
+    "You're resuming from a checkpoint that ended before",
     "Be aware that when using `ckpt_path`",
-    "Attribute '.*' is an instance of `nn.Module`",  # Checkpoints leave such hyperparameters out.
-    "You have overridden `on_after_batch_transfer` in ",  # Both are called.
-    "The '.*_dataloader' does not have many workers",  # The run's verdict says if that matters.
-    "The ``compute`` method of metric .* was called before",  # A rank had no share of a split.
+    # Checkpoints leave out hyperparameters that are modules.
+    "Attribute '.*' is an instance of `nn.Module`",
+    # Stoker calls this hook on both the data module and the module.
+    "You have overridden `on_after_batch_transfer` in ",
+    # The run's speed verdict says whether more workers would help.
+    "The '.*_dataloader' does not have many workers",
+    # A rank's shard of a small split may be empty.
+    "The ``compute`` method of metric .* was called before",
     "Using DistributedSampler with the dataloaders",
-    "Found .* module.* in eval mode at the start of training",  # A frozen part's batch norm.
+    # The batch norm layers of a frozen backbone are in eval mode on purpose.
+    "Found .* module.* in eval mode at the start of training",
     "Grad strides do not match bucket view strides",
     "The number of training batches .* is smaller than the logging interval",
     "`isinstance\\(treespec, LeafSpec\\)` is deprecated",
     "Precision .* is not supported by the model summary",
     "You defined a `validation_step` but have no",
     "You passed in a `val_dataloader` but have no",
-    "Total length of `list` across ranks is zero",  # There is no validation split.
+    # A run may have no validation split.
+    "Total length of `list` across ranks is zero",
 ]
 
 
 class _Trainer(Trainer):
     def __reduce__(self) -> tuple[Any, ...]:
-        """A `collate_fn` that is a data module's method takes all it refers to into each worker."""
+        """Pickle the Trainer as None.
+
+        If a `collate_fn` is a method of a data module, everything that the data module refers to is
+        pickled for each worker, including the Trainer.
+        """
         return type(None), ()
 
 
 def make_trainer(
     options: dict[str, Any], run_dir: Path, callbacks: list[Callback], alone: bool = False
 ) -> Trainer:
-    """A Trainer from the `trainer.*` keys. One that is `alone` ignores any other ranks."""
+    """Build a Trainer from the `trainer.*` keys. With `alone`, it ignores any other ranks."""
     options = {
         "default_root_dir": run_dir,
         "enable_model_summary": False,
@@ -103,28 +114,31 @@ def make_trainer(
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"The trainer.* settings are not valid: {error}") from error
     refuse_if_unusable(trainer.strategy.root_device)
-    keep_attributes_when_converting(trainer.precision_plugin, Batch)  # Its seed is one.
-    own = [c for c in options["callbacks"] if type(c).__module__.startswith("stoker.")]
-    skip_idle_hooks(own)
+    # A `Batch` carries its seed as an attribute, which a precision conversion must keep.
+    keep_attributes_when_converting(trainer.precision_plugin, Batch)
+    built_in = [c for c in options["callbacks"] if type(c).__module__.startswith("stoker.")]
+    skip_idle_hooks(built_in)
     return trainer
 
 
 def scoring_trainer(options: dict[str, Any], run_dir: Path) -> Trainer:
-    """A Trainer with the run's devices and limits, which logs and saves nothing."""
-    return make_trainer(
-        options | _QUIET | {"inference_mode": False}, run_dir, []
-    )  # As in training.
+    """Build a Trainer that has the run's devices and batch limits, and logs and saves nothing."""
+    # Turn inference mode off, as it is for validation during training.
+    return make_trainer(options | _QUIET | {"inference_mode": False}, run_dir, [])
 
 
 def one_device_trainer(options: dict[str, Any], callbacks: Iterable[Callback] = ()) -> Trainer:
-    """A Trainer on the first of the run's devices, which logs and saves nothing."""
+    """Build a Trainer that uses only the run's first device, and logs and saves nothing."""
     first = (named_devices(options["devices"]) or [])[:1] or 1
     alone = {"devices": first, "num_nodes": 1, "strategy": "auto", "sync_batchnorm": False}
     return make_trainer(options | _QUIET | alone, Path(), list(callbacks), alone=True)
 
 
 def _ranks(options: dict[str, Any], ranks: int) -> dict[str, Any]:
-    """The ranks are already running, so Lightning is to start none, and to leave SLURM alone."""
+    """Return the Trainer arguments for this number of ranks.
+
+    The ranks are already running, so Lightning must not start processes or detect SLURM.
+    """
     plugins = [WholeCheckpointIO(), *(options.get("plugins") or ())]
     if ranks == 1:
         strategy = "auto" if options["strategy"] == "ddp" else options["strategy"]
@@ -152,12 +166,12 @@ def _ranks(options: dict[str, Any], ranks: int) -> dict[str, Any]:
 
 
 def _tracer(run_dir: Path) -> PyTorchProfiler:
-    """It writes a trace of a few steps, with the loader's threads in it where torch can."""
+    """Return a profiler that traces a few steps, with the loader's threads if torch allows."""
     return PyTorchProfiler(run_dir, "profile", **trace_all_threads())
 
 
 def limit_note(trainer: Trainer, data: Data, split: str) -> str:
-    """What to say of a split's scores, if a limit on its batches has left samples unscored."""
+    """Return a warning if `trainer.limit_*_batches` left part of a split unscored, or else ""."""
     scored = sum(getattr(trainer, f"num_{split}_batches"))
     with suppress(TypeError):  # A loader may have no length.
         if 0 < scored < (whole := sum(map(len, data.loaders_of(split)))):
@@ -169,7 +183,7 @@ def limit_note(trainer: Trainer, data: Data, split: str) -> str:
 
 
 def planned_epochs(trainer: Trainer, batches: int) -> int:
-    """How many epochs the run will start, if the loader has this many batches in each."""
+    """Return the number of epochs that the run will start, given the batches per epoch."""
     limit = trainer.limit_train_batches
     batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
     steps = max(1, math.ceil(batches / trainer.accumulate_grad_batches))
@@ -182,7 +196,8 @@ def quiet_lightning() -> Iterator[None]:
     """Hide Lightning's banners, and turn its exits into the exceptions that caused them."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)  # Their reports.
+    # Profilers print their reports at the INFO level.
+    logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)
     on_interrupt = signal.getsignal(signal.SIGINT)
     with warnings.catch_warnings():
         for message in _HARMLESS:
@@ -196,10 +211,12 @@ def quiet_lightning() -> Iterator[None]:
                 f"torch.compile failed: {getattr(error, 'inner_exception', error)}\nIt needs a C++ "
                 "compiler for a CPU, and Triton for a GPU. Install that, or pass compile=false."
             ) from error
-        except SIGTERMException:  # This would exit with 0.
+        # Lightning's exception would exit with status 0.
+        except SIGTERMException:
             raise SystemExit(143) from None
         except SystemExit as exit:
             if not isinstance(exit.__context__, KeyboardInterrupt):
                 raise
-            signal.signal(signal.SIGINT, on_interrupt)  # Lightning leaves it ignored.
+            # Restore the handler, because Lightning leaves SIGINT ignored.
+            signal.signal(signal.SIGINT, on_interrupt)
             raise KeyboardInterrupt from None

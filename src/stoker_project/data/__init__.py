@@ -1,1 +1,1 @@
-"""The LightningDataModules, and a Dataset to copy."""
+"""The LightningDataModules, and an example Dataset to copy."""

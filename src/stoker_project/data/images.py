@@ -1,4 +1,4 @@
-"""Images: in class folders, in lists, in a store, or CIFAR."""
+"""The data module for images in class folders, in lists, in a store such as LMDB, or in CIFAR."""
 
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -12,16 +12,20 @@ from stoker.training import SplitLoader
 
 
 class ImageDataModule(DataModule):
-    """`data=image_folder`. A batch is a dict of `image`, `label` and `index`.
+    """The data module for images (`data=image_folder`).
 
-    The run gives the `context`. The other arguments are the keys in `conf/data/_images.yaml`, of
-    which the `options` say where the files are and how they are cached.
+    A batch is a dict of `image`, `label` and `index`.
 
-    For a step of your own on whole batches, define `prepare_batch(self, batch, train)`. It runs on
-    the model's device and is given `image` as bytes, which `super().prepare_batch` normalises.
+    The run supplies `context`. The other arguments are the keys in `conf/data/_images.yaml`.
+    `options` collects the keys that say where the files are and how they are cached.
+
+    To add your own processing of whole batches, override `prepare_batch(self, batch, train)`. The
+    method runs on the model's device, and receives `image` as uint8. Call `super().prepare_batch`
+    to normalise the images.
     """
 
-    data_option = "image_list"  # The `data=` that reads new input for a model of this data.
+    # The `data=` option that reads new input for a model that was trained on this data.
+    data_option = "image_list"
 
     def __init__(
         self,
@@ -44,7 +48,7 @@ class ImageDataModule(DataModule):
         if self.is_set_up:
             return
         # The reader finds each split's files and labels. Every image is decoded once, into the
-        # cache. For `task=predict` and `task=eval`, their input comes back as the split `test`.
+        # cache. The input of `task=predict` or `task=eval` is returned as the split `test`.
         splits = read_images(self.reader, self.options, self.inputs, self.context)
         self.split(splits)
         for name, samples in splits.items():
@@ -53,16 +57,19 @@ class ImageDataModule(DataModule):
         self.serve(splits, self.sampler)
 
     def split(self, splits: Splits) -> None:
-        """Hold out a share of each class for validation, if the data has no split for that."""
+        """Hold out part of each class for validation, if the data has no validation split."""
         hold_out(splits, self.val_share, self.folds, self.fold)
 
     def transformed(self, samples: Samples, train: bool) -> Samples:
-        """Give a split its transforms, which `augment=` has built from a file in conf/augment."""
-        if train:  # The random crop and flip of `augment.train`, then any jitter, MixUp and CutMix.
+        """Attach the transforms to a split. `augment=` builds them from a file in conf/augment."""
+        # Training applies the random crop and flip of `augment.train`, and then any colour jitter,
+        # MixUp and CutMix.
+        if train:
             return samples.with_augment(self.augment)
-        return samples.with_augment(self.augment.for_evaluation())  # The crop of `augment.val`.
+        # Validation and testing apply only the crop of `augment.val`.
+        return samples.with_augment(self.augment.for_evaluation())
 
-    # `loader=` sets the batch size and the workers. On several devices, each gets its share.
+    # `loader=` sets the batch size and the workers. With several devices, each gets one shard.
 
     def train_dataloader(self) -> SplitLoader:
         return self.dataloader("train")
@@ -75,7 +82,7 @@ class ImageDataModule(DataModule):
 
 
 def image_list(**shared: Any) -> ImageDataModule:
-    """`data=image_list`: the same data module, with a reader of tables that list the images."""
+    """Build the data module for images that are listed in a table (`data=image_list`)."""
     return ImageDataModule(reader=read_lists, **shared)
 
 
@@ -86,6 +93,6 @@ def cifar(
     allow_sample: bool = True,
     **shared: Any,
 ) -> ImageDataModule:
-    """`data=cifar`: your copy in `data.root`, or else a download."""
+    """Build the data module for CIFAR (`data=cifar`), from `data.root` or else from a download."""
     reader = partial(read_cifar, name=name, url=url, md5=md5, allow_sample=allow_sample)
     return ImageDataModule(reader=reader, **shared)

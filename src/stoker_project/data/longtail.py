@@ -1,8 +1,8 @@
-"""Images whose classes differ greatly in size: CIFAR-10-LT, or the user's own folder.
+"""The data module for images with imbalanced classes: CIFAR-10-LT, or your own folder.
 
-`conf/data/longtail.yaml` chooses `sampler=weighted`, which draws each training sample with a
-weight of one over its class's size. So an epoch has about as many of every class. For other
-weights, change `EffectiveNumber` below, and pass `sampler=effective`.
+`conf/data/longtail.yaml` selects `sampler=weighted`, which samples each training image with a
+weight of one over the size of its class. An epoch then has about the same number of samples from
+every class. To try other weights, edit `EffectiveNumber` below and pass `sampler=effective`.
 """
 
 from dataclasses import dataclass
@@ -18,27 +18,34 @@ from stoker.loading import Weighted, long_tail
 from stoker.readers import read_cifar
 from stoker_project.data.images import ImageDataModule
 
-STANDARD_RATIO = 100  # That of CIFAR-10-LT in most papers.
+# Most papers use this imbalance ratio for CIFAR-10-LT.
+STANDARD_RATIO = 100
 
 
 @dataclass
 class EffectiveNumber(Weighted):
-    """Weights by the "effective number" of samples, after Cui et al. (2019).
+    """A sampler that weights each class by one over its "effective number" of samples.
 
-    Each further sample of a class adds `beta` times as much as the one before it.
+    This follows Cui et al. (2019). Each additional sample of a class adds `beta` times as much to
+    the effective number as the previous sample did.
     """
 
     beta: Annotated[float, Gt(0), Lt(1)] = 0.999
 
     def weights(self, sizes: np.ndarray) -> np.ndarray:
-        """The weight of one sample of each class. An epoch is drawn with replacement by these."""
+        """Return the sampling weight of one sample of each class, given the class sizes.
+
+        Each epoch is sampled with replacement, using these weights.
+        """
         return (1 - self.beta) / (1 - self.beta ** np.maximum(sizes, 1))
 
 
 class LongTailDataModule(ImageDataModule):
-    """`imbalance` is the size of the largest training class over that of the smallest.
+    """An image data module that drops training samples to give the classes a long tail.
 
-    With None, the classes keep the sizes that they have. `auto` cuts only the downloaded CIFAR.
+    `imbalance` is the size of the largest training class divided by the size of the smallest. With
+    None, no samples are dropped. "auto" means `STANDARD_RATIO` for the downloaded CIFAR, and None
+    for your own data.
     """
 
     def __init__(
@@ -51,7 +58,10 @@ class LongTailDataModule(ImageDataModule):
         self.imbalance = imbalance
 
     def split(self, splits: Splits) -> None:
-        """Hold out first and cut afterwards, so that even the rarest class has enough to score."""
+        """Hold out the validation split, and then drop training samples.
+
+        In this order, even the rarest class has enough validation samples to be scored.
+        """
         super().split(splits)
         if not self.imbalance or "train" not in splits:
             return
@@ -68,6 +78,9 @@ def longtail(
     allow_sample: bool = True,
     **shared: Any,
 ) -> LongTailDataModule:
-    """`data=longtail`: your folder in `data.root`, or else CIFAR, found as `data=cifar` does."""
+    """Build the data module for `data=longtail`, from your folder in `data.root` or from CIFAR.
+
+    CIFAR is found in the same way as for `data=cifar`.
+    """
     reader = partial(read_cifar, name=name, url=url, md5=md5, allow_sample=allow_sample)
     return LongTailDataModule(reader=reader, **shared)

@@ -1,4 +1,7 @@
-"""A Dataset of one's own. Workers import this file, so it stays clear of Lightning."""
+"""An example of a custom Dataset.
+
+Worker processes import this file, so it avoids the slow import of Lightning.
+"""
 
 import math
 
@@ -8,7 +11,7 @@ from torch.utils.data import Dataset
 
 
 class Projectiles(Dataset):
-    """From a throw's speed, angle and height to how many metres it flies."""
+    """A regression Dataset that maps a throw's speed, angle and height to its range in metres."""
 
     sample_note = "This run uses generated throws, as an example. See docs/custom.md for your data."
 

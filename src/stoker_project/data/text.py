@@ -1,4 +1,4 @@
-"""Texts: in tables that are tokenised once, or streamed from files that are too large for that."""
+"""The data modules for text: tables that are tokenised once, and streams of larger files."""
 
 from typing import Annotated, Any
 
@@ -11,13 +11,16 @@ from stoker.training import SplitLoader
 
 
 class TextDataModule(DataModule):
-    """`data=text`. A batch is a dict of `input_ids`, `attention_mask`, `label` and `index`.
+    """The data module for texts in tables (`data=text`).
 
-    The run gives the `context`. The other arguments are the keys in `conf/data/_text.yaml`, of
-    which the `options` say where the tables are and how they are read.
+    A batch is a dict of `input_ids`, `attention_mask`, `label` and `index`.
+
+    The run supplies `context`. The other arguments are the keys in `conf/data/_text.yaml`.
+    `options` collects the keys that say where the tables are and how they are read.
     """
 
-    data_option = "text"  # The `data=` that reads new input for a model of this data.
+    # The `data=` option that reads new input for a model that was trained on this data.
+    data_option = "text"
 
     def __init__(
         self,
@@ -45,26 +48,26 @@ class TextDataModule(DataModule):
         splits = self.read()
         self.split(splits)
 
-        # The split comes first, so that a tokenizer that is learnt sees no held-out text.
+        # Split first, so that a tokenizer that is trained on this data never sees held-out text.
         self.tokenizer = choose_tokenizer(splits, self.inputs, self.max_length)
-        # The collate pads each batch to its own longest text, unless `padding` is `max_length`.
-        # To pad in another way, give a subclass of it your own `gather`.
+        # `PadCollate` pads each batch to its longest text, unless `padding` is `max_length`. To pad
+        # in another way, subclass `PadCollate` and override `gather`.
         collate = PadCollate.for_tokenizer(self.tokenizer, self.padding, self.pad_multiple)
         tokenise(splits, self.tokenizer, collate)
 
         # The sampler orders the training samples. `sampler=weighted` favours the rare classes.
-        # With `bucket`, texts of similar lengths then share a batch, so that little is padding.
+        # With `bucket`, texts of similar lengths share a batch, which reduces padding.
         self.serve(splits, self.sampler, bucket=self.bucket)
 
     def read(self) -> Splits:
-        """Each split's texts and labels. The input of `task=predict` is the split `test`."""
+        """Read each split's texts and labels. The input of `task=predict` is the split `test`."""
         return read_texts(self.options, self.context)
 
     def split(self, splits: Splits) -> None:
-        """Hold out a share of each class for validation, if the data has no split for that."""
+        """Hold out part of each class for validation, if the data has no validation split."""
         hold_out(splits, self.val_share, self.folds, self.fold)
 
-    # `loader=` sets the batch size and the workers. On several devices, each gets its share.
+    # `loader=` sets the batch size and the workers. With several devices, each gets one shard.
 
     def train_dataloader(self) -> SplitLoader:
         return self.dataloader("train")
@@ -77,7 +80,11 @@ class TextDataModule(DataModule):
 
 
 class TextStreamDataModule(TextDataModule):
-    """`data=text_stream`: the same batches, in flat memory and with no index of rows."""
+    """The data module that streams texts from files (`data=text_stream`).
+
+    Its batches have the same format as for `data=text`. It keeps no index of the rows, so memory
+    use does not grow with the size of the files.
+    """
 
     def __init__(
         self,
@@ -93,5 +100,5 @@ class TextStreamDataModule(TextDataModule):
 
     @property
     def streams(self) -> dict[str, Any]:
-        """Each split as an `IterableDataset` of batches, for a plain `DataLoader`."""
+        """The splits by name, each as an `IterableDataset` of batches for a plain `DataLoader`."""
         return {split: self.loaders_of(split)[0].plan for split in self.splits}

@@ -1,1 +1,1 @@
-"""The networks. Each is named by a file in `conf/model`."""
+"""The networks. A file in `conf/model` selects each network and sets its arguments."""

@@ -15,7 +15,7 @@ WIDTHS = {"airbench_small": (1, 2, 4), "airbench94": (1, 4, 4)}
 
 
 class Airbench(nn.Module):
-    """A whitening layer, three blocks of two convolutions, and a head."""
+    """A network of a whitening layer, three blocks of two convolutions, and a linear head."""
 
     def __init__(
         self,
@@ -42,9 +42,10 @@ class Airbench(nn.Module):
 
 
 class Whitening(nn.Module):
-    """Fixed filters that make the values of a 2 x 2 patch uncorrelated and equally large.
+    """A fixed convolution that decorrelates the values of each 2 x 2 patch, with equal variances.
 
-    They are set from the first training batch. Each has its negative beside it, for the ReLU.
+    The filters are computed from the first training batch. Each filter is paired with its negative,
+    so that the ReLU that follows loses no information.
     """
 
     filters: torch.Tensor
@@ -56,7 +57,8 @@ class Whitening(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         if self.training and not self._is_set:
-            if not self.filters.any():  # A checkpoint has its own.
+            # Keep the filters if they were loaded from a checkpoint.
+            if not self.filters.any():
                 self.filters.copy_(_whitening_filters(images))
             self._is_set = True
         return functional.conv2d(images, self.filters)
@@ -71,7 +73,8 @@ def _whitening_filters(images: torch.Tensor) -> torch.Tensor:
 
 def _conv(inputs: int, outputs: int) -> nn.Conv2d:
     conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-    nn.init.dirac_(conv.weight[:inputs])  # It starts by passing its input on, which learns faster.
+    # Initialise the convolution as the identity, which makes it learn faster.
+    nn.init.dirac_(conv.weight[:inputs])
     return conv
 
 

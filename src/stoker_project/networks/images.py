@@ -1,4 +1,4 @@
-"""Networks for images: a small ResNet that needs no download, and pretrained ones."""
+"""Networks for images: a small ResNet that needs no download, and pretrained networks."""
 
 import inspect
 from typing import Annotated, Any, Literal
@@ -18,7 +18,7 @@ from stoker.pretrained import (
 
 
 class CifarResNet(nn.Module):
-    """The usual ResNet-9. `resnet8` leaves out its first convolution, and runs a third faster."""
+    """The usual ResNet-9. `resnet8` leaves out the first convolution, and runs a third faster."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class CifarResNet(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        # Small logits keep training stable at the high rates that short schedules need.
+        # Small logits keep training stable at the high learning rates that short schedules need.
         return self.head(self.features(images).amax(dim=(2, 3))) / 8
 
 
@@ -55,10 +55,11 @@ class _Residual(nn.Sequential):
 
 def _conv(inputs: int, outputs: int, pool: bool = False) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-    nn.init.dirac_(conv.weight[:inputs])  # It starts by passing its input on, which learns faster.
+    # Initialise the convolution as the identity, which makes it learn faster.
+    nn.init.dirac_(conv.weight[:inputs])
     return nn.Sequential(
         conv,
-        # Pooling first leaves a quarter of the values to normalise.
+        # Pooling before batch norm leaves only a quarter of the values to normalise.
         nn.MaxPool2d(2, ceil_mode=True) if pool else nn.Identity(),
         nn.BatchNorm2d(outputs),
         nn.ReLU(inplace=True),
@@ -68,16 +69,18 @@ def _conv(inputs: int, outputs: int, pool: bool = False) -> nn.Sequential:
 def timm_network(
     num_classes: int, name: str, pretrained: bool, image_size: int, **options: Any
 ) -> nn.Module:
-    """`model=timm`. Any other key under `model` goes to `timm.create_model`."""
+    """Build a timm network (`model=timm`). Extra keys under `model` go to `timm.create_model`."""
     import timm
 
     config = timm_config(name)
-    if config.get("fixed_input_size"):  # Such as a ViT, which timm then adapts.
+    # A network with a fixed input size, such as a ViT, needs `img_size` so that timm can adapt it.
+    if config.get("fixed_input_size"):
         options["img_size"] = image_size
     with downloading(name, pretrained):
         network = timm.create_model(name, pretrained=pretrained, num_classes=num_classes, **options)
     if config.get("fixed_input_size") and image_size != (side := config["input_size"][-1]):
-        try:  # Some take `img_size`, and make no use of it.
+        # Some networks accept `img_size` but ignore it, so try one image of that size.
+        try:
             with torch.no_grad():
                 network.eval()(torch.zeros(1, 3, image_size, image_size))
         except (RuntimeError, AssertionError) as error:
@@ -88,7 +91,7 @@ def timm_network(
 def torchvision_network(
     num_classes: int, name: str, pretrained: bool, image_size: int
 ) -> nn.Module:
-    """`model=torchvision`, with a new last layer for these classes."""
+    """Build a torchvision network (`model=torchvision`), with a new head of `num_classes` outputs."""
     from torchvision import models
 
     weights = torchvision_weights(name)
@@ -99,7 +102,7 @@ def torchvision_network(
     with downloading(name, pretrained):
         network = models.get_model(name, weights=weights if pretrained else None)
 
-    # The head is the last layer that has weights: a convolution in SqueezeNet, else linear.
+    # The head is the last layer with weights. It is linear, except for SqueezeNet's convolution.
     layers = [
         item for item in network.named_modules() if isinstance(item[1], nn.Linear | nn.Conv2d)
     ]
@@ -112,7 +115,11 @@ def torchvision_network(
 
 
 class HuggingFaceNetwork(nn.Module):
-    """`model=huggingface`. A checkpoint's `definition` spares the download."""
+    """A Hugging Face image classifier (`model=huggingface`).
+
+    `definition` is the model's config as JSON, which checkpoints store. With a `definition`, the
+    network is rebuilt without a download.
+    """
 
     def __init__(self, num_classes: int, name: str, definition: str | None = None) -> None:
         from transformers import AutoModelForImageClassification
@@ -123,10 +130,11 @@ class HuggingFaceNetwork(nn.Module):
                 AutoModelForImageClassification, name, definition, num_labels=num_classes
             )
         self.definition = self.model.config.to_json_string(use_diff=False)
-        # A ViT takes images of another size than it was trained on only if it is asked to.
+        # A ViT accepts a new image size only if it is told to interpolate its position embeddings.
         resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self.options = {"interpolate_pos_encoding": True} if resizes else {}
-        self.train()  # from_pretrained returns it in eval mode.
+        # `from_pretrained` returns the model in eval mode.
+        self.train()
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.model(pixel_values=images, **self.options).logits

@@ -1,4 +1,4 @@
-"""A plain network for rows of numbers."""
+"""A multilayer perceptron, for tabular data and other arrays of numbers."""
 
 import math
 from typing import Annotated
@@ -9,7 +9,7 @@ from torch import nn
 
 
 class MLP(nn.Sequential):
-    """`depth` dense layers of `width` units, on flattened and standardised inputs."""
+    """A network of `depth` hidden layers of `width` units, on flattened and standardised inputs."""
 
     def __init__(
         self,
@@ -20,7 +20,8 @@ class MLP(nn.Sequential):
         dropout: Annotated[float, Ge(0), Lt(1)] = 0.0,
     ) -> None:
         features = math.prod(input_shape)
-        super().__init__(nn.BatchNorm1d(features, affine=False))  # Features come in any units.
+        # Batch norm standardises the features, which may be in any units.
+        super().__init__(nn.BatchNorm1d(features, affine=False))
         for _ in range(depth):
             self.extend(nn.Sequential(nn.Linear(features, width), nn.GELU(), nn.Dropout(dropout)))
             features = width

@@ -1,4 +1,4 @@
-"""Networks for texts. Each is given the `tokenizer` that its file in `conf/model` asks for."""
+"""Networks for text. Each network receives the `tokenizer` that its file in `conf/model` selects."""
 
 import inspect
 from contextlib import suppress
@@ -13,7 +13,11 @@ from stoker.text import Tokenizer
 
 
 class TransformerNetwork(nn.Module):
-    """Any Hugging Face sequence classifier. A checkpoint's `definition` spares the download."""
+    """A Hugging Face sequence classifier.
+
+    `definition` is the model's config as JSON, which checkpoints store. With a `definition`, the
+    network is rebuilt without a download.
+    """
 
     def __init__(
         self,
@@ -26,7 +30,8 @@ class TransformerNetwork(nn.Module):
         from transformers import AutoModelForSequenceClassification
 
         super().__init__()
-        with loading_text_model(tokenizer.name):  # This is what a `name` of auto came to.
+        # `name` may be "auto". `tokenizer.name` is the model that was actually chosen.
+        with loading_text_model(tokenizer.name):
             self.model = load_model(
                 AutoModelForSequenceClassification,
                 tokenizer.name,
@@ -35,12 +40,15 @@ class TransformerNetwork(nn.Module):
             )
         self.definition = self.model.config.to_json_string(use_diff=False)
         for config in (self.model.config, self.model.config.get_text_config()):
-            config.pad_token_id = tokenizer.pad_id  # A decoder finds a text's end by it.
+            # A decoder model uses the padding id to find the last token of each text.
+            config.pad_token_id = tokenizer.pad_id
         if not train_embeddings:
-            with suppress(NotImplementedError):  # A model of characters has no such table.
+            # A character-level model has no embedding table.
+            with suppress(NotImplementedError):
                 self.model.get_input_embeddings().requires_grad_(False)
         self.takes_types = "token_type_ids" in inspect.signature(self.model.forward).parameters
-        self.train()  # from_pretrained returns it in eval mode.
+        # `from_pretrained` returns the model in eval mode.
+        self.train()
 
     def forward(self, token_type_ids: torch.Tensor | None = None, **inputs: Any) -> torch.Tensor:
         if self.takes_types:
@@ -49,7 +57,10 @@ class TransformerNetwork(nn.Module):
 
 
 class TextScratch(nn.Module):
-    """Token embeddings, a convolution over each three neighbours, and pooling over the text."""
+    """A small text classifier that trains from scratch.
+
+    It embeds the tokens, convolves each window of three tokens, and pools over the whole text.
+    """
 
     def __init__(
         self,
@@ -60,7 +71,8 @@ class TextScratch(nn.Module):
     ) -> None:
         super().__init__()
         self.tokens = nn.Embedding(tokenizer.vocab_size, width)
-        nn.init.normal_(self.tokens.weight, std=0.1)  # Or a rare token would stay mostly noise.
+        # Start small. Otherwise the embedding of a rare token would remain mostly initial noise.
+        nn.init.normal_(self.tokens.weight, std=0.1)
         if tokenizer.has_types:
             self.types = nn.Embedding.from_pretrained(torch.zeros(2, width), freeze=False)
         self.context = nn.Conv1d(width, width, 3, padding=1)
@@ -75,7 +87,7 @@ class TextScratch(nn.Module):
         words, real = self.tokens(input_ids), attention_mask[:, None]
         if token_type_ids is not None:
             words = words + self.types(token_type_ids)
-        # Padding is zeroed before and after the convolution, so its length changes nothing.
+        # Padding is zeroed before and after the convolution, so it does not affect the output.
         words = self.dropout(words).transpose(1, 2) * real
         phrases = self.context(words).relu() * real
         pooled = [words.sum(2) / real.sum(2).sqrt(), phrases.sum(2) / real.sum(2), phrases.amax(2)]
