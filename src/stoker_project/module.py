@@ -95,7 +95,7 @@ class Classifier(LightningModule):
         if self.corrections and not self.has_default_loss:
             raise UserError(
                 f"{self.corrections[0]} changes only the default loss for classes. Set it to 0; "
-                "correction=sqrt draws rare classes and tags more often, with any loss."
+                "correction=sqrt samples rare classes and tags more often, with any loss."
             )
         if self.corrections and not class_counts:
             raise UserError(

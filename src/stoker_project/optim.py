@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Le, Lt
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
-from torch import nn, optim
+from torch import Tensor, nn, optim
 
 from stoker import UserError
 from stoker.training import Muon, allow_gradient_clipping, by_rate
@@ -102,7 +102,7 @@ class _Schedule(optim.lr_scheduler.LambdaLR):
     `LearningRateFinder` changes learning rates, but `LambdaLR` supports neither.
     """
 
-    def get_lr(self) -> list[Any]:
+    def get_lr(self) -> list[float | Tensor]:
         groups = self.optimizer.param_groups
         if self.last_epoch > 0:
             for group, scheduled in zip_longest(groups, self.get_last_lr()):

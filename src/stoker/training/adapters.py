@@ -31,7 +31,10 @@ class WithFeatures(nn.Module):
         nn.init.normal_(self.features.weight)
 
     def forward(
-        self, image: torch.Tensor | None = None, features: Any = None, **tokens: torch.Tensor
+        self,
+        image: torch.Tensor | None = None,
+        features: torch.Tensor | None = None,
+        **tokens: torch.Tensor,
     ) -> torch.Tensor:
         if features is None:
             raise UserError(
@@ -52,7 +55,8 @@ def set_channels(network: nn.Module, channels: int) -> None:
     if (first := next(layers, None)) is None or first.weight.shape[1] != 3 or first.groups != 1:
         raise UserError(
             f"The images have {channels} channels, and {type(network).__name__} does not begin "
-            "with a convolution of three. Let it take `in_channels`, or pass data.channels=3."
+            "with a three-channel convolution that can be adapted. Let its constructor take "
+            "`in_channels`, or pass data.channels=3."
         )
     weight = first.weight[:, torch.arange(channels) % 3]
     weight += (first.weight.sum(1, keepdim=True) - weight.sum(1, keepdim=True)) / channels
@@ -72,7 +76,9 @@ def add_mirrored_view(network: nn.Module | None, facts: dict[str, Any]) -> None:
             "constructor take `network`, or leave tta out."
         )
     if "tokenizer" in facts or len(facts.get("input_shape", "CHW")) != 3:
-        raise UserError("tta=flip mirrors images, and this model takes none. Leave tta out.")
+        raise UserError(
+            "tta=flip mirrors images, but this model does not take images. Leave tta out."
+        )
     network.register_forward_hook(_with_mirror, with_kwargs=True)
 
 
@@ -83,7 +89,9 @@ def _with_mirror(
     if network.training or inputs[0].ndim != 4:
         return outputs
     if not torch.is_tensor(outputs):
-        raise UserError("tta=flip averages tensors, and this network gives none. Leave tta out.")
+        raise UserError(
+            "tta=flip averages tensors, but this network does not return a tensor. Leave tta out."
+        )
     mirrored = network.forward(inputs[0].flip(3), *inputs[1:], **named)
     # Spatial outputs, such as masks, are flipped back before they are averaged.
     return (outputs + (mirrored.flip(3) if outputs.ndim == 4 else mirrored)) / 2
@@ -115,7 +123,9 @@ class SyncBatchNorm(TorchSyncBatchNorm):
 def refuse_without_gpus(trainer: Trainer) -> None:
     """Raise a `UserError` if batch norm would be synchronised across CPU ranks."""
     if trainer.world_size > 1 and trainer.strategy.root_device.type == "cpu":
-        raise UserError("torch shares batch norm only on GPUs. Set trainer.sync_batchnorm=false.")
+        raise UserError(
+            "Synchronised batch norm works only on GPUs. Set trainer.sync_batchnorm=false."
+        )
 
 
 def _synchronised(path: str, layer: nn.Module) -> nn.Module:

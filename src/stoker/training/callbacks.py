@@ -8,7 +8,7 @@ import torch
 from annotated_types import Ge, Gt, Le, Lt
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -67,7 +67,8 @@ class _Average(AveragedModel):
         self.decay = decay
 
     def update_parameters(self, model: nn.Module) -> None:
-        groups: dict[Any, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
+        groups: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], list[Tensor]]]
+        groups = defaultdict(lambda: ([], []))
         both = (chain(each.parameters(), each.buffers()) for each in (self.module, model))
         for averaged, current in zip(*both, strict=False):
             group = groups[averaged.device, averaged.dtype]
@@ -108,7 +109,7 @@ class ProgressiveResizing(Callback):
         if trainer.global_step >= int(self.share * trainer.estimated_stepping_batches):
             return
         images = batch.get("image") if isinstance(batch, dict) else None
-        if not (isinstance(images, torch.Tensor) and images.ndim == 4):
+        if not (isinstance(images, Tensor) and images.ndim == 4):
             raise UserError(
                 "Progressive resizing needs batches with an `image`, and these have none. A probe "
                 "trains on features. Set callbacks.progressive_resizing.share=0."

@@ -46,8 +46,8 @@ class WholeCheckpointIO(TorchCheckpointIO):
         save_checkpoint(checkpoint, Path(path))
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
             raise UserError(
-                f"{path} holds {some_of(sorted(unsafe), 5)}, and so cannot be opened safely. Let "
-                "`state_dict` and `on_save_checkpoint` store only tensors and plain Python values."
+                f"{path} holds {some_of(sorted(unsafe), 5)}, and so cannot be opened safely. Store "
+                "only tensors and plain Python values in `state_dict` and `on_save_checkpoint`."
             )
 
 
@@ -76,13 +76,13 @@ def save_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
             raise
         folder = path.parent.parent
         if path.with_name("last.ckpt").exists():
-            way_on = f"go on with {as_command([f'resume={folder}'])}"
+            way_on = f"continue with {as_command([f'resume={folder}'])}"
         else:
             added = as_command([f"run_dir={folder}", "resume=auto"])
-            way_on = f"give the same command again, with {added}"
+            way_on = f"run the same command again, with {added}"
         raise UserError(
-            f"{path} cannot be saved: {reason(cause)}. Any earlier checkpoint is whole. Make "
-            f"room, or close any program that has the file open. Then {way_on}"
+            f"{path} cannot be saved: {reason(cause)}. Any earlier checkpoint is intact. Free "
+            f"some disk space, or close any program that has the file open. Then {way_on}"
         ) from error
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.nn.functional import cross_entropy
 from torchmetrics import Metric
 
@@ -119,24 +119,28 @@ class ClassCounts(Callback):
     Each rank counts only its own samples in `drawn`, so the checkpoint stores the sum over ranks.
     """
 
-    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         if isinstance(module, CountsClasses):
             checkpoint["class_scores"] = module.latest_counts
             checkpoint["drawn"] = _drawn_by_all(trainer, module)
 
-    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(
+        self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         if isinstance(module, CountsClasses):
             _keep_on_first_rank(trainer, module, checkpoint.get("drawn", module.drawn))
 
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if isinstance(module, CountsClasses):
             _keep_on_first_rank(trainer, module, _drawn_by_all(trainer, module))
 
 
-def _keep_on_first_rank(trainer: Trainer, module: Any, drawn: torch.Tensor) -> None:
+def _keep_on_first_rank(trainer: Trainer, module: CountsClasses, drawn: torch.Tensor) -> None:
     module.drawn = drawn.clone() if trainer.is_global_zero else torch.zeros_like(drawn)
 
 
-def _drawn_by_all(trainer: Trainer, module: Any) -> torch.Tensor:
+def _drawn_by_all(trainer: Trainer, module: CountsClasses) -> torch.Tensor:
     drawn = module.drawn.to(trainer.strategy.root_device, copy=True)
     return trainer.strategy.reduce(drawn, reduce_op="sum").cpu()

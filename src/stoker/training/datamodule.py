@@ -103,7 +103,7 @@ class DataModule(LightningDataModule):
             bucket: If True, samples of similar lengths share a batch.
         """
         if not splits:
-            raise UserError(f"{splits.name} holds nothing that this model takes. Check the path.")
+            raise UserError(f"{splits.name} contains no samples for this model. Check the path.")
         self.splits, overlap = splits, check(splits)
         self._make_loaders(splits, sampler, bucket)
         self.summary, self.is_set_up = summarise(splits, overlap), True
@@ -156,7 +156,7 @@ class DataModule(LightningDataModule):
             sampler.plan = replace(loader.plan, sampler=Shuffle(), lengths=None)
         return loader
 
-    def loaders_of(self, split: str) -> list[Any]:
+    def loaders_of(self, split: str) -> list[DataLoader[Any]]:
         """Return a split's loader in a list, which is empty if there is no such split."""
         return [self._by_split[split]] if split in self._by_split else []
 
@@ -177,7 +177,7 @@ class DataModule(LightningDataModule):
                 yield loader.last_count, batch
 
     def in_order(self, samples: Samples) -> DataLoader[Any]:
-        """Return a loader that yields each sample once, with no augmentation or worker processes."""
+        """Return a loader that yields each sample once, without augmentation or processes."""
         request = LoaderRequest(
             self.loaders.request.batch_size, prefer=Preferences(max_processes=0)
         )
@@ -185,7 +185,7 @@ class DataModule(LightningDataModule):
         pool = WorkerPool.for_samples({"val": samples}, context, on_sample_error=on_error)
         return DataLoader.of_split(pool, "val", Sequential(), at_each_pass=PassOptions)
 
-    def loaders_in_order(self) -> Iterator[tuple[str, Any]]:
+    def loaders_in_order(self) -> Iterator[tuple[str, DataLoader[Any]]]:
         """Yield each split's name, with a loader that yields each sample of the split once."""
         for split, samples in self.loaders.splits.items():
             with self.in_order(samples) as loader:
@@ -273,7 +273,7 @@ class DataModule(LightningDataModule):
 
     @property
     def _lets_workers_prepare(self) -> bool:
-        """False if a subclass overrides `prepare_batch`, because the override expects uint8 images."""
+        """False if a subclass overrides `prepare_batch`, which must then get uint8 images."""
         return type(self).prepare_batch is DataModule.prepare_batch
 
     def _pass_options(self, split: str) -> PassOptions:
@@ -308,8 +308,9 @@ class DataModule(LightningDataModule):
         if not self._has_warned_of_seed:
             self._has_warned_of_seed = True
             log.warning(
-                "A batch has no seed, so its augmentation draws from torch's global generator and "
-                "may not repeat. To change a batch and keep its seed, start from copy.copy(batch)."
+                "A batch has no seed, so its augmentation uses torch's global generator and may "
+                "not be reproducible. To change a batch and keep its seed, start from "
+                "copy.copy(batch)."
             )
         return None
 
@@ -398,7 +399,7 @@ class CustomDataModule(DataModule):
     ) -> None:
         super().__init__(context)
         if val is not None and folds:
-            raise UserError("data.val and data.folds both choose what validates. Remove one.")
+            raise UserError("data.val and data.folds both set the validation split. Remove one.")
         given = {"train": train, "val": val, "test": test}
         self.datasets = {split: each for split, each in given.items() if each is not None}
         if train is None and context.history.purpose != "score":
@@ -419,9 +420,9 @@ class CustomDataModule(DataModule):
         is_whole = len(train) == len(self.datasets["train"])
         if not is_whole and isinstance(train, DatasetSamples) and train.is_augmented():
             log.warning(
-                f"{splits.name} gives a sample differently each time, so the part that is held out "
-                "is scored with training's random transforms. For steady scores, give data.val a "
-                "Dataset that has none."
+                f"{splits.name} returns a different result each time a sample is read, so the "
+                "validation split is scored with training's random transforms. For stable scores, "
+                "set data.val to a Dataset without random transforms."
             )
         sampler = as_sampler(train, self.sampler, self.batch_sampler, is_whole)
         self.serve(splits, sampler, may_bucket(sampler))

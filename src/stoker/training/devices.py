@@ -43,7 +43,10 @@ def first_device(accelerator: str, devices: Any) -> torch.device:
         return torch.device(kind)
     device = torch.device("cuda", (named_devices(devices) or [0])[0])
     if device.index >= (found := torch.cuda.device_count()):
-        raise UserError(f"trainer.devices names GPU {device.index}, and there are {found}, from 0.")
+        raise UserError(
+            f"trainer.devices names GPU {device.index}, and there are {found} GPUs, numbered from "
+            "0. Choose a lower number."
+        )
     refuse_if_unusable(device)
     return device
 
@@ -66,7 +69,8 @@ def refuse_if_unusable(device: torch.device) -> None:
         raise UserError(
             f"torch {torch.__version__} cannot use {device}: {fault}. Its CUDA 13 build needs "
             "compute capability 7.5, so for a V100 or a GTX 10xx install a CUDA 12.6 build. If the "
-            "GPU is full, choose another, as in trainer.devices=[1]. trainer=cpu needs none."
+            "GPU is full, choose another, as in trainer.devices=[1]. To train without a GPU, "
+            "pass trainer=cpu."
         )
 
 

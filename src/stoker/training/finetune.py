@@ -160,8 +160,9 @@ class Gradual(Head):
         self.set_frozen(trainer.global_step < self._thaw_step)
         if len({g["lr"] for optimizer in trainer.optimizers for g in optimizer.param_groups}) == 1:
             log.warning(
-                "This optimiser gives all layers one rate. For those of finetune=gradual, make "
-                "its groups with stoker.training.optimizers.by_rate."
+                "This optimiser gives all layers one learning rate. To use the per-layer learning "
+                "rates of finetune=gradual, build its parameter groups with "
+                "stoker.training.by_rate."
             )
 
     def on_train_batch_start(self, trainer: Trainer, *arguments: Any) -> None:
@@ -231,7 +232,9 @@ class Probe(Head):
         if "features" in data.splits.preprocessing:
             raise UserError(f"finetune=probe takes no data.feature_columns. {_INSTEAD}")
         if data.splits.ids("train") is None:
-            raise UserError("data=text_stream keeps nothing for each text. Use data=text.")
+            raise UserError(
+                "finetune=probe cannot cache features for data=text_stream. Use data=text."
+            )
         modes = {layer: layer.training for layer in self.network.modules()}
         features = _Features(self.network.to(device).eval(), self.layer, data, settings)
         scored = {split: each for split, each in data.splits.items() if data.can_score(split)}
@@ -372,7 +375,7 @@ class _Features:
         if not fits or not torch.allclose(outputs, self.gain * of_layer, 1e-3, 1e-4):
             raise UserError(
                 "finetune=probe needs a network whose outputs are those of its last layer, and "
-                f"this one goes on to pool or change them. {_INSTEAD}"
+                f"this network pools or changes them afterwards. {_INSTEAD}"
             )
 
 

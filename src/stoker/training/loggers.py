@@ -71,7 +71,10 @@ class MetricsFile(Logger):
         except OSError as error:
             if not self._is_behind:
                 cause = reason(error)
-                log.warning(f"{self.path} cannot be written: {cause}. It catches up once it can.")
+                log.warning(
+                    f"{self.path} cannot be written: {cause}. The missing rows will be added once "
+                    "the file can be written."
+                )
             self._columns, self._is_behind = [], True
         else:
             self._is_behind = False

@@ -75,7 +75,9 @@ class TorchOptim:
             raise UserError(f"The settings under `optim` do not work: {error}") from error
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 
-    def _schedule(self, make: partial[Any], optimizer: Optimizer, total_steps: int | None) -> Any:
+    def _schedule(
+        self, make: partial[Any], optimizer: Optimizer, total_steps: int | None
+    ) -> dict[str, Any]:
         defaults: dict[str, Any] = {}
         config: dict[str, Any] = {"interval": "epoch"}
         if make.func is lr_scheduler.ReduceLROnPlateau:

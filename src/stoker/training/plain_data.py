@@ -166,7 +166,7 @@ class PlainData:
         self._train_loader = None
 
     def _note_settings_of(self, loader: Any) -> None:
-        """Record a loader's actual settings, since the data module may ignore the requested ones."""
+        """Record a loader's actual settings, since the data module may ignore the request."""
         if isinstance(loader, EngineLoader) and not isinstance(loader.dataset, IterableDataset):
             self.loaders.settings = loader.settings
         elif isinstance(loader, DataLoader):
@@ -277,7 +277,7 @@ def _class_counts(dataset: Any, num_classes: int) -> list[int]:
     return []
 
 
-def _set_up_early(datamodule: Any, trainer: Trainer, stage: str, seed: int) -> None:
+def _set_up_early(datamodule: LightningDataModule, trainer: Trainer, stage: str, seed: int) -> None:
     """Call `prepare_data` and `setup` as the Trainer would, and stop it from repeating them."""
     attach_datamodule(trainer, datamodule)
     if trainer.world_size > 1:
@@ -294,7 +294,7 @@ def _set_up_early(datamodule: Any, trainer: Trainer, stage: str, seed: int) -> N
     done.append(stage)
 
 
-def _stand_in_for_dataloaders(datamodule: Any, seed: int) -> None:
+def _stand_in_for_dataloaders(datamodule: LightningDataModule, seed: int) -> None:
     """Make the data module's hooks return `stoker.DataLoader` in place of torch's DataLoader.
 
     Stoker's loader resumes in mid-epoch, and scores no sample twice on several devices.
@@ -310,7 +310,7 @@ def _stand_in_for_dataloaders(datamodule: Any, seed: int) -> None:
     )
 
 
-def _our_loaders(hook: Callable[[Any], Any], datamodule: Any, seed: int) -> Any:
+def _our_loaders(hook: Callable[[Any], Any], datamodule: LightningDataModule, seed: int) -> Any:
     loaders = hook(datamodule)
     if isinstance(loaders, CombinedLoader):
         loaders.flattened = [as_stokers(loader, seed) for loader in loaders.flattened]
@@ -339,7 +339,7 @@ def as_stokers(loader: Any, seed: int, even_subclass: bool = False) -> Any:
     return EngineLoader(loader.dataset, **options, seed=seed)
 
 
-def _set_up_seeded(datamodule: Any, seed: int, done: list[str], stage: str) -> None:
+def _set_up_seeded(datamodule: LightningDataModule, seed: int, done: list[str], stage: str) -> None:
     """Call the data module's `setup` with seeded global generators.
 
     A `random_split` is then the same on every rank, after a resume, and at test time.

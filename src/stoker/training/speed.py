@@ -69,7 +69,7 @@ def steady_growth(samples: list[int]) -> int:
 
 
 class ResourceMonitor(Callback):
-    """A callback that records peak memory and GPU utilisation, and warns if memory keeps growing."""
+    """A callback that records peak memory and GPU use, and warns if memory keeps growing."""
 
     def __init__(self) -> None:
         self.peak, self.cost_s, self.watched_s = 0, 0.0, 0.0
@@ -250,7 +250,7 @@ class SpeedMonitor(Callback):
         else:
             self.waited_s += waited
 
-    def _mark(self) -> Any:
+    def _mark(self) -> torch.cuda.Event | None:
         """Record a CUDA event, which completes when the GPU has finished the work queued so far."""
         if not self._on_gpu:
             return None

@@ -176,7 +176,7 @@ def limit_note(trainer: Trainer, data: Data, split: str) -> str:
     with suppress(TypeError):  # A loader may have no length.
         if 0 < scored < (whole := sum(map(len, data.loaders_of(split)))):
             return (
-                f"These scores are of only {scored:,} of the {whole:,} {split} batches "
+                f"These scores cover only {scored:,} of the {whole:,} {split} batches "
                 f"(trainer.limit_{split}_batches), so they do not measure the model."
             )
     return ""

@@ -67,7 +67,7 @@ class LongTailDataModule(ImageDataModule):
             return
         train = splits["train"]
         if train.kind != "classes":
-            raise UserError(f"data.imbalance cuts classes, not {train.kind}. Remove it.")
+            raise UserError(f"data.imbalance works only on classes, not {train.kind}. Remove it.")
         splits["train"] = train.only(long_tail(train.targets, self.imbalance, self.context.seed))
 
 

@@ -91,7 +91,7 @@ def timm_network(
 def torchvision_network(
     num_classes: int, name: str, pretrained: bool, image_size: int
 ) -> nn.Module:
-    """Build a torchvision network (`model=torchvision`), with a new head of `num_classes` outputs."""
+    """Build a torchvision network (`model=torchvision`), with a new head for these classes."""
     from torchvision import models
 
     weights = torchvision_weights(name)

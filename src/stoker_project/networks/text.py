@@ -1,4 +1,4 @@
-"""Networks for text. Each network receives the `tokenizer` that its file in `conf/model` selects."""
+"""Networks for text. Each receives the `tokenizer` that its file in `conf/model` selects."""
 
 import inspect
 from contextlib import suppress
