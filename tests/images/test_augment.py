@@ -14,10 +14,12 @@ from torchvision.transforms.v2 import functional as reference
 from stoker import UserError
 from stoker.images import device
 from stoker.images.augment import Augment
-from stoker.images.compiled.one_pass import jitter_factors
+from stoker.images.compiled.calls import ImagePointers
 from stoker.images.crops import CenterCrop, PadCrop, RandomResizedCrop
 from stoker.images.decode import resize_into
+from stoker.images.rules import NOTHING
 
+from crop_fixtures import boxes_and_flips, cropped, drawn, drawn_for_shape
 from fixtures import datamodule, noise, slow
 from image_fixtures import smooth
 
@@ -30,8 +32,8 @@ def rng():
     return np.random.default_rng(0)
 
 
-def drawn(crop, images):
-    boxes, flips = crop.draw(np.array([image.shape[:2] for image in images]), rng())
+def with_draws(crop, images):
+    boxes, flips = boxes_and_flips(drawn(crop, images))
     return list(zip(map(chw, images), boxes.tolist(), flips, strict=True))
 
 
@@ -50,14 +52,14 @@ def test_pad_crop_equals_torchvisions(size, padding, count, stacked):
             ),
             flip,
         )
-        for image, (top, left, _, _), flip in drawn(crop, images)
+        for image, (top, left, _, _), flip in with_draws(crop, images)
     ]
-    got = crop.apply(np.stack(images) if stacked else images, rng())
+    got = cropped(crop, np.stack(images) if stacked else images)
     assert torch.equal(chw(got), torch.stack(expected))
 
 
 def test_every_sample_has_its_own_shift_and_flip():
-    boxes, flips = PadCrop(32, 0.5, 4).draw(np.full((4000, 2), 32), rng())
+    boxes, flips = boxes_and_flips(drawn_for_shape(PadCrop(32, 0.5, 4), [32, 32], 4000))
     assert {tuple(box[:2]) for box in boxes} == {(y, x) for y in range(-4, 5) for x in range(-4, 5)}
     assert 0.47 < flips.mean() < 0.53
 
@@ -66,7 +68,7 @@ def test_random_resized_crop_has_torchvisions_pixels():
     images = [smooth(60 + 9 * n, 200 - 7 * n, n) for n in range(20)]
     crop = RandomResizedCrop(48, 0.5)
     for got, (image, box, flip) in zip(
-        chw(crop.apply(images, rng())), drawn(crop, images), strict=True
+        chw(cropped(crop, images)), with_draws(crop, images), strict=True
     ):
         expected = flipped(reference.resized_crop(image, *box, [48, 48]), flip)
         assert (got.float() - expected).abs().mean() < 1
@@ -97,12 +99,20 @@ def test_boxes_lie_inside_any_image(height, width):
 def test_validation_matches_resize_and_centre_crop(shape, tolerance):
     image = smooth(*shape)
     expected = np.asarray(v2.CenterCrop(224)(v2.Resize(256)(Image.fromarray(image))))
-    got = CenterCrop(224, share=0.875).apply([image], rng())[0]
+    got = cropped(CenterCrop(224, share=0.875), [image])[0]
     assert np.abs(got.astype(float) - expected).mean() <= tolerance
 
 
 def test_shrinking_far_does_not_alias():
-    assert CenterCrop(32).apply([noise(320, 320)], rng()).std() < 10
+    assert cropped(CenterCrop(32), [noise(320, 320)]).std() < 10
+
+
+JITTER = Augment(CenterCrop(16), CenterCrop(16), color_jitter=0.4)
+
+
+def jitter_factors(count, seed):
+    shapes = ImagePointers.of_shapes([[16, 16]] * count)
+    return JITTER.program(NOTHING, True).draw(shapes, seed).steps["values"][:, 0, :3]
 
 
 def jittered_by_torchvision(images, factors):
@@ -115,14 +125,14 @@ def jittered_by_torchvision(images, factors):
 
 @pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, 0.05), (torch.uint8, 1)])
 def test_colour_jitter_equals_torchvisions_until_values_clip(dtype, rounding):
-    factors = rng().uniform(0.6, 1.4, (32, 3))
+    factors = jitter_factors(32, seed=0).tolist()
     vivid = chw(np.stack([smooth(16, 16, seed) for seed in range(32)]))
     dull = vivid // 4 + 80
     expected = jittered_by_torchvision(dull, factors)
     assert torch.allclose(
-        device.color_jitter(dull.to(dtype), factors).float(), expected, atol=rounding
+        JITTER.after_transfer(dull.to(dtype), seed=0).float(), expected, atol=rounding
     )
-    got = device.color_jitter(vivid.to(dtype), factors)
+    got = JITTER.after_transfer(vivid.to(dtype), seed=0)
     assert (got - jittered_by_torchvision(vivid, factors)).abs().mean() < 3
     assert (got.min(), got.max()) == (0, 255)
 
@@ -139,9 +149,8 @@ def test_every_sample_has_its_own_jitter():
 )
 def test_crops_on_the_device_match_those_in_the_loader(crop, tolerance):
     images = np.stack([smooth(40, 40, seed) for seed in range(16)])
-    boxes, flips = crop.draw(np.full((16, 2), 40), rng())
-    got = device.crop(chw(images), boxes, flips, crop.size, fill_black=isinstance(crop, PadCrop))
-    assert (got - chw(crop.apply(images, rng()))).abs().mean() < tolerance
+    got = device.executed(chw(images).float(), drawn(crop, images))
+    assert (got - chw(cropped(crop, images))).abs().mean() < tolerance
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -263,21 +272,29 @@ def test_albumentations_in_a_users_dataset_draws_anew_and_alike_in_every_engine(
 def test_a_samples_draws_follow_from_the_seed_and_its_place_alone(seed, count):
     shapes = np.random.default_rng(seed).integers(1, 300, (20, 2))
     for crop in (RandomResizedCrop(8, 0.5), PadCrop(8, 0.5)):
-        whole = crop.windows_of_step(shapes, seed)
-        assert np.array_equal(crop.windows_of_step(shapes[:count], seed), whole[:count])
-        assert not np.array_equal(crop.windows_of_step(shapes, seed ^ 1), whole)
+
+        def draws(shapes, seed, crop=crop):
+            return np.column_stack(
+                boxes_and_flips(drawn(crop, ImagePointers.of_shapes(shapes), seed))
+            )
+
+        whole = draws(shapes, seed)
+        assert np.array_equal(draws(shapes[:count], seed), whole[:count])
+        assert not np.array_equal(draws(shapes, seed ^ 1), whole)
 
 
 def test_draws_are_even_and_unrelated_across_uses_samples_and_steps():
-    shapes = np.full((100, 2), 32)
-    windows = np.stack([PadCrop(32, 0.5).windows_of_step(shapes, seed) for seed in range(400)])
-    jitter = np.stack([jitter_factors(0.4, 100, seed) for seed in range(400)])
-    drawn = np.dstack([windows[..., 4:], jitter])
-    neighbours = np.dstack([drawn, np.roll(drawn, 1, 0), np.roll(drawn, 1, 1)]).reshape(-1, 18)
+    crops = [drawn_for_shape(PadCrop(32, 0.5), [32, 32], 100, seed) for seed in range(400)]
+    boxes, flips = map(np.stack, zip(*map(boxes_and_flips, crops), strict=True))
+    shifts, jitter = boxes[..., :2], np.stack([jitter_factors(100, seed) for seed in range(400)])
+    numbers = np.dstack([flips, shifts, jitter])
+    neighbours = np.dstack([numbers, np.roll(numbers, 1, 0), np.roll(numbers, 1, 1)]).reshape(
+        -1, 18
+    )
     assert np.abs(np.corrcoef(neighbours.T) - np.eye(18)).max() < 0.02
-    shares = np.bincount(windows[..., 5:].ravel() + 4) / windows[..., 5:].size
+    shares = np.bincount(shifts.ravel() + 4) / shifts.size
     assert shares == pytest.approx([1 / 9] * 9, abs=0.004)
-    assert windows[..., 4].mean() == pytest.approx(0.5, abs=0.01)
+    assert flips.mean() == pytest.approx(0.5, abs=0.01)
 
 
 def test_a_subclass_of_a_built_in_crop_gives_its_own_boxes():
@@ -285,5 +302,5 @@ def test_a_subclass_of_a_built_in_crop_gives_its_own_boxes():
         def boxes(self, shapes, rng):
             return super().boxes(shapes // [2, 1], rng)
 
-    windows = Upper(8).windows_of_step(np.full((200, 2), 100), 0)
-    assert (windows[:, 0] + windows[:, 2]).max() == 50 and len(np.unique(windows[:, 1])) > 20
+    boxes, _ = boxes_and_flips(drawn_for_shape(Upper(8), [100, 100], 200))
+    assert (boxes[:, 0] + boxes[:, 2]).max() == 50 and len(np.unique(boxes[:, 1])) > 20

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import stoker
 from stoker import DataLoader, Samples, UserError, fields
 from stoker.images import Augment, CenterCrop, ModelInputs, PadCrop, RandomResizedCrop, Resize
-from stoker.images.bands import crop_bands
-from stoker.images.compiled.one_pass import ImagePointers, make_batch
+from stoker.images.torch_executor import run_each
 from stoker.training.adapters import set_channels
 
+from crop_fixtures import cropped, drawn
 from fixtures import exported, predict, script_answers, slow
 from image_fixtures import TINY_RUN, smooth, tiny_vit, write_image
 
@@ -97,9 +97,9 @@ def test_a_stray_deep_image_leaves_the_others_on_the_compiled_path(load):
 )
 def test_deep_images_are_cropped_as_bytes_are(crop, seed):
     images = [smooth(20, 24, seed), smooth(24, 18, seed + 1)]
-    windows = crop.windows_of_step(np.array([image.shape[:2] for image in images]), seed)
-    deep = crop_bands([257 * image.astype(np.uint16) for image in images], windows, 24, 3)
-    assert np.abs(deep.numpy() - make_batch(ImagePointers.of(images), (24, 24), windows)).max() <= 2
+    steps = drawn(crop, images, seed).steps
+    deep = torch.stack(run_each([257 * image.astype(np.uint16) for image in images], steps, 3))
+    assert np.abs(deep.permute(0, 2, 3, 1).numpy() - cropped(crop, images, seed)).max() <= 2
 
 
 def test_a_mask_follows_a_deep_image():

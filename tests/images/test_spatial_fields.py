@@ -4,7 +4,7 @@ import albumentations as a
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch import LightningModule
 from PIL import Image, ImageOps
@@ -16,11 +16,12 @@ from torchvision.transforms.v2 import functional as reference
 import stoker
 from stoker import DataLoader, Samples, UserError, fields
 from stoker.images import Augment, CenterCrop, ModelInputs, PadCrop, RandomResizedCrop
-from stoker.images.compiled.one_pass import ImagePointers
+from stoker.images.compiled.calls import ImagePointers
 from stoker.images.crops import ModelCrop
-from stoker.images.geometry import Geometry
+from stoker.images.libraries import is_visible
 from stoker.samples.field import DeviceStep
 
+from crop_fixtures import Given, boxes_and_flips, drawn_for_shape
 from fixtures import noise, same_batches, same_weights, slow, stop, stopping_at
 from image_fixtures import beside_a_closed_page
 
@@ -33,46 +34,56 @@ def views(draw):
     height, width = draw(st.integers(2, 60)), draw(st.integers(2, 60))
     top, left = draw(st.integers(0, height - 1)), draw(st.integers(0, width - 1))
     box = [top, left, draw(st.integers(1, height - top)), draw(st.integers(1, width - left))]
-    shift = draw(st.one_of(st.just((0, 0)), st.tuples(*[st.integers(-20, 20)] * 2)))
-    return (height, width), [*box, draw(st.booleans()), *shift]
+    return (height, width), box, draw(st.booleans())
 
 
-def by_torchvision(target, window, size, **options):
-    top, left, rows, columns, flip, down, right = window
-    target = reference.resized_crop(target, top, left, rows, columns, [size, size], **options)
-    target = reference.crop(target, down, right, size, size)
+def by_torchvision(target, box, flip, size, **options):
+    target = reference.resized_crop(target, *box, [size, size], **options)
     return reference.horizontal_flip(target) if flip else target
+
+
+def moved_mask(instructions, mask):
+    return instructions.masks(ImagePointers(np.array([[mask.ctypes.data, *mask.shape]]), mask))
 
 
 @given(views(), st.sampled_from([1, 8, 16, 32, 64]))
 def test_a_mask_is_cropped_as_torchvision_does_it(view, size):
-    shape, window = view
-    assume(max(map(abs, window[5:])) < size)
-    mask = noise(*shape)[..., 0] % 255
-    geometry = Geometry.of_windows(np.array([window]), np.array([shape]), size)
-    lifted = torch.from_numpy(mask)[None] + 1  # So that its padding, 0, becomes 255.
-    expected = by_torchvision(lifted, window, size, interpolation=NEAREST) - 1
+    shape, box, flip = view
+    mask, instructions = noise(*shape)[..., 0], drawn_for_shape(Given(size, flip, [box]), shape, 1)
+    expected = by_torchvision(torch.tensor(mask)[None], box, flip, size, interpolation=NEAREST)
     for at_end in (False, True):
-        stored = beside_a_closed_page(mask, at_end)
-        got = geometry.masks(ImagePointers(np.array([[stored.ctypes.data, *shape]]), stored))
+        got = moved_mask(instructions, beside_a_closed_page(mask, at_end))
         assert got.dtype == np.int64 and np.array_equal(got, expected)
+
+
+@given(st.integers(1, 40), st.integers(0, 20), st.integers(0, 999))
+def test_what_a_shift_brings_into_a_mask_is_ignored(size, padding, seed):
+    mask = noise(size, size)[..., 0]
+    instructions = drawn_for_shape(PadCrop(size, 0.5, padding), mask.shape, 1, seed)
+    [[top, left, _, _]], [flip] = boxes_and_flips(instructions)
+    padded = np.pad(mask, padding, constant_values=255)[top + padding :, left + padding :]
+    for at_end in (False, True):
+        [got] = moved_mask(instructions, beside_a_closed_page(mask, at_end))
+        assert np.array_equal(got[:, :: -1 if flip else 1], padded[:size, :size])
 
 
 @given(views(), st.integers(1, 64), st.integers(0, 99))
 def test_boxes_are_moved_and_clipped_as_torchvision_does_it(view, size, seed):
-    shape, window = view
+    shape, box, flip = view
     shares = np.sort(np.random.default_rng(seed).random((20, 2, 2)), axis=1).reshape(20, 4)
     boxes = torch.from_numpy(shares * (shape[::-1] * 2))
     clipped, whole = (
         by_torchvision(
             tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=shape, clamping_mode=mode),
-            window,
+            box,
+            flip,
             size,
         )
         for mode in ("soft", None)
     )
-    geometry = Geometry.of_windows(np.array([window]), np.array([shape]), size)
-    got, is_kept = geometry.boxes(shares, np.zeros(20, int))
+    instructions = drawn_for_shape(Given(size, flip, [box]), shape, 1)
+    got, unclipped = instructions.boxes(boxes.numpy(), np.zeros(20, int))
+    is_kept = is_visible(got, unclipped)
     assert got == pytest.approx(clipped.numpy(), abs=1e-3)
     left, had = ((each[:, 2:] - each[:, :2]).numpy() for each in (clipped, whole))
     assert is_kept.tolist() == ((left.prod(1) >= had.prod(1) / 4) & (left.min(1) > 0.01)).tolist()

@@ -62,7 +62,9 @@ def python_steps(data: Data) -> list[str]:
         if hasattr(each, "dataset")
     ):
         if isinstance(dataset, DatasetSamples) or not isinstance(dataset, Samples):
-            steps += python_steps_in(dataset.dataset if isinstance(dataset, DatasetSamples) else dataset)
+            steps += python_steps_in(
+                dataset.dataset if isinstance(dataset, DatasetSamples) else dataset
+            )
         elif isinstance(image := dataset.inputs, Image) and isinstance(image.transform, Library):
             has_boxes = any(getattr(field, "is_boxes", False) for field in dataset.fields.values())
             steps += image.transform.python_steps(has_boxes)

@@ -12,17 +12,21 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import LightningModule, Trainer
+from torchvision.transforms import v2
 
 import stoker
 from stoker import UserError
 from stoker.images import device
 from stoker.images.augment import Augment
-from stoker.images.compiled import machine_code, one_pass
+from stoker.images.compiled import calls, machine_code
+from stoker.images.compiled.calls import ImagePointers, Output
+from stoker.images.compiled.instructions import BYTES, PACKED, PLANAR
 from stoker.images.compiled.machine_code import gives_known_answers, kernel
-from stoker.images.compiled.one_pass import ImagePointers, Normalization, make_batch, windows_of
-from stoker.images.crops import CenterCrop, Crop
+from stoker.images.crops import CenterCrop, Crop, Resize
 from stoker.images.decode import antialiased
+from stoker.images.rules import Form
 
+from crop_fixtures import Given, cropped, drawn
 from fixtures import PROJECT, noise, python, same_batches, slow
 from image_fixtures import beside_a_closed_page
 
@@ -32,14 +36,12 @@ MEAN, STD = (0.1, 0.5, 0.9), (0.2, 0.3, 0.4)
 
 @st.composite
 def samples(draw):
-    """An image, and a window on it."""
+    """An image, and a box on it, which may reach past its far edges."""
     height = draw(sides)
     width = draw(sides if height < 3000 else st.integers(1, 3))
     top, left = draw(st.integers(0, height - 1)), draw(st.integers(0, width - 1))
     box = [top, left, draw(st.integers(1, height)), draw(st.integers(1, width))]
-    box = draw(st.sampled_from([box, [0, 0, height, width]]))
-    shift = draw(st.one_of(st.just((0, 0)), st.tuples(*[st.integers(-50, 50)] * 2)))
-    return noise(height, width, top), [*box, draw(st.booleans()), *shift]
+    return noise(height, width, top), draw(st.sampled_from([box, [0, 0, height, width]]))
 
 
 def bilinear(image, size, axis):
@@ -51,8 +53,8 @@ def bilinear(image, size, axis):
     return (near * (256 - share) + far * share + 128) >> 8
 
 
-def reference(image, window, height, width):
-    top, left, rows, columns, flip, down, right = window
+def reference(image, box, height, width, flip):
+    top, left, rows, columns = box
     box = image[top : top + rows, left : left + columns]
     if box.shape[0] > 1.25 * height or box.shape[1] > 1.25 * width:
         # torch errs where the result is one pixel wide and the height changes, so that comes apart.
@@ -60,49 +62,90 @@ def reference(image, window, height, width):
         resized = antialiased(narrow.repeat(2, axis=1), height, 2 * width)[:, ::2]
     else:
         resized = bilinear(bilinear(box, width, 1), height, 0)
-    moved = np.pad(resized, [(50, 50), (50, 50), (0, 0)])[50 + down :, 50 + right :]
-    return moved[:height, :width][:, :: -1 if flip else 1].transpose(2, 0, 1)
+    return resized[:, :: -1 if flip else 1]
+
+
+def written_between_closed_pages(instructions, output, at_end):
+    """Run with no more scratch memory than the kernel asks for, and return the batch."""
+    steps, table = instructions.steps, instructions.images.table
+    shape = len(steps), *output.shape(*instructions.common_size())
+    nbytes = np.prod(shape) * np.dtype(output.dtype).itemsize
+    out = beside_a_closed_page(np.zeros(nbytes, np.uint8), at_end)
+    targets = out.ctypes.data + np.arange(len(steps), dtype=np.int64) * (nbytes // len(steps))
+    arguments = (len(steps), table.ctypes.data, 3, steps.ctypes.data, steps.shape[1], output.form)
+    arguments += (0, output.scale_and_shift.ctypes.data, targets.ctypes.data, at_end)
+    needed = kernel().run_instructions(*arguments, 1, 0)
+    scratch = beside_a_closed_page(np.zeros(needed, np.uint8), at_end)
+    assert kernel().run_instructions(*arguments, scratch.ctypes.data, needed) == 0
+    return out.view(output.dtype).reshape(shape)
 
 
 @settings(max_examples=300)
-@given(st.lists(samples(), min_size=1, max_size=3), st.integers(1, 70), st.integers(1, 70))
-@example([(noise(1, 1), [0, 0, 1, 1, 1, 0, 0])], 1, 1)
-@example([(noise(1, 70_000), [0, 0, 1, 70_000, 0, 0, 0])], 3, 2)
-@example([(noise(9, 9), [0, 0, 9, 9, flip, 2, -3]) for flip in (0, 1)], 9, 9)
-def test_bytes_equal_the_reference_and_nothing_else_is_touched(drawn, height, width):
-    expected = np.stack([reference(*sample, height, width) for sample in drawn])
-    windows = np.array([window for _, window in drawn], np.int64)
+@given(st.lists(samples(), min_size=1, max_size=3), *[st.integers(1, 70)] * 2, st.booleans())
+@example([(noise(1, 1), [0, 0, 1, 1])], 1, 1, True)
+@example([(noise(1, 70_000), [0, 0, 1, 70_000])], 3, 2, False)
+def test_a_crop_equals_the_reference_and_touches_nothing_else(chosen, height, width, flip):
+    expected = np.stack([reference(*sample, height, width, flip) for sample in chosen])
+    crop = Given((height, width), flip, [box for _, box in chosen])
     for at_end in (False, True):
-        images = ImagePointers.of([beside_a_closed_page(image, at_end) for image, _ in drawn])
-        assert np.array_equal(make_batch(images, (height, width), windows), expected)
+        instructions = drawn(crop, [beside_a_closed_page(image, at_end) for image, _ in chosen])
+        assert np.array_equal(instructions.batch(Output()), expected)
+        planes = written_between_closed_pages(instructions, Output.floats(0, 1, PLANAR), at_end)
+        assert np.array_equal(planes, expected.transpose(0, 3, 1, 2))
 
-        # With no more scratch than it asks for, and with closed pages beside that and the output.
-        out = beside_a_closed_page(np.zeros(4 * expected.size, np.uint8), at_end)
-        affine, jitter = np.float32([[1] * 3, [0] * 3]), np.ones((len(drawn), 3))
-        given = [array.ctypes.data for array in (images.table, windows, jitter, affine, out)]
-        arguments = (len(drawn), height, width, 2, 0, *given)
-        needed = machine_code.kernel().make_batch(*arguments, 1, 0)
-        scratch = beside_a_closed_page(np.zeros(needed, np.uint8), at_end)
-        assert machine_code.kernel().make_batch(*arguments, scratch.ctypes.data, needed) == 0
-        assert np.array_equal(out.view(np.float32), expected.ravel())
+
+EVERY_INSTRUCTION = stoker.compile(
+    v2.RandomApply(
+        [
+            v2.RandomChoice(
+                [
+                    *(v2.Resize((23, 37), way) for way in (0, 1, 2, 3)),
+                    *(v2.RandomAffine(180, (0.9, 0.9), (0.05, 9), 60, way) for way in (0, 2, 3)),
+                    *(v2.Pad(5, padding_mode=way) for way in ("constant", "edge", "symmetric")),
+                    v2.RandomPerspective(1, p=1),
+                    v2.RandomCrop((19, 33), pad_if_needed=True),
+                    v2.RandomHorizontalFlip(1),
+                    v2.ColorJitter(0.5, 0.5, 0.5, 0.5),
+                    v2.GaussianBlur(1),
+                    v2.GaussianBlur(23, 5),
+                    v2.TrivialAugmentWide(),
+                    v2.RandomErasing(1),
+                ]
+            )
+        ]
+        * 3,
+        p=1,
+    )
+).whole(Form("PIL image"))
+
+
+@settings(max_examples=300)
+@given(sides, st.integers(1, 40), st.integers(0, 10**6), st.sampled_from([BYTES, PACKED, PLANAR]))
+def test_no_instruction_reads_or_writes_outside_its_memory(height, width, seed, form):
+    output, results = Output() if form == BYTES else Output.floats(MEAN, STD, form), []
+    for at_end in (False, True):
+        images = ImagePointers.of([beside_a_closed_page(noise(height, width), at_end)])
+        instructions = EVERY_INSTRUCTION.program.draw(images, seed)
+        results += [instructions.batch(output)]
+        results += [written_between_closed_pages(instructions, output, at_end)]
+    assert all(np.array_equal(results[0], other) for other in results)
 
 
 @given(st.lists(samples(), min_size=1, max_size=3), st.integers(1, 40), *[st.booleans()] * 3)
-def test_floats_equal_the_same_steps_taken_one_by_one(drawn, size, last, bgr, jitters):
-    images, windows = (
-        ImagePointers.of([image for image, _ in drawn]),
-        [window for _, window in drawn],
-    )
-    jitter = np.random.default_rng(size).uniform(0.6, 1.4, (len(drawn), 3)) if jitters else None
-    floats = Normalization(MEAN, STD, last, bgr)
-    got = torch.from_numpy(make_batch(images, (size, size), windows, jitter, floats))
+def test_floats_equal_the_same_steps_taken_one_by_one(chosen, size, last, bgr, jitters):
+    images, boxes = zip(*chosen, strict=True)
+    crop, inputs = Given(size, 0.5, boxes), device.ModelInputs(MEAN, STD, last, bgr)
+    augment = Augment(crop, crop, color_jitter=0.4 * jitters)
+    program = augment.program(crop.rule(), jitters=True)
+    made = program.draw(ImagePointers.of(images), size, boxes).batch(inputs.floats)
+    got = torch.from_numpy(inputs.floats.as_nchw(made))
     assert got.is_contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
 
-    inputs = device.ModelInputs(MEAN, STD, last, bgr)
-    cropped = torch.from_numpy(make_batch(images, (size, size), windows))
+    made = augment.program(crop.rule(), False).draw(ImagePointers.of(images), size, boxes)
+    plain = torch.from_numpy(made.batch(Output())).permute(0, 3, 1, 2)
     in_bytes, by_torch = (
-        device.normalize(device.color_jitter(own, jitter) if jitters else own, inputs)
-        for own in (cropped, cropped.float())
+        device.normalize(augment.after_transfer(own, size), inputs)
+        for own in (plain, plain.float())
     )
     assert torch.equal(got, in_bytes)
     assert (got - by_torch).abs().max() < (0.51 / 255 / min(STD) if jitters else 1e-5)
@@ -111,23 +154,22 @@ def test_floats_equal_the_same_steps_taken_one_by_one(drawn, size, last, bgr, ji
 @given(st.integers(1, 50), st.integers(1, 50))
 def test_plain_resizing_is_within_rounding_of_opencvs_which_the_first_release_used(height, width):
     image = noise(height, width)
-    [got] = make_batch(ImagePointers.of([image]), (40, 40))
-    gaps = np.abs(got.transpose(1, 2, 0).astype(int) - cv2.resize(image, (40, 40)))
+    [got] = cropped(Resize(40), [image])
+    gaps = np.abs(got.astype(int) - cv2.resize(image, (40, 40)))
     assert gaps.max() <= 2 and gaps.mean() < 0.5
 
 
 @pytest.mark.parametrize("box", [[-1, 0, 4, 4], [0, 9, 4, 4], [0, 0, 0, 4], [0, 0, 4, -4]])
 def test_a_box_that_is_empty_or_starts_outside_is_refused(box):
-    windows = windows_of([[0, 0, 9, 9], box], np.zeros(2, bool))
     with pytest.raises(UserError, match="outside its image of 9 x 9"):
-        make_batch(ImagePointers.of([noise(9, 9)] * 2), (4, 4), windows)
+        cropped(Given(4, 0, [[0, 0, 9, 9], box]), [noise(9, 9)] * 2)
 
 
 @pytest.mark.parametrize("image", [noise(4, 4)[..., :2], noise(4, 4)[..., 0], noise(4, 4) / 2])
 def test_what_is_no_image_of_bytes_never_reaches_the_compiled_code(image):
     for images in ([image], image[None]):
         with pytest.raises(UserError, match="must be uint8"):
-            CenterCrop(2).apply(images, np.random.default_rng(0))
+            cropped(CenterCrop(2), images)
 
 
 @dataclass(frozen=True)
@@ -136,22 +178,13 @@ class Corner(Crop):
         return np.tile([0, 0, self.size, self.size], (len(shapes), 1))
 
 
-@dataclass(frozen=True)
-class Negative(Corner):
-    def apply(self, images, rng):
-        return 255 - super().apply(images, rng)
-
-
-def test_a_crop_of_ones_own_may_define_boxes_or_apply(pets):
-    batches = []
-    for crop in (Corner(8), Negative(8)):
-        augment = Augment(crop, crop)
-        inputs = device.ModelInputs([0] * 3, [1 / 255] * 3)
-        with stoker.image_loader(pets, "test", augment=augment, inputs=inputs) as loader:
-            batches.append(next(iter(loader))["image"].round())
-            first = loader.data["test"].fields["image"].pixels[0][:8, :8]
-    assert batches[0][0].permute(1, 2, 0).tolist() == first.tolist()
-    assert torch.equal(batches[1], 255 - batches[0])
+def test_a_crop_of_ones_own_defines_boxes(pets):
+    augment = Augment(Corner(8), Corner(8))
+    inputs = device.ModelInputs([0] * 3, [1 / 255] * 3)
+    with stoker.image_loader(pets, "test", augment=augment, inputs=inputs) as loader:
+        batch = next(iter(loader))["image"].round()
+        first = loader.data["test"].fields["image"].pixels[0][:8, :8]
+    assert batch[0].permute(1, 2, 0).tolist() == first.tolist()
 
 
 class Watcher(LightningModule):
@@ -208,17 +241,15 @@ def test_workers_prepare_batches_only_where_no_code_expects_bytes(load, pets, au
 
 SCRIPT = """
 import sys, numpy as np, xxhash
-from stoker.images.compiled import machine_code, one_pass
+from stoker.images.compiled import calls, machine_code
 if sys.argv[1:]:
     machine_code.folders = lambda: [machine_code.Path("kernels")]
+from stoker.images import ModelInputs, augment
 rng, digest = np.random.default_rng(0), xxhash.xxh3_64()
-images = one_pass.ImagePointers.of([rng.integers(0, 256, (n, 90, 3), np.uint8) for n in (40, 99)])
-for size in (33, 80):
-    floats = one_pass.Normalization([0.4] * 3, [0.3] * 3, size > 50, True)
-    jitter = one_pass.jitter_factors(0.4, 2, size)
-    rule = one_pass.crop_rule(one_pass.RESIZED, 0.5, 0.5, 1, 0.75, 1.33)
-    windows = one_pass.drawn_windows(rule, images.shapes, size)
-    digest.update(one_pass.make_batch(images, (size, size), windows, jitter, floats).tobytes())
+images = calls.ImagePointers.of([rng.integers(0, 256, (n, 90, 3), np.uint8) for n in (40, 99)] * 9)
+for size, name in [(33, "imagenet"), (80, "imagenet"), (70, "simclr"), (70, "trivial")]:
+    chosen, floats = augment.named_augment(name, size), ModelInputs(channels_last=size > 50).floats
+    digest.update(chosen.program(chosen.train.rule(), True).draw(images, size).batch(floats).data)
 print(digest.hexdigest(), "numba" in sys.modules)
 """
 
@@ -256,11 +287,11 @@ def test_a_read_only_install_compiles_once_and_again_if_the_file_is_damaged(tmp_
 
 
 def test_the_known_answers_tell_a_right_kernel_from_a_wrong_one():
-    def with_a_wrong_height(count, height, *others):
-        return kernel().make_batch(count, height - 1, *others)
+    def with_one_image_less(count, *others):
+        return kernel().run_instructions(count - 1, *others)
 
     assert gives_known_answers(kernel())
-    assert not gives_known_answers(SimpleNamespace(make_batch=with_a_wrong_height))
+    assert not gives_known_answers(SimpleNamespace(run_instructions=with_one_image_less))
 
 
 @pytest.mark.slow
@@ -272,6 +303,7 @@ def test_code_that_gives_a_wrong_answer_is_replaced_by_generic_code(monkeypatch,
 
 
 def test_scratch_memory_grows_with_the_box_and_not_with_the_image():
-    vars(one_pass._thread).clear()
-    CenterCrop(8).apply([noise(8, 500_000)], np.random.default_rng(0))
-    assert one_pass._thread.kernel.size < 100_000
+    vars(calls._thread).clear()
+    cropped(Given(8, 0, [[0, 0, 8, 9]]), [noise(8, 500_000)])
+    cropped(CenterCrop(8), [noise(8, 500_000)])
+    assert calls._thread.kernel.size < 100_000
