@@ -24,6 +24,7 @@ from stoker.core.paths import absolute, data_path, refuse_inside_data, rename, w
 from stoker.images.crops import CenterCrop
 from stoker.images.decode import SUFFIXES, is_image, suffix_of
 from stoker.images.pixels import Pixels
+from stoker.images.rules import program_of
 from stoker.readers.folders import class_file_text
 from stoker.readers.images.find import read_folders
 from stoker.readers.images.listing import Listing
@@ -75,11 +76,12 @@ def hdf5(listing: Listing, labels: np.ndarray, stem: Path) -> None:
 
 def npy(listing: Listing, stem: Path, size: int) -> None:
     pixels, shape = Pixels(listing.source, size, 120), (len(listing.source), size, size, 3)
+    crop = program_of(CenterCrop(size).rule())
     with open(f"{stem}_images.npy", "wb") as file:  # A mapped file would crash on a full disk.
         header = {"descr": "|u1", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
         for row in rows(listing):
-            file.write(CenterCrop(size).apply([pixels[row]], np.random.default_rng(0)).tobytes())
+            file.write(crop.apply(pixels[row]).tobytes())
     if listing.labels is not None:
         np.save(f"{stem}_labels.npy", np.array(listing.labels))
 

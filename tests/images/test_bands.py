@@ -75,9 +75,10 @@ def test_too_few_bands_are_refused_and_too_many_are_said(load, capsys):
     assert "up to 5, and the network is given the first 2" in " ".join(
         capsys.readouterr().err.split()
     )
-    for key in ("data.store_format=jpeg", "augment=albumentations"):
+    in_python = "augment.train.transforms=[{_target_: albumentations.CLAHE}]"
+    for keys in (["data.store_format=jpeg"], ["augment=albumentations", in_python]):
         with pytest.raises(UserError, match=r"data\.channels=3"):
-            load(Path("d"), "data.channels=2", key)
+            load(Path("d"), "data.channels=2", *keys)
 
 
 def test_a_stray_deep_image_leaves_the_others_on_the_compiled_path(load):

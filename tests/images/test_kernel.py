@@ -94,28 +94,22 @@ def test_a_crop_equals_the_reference_and_touches_nothing_else(chosen, height, wi
         assert np.array_equal(planes, expected.transpose(0, 3, 1, 2))
 
 
+ANY_STEP = v2.RandomChoice(
+    [
+        *(v2.Resize((23, 37), way) for way in (0, 1, 2, 3)),
+        *(v2.RandomAffine(180, (0.9, 0.9), (0.05, 9), 60, way) for way in (0, 2, 3)),
+        *(v2.Pad(5, padding_mode=way) for way in ("constant", "edge", "symmetric")),
+        v2.RandomPerspective(1, p=1),
+        v2.RandomCrop((19, 33), pad_if_needed=True),
+        v2.RandomHorizontalFlip(1),
+        v2.ColorJitter(0.5, 0.5, 0.5, 0.5),
+        v2.GaussianBlur(1),
+        v2.GaussianBlur(23, 5),
+        v2.TrivialAugmentWide(),
+    ]
+)
 EVERY_INSTRUCTION = stoker.compile(
-    v2.RandomApply(
-        [
-            v2.RandomChoice(
-                [
-                    *(v2.Resize((23, 37), way) for way in (0, 1, 2, 3)),
-                    *(v2.RandomAffine(180, (0.9, 0.9), (0.05, 9), 60, way) for way in (0, 2, 3)),
-                    *(v2.Pad(5, padding_mode=way) for way in ("constant", "edge", "symmetric")),
-                    v2.RandomPerspective(1, p=1),
-                    v2.RandomCrop((19, 33), pad_if_needed=True),
-                    v2.RandomHorizontalFlip(1),
-                    v2.ColorJitter(0.5, 0.5, 0.5, 0.5),
-                    v2.GaussianBlur(1),
-                    v2.GaussianBlur(23, 5),
-                    v2.TrivialAugmentWide(),
-                    v2.RandomErasing(1),
-                ]
-            )
-        ]
-        * 3,
-        p=1,
-    )
+    v2.Compose([*[ANY_STEP] * 3, v2.PILToTensor(), v2.RandomErasing()])
 ).whole(Form("PIL image"))
 
 

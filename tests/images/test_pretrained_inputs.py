@@ -18,6 +18,7 @@ from stoker import UserError
 from stoker.images.crops import ModelCrop
 from stoker.images.device import ModelInputs
 
+from crop_fixtures import cropped
 from fixtures import noise, slow
 from image_fixtures import write_image
 
@@ -134,5 +135,5 @@ def test_the_crop_equals_a_resize_and_a_centre_crop_for_any_shape(height, width,
     image, side = noise(height, width), int(size / share + 1e-6)
     expected = transforms.CenterCrop(size)(transforms.Resize(side)(Image.fromarray(image)))
     crop = ModelCrop(size).for_model(ModelInputs(crop_share=share))
-    [got] = crop.apply([image], np.random.default_rng(0))
+    [got] = cropped(crop, [image])
     assert np.abs(got.astype(int) - expected).max() <= 2

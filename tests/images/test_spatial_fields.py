@@ -261,18 +261,12 @@ def test_an_image_may_have_no_box(augment):
     assert batch["boxes"][1]["labels"].tolist() == [2, 1] and boxes.classes == ["cat", "dog"]
 
 
-class Negative(CenterCrop):
-    def apply(self, images, rng):
-        return 255 - super().apply(images, rng)
-
-
 @pytest.mark.parametrize(
     ("augment", "message"),
     [
         (Augment(PadCrop(8), CenterCrop(8), mixup=0.2), "MixUp and CutMix cannot mix masks"),
         (Augment(PadCrop(8), CenterCrop(8), on_device=True), "on_device cannot crop masks"),
-        (Augment(Negative(8), CenterCrop(8)), "Negative does not tell how it moves pixels"),
-        (v1.Compose([v1.Resize(8)]), "Resize cannot move a mask"),
+        (v1.Compose([v1.ElasticTransform()]), "ElasticTransform cannot move a mask"),
     ],
 )
 def test_a_step_that_would_leave_the_mask_behind_is_refused(augment, message):

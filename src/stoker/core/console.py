@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from stoker.core.secrets import hidden
 
-log = logging.getLogger(__package__)
+log = logging.getLogger("stoker")
 # Matches a word that has a single quote, and no character that is special inside double quotes.
 _HAS_QUOTES = re.compile(r"""(?=.*')[^"$`\\!]*""")
 # Matches control characters other than tab and line feed, and text direction overrides.
@@ -51,7 +51,7 @@ def printable(text: str) -> str:
 def size(count: float) -> str:
     """Format a number of bytes, such as `184 MB`."""
     for unit in ("bytes", "kB", "MB", "GB"):
-        if count < 1000:
+        if count < 999.5:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"

@@ -112,13 +112,15 @@ def cached(
         dataset = with_leaves(dataset, lambda leaf: with_transform(leaf, None))
     # This process reads only a copy, so workers that are forked later inherit no open file.
     reader, rows = _Reader(private_copy(dataset), packer), spread_over(count)
-    examples = [*map(packer.unpack, reader.spot_check(rows))]
-    for_whole_samples(transform, examples, image_only)
-    resize = _leading_resize(transform, examples)
-    reader.reduce = reduce = _reduction(resize, store_size, examples)
     started = time.perf_counter()
     fresh = reader.spot_check(rows)
     is_long = (time.perf_counter() - started) / 2 * count / len(rows) > _WORTH_WORKERS_S
+    examples = [*map(packer.unpack, fresh)]
+    for_whole_samples(transform, examples, image_only)
+    resize = _leading_resize(transform, examples)
+    reader.reduce = reduce = _reduction(resize, store_size, examples)
+    if reduce:
+        fresh = [packer.pack(reduce(example)) for example in examples]
     if num_workers is None:
         num_workers = AUTO if all(map(is_torchvisions, innermost(dataset))) else 0
 

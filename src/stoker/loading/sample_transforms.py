@@ -149,12 +149,14 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def parts_of(sample: Any) -> dict[Any, Any]:
+    """Return the parts of a sample by their keys or indices. A lone value has the index 0."""
     if isinstance(sample, Mapping):
         return dict(sample)
     return dict(enumerate(sample)) if isinstance(sample, list | tuple) else {0: sample}
 
 
 def with_parts(sample: Any, changed: dict[Any, Any]) -> Any:
+    """Return a copy of a sample in which some parts are replaced."""
     parts = parts_of(sample) | changed
     if isinstance(sample, Mapping):
         return parts
@@ -164,6 +166,7 @@ def with_parts(sample: Any, changed: dict[Any, Any]) -> Any:
 
 
 def image_key(sample: Any, required: bool = True) -> Any:
+    """Return the key or the index of the image among the parts of a sample."""
     if not isinstance(sample, Mapping):
         return 0
     if required and "image" not in sample:

@@ -273,11 +273,13 @@ def _refusal(url: str, error: Exception) -> Refused | None:
     is_denied |= isinstance(error, OSError) and str(error).startswith("Forbidden")
     errors, names = (error, error.__cause__), ("status", "status_code", "code")
     if is_denied or any(getattr(e, name, None) in (401, 403) for e in errors for name in names):
-        return Refused(
-            f"{url} may not be read ({str(error).rstrip('.')}). Check the credentials, such as "
-            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and what they allow. For a public "
-            "bucket, set FSSPEC_S3_ANON=true."
-        )
+        fix = "Check the credentials and what they allow."
+        if url.startswith("s3"):
+            fix += (
+                " They come from AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, for example. For a "
+            )
+            fix += "public bucket, set FSSPEC_S3_ANON=true."
+        return Refused(f"{url} may not be read ({str(error).rstrip('.')}). {fix}")
     if isinstance(error, FileNotFoundError):
         return Refused(f"{url} does not exist. If it has just been deleted, start again.")
     return None

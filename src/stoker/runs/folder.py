@@ -250,6 +250,8 @@ def _finite(value: Any) -> Any:
     """Replace NaN and infinity with None, because JSON cannot represent them."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_finite, value)]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

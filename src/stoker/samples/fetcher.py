@@ -28,7 +28,7 @@ class Fetcher(Protocol):
 
 
 class HeldCrops(Protocol):
-    """A field on the device whose batches follow from three whole numbers for each sample."""
+    """A field on the device whose batches follow from four whole numbers for each sample."""
 
     nbytes: int
 
@@ -63,7 +63,7 @@ class HeldRows:
         """This runs on the device, and must not wait for it."""
         rows, batch = drawn[:, 0], Batch()
         for number, (name, crops) in enumerate(self.crops.items()):
-            batch[name] = crops.batch(rows, drawn[:, 1 + 3 * number : 4 + 3 * number])
+            batch[name] = crops.batch(rows, drawn[:, 1 + 4 * number : 5 + 4 * number])
         batch.update({name: tensor[rows] for name, tensor in self.tensors.items()})
         return batch
 

@@ -143,13 +143,13 @@ def photos(transform=None, **options):
     return ImageFolder("photos", transform, **options)
 
 
-def test_an_image_folder_is_kept_until_a_file_a_label_or_a_transform_changes():
+def test_an_image_folder_is_kept_until_a_file_or_a_label_changes():
     def checked(dataset):
         assert plain([*stoker.cached(dataset)]) == plain([dataset[n] for n in range(len(dataset))])
         return entries().count("samples")
 
     def subset(fill=0):
-        steps = transforms.Compose([transforms.Pad(1, fill), transforms.ToTensor()])
+        steps = transforms.Compose([transforms.Pad(1, fill), transforms.PILToTensor()])
         return ConcatDataset([Subset(photos(steps), range(1, 40))])
 
     assert (checked(subset()), checked(subset())) == (1, 1)
@@ -158,13 +158,14 @@ def test_an_image_folder_is_kept_until_a_file_a_label_or_a_transform_changes():
     assert checked(subset()) == 2
     relabelled = subset()
     relabelled.datasets[0].dataset.samples[2] = ("photos/0/04.png", 1)
-    assert (checked(relabelled), checked(subset(fill=9))) == (3, 4)
+    assert checked(relabelled) == 3
+    # The transform stays outside the cache.
+    assert checked(subset(fill=9)) == 3
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"transform": transforms.Compose([transforms.Lambda(np.array)])},
         {"target_transform": abs},
         {"loader": lambda path: path},
     ],

@@ -90,7 +90,7 @@ def test_it_has_torchs_arguments_in_their_order():
     ours, theirs = (
         inspect.signature(kind).parameters for kind in (DataLoader, torch_data.DataLoader)
     )
-    assert [*ours] == [*theirs, "augment", "seed", "device", "preset"]
+    assert [*ours] == [*theirs, "augment", "seed", "device", "preset", "compile"]
     assert all(ours[name].kind == theirs[name].kind for name in theirs)
     assert isinstance(DataLoader([1]), torch_data.DataLoader)
 
