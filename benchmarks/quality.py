@@ -18,7 +18,9 @@ import torch
 from torchvision.transforms.v2.functional import resize
 
 import stoker
-from stoker.images.decode import decode, resize_into
+from stoker.images import Resize
+from stoker.images.decode import decode
+from stoker.images.rules import program_of
 
 SIZE = 224
 SMALL_RUN = ["model.name=resnet8", "model.width=8", "data.val_share=0", "loader=single"]
@@ -26,8 +28,7 @@ SMALL_RUN = ["model.name=resnet8", "model.width=8", "data.val_share=0", "loader=
 
 def ways(image: np.ndarray) -> list[np.ndarray]:
     """Shrunk by torchvision, by Stoker, and by plain bilinear, which is albumentations' default."""
-    ours = np.empty((SIZE, SIZE, 3), np.uint8)
-    resize_into(image, ours)
+    ours = program_of(Resize(SIZE).rule()).apply(image)
     theirs = resize(torch.from_numpy(image.copy()).permute(2, 0, 1), [SIZE, SIZE]).permute(1, 2, 0)
     return [way.astype(float) for way in (theirs.numpy(), ours, cv2.resize(image, (SIZE, SIZE)))]
 

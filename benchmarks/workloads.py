@@ -20,6 +20,7 @@ class Work:
     cache: Path  # For this pipeline's own files.
     cores: int
     jitter: float = 0.0
+    batch: int | None = None
 
     @property
     def small(self) -> bool:
@@ -35,7 +36,7 @@ class Work:
 
     @property
     def batch_size(self) -> int:
-        return 128 if self.small else 32
+        return self.batch or (128 if self.small else 32)
 
     @property
     def step_s(self) -> float:

@@ -15,8 +15,7 @@ from stoker import UserError
 from stoker.images import device
 from stoker.images.augment import Augment
 from stoker.images.compiled.calls import ImagePointers
-from stoker.images.crops import CenterCrop, PadCrop, RandomResizedCrop
-from stoker.images.decode import resize_into
+from stoker.images.crops import CenterCrop, PadCrop, RandomResizedCrop, Resize
 from stoker.images.rules import NOTHING
 
 from crop_fixtures import boxes_and_flips, cropped, drawn, drawn_for_shape
@@ -198,9 +197,9 @@ def test_library_transforms_that_cannot_work_are_explained(load, pets, library, 
 
 @pytest.mark.parametrize("shape", [(41, 41), (300, 20), (32, 90)])
 def test_shrinking_by_over_a_quarter_gives_torchvisions_own_pixels(shape):
-    image, out = noise(*shape), np.empty((32, 32, 3), np.uint8)
+    image = noise(*shape)
     image.flags.writeable = False  # As in the cache.
-    resize_into(image, out)
+    [out] = cropped(Resize(32), [image])
     assert torch.equal(chw(out), reference.resize(chw(image.copy()), [32, 32]))
 
 

@@ -1,13 +1,16 @@
 import itertools
 import os
 import shutil
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from stoker import UserError
 from stoker.core.host import detect_host
+from stoker.images import sources
 from stoker.runs import build
 
 from fixtures import noise, same_batches, slow, swap
@@ -143,3 +146,19 @@ def test_a_mount_that_makes_up_file_numbers_is_not_decoded_again(load, twins, mo
     for is_first in (True, False, False):
         load(twins)
         assert ("decoding" in capsys.readouterr().out) == is_first
+
+
+def test_a_first_run_reads_each_file_once_and_a_touch_decodes_none(load, monkeypatch, capsys):
+    paths = [Path(f"d/{number % 2}/{number}.jpg") for number in range(200)]
+    for number, path in enumerate(paths):
+        write_image(path, noise(8, 8, number))
+    opened, open_image = Counter(), sources.open_image
+    monkeypatch.setattr(sources, "open_image", lambda p: opened.update([p]) or open_image(p))
+    first = load(Path("d")).splits["train"].digest()
+    # A few files are also tried beforehand, to foresee the cache's format and size.
+    assert len(opened) == 200 and sum(count > 1 for count in opened.values()) <= 34
+    assert "decoding" in capsys.readouterr().out
+    os.utime(paths[0], (0, 0))
+    assert load(Path("d")).splits["train"].digest() == first
+    assert "decoding" not in capsys.readouterr().out
+    assert load(Path("d"), "data.cache=none").splits["train"].digest() == first

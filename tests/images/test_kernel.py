@@ -23,7 +23,6 @@ from stoker.images.compiled.calls import ImagePointers, Output
 from stoker.images.compiled.instructions import BYTES, PACKED, PLANAR
 from stoker.images.compiled.machine_code import gives_known_answers, kernel
 from stoker.images.crops import CenterCrop, Crop, Resize
-from stoker.images.decode import antialiased
 from stoker.images.rules import Form
 
 from crop_fixtures import Given, cropped, drawn
@@ -51,6 +50,11 @@ def bilinear(image, size, axis):
     near, far = (image.take(at, axis, mode="clip").astype(int) for at in (first, first + 1))
     share = share.reshape(-1, *[1] * (2 - axis))
     return (near * (256 - share) + far * share + 128) >> 8
+
+
+def antialiased(image, height, width):
+    planes = torch.from_numpy(image.copy()).permute(2, 0, 1)
+    return v2.functional.resize(planes, [height, width]).permute(1, 2, 0).numpy()
 
 
 def reference(image, box, height, width, flip):

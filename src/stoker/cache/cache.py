@@ -104,6 +104,11 @@ class Cache:
         """True if entries are written to the cache folder."""
         return self.mode != "none"
 
+    def has_any(self, kind: str, place: object) -> bool:
+        """Return True if the folder holds a finished entry of this kind and place."""
+        family = Key(kind, place, None).name.rpartition("-")[0]
+        return any(not folder.suffix for folder in self.folder.glob(f"{family}-*"))
+
     def open(
         self,
         key: Key,

@@ -10,14 +10,13 @@ from typing import BinaryIO, TypeVar
 
 import numpy as np
 import simplejpeg
-import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from stoker.core.errors import Unreadable
 from stoker.core.parallel import stage
 from stoker.core.patches import without_pillows_limit
-from stoker.images.compiled.calls import ImagePointers, Output, Program
+from stoker.images.compiled.calls import Program
 from stoker.images.compiled.instructions import Draw, Filter
 from stoker.images.depth import PixelFormat, Range, refuse_if_large, to_bytes
 from stoker.images.rules import Rule, program_of
@@ -51,26 +50,11 @@ AS_VIEWED = PixelFormat()
 T = TypeVar("T")
 
 
-def resize_into(image: np.ndarray, out: np.ndarray) -> None:
-    """Resize an image into `out` as the crops do, with antialiasing if it shrinks much."""
-    drawn = _resizing(*out.shape[:2]).draw(ImagePointers.of([image]), 0)
-    out[:] = drawn.each(Output())[0]
-
-
 @lru_cache(maxsize=256)
-def _resizing(height: int, width: int) -> Program:
-    kind = Filter.MIXED_LINEAR
+def _shrinking(height: int, width: int) -> Program:
+    """Return the program that gives the pixels of torchvision's antialiased resize."""
+    kind = Filter.ANTIALIASED_LINEAR
     return program_of(Rule(Draw.RESIZE, height=height, width=width, kind=kind, is_precise=True))
-
-
-def antialiased(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    """The filter of torchvision and Pillow. torch's is four times as fast as Pillow's, or as
-    OpenCV's averaging of areas, provided that the pixels are packed."""
-    packed = torch.from_numpy(np.require(image, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(
-        packed, (height, width), mode="bilinear", antialias=True
-    )
-    return resized[0].permute(1, 2, 0).numpy()
 
 
 def suffix_of(path: str) -> str:
@@ -198,7 +182,7 @@ def explained() -> Iterator[None]:
 def reduced(pixels: np.ndarray, store_size: int | None) -> np.ndarray:
     """The image, made smaller if it is larger than the store size."""
     size = _reduced_size(pixels.shape[0], pixels.shape[1], store_size)
-    return pixels if size == pixels.shape[:2] else antialiased(pixels, *size)
+    return pixels if size == pixels.shape[:2] else _shrinking(*size).apply(pixels)
 
 
 def _plain_jpeg(data: bytes, store_size: int | None, max_megapixels: float) -> np.ndarray:
@@ -209,7 +193,8 @@ def _plain_jpeg(data: bytes, store_size: int | None, max_megapixels: float) -> n
         raise ValueError("not a plain JPEG")
     least = _reduced_size(height, width, store_size)
     spare = min(height // least[0], width // least[1])
-    scale = next(n for n in (8, 4, 2, 1) if n <= spare)  # JPEG can decode at these fractions.
+    # A JPEG can be decoded at a half, a quarter or an eighth of its size.
+    scale = 1 << min(spare.bit_length() - 1, 3)
     pixels = simplejpeg.decode_jpeg(
         data, min_height=-(-height // scale), min_width=-(-width // scale), min_factor=scale
     )

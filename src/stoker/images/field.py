@@ -31,7 +31,7 @@ from stoker.images.pixels import MAX_MEGAPIXELS, Pixels, StoreFormat, usual_stor
 from stoker.images.rules import NOTHING
 from stoker.images.sources import Files, InMemory, Source
 from stoker.images.spatial import one_by_one
-from stoker.images.survey import ImageStats, survey
+from stoker.images.survey import ImageStats
 from stoker.images.torch_executor import run_each
 from stoker.samples.field import Batched, DeviceStep, Field, StoredValues, Views, Workload
 
@@ -304,8 +304,7 @@ class Image(Field):
         pixels = self.pixels
         # Splits that list images of one folder share their `pixels`, which are read only once.
         if is_new := pixels.survey is None:
-            asked = self.asked[1] if self.asked else pixels.levels
-            pixels.survey = survey(pixels.source, pixels.max_megapixels, cache, asked)
+            pixels.take_survey(cache, self.asked[1] if self.asked else pixels.levels)
         assert pixels.survey
         if self.asked:
             own_images = pixels.survey.subset(self.rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -21,9 +21,9 @@ from stoker.images.bands import as_levels
 from stoker.images.compiled.calls import Drawn, ImagePointers, check_image
 from stoker.images.compiled.instructions import Op
 from stoker.images.decode import AS_VIEWED, Unreadable, explained
-from stoker.images.depth import PixelFormat
+from stoker.images.depth import Channels, PixelFormat
 from stoker.images.sources import Source
-from stoker.images.survey import ImageStats
+from stoker.images.survey import Hashing, ImageStats, survey
 
 DECODER_VERSION = 3  # Raise this when a change to decoding alters any pixel.
 MAX_MEGAPIXELS = 120
@@ -43,6 +43,8 @@ class Pixels:
     store_format: StoreFormat = "raw"
     levels: PixelFormat = AS_VIEWED
     survey: ImageStats | None = None  # The content hash and the format of each image.
+    # This changes whenever the contents of the files do.
+    version: str | None = None
     _has_warned: bool = False
     as_bytes: bool = False  # Whether images that are stored at full depth are given as 8-bit RGB.
 
@@ -130,9 +132,32 @@ class Pixels:
         key = Key("frames", self.source.place, hash_of(self.survey.digests))
         return cache.open_small(key, read, 12 * len(self.source))[0]
 
+    def take_survey(self, cache: Cache, asked: PixelFormat | Channels) -> None:
+        """Set `survey` and `version`. `asked` is a checkpoint's format, or `data.channels`.
+
+        On a first run over plain photos, the cache is filled in the same pass, so that each file is
+        read once.
+        """
+        source, hashing = self.source, Hashing(self.source)
+        stamp = source.fingerprint() if cache.is_on else None
+        is_usual = asked in ("auto", 3, AS_VIEWED) and not source.holds_pixels
+        is_first = is_usual and stamp and not cache.has_any("digests", source.place)
+        if is_first and hashing.seems_plain():
+            trial = replace(self, source=hashing, version=stamp)
+            trial.fill_cache(cache)
+            cache.disk_left += trial.entry.nbytes if trial.entry else 0
+            self._has_warned = trial._has_warned
+        self.survey = survey(source, self.max_megapixels, cache, asked, stamp, hashing.digests)
+        self.version = contents = hash_of(self.survey.digests)
+        if stamp:
+            # Files that are touched or copied back keep the stamp that they first had.
+            key = Key("stamp", source.place, contents)
+            self.version = cache.open_small(
+                key, lambda: iter(()), notes={"first": stamp}
+            ).notes.get("first", contents)
+
     def fill_cache(self, cache: Cache) -> None:
         """Open this source's cache entry, and first decode into it as many images as fit."""
-        assert self.survey
         threads, where, budget = cache.threads, self.source.place, cache.disk_left
         decoder = self.store_size, float(self.max_megapixels), DECODER_VERSION, PIL.__version__
         encoder = [tiles.header()] if self.store_format == "jpeg" else []
@@ -161,7 +186,7 @@ class Pixels:
             )
             return not is_cramped and still_holds(entry)
 
-        version = hash_of(self.survey.digests), self.levels, decoder, budget, *encoder
+        version = self.version, self.levels, decoder, budget, *encoder
         self.entry = cache.open_on_disk(
             Key("images", where, version),
             decode_all,

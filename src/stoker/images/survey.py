@@ -1,6 +1,7 @@
 """One look at every image: the digest of its contents, and what 8-bit RGB would lose of it."""
 
 import hashlib
+import io
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -131,15 +132,53 @@ class ImageStats:
         return found
 
 
+class Hashing(Source):
+    """A source that notes the content hash of each plain JPEG or PNG file that is opened.
+
+    A first run decodes through this class, so that its survey need not read those files again.
+    """
+
+    def __init__(self, source: Source) -> None:
+        # The hash of a file that has not been noted is 0.
+        self.source, self.digests = source, np.zeros(len(source), np.uint64)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def name(self, row: int) -> str:
+        return self.source.name(row)
+
+    @property
+    def place(self) -> str:
+        return self.source.place
+
+    def open(self, row: int) -> BinaryIO:
+        file = self.source.open(row)
+        if isinstance(file, io.BytesIO) and _is_plain(data := file.getvalue()):
+            self.digests[row] = xxh3_64_intdigest(data)
+        return file
+
+    def seems_plain(self) -> bool:
+        """Return True if some files from all over the source are plain JPEG or PNG files."""
+        rows = range(0, len(self), len(self) // 16 + 1)
+        for row in rows:
+            with suppress(Unreadable), explained():
+                self.open(row).close()
+        return bool(self.digests[rows].all())
+
+
 def survey(
     source: Source,
     max_megapixels: float,
     cache: Cache,
-    asked: PixelFormat | Channels = "auto",
+    asked: PixelFormat | Channels,
+    stamp: str | None,
+    noted: np.ndarray,
 ) -> ImageStats:
-    """Look at every image. With a cache, files are read again only after they change.
+    """Look at every image. With a cache, files are read again only after their `stamp` changes.
 
-    `asked` is how a checkpoint's images were read, or else the value of `data.channels`.
+    `asked` is how a checkpoint's images were read, or else the value of `data.channels`. `noted`
+    holds the hashes that `Hashing` has found.
     """
     channels = asked.channels if isinstance(asked, PixelFormat) else asked
     obeys_tags = not isinstance(asked, PixelFormat) or asked.obeys_tiff_tags
@@ -149,7 +188,9 @@ def survey(
 
     def chunk(number: int) -> np.ndarray:
         rows = range(number * _CHUNK, min(len(source), (number + 1) * _CHUNK))
-        return np.array([record for row in rows for record in records_of(row)], _RECORD)
+        known = enumerate(noted[rows.start : rows.stop].tolist(), rows.start)
+        made = ([(digest, 0, 0, 0)] if digest else records_of(row) for row, digest in known)
+        return np.array([record for records in made for record in records], _RECORD)
 
     def of_entry(entry: Entry) -> ImageStats:
         records = entry.values.view(_RECORD)
@@ -166,7 +207,6 @@ def survey(
         unread = np.flatnonzero(of_entry(entry).records["flags"] & UNREAD).tolist()
         return all(records_of(row)[0][1] & UNREAD for row in unread)
 
-    stamp = source.fingerprint() if cache.is_on else None
     version = stamp and (stamp, float(max_megapixels), pages, obeys_tags, SURVEY_VERSION)
     key, size = Key("digests", source.place, version), len(source) * _RECORD.itemsize
     return of_entry(cache.open_small(key, chunks, size, still_valid=still_valid))
@@ -201,13 +241,16 @@ def _records(
     return [(xxh3_64_intdigest(ascii(source.name(row)).encode()), UNREAD, 0, 0)]
 
 
+def _is_plain(start: bytes) -> bool:
+    """Return True if a file's first bytes show a JPEG, or an 8-bit PNG with no transparency."""
+    is_plain_png = start.startswith(b"\x89PNG") and start[24:26] in (b"\x08\x00", b"\x08\x02")
+    return start.startswith(b"\xff\xd8\xff") or (is_plain_png and start[37:41] == b"IDAT")
+
+
 def _traits_of_file(
     file: BinaryIO, max_megapixels: float, pages: int | None, tags: bool
 ) -> _Traits:
-    """Most images are JPEGs or plain PNGs, which their first bytes show."""
-    start = file.read(41)
-    is_plain_png = start.startswith(b"\x89PNG") and start[24:26] in (b"\x08\x00", b"\x08\x02")
-    if start.startswith(b"\xff\xd8\xff") or (is_plain_png and start.endswith(b"IDAT")):
+    if _is_plain(file.read(41)):
         return _Traits()
     file.seek(0)
     try:

@@ -8,6 +8,7 @@ from annotated_types import Ge, Lt
 from torch import nn
 
 from stoker import UserError
+from stoker.images import Size, sides_of
 from stoker.pretrained import (
     downloading,
     from_hub,
@@ -67,29 +68,29 @@ def _conv(inputs: int, outputs: int, pool: bool = False) -> nn.Sequential:
 
 
 def timm_network(
-    num_classes: int, name: str, pretrained: bool, image_size: int, **options: Any
+    num_classes: int, name: str, pretrained: bool, image_size: Size, **options: Any
 ) -> nn.Module:
     """Build a timm network (`model=timm`). Extra keys under `model` go to `timm.create_model`."""
     import timm
 
-    config = timm_config(name)
+    config, sides = timm_config(name), sides_of(image_size)
     # A network with a fixed input size, such as a ViT, needs `img_size` so that timm can adapt it.
     if config.get("fixed_input_size"):
-        options["img_size"] = image_size
+        options["img_size"] = image_size if isinstance(image_size, int) else sides
     with downloading(name, pretrained):
         network = timm.create_model(name, pretrained=pretrained, num_classes=num_classes, **options)
-    if config.get("fixed_input_size") and image_size != (side := config["input_size"][-1]):
+    if config.get("fixed_input_size") and sides != sides_of(side := config["input_size"][-1]):
         # Some networks accept `img_size` but ignore it, so try one image of that size.
         try:
             with torch.no_grad():
-                network.eval()(torch.zeros(1, 3, image_size, image_size))
+                network.eval()(torch.zeros(1, 3, *sides))
         except (RuntimeError, AssertionError) as error:
             raise UserError(f"model.name={name} needs data.image_size={side}.") from error
     return network.train()
 
 
 def torchvision_network(
-    num_classes: int, name: str, pretrained: bool, image_size: int
+    num_classes: int, name: str, pretrained: bool, image_size: Size
 ) -> nn.Module:
     """Build a torchvision network (`model=torchvision`), with a new head for these classes."""
     from torchvision import models
@@ -97,7 +98,7 @@ def torchvision_network(
     weights = torchvision_weights(name)
     if name in ("googlenet", "inception_v3"):
         raise UserError(f"model.name={name} has extra outputs for training. Use model=timm for it.")
-    if name.startswith(("vit_", "maxvit_")) and image_size != 224:
+    if name.startswith(("vit_", "maxvit_")) and sides_of(image_size) != (224, 224):
         raise UserError(f"model.name={name} needs data.image_size=224. model=timm takes any size.")
     with downloading(name, pretrained):
         network = models.get_model(name, weights=weights if pretrained else None)

@@ -21,6 +21,7 @@ from stoker.core.console import log
 from stoker.core.errors import UserError
 from stoker.core.patches import imported_as
 from stoker.core.paths import write_text
+from stoker.images.crops import Size, sides_of
 from stoker.runs.predictor import Predictor
 from stoker.samples.labels import GAP
 from stoker.training.finetune import last_layer
@@ -200,12 +201,12 @@ def _unstandardise(layer: Any, description: dict[str, Any]) -> None:
 
 
 @torch.no_grad()
-def _for_size(model: Any, size: int) -> Any:
+def _for_size(model: Any, size: Size) -> Any:
     """Return a ViT with its position embeddings interpolated to the training image size.
 
     If that is not needed or not possible, the model is returned unchanged.
     """
-    image = torch.rand(1, getattr(model.config, "num_channels", 3), size, size)
+    image = torch.rand(1, getattr(model.config, "num_channels", 3), *sides_of(size))
     expected = model(pixel_values=image, interpolate_pos_encoding=True).logits
     with suppress(ValueError, RuntimeError):
         if torch.allclose(model(pixel_values=image).logits, expected, atol=1e-4):
