@@ -219,7 +219,7 @@ def _for_size(model: Any, size: Size) -> Any:
             if weight.shape != weights[name].shape:
                 part = model.get_submodule(name.partition(".position_embedding")[0])
                 tokens = weight.reshape(1, -1, weight.shape[-1])
-                weights[name] = part.interpolate_pos_encoding(tokens, size, size).reshape(
+                weights[name] = part.interpolate_pos_encoding(tokens, *sides_of(size)).reshape(
                     weight.shape
                 )
         resized.load_state_dict(weights)
@@ -237,11 +237,15 @@ def _processor(images: dict[str, Any]) -> Any:
     # This processor only resizes, crops and normalises.
     from transformers import BitImageProcessor
 
-    side = int(images["size"] / images["share"] + 1e-6)
+    height, width = sides_of(images["size"])
+    # No processor scales an image so that it covers a rectangle.
+    if height != width and not images["squash"]:
+        return None
+    rows, columns = (int(side / images["share"] + 1e-6) for side in (height, width))
     return BitImageProcessor(
-        size={"height": side, "width": side} if images["squash"] else {"shortest_edge": side},
+        size={"height": rows, "width": columns} if images["squash"] else {"shortest_edge": rows},
         resample=Image.Resampling[images["interpolation"].upper()],
-        crop_size=images["size"],
+        crop_size={"height": height, "width": width},
         image_mean=images["mean"],
         image_std=images["std"],
     )
