@@ -13,7 +13,7 @@ from stoker.images.compiled.calls import ImagePointers, Output
 from stoker.images.compiled.instructions import Border, Draw, Op
 from stoker.images.pixels import Pixels
 from stoker.images.rules import NOTHING, Rule, program_of, sequence
-from stoker.samples.fetcher import uploaded
+from stoker.samples.batch import uploaded
 
 
 def why_not_held(transform: Transform) -> str | None:

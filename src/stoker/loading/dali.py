@@ -21,8 +21,7 @@ from stoker.images.field import Image
 from stoker.images.pixels import Pixels
 from stoker.loading.plan import Step
 from stoker.loading.pool import WorkerPool
-from stoker.samples.batch import Batch
-from stoker.samples.fetcher import SampleFetcher
+from stoker.samples.batch import Batch, SampleFetcher
 
 _FILTERS = {"bilinear": "INTERP_LINEAR", "bicubic": "INTERP_CUBIC"}
 _FILTERS |= {"lanczos": "INTERP_LANCZOS3", "nearest": "INTERP_NN"}

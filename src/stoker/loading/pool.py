@@ -25,7 +25,7 @@ from stoker.loading.threads import (
     why_not_resident,
 )
 from stoker.loading.worker import DatasetFetcher, Failed
-from stoker.samples.fetcher import Fetcher, SampleFetcher
+from stoker.samples.batch import Fetcher, SampleFetcher
 from stoker.samples.field import Workload
 from stoker.samples.samples import Samples
 

@@ -31,7 +31,7 @@ from stoker.loading import worker
 from stoker.loading.plan import Step
 from stoker.loading.settings import Settings
 from stoker.loading.worker import DatasetFetcher, Failed
-from stoker.samples.fetcher import Fetcher
+from stoker.samples.batch import Fetcher
 
 
 class _Handover(NamedTuple):

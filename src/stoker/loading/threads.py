@@ -23,8 +23,7 @@ from stoker.loading import worker
 from stoker.loading.plan import Step
 from stoker.loading.settings import Settings
 from stoker.loading.worker import DatasetFetcher
-from stoker.samples.batch import pin
-from stoker.samples.fetcher import HeldRows, Holdable
+from stoker.samples.batch import HeldRows, Holdable, pin
 
 _Task = tuple[Callable[[Any], Any], Future]  # The function is given its thread's status buffer.
 

@@ -33,7 +33,7 @@ from stoker.core.parallel import (
 )
 from stoker.loading.compiled_datasets import CompiledDataset, compiled_view
 from stoker.loading.plan import Step
-from stoker.samples.fetcher import Fetcher
+from stoker.samples.batch import Fetcher
 
 _spare: list[np.random.MT19937] = []
 

@@ -19,9 +19,8 @@ from stoker.reports.predictions import Predictions
 from stoker.runs import build
 from stoker.runs.scoring_data import read_input
 from stoker.runs.stored import NotAllowed, StoredRun
-from stoker.samples.batch import Batch
+from stoker.samples.batch import Batch, SampleFetcher
 from stoker.samples.features import Features
-from stoker.samples.fetcher import SampleFetcher
 from stoker.samples.label_fields import unlabelled
 from stoker.training.batches import call_step, outputs_of, takes_pairs
 from stoker.training.datamodule import DataModule

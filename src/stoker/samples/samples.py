@@ -17,7 +17,7 @@ from stoker.core.errors import UserError, some_of
 from stoker.core.hashing import digest_of, row_digests
 from stoker.core.host import Host
 from stoker.core.spawning import is_defined_in_notebook
-from stoker.samples.fetcher import Fetcher, SampleFetcher
+from stoker.samples.batch import Fetcher, SampleFetcher
 from stoker.samples.field import DeviceStep, Field, ImageField, Views, Workload
 from stoker.samples.hold_out import HoldOut, SplitHistory, Splitter, is_among
 from stoker.samples.info import SampleInfo, group_hashes
