@@ -268,7 +268,9 @@ class Text(Field):
         return digests[samples >= 0], samples[samples >= 0]
 
     def lengths(self) -> np.ndarray | None:
-        return None if self.stands_alone else self.of_samples(self.entry.shapes[:, 0])
+        if self.stands_alone or self.entry is None:
+            return None
+        return self.of_samples(self.entry.shapes[:, 0])
 
     def for_checkpoint(self) -> dict[str, Any]:
         return self.tokenizer.for_checkpoint() if "tokenizer" in vars(self) else {}
