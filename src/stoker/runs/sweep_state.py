@@ -11,6 +11,7 @@ from xxhash import xxh3_128
 
 from stoker.core.console import log
 from stoker.core.errors import UserError
+from stoker.core.hashing import DIGEST_PREFIX
 from stoker.core.paths import absolute, write_text
 from stoker.readers.tree import Tree
 from stoker.runs.folder import checkpoint_in, last_checkpoint
@@ -44,7 +45,8 @@ def describe_data(cfg: DictConfig) -> None:
 
 def has_same_data(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> bool:
     """Compare the `data` of a job's result with the answer of `describe_data`."""
-    if before.get("version") and now["version"]:
+    # The version in an older result was made in another way, and so says nothing.
+    if (before.get("version") or "").startswith(DIGEST_PREFIX) and now["version"]:
         return before["version"] == now["version"]
     # Some data has no content hash. A count is None if it is unknown until the split is used.
     counts = before.get("counts", now["counts"])
