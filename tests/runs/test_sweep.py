@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -163,7 +164,7 @@ def test_each_job_has_a_fresh_process_that_ends_as_usual_and_a_crash_takes_no_ot
     write(
         Path("my_data.py"),
         """
-import atexit, os, own_data
+import atexit, os, own_data, psutil
 made = []
 
 def planted(kind):
@@ -171,13 +172,15 @@ def planted(kind):
     if kind == "crash":
         os.abort()
     atexit.register(lambda: print("ended", made, flush=True))
+    print("forked", psutil.Process().cmdline() == psutil.Process().parent().cmdline())
     return own_data.Planted()
 """,
     )
     script = f"{start}import sys; from stoker.cli import main; sys.exit(main())"
-    given = ["data=custom", "data.train._target_=my_data.planted", "+data.train.kind=a,crash,b,c"]
+    given = ["data=custom", "data.train._target_=my_data.planted", "+data.train.kind=a,crash,b"]
     ran = python("-c", script, "-m", *given, "trainer.max_epochs=1", "run_dir=sweep")
-    statuses = [result_of(f"sweep/{number}")["status"] for number in range(4)]
-    assert ran.returncode == 1 and statuses == ["finished", "killed", "finished", "finished"]
+    statuses = [result_of(f"sweep/{number}")["status"] for number in range(3)]
+    assert ran.returncode == 1 and statuses == ["finished", "killed", "finished"]
     ended = sorted(line for line in ran.stdout.splitlines() if line.startswith("ended"))
-    assert ended == [f"ended ['{kind}']" for kind in "abc"]
+    assert ended == [f"ended ['{kind}']" for kind in ("a", "b")]
+    assert ran.stdout.count(f"forked {sys.platform == 'linux' and not start}") == 2

@@ -14,6 +14,9 @@ from pathlib import Path
 import psutil
 
 RAM_KEPT_FREE = 0.2
+# A worker that is not forked imports torch for itself. Windows also commits memory for all of
+# torch's DLLs in each one, and fails with error 1455 when that runs out.
+PROCESS_RAM = {"Windows": 2_000_000_000, "other": 500_000_000}
 NODE_CPUS = "STOKER_NODE_CPUS"  # The ranks set this to the CPUs that they have between them.
 
 

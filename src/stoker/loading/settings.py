@@ -10,7 +10,7 @@ from annotated_types import Ge
 from stoker.cache.cache import CacheMode
 from stoker.core.console import size
 from stoker.core.errors import UserError, did_you_mean
-from stoker.core.host import Host
+from stoker.core.host import PROCESS_RAM, Host
 from stoker.core.paths import CONF
 from stoker.samples.field import Workload
 
@@ -19,9 +19,6 @@ StartMethod = Literal["spawn", "fork", "forkserver"]
 Count = Annotated[int, Ge(0)]
 Positive = Annotated[int, Ge(1)]
 
-# A worker that is not forked imports torch for itself. Windows also commits memory for all of
-# torch's DLLs in each one, and fails with error 1455 when that runs out.
-PROCESS_RAM = {"Windows": 2_000_000_000, "other": 500_000_000}
 WORKERS_A_DEVICE = 4
 _RESIDENT = "the data is on the device"
 _CELL_ADVICE = (

@@ -22,9 +22,8 @@ from typing import Any
 import psutil
 from tqdm import tqdm
 
-from stoker.core.host import detect_host
+from stoker.core.host import PROCESS_RAM, detect_host
 from stoker.core.patches import run_exit_handlers
-from stoker.loading.settings import PROCESS_RAM
 from stoker.runs.children import PARENT, end_child, end_with_parent, start_child, supervise
 from stoker.runs.roles import import_for_jobs, run_role
 
