@@ -1,5 +1,7 @@
 """Each notebook runs in a real kernel, on less data."""
 
+import sys
+
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -14,6 +16,13 @@ SHORTER = {
     "tune_the_loader": "seconds = 3; overrides += ['trainer.limit_train_batches=20']",
     "sampling_and_padding": f"images += [{SAMPLE}]",
 }
+
+
+@pytest.fixture(autouse=True)
+def not_a_notebook_afterwards():
+    """Starting a kernel imports this here too, and later runs would then draw progress bars."""
+    yield
+    sys.modules.pop("ipykernel", None)
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in PROJECT.glob("notebooks/*.ipynb")))

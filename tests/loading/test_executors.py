@@ -24,15 +24,21 @@ from planted import Probe
 
 ROWS = [[n, n + 1] for n in range(0, 20, 2)]
 POOLS = ["threads", "processes"]
+OF_EARLIER_TESTS = set()  # A loader that nobody closed keeps its workers until it is collected.
+
+
+def all_workers():
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("loader-")]
+    return {*threads, *multiprocessing.active_children()}
 
 
 def live_workers():
-    threads = [thread for thread in threading.enumerate() if thread.name.startswith("loader-")]
-    return threads + multiprocessing.active_children()
+    return all_workers() - OF_EARLIER_TESTS
 
 
 @pytest.fixture
 def loaders():
+    OF_EARLIER_TESTS.update(all_workers())
     engines = []
 
     def make(engine, fetcher=None, **request):
