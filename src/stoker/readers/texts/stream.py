@@ -183,6 +183,8 @@ class TextStream(IterableDataset):
             return
         # Each epoch continues the stream from where the previous epoch stopped.
         start, stop = epoch * self.steps_per_epoch + start, (epoch + 1) * self.steps_per_epoch
+        if start >= stop:  # Seeking with nothing to yield would lose the place in the stream.
+            return
         if self._rest is None or self._rest[0] > start:
             steps = len(replace(self, steps_per_epoch=None))
             passes = (self._one_pass(run, number) for number in count(start // steps))
