@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import wave
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -62,7 +63,7 @@ def same_batches(left, right):
 
 
 def python(*arguments, **environment):
-    """Run a new interpreter, with its output piped."""
+    """Run a command in a process of its own, with its output piped. See `fork_fixtures`."""
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=os.environ | environment,
@@ -96,6 +97,22 @@ def write(path, text, encoding="utf-8"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode(encoding))
     return path
+
+
+def write_wav(path, frames):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with wave.open(str(path), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(np.asarray(frames, "<i2").tobytes())
+    return path
+
+
+def write_recordings(home):
+    """Ramps of many lengths, which are above zero in one class and below it in the other."""
+    for number in range(40):
+        ramp = (8000 + 100 * number + np.arange(12 + number)) * (-1) ** number
+        write_wav(home / f"sounds/{('high', 'low')[number % 2]}/{number:02}.wav", ramp)
+    return home / "sounds"
 
 
 def swap(one, other):
@@ -178,17 +195,21 @@ def scores(run):
 def assert_resumes_exactly(command, stops):
     """Stop after each of these numbers of batches, and compare with a run that never stopped."""
     command = [*command, "trainer.max_epochs=2"]
-    whole = stoker.run(*command, "run_dir=whole")
+    stoker.run(*command, "run_dir=whole")
     for at, batches in enumerate(stops):
         loader = ("loader.num_workers=0", "loader.num_workers=3")[at % 2]
         stop(*(["resume=cut"] if at else [*command, "run_dir=cut"]), stopping_at(batches), loader)
         assert json.loads(Path("cut/result.json").read_bytes())["status"] == "stopped"
-    resumed = stoker.run("resume=cut", "loader.engine=processes", "loader.num_workers=1")
-    assert same_weights("whole", "cut") and same_weights("whole", "cut", "best")
-    assert scores("cut") == scores("whole")
+    stoker.run("resume=cut", "loader.engine=processes", "loader.num_workers=1")
+    assert_ends_alike("whole", "cut")
+
+
+def assert_ends_alike(whole, cut):
+    assert same_weights(whole, cut) and same_weights(whole, cut, "best")
+    assert scores(cut) == scores(whole)
     for key in ("best_epoch", "per_class", "per_value", "monitor"):
-        assert resumed.get(key) == whole.get(key)
-    assert table("cut/mistakes.csv") == table("whole/mistakes.csv")
+        assert result_of(cut).get(key) == result_of(whole).get(key)
+    assert table(f"{cut}/mistakes.csv") == table(f"{whole}/mistakes.csv")
 
 
 def predict(checkpoint, source, *overrides):
@@ -226,6 +247,7 @@ def script_answers(*files, folder="out"):
     """What the exported script prints, where neither the engine nor torch can be imported."""
     for name in ("stoker", "torch"):
         write(Path("blocked", f"{name}.py"), "raise ImportError('not installed')")
-    ran = python(f"{folder}/predict.py", *files, PYTHONPATH="blocked")
+    # With an option, it is a new interpreter, which has imported neither.
+    ran = python("-B", f"{folder}/predict.py", *files, PYTHONPATH="blocked")
     assert ran.returncode == 0, ran.stderr
     return [json.loads(line) for line in ran.stdout.splitlines()]

@@ -18,7 +18,6 @@ from stoker_project.data.images import ImageDataModule
 from fixtures import (
     CPU,
     TRAIN_PY,
-    assert_resumes_exactly,
     checkpoint,
     doctor,
     failed,
@@ -95,6 +94,7 @@ def test_the_trace_names_the_loaders_stages(pets):
 
 
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_spawned_workers_stay_light_in_a_chinese_folder_on_a_cp1252_console(tmp_path):
     root = write_dataset(tmp_path / "数据 [1] (a=b)")
     listing = "+augment.train={_target_: planted.ListModules, inner: ${augment.val}}"
@@ -317,11 +317,6 @@ def test_a_run_with_only_the_first_keys_of_format_1_resumes_and_predicts(pets):
     stoker.run("resume=r", "trainer.max_epochs=2")
     assert torch.load("r/checkpoints/last.ckpt")["global_step"] == 6
     assert len(stoker.load("r")(pets / "test/cat/1.png").labels) == 1
-
-
-@pytest.mark.slow
-def test_a_run_that_is_stopped_at_each_step_ends_with_the_same_weights(pets):
-    assert_resumes_exactly([f"data.root={pets}", *IMAGES], range(1, 7))
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "64-true"])

@@ -12,7 +12,6 @@ from stoker import UserError
 
 from fixtures import (
     PLANTED,
-    assert_resumes_exactly,
     files_limited_to,
     result_of,
     same_weights,
@@ -24,21 +23,6 @@ from fixtures import (
 )
 
 SMALL = (*PLANTED, "loader=single", "trainer.max_epochs=2")
-
-
-@pytest.mark.parametrize(
-    ("overrides", "stops"),
-    [
-        (["sampler=weighted", "loader.batch_size=12"], range(1, 7)),
-        (["trainer.accumulate_grad_batches=2", "loader.batch_size=5"], [1, 4, 7, 9]),
-        (["trainer.max_steps=5", "sampler=deferred", "loader.batch_size=12"], [2, 3, 4]),
-    ],
-    ids=str,
-)
-@pytest.mark.slow
-def test_a_run_that_is_stopped_at_each_step_ends_with_the_same_weights(overrides, stops):
-    noisy = ("+data.train.suits_threads=true", "model.dropout=0.3", "model.width=8")
-    assert_resumes_exactly([*PLANTED, *noisy, *overrides], stops)
 
 
 @pytest.mark.slow

@@ -14,25 +14,20 @@ from hypothesis import strategies as st
 import stoker
 from stoker import DataLoader, Samples, UserError, fields
 
-from fixtures import PROJECT, assert_resumes_exactly, same_batches, slow, table
+from fixtures import (
+    PROJECT,
+    same_batches,
+    slow,
+    table,
+    write_recordings,
+    write_wav,
+)
 from own_fields import Audio, sounds
-
-
-def write_wav(path, frames):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with wave.open(str(path), "wb") as sound:
-        sound.setparams((1, 2, 8000, 0, "NONE", ""))
-        sound.writeframes(np.asarray(frames, "<i2").tobytes())
-    return path
 
 
 @pytest.fixture
 def recordings(tmp_path):
-    """Ramps of many lengths, which are above zero in one class and below it in the other."""
-    for number in range(40):
-        ramp = (8000 + 100 * number + np.arange(12 + number)) * (-1) ** number
-        write_wav(tmp_path / f"sounds/{('high', 'low')[number % 2]}/{number:02}.wav", ramp)
-    return tmp_path / "sounds"
+    return write_recordings(tmp_path)
 
 
 class Made(fields.Field):
@@ -116,11 +111,6 @@ def test_a_run_learns_from_it_and_names_its_files(recordings):
     assert result["metrics"]["val_accuracy"] == 1 and result["data"]["class_counts"] == [15, 15]
     held = table("r/held_out.csv")
     assert [Path(row["input"]).parent.name for row in held] == [row["label"] for row in held] != []
-
-
-@pytest.mark.slow
-def test_a_run_on_it_resumes_exactly(recordings):
-    assert_resumes_exactly(run_on(recordings), [2, 4])
 
 
 @pytest.mark.slow

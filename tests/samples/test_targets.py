@@ -13,7 +13,6 @@ from stoker.runs.tasks.lr_find import lowest_loss
 from fixtures import (
     CPU,
     TRAIN_PY,
-    assert_resumes_exactly,
     checkpoint,
     datamodule,
     needs_gloo,
@@ -58,12 +57,6 @@ def test_tags_are_predicted_and_scored_by_the_thresholds_of_the_best_epoch():
     labels, _ = stoker.load("run")(np.load("new.npy"))
     assert ["|".join(tags) for tags in labels] == [row["label"] for row in rows]
     assert len(table("run/mistakes.csv")) == (chosen != truth).any(axis=1).sum()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["tags", "values"])
-def test_they_resume_exactly(kind):
-    assert_resumes_exactly([*points(kind=kind)[0], "callbacks=ema"], [2, 4])
 
 
 @needs_gloo

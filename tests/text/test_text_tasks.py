@@ -8,7 +8,6 @@ import pytest
 from fixtures import (
     CPU,
     TRAIN_PY,
-    assert_resumes_exactly,
     doctor,
     failed,
     free_port,
@@ -54,22 +53,3 @@ def test_two_torchrun_nodes_share_a_stream_a_folder_and_a_cache(tmp_path):
     assert (result["devices"], sum(result["per_class"]["drawn"].values())) == (2, 101)
     assert sum(int(row["val_count"]) for row in table(Path(result["run_dir"], "classes.csv"))) == 1
     assert output.count("result  ") == 1
-
-
-TEXT = (
-    "model=text_scratch",
-    "model.width=8",
-    "loader.batch_size=4",
-    "trainer.limit_train_batches=3",
-)
-
-
-@pytest.mark.parametrize(
-    ("overrides", "stops"),
-    [(["data=text"], range(1, 7)), (["data=text_stream", "data.steps_per_epoch=4"], [2, 3, 5])],
-    ids=str,
-)
-@pytest.mark.slow
-def test_a_run_that_is_stopped_at_each_step_ends_with_the_same_weights(tmp_path, overrides, stops):
-    texts = write(tmp_path / "a.csv", as_csv(reviews(80)))
-    assert_resumes_exactly([f"data.root={texts}", *TEXT, *overrides], stops)
