@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from stoker.images.compiled.machine_code import kernel
 
+import fork_fixtures
 import simulated_gpu
 from bucket_fixtures import s3, server  # noqa: F401
 from fixtures import PROJECT, datamodule
@@ -52,6 +53,20 @@ def isolated(tmp_path, monkeypatch):
         del sys.modules[name]  # Several tests write a user's module of the same name.
 
 
+@pytest.fixture(scope="session")
+def warm_interpreter():
+    with fork_fixtures.serving() as executable:
+        yield executable
+
+
+@pytest.fixture(autouse=True)
+def quick_starts(request, isolated, monkeypatch):
+    """New interpreters would spend most of the slow tests' time on their imports."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if "slow" in marks and "new_interpreters" not in marks:
+        monkeypatch.setattr(sys, "executable", request.getfixturevalue("warm_interpreter"))
+
+
 @pytest.fixture
 def no_change_times(monkeypatch):
     """As on Windows, where only a file's size and its time of modification show an overwrite."""
@@ -71,6 +86,7 @@ def no_plots(request, monkeypatch):
     """Drawing would take most of the time of the many small runs."""
     if not request.node.get_closest_marker("plots"):
         monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *given, **named: None)
+        monkeypatch.setenv(fork_fixtures.NO_PLOTS, "1")
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from image_fixtures import write_dataset
 
 @pytest.mark.skipif(os.name == "nt", reason="psutil cannot read a process's own memory under Wine")
 @pytest.mark.slow
+@pytest.mark.plots
 def test_the_comparison_writes_its_table_and_chart():
     folder = write_dataset(Path("pets"), [("train", 16)]) / "train"
     only = "--only=^Stoker$|torchvision, inline"

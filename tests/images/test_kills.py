@@ -37,6 +37,7 @@ def building_since(cache, moment):
 
 
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_kills_leave_nothing_corrupt_and_the_run_ends_with_the_same_weights(tmp_path):
     root = write_dataset(tmp_path / "pets", [("train", 150)])
     command = ["data=image_folder", f"data.root={root}", *TINY_RUN, "model.dropout=0.3"]

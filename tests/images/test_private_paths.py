@@ -7,6 +7,7 @@ from image_fixtures import TINY_RUN, write_dataset
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 def test_a_report_names_no_folder_of_this_machine(tmp_path):
     root = write_dataset(tmp_path / "client x/pets")
     write(root / "train/notes.pdf", "left out")

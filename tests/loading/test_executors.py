@@ -190,6 +190,7 @@ def test_a_class_from_a_notebook_cell_is_named_before_any_worker_starts(loaders,
 
 
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_a_script_with_no_main_guard_gets_one_message():
     Path("unguarded.py").write_text(
         "import sys, stoker\n"

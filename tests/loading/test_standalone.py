@@ -128,6 +128,7 @@ def test_a_plain_trainer_predicts_every_sample():
 
 @needs_gloo
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_under_torchrun_the_ranks_share_each_step():
     script = """
 import json, pathlib, sys, torch, stoker

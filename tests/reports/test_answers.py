@@ -112,6 +112,7 @@ def test_a_search_tries_nothing_twice_and_does_not_search_seeds():
 
 
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_a_killed_search_repeats_no_trial_survives_failures_and_tests_only_the_winner():
     fixed = [word for word in points()[0] if not word.startswith(("optim.lr", "model.depth"))]
     command = ["-m", "sweep=search", *fixed, "trainer.max_epochs=2", "run_dir=s"]

@@ -45,6 +45,7 @@ def test_a_mistake_exits_2_with_no_traceback(arguments, message):
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals to one process")
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_a_signal_stops_the_run_with_its_status(sent, status):
     command = [
         sys.executable,

@@ -75,6 +75,7 @@ def test_a_compiled_network_learns_alike_and_its_checkpoint_needs_no_compiler():
 
 
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_compiling_with_no_compiler_is_explained(tmp_path):
     nothing = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "empty")}
     ran = python(TRAIN_PY, *RUN, "trainer=cpu", "compile=true", **nothing)

@@ -66,6 +66,7 @@ def test_the_sbatch_example_requeues_and_its_job_then_resumes(tmp_path):
     assert only_run()["devices"] == 2 and only_run()["metrics"]["test_mae"] > 0
 
 
+@pytest.mark.new_interpreters
 def test_in_a_sweep_a_failed_rank_ends_its_job_and_leaves_no_process():
     fault = "+trainer.callbacks=[{_target_: planted.fail_on_rank, rank: 1}]"
     ran = python(
@@ -103,6 +104,7 @@ def by_srun(*overrides, cpus=None, script=TRAIN_PY):
     )
 
 
+@pytest.mark.new_interpreters
 def test_a_failed_rank_leaves_without_waiting_for_the_process_group():
     failing = "{_target_: planted.fail_on_rank, rank: 1}"
     statuses, output = by_srun(
@@ -122,6 +124,7 @@ stoker.run(*sys.argv[1:])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads from /proc")
+@pytest.mark.new_interpreters
 def test_a_finished_rank_leaves_no_thread_of_gloo_to_abort_it():
     Path("own.py").write_text(LISTS_THREADS_AT_EXIT, "ascii")
     statuses, output = by_srun(script="own.py")

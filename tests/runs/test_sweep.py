@@ -112,6 +112,7 @@ def test_swept_text_stays_text(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_a_killed_or_failed_job_is_shown_and_a_rerun_skips_what_finished():
     inline = "loader.num_workers=0"
     ran = python(TRAIN_PY, *SHORT, "-m", inline, "+data.train.fault=killed,null,unreadable")
@@ -134,6 +135,7 @@ def test_a_killed_or_failed_job_is_shown_and_a_rerun_skips_what_finished():
     assert {row["job"] for row in table("扫 1/sweep.csv")} == {"1", "3"}
 
 
+@pytest.mark.new_interpreters
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 @pytest.mark.slow
 def test_the_table_works_with_other_launchers(launcher):
@@ -160,6 +162,7 @@ def test_a_perfect_score_on_a_few_samples_is_not_taken_for_certain():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("start", ["", "import torch; "], ids=["may fork", "may not"])
+@pytest.mark.new_interpreters
 def test_each_job_has_a_fresh_process_that_ends_as_usual_and_a_crash_takes_no_other(start):
     write(
         Path("my_data.py"),

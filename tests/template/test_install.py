@@ -11,6 +11,8 @@ import pytest
 from copy_fixtures import commit_all, copy_project, files_in, needs_git
 from fixtures import PLANTED, python, write
 
+pytestmark = pytest.mark.new_interpreters
+
 
 def pip(*arguments):
     ran = python("-m", "pip", *arguments, "--no-deps", "--no-index", "--no-build-isolation")

@@ -199,12 +199,14 @@ def test_a_change_in_mid_epoch_holds_from_the_next_batch():
         ('if __name__ == "__main__":', "lambda index: index", "False"),
     ],
 )
+@pytest.mark.new_interpreters
 def test_a_script_that_worked_still_does_under_spawn(guard, change, said):
     ran = python(write(Path("script.py"), SCRIPT.format(guard=guard, change=change)))
     assert ran.stdout.startswith(said) and ran.stdout.count("\n") == 1, ran.stdout + ran.stderr
 
 
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_a_preset_needs_no_hydra():
     script = """
 import sys
