@@ -27,6 +27,9 @@ from stoker.runs.config.overrides import escaped
 PROJECT = Path(__file__).resolve().parents[1]
 PLANTED = ("data=custom", "data.train._target_=own_data.Planted", "loader.batch_size=8")
 TRAIN_PY = PROJECT / "train.py"
+CONF = PROJECT / "conf"
+OPTION_FILES = sorted(CONF.glob("*/[!_]*.yaml"))
+CHOICES = [f"{path.parent.name}={path.stem}" for path in OPTION_FILES]
 
 
 def slow(*values):
@@ -45,9 +48,15 @@ def datamodule(root, *overrides):
 
 @cache
 def composed(overrides):
-    cfg = compose(overrides)
+    cfg = config_of(*overrides)
     check_config(cfg)
     return cfg
+
+
+@cache
+def config_of(*overrides):
+    """What `--cfg job` shows. Tests share it, so do not change it."""
+    return compose(overrides)
 
 
 def noise(height, width, seed=0):

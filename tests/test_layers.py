@@ -5,10 +5,11 @@ import re
 from graphlib import TopologicalSorter
 from importlib import import_module
 
-from stoker.core.paths import PACKAGE
+import stoker_project
 
 from fixtures import PROJECT
 
+PACKAGE = stoker_project.__name__
 ENGINE = PROJECT / "src/stoker"
 # A package may import only the packages that come before it.
 LAYERS = ["core", "cache", "samples", "images", "text", "loading", "readers", "reports"]

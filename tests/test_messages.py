@@ -9,10 +9,9 @@ from lightning.pytorch import Callback
 
 import stoker
 from stoker import UserError
-from stoker.core.paths import CONF
 from stoker.readers.bucket import _refusal
 
-from fixtures import PLANTED, PROJECT, noise, write
+from fixtures import CONF, PLANTED, PROJECT, noise, write
 from image_fixtures import TINY_RUN, write_image
 
 

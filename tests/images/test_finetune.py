@@ -5,14 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from hydra.utils import instantiate
 
 import stoker
 from stoker import UserError
-from stoker.runs.build import build
-from stoker.runs.config.compose import compose
-from stoker.training.finetune import Head
+from stoker.training import Head
 
-from fixtures import checkpoint, same_weights, slow, stop, stopping_at, weights, write
+from fixtures import checkpoint, config_of, same_weights, slow, stop, stopping_at, weights, write
 from image_fixtures import TINY_RUN, write_dataset, write_image
 
 
@@ -95,7 +94,7 @@ def test_a_probe_computes_features_once_and_its_checkpoint_is_an_ordinary_one(pr
 )
 def test_the_head_is_found_in_each_library(pets, overrides, head):
     command = ("data=image_folder", *overrides, "model.pretrained=false", "data.image_size=32")
-    network = build(compose(command), "model", num_classes=3)
+    network = instantiate(config_of(*command).model, num_classes=3)
     Head().prepare(network)
     trained = {name for name, own in network.named_parameters() if own.requires_grad}
     assert trained == {f"{head}.weight", f"{head}.bias"}
@@ -123,4 +122,4 @@ def test_the_head_is_found_in_each_library(pets, overrides, head):
 )
 def test_the_default_rate_suits_the_family(overrides, rate):
     write(Path("mine/config.json"), json.dumps({"model_type": "dinov2"}))
-    assert compose(["data=image_folder", *overrides]).optim.lr == rate
+    assert config_of("data=image_folder", *overrides).optim.lr == rate

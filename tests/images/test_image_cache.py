@@ -1,14 +1,12 @@
 import itertools
 import os
 import shutil
-from dataclasses import replace
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from stoker import UserError
-from stoker.core.host import detect_host
-from stoker.runs import build
 
 from fixtures import noise, same_batches, slow, swap
 from image_fixtures import assert_loads_like, write_dataset, write_image
@@ -59,7 +57,8 @@ def test_cache_modes(load, pets, tmp_path, overrides, mode):
 
 
 def test_a_cache_too_large_for_ram_is_mapped(load, pets, monkeypatch, capsys):
-    monkeypatch.setattr(build, "detect_host", lambda _: replace(detect_host(), available_ram=9000))
+    memory = psutil.virtual_memory()._replace(available=9000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     assert load(pets, "data.cache=memory").summary.cache == "disk"
     assert "the rest is mapped" in capsys.readouterr().err
 

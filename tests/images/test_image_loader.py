@@ -5,7 +5,6 @@ import torch
 
 import stoker
 from stoker import UserError
-from stoker.core.console import log_to_console
 
 from fixtures import python, same_batches, write
 
@@ -38,7 +37,6 @@ def test_a_list_is_read_and_the_dataset_shows_single_samples(pets, tmp_path):
 
 
 def test_a_rebuilt_batch_keeps_its_seed_or_gets_a_warning(load, pets, capsys):
-    log_to_console()
     data = load(pets, "augment=on_device", "loader=single")
     expected = [
         data.prepare_batch(batch, True)

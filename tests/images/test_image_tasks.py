@@ -11,14 +11,13 @@ from PIL import Image
 
 import stoker
 from stoker import UserError
-from stoker.runs.config.compose import compose
-from stoker.runs.run import exit_status
 from stoker_project.data.images import ImageDataModule
 
 from fixtures import (
     CPU,
     TRAIN_PY,
     checkpoint,
+    config_of,
     doctor,
     failed,
     logged,
@@ -60,7 +59,7 @@ def test_a_copied_and_then_a_broken_image_are_named(tmp_path):
             "1.png: the file is empty"
             in failed(doctor(*command, f"data.cache={cache}"))["readable"]
         )
-    assert exit_status(lambda: doctor(*command)) == 2
+    assert python(TRAIN_PY, "task=doctor", *command).returncode == 2
 
 
 @pytest.mark.slow
@@ -133,7 +132,7 @@ def test_a_new_network_takes_one_python_file_and_one_target(pets, monkeypatch):
 
 def test_data_chooses_the_model_and_the_model_its_optimiser_unless_told():
     def chosen(*overrides):
-        cfg = compose(overrides)
+        cfg = config_of(*overrides)
         return cfg.model.name, cfg.optim._target_.split(".")[-1], cfg.augment.color_jitter
 
     assert chosen() == ("resnet9", "sgd", 0)

@@ -1,14 +1,13 @@
 import pytest
 import timm
 import torch
+from hydra.utils import instantiate
 
 import stoker
 from stoker import UserError
-from stoker.runs.build import build
-from stoker.runs.config.compose import compose
 from stoker.training.adapters import SyncBatchNorm
 
-from fixtures import noise, slow
+from fixtures import config_of, noise, slow
 from image_fixtures import tiny_vit
 
 
@@ -26,7 +25,7 @@ from image_fixtures import tiny_vit
 )
 @pytest.mark.slow
 def test_networks_give_one_logit_a_class(overrides):
-    network = build(compose([*overrides, "data.image_size=48"]), "model", num_classes=7)
+    network = instantiate(config_of(*overrides, "data.image_size=48").model, num_classes=7)
     images = torch.rand(2, 3, 48, 48).contiguous(memory_format=torch.channels_last)
     assert network(images).shape == (2, 7)
 
@@ -79,10 +78,10 @@ def test_sync_batchnorm_keeps_the_activations_and_the_names_of_the_weights(name)
 
 
 @pytest.mark.slow
-def test_a_network_that_ignores_the_size_that_it_is_given_asks_for_its_own():
+def test_a_network_that_ignores_the_size_that_it_is_given_asks_for_its_own(pets):
     model = ["model=timm", "model.pretrained=false", "model.name=efficientformer_l1"]
     with pytest.raises(UserError, match=r"needs data\.image_size=224"):
-        build(compose([*model, "data.image_size=96"]), "model", num_classes=2)
+        stoker.run(*model, "data.image_size=96", f"data.root={pets}")
 
 
 @pytest.mark.slow

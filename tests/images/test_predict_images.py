@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import stoker
+import stoker_project
 from stoker import UserError
-from stoker.core.paths import PACKAGE
 
 from fixtures import keep_only_checkpoint, predict, table, weights, write
 from image_fixtures import TINY_RUN, write_dataset
@@ -106,7 +106,9 @@ def test_it_loads_after_compiling_and_after_the_package_was_renamed(trained, pet
         stored["state_dict"] = {
             k.replace("network.", "network._orig_mod."): v for k, v in state.items()
         }
-        renamed = json.dumps(stored["run"]["config"]).replace(f'"{PACKAGE}.', '"old_name.')
+        renamed = json.dumps(stored["run"]["config"]).replace(
+            f'"{stoker_project.__name__}.', '"old_name.'
+        )
         stored["run"]["config"] = json.loads(renamed)
 
     image = pets / "test/cat/1.png"

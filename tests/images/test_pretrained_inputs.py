@@ -15,8 +15,7 @@ from torchvision import models, transforms
 
 import stoker
 from stoker import UserError
-from stoker.images.crops import ModelCrop
-from stoker.images.device import ModelInputs
+from stoker.images import ModelCrop, ModelInputs
 
 from fixtures import noise, slow
 from image_fixtures import write_image

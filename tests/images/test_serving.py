@@ -1,6 +1,7 @@
 """A trained model on images that are given in Python, and as an export."""
 
 import io
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from PIL import Image, ImageOps
 
 import stoker
 from stoker import UserError
-from stoker.runs.export.formats import scripts_in
 
 from fixtures import exported, predict, script_answers, slow, table, write
 from image_fixtures import TINY_RUN, smooth, tiny_vit, write_image
@@ -116,7 +116,7 @@ def test_the_exported_preprocessing_gives_the_same_pixels(pets, overrides):
     predictor, paths = stoker.load("r"), awkward_files()
     [batch] = predictor.batches_of(paths)
     ours = predictor.reader().prepare_batch(batch, False)["image"].numpy()
-    gaps = np.abs(scripts_in(Path("out"))[0].batch(paths)["image"] - ours)
+    gaps = np.abs(runpy.run_path("out/preprocess.py")["batch"](paths)["image"] - ours)
     assert (gaps.mean(axis=(1, 2, 3)) < 0.02).all()  # About one level of 255.
 
 

@@ -12,7 +12,8 @@ from PIL import Image
 from torchmetrics.functional import classification as reference
 
 from stoker import UserError
-from stoker.loading.plan import Deferred, Plan, Weighted, long_tail
+from stoker.loading import Deferred, Weighted, long_tail
+from stoker.loading.plan import Plan
 from stoker.reports.classes import ClassReport
 from stoker.reports.plots import legible
 from stoker.training.class_scores import ClassScores, summarise

@@ -10,13 +10,12 @@ import pytest
 import torch
 
 from stoker import DataLoader, UserError
-from stoker.core.host import detect_host
 from stoker.data import Context
-from stoker.loading.plan import Plan, Sequential
+from stoker.loading import LoaderRequest, Sequential
+from stoker.loading.plan import Plan
 from stoker.loading.pool import WorkerPool
 from stoker.loading.samplers import PlanSampler
 from stoker.loading.served import PassOptions, Served
-from stoker.loading.settings import LoaderRequest
 from stoker.samples.field import Workload
 
 from fixtures import PLANTED, python
@@ -159,7 +158,7 @@ def test_timeout_names_the_sample_that_a_thread_hangs_on(loaders):
         thread.join()
 
 
-@pytest.mark.skipif(detect_host().os != "Linux", reason="a spawned worker starts too slowly")
+@pytest.mark.skipif(sys.platform != "linux", reason="a spawned worker starts too slowly")
 @pytest.mark.slow
 def test_timeout_names_the_sample_that_a_process_hangs_on_and_ends_it(loaders):
     with pytest.raises(TimeoutError, match=r"loader\.timeout=2.*sample-5\.jpg"):

@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.loading.plan import Plan, Sequential, Shuffle
+from stoker.loading import Sequential, Shuffle
+from stoker.loading.plan import Plan
 from stoker.samples.hold_out import Splitter
 
 counts, sizes, seeds = st.integers(1, 200), st.integers(1, 40), st.integers(0, 2**32 - 1)

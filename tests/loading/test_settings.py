@@ -2,18 +2,18 @@ from dataclasses import replace
 
 import pytest
 import yaml
+from hydra.utils import instantiate
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from stoker import UserError
 from stoker.core.host import Host, cgroup_free_ram, cgroup_quotas, detect_host, share_of_cores
-from stoker.loading.settings import LoaderRequest, resolve
-from stoker.runs.build import build
-from stoker.runs.config.compose import CONF, options
+from stoker.loading import LoaderRequest
+from stoker.loading.settings import resolve
 from stoker.samples.field import Workload
 
-from fixtures import composed
+from fixtures import CONF, composed
 
 GB = 10**9
 LINUX = Host("Linux", ("fork", "spawn", "forkserver"), 32, 64 * GB, 32 * GB, "cuda")
@@ -23,7 +23,9 @@ BUILT_IN, PYTHON = Workload(True, 10_000_000), Workload(False, 10_000_000)
 
 
 def settings(*overrides, host=LINUX, workload=BUILT_IN):
-    return resolve(build(composed(("data=arrays", *overrides)), "loader"), host, workload)
+    return resolve(
+        instantiate(composed(("data=arrays", *overrides)).loader, _convert_="all"), host, workload
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,7 @@ def test_python_heavy_work_gets_processes_only_where_they_are_forked():
 
 
 def test_no_preset_changes_results():
-    for path in options(CONF)["loader"]:
+    for path in CONF.glob("loader/[!_]*.yaml"):
         if path.stem != "auto":
             assert not {"batch_size", "drop_last"} & set(yaml.safe_load(path.read_bytes()))
 

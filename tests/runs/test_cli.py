@@ -9,18 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from stoker.runs.config.compose import CONF, options
-
-from fixtures import PLANTED, TRAIN_PY, python, write
+from fixtures import OPTION_FILES, PLANTED, TRAIN_PY, python, write
 
 
 def test_help_lists_every_option_without_importing_torch():
     ran = python("-X", "importtime", TRAIN_PY, "--help")
     assert ran.returncode == 0
     assert "loader.num_workers=0,2,4" in ran.stdout
-    assert all(
-        f"  {path.stem} " in ran.stdout for files in options(CONF).values() for path in files
-    )
+    assert all(f"  {path.stem} " in ran.stdout for path in OPTION_FILES)
     imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert "hydra" in imported
     assert "torch" not in imported

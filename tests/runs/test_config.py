@@ -10,10 +10,10 @@ from stoker import UserError
 from stoker.core.annotations import class_made_by
 from stoker.runs.build import target_of
 from stoker.runs.config.check import check_config, mode_of
-from stoker.runs.config.compose import CONF, compose, options
+from stoker.runs.config.compose import compose
 from stoker.runs.config.overrides import quote_override
 
-from fixtures import slow
+from fixtures import CHOICES, slow
 
 PATHS = [
     "数据/猫",
@@ -63,9 +63,7 @@ def test_commas_sweep_unless_the_whole_is_a_path(tmp_path):
     assert quote_override("data.root=a,b", sweeping=True) == "data.root='a,b'"
 
 
-@pytest.mark.parametrize(
-    "choice", [f"{group}={path.stem}" for group, files in options(CONF).items() for path in files]
-)
+@pytest.mark.parametrize("choice", CHOICES)
 @pytest.mark.slow
 def test_every_option_composes_and_passes_the_check(choice):
     needed = {"data=custom": "data.train._target_=builtins.list"}

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from stoker.core.host import Host
-from stoker.loading.settings import LoaderRequest, resolve
+from stoker.loading import LoaderRequest
+from stoker.loading.settings import resolve
 from stoker.runs.diagnosis import data_checks, host_checks
 from stoker.samples.field import Workload
 

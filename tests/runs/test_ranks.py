@@ -8,8 +8,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stoker.core.host import usable_cores
-
 from fixtures import (
     CPU,
     PLANTED,
@@ -138,7 +136,9 @@ def test_a_rank_that_fails_to_set_up_its_data_ends_the_one_that_waits_for_it():
     assert statuses == [2, 2] and "Rank 1 failed to set up" in output, output
 
 
-@pytest.mark.skipif(not shutil.which("taskset") or usable_cores() < 2, reason="needs two cores")
+@pytest.mark.skipif(
+    not shutil.which("taskset") or len(os.sched_getaffinity(0)) < 2, reason="needs two cores"
+)
 def test_a_bound_rank_builds_a_cache_on_the_cores_of_all_its_nodes_ranks():
     cpus = sorted(os.sched_getaffinity(0))[:2]
     statuses, output = by_srun("+callbacks.cores._target_=planted.note_cores", cpus=cpus)

@@ -11,7 +11,8 @@ from stoker import UserError
 from stoker.core.console import figure
 from stoker.reports.files import number
 from stoker.samples.labels import parse_values, tag_set
-from stoker.training.scores import loss_without_gaps, value_scores
+from stoker.training import loss_without_gaps
+from stoker.training.scores import value_scores
 
 from fixtures import predict, slow, table
 

@@ -13,11 +13,10 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 import stoker
-from stoker import cli
-from stoker.runs.config.compose import CONF, compose, options
+from stoker.runs.config.compose import compose
 from stoker_project.recipes import generated
 
-from fixtures import PROJECT, TRAIN_PY, write
+from fixtures import CHOICES, OPTION_FILES, PROJECT, TRAIN_PY, config_of, write
 from image_fixtures import tiny_vit, write_dataset
 from text_fixtures import as_csv, reviews, tiny_bert, tiny_gpt
 
@@ -78,7 +77,7 @@ def among_examples(examples, monkeypatch):
 
 
 def shortened(words):
-    """One job of a sweep, two batches, small images, and nothing to download."""
+    """One job of a sweep, two batches, small images and networks, and nothing to download."""
     words = [word if re.search(r"[\[(]", word) else word.partition(",")[0] for word in words]
     words = [re.sub("n_trials=.*", "n_trials=1", word) for word in words]
     words = [word.replace("facebook/dinov2-small", "vit") for word in words]
@@ -96,6 +95,8 @@ def shortened(words):
     short += ["data.image_size=16"] * (cfg.model.get("name") == "vit")
     short += ["data.root=photos"] * ("url" in cfg.data and not cfg.data.root)
     short += ["model.pretrained=false", "data.image_size=32"] * ("pretrained" in cfg.model)
+    if cfg.model.get("name") == "resnet18.a1_in1k" and "model.name" not in "".join(words):
+        short += ["model.name=test_resnet"]
     short += ["model.name=bert", "optim.lr=0.01"] * ("train_embeddings" in cfg.model)
     short += ["model.name=bert"] * ("experiment=tagging" in words)
     short += ["model.name=gpt", "data.max_length=32"] * ("experiment=language" in words)
@@ -115,7 +116,9 @@ def test_a_command_runs(among_examples, monkeypatch, capsys, request, command):
         monkeypatch.setattr(sys, "argv", packing.split())
         runpy.run_path(str(PROJECT / "scripts/pack.py"), run_name="__main__")
     monkeypatch.setattr(sys, "argv", [str(TRAIN_PY), *shortened(words)])
-    assert cli.main() == 0, capsys.readouterr()
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_path(str(TRAIN_PY), run_name="__main__")
+    assert ended.value.code == 0, capsys.readouterr()
 
 
 @pytest.mark.slow
@@ -131,8 +134,8 @@ def test_the_python_examples_run(among_examples, monkeypatch):
 
 @pytest.mark.slow
 def test_every_key_and_option_exists():
-    groups = options(CONF)
-    configs = [compose([f"{group}={path.stem}"]) for group in groups for path in groups[group]]
+    groups = sorted({path.parent.name for path in OPTION_FILES})
+    configs = [config_of(choice) for choice in CHOICES]
     parents = "|".join({*groups, "monitor", "inputs"} - {"sweep"})
     keys = set(re.findall(rf"[` ]((?:{parents})(?:\.[a-z_]+)+)[`=]", EVERYTHING))
     keys = {
@@ -146,7 +149,7 @@ def test_every_key_and_option_exists():
         key for key in keys if all(OmegaConf.select(c, key, default=...) is ... for c in configs)
     ]
     named = set(re.findall(rf"[` \"]({'|'.join(groups)})=(\w+)", EVERYTHING))
-    existing = {(group, path.stem) for group in groups for path in groups[group]}
+    existing = {(path.parent.name, path.stem) for path in OPTION_FILES}
     assert {option for _, option in named - existing} <= {"mine", "spectra", "tuned"}
 
 

@@ -17,10 +17,19 @@ from release.make import read_predictions, rows_in, stored_loaders
 
 import stoker
 from stoker.core.annotations import parameters_of
-from stoker.runs.config.compose import compose
 from stoker.upgrade import MOVED, current_name
 
-from fixtures import TRAIN_PY, checkpoint, predict, python, result_of, slow, table, weights
+from fixtures import (
+    TRAIN_PY,
+    checkpoint,
+    config_of,
+    predict,
+    python,
+    result_of,
+    slow,
+    table,
+    weights,
+)
 
 FOLDER = Path(__file__).with_name("release")
 FIRST, SECOND, THIRD = "1b46b99", "2275635", "62e5754"
@@ -230,7 +239,7 @@ def test_the_import_paths_in_the_second_manual_hold():
 @every_release
 def test_every_option_still_has_its_keys(commit):
     for choice, keys in RECORDS[commit]["keys"].items():
-        assert set(keys) <= fields(OmegaConf.to_container(compose([choice]))), choice
+        assert set(keys) <= fields(OmegaConf.to_container(config_of(choice))), choice
 
 
 @pytest.mark.slow

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from hydra.utils import instantiate
 from lightning.pytorch import Trainer
 
 import stoker
 from stoker import UserError
-from stoker.runs.build import make_module
-from stoker.runs.config.compose import CONF, compose, options
+from stoker_project.module import Classifier
 
-from fixtures import same_batches, slow, swap, write
+from fixtures import CHOICES, config_of, same_batches, slow, swap, write
 from text_fixtures import as_csv, reviews, rows_of
 
 ROWS, OTHERS = reviews(60), reviews(20, seed=1)
@@ -160,7 +160,7 @@ def test_the_scratch_tokenizer_learns_from_training_alone(load_text, tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        *(slow([f"loader={path.stem}"]) for path in options(CONF)["loader"] if path.stem != "dali"),
+        *(slow([own]) for own in CHOICES if own.startswith("loader=") and own != "loader=dali"),
         ["loader.engine=threads", "data.cache=none"],
         slow(["loader.start_method=spawn", "data.cache=none"]),
         ["loader.engine=processes", "data.cache=memory"],
@@ -201,7 +201,9 @@ def test_buckets_save_padding_and_predictions_keep_the_files_order(load_text, tm
     assert real_share("data.padding=max_length") < 0.4
 
     data = load_text(path, *given)
-    module = make_module(compose(["data=text", "model=text_scratch"]), data)
+    model = config_of("data=text", "model=text_scratch").model
+    network = instantiate(model, _partial_=True)(num_classes=2, tokenizer=data.tokenizer)
+    module = Classifier(network, optim=None, num_classes=2)
     outputs = Trainer(accelerator="cpu", barebones=True).predict(module, datamodule=data)
     assert torch.cat([output["index"] for output in outputs]).tolist() == list(range(800))
     scores = torch.cat([output["scores"] for output in outputs])

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import stoker
-from stoker.runs.config.compose import compose
 
-from fixtures import exported, predict, script_answers, slow, weights, write
+from fixtures import config_of, exported, predict, script_answers, slow, weights, write
 from text_fixtures import as_csv, reviews, tiny_bert
 
 ROWS = reviews(200, longest=60)
@@ -60,7 +59,7 @@ def test_a_probe_keeps_the_encoder_and_gives_each_text_its_own_features(capsys):
     ("name", "rate"), [("auto", 3e-4), ("google-bert/bert-base-cased", 3e-5), ("a/b-large", 1e-5)]
 )
 def test_the_default_rate_suits_the_encoder(name, rate):
-    assert compose(["data=text", f"model.name={name}"]).optim.lr == rate
+    assert config_of("data=text", f"model.name={name}").optim.lr == rate
 
 
 @pytest.mark.slow

@@ -11,9 +11,10 @@ from transformers import AutoTokenizer, CanineConfig, CanineModel, CanineTokeniz
 
 import stoker
 from stoker import UserError
+from stoker.pretrained import transformer_inputs
 from stoker.samples.info import Record
+from stoker.text import PadCollate
 from stoker.text import pretrained as transformer
-from stoker.text.collate import PadCollate
 
 from fixtures import write
 from text_fixtures import as_csv, reviews, tiny_bert, tiny_gpt
@@ -61,7 +62,7 @@ def test_the_collate_pads_as_the_tokenizer_does(bert, pairs, side, multiple):
 @given(texts, st.none() | texts, st.integers(8, 40))
 def test_texts_are_cut_as_the_tokenizer_cuts_them(bert, text, pair, limit):
     records = [Record(1, text, pair, "")]
-    ours = transformer.transformer_inputs(str(bert)).tokenizer(lambda count: records, limit)
+    ours = transformer_inputs(str(bert)).tokenizer(lambda count: records, limit)
     [tokens], [cut] = ours.encode(records)
     batch, theirs = PadCollate(0).stack([tokens], True), AutoTokenizer.from_pretrained(bert)
     expected = theirs(text, pair, truncation=True, max_length=limit)

@@ -11,9 +11,8 @@ from stoker import UserError
 from stoker.images import device as on_device
 from stoker.runs import ranks
 from stoker.samples import batch as batches
-from stoker.training import devices, trainer
+from stoker.training import devices, full_precision, trainer
 from stoker.training.adapters import SyncBatchNorm
-from stoker.training.devices import full_precision
 
 from fixtures import PLANTED
 

@@ -11,7 +11,7 @@ from torchmetrics import AUROC
 
 import stoker
 from stoker import UserError
-from stoker.training.scores import make_scores
+from stoker.training import make_scores
 
 from fixtures import CPU, TRAIN_PY, needs_gloo, points, python, result_of, slow, table
 
