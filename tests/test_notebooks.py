@@ -27,7 +27,7 @@ def not_a_notebook_afterwards():
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in PROJECT.glob("notebooks/*.ipynb")))
 @pytest.mark.slow
-@pytest.mark.plots
+@pytest.mark.new_interpreters
 def test_a_notebook_is_stored_clean_and_runs(name, closed_port, monkeypatch, tmp_path):
     notebook = nbformat.read(PROJECT / f"notebooks/{name}.ipynb", 4)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)

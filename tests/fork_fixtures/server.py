@@ -17,8 +17,8 @@ from importlib.machinery import PathFinder
 
 from fork_fixtures import NO_PLOTS
 
-LIBRARIES = ["stoker.cli", "stoker.runs.roles", "stoker.runs.training", "torch.distributed.run"]
-LIBRARIES += ["torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg"]
+LIBRARIES = ["stoker.cli", "stoker.runs.roles", "stoker.runs.training", "torch._dynamo"]
+LIBRARIES += ["torch.distributed.launcher", "matplotlib.figure", "matplotlib.backends.backend_agg"]
 
 
 def reap(number, frame):
@@ -75,6 +75,7 @@ def take_place_of_client(streams, folder, environment, cpus):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     # What the libraries settle as they are imported. Ranks that drew alike would hide faults.
+    import_module("multiprocessing.process").ORIGINAL_DIR = folder
     rank_zero = import_module("lightning.fabric.utilities.rank_zero")
     rank_zero.rank_zero_only.rank = rank_zero._get_rank() or 0
     import_module("numpy").random.seed()

@@ -36,7 +36,8 @@ def two_epochs(datamodule):
 )
 def test_batches_are_equal_across_engines_workers_and_cache_modes(load, pets, augment):
     ways = [way for way in WAYS if augment != "torchvision" or "threads" not in way[0]]
-    ways += [SPAWNED] if augment in ("imagenet", "albumentations", "torchvision") else []
+    ways += [SPAWNED] * (augment == "imagenet")
+    ways += [(*SPAWNED, "loader.num_workers=1")] * (augment in ("albumentations", "torchvision"))
     first, *others = (two_epochs(load(pets, f"augment={augment}", *way)) for way in ways)
     assert [same_batches(first, other) for other in others] == [True] * len(others)
     assert not same_batches(first, two_epochs(load(pets, f"augment={augment}", "seed=1")))

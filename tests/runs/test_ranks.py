@@ -102,7 +102,6 @@ def by_srun(*overrides, cpus=None, script=TRAIN_PY):
     )
 
 
-@pytest.mark.new_interpreters
 def test_a_failed_rank_leaves_without_waiting_for_the_process_group():
     failing = "{_target_: planted.fail_on_rank, rank: 1}"
     statuses, output = by_srun(

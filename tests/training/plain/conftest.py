@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,5 +28,8 @@ def own_conf(isolated, monkeypatch):
     """Each file holds a `_target_` and its arguments, and nothing else."""
     for name, text in FILES.items():
         write(Path(f"conf/{name}.yaml"), text)
+    # Once another test has imported it, the loader searches all that a Trainer holds for its
+    # transforms, which takes a second for each loader.
+    monkeypatch.delitem(sys.modules, "albumentations", raising=False)
     monkeypatch.syspath_prepend(Path(__file__).parent)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
