@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from stoker.core.parallel import working_on
+from stoker.images import Crop
 
 
 @dataclass
@@ -42,18 +43,14 @@ class Probe:
         }
 
 
-class ListModules:
-    """A transform that writes down which packages its process has imported."""
+@dataclass(frozen=True)
+class ListModules(Crop):
+    """A crop that writes down which packages its process has imported."""
 
-    suits_threads = True
-
-    def __init__(self, inner):
-        self.inner = inner
-
-    def __call__(self, *arguments):
+    def boxes(self, shapes, rng):
         names = {name.partition(".")[0] for name in sys.modules}
         Path(f"modules-{os.getpid()}").write_text(" ".join(names), encoding="utf-8")
-        return self.inner(*arguments)
+        return np.hstack([np.zeros_like(shapes), shapes])
 
 
 def note_worker(number):

@@ -96,7 +96,7 @@ def test_the_trace_names_the_loaders_stages(pets):
 @pytest.mark.new_interpreters
 def test_spawned_workers_stay_light_in_a_chinese_folder_on_a_cp1252_console(tmp_path):
     root = write_dataset(tmp_path / "数据 [1] (a=b)")
-    listing = "+augment.train={_target_: planted.ListModules, inner: ${augment.val}}"
+    listing = "+augment.train={_target_: planted.ListModules, size: 16}"
     ran = python(
         *(TRAIN_PY, "data=cifar", "loader=windows_safe", f"data.root={root}", "run_dir=运行 [1]"),
         *("loader.engine=processes", "~augment.train", listing, "trainer.max_epochs=1", *TINY_RUN),

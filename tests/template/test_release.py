@@ -40,13 +40,32 @@ RECORDS = {
 RUNS = [(commit, name) for commit, record in RECORDS.items() for name in record["runs"]]
 QUICK = [(FIRST, "images"), (FIRST, "own_model"), (SECOND, "deep")]
 # These runs drew crops and colours, which now come out otherwise. So they are held to the samples
-# of the steps that they had left, as release 2275635 took them.
+# of the steps that they had left, as taken by the last engine that gave the release's weights.
 PETS_LEFT = ["dog/4 cat/3 bird/4 cat/2 bird/6 dog/2 dog/6 cat/5", "bird/1 cat/4"]
-STEPS_LEFT = {
+BANDS_LEFT = ["b/3 b/1 a/16 a/8 a/18 b/17 b/7 b/13", "a/10 b/11"]
+ROWS_LEFT = [4, 13, 7, 1, 9, 2, 6, 16]
+EARLY_STEPS_LEFT = {
     "images": PETS_LEFT,
     "pretrained": PETS_LEFT,
     "visits": ["dog/3 cat/0 bird/1 dog/6 dog/2 dog/5 cat/4"],
     "deep": ["1/16 1/10 0/4 0/9 0/5 1/14 1/18 1/12", "0/1 1/11"],
+}
+STEPS_LEFT = {
+    FIRST: EARLY_STEPS_LEFT,
+    SECOND: EARLY_STEPS_LEFT,
+    THIRD: {
+        "images": PETS_LEFT,
+        "visits": ["dog/3 cat/1 bird/2 dog/6 dog/2 cat/6"],
+        "deep": ["1/14 0/5 1/16 0/1 1/17 1/12 1/15 1/10"],
+        "bands": BANDS_LEFT,
+        "signed": BANDS_LEFT,
+        "segmentation": [" ".join(f"images/{row}" for row in ROWS_LEFT)],
+        "detection": [" ".join(f"train/train{row}" for row in ROWS_LEFT)],
+        "contrastive": [
+            "bird/6 bird/0 dog/1 cat/2 bird/4 cat/1 bird/5 dog/3",
+            "cat/6 bird/1 cat/3",
+        ],
+    },
 }
 WATCH = f"+callbacks.names._target_={__name__}.Names"
 every_release = pytest.mark.parametrize("commit", RECORDS)
@@ -88,8 +107,8 @@ class Names(Callback):
             print(*(f"{path.parent.name}/{path.stem}" for path in paths), file=file)
 
 
-def watched(name):
-    return [WATCH] if name in STEPS_LEFT else []
+def watched(name, commit):
+    return [WATCH] if name in STEPS_LEFT[commit] else []
 
 
 def assert_same_run(run, name, commit):
@@ -102,7 +121,7 @@ def assert_same_run(run, name, commit):
     now, then = result_of(run), result_of(released)
     assert now.get("per_class", {}).get("drawn") == then.get("per_class", {}).get("drawn")
     assert checkpoint("last", run)["global_step"] == checkpoint("last", released)["global_step"]
-    if commit != THIRD and (left := STEPS_LEFT.get(name)):
+    if left := STEPS_LEFT[commit].get(name):
         assert Path("steps.txt").read_text("utf-8").splitlines()[-len(left) :] == left
     elif (
         commit == FIRST and checkpoint("last", run)["run"]["preprocessing"].get("kind") == "images"
@@ -161,7 +180,7 @@ def test_a_stored_loader_state_gives_the_rest_of_its_epoch(record):
 def test_a_stopped_run_resumes_to_where_the_release_ended(record, commit, name, capsys):
     run, finished = f"runs/{name}/stopped", f"runs/{name}/finished"
     [root] = [word for word in record["runs"][name]["command"] if word.startswith("data.root=")]
-    result = stoker.run(f"resume={run}", root, "loader=single", *watched(name))
+    result = stoker.run(f"resume={run}", root, "loader=single", *watched(name, commit))
     assert "other scores" not in capsys.readouterr().err
     assert_same_run(run, name, commit)
     assert fields(result) >= fields(result_of(finished))
@@ -186,9 +205,8 @@ def test_a_finished_run_keeps_its_scores_and_trains_further(record, name):
 def test_a_released_command_trains_as_it_did(record, name):
     """A pretrained ViT now has a lower default rate, so it is given the one that it had."""
     rate = ["optim.lr=0.001"] if name == "pretrained" else []
-    stoker.run(
-        *record["runs"][name]["command"], *rate, *watched(name), "loader=single", "run_dir=again"
-    )
+    command = record["runs"][name]["command"]
+    stoker.run(*command, *rate, *watched(name, FIRST), "loader=single", "run_dir=again")
     assert_same_run("again", name, FIRST)
 
 
