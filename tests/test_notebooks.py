@@ -1,5 +1,7 @@
 """Each notebook runs in a real kernel, on less data."""
 
+import sys
+
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -16,8 +18,16 @@ SHORTER = {
 }
 
 
+@pytest.fixture(autouse=True)
+def not_a_notebook_afterwards():
+    """Starting a kernel imports this here too, and later runs would then draw progress bars."""
+    yield
+    sys.modules.pop("ipykernel", None)
+
+
 @pytest.mark.parametrize("name", sorted(path.stem for path in PROJECT.glob("notebooks/*.ipynb")))
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_a_notebook_is_stored_clean_and_runs(name, closed_port, monkeypatch, tmp_path):
     notebook = nbformat.read(PROJECT / f"notebooks/{name}.ipynb", 4)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)

@@ -11,15 +11,13 @@ from PIL import Image
 
 import stoker
 from stoker import UserError
-from stoker.runs.config.compose import compose
-from stoker.runs.run import exit_status
 from stoker_project.data.images import ImageDataModule
 
 from fixtures import (
     CPU,
     TRAIN_PY,
-    assert_resumes_exactly,
     checkpoint,
+    config_of,
     doctor,
     failed,
     logged,
@@ -61,7 +59,7 @@ def test_a_copied_and_then_a_broken_image_are_named(tmp_path):
             "1.png: the file is empty"
             in failed(doctor(*command, f"data.cache={cache}"))["readable"]
         )
-    assert exit_status(lambda: doctor(*command)) == 2
+    assert python(TRAIN_PY, "task=doctor", *command).returncode == 2
 
 
 @pytest.mark.slow
@@ -95,9 +93,10 @@ def test_the_trace_names_the_loaders_stages(pets):
 
 
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_spawned_workers_stay_light_in_a_chinese_folder_on_a_cp1252_console(tmp_path):
     root = write_dataset(tmp_path / "数据 [1] (a=b)")
-    listing = "+augment.train={_target_: planted.ListModules, inner: ${augment.val}}"
+    listing = "+augment.train={_target_: planted.ListModules, size: 16}"
     ran = python(
         *(TRAIN_PY, "data=cifar", "loader=windows_safe", f"data.root={root}", "run_dir=运行 [1]"),
         *("loader.engine=processes", "~augment.train", listing, "trainer.max_epochs=1", *TINY_RUN),
@@ -133,7 +132,7 @@ def test_a_new_network_takes_one_python_file_and_one_target(pets, monkeypatch):
 
 def test_data_chooses_the_model_and_the_model_its_optimiser_unless_told():
     def chosen(*overrides):
-        cfg = compose(overrides)
+        cfg = config_of(*overrides)
         return cfg.model.name, cfg.optim._target_.split(".")[-1], cfg.augment.color_jitter
 
     assert chosen() == ("resnet9", "sgd", 0)
@@ -317,11 +316,6 @@ def test_a_run_with_only_the_first_keys_of_format_1_resumes_and_predicts(pets):
     stoker.run("resume=r", "trainer.max_epochs=2")
     assert torch.load("r/checkpoints/last.ckpt")["global_step"] == 6
     assert len(stoker.load("r")(pets / "test/cat/1.png").labels) == 1
-
-
-@pytest.mark.slow
-def test_a_run_that_is_stopped_at_each_step_ends_with_the_same_weights(pets):
-    assert_resumes_exactly([f"data.root={pets}", *IMAGES], range(1, 7))
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "64-true"])

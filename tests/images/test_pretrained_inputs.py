@@ -15,8 +15,7 @@ from torchvision import models, transforms
 
 import stoker
 from stoker import UserError
-from stoker.images.crops import ModelCrop
-from stoker.images.device import ModelInputs
+from stoker.images import ModelCrop, ModelInputs
 
 from crop_fixtures import cropped
 from fixtures import noise, slow

@@ -10,13 +10,12 @@ import pytest
 import torch
 
 from stoker import DataLoader, UserError
-from stoker.core.host import detect_host
 from stoker.data import Context
-from stoker.loading.plan import Plan, Sequential
+from stoker.loading import LoaderRequest, Sequential
+from stoker.loading.plan import Plan
 from stoker.loading.pool import WorkerPool
 from stoker.loading.samplers import PlanSampler
 from stoker.loading.served import PassOptions, Served
-from stoker.loading.settings import LoaderRequest
 from stoker.samples.field import Workload
 
 from fixtures import PLANTED, python
@@ -24,15 +23,21 @@ from planted import Probe
 
 ROWS = [[n, n + 1] for n in range(0, 20, 2)]
 POOLS = ["threads", "processes"]
+OF_EARLIER_TESTS = set()  # A loader that nobody closed keeps its workers until it is collected.
+
+
+def all_workers():
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("loader-")]
+    return {*threads, *multiprocessing.active_children()}
 
 
 def live_workers():
-    threads = [thread for thread in threading.enumerate() if thread.name.startswith("loader-")]
-    return threads + multiprocessing.active_children()
+    return all_workers() - OF_EARLIER_TESTS
 
 
 @pytest.fixture
 def loaders():
+    OF_EARLIER_TESTS.update(all_workers())
     engines = []
 
     def make(engine, fetcher=None, **request):
@@ -153,7 +158,7 @@ def test_timeout_names_the_sample_that_a_thread_hangs_on(loaders):
         thread.join()
 
 
-@pytest.mark.skipif(detect_host().os != "Linux", reason="a spawned worker starts too slowly")
+@pytest.mark.skipif(sys.platform != "linux", reason="a spawned worker starts too slowly")
 @pytest.mark.slow
 def test_timeout_names_the_sample_that_a_process_hangs_on_and_ends_it(loaders):
     with pytest.raises(TimeoutError, match=r"loader\.timeout=2.*sample-5\.jpg"):
@@ -184,6 +189,7 @@ def test_a_class_from_a_notebook_cell_is_named_before_any_worker_starts(loaders,
 
 
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_a_script_with_no_main_guard_gets_one_message():
     Path("unguarded.py").write_text(
         "import sys, stoker\n"

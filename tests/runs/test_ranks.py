@@ -8,8 +8,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stoker.core.host import usable_cores
-
 from fixtures import (
     CPU,
     PLANTED,
@@ -66,6 +64,7 @@ def test_the_sbatch_example_requeues_and_its_job_then_resumes(tmp_path):
     assert only_run()["devices"] == 2 and only_run()["metrics"]["test_mae"] > 0
 
 
+@pytest.mark.new_interpreters
 def test_in_a_sweep_a_failed_rank_ends_its_job_and_leaves_no_process():
     fault = "+trainer.callbacks=[{_target_: planted.fail_on_rank, rank: 1}]"
     ran = python(
@@ -122,6 +121,7 @@ stoker.run(*sys.argv[1:])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads from /proc")
+@pytest.mark.new_interpreters
 def test_a_finished_rank_leaves_no_thread_of_gloo_to_abort_it():
     Path("own.py").write_text(LISTS_THREADS_AT_EXIT, "ascii")
     statuses, output = by_srun(script="own.py")
@@ -135,7 +135,9 @@ def test_a_rank_that_fails_to_set_up_its_data_ends_the_one_that_waits_for_it():
     assert statuses == [2, 2] and "Rank 1 failed to set up" in output, output
 
 
-@pytest.mark.skipif(not shutil.which("taskset") or usable_cores() < 2, reason="needs two cores")
+@pytest.mark.skipif(
+    not shutil.which("taskset") or len(os.sched_getaffinity(0)) < 2, reason="needs two cores"
+)
 def test_a_bound_rank_builds_a_cache_on_the_cores_of_all_its_nodes_ranks():
     cpus = sorted(os.sched_getaffinity(0))[:2]
     statuses, output = by_srun("+callbacks.cores._target_=planted.note_cores", cpus=cpus)

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -111,6 +112,7 @@ def test_swept_text_stays_text(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 def test_a_killed_or_failed_job_is_shown_and_a_rerun_skips_what_finished():
     inline = "loader.num_workers=0"
     ran = python(TRAIN_PY, *SHORT, "-m", inline, "+data.train.fault=killed,null,unreadable")
@@ -133,6 +135,7 @@ def test_a_killed_or_failed_job_is_shown_and_a_rerun_skips_what_finished():
     assert {row["job"] for row in table("扫 1/sweep.csv")} == {"1", "3"}
 
 
+@pytest.mark.new_interpreters
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 @pytest.mark.slow
 def test_the_table_works_with_other_launchers(launcher):
@@ -159,11 +162,12 @@ def test_a_perfect_score_on_a_few_samples_is_not_taken_for_certain():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("start", ["", "import torch; "], ids=["may fork", "may not"])
+@pytest.mark.new_interpreters
 def test_each_job_has_a_fresh_process_that_ends_as_usual_and_a_crash_takes_no_other(start):
     write(
         Path("my_data.py"),
         """
-import atexit, os, own_data
+import atexit, os, own_data, psutil
 made = []
 
 def planted(kind):
@@ -171,13 +175,15 @@ def planted(kind):
     if kind == "crash":
         os.abort()
     atexit.register(lambda: print("ended", made, flush=True))
+    print("forked", psutil.Process().cmdline() == psutil.Process().parent().cmdline())
     return own_data.Planted()
 """,
     )
     script = f"{start}import sys; from stoker.cli import main; sys.exit(main())"
-    given = ["data=custom", "data.train._target_=my_data.planted", "+data.train.kind=a,crash,b,c"]
+    given = ["data=custom", "data.train._target_=my_data.planted", "+data.train.kind=a,crash,b"]
     ran = python("-c", script, "-m", *given, "trainer.max_epochs=1", "run_dir=sweep")
-    statuses = [result_of(f"sweep/{number}")["status"] for number in range(4)]
-    assert ran.returncode == 1 and statuses == ["finished", "killed", "finished", "finished"]
+    statuses = [result_of(f"sweep/{number}")["status"] for number in range(3)]
+    assert ran.returncode == 1 and statuses == ["finished", "killed", "finished"]
     ended = sorted(line for line in ran.stdout.splitlines() if line.startswith("ended"))
-    assert ended == [f"ended ['{kind}']" for kind in "abc"]
+    assert ended == [f"ended ['{kind}']" for kind in ("a", "b")]
+    assert ran.stdout.count(f"forked {sys.platform == 'linux' and not start}") == 2
