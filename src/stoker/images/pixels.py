@@ -45,7 +45,7 @@ class Pixels:
     survey: ImageStats | None = None  # The content hash and the format of each image.
     # This changes whenever the contents of the files do.
     version: str | None = None
-    _has_warned: bool = False
+    has_warned: bool = False  # Whether the user was told that the cache exceeds the RAM.
     as_bytes: bool = False  # Whether images that are stored at full depth are given as 8-bit RGB.
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
@@ -146,7 +146,7 @@ class Pixels:
             trial = replace(self, source=hashing, version=stamp)
             trial.fill_cache(cache)
             cache.disk_left += trial.entry.nbytes if trial.entry else 0
-            self._has_warned = trial._has_warned
+            self.has_warned = trial._has_warned
         self.survey = survey(source, self.max_megapixels, cache, asked, stamp, hashing.digests)
         self.version = contents = hash_of(self.survey.digests)
         if stamp:
@@ -227,8 +227,8 @@ class Pixels:
     def _warn_if_beyond_ram(self, cache: Cache, needed: float) -> None:
         # The ranks share one mapped file.
         ram = cache.host.spare_ram * local_ranks()
-        if self.store_format == "raw" and needed > ram and not self._has_warned:
-            self._has_warned = True
+        if self.store_format == "raw" and needed > ram and not self.has_warned:
+            self.has_warned = True
             log.warning(
                 f"The cache takes about {size(needed)}, and {size(ram)} of RAM is free, so every "
                 "epoch will read from the disk. With data.store_format=jpeg it takes about a ninth."
