@@ -146,7 +146,7 @@ class Pixels:
             trial = replace(self, source=hashing, version=stamp)
             trial.fill_cache(cache)
             cache.disk_left += trial.entry.nbytes if trial.entry else 0
-            self.has_warned = trial._has_warned
+            self.has_warned = trial.has_warned
         self.survey = survey(source, self.max_megapixels, cache, asked, stamp, hashing.digests)
         self.version = contents = hash_of(self.survey.digests)
         if stamp:
