@@ -19,6 +19,7 @@ from .images.read import ImageOptions as ImageOptions
 from .images.read import Reader as Reader
 from .images.read import read_images as read_images
 from .layout import Locations as Locations
+from .python_inputs import empty_splits as empty_splits
 from .stores.hdf5 import Hdf5Reader as Hdf5Reader
 from .stores.lmdb import LmdbReader as LmdbReader
 from .stores.webdataset import WebDatasetReader as WebDatasetReader

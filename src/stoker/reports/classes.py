@@ -1,6 +1,7 @@
 """Tables and plots of how well each class, tag or regression target is predicted."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,30 @@ MAX_NAMED = 120
 _OF_TAGS = ("average_precision", "threshold")
 
 MAX_PANELS, MAX_POINTS = 9, 5000
+
+
+@dataclass(frozen=True)
+class ScoreTable:
+    """The scores that a module has computed for each class, such as IoU or average precision."""
+
+    names: Sequence[str]
+    split: str
+    scores: dict[str, np.ndarray]
+
+    def per_class(self) -> dict[str, Any]:
+        """Return the `per_class` part of `result.json`, without the scores that are undefined."""
+        part: dict[str, Any] = {"split": self.split}
+        for score, values in self.scores.items():
+            named = zip(self.names, values.tolist(), strict=True)
+            part[score] = {name: value for name, value in named if math.isfinite(value)}
+        return part
+
+    def columns(self) -> dict[str, list[Any]]:
+        """Return the columns of `classes.csv`."""
+        return {"class": [*self.names]} | {k: v.tolist() for k, v in self.scores.items()}
+
+    def write(self, folder: Path) -> None:
+        write_reports(folder, {"classes.csv": lambda path: write_columns(path, self.columns())})
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from stoker.reports.files import without_folders
 from stoker.samples.info import Omission
 
 MAX_ROWS, MAX_LEFT_OUT, MAX_SIDE = 200, 20, 224
+# A picture that has a legend shows masks or boxes, which need more room.
+MAX_SIDE_WITH_LEGEND = 512
 
 
 class Card(NamedTuple):
@@ -26,6 +28,7 @@ class Card(NamedTuple):
         caption: The heading, such as the sample's label or the model's prediction.
         text: The sample's text, or its name if it is an image.
         picture: The image as a uint8 array in HWC order, or None for a text.
+        legend: The name and the RGB colour of each class that is drawn on the picture.
 
     Example:
         >>> card = Card("predicted: cat", "pets/0412.jpg", np.zeros((64, 64, 3), np.uint8))
@@ -34,6 +37,7 @@ class Card(NamedTuple):
     caption: str
     text: str
     picture: np.ndarray | None = None
+    legend: Sequence[tuple[str, Sequence[int]]] | None = None
 
 
 def write_run_page(
@@ -86,9 +90,10 @@ def _cell(value: object) -> object:
     return f"{value:,}" if isinstance(value, int) else str(value)[:300]
 
 
-def _picture(pixels: np.ndarray) -> str:
-    image, file = Image.fromarray(np.ascontiguousarray(pixels)), io.BytesIO()
-    image.thumbnail((MAX_SIDE, MAX_SIDE))
+def _picture(card: Card) -> str:
+    image, file = Image.fromarray(np.ascontiguousarray(card.picture)), io.BytesIO()
+    side = MAX_SIDE if card.legend is None else MAX_SIDE_WITH_LEGEND
+    image.thumbnail((side, side))
     # Small images are shown enlarged, so they need a lossless format.
     kind = "png" if max(image.size) <= 64 else "jpeg"
     image.save(file, kind, quality=85)

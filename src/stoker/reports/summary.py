@@ -142,5 +142,3 @@ def say_result(
     say("usage", f"{size(speed['peak_memory_bytes'])} of memory at most, with workers{gpu}")
     say("verdict", result["verdict"])
     say("saved", result["run_dir"])
-    if data["is_sample"]:
-        say("SAMPLE", data["sample_note"])

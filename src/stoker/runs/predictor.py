@@ -1,5 +1,6 @@
 """The `Predictor` class that `stoker.load` returns, and its helpers."""
 
+import copy
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
@@ -21,11 +22,14 @@ from stoker.runs.scoring_data import read_input
 from stoker.runs.stored import NotAllowed, StoredRun
 from stoker.samples.batch import Batch, SampleFetcher
 from stoker.samples.features import Features
+from stoker.samples.field import Field
 from stoker.samples.label_fields import unlabelled
+from stoker.samples.samples import Samples
 from stoker.training.batches import call_step, outputs_of, takes_pairs
 from stoker.training.datamodule import DataModule
 from stoker.training.devices import first_device, full_precision
 from stoker.training.plain_data import Data
+from stoker.training.protocols import AnswersInputs
 from stoker.training.scores import predictions_of
 from stoker.training.trainer import one_device_trainer, quiet_lightning
 
@@ -89,20 +93,27 @@ class Predictor:
         self._lock = threading.RLock()
         self._reader: DataModule | None = None
 
-    def __call__(self, inputs: Any) -> Answer:
-        """Predict the label of each input.
+    def __call__(self, inputs: Any) -> Any:
+        """Predict the label of each input, or the result of a task recipe.
 
         Args:
             inputs: A list of images, texts or pairs of texts, or an array of samples. An image may
                 be a path, encoded bytes, an open file, a PIL image, an array or a tensor.
 
         Returns:
-            The named tuple `(labels, scores)`, each with one entry per input.
+            For a classifier, the named tuple `(labels, scores)`, each with one entry per input. For
+            a task recipe, one result per input, such as a mask or boxes in the image's own pixels.
 
         Raises:
             UserError: If the model returns no class probabilities. For regression, use `outputs`.
         """
-        if isinstance(inputs, list | tuple | np.ndarray) and not len(inputs):
+        is_empty = isinstance(inputs, list | tuple | np.ndarray) and not len(inputs)
+        if isinstance(data := self.reader(), AnswersInputs):
+            if is_empty:
+                return []
+            samples = self.samples_of(inputs)
+            return data.answers(samples, by_sample(self._outputs_of(data, [self._load(samples)])))
+        if is_empty:
             return Answer([], [])
         outputs = self._in_order(inputs)
         if not self.has_scores(outputs):
@@ -156,26 +167,34 @@ class Predictor:
                 self._attach(self._reader)
             return self._reader
 
-    def batches_of(self, items: Any) -> Iterator[Batch]:
-        """Return batches of inputs given in Python. Texts of similar length share a batch."""
-        data = self.reader()
-        [(name, blank)] = data.splits["test"].fields.items()
-        others = {}
+    def samples_of(self, items: Any) -> Samples:
+        """Return inputs that are given in Python as samples, with training's preprocessing."""
+        empty = self.reader().splits["test"]
+        [(name, blank)] = empty.fields.items()
+        others: dict[str, Field] = {}
         if encodings := self.trained.preprocessing.get("features"):
             items = items if isinstance(items, list | tuple) else [items]
             others["features"] = Features.of_items(items, encodings)
             items = [item["input"] for item in items]
-        field, size = blank.from_inputs(items), data.context.loader.batch_size
-        fetcher = SampleFetcher({name: field, **others, "label": unlabelled(len(field))})
-        lengths = field.lengths() if len(field) else None
-        rows = np.arange(len(field)) if lengths is None else np.argsort(lengths, kind="stable")
+        field, samples = blank.from_inputs(items), copy.copy(empty)
+        samples.fields = {name: field, **others, "label": unlabelled(len(field))}
+        return samples
+
+    def batches_of(self, items: Any) -> Iterator[Batch]:
+        """Return batches of inputs given in Python. Texts of similar length share a batch."""
+        return self._load(self.samples_of(items))
+
+    def _load(self, samples: Samples) -> Iterator[Batch]:
+        context, fetcher = self.reader().context, SampleFetcher(samples.fields)
+        lengths, size = samples.lengths() if len(samples) else None, context.loader.batch_size
+        rows = np.arange(len(samples)) if lengths is None else np.argsort(lengths, kind="stable")
         steps = [rows[start : start + size] for start in range(0, len(rows), size)]
         if len(steps) < 2 or not fetcher.suits_threads:
             return (fetcher(step, 0) for step in steps)
         return in_parallel(
             lambda number: fetcher(steps[number], 0),
             len(steps),
-            threads=data.context.host.cores,
+            threads=context.host.cores,
             chunk=1,
             label="predicting",
         )
@@ -291,6 +310,13 @@ def joined(batches: Iterable[tuple[list[int], Outputs]]) -> Outputs:
             items = [item for part in parts for item in part]
             whole[name] = [items[at] for at in order]
     return whole
+
+
+def by_sample(batches: Iterable[tuple[list[int], Outputs]]) -> Iterator[tuple[int, Outputs]]:
+    """Yield the index of each sample of the batches, with that sample's part of the outputs."""
+    for rows, outputs in batches:
+        for place, row in enumerate(rows):
+            yield row, {name: values[place] for name, values in outputs.items()}
 
 
 def main_output(outputs: Outputs) -> np.ndarray:

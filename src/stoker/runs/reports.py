@@ -14,7 +14,7 @@ from stoker.core.console import log, say
 from stoker.core.errors import UserError
 from stoker.images.device import as_pictures
 from stoker.images.field import Image
-from stoker.reports.classes import ClassReport, ValueReport
+from stoker.reports.classes import ClassReport, ScoreTable, ValueReport
 from stoker.reports.files import Reports, write_csv, write_reports
 from stoker.reports.page import Card, write_run_page
 from stoker.reports.predictions import MAX_COLUMNS, Predictions
@@ -26,6 +26,7 @@ from stoker.training.class_scores import size_groups
 from stoker.training.plain_data import Data
 from stoker.training.protocols import (
     CountsClasses,
+    ScoresClasses,
     kind_learnt_by,
 )
 from stoker.training.recorder import Columns, Recorder
@@ -94,6 +95,12 @@ def _caption(target: torch.Tensor, trained: ModelSpec) -> str:
     return ", ".join(named) or "no tag"
 
 
+def say_report(folder: Path) -> None:
+    """Print the path of `report.html`, unless the page could not be written."""
+    if (path := folder / "report.html").exists():
+        say("report", str(path))
+
+
 class RunReports:
     """The reports on one scored split.
 
@@ -114,9 +121,11 @@ class RunReports:
         self.kind = kind_learnt_by(module)
         # torchmetrics squeezes a tensor of one element to a scalar, also in stored checkpoints.
         self.counts = {name: np.atleast_1d(values.numpy()) for name, values in counts.items()}
-        self.scores: ClassReport | ValueReport | None = None
+        self.scores: ClassReport | ScoreTable | ValueReport | None = None
         self.predictions: Predictions | None = None
-        if self.kind != "values" and isinstance(module, CountsClasses):
+        if isinstance(module, ScoresClasses) and self.counts:
+            self.scores = ScoreTable(module.scored_classes or trained.classes, split, self.counts)
+        elif self.kind != "values" and isinstance(module, CountsClasses):
             sizes, drawn = module.class_counts, module.drawn.tolist()
             names = trained.classes or [str(number) for number in range(len(drawn))]
             groups = size_groups(sizes) if len(set(sizes)) > 1 else {}
@@ -168,6 +177,7 @@ class RunReports:
         if self.predictions:
             files = {"mistakes.csv": partial(self._write_mistakes, self.predictions, said)} | files
         write_reports(folder, files)
+        say_report(folder)
 
     def _table_of(self, columns: Columns, split: str) -> Predictions:
         labels, truth = self.data.splits[split].labels, columns["truth"]

@@ -346,6 +346,8 @@ class TrainingRun:
         if validated and folds:
             reports.write_held_out(validated, self.cfg.data.fold, self.run_dir)
         reports.write(result, history.main(metrics), self.run_dir)
+        if data.summary.is_sample:
+            say("SAMPLE", str(data.summary.sample_note))
         return result
 
     def say_stopped(self) -> None:

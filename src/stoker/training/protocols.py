@@ -4,13 +4,14 @@ An object does not have to implement any of these protocols. Each protocol that 
 enables the feature that the protocol's docstring describes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from stoker.reports.page import Card
+from stoker.samples.samples import Samples
 
 
 @runtime_checkable
@@ -35,6 +36,16 @@ class CountsClasses(Protocol):
     latest_counts: dict[str, torch.Tensor]
     # How often this rank has trained on each class.
     drawn: torch.Tensor
+
+
+@runtime_checkable
+class ScoresClasses(Protocol):
+    """A module that computes its own scores per class. The run then writes them as a table."""
+
+    # The scores from the latest validation or test. Each tensor has one entry per class.
+    class_scores: dict[str, torch.Tensor]
+    # The name of each entry. If this is empty, the entries are the classes of the data.
+    scored_classes: Sequence[str]
 
 
 @runtime_checkable
@@ -99,6 +110,31 @@ class WritesPredictions(Protocol):
     ) -> Path: ...
 
 
+@runtime_checkable
+class ShowsPredictions(Protocol):
+    """A data module that supplies pictures or rows for the `report.html` of `task=predict`.
+
+    `prediction_cards` receives a sample's index and its part of the output of `predict_step`.
+    """
+
+    def prediction_cards(
+        self, samples: Samples, index: int, outputs: dict[str, Any]
+    ) -> Iterable[Card]: ...
+
+
+@runtime_checkable
+class AnswersInputs(Protocol):
+    """A data module that decides what a call of `stoker.load(RUN)` returns.
+
+    `answers` receives the samples that were made from the user's inputs, and the same pairs as
+    `WritesPredictions.write_predictions`. It returns one result for each input.
+    """
+
+    def answers(
+        self, samples: Samples, predictions: Iterable[tuple[int, dict[str, Any]]]
+    ) -> Any: ...
+
+
 def kind_learnt_by(module: object) -> str | None:
     """Return the module's kind of target ("classes", "tags" or "values"), or None if unknown."""
     if isinstance(module, NamesItsTargets):
@@ -107,5 +143,7 @@ def kind_learnt_by(module: object) -> str | None:
 
 
 def latest_counts_of(module: object) -> dict[str, torch.Tensor]:
-    """Return the module's latest counts per class, or an empty dict if it keeps no counts."""
+    """Return the module's latest counts or scores per class, or an empty dict if it has none."""
+    if isinstance(module, ScoresClasses):
+        return module.class_scores
     return module.latest_counts if isinstance(module, CountsClasses) else {}

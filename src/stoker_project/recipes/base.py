@@ -1,6 +1,6 @@
-"""What all the recipes share, which is little."""
+"""The base classes of the task recipes: a data module that reads files, and a LightningModule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,22 +10,27 @@ from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import nn
 from torchmetrics import Metric
 
-from stoker import DataModule
+from stoker import DataModule, UserError, fields
 from stoker.data import Context, Fold, Folds, Share, Splits, hold_out
 from stoker.loading import CacheMode, Sampler
-from stoker.readers import DataFiles
+from stoker.readers import DataFiles, empty_splits
 from stoker.training import full_precision
 
 
 class RecipeData(DataModule):
-    """A recipe gives this a way to `read`. The arguments are those of conf/data/_recipe.yaml."""
+    """The base class of a recipe's data module. A subclass implements `read`.
 
-    generate: "staticmethod[[Path], None]"  # Writes the sample that stands in for `data.root`.
+    The arguments are the keys of conf/data/_recipe.yaml. `inputs` is what the network expects,
+    which is the normalisation of its images or its tokenizer.
+    """
+
+    # This function writes the small dataset that is used if `data.root` is not set.
+    generate: "staticmethod[[Path], None]"
 
     def __init__(
         self,
         context: Context,
-        inputs: Any,  # What the network expects: how to normalise images, or its tokenizer.
+        inputs: Any,
         sampler: Sampler,
         root: str | None = None,
         val_share: Share = 0.1,
@@ -47,42 +52,70 @@ class RecipeData(DataModule):
     def setup(self, stage: str | None = None) -> None:
         if self.is_set_up:
             return
-        splits = self.read(DataFiles(self.root, self.context, self.generate, **self.reading))
-        hold_out(splits, self.val_share, self.folds, self.fold)  # If there is no split `val`.
+        if self.context.new_input and self.context.new_input.place is None:
+            splits = empty_splits(self.context, **self.empty_input())
+        else:
+            splits = self.read(DataFiles(self.root, self.context, self.generate, **self.reading))
+            # This does nothing if the data has its own validation split.
+            hold_out(splits, self.val_share, self.folds, self.fold)
         self.serve(splits, self.sampler, bucket=True)
 
     def read(self, files: DataFiles) -> Splits:
-        """Each split's samples. The input of `task=predict` or `task=eval` is the split `test`."""
+        """Return the samples of each split. The `input` of a trained model is the test split."""
         raise NotImplementedError
+
+    def empty_input(self) -> dict[str, fields.Field]:
+        """Return the model's input field with no values, for `stoker.load` and `task=export`."""
+        raise UserError(
+            f"This model cannot be called or exported, because {type(self).__name__} has no "
+            "`empty_input` method. Add that method, or pass task=predict input=PATH."
+        )
 
 
 class RecipeModule(LightningModule):
-    """A recipe gives this a `loss`, a way to `evaluate` a batch, and its `scores`."""
+    """The base class of a recipe's module. Subclasses implement `loss`, `evaluate` and `scores`."""
+
+    # The names for the scores per class. By default, these are the classes of the data.
+    scored_classes: Sequence[str] = ()
 
     def __init__(
         self, network: nn.Module, optim: Callable[[nn.Module, int], OptimizerLRSchedulerConfig]
     ) -> None:
         super().__init__()
         self.network, self.optim = network, optim
+        self.class_scores: dict[str, torch.Tensor] = {}
 
     def loss(self, batch: Any) -> torch.Tensor:
+        """Return the training loss of a batch."""
         raise NotImplementedError
 
     def evaluate(self, batch: Any, batch_idx: int) -> Any:
-        """Update the metrics, and return what the data module's `cards` are to show."""
+        """Update the metrics, and return the outputs that the data module's `cards` show."""
         raise NotImplementedError
 
     def scores(self) -> dict[str, torch.Tensor]:
-        """Those of a whole split. The ranks have unequal shares of it, so they meet only here."""
+        """Return the scores of a whole split: scalars, and vectors with one entry per class.
+
+        The ranks have shards of unequal length, so only this method may synchronise them.
+        """
         raise NotImplementedError
 
     def training_step(self, batch: Any) -> torch.Tensor:
         loss, size = self.loss(batch), len(batch["index"])
-        self.log("train_loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=size)
+        self.log(
+            "train_loss",
+            loss,
+            prog_bar=True,
+            on_step=False,
+            on_epoch=True,
+            sync_dist=True,
+            batch_size=size,
+        )
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int) -> Any:
-        with full_precision(self.device):  # So a score does not depend on the kind of device.
+        # Scores are computed in float32, so that they do not depend on the device.
+        with full_precision(self.device):
             return self.evaluate(batch, batch_idx)
 
     def test_step(self, batch: Any, batch_idx: int) -> Any:
@@ -98,7 +131,11 @@ class RecipeModule(LightningModule):
         return self.optim(self, int(self.trainer.estimated_stepping_batches))
 
     def _log_scores(self, split: str) -> None:
-        for name, score in self.scores().items():
+        scores = self.scores()
+        self.class_scores = {name: each.cpu() for name, each in scores.items() if each.ndim}
+        for name, score in scores.items():
+            if score.ndim:
+                continue
             # Every rank has the same score by now, so the largest is that score, unrounded.
             score = score.to(self.device)
             self.log(f"{split}_{name}", score, prog_bar=True, sync_dist=True, reduce_fx="max")

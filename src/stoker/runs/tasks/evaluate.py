@@ -89,8 +89,8 @@ def run_eval(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     reports.take(columns, recorder)
     result |= reports.result()
     save_finished(run_dir, result)
-    reports.write(result, metrics, run_dir, said=SHOWN)
     say("saved", str(run_dir))
+    reports.write(result, metrics, run_dir, said=SHOWN)
     if data.summary.is_sample:
         say("SAMPLE", str(data.summary.sample_note))
     return result

@@ -1,9 +1,10 @@
 """`task=predict`: write what a checkpoint's module predicts for each sample."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import count
+from functools import partial
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +15,25 @@ from stoker.core.console import log, quiet_console, say
 from stoker.core.errors import UserError
 from stoker.core.paths import data_path, write_all_or_none
 from stoker.readers.splits import InputRow
-from stoker.reports.files import write_left_out
+from stoker.reports.files import write_left_out, write_reports
+from stoker.reports.page import Card, write_page
 from stoker.reports.predictions import PredictionsFile
 from stoker.reports.submission import Submission
 from stoker.runs import build
 from stoker.runs.predictor import (
     Outputs,
     Predictor,
+    by_sample,
     joined,
     main_output,
     predicting_trainer,
 )
+from stoker.runs.reports import PICTURED, say_report
 from stoker.runs.scoring_data import data_to_predict
 from stoker.runs.stored import StoredRun, models_in
 from stoker.training.devices import device_count
 from stoker.training.plain_data import Data
-from stoker.training.protocols import WritesPredictions
+from stoker.training.protocols import ShowsPredictions, WritesPredictions
 from stoker.training.trainer import quiet_lightning
 
 
@@ -63,9 +67,14 @@ def run_predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     if others or sample:
         whole = _averaged(predictor, joined(batches), others, cfg)
         batches = [(list(range(len(main_output(whole)))), whole)]
+    cards: list[Card] = []
+    if isinstance(data, ShowsPredictions):
+        batches = _collecting_cards(
+            batches, partial(data.prediction_cards, data.splits[split]), cards
+        )
     if isinstance(data, WritesPredictions) and not sample:
         with write_all_or_none(run_dir, "predictions") as draft:
-            written = data.write_predictions(_by_sample(batches), draft)
+            written = data.write_predictions(by_sample(batches), draft)
         written = run_dir / written.relative_to(draft) if draft in written.parents else written
         done, left = len(data.splits[split]), 0
     else:
@@ -86,13 +95,23 @@ def run_predict(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
         path, answers = run_dir / "submission.csv", predictor.table_of(main_output(whole))
         sample.write(path, inputs, predictor.trained, answers, cfg.task.scores == "all")
         result["submission"] = str(path)
+    if cards:
+        page = partial(write_page, template="predictions.html", cards=cards, count=done)
+        write_reports(run_dir, {"report.html": page})
+        say_report(run_dir)
     return build.describe(data, run_dir) | result
 
 
-def _by_sample(batches: Iterable[tuple[list[int], Outputs]]) -> Iterator[tuple[int, Outputs]]:
-    for rows, outputs in batches:
-        for place, row in enumerate(rows):
-            yield row, {name: values[place] for name, values in outputs.items()}
+def _collecting_cards(
+    batches: Iterable[tuple[list[int], Outputs]],
+    cards_of: Callable[[int, Outputs], Iterable[Card]],
+    cards: list[Card],
+) -> Iterator[tuple[list[int], Outputs]]:
+    """Yield the batches unchanged, and add the cards of the first samples to `cards`."""
+    for batch in batches:
+        made = (card for sample in by_sample([batch]) for card in cards_of(*sample))
+        cards += islice(made, PICTURED - len(cards))
+        yield batch
 
 
 def _input_rows(data: Data, split: str) -> Iterable[InputRow]:
