@@ -1,5 +1,6 @@
 """Load a model of any kind from the Hugging Face hub."""
 
+import copy
 import json
 import re
 import sys
@@ -85,29 +86,44 @@ def load_model(
         if config is None or config.id2label[0] == "LABEL_0":
             return auto_class.from_pretrained(name, **settings, **options)
         settings.pop("num_labels", None)
-        return _with_outputs_for(classes, auto_class.from_pretrained(name, **settings, **options))
+        load = partial(auto_class.from_pretrained, name, **settings, **options)
+        if [*config.id2label.values()] == [*classes]:
+            return load()
+        numbers = {label: number for number, label in enumerate(classes)}
+        return _with_known_classes(load(id2label=dict(enumerate(classes)), label2id=numbers), load())
     config = AutoConfig.for_model(**json.loads(definition, object_hook=_without_code))
     config.update(settings)
     return auto_class.from_config(config, **safe)
 
 
-def _with_outputs_for(classes: Sequence[str], pretrained: Any) -> Any:
-    """Replace a model's head for new classes, and keep the weights of the classes it knows."""
-    config = pretrained.config
-    known = {label.casefold(): number for number, label in config.id2label.items()}
-    config.id2label = dict(enumerate(classes))
-    config.label2id = {name: number for number, name in enumerate(classes)}
-    old_head = [layer for layer in pretrained.modules() if isinstance(layer, nn.Linear)][-1]
-    head = nn.Linear(old_head.in_features, len(classes), old_head.bias is not None)
-    nn.init.normal_(head.weight, std=getattr(config, "initializer_range", 0.02))
-    with torch.no_grad():
-        for number, name in enumerate(classes):
-            if name.casefold() in known:
-                for new, old in zip(head.parameters(), old_head.parameters(), strict=True):
-                    new[number] = old[known[name.casefold()]]
-    old_head.weight, old_head.bias, old_head.out_features = head.weight, head.bias, len(classes)
-    pretrained.num_labels = len(classes)
-    return pretrained
+def head_weights(model: nn.Module, wider: nn.Module) -> list[str]:
+    """Return the names of the weights whose shapes differ in a model that has one more class."""
+    others = wider.state_dict()
+    return [name for name, weight in model.state_dict().items() if weight.shape != others[name].shape]
+
+
+@torch.no_grad()
+def _with_known_classes(model: Any, pretrained: Any) -> Any:
+    """Initialise a model's heads anew, except for the classes that `pretrained` knows by name."""
+    known = {label.casefold(): number for number, label in pretrained.config.id2label.items()}
+    classes, config = [*model.config.id2label.values()], copy.deepcopy(model.config)
+    config.num_labels += 1
+    with torch.device("meta"):
+        wider = type(model)(config)
+    weights, old_weights = model.state_dict(), pretrained.state_dict()
+    for name in head_weights(model, wider):
+        new, old = weights[name], old_weights[name]
+        if new.ndim == 1:
+            # A detector's biases encode that objects are rare, so a new class starts at their mean.
+            new.fill_(old.mean())
+        else:
+            new.normal_(std=getattr(config, "initializer_range", 0.02))
+        for number, label in enumerate(classes):
+            if label.casefold() in known:
+                new[number] = old[known[label.casefold()]]
+        # Any further row is a detector's "no object".
+        new[len(classes) :] = old[pretrained.config.num_labels :]
+    return model
 
 
 def _without_code(settings: dict[str, Any]) -> dict[str, Any]:

@@ -19,3 +19,4 @@ from .libraries import Torchvision as Torchvision
 from .pixels import StoreFormat as StoreFormat
 from .sources import Files as Files
 from .sources import Source as Source
+from .placement import Placement as Placement

@@ -99,14 +99,20 @@ def started(cfg: DictConfig) -> DictConfig:
     """Return the config for a new run.
 
     A run that starts from a checkpoint uses the checkpoint's model settings, unless the command
-    chooses a `model`.
+    chooses a `model`. A checkpoint of another task provides only the name of its timm backbone.
     """
     if not cfg.checkpoint or not (cfg.task.get("trains") or cfg.task.get("takes_network")):
         return cfg
+    from stoker.runs.starting import is_other_task
     from stoker.runs.stored import StoredRun
 
     stored, typed = StoredRun(cfg.checkpoint, cfg.allow_targets), [*map(key_of, cfg.overrides)]
-    if "model" not in typed and stored.network_path is not None:
+    if is_other_task(stored, cfg):
+        inputs = stored.run["config"].get("inputs", {}), cfg.get("inputs", {})
+        are_timm = all(each.get("_target_", "").endswith(".timm_inputs") for each in inputs)
+        if are_timm and "model.name" not in typed:
+            cfg.model.name = escaped(stored.run["config"]["model"]["name"])
+    elif "model" not in typed and stored.network_path is not None:
         typed_settings = {key: value for key, value in cfg.model.items() if f"model.{key}" in typed}
         sizes = {}
         if "image_size" in stored.node("model"):

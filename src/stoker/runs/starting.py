@@ -1,6 +1,8 @@
 """Start a run from a checkpoint: its network, its weights, and the best score so far."""
 
+import re
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -54,8 +56,24 @@ def count_inherited(data: Data) -> int:
     return count
 
 
+def is_other_task(source: StoredRun, cfg: DictConfig) -> bool:
+    """Return True if the checkpoint's network cannot serve as the network of this run."""
+    made = class_made_by(build.target_of(cfg, "data"))
+    options = {source.run["data_option"], getattr(made, "data_option", None)}
+    return len(options) > 1 and any(map(_has_task_network, options))
+
+
+def _has_task_network(data_option: str | None) -> bool:
+    """Return True if a `data=` option has a `model=` option of the same name, as detection has."""
+    return data_option in [path.stem for path in all_options(CONF).get("model", ())]
+
+
 def start_from(
-    source: StoredRun, module: LightningModule, network: nn.Module | None, data: Data
+    source: StoredRun,
+    cfg: DictConfig,
+    module: LightningModule,
+    network: nn.Module | None,
+    data: Data,
 ) -> None:
     """Load a checkpoint's weights, keeping a new last layer if the data has different targets."""
     before, now = source.trained(), data.splits.as_trained(data.classes)
@@ -70,12 +88,45 @@ def start_from(
         len(now.names),
         now.classes,
     )
-    if network is not None and source.network_path is not None:
-        load_weights(network, source.weights(f"{source.network_path}."), new_head)
-    else:
+    if is_other_task(source, cfg):
+        _load_backbone(source, module)
+        return say("weights", f"the backbone from {source.path}, with new layers for this task")
+    if network is None or source.network_path is None:
         load_weights(module, source.weights(), new_head)
+    elif new_head and _has_task_network(data.data_option):
+        # A detector's class head is not its last layer, and may consist of several layers.
+        facts = {"classes": [*now.classes, ""], "num_classes": len(now.classes) + 1}
+        wider = source.empty_network(to_plain(cfg.model), now.facts | facts)
+        fresh = {name: network.state_dict()[name] for name in head_weights(network, wider)}
+        load_weights(network, source.weights(f"{source.network_path}.") | fresh, new_head=False)
+    else:
+        load_weights(network, source.weights(f"{source.network_path}."), new_head)
     head = f", with a new head for these {now.kind}" if new_head else ""
     say("weights", f"from {source.path}{head}")
+
+
+def _load_backbone(source: StoredRun, module: LightningModule) -> None:
+    """Load the weights of the module's timm backbone from a checkpoint of another task."""
+    # timm writes `stages_0` in a feature extractor where it writes `stages.0` in a classifier.
+    stored = {name.replace("_", "."): weight for name, weight in source.weights().items()}
+    for path, backbone in module.named_modules():
+        if not hasattr(backbone, "pretrained_cfg") or not re.fullmatch(r"\w+|.*\.body", path):
+            continue
+        current = backbone.state_dict()
+        head = last_layer(backbone) if getattr(backbone, "num_classes", 0) else None
+        names = {n: n.replace("_", ".") for n in current if n.rpartition(".")[0] != head}
+        first = next(iter(names.values()))
+        for prefix in (name.removesuffix(first) for name in stored if name.endswith(first)):
+            found: dict[str, Any] = {n: stored.get(prefix + plain) for n, plain in names.items()}
+            if all(getattr(w, "shape", None) == current[n].shape for n, w in found.items()):
+                backbone.load_state_dict(current | found)
+                return
+    raise UserError(
+        f"The checkpoint {source.path} is for another task, so it can provide only a timm "
+        "backbone, and it does not contain this network's backbone. Use the same timm model.name in "
+        "both runs (with model=timm for contrastive learning and classification), or leave out "
+        "checkpoint=."
+    )
 
 
 def recall_best(

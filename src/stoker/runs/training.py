@@ -245,7 +245,7 @@ class TrainingRun:
         )
         self.module, path = module, _path_of(network, module)
         if self._source and not self.last_checkpoint:
-            start_from(self._source, module, network, self.data)
+            start_from(self._source, self.cfg, module, network, self.data)
         if isinstance(self._finetune, Probe):
             # A linear probe needs the weights now, and Lightning would load them only in `fit`.
             if self._source and self.last_checkpoint:

@@ -24,3 +24,6 @@ from .scores import loss_without_gaps as loss_without_gaps
 from .scores import make_scores as make_scores
 from .scores import with_all_digits as with_all_digits
 from .stopping import EarlyStop as EarlyStop
+from .box_scores import mean_average_precision as mean_average_precision
+from .finetune import last_layer as last_layer
+from .protocols import ImageTask as ImageTask

@@ -135,6 +135,31 @@ class AnswersInputs(Protocol):
     ) -> Any: ...
 
 
+class ImageTask(NamedTuple):
+    """The description of a segmentation, detection or embedding model for `task=export`.
+
+    Args:
+        targets: "masks", "boxes" or "embeddings".
+        outputs: A function from a batch of images to the named outputs of the ONNX model. Those are
+            `logits` for masks, `boxes` and `scores` for boxes, and `embedding` for embeddings.
+        settings: Further entries for `model.json`.
+
+    Example:
+        >>> task = ImageTask("masks", lambda images: {"logits": network(images)})
+    """
+
+    targets: Literal["masks", "boxes", "embeddings"]
+    outputs: Callable[[torch.Tensor], dict[str, torch.Tensor]]
+    settings: Mapping[str, Any] = {}
+
+
+@runtime_checkable
+class ExportsImageTask(Protocol):
+    """A module for images that `task=export` is not to treat as a classifier."""
+
+    def for_export(self) -> ImageTask: ...
+
+
 def kind_learnt_by(module: object) -> str | None:
     """Return the module's kind of target ("classes", "tags" or "values"), or None if unknown."""
     if isinstance(module, NamesItsTargets):

@@ -4,16 +4,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
 from torch import nn
 from torchmetrics import Metric
 
-from stoker import DataModule, UserError, fields
+from stoker import DataModule, Samples, UserError, fields
 from stoker.data import Context, Fold, Folds, Share, Splits, hold_out
-from stoker.loading import CacheMode, Sampler
-from stoker.readers import DataFiles, empty_splits
+from stoker.images import Augment, Channels, Placement, Size, StoreFormat, TypedRange, denormalize
+from stoker.loading import CacheMode, Positive, Sampler
+from stoker.readers import DataFiles, ImageOptions, empty_splits
 from stoker.training import full_precision
 
 
@@ -72,6 +74,46 @@ class RecipeData(DataModule):
         )
 
 
+class ImageRecipeData(RecipeData):
+    """The base class of an image recipe's data module.
+
+    The arguments are the keys of conf/data/_recipe_images.yaml.
+    """
+
+    def __init__(
+        self,
+        augment: Augment,
+        image_size: Size,
+        store_size: Positive | Literal["auto"] | None = "auto",
+        store_format: StoreFormat = "raw",
+        channels: Channels = "auto",
+        pixel_range: TypedRange = "auto",
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        self.augment, self.image_size = augment, image_size
+        self.options = ImageOptions(
+            image_size=image_size,
+            store_size=store_size,
+            store_format=store_format,
+            channels=channels,
+            pixel_range=pixel_range,
+        )
+
+    def images(self, paths: list[Path], views: int = 1) -> fields.Image:
+        """Return a field that applies `augment.train` in training, and otherwise `augment.val`."""
+        return self.options.field(paths, augment=self.augment, inputs=self.inputs, views=views)
+
+    def empty_input(self) -> dict[str, fields.Field]:
+        return {"image": self.images([])}
+
+    def picture(self, samples: Samples, index: int) -> tuple[np.ndarray, Placement]:
+        """Return a picture of a sample for the report, and the picture's placement."""
+        placement = Placement.of(samples, index).scaled_to(512)
+        image = placement.resized(samples[index]["image"])
+        return denormalize(image[None], self.inputs)[0], placement
+
+
 class RecipeModule(LightningModule):
     """The base class of a recipe's module. Subclasses implement `loss`, `evaluate` and `scores`."""
 
@@ -99,6 +141,12 @@ class RecipeModule(LightningModule):
         The ranks have shards of unequal length, so only this method may synchronise them.
         """
         raise NotImplementedError
+
+    @property
+    def scored_samples(self) -> Samples:
+        """The samples of the split that is being scored. A batch's `index` refers to them."""
+        trainer: Any = self.trainer
+        return trainer.datamodule.splits["test" if trainer.testing else "val"]
 
     def training_step(self, batch: Any) -> torch.Tensor:
         loss, size = self.loss(batch), len(batch["index"])

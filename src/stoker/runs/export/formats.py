@@ -37,25 +37,32 @@ NEAR_TIE = 0.05
 MAX_PIXEL_GAP = 4.0
 
 
-def write_description(
-    predictor: Predictor, inputs: dict[str, torch.Tensor], width: tuple[int, ...], folder: Path
-) -> None:
-    """Write `model.json`, the preprocessing scripts and, for a text model, `tokenizer.json`.
-
-    `inputs` are the tensors of one batch, and `width` is the shape of one sample's outputs.
-    """
-    trained, facts = predictor.trained, predictor.trained.facts
+def describe_targets(predictor: Predictor, width: tuple[int, ...]) -> dict[str, Any]:
+    """Return the meaning of a classifier's or regressor's outputs, whose shape is `width`."""
+    trained = predictor.trained
     is_named = width == (len(trained.names),)
-    description: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
+    about: dict[str, Any] = {
         "targets": trained.kind if is_named else "values",
         "names": trained.names if is_named else [],
         "tta": predictor.stored.tta,
     }
     if trained.kind == "tags":
-        description["thresholds"] = predictor.thresholds.tolist()
+        about["thresholds"] = predictor.thresholds.tolist()
     if isinstance(predictor.module, ScalesValues) and trained.kind == "values":
-        description |= {name: facts[name] for name in ("value_mean", "value_std")}
+        about |= {name: trained.facts[name] for name in ("value_mean", "value_std")}
+    return about
+
+
+def write_description(
+    predictor: Predictor, inputs: dict[str, torch.Tensor], about: dict[str, Any], folder: Path
+) -> dict[str, Any]:
+    """Write `model.json`, the preprocessing scripts and, for a text model, `tokenizer.json`.
+
+    `inputs` are the tensors of one batch, and `about` describes the outputs. The function returns
+    the contents of `model.json`.
+    """
+    trained, facts = predictor.trained, predictor.trained.facts
+    description = {"format_version": FORMAT_VERSION, **about}
     script, settings = predictor.reader().splits["test"].inputs.for_export(inputs)
     description[script] = settings
     if columns := trained.preprocessing.get("features"):
@@ -65,6 +72,7 @@ def write_description(
         write_text(folder / "tokenizer.json", whole_tokenizer(facts["tokenizer"]).to_str())
     write_text(folder / "model.json", json.dumps(description, indent=2) + "\n")
     copy_script(f"{script}.py", folder / "preprocess.py")
+    return description
 
 
 def copy_script(name: str, path: Path) -> None:
@@ -107,7 +115,9 @@ class WholeModel(nn.Module):
         return outputs[0] if isinstance(outputs, tuple) else outputs
 
 
-def write_onnx(model: WholeModel, inputs: dict[str, torch.Tensor], folder: Path) -> None:
+def write_onnx(
+    model: nn.Module, inputs: dict[str, torch.Tensor], folder: Path, output_names: list[str]
+) -> None:
     """Write `model.onnx`, with a dynamic batch size and, for text, a dynamic sequence length."""
     free = {0: "batch", 1: "length"} if "input_ids" in inputs else {0: "batch"}
     shapes = [{0: "batch"} if name == "features" else free for name in inputs]
@@ -121,7 +131,7 @@ def write_onnx(model: WholeModel, inputs: dict[str, torch.Tensor], folder: Path)
                 model.eval(),
                 (examples,),
                 input_names=list(inputs),
-                output_names=["outputs"],
+                output_names=output_names,
                 dynamic_shapes=(shapes,),
                 dynamo=True,
                 verbose=False,

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from stoker.core.console import say
 from stoker.core.errors import UserError, library
 from stoker.core.paths import rename
-from stoker.runs.export import formats
+from stoker.runs.export import formats, image_tasks
 from stoker.runs.export.formats import copy_script, write_description
 from stoker.runs.predictor import Predictor, predicting_trainer
 from stoker.runs.scoring_data import own_data, read_input
@@ -54,26 +54,17 @@ def run_export(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     trainer = predicting_trainer(stored, cfg)
     samples = _real_samples(cfg, stored, trainer)
     predictor = Predictor(stored, cfg, trainer)
-    expected, inputs = predictor.outputs(samples), _network_inputs(predictor, samples)
-
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=run_dir) as name:
         draft = Path(name)
-        write_description(predictor, inputs, expected.shape[1:], draft)
-        description = json.loads((draft / "model.json").read_bytes())
-        model = formats.WholeModel(predictor, list(inputs), predictor.reader().gives_pairs)
-        if is_onnx:
-            formats.write_onnx(model, inputs, draft)
-            copy_script("predict.py", draft / "predict.py")
+        if isinstance(module := predictor.module, ExportsImageTask):
+            checked = image_tasks.export(predictor, module.for_export(), samples, draft, is_onnx)
         else:
-            formats.write_safetensors(predictor.network, draft)
-        found = _from_raw_files(draft, description, samples, inputs, predictor, model)
-        checked = formats.compare(expected, found, description)
-        formats.write_huggingface(predictor, description, draft)
+            checked = _export_classifier(predictor, samples, draft, is_onnx)
         files = sorted(path.name for path in draft.iterdir())
         for file in files:
             rename(draft / file, run_dir / file)
 
-    ties, script = checked["near_ties_changed"], "predict.py" if is_onnx else "preprocess.py"
+    ties, script = checked.get("near_ties_changed"), "predict.py" if is_onnx else "preprocess.py"
     say(
         "checked",
         f"{checked['samples']} real samples through {script}: "
@@ -83,6 +74,25 @@ def run_export(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     say("saved", f"{run_dir}: {', '.join(files)}")
     about = {"format": cfg.task.format, "files": files, **checked}
     return {"run_dir": str(run_dir), "checkpoint": str(stored.path), "export": about}
+
+
+def _export_classifier(
+    predictor: Predictor, samples: list[Any], folder: Path, is_onnx: bool
+) -> dict[str, Any]:
+    """Write a classifier or regressor into `folder`, and return the figures of the check."""
+    expected, inputs = predictor.outputs(samples), _network_inputs(predictor, samples)
+    about = formats.describe_targets(predictor, expected.shape[1:])
+    description = write_description(predictor, inputs, about, folder)
+    model = formats.WholeModel(predictor, list(inputs), predictor.reader().gives_pairs)
+    if is_onnx:
+        formats.write_onnx(model, inputs, folder, ["outputs"])
+        copy_script("predict.py", folder / "predict.py")
+    else:
+        formats.write_safetensors(predictor.network, folder)
+    found = _from_raw_files(folder, description, samples, inputs, predictor, model)
+    checked = formats.compare(expected, found, description)
+    formats.write_huggingface(predictor, description, folder)
+    return checked
 
 
 def _real_samples(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> list[Any]:

@@ -28,6 +28,15 @@ def batch(files: list[Any]) -> dict[str, np.ndarray]:
     return {"image": np.ascontiguousarray(normalised.transpose(0, 3, 1, 2), np.float32)}
 
 
+def size_of(file: Any) -> tuple[int, int]:
+    """Return the width and the height of the upright image."""
+    if SETTINGS["full_depth"]:
+        _, height, width = bands_of(file).shape
+        return width, height
+    with Image.open(file) as opened:
+        return ImageOps.exif_transpose(opened).size
+
+
 def shares_of(file: Any) -> np.ndarray:
     """Return the cropped image as HWC, from 0 for black to 1 for white."""
     if not SETTINGS["full_depth"]:
