@@ -80,10 +80,10 @@ class Boxes(Spatial):
         # An unreadable image is reported by its own field.
         for row in np.flatnonzero(self.frames[:, 0] == 0):
             self.boxes[row], self.labels[row], self.sizes[row] = np.empty((0, 4)), [], None
-        self._grids = [self._grid_of(row, image) for row, image in enumerate(images)]
+        self._grids = np.array([self._grid_of(row, image) for row, image in enumerate(images)])
         clipped = []
         for image, boxes, labels, (width, height, _) in zip(
-            images, self.boxes, self.labels, self._grids, strict=True
+            images, self.boxes, self.labels, self._grids.tolist(), strict=True
         ):
             if boxes is None or len(boxes) != len(labels):
                 raise UserError(
@@ -108,7 +108,7 @@ class Boxes(Spatial):
             clipped += [image] * int((overshoot > _ROUNDING).any(axis=1).sum())
         if clipped:
             say("boxes", f"{len(clipped):,} overshoot their image and are clipped: {clipped[0]}")
-        sizes = zip(self._grids, self.frames.tolist(), images, strict=True)
+        sizes = zip(self._grids.tolist(), self.frames.tolist(), images, strict=True)
         if scaled := [name for grid, frame, name in sizes if {*grid[:2]} != {*frame[:2]}]:
             say("boxes", f"those of {len(scaled):,} images are scaled to fit, as for {scaled[0]}")
 
@@ -133,19 +133,43 @@ class Boxes(Spatial):
 
     def read(self, source: int) -> np.ndarray:
         """Return each box in shares of the upright image, followed by its label."""
-        width, height, orientation = self._grids[source]
-        corners = (self.boxes[source].reshape(-1, 2, 2) / [width, height]).clip(0, 1)
-        swaps, *mirrors = TURNS.get(orientation, (0, 0, 0))
+        shares = self._in_shares(source, self.boxes[source]).clip(0, 1)
+        return np.column_stack([shares, self.labels[source]])
+
+    def upright(self, row: int, boxes: Any = None) -> np.ndarray:
+        """Return a sample's boxes in the pixels of its original image, as a viewer shows it.
+
+        Args:
+            row: The index of the sample, as in `batch["index"]`.
+            boxes: Other boxes of the same annotation, such as crowds, to convert in place of the
+                sample's own. These boxes are not clipped to the image.
+
+        Returns:
+            Rows of x1, y1, x2, y2.
+
+        Example:
+            >>> samples.fields["targets"].upright(0, [each.box for each in annotated.objects])
+        """
+        source = int(self.source_rows(row))
+        shares = self.stored(source)[:, :4] if boxes is None else self._in_shares(source, boxes)
+        height, width, orientation = self.frames[source].tolist()
+        # Rounding undoes the error of dividing by a side and multiplying by it again.
+        return (shares * ([height, width] * 2 if orientation > 4 else [width, height] * 2)).round(8)
+
+    def _in_shares(self, source: int, boxes: Any) -> np.ndarray:
+        """Convert boxes from the annotation's pixels to fractions of the upright image."""
+        width, height, orientation = self._grids[source].tolist()
+        corners = np.reshape(boxes, (-1, 2, 2)) / [width, height]
+        swaps, *mirrors = TURNS.get(int(orientation), (0, 0, 0))
         corners = corners[..., ::-1] if swaps else corners
-        corners = np.sort(np.where(mirrors, 1 - corners, corners), axis=1)
-        return np.column_stack([corners.reshape(-1, 4), self.labels[source]])
+        return np.sort(np.where(mirrors, 1 - corners, corners), axis=1).reshape(-1, 4)
 
     def store(self, cache: Cache) -> None:
         """They are few, so they stay in memory: in one array, which no forked worker copies."""
         self.entry = entry = build_in_memory(map(self.read, self.sources), {})
         digests = (xxh3_64_intdigest(entry[row].tobytes()) for row in self.sources)
         self._digests = np.fromiter(digests, np.uint64)
-        self.boxes, self.labels, self.sizes, self._grids = [], [], [], []
+        self.boxes, self.labels, self.sizes = [], [], []
 
     def workload(self, batch_size: int, host: Host) -> Workload:
         return Workload(True, 0)

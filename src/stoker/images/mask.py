@@ -337,6 +337,21 @@ class Mask(Spatial):
     def name(self, source_row: int) -> str | None:
         return item if isinstance(item := self.items[source_row], str) else None
 
+    def upright(self, row: int) -> np.ndarray:
+        """Read a sample's mask again, at the size of its original image as a viewer shows it.
+
+        Args:
+            row: The index of the sample, as in `batch["index"]`.
+
+        Returns:
+            A uint8 array of class numbers, of shape (H, W), in which 255 is a pixel to ignore.
+
+        Example:
+            >>> samples.fields["mask"].upright(0).shape
+            (1024, 2048)
+        """
+        return self.read(int(self.source_rows(row)))
+
     def read(self, source: int) -> np.ndarray:
         height, width, orientation = self.frames[source].tolist()
         if source in self._faults or not height:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from stoker.core.errors import UserError
@@ -15,15 +16,35 @@ from stoker.readers.data_files import DataFiles
 _WRONG_STRUCTURE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
+class Instance(NamedTuple):
+    """An annotated object. Its box is x1, y1, x2, y2, and its area is the one that COCO states."""
+
+    name: str
+    box: list[float]
+    area: float | None = None
+    is_crowd: bool = False
+    is_difficult: bool = False
+
+
 @dataclass
 class Annotated:
-    """An image with its boxes, as rows of x1, y1, x2, y2, and the class name of each box."""
+    """An image with all of its annotated objects, including those that scoring ignores."""
 
     image: Path
-    boxes: list[list[float]] = field(default_factory=list)
-    names: list[str] = field(default_factory=list)
+    objects: list[Instance] = field(default_factory=list)
     # The width and height that the annotation states, if it states any.
     size: tuple[float, float] | None = None
+    image_id: int | str | None = None
+
+    @property
+    def boxes(self) -> list[list[float]]:
+        """The boxes to train on, which are those of all objects except crowds."""
+        return [each.box for each in self.objects if not each.is_crowd]
+
+    @property
+    def names(self) -> list[str]:
+        """The class name of each of `boxes`."""
+        return [each.name for each in self.objects if not each.is_crowd]
 
 
 class BoxFiles:
@@ -95,7 +116,8 @@ class BoxFiles:
                     each.findtext(f"bndbox/{side}") for side in ("xmin", "ymin", "xmax", "ymax")
                 )
                 box = [float(side or "") for side in sides]
-                self._add(sample, box, each.findtext("name", "").strip())
+                name, difficult = each.findtext("name", "").strip(), each.findtext("difficult")
+                self._add(sample, Instance(name, box, is_difficult=_is_set(difficult)))
         return sample
 
     def _coco(self, path: Path) -> list[Annotated]:
@@ -109,6 +131,7 @@ class BoxFiles:
                 image["id"]: Annotated(
                     self.index.find(image["file_name"], path),
                     size=_size(image.get("width"), image.get("height")),
+                    image_id=image["id"],
                 )
                 for image in coco["images"]
             }
@@ -116,21 +139,21 @@ class BoxFiles:
                 raise ValueError("two of its images have the same id")
             for each in coco["annotations"]:
                 sample, (x, y, width, height) = samples[each["image_id"]], map(float, each["bbox"])
-                if _is_set(each.get("iscrowd")):
-                    self.files.leave_out(f"{sample.image}, box {each['bbox']}", "It is a crowd.")
-                else:
-                    self._add(sample, [x, y, x + width, y + height], names[each["category_id"]])
+                name, box = names[each["category_id"]], [x, y, x + width, y + height]
+                self._add(
+                    sample, Instance(name, box, each.get("area"), _is_set(each.get("iscrowd")))
+                )
         return [*samples.values()]
 
-    def _add(self, sample: Annotated, box: list[float], name: str) -> None:
+    def _add(self, sample: Annotated, instance: Instance) -> None:
+        name, box = instance[:2]
         if not name:
             raise ValueError(f"the box {box} has no name")
         # An annotation tool writes an empty box for a click without a drag.
         if box[0] == box[2] or box[1] == box[3]:
             self.files.leave_out(f"{sample.image}, box {box}", "A box needs an area.")
         else:
-            sample.boxes.append(box)
-            sample.names.append(name)
+            sample.objects.append(instance)
 
 
 def _size(width: str | float | None, height: str | float | None) -> tuple[float, float] | None:

@@ -1,9 +1,10 @@
 """Pair each image with its segmentation mask, by the names of their folders and files."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from stoker.core.console import say
 from stoker.core.errors import UserError
@@ -22,9 +23,16 @@ _WORDS = "mask|annot|annotation|label|gt|seg|segmentation|trimap"
 _MASK_NAME = re.compile(rf".*[_. -]({_WORDS})s?|({_WORDS})s?[_. -].*", re.I)
 
 
+class MaskSplits(dict[str, tuple[list[Path], list[Any]]]):
+    """The images and the masks of each split, with what is known about the classes."""
+
+    classes: list[str]
+    palette: Any = None
+
+
 def images_with_masks(
-    files: DataFiles, image_dir: str | None, mask_dir: str | None
-) -> dict[str, tuple[list[Path], list[Path | None]]]:
+    files: DataFiles, image_dir: str | None, mask_dir: str | None, classes: Sequence[str] = ()
+) -> MaskSplits:
     """Find each split's images, and pair each image with its segmentation mask.
 
     Args:
@@ -59,7 +67,8 @@ def images_with_masks(
     def split_of(image: Path) -> str | None:
         return listed.get(image.stem) or files.split_of(image.parent, image_top)
 
-    splits = {}
+    splits = MaskSplits()
+    splits.classes = [*(files.model.classes if files.model else classes)]
     for split, split_images in files.by_split(images, split_of, "images").items():
         found = [mask_of.get(image) for image in split_images] if files.needs_labels else []
         files.take(filter(None, found))
