@@ -1,5 +1,5 @@
 # @package _global_
-# Images with no labels, in two views each. experiment=contrastive trains on them.
+# Images without labels, each in two augmented views, for experiment=contrastive.
 defaults:
   - _recipe_images
   - override /module: recipe_contrastive

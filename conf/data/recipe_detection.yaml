@@ -1,5 +1,5 @@
 # @package _global_
-# Images with boxes in Pascal VOC's XML or COCO's JSON. experiment=detection trains on them.
+# Images with boxes in Pascal VOC, COCO, YOLO or LabelMe format, for experiment=detection.
 defaults:
   - _recipe_images
   - override /module: recipe_detection
@@ -8,6 +8,6 @@ defaults:
 
 data:
   _target_: stoker_project.recipes.detection.DetectionData
-  image_dir: null # If the images are not under data.root.
+  image_dir: null # The folder of the images, if they are not under data.root.
   image_size: 320
-  grid: upright # Or stored, if the boxes ignore the photos' EXIF orientation.
+  grid: upright # Pass `stored` if the boxes ignore the EXIF orientation of the photos.

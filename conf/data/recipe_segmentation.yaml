@@ -1,5 +1,5 @@
 # @package _global_
-# Images beside masks of the same stem. experiment=segmentation trains on them.
+# Images with mask files, or with polygons in COCO, YOLO or LabelMe format, for experiment=segmentation.
 defaults:
   - _recipe_images
   - override /module: recipe_segmentation
@@ -8,9 +8,9 @@ defaults:
 
 data:
   _target_: stoker_project.recipes.segmentation.SegmentationData
-  image_dir: null # These two are needed only if the folders' names do not say which is which.
-  mask_dir: null
-  classes: null # Their names, from class 0 on.
-  ignore: null # A void class, which is neither learnt nor scored: its number, name or colour.
-  palette: null # Each class's grey or colour, such as [0, 255], or `numbers`. null works it out.
-  grid: upright # Or stored, if the masks ignore the photos' EXIF orientation.
+  image_dir: null # The folder of the images, if its name does not identify it.
+  mask_dir: null # The folder of the masks, likewise.
+  classes: null # The class names, starting with class 0.
+  ignore: null # The number, name or colour of a void class, which is neither trained on nor scored.
+  palette: null # The grey value or colour of each class, such as [0, 255], or `numbers`. null detects it.
+  grid: upright # Pass `stored` if the masks ignore the EXIF orientation of the photos.

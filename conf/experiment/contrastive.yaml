@@ -1,5 +1,5 @@
 # @package _global_
-# Learn from the images in data.root=PATH with no labels. The checkpoint can start a probe.
+# Self-supervised pretraining on the images in data.root=PATH. Other runs can start from its checkpoint.
 defaults:
   - override /data: recipe_contrastive
   - override /optim: adamw

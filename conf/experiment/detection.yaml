@@ -1,5 +1,5 @@
 # @package _global_
-# A box and a class for every object, from data.root=PATH.
+# Object detection on the images and boxes in data.root=PATH.
 defaults:
   - override /data: recipe_detection
 
@@ -7,7 +7,7 @@ loader:
   batch_size: 4
 
 optim:
-  lr: 0.001
+  lr: ${if_hub:${model.name},0.00005,0.001} # A Hugging Face detector needs a lower learning rate.
 
 trainer:
   max_epochs: 12

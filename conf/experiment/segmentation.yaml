@@ -1,5 +1,5 @@
 # @package _global_
-# A class for every pixel, from data.root=PATH.
+# Semantic segmentation on the images and masks in data.root=PATH.
 defaults:
   - override /data: recipe_segmentation
 
@@ -7,7 +7,7 @@ loader:
   batch_size: 8
 
 optim:
-  lr: 0.002
+  lr: ${if_hub:${model.name},0.0002,0.002} # A Hugging Face model needs a lower learning rate.
 
 trainer:
   max_epochs: 16

@@ -6,9 +6,9 @@ from .images.pretrained import timm_config as timm_config
 from .images.pretrained import timm_inputs as timm_inputs
 from .images.pretrained import torchvision_inputs as torchvision_inputs
 from .images.pretrained import torchvision_weights as torchvision_weights
-from .text.pretrained import loading_text_model as loading_text_model
-from .text.pretrained import transformer_inputs as transformer_inputs
 from .images.task_networks import HuggingFaceDetector as HuggingFaceDetector
 from .images.task_networks import HuggingFaceSegmenter as HuggingFaceSegmenter
 from .images.task_networks import Pyramid as Pyramid
 from .images.task_networks import huggingface_task_inputs as huggingface_task_inputs
+from .text.pretrained import loading_text_model as loading_text_model
+from .text.pretrained import transformer_inputs as transformer_inputs

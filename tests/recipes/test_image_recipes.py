@@ -1,6 +1,7 @@
 """Segmentation, detection and contrastive learning, on data in its published forms."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,16 @@ import tifffile
 import torch
 from PIL import Image
 from sklearn.metrics import jaccard_score
+from torch.nn.functional import cross_entropy
 
 import stoker
 from stoker import UserError
+from stoker.pretrained import HuggingFaceDetector
 from stoker.samples.batch import same_tensors
 from stoker_project.recipes import generated
+from stoker_project.recipes.segmentation import Segmenter
 
-from fixtures import datamodule, needs_gloo, noise, table, weights, write
+from fixtures import datamodule, needs_gloo, noise, python, table, weights, write
 from image_fixtures import write_dataset, write_image
 from recipe_fixtures import (
     assert_can_be_checked_and_timed,
@@ -23,11 +27,23 @@ from recipe_fixtures import (
     assert_two_devices_score_as_one,
     predicted,
 )
+from vision_fixtures import coco_scores, tiny_task_model
 
 TINY = ("model.name=test_resnet", "model.pretrained=false", "model.width=32", "data.image_size=64")
 SEGMENT = ("experiment=segmentation", *TINY, "trainer.precision=32")
 DETECT = ("experiment=detection", *TINY, "loader.batch_size=8", "trainer.precision=32")
 CONTRAST = ("experiment=contrastive", "model.width=4", "loader.batch_size=64")
+
+
+BRIEF = ("trainer.max_epochs=1", "trainer.limit_train_batches=2", "trainer.precision=32")
+
+
+def exported_lines(run, *images):
+    """Export a run, and return what its predict.py prints."""
+    stoker.run("task=export", f"checkpoint={run}", "run_dir=exported")
+    ran = python("exported/predict.py", *images)
+    assert ran.returncode == 0, ran.stderr
+    return [*map(json.loads, ran.stdout.splitlines())]
 
 
 def mask_of(seed):
@@ -198,11 +214,15 @@ def test_segmentation_from_training_to_masks(capsys):
         [np.array(Image.open(p / n)) for n in names] for p in (Path("d/test/masks"), folder)
     )
     score = jaccard_score(np.ravel(true), np.ravel(found), average="macro")
-    assert score == pytest.approx(result["metrics"]["test_miou"], abs=0.02)
+    assert score == pytest.approx(result["metrics"]["test_miou"], abs=1e-4)
+    assert result["per_class"]["iou"].keys() == {"0", "1", "2", "3"}
     again = stoker.run("task=eval", "checkpoint=run", "input=d")["metrics"]
     assert again["test_miou"] == pytest.approx(result["metrics"]["test_miou"], abs=1e-4)
-    with pytest.raises(UserError, match="neither exported nor called"):
-        stoker.run("task=export", "checkpoint=run")
+    photos = [Path("d/test/images", name) for name in names]
+    assert np.array_equal(stoker.load("run")(photos), found)
+    assert "<figcaption>predicted" in folder.with_name("report.html").read_text("utf-8")
+    [line] = exported_lines("run", photos[0])
+    assert np.mean(np.array(Image.open(line["mask"])) == found[0]) > 0.97
 
 
 @pytest.mark.slow
@@ -210,23 +230,25 @@ def test_detection_from_training_to_coco_json(capsys):
     result = assert_trains_and_resumes_exactly(DETECT, capsys)
     assert result["monitor"]["metric"] == "val_map_50"
     longer = ("trainer.max_epochs=25", "+trainer.check_val_every_n_epoch=25", "optim.lr=0.004")
-    trained = stoker.run(*DETECT, *longer, "run_dir=long")["metrics"]["test_map_50"]
+    trained = stoker.run(*DETECT, *longer, "data.image_size=[56,80]", "run_dir=long")["metrics"]
     generated.shapes_with_boxes(Path("d"))
+    truth = json.loads(Path("d/test.json").rename("d/test/labels.json").read_bytes())
     found = json.loads(predicted("d/test", "long").read_bytes())
-    truth = json.loads(Path("d/test.json").read_bytes())
-    assert trained > 0.2 and found["categories"] == truth["categories"]
-    # The surest box of an image lies on one of its shapes, in the pixels of the original.
-    numbers = {image["file_name"]: image["id"] for image in truth["images"]}
-    gaps = []
-    for image in found["images"]:
-        own = [box for box in found["annotations"] if box["image_id"] == image["id"]]
-        surest, number = (
-            max(own, key=lambda box: box["score"]),
-            numbers[Path(image["file_name"]).name],
-        )
-        true = np.array([box["bbox"] for box in truth["annotations"] if box["image_id"] == number])
-        gaps.append(np.abs(true - surest["bbox"]).max(axis=1).min())
-    assert np.median(gaps) < 12
+    assert trained["test_map_50"] > 0.2
+    names = {image["id"]: image["file_name"] for image in truth["images"]}
+    assert all(Path(box["file_name"]).name == names[box["image_id"]] for box in found)
+    assert coco_scores(truth, found)[:2] == pytest.approx(
+        [trained["test_map"], trained["test_map_50"]], abs=2e-3
+    )
+    best = found[0]
+    [answer], [line] = (
+        stoker.load("long")([best["file_name"]]),
+        exported_lines("long", best["file_name"]),
+    )
+    x, y, width, height = best["bbox"]
+    assert answer["boxes"][0] == pytest.approx([x, y, x + width, y + height], abs=0.1)
+    assert answer["labels"][0] == generated.SHAPES[best["category_id"]]
+    assert np.abs(np.array(line["boxes"][:3]) - answer["boxes"][0]).max(axis=1).min() < 2
 
 
 @pytest.mark.slow
@@ -239,6 +261,87 @@ def test_a_contrastive_checkpoint_starts_a_probe(capsys):
     stoker.run("data=image_folder", f"data.root={pets}", "checkpoint=run", *probe)
     name = "network.features.0.0.weight"
     assert torch.equal(weights("probe")[name], weights("run", "best")[name])
+    photo = next((pets / "test").rglob("*.jpg"))
+    [line], [embedding] = exported_lines("run", photo), stoker.load("run")([photo])
+    assert np.dot(line["embedding"], embedding) > 0.99 and len(line["features"]) == 8 * 4
+    write_pairs("{}/{}.png", "{}annot/{}.png")
+    with pytest.raises(UserError, match="can provide only a timm backbone"):
+        stoker.run(*SEGMENT, "data.root=d", "checkpoint=run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["test_resnet", "test_convnext"])
+def test_a_contrastive_checkpoint_starts_the_backbone_of_other_tasks(name):
+    model = ("model=timm", f"model.name={name}", "model.pretrained=false")
+    pets = f"data.root={write_dataset(Path('pets'))}"
+    stoker.run("experiment=contrastive", pets, *model, *BRIEF, "run_dir=views")
+    learnt = {key.replace("_", "."): weight for key, weight in weights("views", "best").items()}
+    for task, path in {"segmentation": "pyramid", "detection": "backbone"}.items():
+        start = ("checkpoint=views", "optim.lr=1e-12", "data.image_size=64", f"run_dir={task}")
+        stoker.run(f"experiment={task}", *BRIEF, *start)
+        body = {k: v for k, v in weights(task).items() if ".body." in k and k.endswith("weight")}
+        assert len(body) > 10
+        for key, weight in body.items():
+            assert torch.allclose(
+                weight, learnt[key.replace(f"{path}.body.", "").replace("_", ".")]
+            )
+
+
+@pytest.mark.slow
+def test_a_detector_starts_a_run_with_other_classes():
+    stoker.run(*DETECT, *BRIEF, "run_dir=shapes")
+    for stem in "abcd":
+        voc(stem, ("cat", [8, 4, 40, 20]))
+    stoker.run(
+        *DETECT, *BRIEF, "data.root=d", "checkpoint=shapes", "optim.lr=1e-12", "run_dir=cats"
+    )
+    old, new = weights("shapes", "best"), weights("cats")
+    assert len(new["network.head.classification_head.cls_logits.bias"]) == 1
+    name = "network.head.regression_head.bbox_ctrness.weight"
+    assert torch.allclose(old[name], new[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["segformer", "detr", "rt_detr"])
+def test_a_hugging_face_model_trains_and_is_exported(kind):
+    task = "segmentation" if kind == "segformer" else "detection"
+    folder = tiny_task_model(kind)
+    result = stoker.run(
+        f"experiment={task}", f"model.name={folder}", "data.image_size=64", *BRIEF, "run_dir=run"
+    )
+    shutil.rmtree(folder)
+    assert stoker.load("run").trained.preprocessing["mean"] == pytest.approx(
+        [0.25, 0.5, 0.75], abs=1e-4
+    )
+    metric = result["monitor"]["metric"].replace("val", "test")
+    again = stoker.run("task=eval", "checkpoint=run")["metrics"]
+    assert again[metric] == pytest.approx(result["metrics"][metric], abs=1e-4)
+    assert stoker.run("task=export", "checkpoint=run")["export"]["largest_difference"] < 0.01
+
+
+def test_a_pretrained_detector_keeps_the_classes_that_it_knows():
+    folder = tiny_task_model("detr")
+    old = HuggingFaceDetector(["cat", "Square"], folder).model.class_labels_classifier.weight
+    new = HuggingFaceDetector(["square", "disc"], folder).model.class_labels_classifier.weight
+    assert torch.equal(new[[0, 2]], old[[1, 2]]) and not (new[1] == old).any()
+
+
+def test_a_segmentation_loss_never_sees_an_ignored_pixel():
+    generator = torch.Generator().manual_seed(0)
+    logits, masks = (
+        torch.randn(2, 3, 4, 5, generator=generator),
+        torch.randint(3, (2, 4, 5), generator=generator),
+    )
+    masks[0, :2] = 255
+    batch, class_weights = {"image": logits, "mask": masks}, [1.0, 2.0, 5.0]
+    expected = cross_entropy(logits, masks, torch.tensor(class_weights), ignore_index=255)
+    own = torch.nn.CrossEntropyLoss(torch.tensor(class_weights))
+    for options in ({"class_weights": class_weights}, {"loss": own}):
+        module = Segmenter(3, network=torch.nn.Identity(), optim=None, **options)
+        assert module.loss(batch) == pytest.approx(expected)
+        assert module.loss(batch | {"mask": torch.full_like(masks, 255)}) == 0
+    with pytest.raises(UserError, match="one weight for each of the 2 classes"):
+        Segmenter(2, class_weights=class_weights, network=torch.nn.Identity(), optim=None)
 
 
 @needs_gloo

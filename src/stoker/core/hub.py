@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,7 +91,9 @@ def load_model(
         if [*config.id2label.values()] == [*classes]:
             return load()
         numbers = {label: number for number, label in enumerate(classes)}
-        return _with_known_classes(load(id2label=dict(enumerate(classes)), label2id=numbers), load())
+        return _with_known_classes(
+            load(id2label=dict(enumerate(classes)), label2id=numbers), load()
+        )
     config = AutoConfig.for_model(**json.loads(definition, object_hook=_without_code))
     config.update(settings)
     return auto_class.from_config(config, **safe)
@@ -99,7 +102,9 @@ def load_model(
 def head_weights(model: nn.Module, wider: nn.Module) -> list[str]:
     """Return the names of the weights whose shapes differ in a model that has one more class."""
     others = wider.state_dict()
-    return [name for name, weight in model.state_dict().items() if weight.shape != others[name].shape]
+    return [
+        name for name, weight in model.state_dict().items() if weight.shape != others[name].shape
+    ]
 
 
 @torch.no_grad()

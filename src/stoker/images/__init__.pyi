@@ -17,6 +17,6 @@ from .device import denormalize as denormalize
 from .libraries import Albumentations as Albumentations
 from .libraries import Torchvision as Torchvision
 from .pixels import StoreFormat as StoreFormat
+from .placement import Placement as Placement
 from .sources import Files as Files
 from .sources import Source as Source
-from .placement import Placement as Placement

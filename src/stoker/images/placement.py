@@ -42,9 +42,9 @@ class Placement:
         image: Any = samples.fields["image"].for_training(False)
         if not (rule := image.transform.rule(True)):
             raise UserError(
-                f"The step {some_of(image.transform.python_steps())} of augment.val runs in Python, "
-                "so predictions cannot be mapped back to the original image. Use only resizing, "
-                "cropping and padding in augment.val."
+                f"The step {some_of(image.transform.python_steps())} of augment.val runs in "
+                "Python, so predictions cannot be mapped back to the original image. Use only "
+                "resizing, cropping and padding in augment.val."
             )
         height, width = image.upright_shape(index)
         stored = _reduced_size(height, width, image.pixels.store_size)
@@ -67,7 +67,9 @@ class Placement:
     def mask(self, logits: torch.Tensor | np.ndarray) -> torch.Tensor:
         """Upsample CHW logits to the original's size, and return each pixel's class as `uint8`."""
         logits, step = torch.as_tensor(logits), max(1, _STRIP // (len(logits) * self.width))
-        strips = (self.resized(logits, slice(top, top + step)) for top in range(0, self.height, step))
+        strips = (
+            self.resized(logits, slice(top, top + step)) for top in range(0, self.height, step)
+        )
         return torch.cat([strip.max(dim=0).indices.byte() for strip in strips])
 
     def resized(self, values: torch.Tensor, rows: slice = slice(None)) -> torch.Tensor:

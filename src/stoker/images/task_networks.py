@@ -1,5 +1,6 @@
 """Pretrained networks for segmentation and detection: a timm backbone, or a Hugging Face model."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -69,6 +70,8 @@ class _HuggingFaceNetwork(nn.Module):
             auto_class = getattr(transformers, self.auto_class)
             self.model = load_model(auto_class, name, definition, classes, num_labels=len(classes))
         self.definition = self.model.config.to_json_string(use_diff=False)
+        # Only the model's built-in loss would train an auxiliary head.
+        self.model.auxiliary_head = None
         # `from_pretrained` returns the model in eval mode.
         self.train()
 

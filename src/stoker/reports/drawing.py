@@ -67,7 +67,9 @@ def box_card(
         text += "" if scores is None else f" {scores[at]:.2f}"
         corner = box[0] + 2, box[1]
         pen.rectangle(box, outline=colour, width=2)
-        pen.rectangle((box[0], box[1], pen.textbbox(corner, text, font)[2] + 2, box[1] + 15), colour)
+        pen.rectangle(
+            (box[0], box[1], pen.textbbox(corner, text, font)[2] + 2, box[1] + 15), colour
+        )
         pen.text(corner, text, "white", font)
     return Card(caption, name, np.asarray(image), _legend(labels, classes))
 

@@ -11,14 +11,19 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 from torch import nn
 
+from stoker.core.annotations import class_made_by
 from stoker.core.console import figure, log, say
 from stoker.core.errors import UserError, some_of
+from stoker.core.hub import head_weights
 from stoker.core.patches import EXTRA_STATE, callbacks_of
+from stoker.core.paths import CONF
 from stoker.runs import build
+from stoker.runs.config.compose import all_options
 from stoker.runs.config.overrides import to_plain
 from stoker.runs.stored import StoredRun, load_weights
 from stoker.samples.hold_out import is_among
 from stoker.training.checkpoints import Checkpoints, save_checkpoint
+from stoker.training.finetune import last_layer
 from stoker.training.plain_data import Data
 from stoker.training.protocols import (
     RestartsFromBest,
@@ -123,8 +128,8 @@ def _load_backbone(source: StoredRun, module: LightningModule) -> None:
                 return
     raise UserError(
         f"The checkpoint {source.path} is for another task, so it can provide only a timm "
-        "backbone, and it does not contain this network's backbone. Use the same timm model.name in "
-        "both runs (with model=timm for contrastive learning and classification), or leave out "
+        "backbone, and it does not contain this network's backbone. Use the same timm model.name "
+        "in both runs (with model=timm for contrastive learning and classification), or leave out "
         "checkpoint=."
     )
 

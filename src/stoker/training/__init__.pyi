@@ -1,5 +1,6 @@
 from .batches import check_labels as check_labels
 from .batches import class_numbers as class_numbers
+from .box_scores import mean_average_precision as mean_average_precision
 from .callbacks import Ema as Ema
 from .callbacks import ProgressiveResizing as ProgressiveResizing
 from .class_scores import with_batch_counted as with_batch_counted
@@ -12,18 +13,17 @@ from .finetune import Full as Full
 from .finetune import Gradual as Gradual
 from .finetune import Head as Head
 from .finetune import Probe as Probe
+from .finetune import last_layer as last_layer
 from .finetune import start_at_shares as start_at_shares
 from .loggers import mlflow_logger as mlflow_logger
 from .loggers import wandb_logger as wandb_logger
 from .optimizers import Muon as Muon
 from .optimizers import allow_gradient_clipping as allow_gradient_clipping
 from .optimizers import by_rate as by_rate
+from .protocols import ImageTask as ImageTask
 from .scores import Scale as Scale
 from .scores import Scores as Scores
 from .scores import loss_without_gaps as loss_without_gaps
 from .scores import make_scores as make_scores
 from .scores import with_all_digits as with_all_digits
 from .stopping import EarlyStop as EarlyStop
-from .box_scores import mean_average_precision as mean_average_precision
-from .finetune import last_layer as last_layer
-from .protocols import ImageTask as ImageTask

@@ -4,9 +4,9 @@ An object does not have to implement any of these protocols. Each protocol that 
 enables the feature that the protocol's docstring describes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 

@@ -124,6 +124,7 @@ class RecipeModule(LightningModule):
         self, network: nn.Module, optim: Callable[[nn.Module, int], OptimizerLRSchedulerConfig]
     ) -> None:
         super().__init__()
+        # `optim` is None if the module was loaded from a checkpoint to score or predict.
         self.network, self.optim = network, optim
         self.class_scores: dict[str, torch.Tensor] = {}
 
@@ -143,10 +144,14 @@ class RecipeModule(LightningModule):
         raise NotImplementedError
 
     @property
+    def data(self) -> Any:
+        """The recipe's data module."""
+        return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    @property
     def scored_samples(self) -> Samples:
         """The samples of the split that is being scored. A batch's `index` refers to them."""
-        trainer: Any = self.trainer
-        return trainer.datamodule.splits["test" if trainer.testing else "val"]
+        return self.data.splits["test" if self.trainer.testing else "val"]
 
     def training_step(self, batch: Any) -> torch.Tensor:
         loss, size = self.loss(batch), len(batch["index"])

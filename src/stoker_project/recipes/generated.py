@@ -1,4 +1,4 @@
-"""Small made-up datasets, on which a recipe runs if it has no `data.root`."""
+"""Small generated datasets, which a recipe uses if `data.root` is not set."""
 
 import json
 import random
@@ -9,7 +9,8 @@ from PIL import Image, ImageDraw
 
 COUNTS = {"train": 48, "val": 8, "test": 8}
 SHAPES = ("disc", "square", "triangle")
-Shape = tuple[int, list[int]]  # Its place in SHAPES, and its x1, y1, x2, y2.
+# An index into SHAPES, and the shape's box as x1, y1, x2, y2.
+Shape = tuple[int, list[int]]
 
 WORDS = {
     "person": ["the baker", "a doctor", "the old sailor", "my teacher", "a young painter"],
@@ -69,7 +70,7 @@ def plain_text(folder: Path) -> None:
 def _pictures(
     folder: Path, inner: str, scale: int = 1
 ) -> Iterator[tuple[Path, Image.Image, list[Shape]]]:
-    """Up to three light shapes on a dark ground, each in a quarter of its own."""
+    """Yield images of up to three light shapes on a dark ground, each in a separate quarter."""
     rng = random.Random(0)
     for split, count in COUNTS.items():
         (place := folder / inner.format(split=split)).mkdir(parents=True)
@@ -92,7 +93,7 @@ def _draw(image: Image.Image, kind: int, box: list[int], ink: int | tuple[int, .
 
 
 def _sentences() -> list[list[tuple[str, str]]]:
-    """Each is another, and is a list of words with their BIO tags."""
+    """Return distinct sentences, each as a list of words with their BIO tags."""
     rng, sentences = random.Random(0), dict[tuple[tuple[str, str], ...], None]()
     while len(sentences) < 4 * sum(COUNTS.values()):
         sentence = []

@@ -1,12 +1,13 @@
-"""`experiment=segmentation`: a class for every pixel."""
+"""`experiment=segmentation`: semantic segmentation, which predicts a class for every pixel."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
-from matplotlib import colormaps
+from annotated_types import Gt
 from PIL import Image
 from torch import nn
 from torch.nn.functional import cross_entropy, interpolate
@@ -14,21 +15,21 @@ from torchmetrics import Metric
 
 from stoker import Samples, UserError, fields
 from stoker.data import Splits
-from stoker.images import denormalize, is_image
+from stoker.images import Placement, is_image
 from stoker.loading import Positive
+from stoker.pretrained import Pyramid
 from stoker.readers import DataFiles, images_with_masks
-from stoker.reports import Card
+from stoker.reports import COLOURS, Card, mask_card
+from stoker.training import ImageTask
 from stoker_project.recipes import generated
-from stoker_project.recipes.base import RecipeModule
-from stoker_project.recipes.images import ImageRecipeData
-from stoker_project.recipes.pyramid import Pyramid
+from stoker_project.recipes.base import ImageRecipeData, RecipeModule
 
-IGNORE = 255  # In a batch's masks: padding, and the pixels of `data.ignore`.
-COLOURS = colormaps["tab20"](range(20), bytes=True)[[*range(0, 20, 2), *range(1, 20, 2)] * 13, :3]
+# In a batch's masks, this value marks padding and the pixels of `data.ignore`.
+IGNORE = 255
 
 
 class SegmentationData(ImageRecipeData):
-    """A batch is a dict of `image`, `mask` and `index`."""
+    """Images with masks. A batch is a dict of `image`, `mask` and `index`."""
 
     data_option = "recipe_segmentation"
     generate = staticmethod(generated.shapes_with_masks)
@@ -49,53 +50,58 @@ class SegmentationData(ImageRecipeData):
         self.names, self.palette, self.ignore = [*map(str, classes or ())], palette, ignore
 
     def read(self, files: DataFiles) -> Splits:
-        names = files.model.classes if files.model else self.names
-        void = self.ignore
+        found = images_with_masks(files, *self.folders, classes=self.names)
+        names, palette, void = found.classes, self.palette or found.palette, self.ignore
         if isinstance(void, str):
             if void not in names:
-                raise UserError(f"data.ignore={void} is none of data.classes. Give its number.")
-            number = names.index(void)
-            void = self.palette[number] if isinstance(self.palette, list) else number
-        # A class that is ignored by its name shows that the masks hold class numbers.
-        palette = self.palette or ("numbers" if isinstance(self.ignore, str) else None)
+                raise UserError(f"data.ignore={void} is not in data.classes. Give its number.")
+            void = palette[names.index(void)] if isinstance(palette, list) else names.index(void)
+            # Without a palette, a class that is ignored by name implies masks of class numbers.
+            palette = palette or "numbers"
         samples = {}
-        for split, (images, masks) in images_with_masks(files, *self.folders).items():
+        for split, (images, masks) in found.items():
             mask = {"mask": fields.Mask(masks, palette, void, self.grid)} if masks else {}
             samples[split] = files.samples(image=self.images(images), **mask)
         names = class_names(samples.values(), names) if files.needs_labels else names
         return files.splits(samples, is_image, names)
 
-    def cards(self, split: str, batch: Any, predicted: torch.Tensor) -> Iterator[Card]:
-        """For the report: the true mask and the predicted one, drawn over the image."""
-        for at, picture in enumerate(denormalize(batch["image"], self.inputs)):
-            name = self.splits[split].name(int(batch["index"][at]))
-            for caption, masks in (("true", batch["mask"]), ("predicted", predicted)):
-                mask = masks[at].numpy(force=True)
-                painted = picture // 2 + COLOURS[mask] // 2
-                painted[mask == IGNORE] = 0
-                yield Card(caption, name, painted)
+    def answers(self, samples: Samples, predictions: Iterable[tuple[int, Any]]) -> list[np.ndarray]:
+        """Return the class number of each pixel of each image, for `stoker.load`."""
+        return [Placement.of(samples, i).mask(own["logits"]).numpy() for i, own in predictions]
 
     def write_predictions(self, predictions: Iterable[tuple[int, Any]], folder: Path) -> Path:
-        """A PNG for each image, of its size. The palette's indices are the classes."""
-        images: Any = self.splits["test"].fields["image"]
-        paths = [Path(self.splits["test"].name(row)) for row in range(len(images))]
+        """Write a palette PNG for each image, whose pixel values are the class numbers."""
+        samples = self.splits["test"]
+        paths = [Path(samples.name(index)) for index in range(len(samples))]
         top = os.path.commonpath([path.parent for path in paths])
-        are_unlike = len({path.with_suffix("") for path in paths}) == len(paths)
-        for row, outputs in predictions:
-            inner = paths[row].relative_to(top)
-            path = folder / "predictions" / f"{inner.with_suffix('') if are_unlike else inner}.png"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            height, width = images.upright_shape(row)
-            mask = Image.fromarray(outputs["mask"]).resize(
-                (width, height), Image.Resampling.NEAREST
+        has_unique_stems = len({path.with_suffix("") for path in paths}) == len(paths)
+        for index, outputs in predictions:
+            name = paths[index].relative_to(top)
+            path = (
+                folder / "predictions" / f"{name.with_suffix('') if has_unique_stems else name}.png"
             )
+            path.parent.mkdir(parents=True, exist_ok=True)
+            mask = Image.fromarray(Placement.of(samples, index).mask(outputs["logits"]).numpy())
             mask.putpalette(COLOURS[:256].tobytes())
             mask.save(path)
         return folder / "predictions"
 
+    def cards(self, split: str, batch: Any, logits: torch.Tensor) -> Iterator[Card]:
+        """Yield the true mask and the predicted mask of each sample, for the report."""
+        samples: Any = self.splits[split]
+        for index, own in zip(batch["index"].tolist(), logits, strict=True):
+            picture, true = self.picture(samples, index)[0], samples.fields["mask"].upright(index)
+            yield mask_card("true", samples.name(index), picture, true, self.classes)
+            yield from self.prediction_cards(samples, index, {"logits": own.cpu()})
+
+    def prediction_cards(self, samples: Samples, index: int, outputs: Any) -> Iterator[Card]:
+        picture, placement = self.picture(samples, index)
+        mask = placement.mask(outputs["logits"]).numpy()
+        yield mask_card("predicted", samples.name(index), picture, mask, self.classes)
+
 
 def class_names(splits: Iterable[Samples], names: list[str]) -> list[str]:
-    """The names that are given, or else the numbers up to the highest in any mask."""
+    """Check `names` against the masks. Without names, return the numbers that the masks use."""
     masks: list[Any] = [samples.fields["mask"] for samples in splits]
     if isinstance(palette := masks[0].palette, list) and len(names) > len(palette):
         raise UserError(
@@ -113,7 +119,7 @@ def class_names(splits: Iterable[Samples], names: list[str]) -> list[str]:
 
 
 class SemanticFpn(nn.Module):
-    """Adds up a feature pyramid at its finest level, and gives logits for every pixel."""
+    """A network that sums a feature pyramid at its finest level, and classifies every pixel."""
 
     def __init__(self, num_classes: int, name: str, pretrained: bool, width: Positive) -> None:
         super().__init__()
@@ -128,7 +134,10 @@ class SemanticFpn(nn.Module):
 
 
 class PixelCounts(Metric):
-    """A confusion matrix. On some devices, torchmetrics' own takes pixels x classes squared."""
+    """A confusion matrix of pixels.
+
+    In deterministic mode and on MPS, torchmetrics' own needs memory for pixels x classes squared.
+    """
 
     counts: torch.Tensor
 
@@ -137,7 +146,7 @@ class PixelCounts(Metric):
         self.add_state("counts", torch.zeros(num_classes, num_classes, dtype=torch.int64), "sum")
 
     def update(self, predicted: torch.Tensor, masks: torch.Tensor) -> None:
-        cells = (masks * len(self.counts) + predicted)[masks != IGNORE].cpu()
+        cells = (masks.long() * len(self.counts) + predicted)[masks != IGNORE].cpu()
         counts = torch.bincount(cells, minlength=self.counts.numel())
         self.counts += counts.view_as(self.counts).to(self.counts.device)
 
@@ -146,28 +155,74 @@ class PixelCounts(Metric):
 
 
 class Segmenter(RecipeModule):
-    """Cross-entropy on each pixel. It logs `miou` and `accuracy`."""
+    """The module for segmentation. It logs the mean IoU (`miou`) and the pixel `accuracy`.
 
-    def __init__(self, num_classes: int, **shared: Any) -> None:
+    Args:
+        num_classes: The number of classes.
+        loss: A function of NCHW logits and NHW class numbers. The default is cross-entropy.
+        class_weights: A weight for each class in the default loss.
+    """
+
+    weights: torch.Tensor
+
+    def __init__(
+        self,
+        num_classes: int,
+        loss: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
+        class_weights: list[Annotated[float, Gt(0)]] | None = None,
+        **shared: Any,
+    ) -> None:
         super().__init__(**shared)
-        self.confusion = PixelCounts(num_classes)
+        if class_weights and (loss or len(class_weights) != num_classes):
+            raise UserError(
+                f"module.class_weights needs one weight for each of the {num_classes} classes, and "
+                "works only with the default loss. Correct the list, or leave out module.loss."
+            )
+        weights = torch.tensor(class_weights or [1.0] * num_classes, dtype=torch.float32)
+        self.register_buffer("weights", weights, persistent=False)
+        self.pixel_loss, self.confusion = loss, PixelCounts(num_classes)
 
     def loss(self, batch: Any) -> torch.Tensor:
         logits, masks = self.network(batch["image"]), batch["mask"]
-        total = cross_entropy(logits, masks, ignore_index=IGNORE, reduction="sum")
-        return total / (masks != IGNORE).sum().clamp(min=1)  # A batch may be all void.
+        is_labelled = masks != IGNORE
+        if self.pixel_loss is None or not is_labelled.any():
+            weights = self.weights.to(logits.dtype)
+            total = cross_entropy(logits, masks, weights, ignore_index=IGNORE, reduction="sum")
+            # The clamp is for a batch in which every pixel is ignored.
+            return total / (weights[masks * is_labelled] * is_labelled).sum().clamp(min=1e-6)
+        if not is_labelled.all():
+            # The loss may not know about IGNORE, so it gets the labelled pixels as one image row.
+            logits = logits.transpose(0, 1)[:, is_labelled][None, :, None]
+            masks = masks[is_labelled][None, None]
+        return self.pixel_loss(logits, masks)
 
     def evaluate(self, batch: Any, batch_idx: int) -> torch.Tensor:
-        predicted = self.predict_step(batch)["mask"].long()
-        self.confusion.update(predicted, batch["mask"])
-        return predicted
+        logits = self.network(batch["image"])
+        # Validation during training is scored at `data.image_size`, which is much faster.
+        if self.optim is not None and not self.trainer.testing:
+            self.confusion.update(logits.max(dim=1).indices, batch["mask"])
+            return logits
+        samples: Any = self.scored_samples
+        for index, own in zip(batch["index"].tolist(), logits, strict=True):
+            true = torch.tensor(samples.fields["mask"].upright(index), device=self.device)
+            self.confusion.update(Placement.of(samples, index).mask(own), true)
+        return logits
 
     def scores(self) -> dict[str, torch.Tensor]:
-        """The mean IoU is over the classes that the split's masks have."""
+        """Return the scores. As in torchmetrics, the mean is over the true or predicted classes."""
         counts = self.confusion.compute()
         hits, true, predicted = counts.diag(), counts.sum(dim=1), counts.sum(dim=0)
         iou = hits / (true + predicted - hits)
-        return {"miou": iou[true > 0].mean(), "accuracy": hits.sum() / true.sum()}
+        per_class = {
+            "pixels": true,
+            "iou": iou,
+            "recall": hits / true,
+            "precision": hits / predicted,
+        }
+        return {"miou": iou.nanmean(), "accuracy": hits.sum() / true.sum(), **per_class}
 
     def predict_step(self, batch: Any) -> dict[str, torch.Tensor]:
-        return {"mask": self.network(batch["image"]).argmax(dim=1).byte()}
+        return {"logits": self.network(batch["image"])}
+
+    def for_export(self) -> ImageTask:
+        return ImageTask("masks", lambda images: {"logits": self.network(images)})

@@ -60,7 +60,9 @@ def export(
         formats.write_safetensors(predictor.network, folder)
     preprocess, script = formats.scripts_in(folder)
     files = [*map(formats.as_file, samples)]
-    formats.check_pixels(images.numpy(), preprocess.batch(files)["image"], description["images"]["std"])
+    formats.check_pixels(
+        images.numpy(), preprocess.batch(files)["image"], description["images"]["std"]
+    )
 
     if script:
         found = script.outputs(images.numpy())
@@ -88,7 +90,9 @@ def _agreement(expected: Any, found: dict[str, Any]) -> float:
     if "embedding" in found:
         return float(np.abs(expected - found["embedding"]).max() < TOLERANCE)
     # An undertrained model has no confident boxes, so its best score is compared too.
-    matches = [abs(max(expected["scores"], default=0) - max(found["scores"], default=0)) < TOLERANCE]
+    matches = [
+        abs(max(expected["scores"], default=0) - max(found["scores"], default=0)) < TOLERANCE
+    ]
     for at in np.flatnonzero(expected["scores"] > CONFIDENT):
         is_near = np.abs(found["boxes"] - expected["boxes"][at]).max(axis=1) < 1
         matches.append(expected["labels"][at] in np.array(found["labels"])[is_near])

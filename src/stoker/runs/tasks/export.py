@@ -1,6 +1,5 @@
 """`task=export`: write a model for use elsewhere, and check that it predicts the same."""
 
-import json
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -23,6 +22,7 @@ from stoker.samples.features import Features
 from stoker.samples.samples import Samples
 from stoker.training.batches import inputs_of
 from stoker.training.plain_data import Data
+from stoker.training.protocols import ExportsImageTask
 from stoker.training.trainer import quiet_lightning
 
 CHECKED = 64

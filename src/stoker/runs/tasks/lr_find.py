@@ -107,7 +107,7 @@ def _range_test(
     network = network_for(cfg, data, stored)
     module = build.make_module(cfg, data, network)
     if stored:
-        start_from(stored, module, network, data)
+        start_from(stored, cfg, module, network, data)
     steps = cfg.task.steps
     say("finding", f"up to {steps} steps, at learning rates from {LOWEST:g} to {HIGHEST:g}")
     # Hide Lightning's progress bar if stderr is not a terminal.

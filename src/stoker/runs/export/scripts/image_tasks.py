@@ -37,7 +37,9 @@ def outputs(images: np.ndarray) -> dict[str, np.ndarray]:
 def predict(file: Any) -> dict[str, Any]:
     """Return the prediction for a path or an open file."""
     image = preprocess.batch([file])["image"]
-    return answer({name: each[0] for name, each in outputs(image).items()}, preprocess.size_of(file))
+    return answer(
+        {name: each[0] for name, each in outputs(image).items()}, preprocess.size_of(file)
+    )
 
 
 def answer(found: dict[str, np.ndarray], size: tuple[int, int]) -> dict[str, Any]:
@@ -56,7 +58,7 @@ def mask_of(logits: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     for number, plane in enumerate(map(Image.fromarray, logits)):
         upsampled = plane.transform(size, Image.Transform.AFFINE, scale, Image.Resampling.BILINEAR)
         mask[np.asarray(upsampled) > best] = number
-        best = np.maximum(best, upsampled)
+        best = np.maximum(best, np.asarray(upsampled))
     return mask
 
 
