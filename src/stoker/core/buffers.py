@@ -1,8 +1,9 @@
-"""Memory for batches, which is used again once nothing refers to it.
+"""Reusable memory for batches. A buffer is reused once nothing refers to it.
 
-The OS zeroes fresh memory page by page, which takes longer than making a batch in it. In a worker
-process, the memory is shared. torch makes new shared memory for every tensor, and hands it over
-through a socket. For images, that takes longer than augmenting them.
+The OS zeroes new memory page by page, which takes longer than making a batch in that memory.
+
+In a worker process, the buffers are shared memory. torch creates new shared memory for every tensor
+and passes it through a socket, which for images takes longer than augmenting them.
 """
 
 import io
@@ -26,21 +27,24 @@ from stoker.core.patches import collate_with
 
 _ALIGNMENT = 64  # A cache line.
 
-_HEADER = 64  # Its first byte says whether the buffer is on loan.
-_LEAST_BYTES = 1 << 16  # Smaller tensors go through the pipe.
-_Key = tuple[int, int]  # Which tensor of a batch a buffer is for, and which of those for that.
+# The first byte of a buffer's header is 1 while the main process uses the buffer.
+_HEADER = 64
+_LEAST_BYTES = 1 << 16  # Smaller tensors are sent through the pipe.
+# The position of a tensor in its batch, and the number of the buffer for that position.
+_Key = tuple[int, int]
 
-# The buffers of each worker, by its process id. Holding them keeps them mapped in this process.
+# The buffers of each worker, by process id. These references keep the buffers mapped.
 _mapped: defaultdict[int, dict[_Key, torch.Tensor]] = defaultdict(dict)
 _serving: "Ring | None" = None
 
 
 def local_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Return memory as `np.empty` does. The array and any view of it may be kept for ever."""
+    """Return uninitialised memory, as `np.empty` does. The array is safe to keep indefinitely."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     spare = _spare_blocks(nbytes)
     try:
-        block = spare.pop()  # The latest, which the CPU's cache may still hold.
+        # Take the most recent block, which may still be in the CPU's cache.
+        block = spare.pop()
     except IndexError:
         padded = np.empty(nbytes + _ALIGNMENT, np.uint8)
         block = padded[-padded.ctypes.data % _ALIGNMENT :][:nbytes].data
@@ -55,7 +59,7 @@ def _spare_blocks(nbytes: int) -> deque[memoryview]:
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Memory for a tensor of a batch. In a worker process, it is where the batch will be read."""
+    """Return memory for one tensor of a batch. In a worker process, this is shared memory."""
     taken = _serving.take(math.prod(shape) * np.dtype(dtype).itemsize) if _serving else None
     return local_empty(shape, dtype) if taken is None else taken.view(dtype).reshape(shape)
 
@@ -63,8 +67,10 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 @dataclass
 class _Buffer:
     memory: torch.Tensor
-    is_mapped: bool = False  # Whether the main process has been sent it.
-    in_worker: Callable[[], object] = lambda: None  # A weak reference to what the worker was given.
+    # True once the buffer has been sent to the main process.
+    is_mapped: bool = False
+    # A weak reference to the array through which the worker writes to the buffer.
+    in_worker: Callable[[], object] = lambda: None
 
     @property
     def is_free(self) -> bool:
@@ -72,16 +78,17 @@ class _Buffer:
 
 
 class Ring:
-    """One worker's buffers: up to `limit` for each large tensor of a batch."""
+    """The shared buffers of one worker, with up to `limit` for each large tensor of a batch."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._buffers: dict[_Key, _Buffer] = {}
         self._parts = count()
-        self._taken: dict[int, _Key] = {}  # For the batch in hand, by address.
+        # The buffers of the current batch, by address.
+        self._taken: dict[int, _Key] = {}
 
     def parcel(self, make: Callable[[], Any], serves_fields: bool) -> Any:
-        """Make a batch, and return something that arrives in the main process as that batch."""
+        """Make a batch, and return an object that unpickles as that batch in the main process."""
         global _serving
         self._parts, self._taken, _serving = count(), {}, self if serves_fields else None
         pickler = _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
@@ -92,7 +99,7 @@ class Ring:
         return _Call(pickle.loads, file.getvalue())
 
     def take(self, nbytes: int) -> np.ndarray | None:
-        """None for a small tensor, or if the user keeps so many batches that no buffer is free."""
+        """Return a free buffer, or None if the tensor is small or every buffer is still in use."""
         if nbytes < _LEAST_BYTES:
             return None
         part, known = next(self._parts), self._buffers
@@ -106,11 +113,15 @@ class Ring:
         return array
 
     def collate(self, samples: Any) -> Any:
-        """`default_collate`, which stacks straight into the buffers."""
+        """Collate as `default_collate` does, but stack tensors directly into the buffers."""
         return collate_with(samples, self._stack)
 
     def loan_of(self, storage: torch.Tensor, loans: dict[_Key, "_Call"]) -> "_Call | None":
-        """What arrives as these bytes. They are copied to a buffer unless they are in one."""
+        """Return an object that unpickles as the bytes of `storage`, or None to leave that to
+        torch.
+
+        The bytes are copied into a buffer unless they are already in one.
+        """
         address = storage.data_ptr()
         if address not in self._taken:
             if storage.is_shared() or (array := self.take(len(storage))) is None:
@@ -131,12 +142,12 @@ class Ring:
 
 
 def forget(worker: int) -> None:
-    """Let go of the buffers of a worker that has ended. Batches that are in use stay valid."""
+    """Release the buffers of a worker that has ended. Batches that are in use stay valid."""
     _mapped.pop(worker, None)
 
 
 class _Call:
-    """It is pickled as this, and arrives as the function's result."""
+    """An object that unpickles as the result of `function(*arguments)`."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self.call = function, arguments
@@ -150,7 +161,7 @@ class _Pickler(ForkingPickler):
     loans: dict[_Key, _Call]
 
     def reducer_override(self, tensor: Any) -> Any:
-        """A tensor that is a part of a larger one, or of an unusual kind, is left to torch."""
+        """Pickle a tensor through a buffer. Partial views and unusual tensors are left to torch."""
         if not _is_plain(tensor) or not 0 < tensor.nbytes == tensor.untyped_storage().nbytes():
             return NotImplemented
         storage = tensor.as_strided([tensor.numel()], [1], 0).view(torch.uint8)
@@ -168,7 +179,8 @@ def _borrow(worker: int, key: _Key, memory: torch.Tensor | None) -> np.ndarray:
     if memory is not None:
         _mapped[worker][key] = memory
     whole = _mapped[worker][key].numpy()
-    array = whole[_HEADER:]  # Every tensor that is made of it keeps it alive.
+    # Every tensor that is made from this array keeps the array alive.
+    array = whole[_HEADER:]
     weakref.finalize(array, _give_back, whole, os.getpid()).atexit = False
     return array
 

@@ -1,4 +1,4 @@
-"""`stoker.cached`: make each sample of a Dataset once, and read it from a file from then on."""
+"""`stoker.cached`, which computes each sample of a Dataset once and stores it in a file."""
 
 import os
 import pickle
@@ -60,7 +60,7 @@ from stoker.loading.worker import (
 )
 
 _BUILD_BATCH = 16
-# A shorter build would be over before spawned workers had started.
+# A build that takes fewer seconds than this would end before spawned workers had started.
 _WORTH_WORKERS_S = 5
 
 
@@ -73,24 +73,26 @@ def cached(
     cache_dir: str | os.PathLike[str] | None = None,
     num_workers: int | None = None,
 ) -> CachedDataset:
-    """Make each sample of a Dataset once, and return a Dataset that reads them from a cache.
+    """Compute each sample of a Dataset once, and return a Dataset that reads them from a cache.
 
-    The cache is kept between runs if Stoker can verify it, as it can for torchvision's
-    `ImageFolder`, or if you give a `key`. Otherwise the cache lasts for this run.
+    The cache is kept between runs if Stoker can detect changes to the data, as it can for
+    torchvision's `ImageFolder`, or if you pass a `key`. Otherwise the cache lasts for this run.
 
     Args:
-        dataset: A map-style Dataset that draws no random numbers. The transform of torchvision's
-            folder, CIFAR and MNIST classes is taken out, and is applied on every read.
-        transform: Applied on every read, so random augmentation goes here. A function or a
-            torchvision v2 transform receives the whole sample. An albumentations transform
-            receives the image, masks and boxes, and a torchvision v1 transform only the image.
-            A library's transform is compiled, and a fixed Resize at its start is applied before
-            the image is stored.
-        store_size: Reduce each image's shorter side to this before storing it.
+        dataset: A map-style Dataset that uses no random numbers. For torchvision's folder, CIFAR
+            and MNIST classes, the Dataset's transform is left out of the cache and is applied on
+            every read.
+        transform: A transform that is applied on every read, so random augmentation goes here. A
+            function or a torchvision v2 transform receives the whole sample. An albumentations
+            transform receives the image, masks and boxes, and a torchvision v1 transform only the
+            image. A transform from these libraries is compiled, and a fixed `Resize` at its start
+            is applied before the image is stored.
         key: Your name for this version of the data. Change it when the data or its code changes.
+        store_size: If set, each image is reduced until its shorter side has this many pixels before
+            it is stored.
         cache_dir: The cache folder. The default is `$STOKER_CACHE`, or the user's cache folder.
-        num_workers: The number of processes that build the cache. By default it is chosen for
-            torchvision's own Datasets, and is 0 for other classes.
+        num_workers: The number of processes that build the cache. By default it is chosen
+            automatically for torchvision's own Datasets, and is 0 for other classes.
 
     Returns:
         A Dataset of the same length, which also has the original's attributes, such as `classes`.
@@ -101,8 +103,8 @@ def cached(
     is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not is_map or isinstance(dataset, IterableDataset) or not len(dataset):
         raise UserError(
-            f"A {type(dataset).__name__} cannot be cached, as it has no numbered samples. Give a "
-            "Dataset with __len__ and __getitem__ that is not empty."
+            f"A {type(dataset).__name__} cannot be cached, because it is empty or cannot be "
+            "indexed. Pass a Dataset that has __len__, __getitem__ and at least one sample."
         )
     original, name, count, packer = dataset, type(dataset).__name__, len(dataset), Packer()
     leaves = [*innermost(dataset)]
@@ -141,7 +143,7 @@ def cached(
 
     size = count * sum(map(len, fresh)) // len(fresh)
     cache = Cache("disk", cache_dir)
-    # Two splits of one class and length differ in the samples of the spot check.
+    # The spot-checked samples tell apart two splits that have the same class and length.
     place = outline(dataset), digest_of(*fresh)
     verified = verified_version(dataset)
     if (version := None if verified is None and key is None else (verified, key)) is None:
@@ -176,7 +178,7 @@ def _leading_resize(transform: Any, examples: list[Any]) -> Any:
         return None
     shapes = np.array([pixels_of(image).shape[:2] for image in images])
     sizes = whole.program.draw(ImagePointers.of_shapes(shapes), 0).sizes
-    # The step still runs on every read, where it must find nothing left to do.
+    # The resize still runs on every read, so resizing a second time must change nothing.
     is_settled = (whole.program.draw(ImagePointers.of_shapes(sizes), 0).sizes == sizes).all()
     return compiled.steps[0] if is_settled and sizes.prod(1).sum() <= shapes.prod(1).sum() else None
 
@@ -214,7 +216,7 @@ def _reducing(side: int) -> Program:
 
 
 class _Reader(Dataset):
-    """Reads samples as bytes, and refuses a Dataset that draws random numbers for them."""
+    """A Dataset of packed samples. It raises an error if the wrapped Dataset is random."""
 
     def __init__(self, dataset: Any, packer: Packer, reduce: Transform | None = None) -> None:
         self.dataset, self.packer, self.reduce = dataset, packer, reduce
@@ -223,14 +225,15 @@ class _Reader(Dataset):
         return len(self.dataset)
 
     def __getitems__(self, rows: list[int]) -> list[tuple[np.ndarray, Form | None]]:
-        """Return each packed sample, and the form of its image if the kernel can read it."""
+        """Return each packed sample, with the format of its image if the kernel can read that."""
         samples = self._checked(rows)
         return [*zip(samples, self._forms, strict=True)]
 
     def _checked(self, rows: list[int]) -> list[np.ndarray]:
         samples, drawn = self._read(rows, seed=0)
         if drawn:
-            # A Dataset that seeds a generator from the index leaves it in one state both times.
+            # A Dataset that seeds a generator from the index is not random. It leaves the generator
+            # in the same state after both reads.
             again, drawn_again = self._read(rows, seed=1)
             self.refuse_if_different(rows, samples, again)
             if any(drawn_again.get(place, state) != state for place, state in drawn.items()):
@@ -238,12 +241,13 @@ class _Reader(Dataset):
         return samples
 
     def spot_check(self, rows: list[int]) -> list[np.ndarray]:
-        """Return these samples, after checking that a second reading gives the same."""
+        """Return these samples, after checking that a second read returns the same values."""
         samples = self._checked(rows)
         transforms = albumentations_in(self.dataset)
         seed_transforms(transforms, 1)
         self.refuse_if_different(rows, samples, self._read(rows, seed=1)[0])
-        # albumentations draws a number even for a step that always applies.
+        # albumentations uses a random number even for a step that always applies, so the steps'
+        # probabilities are checked in place of the generator's state.
         if sometimes := [step for step in _steps_of(transforms) if 0 < step.p < 1]:
             raise self._has_random_step(f"applies {type(sometimes[0]).__name__} at random")
         return samples
@@ -282,7 +286,8 @@ class _Reader(Dataset):
     def _has_random_step(self, evidence: str) -> UserError:
         return UserError(
             f"{type(self.dataset).__name__} {evidence}, so it has random augmentation inside, "
-            "which a cache would freeze. Take that out, and pass it as `transform`."
+            "which a cache would freeze. Remove the augmentation from the Dataset, and pass it to "
+            "stoker.cached as `transform`."
         )
 
 

@@ -24,16 +24,16 @@ from stoker.images.compiled.calls import ImagePointers
 from stoker.images.rules import Form
 from stoker.loading.sample_transforms import with_parts
 
-# The classes that hold their images as one array, each with the attribute that holds its labels.
+# The classes that keep their images in one array, and the attribute that has their labels.
 _IN_ARRAYS = dict.fromkeys(("CIFAR10", "CIFAR100", "MNIST", "FashionMNIST", "KMNIST"), "targets")
 _IN_ARRAYS |= {"EMNIST": "targets", "QMNIST": "targets", "SVHN": "labels"}
 _IN_FOLDERS = ("ImageFolder", "DatasetFolder", "ImageNet")
 
 
 class Reader(NamedTuple):
-    """How the kernel gets at the images of one Dataset."""
+    """Describes how the compiled kernel reads the images of one Dataset."""
 
-    # From indices to the samples with 0 for their image, and the images in one or more runs.
+    # Takes indices. Returns the samples, with 0 in place of each image, and the images in chunks.
     read: Callable[[np.ndarray], tuple[list[Any], Iterator[ImagePointers]]]
     stage: Stage
     # The index or the key of the image in a sample, or None if the sample is only the image.
@@ -42,15 +42,15 @@ class Reader(NamedTuple):
 
 
 class CompiledDataset:
-    """A view of a Dataset that makes a batch by one or a few calls of the kernel."""
+    """A view of a Dataset that makes a whole batch with one or a few calls of the compiled kernel."""
 
     def __init__(self, readers: list[Reader], owners: np.ndarray, indices: np.ndarray) -> None:
-        # For each item: which of the readers has it, and its index there.
+        # For each item, the number of the reader that has the item, and the item's index there.
         self.readers, self.owners, self.indices = readers, owners, indices
         self.suits_threads = all(reader.suits_threads for reader in readers)
 
     def batch(self, items: Sequence[int], seed: int, collate: Callable[[Any], Any] | None) -> Any:
-        """Return the collated batch of some items, or with no `collate` a list of the samples."""
+        """Return the collated batch of some items, or a list of samples if `collate` is None."""
         owners, indices = self.owners[items], self.indices[items]
         samples: list[Any] = [None] * len(indices)
         first, made = self.readers[owners[0]], _Images(len(indices))
@@ -73,7 +73,7 @@ class CompiledDataset:
 
 
 class _Images:
-    """The transformed images of a batch. They are written into one array while they are alike."""
+    """The transformed images of a batch. Images of the same size and format share one array."""
 
     def __init__(self, count: int) -> None:
         self.count, self.others = count, dict[int, Any]()
@@ -94,7 +94,7 @@ class _Images:
             self.others.update(zip(places.tolist(), made, strict=True))
 
     def stacked(self) -> torch.Tensor | None:
-        """Return what `default_collate` would make of the images, if that needs no more work."""
+        """Return the images as `default_collate` would stack them, or None if they differ."""
         if self.others or self.array is None or self.form.container == "PIL image":
             return None
         batch = torch.from_numpy(self.array)
@@ -139,7 +139,7 @@ def python_steps_in(dataset: Any) -> list[str]:
 
 
 def innermost(dataset: Any) -> Iterator[Any]:
-    """Yield the Datasets inside any nest of `Subset` and `ConcatDataset`."""
+    """Yield the Datasets inside any nesting of `Subset` and `ConcatDataset`."""
     if type(dataset) is Subset:
         yield from innermost(dataset.dataset)
     elif type(dataset) is ConcatDataset:
@@ -150,7 +150,7 @@ def innermost(dataset: Any) -> Iterator[Any]:
 
 
 def with_leaves(dataset: Any, change: Callable[[Any], Any]) -> Any:
-    """Return a copy of a nest of `Subset` and `ConcatDataset`, with each Dataset in it changed."""
+    """Copy nested `Subset` and `ConcatDataset` objects, and apply `change` to each inner Dataset."""
     if type(dataset) is Subset:
         return Subset(with_leaves(dataset.dataset, change), dataset.indices)
     if type(dataset) is ConcatDataset:
@@ -171,7 +171,7 @@ def is_torchvisions(dataset: object) -> bool:
 
 
 def gives_image_and_target(dataset: object) -> bool:
-    """Return True if a Dataset is known to give `transform(image)` and a target."""
+    """Return True if a Dataset is known to return `transform(image)` and a target."""
     return is_torchvisions(dataset) and type(dataset).__name__ in (*_IN_ARRAYS, *_IN_FOLDERS)
 
 
@@ -214,7 +214,7 @@ def _array_reader(dataset: Any) -> Reader | None:
     name, data = type(dataset).__name__, np.asarray(dataset.data)
     data = data.transpose(0, 2, 3, 1) if name == "SVHN" else data
     is_grey, labels = data.ndim == 3, getattr(dataset, _IN_ARRAYS[name])
-    # CIFAR's array is a view of planes.
+    # CIFAR's array is a transposed view of channels-first data.
     planes = data if is_grey or data.flags.c_contiguous else data.transpose(0, 3, 1, 2)
     is_readable = (
         data.dtype == np.uint8 and data.shape[3:] in ((), (3,)) and planes[0].flags.c_contiguous
@@ -224,7 +224,7 @@ def _array_reader(dataset: Any) -> Reader | None:
         return None
     if name == "QMNIST":
         labels = labels[:, 0]
-    # CIFAR gives its targets as they are, and the others give Python's integers.
+    # CIFAR returns its targets unchanged, and the other classes return Python integers.
     targets = labels if name.startswith("CIFAR") else np.asarray(labels).astype(np.int64).tolist()
 
     def read(indices: np.ndarray) -> tuple[list[Any], Iterator[ImagePointers]]:

@@ -1,4 +1,4 @@
-"""What a run tells its data module, apart from the `data.*` keys."""
+"""The settings that a run passes to its data module, apart from the `data.*` keys."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,25 +13,38 @@ from stoker.samples.info import ModelSpec
 
 
 class NewInput(NamedTuple):
-    """Samples for a trained model, which a reader gives as a test split in place of the data."""
+    """The input of a trained model. A reader returns it as the test split, in place of the data."""
 
     model: ModelSpec
-    place: str | None  # A file, a folder or a URL. With None the split is empty.
+    # A file, a folder or a URL. None gives an empty split.
+    place: str | None
     needs_labels: bool = False
 
 
 @dataclass
 class Context:
-    """A data module passes this on to its reader, and seldom needs more of it than the seed."""
+    """The settings of a run that a data module passes on to its reader.
+
+    A data module of your own seldom needs more than `seed`.
+
+    Args:
+        loader: The `loader.*` keys.
+        seed: The run's seed.
+        host: The machine's cores, memory and accelerator.
+        history: The samples of each split that the run's checkpoint lists, if there is one.
+        new_input: The input to predict or evaluate on, which replaces the training data.
+        device_index: The index of the GPU. None means the current device.
+
+    Example:
+        >>> context = Context(LoaderRequest(batch_size=64), seed=1)
+    """
 
     loader: LoaderRequest = field(default_factory=LoaderRequest)
     seed: int = 0
     host: Host = field(default_factory=detect_host)
-    history: SplitHistory = field(
-        default_factory=SplitHistory
-    )  # The samples that the run's checkpoint lists, if any.
+    history: SplitHistory = field(default_factory=SplitHistory)
     new_input: NewInput | None = None
-    device_index: int | None = None  # None is the current device.
+    device_index: int | None = None
 
     @property
     def device(self) -> torch.device:
@@ -52,7 +65,7 @@ class Context:
 
     @property
     def stored_preprocessing(self) -> dict[str, Any] | None:
-        """That of the checkpoint which the samples must suit, unless this is a new run."""
+        """The checkpoint's preprocessing, which the samples must match, or None for a new run."""
         if self.new_input:
             return self.new_input.model.preprocessing
         return None if self.history.is_new_run else self.history.preprocessing

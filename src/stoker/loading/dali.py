@@ -1,4 +1,4 @@
-"""NVIDIA DALI as the engine: it decodes, crops, flips and normalises the rows of the plan."""
+"""An executor that decodes, crops, flips and normalises images with NVIDIA DALI."""
 
 import io
 import sys
@@ -28,7 +28,16 @@ _FILTERS |= {"lanczos": "INTERP_LANCZOS3", "nearest": "INTERP_NN"}
 
 
 class DaliEngine:
-    """`loader=dali`: an engine that makes the plan's batches with a DALI pipeline."""
+    """The executor of `loader=dali`, which makes the plan's batches with a DALI pipeline.
+
+    It runs only on Linux, and supports only the built-in crops of 8-bit RGB images.
+
+    Args:
+        loaders: The worker pool whose splits and settings the pipeline uses.
+
+    Example:
+        >>> stoker.run("data=image_folder", "data.root=photos", "loader=dali")
+    """
 
     def __init__(self, loaders: WorkerPool) -> None:
         if sys.platform != "linux":
@@ -74,15 +83,16 @@ class DaliEngine:
                 yield batch
 
     def explain(self, error: BaseException) -> None:
-        """DALI's errors say all that is known."""
+        """Do nothing, because DALI's errors are already complete."""
 
     def close(self) -> None:
-        """A pipeline ends with its pass."""
+        """Do nothing, because each pipeline ends with its pass."""
 
     def _pipeline(self, files: Iterator[list[np.ndarray]], train: bool, seed: int) -> Any:
         fn, crop = self.dali.fn, self.augment.train if train else self.augment.val
         pipeline = self.dali.Pipeline(
-            2 * self.batch_size,  # A plan's last batch may take in a sample that was left over.
+            # A plan's last batch may be larger, because it absorbs left-over samples.
+            2 * self.batch_size,
             max(1, self.settings.num_workers),
             torch.cuda.current_device() if self.on_gpu else None,
             seed,
@@ -131,7 +141,11 @@ class DaliEngine:
 
 
 def _encoded(pixels: Pixels, row: int) -> np.ndarray:
-    """An ordinary JPEG as it is. DALI misreads or refuses much else, so that is decoded here."""
+    """Return an image as encoded bytes for DALI.
+
+    An ordinary JPEG is passed on unchanged. DALI misreads or refuses many other files, so those are
+    decoded here and passed as BMP.
+    """
     with suppress(OSError, SyntaxError, Unreadable):
         data = b"" if pixels.source.holds_pixels else pixels.source.encoded(row)
         with JpegImageFile(io.BytesIO(data)) as image:

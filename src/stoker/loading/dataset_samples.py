@@ -1,4 +1,4 @@
-"""A map-style Dataset and torch's samplers, in the place of `Samples` and the engine's samplers."""
+"""Adapters that let a run use a map-style Dataset as `Samples`, and use torch's samplers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -28,10 +28,10 @@ Collate = Callable[[list[Any]], Any]
 
 
 class DatasetSamples(Samples):
-    """The items of a Dataset, whose batches are whatever `collate` makes of them.
+    """A map-style Dataset wrapped as `Samples`. Its batches are whatever `collate` returns.
 
-    To load every item would take too long, so the items of training are known by their places,
-    and those of another split not at all.
+    Hashing every item would take too long. So training items are identified by their indices, and
+    the items of other splits have no ids.
     """
 
     kind = None
@@ -41,7 +41,7 @@ class DatasetSamples(Samples):
     ) -> None:
         count, self.is_training = len(dataset), split == "train"
         labels = labels_of(dataset, len(classes) if self.is_training else 0)
-        # A run knows its samples by this, so it must be the same with and without `stoker.cached`.
+        # A run identifies its samples by this hash, so `stoker.cached` must not change it.
         original = dataset.original if isinstance(dataset, CachedDataset) else dataset
         self.fingerprint = digest_of(type(original).__name__, labels)
         places = np.arange(count, dtype=np.uint64) + int(self.fingerprint[-15:], 16)
@@ -56,7 +56,7 @@ class DatasetSamples(Samples):
         return self.dataset[int(self.index_of(row))]
 
     def is_augmented(self) -> bool:
-        """Whether the first items come out differently each time."""
+        """Return True if the first items differ when they are read with another seed."""
         return not same_tensors(self.example, self._first_batch(seed=1))
 
     def without(self, ids: np.ndarray) -> tuple[Self, list[str]]:
@@ -95,8 +95,8 @@ def first_batch(dataset: Any, collate: Collate, seed: int, forks: bool) -> Any:
     """Return a batch of a Dataset's first two items, and leave no open file in the Dataset.
 
     Many Datasets open a file on first use. Forked workers would share that file and read each
-    other's records, and spawned workers could not be sent it. So if the loader `forks`, a forked
-    worker reads the items, and otherwise a copy of the Dataset does.
+    other's records, and an open file cannot be sent to spawned workers. So if the loader `forks`, a
+    forked worker reads the items. Otherwise they are read from a copy of the Dataset.
     """
     rows = np.arange(min(2, len(dataset)))
     if not forks:
@@ -115,7 +115,7 @@ def as_samples(
     classes: Sequence[Any] | int | None,
     context: Context,
 ) -> Samples:
-    """`Samples` as they are, and any other Dataset wrapped. `classes` are names, or a number."""
+    """Wrap a Dataset as `Samples`, unless it already is. `classes` is a list of names or a count."""
     is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not is_map or isinstance(dataset, IterableDataset | str | dict):
         raise UserError(
@@ -134,10 +134,10 @@ def as_samples(
 
 
 def as_sampler(samples: Samples, sampler: Any, batch_sampler: Any, is_whole: bool) -> Any:
-    """One of the engine's samplers as it is, and torch's kinds wrapped.
+    """Return a Stoker sampler unchanged, or wrap a torch sampler or batch sampler.
 
-    A class or a function is called with the samples that train. `is_whole` says that none of the
-    Dataset is held out, so that a sampler which was built beforehand fits them.
+    A class or a function is first called with the training samples. `is_whole` is True if no sample
+    is held out. Only then do the indices of an already built sampler match the samples.
     """
     if batch_sampler is not None:
         if isinstance(sampler, Weighted):
@@ -149,12 +149,12 @@ def as_sampler(samples: Samples, sampler: Any, batch_sampler: Any, is_whole: boo
 
 
 def may_bucket(sampler: Any) -> bool:
-    """An order that the user has chosen is kept, even if it costs padding."""
+    """Return True if samples may be regrouped by length. A user's own order is never changed."""
     return isinstance(sampler, Shuffle | Weighted)
 
 
 def classes_of(dataset: Any) -> list[Any]:
-    """The names of a Dataset's classes, if it lists them."""
+    """Return a Dataset's class names, or an empty list if it has none."""
     if isinstance(dataset, CachedDataset):
         return classes_of(dataset.original)
     if isinstance(dataset, Subset):
@@ -164,7 +164,10 @@ def classes_of(dataset: Any) -> list[Any]:
 
 
 def labels_of(dataset: Any, num_classes: int) -> np.ndarray:
-    """Each sample's class, if the Dataset lists them. Loading every sample would take too long."""
+    """Return each sample's class from the Dataset's `targets` or `labels`, or else `NO_LABEL`.
+
+    The samples themselves are not loaded, because that would take too long.
+    """
     if isinstance(dataset, CachedDataset):
         return labels_of(dataset.original, num_classes)
     if isinstance(dataset, Subset):
@@ -172,7 +175,7 @@ def labels_of(dataset: Any, num_classes: int) -> np.ndarray:
     listed = getattr(dataset, "targets", getattr(dataset, "labels", ())) if num_classes else ()
     try:
         labels = np.asarray(listed)
-    except ValueError:  # Each sample has a list of its own length.
+    except ValueError:  # The samples have lists of different lengths.
         labels = np.empty(0)
     if labels.shape != (len(dataset),) or labels.dtype.kind not in "iu":
         return np.full(len(dataset), NO_LABEL)
@@ -206,12 +209,12 @@ def _built(key: str, sampler: Any, samples: Samples, is_whole: bool) -> Any:
             "data.val_share=0."
         )
     if not hasattr(sampler, "__len__"):
-        raise UserError(f"data.{key} needs a __len__, which the schedule is made from.")
+        raise UserError(f"data.{key} needs a __len__, to count the steps of an epoch.")
     return sampler
 
 
 class _TrainingPart(Subset):
-    """What is left for training. A list with one entry a sample, such as `targets`, is cut too."""
+    """The training subset of a Dataset. Per-sample lists, such as `targets`, are subset too."""
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(vars(self).get("dataset"), name)

@@ -1,7 +1,7 @@
 """The Datasets that Stoker knows: torchvision's own, and those that `stoker.cached` returns.
 
-A cached sample is the length of a header, that header as JSON, and then the contents of each array.
-Nothing is pickled, so reading the cache runs no code.
+A cached sample consists of the length of a header, that header as JSON, and then the contents of
+each array. Nothing is pickled, so reading the cache runs no code.
 """
 
 import io
@@ -50,10 +50,10 @@ def outline(dataset: Any) -> object:
 
 
 def verified_version(dataset: Any) -> str | None:
-    """Return a hash that changes whenever the samples would, or None if there is no such hash.
+    """Return a hash that changes whenever the samples change, or None if changes are undetectable.
 
-    There is one for torchvision's folder classes, with their default loader and only torchvision's
-    own transforms.
+    Changes can be detected for torchvision's folder classes, if they use the default loader and
+    only torchvision's own transforms.
     """
     try:
         folders = [_folder_version(part) for part in innermost(dataset)]
@@ -93,11 +93,11 @@ class CachedDataset(Dataset):
     """The result of `stoker.cached`. It also has the original's attributes, such as `classes`.
 
     Args:
-        original: The Dataset that was cached. A worker is not sent it.
+        original: The Dataset that was cached. It is not sent to workers.
         entry: The packed samples. Its note `forms` lists the types of their images.
-        packer: What packed them.
+        packer: The `Packer` that packed the samples.
         image_only: Whether `transform` was taken out of the Dataset, and so takes only the image.
-        resize: The step that has been applied to the stored images, if any has.
+        resize: The resize step that was applied to the images before they were stored, or None.
     """
 
     def __init__(
@@ -148,7 +148,7 @@ class CachedDataset(Dataset):
         return self._view.batch(indices, seed, None)
 
     def image_reader(self) -> Reader | None:
-        """Return how the kernel reads the stored images, if it can run the whole transform."""
+        """Return a `Reader` of the stored images, or None if the transform is not fully compiled."""
         self._follow_changes()
         forms = self.entry.notes.get("forms", ())
         if not self._takes_batches or not self._compiled or len(forms) != 1 or not forms[0]:
@@ -190,12 +190,16 @@ class CachedDataset(Dataset):
 
 
 def spread_over(count: int) -> list[int]:
-    """Return the indices of the samples that are checked, from all over a Dataset."""
+    """Return the indices of the samples to spot-check, evenly spaced over a Dataset."""
     return sorted({*np.linspace(0, count - 1, SPOT_CHECKS).round().astype(int).tolist()})
 
 
 class Packer:
-    """`tuple_types` are the named tuples that a sample may hold. No file is trusted to name one."""
+    """Converts samples to bytes and back, without pickle.
+
+    `tuple_types` lists the named tuple classes seen while packing. Only those are rebuilt, so a
+    cache file cannot name a class to import.
+    """
 
     def __init__(self) -> None:
         self.tuple_types: dict[str, Any] = {}
@@ -207,7 +211,7 @@ class Packer:
         return np.frombuffer(whole, np.uint8)
 
     def unpack(self, packed: np.ndarray) -> Any:
-        """A new sample, which may be changed in place."""
+        """Rebuild a sample from its bytes. The result is a copy, so it may be changed in place."""
         start = _LENGTH_BYTES + int.from_bytes(packed[:_LENGTH_BYTES].tobytes(), "little")
 
         def take(size: int) -> np.ndarray:
@@ -235,7 +239,10 @@ class Packer:
         return sample, (place, height, width)
 
     def _describe(self, value: Any, contents: list[bytes]) -> Any:
-        """A plain value stands for itself. Anything else is a list that starts with its kind."""
+        """Describe a value as JSON, and append the bytes of its arrays to `contents`.
+
+        A plain value describes itself. Any other value becomes a list that starts with its kind.
+        """
         if type(value) in (type(None), bool, int, float, str):
             return value
         if isinstance(value, Mapping):
@@ -310,11 +317,12 @@ class Packer:
 
 @lru_cache(maxsize=4096)
 def _without_image(header: bytes) -> tuple[Any, int, tuple[int, int, int], tuple[Any, ...] | None]:
-    """Take the image out of a sample's header.
+    """Remove the image from a sample's header.
 
     Returns:
-        The header with 0 for the image; the bytes before the image; its height, width and bytes;
-        and the sample itself if it is a tuple of plain values.
+        Four values: the header with 0 in place of the image; the number of bytes before the image;
+        the image's height, width and size in bytes; and the sample itself if it is a tuple of plain
+        values.
     """
     described, before = json.loads(header), 0
     holder = described if described[0] in ("tuple", "list", "dict") else [described]

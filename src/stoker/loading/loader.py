@@ -40,7 +40,7 @@ Sample = TypeVar("Sample", covariant=True)
 
 
 class _LeftOut(int):
-    """The default of a setting that is chosen for the machine. Other libraries read it as 0."""
+    """The default of a setting that Stoker chooses for the machine. Other libraries see it as 0."""
 
     def __repr__(self) -> str:
         return "auto"
@@ -50,35 +50,54 @@ AUTO: Any = _LeftOut()
 
 
 class _Position(NamedTuple):
-    """A place in the sequence of a loader's batches."""
+    """A position in the sequence of a loader's batches."""
 
     epoch: int = 0
     step: int = 0
-    # The generators' states at the start of the epoch, from which its order is drawn again.
+    # The random generators' states at the start of the epoch, which reproduce the epoch's order.
     generators: dict[str, Any] | None = None
-    # The indices of each batch of the epoch, if they are listed and not drawn.
+    # The indices of each batch of the epoch, if the state lists them explicitly.
     listed: list[Any] | None = None
 
 
 class DataLoader(torch_data.DataLoader[Sample]):
     """A drop-in replacement for `torch.utils.data.DataLoader`.
 
-    It takes torch's arguments and gives torch's batches. Random transforms are seeded for each
-    batch, so batches do not depend on the number of workers, and `state_dict` resumes in
-    mid-epoch. For `Samples`, `cached` Datasets and torchvision's own Datasets, any workers and
-    pinning that you leave out are chosen for the machine, and `settings` says what was chosen.
+    It takes the same arguments as torch's loader and returns the same batches. Random transforms
+    are seeded for each batch, so the batches do not depend on the number of workers. `state_dict`
+    and `load_state_dict` resume in the middle of an epoch.
+
+    For `Samples`, `cached` Datasets and torchvision's own Datasets, the worker and pinning settings
+    that you leave out are chosen for the machine. `settings` shows the choice.
 
     Args:
-        dataset: A map-style Dataset, `Samples`, or an `IterableDataset`. The arguments from
-            `batch_size` to `in_order` are torch's.
+        dataset: A map-style Dataset, `Samples`, or an `IterableDataset`.
+        batch_size: The number of samples in a batch.
+        shuffle: If True, the samples are shuffled in every epoch.
+        sampler: A sampler of indices, as in torch.
+        batch_sampler: A sampler of lists of indices, as in torch.
+        num_workers: The number of worker threads or processes. With 0, the calling thread loads the
+            data. A Dataset of your own class gets 0 unless you set this or `preset`.
+        collate_fn: A function that merges a list of samples into a batch. `Samples` take none.
+        pin_memory: If True, batches are copied into pinned memory.
+        drop_last: If True, the last batch is dropped if it is incomplete.
+        timeout: The number of seconds to wait for a batch from the workers. 0 means no limit.
+        worker_init_fn: A function that each worker process calls with its id.
+        multiprocessing_context: The start method of worker processes, as in torch.
+        generator: The `torch.Generator` that shuffles the samples, as in torch.
+        prefetch_factor: The number of batches that each worker prefetches.
+        persistent_workers: If True, worker processes keep their copy of the Dataset between epochs.
+            By default they see your changes to the Dataset at the start of each epoch.
+        pin_memory_device: Accepted for compatibility with torch.
+        in_order: If False, a finished batch may be returned before an earlier, slower batch.
         augment: The augmentation for the images of `Samples`: a name such as "imagenet", an
             `Augment`, or a `Compose` of torchvision or albumentations.
-        seed: If given, the order and every random draw follow from the seed and the epoch.
-        device: If given, batches are moved to this device.
+        seed: If set, the order and all augmentation depend only on this seed and the epoch.
+        device: If set, batches are moved to this device.
         preset: The name of a loader preset, such as "windows_safe". With a preset, workers and
             pinning are chosen for a Dataset of any class.
-        compile: Whether the transform of torchvision's own Datasets is compiled, as by
-            `stoker.compile`. The loader reads `dataset.transform` anew for each epoch.
+        compile: If True, the transform of torchvision's own Datasets is compiled, as by
+            `stoker.compile`. The loader reads `dataset.transform` again in each epoch.
 
     Example:
         >>> loader = stoker.DataLoader(dataset, batch_size=64, shuffle=True, seed=0)
@@ -124,7 +143,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
         if sampler is None and batch_sampler is None and not isinstance(dataset, IterableDataset):
             sampler = Shuffled(dataset, generator, seed) if shuffle else InOrder(dataset)
             shuffle = False
-        # This is what chooses the samples, whichever object groups them into batches.
+        # The sampler that chooses the indices, even if a batch sampler wraps it.
         self._chooser = (
             getattr(batch_sampler, "sampler", batch_sampler) if sampler is None else sampler
         )
@@ -139,7 +158,10 @@ class DataLoader(torch_data.DataLoader[Sample]):
         self._served = collate_fn if isinstance(collate_fn, Served) else None
         if isinstance(dataset, Samples) and not self._served:
             if batch_size is None and batch_sampler is None:
-                raise UserError("The fields of Samples make whole batches. Give a batch_size.")
+                raise UserError(
+                    "batch_size=None does not work with Samples, whose fields make whole batches. "
+                    "Pass a batch_size."
+                )
             trains = augment is not None or drop_last or not _is_in_order(self._chooser)
             self._served = _served(dataset, augment, trains, collate_fn)
             if isinstance(sampler, Shuffled) and batch_size:
@@ -147,7 +169,8 @@ class DataLoader(torch_data.DataLoader[Sample]):
         elif augment is not None and not self._served:
             raise UserError("`augment` needs Samples that have an Image field. Leave it out.")
 
-        # Lightning may have wrapped torch's constructor to note its arguments, which are not ours.
+        # Lightning may have wrapped torch's constructor to record its arguments. Those differ from
+        # this class's arguments, so the wrapper is bypassed.
         inspect.unwrap(torch_data.DataLoader.__init__)(
             self,
             dataset,
@@ -170,8 +193,8 @@ class DataLoader(torch_data.DataLoader[Sample]):
         )
         self._own_pool: WorkerPool | None = None
         self._own_pool_settings: object = None
-        # Where the batches that were given end, and where a new loop would start. The two differ
-        # while a loop is under way.
+        # `_reached` is the position after the last batch that was returned, and `_next` is where a
+        # new loop would start. The two differ during a loop.
         self._reached = self._next = _Position()
         self._sampler_epoch: int | None = None
 
@@ -179,10 +202,10 @@ class DataLoader(torch_data.DataLoader[Sample]):
     def of_split(
         cls, pool: WorkerPool, split: str, sampler: Any, bucket: bool = False, **options: Any
     ) -> "DataLoader[Any]":
-        """Return the loader of one of a pool's splits. Only `train` follows the `sampler`.
+        """Return a DataLoader for one split of a pool. Only the split `train` uses `sampler`.
 
         With `bucket`, samples of similar lengths share a batch. The `options` are `device`, the
-        `dataset` that the loader is to show, and the attributes of `Served`.
+        loader's `dataset` attribute, and the attributes of `Served`.
         """
         request, seed, trains = pool.request, pool.context.seed, split == "train"
         chosen = sampler if trains else Sequential()
@@ -228,7 +251,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
 
     @property
     def pool(self) -> WorkerPool:
-        """The workers. torch lets a loader's attributes be changed, so they follow those."""
+        """The worker pool. It is rebuilt if an attribute such as `num_workers` has changed."""
         if self._served and self._served.pool:
             return self._served.pool
         numbers = [(value, value is AUTO) for value in (self.num_workers, self.pin_memory)]
@@ -242,7 +265,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
         return self._own_pool
 
     def shard(self, rank: int, ranks: int) -> None:
-        """From now on, give only this rank's part of each step of the plan."""
+        """Make the loader return only this rank's shard of each step from now on."""
         plan = self._chooser.plan
         if ranks != plan.ranks:
             self._chooser.plan = plan = replace(plan, rank=rank, ranks=ranks)
@@ -251,35 +274,35 @@ class DataLoader(torch_data.DataLoader[Sample]):
             )
             if count >= 0 and (count < ranks or not len(plan)):
                 raise UserError(
-                    f"{count} training samples are too few for {ranks} devices. Use fewer."
+                    f"{count} training samples are too few for {ranks} devices. Use fewer devices."
                 )
 
     def __len__(self) -> int:
         if isinstance(self._chooser, PlanSampler):
-            # Lightning refuses an empty loader, though a rank may have no part of a small split.
+            # A rank's shard of a small split may be empty, but Lightning refuses an empty loader.
             return max(1, len(self.plan))
         return super().__len__()
 
     def __iter__(self) -> "_Pass":  # type: ignore[override]
         if self.timeout and self.num_workers is not AUTO and not self.num_workers:
-            # torch refuses this, with its own error.
+            # torch refuses a timeout without workers, so let torch raise its error.
             super().__iter__()
         return _Pass(self, self._outcomes(None))
 
     def one_pass(self, epoch: int, may_prepare: bool = False) -> "_Pass":
-        """Iterate over an epoch of the caller's choice, whatever a Trainer has reached."""
+        """Iterate over the given epoch from its start, whichever epoch the Trainer has reached."""
         if hasattr(self._chooser, "set_epoch") and not isinstance(self._chooser, KnowsEpoch):
             self._chooser.set_epoch(epoch)
         return _Pass(self, self._outcomes(PassOptions((epoch, 0), may_prepare)))
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next loop. A loaded state that lies in that epoch still holds."""
+        """Set the epoch of the next loop. A loaded state is kept if it belongs to that epoch."""
         if hasattr(self._chooser, "set_epoch") and not isinstance(self._chooser, KnowsEpoch):
             self._chooser.set_epoch(epoch)
         self._reached = self._next = self._next if epoch == self._next.epoch else _Position(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return tensors and plain values that say which batches have been given."""
+        """Return the loader's position, as tensors and plain values that `torch.save` can store."""
         position, has_plan = self._reached, isinstance(self._chooser, PlanSampler)
         # Lightning cannot tell every torch sampler that a new epoch has begun.
         if not has_plan and position.step in (0, self._length()):
@@ -294,14 +317,23 @@ class DataLoader(torch_data.DataLoader[Sample]):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next loop start with the batch that would have come next."""
+        """Restore a position, so that the next loop starts with the first batch not yet returned.
+
+        Args:
+            state: The result of `state_dict`.
+
+        Raises:
+            UserError: If the seed, the batch size, the number of samples or another setting that
+                decides the order differs from the saved one.
+        """
         state = upgraded_loader_state(state, self)
         for name, value in self._fixed().items():
             if state.get(name, value) != value:
                 raise UserError(
-                    f"The loader's state was saved with {name}={state[name]}, and it now has "
-                    f"{name}={value}, so its steps hold other samples. Restore that, or leave the "
-                    f"state out and start the epoch again with set_epoch({state['epoch']})."
+                    f"The loader's state was saved with {name}={state[name]}, but the loader now "
+                    f"has {name}={value}, so its batches would contain other samples. Restore the "
+                    "old value, or skip load_state_dict and start the epoch again with "
+                    f"set_epoch({state['epoch']})."
                 )
         self._reached = self._next = _Position(
             state["epoch"], state["step"], state["generators"], state["listed"]
@@ -324,9 +356,9 @@ class DataLoader(torch_data.DataLoader[Sample]):
         self.close()
 
     def _outcomes(self, options: PassOptions | None) -> Generator[Any, None, None]:
-        """Yield each batch, or `Failed` in its place.
+        """Yield each batch, or `Failed` for a batch that raised an error.
 
-        Nothing happens until the first batch is asked for, as Lightning sets the epoch only then.
+        Nothing runs until the first batch is requested, because Lightning sets the epoch only then.
         """
         served = self._served
         at_each_pass = served and served.at_each_pass
@@ -344,7 +376,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
         self._reached = start
 
         with closing(self._batches(start, options.may_prepare)) as batches:
-            # A sampler draws its order as the first batch is made.
+            # A sampler shuffles when the first batch is requested.
             with (
                 samplers.global_generators_at(start.generators or {})
                 if is_replay
@@ -361,7 +393,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
         self._reached = self._next
 
     def _follow_sampler(self) -> None:
-        """Move to the epoch that Lightning or the user has told the sampler since the last loop."""
+        """Move to the epoch that Lightning or the user has set on the sampler since the last loop."""
         told = getattr(self._chooser, "epoch", None)
         if isinstance(told, int) and told not in (self._sampler_epoch, self._next.epoch):
             self._next = _Position(told)
@@ -372,7 +404,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
 
     def _batches(self, start: _Position, may_prepare: bool) -> Batches:
         if isinstance(self.dataset, IterableDataset):
-            # A stream has no indices to plan, so torch's own loop runs.
+            # An IterableDataset has no indices to plan, so torch's own loop runs.
             return _outcomes_of(super().__iter__(), skip=start.step)
         plan, pool = self.plan, self.pool
         pool.refresh()
@@ -423,7 +455,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
         return WorkerPool.for_dataset(fetcher, context, bool(self.preset), self.in_order)
 
     def _context(self) -> Context:
-        """Return torch's arguments as the `loader.*` keys of a run, with the host's facts."""
+        """Convert torch's arguments to the `loader.*` keys of a run, and detect the host."""
         typed = {
             "num_workers": self.num_workers,
             "pin_memory": self.pin_memory,
@@ -446,7 +478,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
         is_trusted = not self._served and (self.preset or is_safe_in_workers(self.dataset))
         pins = self.device is None and is_trusted and torch.cuda.is_available()
         host = detect_host("cuda" if pins else device.type)
-        # A start method that the script has set comes first.
+        # A start method that the user's script has set takes priority.
         if (method := get_start_method(allow_none=True)) in host.start_methods:
             host = replace(host, start_methods=(method, *host.start_methods))
         return Context(replace(self._preferred, **keys), host=host, device_index=device.index)
@@ -471,7 +503,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
 
 
 class _Pass:
-    """One loop over a loader. Like torch's iterator, it has a length and goes on after an error."""
+    """The iterator of one epoch. Like torch's, it has a length and can continue after an error."""
 
     def __init__(self, loader: DataLoader[Any], outcomes: Generator[Any, None, None]) -> None:
         self.loader, self.outcomes = loader, outcomes
@@ -487,7 +519,8 @@ class _Pass:
             batch = next(self.outcomes)
         except StopIteration:
             raise
-        # A dead worker or a timeout ends the loop, which must not pass for the end of the epoch.
+        # A dead worker or a timeout is raised on every later call too, so that the caller cannot
+        # mistake it for the end of the epoch.
         except Exception as error:
             self._fatal = error
             self.loader.close()

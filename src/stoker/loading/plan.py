@@ -1,4 +1,4 @@
-"""Plans and samplers: which samples each step of an epoch has, and with which seed."""
+"""Plans and samplers, which decide the sample indices and the seed of each step of an epoch."""
 
 import math
 from collections.abc import Callable, Generator, Iterator
@@ -15,24 +15,44 @@ from stoker.core.errors import UserError
 from stoker.core.hashing import Purpose, seed_for
 from stoker.samples.hold_out import rows_by_class
 
-POOL_STEPS = 64  # Rows are sorted by length within this many steps, at most.
+# Samples are sorted by length within pools of at most this many steps.
+POOL_STEPS = 64
 
 TORCH_LIMIT = 2**24  # The most samples that WeightedRandomSampler takes.
 
 
 @runtime_checkable
 class Sampler(Protocol):
-    """Chooses an epoch's rows and their order."""
+    """The interface of a sampler, which chooses the sample indices of an epoch and their order.
+
+    Example:
+        >>> class Reversed:
+        ...     def count(self, labels):
+        ...         return len(labels)
+        ...
+        ...     def order(self, labels, epoch, rng):
+        ...         return np.arange(len(labels))[::-1]
+    """
 
     def count(self, labels: np.ndarray) -> int:
-        """How many rows every epoch has."""
+        """Return the number of samples in an epoch, which must be the same in every epoch.
+
+        Args:
+            labels: The class index of each sample of the split.
+        """
 
     def order(self, labels: np.ndarray, epoch: int, rng: np.random.Generator) -> np.ndarray:
-        """One epoch's rows, as a new array."""
+        """Return the sample indices of one epoch, as a new array of `count(labels)` integers.
+
+        Args:
+            labels: The class index of each sample of the split.
+            epoch: The epoch, counted from 0.
+            rng: A generator that is seeded from the run's seed and the epoch.
+        """
 
 
 class Sequential:
-    """Every row once, in the order of the split."""
+    """A sampler that returns every sample once, in the order of the split."""
 
     def count(self, labels: np.ndarray) -> int:
         return len(labels)
@@ -42,14 +62,14 @@ class Sequential:
 
 
 class Shuffle(Sequential):
-    """Every row once, in a new order each epoch."""
+    """A sampler that returns every sample once, in a new random order each epoch."""
 
     def order(self, labels: np.ndarray, epoch: int, rng: np.random.Generator) -> np.ndarray:
         return rng.permutation(len(labels))
 
 
 class Order(NamedTuple):
-    """How a split is cut into batches."""
+    """The settings that decide how a split is divided into batches."""
 
     sampler: Any  # A `Sampler`, or a `SamplerPlan` of a torch batch sampler.
     batch_size: int
@@ -60,7 +80,7 @@ class Order(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The rows of one batch, and the seed of its augmentation."""
+    """The sample indices of one batch, and the seed of its augmentation."""
 
     rows: np.ndarray
     seed: int
@@ -68,15 +88,19 @@ class Step(NamedTuple):
     prepare: bool = False
 
 
-# Turns one split's steps into batches. Its second argument is the base seed of the workers.
+# A function that turns steps into batches. Its second argument is the workers' base seed.
 Run = Callable[[Iterator[Step], int | None], Generator[Any, None, None]]
 
 
-Batches = Generator[tuple[int, Any], None, None]  # Each after its number of samples.
+# Yields pairs of a batch's number of samples and the batch.
+Batches = Generator[tuple[int, Any], None, None]
 
 
 class Schedule(Protocol):
-    """What a loader follows: a `Plan`, unless the data has no rows to plan."""
+    """The interface through which a loader gets its steps.
+
+    `Plan` is the usual implementation. A stream has no indices, so it brings another.
+    """
 
     @property
     def rank(self) -> int: ...
@@ -87,16 +111,16 @@ class Schedule(Protocol):
     def __len__(self) -> int: ...
 
     def steps(self, epoch: int) -> Iterator[Step]:
-        """What the fetcher is asked for."""
+        """Yield the steps of an epoch, which are the arguments of the fetcher."""
 
     def batches(self, run: Run, epoch: int, start: int) -> Batches:
-        """An epoch's batches from step `start`."""
+        """Yield the batches of an epoch, beginning with step `start`."""
 
     def in_order(self) -> "Schedule":
-        """This evaluation schedule, with no sorting by length."""
+        """Return a copy of this evaluation schedule that does not sort samples by length."""
 
     def close(self) -> None:
-        """Let go of anything that it has open, as the workers are about to stop."""
+        """Close any open files. The loader calls this just before it stops the workers."""
 
 
 @dataclass(frozen=True)
@@ -109,8 +133,10 @@ class Plan:
     seed: int
     train: bool  # An evaluation plan is the same in every epoch and drops nothing.
     drop_last: bool = False
-    lengths: np.ndarray | None = None  # If given, rows of like length share a batch.
-    rank: int = 0  # The epoch is drawn once, and the ranks share out the rows of each step.
+    # If set, samples of similar lengths share a batch.
+    lengths: np.ndarray | None = None
+    # Every rank computes the same order, and then takes its shard of each step.
+    rank: int = 0
     ranks: int = 1
 
     def __len__(self) -> int:
@@ -152,20 +178,23 @@ class Plan:
 def step_sizes(
     count: int, batch_size: int, ranks: int, train: bool, drop_last: bool
 ) -> tuple[int, list[int]]:
-    """The number of whole steps, and the rows of each later one, over all ranks together."""
+    """Return the number of full steps, and the size of each remaining step, over all ranks."""
     width = batch_size * ranks
     whole, left_over = divmod(count, width)
     if not left_over or (train and drop_last and whole):
         return whole, []
     if not train or not whole or left_over >= 2 * ranks:
         return whole, [left_over]
-    # Batch norm cannot train on one sample, so the last two steps share their rows.
+    # Batch norm cannot train on one sample, so the last two steps are evened out or merged.
     both = width + left_over
     return whole - 1, [both - both // 2, both // 2] if both >= 4 * ranks else [both]
 
 
 def shares_of(steps: list[int], rank: int, ranks: int) -> list[int]:
-    """One rank's batch sizes in these steps. In evaluation it may have no part in the last."""
+    """Return one rank's batch sizes in these steps.
+
+    In evaluation, the last step may have no sample for this rank, and is then left out.
+    """
     return [len(range(rank, rows, ranks)) for rows in steps if rows > rank]
 
 
@@ -180,34 +209,48 @@ def sort_into_buckets(
 
 
 def pool_steps(steps: int) -> int:
-    """Even a short epoch has several pools, or sorting would give it the same batches each time."""
+    """Return the number of steps in a pool of samples that are sorted by length.
+
+    Even a short epoch has several pools, or sorting would give the same batches in every epoch.
+    """
     return min(max(steps // 4, 1), POOL_STEPS)
 
 
 def bucketed(lengths: np.ndarray, batch_size: int, rng: np.random.Generator) -> np.ndarray:
-    """An order for whole batches of rows: each batch of like length, and the batches shuffled."""
+    """Return an order in which each batch has similar lengths, and the batches are shuffled."""
     return rng.permutation(np.argsort(lengths, kind="stable").reshape(-1, batch_size)).ravel()
 
 
 @dataclass
 class Weighted:
-    """A sample's weight is its class's size to the minus `power`: at 1, classes are equal."""
+    """A sampler that oversamples rare classes. Each sample has the weight `class_size ** -power`.
+
+    Args:
+        power: With 1, all classes are sampled equally often. A lower value balances them less.
+        num_samples: The number of samples in an epoch. None means the size of the split.
+        replacement: If True, a sample can appear more than once in an epoch. If False,
+            `num_samples` must be smaller than the split.
+
+    Example:
+        >>> batches = stoker.loader(dataset, 64, sampler=Weighted(power=0.5))
+    """
 
     power: Annotated[float, Gt(0), Le(1)] = 1.0
-    num_samples: Annotated[int, Ge(1)] | None = None  # In an epoch. None is the split's size.
+    num_samples: Annotated[int, Ge(1)] | None = None
     replacement: bool = True
 
     def count(self, labels: np.ndarray) -> int:
         count = self.num_samples or len(labels)
         if not self.replacement and count >= len(labels):
             raise UserError(
-                f"With sampler.replacement=false, an epoch of {count:,} cannot favour any of the "
-                f"{len(labels):,} samples. Set sampler.num_samples well below that."
+                f"With sampler.replacement=false, an epoch of {count:,} samples cannot favour any "
+                f"of the {len(labels):,} training samples. Set sampler.num_samples well below "
+                f"{len(labels):,}."
             )
         return count
 
     def weights(self, sizes: np.ndarray) -> np.ndarray:
-        """The weight of one sample of each class, given the sizes of the classes."""
+        """Return the weight of one sample of each class, given the sizes of the classes."""
         return np.maximum(sizes, 1) ** -float(self.power)
 
     def order(self, labels: np.ndarray, epoch: int, rng: np.random.Generator) -> np.ndarray:
@@ -218,11 +261,13 @@ class Weighted:
             per_sample = torch.from_numpy(weights[labels])
             sampler = WeightedRandomSampler(per_sample, count, self.replacement, generator)  # type: ignore[arg-type]
             rows = np.fromiter(sampler, np.int64, count)
-        elif self.replacement:  # A class, and then a sample of it.
+        elif self.replacement:
+            # Choose a class at random, and then a sample of that class.
             drawn = rng.choice(len(sizes), count, p=sizes * weights / (sizes @ weights))
             starts = sizes.cumsum() - sizes
             rows = np.argsort(labels, kind="stable")[starts[drawn] + rng.integers(sizes[drawn])]
-        else:  # The first of these exponential clocks to ring are a weighted draw.
+        else:
+            # The smallest of these exponential variates are a weighted sample without replacement.
             rows = np.argpartition(rng.exponential(1 / weights[labels]), count)[:count]
         # Without replacement, the rare classes would run out early in the epoch.
         return rows if self.replacement else rng.permutation(rows)
@@ -230,10 +275,21 @@ class Weighted:
 
 @dataclass
 class Deferred(Weighted):
-    """Shuffles at first, and balances in the last `share` of the epochs, at least one of them."""
+    """A sampler that shuffles in the early epochs, and balances classes as `Weighted` afterwards.
+
+    Args:
+        power: As for `Weighted`.
+        num_samples: As for `Weighted`.
+        replacement: As for `Weighted`.
+        share: The fraction of the epochs that are balanced. The last epoch always is.
+        epochs: The total number of epochs. A run lowers this if `trainer.max_steps` ends it sooner.
+
+    Example:
+        >>> batches = stoker.loader(dataset, 64, sampler=Deferred(share=0.2, epochs=50))
+    """
 
     share: Annotated[float, Gt(0), Le(1)] = 0.3
-    epochs: int | None = None  # A run corrects this if trainer.max_steps ends it sooner.
+    epochs: int | None = None
 
     def order(self, labels: np.ndarray, epoch: int, rng: np.random.Generator) -> np.ndarray:
         if epoch >= math.floor((self.epochs or 1) * (1 - self.share) + 1e-9):
@@ -242,7 +298,19 @@ class Deferred(Weighted):
 
 
 def long_tail(labels: np.ndarray, ratio: float, seed: int) -> np.ndarray:
-    """The rows to keep so that class sizes fall exponentially, by `ratio` from first to last."""
+    """Choose a subset of a dataset in which the class sizes fall exponentially.
+
+    Args:
+        labels: The class index of each sample.
+        ratio: The size of the largest class divided by the size of the smallest.
+        seed: The seed that decides which samples are kept.
+
+    Returns:
+        The sorted indices of the samples to keep. Every class keeps at least one sample.
+
+    Example:
+        >>> subset = Subset(dataset, long_tail(np.array(dataset.targets), ratio=100, seed=0))
+    """
     rng = np.random.default_rng(seed_for(Purpose.LONG_TAIL, seed))
     classes = sorted(filter(len, rows_by_class(labels)), key=len, reverse=True)
     sizes = len(classes[0]) * ratio ** -np.linspace(0, 1, len(classes))

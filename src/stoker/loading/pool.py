@@ -34,19 +34,19 @@ _USUAL_SAMPLE_BYTES = 600_000
 
 
 class Executor(Protocol):
-    """Decides where a fetcher runs, and nothing about what the fetcher makes."""
+    """The interface of an executor, which decides where a fetcher runs but not what it returns."""
 
     def run(
         self, split: str, steps: Iterator[Step], worker_seed: int | None = None
     ) -> Generator[Any, None, None]:
-        """Yield the batch of each step, or `Failed` in its place.
+        """Yield the batch of each step, or `Failed` for a step that raised an error.
 
-        Workers start when the first batch is asked for. `worker_seed` is the base of the seeds
-        that worker processes start with.
+        Workers start when the first batch is requested. `worker_seed` is the base seed of worker
+        processes.
         """
 
     def explain(self, error: BaseException) -> None:
-        """Add to an error what is known about the workers."""
+        """Add a note to an error that says what the workers were doing."""
 
     def close(self) -> None:
         """Stop the workers. A later `run` starts new workers."""
@@ -54,17 +54,18 @@ class Executor(Protocol):
 
 @dataclass(eq=False)
 class WorkerPool:
-    """Turns the steps of any of its splits into batches. A data module has it as `loaders`."""
+    """Turns the steps of any of its splits into batches. A data module stores it as `loaders`."""
 
     fetchers: Mapping[str, Fetcher]
     context: Context
     workload: Workload
-    # Empty for a Dataset of the user's that is not part of a run.
+    # Empty for a user's Dataset outside a run.
     splits: Mapping[str, Samples] = field(default_factory=dict)
     in_order: bool = True
-    # If Stoker chose workers for a script that ran without any, the script must keep running.
+    # True if Stoker chose the workers, and the user asked for none. If the workers then fail, the
+    # calling thread takes over, so that a script which ran without workers still runs.
     may_fall_back: bool = False
-    # Called with the error of an unreadable sample. It may raise a fuller error.
+    # Called with the error of an unreadable sample. It may raise a more detailed error.
     on_sample_error: Callable[[SampleError], None] | None = None
 
     def __post_init__(self) -> None:
@@ -94,12 +95,12 @@ class WorkerPool:
     def for_dataset(
         cls, fetcher: DatasetFetcher, context: Context, has_preset: bool, in_order: bool
     ) -> "WorkerPool":
-        """Return a pool for a Dataset, which gets no automatic workers unless that is safe."""
+        """Return a pool for a Dataset. Workers are chosen automatically only if that is safe."""
         request, is_chosen = context.loader, context.loader.num_workers == "auto"
         batch_bytes = request.batch_size * _sample_bytes(fetcher.dataset) if is_chosen else 0
         workload = Workload(fetcher.suits_threads, batch_bytes)
         if not (has_preset or is_safe_in_workers(fetcher.dataset)):
-            why = "the Dataset's class is unknown, so name num_workers or a preset to get some"
+            why = "the Dataset's class is unknown, so pass num_workers or a preset to get workers"
             workload = replace(workload, why_no_workers=why)
             context = replace(
                 context, loader=replace(request, pin_memory=request.pin_memory is True)
@@ -107,7 +108,7 @@ class WorkerPool:
         return cls({"": fetcher}, context, workload, in_order=in_order, may_fall_back=is_chosen)
 
     def use(self, request: LoaderRequest) -> None:
-        """Make the same batches with other loader settings."""
+        """Switch to other loader settings. The batches stay the same."""
         self.close()
         self.request, host = request, self.context.host
         settings = resolve(request, host, self.workload)
@@ -124,7 +125,7 @@ class WorkerPool:
         self._executor = self._make_executor()
 
     def refresh(self) -> None:
-        """Look at each Dataset again before a pass, and leave threads that no longer suit it."""
+        """Inspect each Dataset again before a pass, and stop using threads if they are now unsafe."""
         fetchers = [each for each in self.fetchers.values() if isinstance(each, DatasetFetcher)]
         for fetcher in fetchers:
             fetcher.refresh()
@@ -140,7 +141,7 @@ class WorkerPool:
     def run(
         self, split: str, steps: Iterator[Step], worker_seed: int | None = None
     ) -> Generator[Any, None, None]:
-        """Yield the batch of each step, or `Failed` in its place."""
+        """Yield the batch of each step, or `Failed` for a step that raised an error."""
         if self._falls_back and not self._knows_processes_start:
             if cause := self._why_no_process():
                 self._stop_using_workers(cause)
@@ -151,7 +152,7 @@ class WorkerPool:
         yield from self._executor.run(split, steps, worker_seed)
 
     def close(self, error: BaseException | None = None) -> None:
-        """Stop the workers. If an error is the reason, it is told what they were doing."""
+        """Stop the workers. If `error` is given, add a note to it about what they were doing."""
         if self._executor:
             if error:
                 self._executor.explain(error)
@@ -173,7 +174,7 @@ class WorkerPool:
 
     def _why_no_process(self) -> str | None:
         if self.context.host.in_a_daemon:
-            return "this process may start no others"
+            return "this is a daemon process, which may start no others"
         if self.settings.start_method != "fork":
             if not is_guarded():
                 return 'the script has no `if __name__ == "__main__":`, which a new process needs'
@@ -207,7 +208,7 @@ class WorkerPool:
                     break
                 handed_out.popleft()
                 yield batch
-        # If the error is the Dataset's own, the calling thread meets it again and raises it.
+        # If the Dataset caused the error, the calling thread hits the same error and raises it.
         log.debug("A worker failed.", exc_info=batch.error)
         self._stop_using_workers(f"a worker failed with {type(batch.error).__name__}")
         return chain(handed_out, steps)
@@ -218,7 +219,7 @@ class WorkerPool:
 
 
 def is_safe_in_workers(dataset: Any) -> bool:
-    """Return True if a Dataset is known to hold no open file or state that a worker could spoil."""
+    """Return True if a Dataset is known to have no open file or state that workers could corrupt."""
     return all(
         is_torchvisions(part)
         or isinstance(part, CachedDataset | Samples)
@@ -232,7 +233,7 @@ def _sample_bytes(dataset: Any) -> int:
     first = next(innermost(dataset))
     if isinstance(first, CachedDataset):
         return first.entry.nbytes // len(first) * (4 if first.transform else 1)
-    # The CIFAR and MNIST families hold their pixels as `data`.
+    # The CIFAR and MNIST families keep their pixels in `data`.
     shape = getattr(getattr(first, "data", None), "shape", None) if is_torchvisions(first) else None
     return 4 * math.prod(shape[1:]) if shape else _USUAL_SAMPLE_BYTES
 

@@ -35,7 +35,7 @@ from stoker.samples.batch import Fetcher
 
 
 class _Handover(NamedTuple):
-    """What a worker receives with its first job, and again whenever its fetchers are renewed."""
+    """The setup data that a worker receives with its first job, and when its fetchers are renewed."""
 
     base_seed: int
     # None means that the worker inherited the fetchers when it started.
@@ -53,8 +53,8 @@ class ProcessExecutor:
     """Runs the fetchers in worker processes.
 
     A user's Dataset or transform may change between epochs, so each pass gives the workers a new
-    copy of it, unless `persistent_workers=True` was asked for. Forked workers start again for
-    that. Spawned workers are slow to start, so they stay and receive a new pickle.
+    copy, unless `persistent_workers=True` was set. Forked workers are restarted to get the copy.
+    Spawned workers are slow to start, so they keep running and receive a new pickle.
     """
 
     def __init__(self, fetchers: Mapping[str, Fetcher], settings: Settings) -> None:
@@ -65,7 +65,8 @@ class ProcessExecutor:
         self._status_buffers: list[Any] = []
         self._kill: Callable[[], object] = lambda: None
         self._inherits = settings.start_method == "fork"
-        # Workers take jobs in turn, so these are the first so many workers.
+        # The number of workers that have the current fetchers. Workers take jobs in turn, so these
+        # are always the first workers.
         self._workers_up_to_date = 0
         has_users_code = any(
             isinstance(fetcher, DatasetFetcher) or not fetcher.suits_threads
@@ -88,7 +89,7 @@ class ProcessExecutor:
                 if self._workers_up_to_date == place < self.settings.num_workers:
                     # A pickle of shared tensors can be loaded only once.
                     own = self._pickled_fetchers() if place else pickled
-                    # Workers that start again in mid-pass must not repeat their random draws.
+                    # Workers that restart during a pass must not repeat their random numbers.
                     offset = (number - place) * self.settings.num_workers
                     handover = _Handover(base_seed + offset, own)
                     self._workers_up_to_date += 1
@@ -127,7 +128,7 @@ class ProcessExecutor:
                 self._stop_workers()
 
     def explain(self, error: BaseException) -> None:
-        """Add to an error the sample that a dead worker was loading.
+        """Add a note to an error that names the sample which a dead worker was loading.
 
         torch reports a worker's death from a signal handler, so the error can surface anywhere in
         the main thread.
@@ -189,7 +190,7 @@ class ProcessExecutor:
             worker_init_fn=dataset.start,
             multiprocessing_context=context,
             in_order=settings.in_order,
-            # Without a generator, each pass would draw from the one that dropout uses.
+            # Without its own generator, each pass would advance the global one that dropout uses.
             generator=torch.Generator(),
         )
 
@@ -208,7 +209,7 @@ class ProcessExecutor:
 
 def _kill(processes: list[multiprocessing.Process]) -> None:
     if alive := [process for process in processes if process.is_alive()]:
-        # torch's handler of SIGCHLD would take these deaths for a crash.
+        # torch's SIGCHLD handler would report these exits as a crash.
         before = signal.signal(signal.SIGCHLD, signal.SIG_DFL) if _may_handle_children() else None
         for process in alive:
             process.kill()
@@ -222,7 +223,7 @@ def _may_handle_children() -> bool:
 
 
 class _Jobs:
-    """The torch DataLoader's sampler. It yields the jobs of whichever pass has the workers."""
+    """The torch DataLoader's sampler. It yields the jobs of the pass that is using the workers."""
 
     current: Iterator[_Job] | None = None
 
@@ -247,7 +248,8 @@ class _Batches(Dataset):
             signal.signal(stop, signal.SIG_IGN)
         threading.Thread(target=_end_with_parent, daemon=True).start()
         if not self.is_forked:
-            # End as a forked worker does. Finalising Python aborts if a batch is being sent.
+            # Exit as a forked worker does, because Python's shutdown aborts if a batch is being
+            # sent.
             atexit.register(os._exit, 0)
         self.worker_id, self.status_buffer = worker_id, self.status_buffers[worker_id]
         self.ring = buffers.Ring(self.batches_in_use)
@@ -286,7 +288,7 @@ class _Batches(Dataset):
             # A worker_init_fn expects get_worker_info().dataset to be the user's own Dataset.
             patches.set_worker_dataset(dataset)
             init_fn(self.worker_id)
-        # Seeds that the user's function has set are obeyed, so batches do not replace them.
+        # If the user's function has seeded the generators, they are not reseeded for each batch.
         is_lightnings = patches.is_lightnings_worker_init_fn(init_fn)
         self.seeds_globals = is_lightnings or worker.global_states() == before[0]
         for fetcher, generators in zip(of_datasets, before[1], strict=True):

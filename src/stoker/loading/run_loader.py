@@ -1,4 +1,4 @@
-"""Loaders that have a run's order and settings: `stoker.loader`, and the base of the other two."""
+"""`stoker.loader`, and the code that it shares with `image_loader` and `text_loader`."""
 
 import os
 from collections.abc import Callable
@@ -28,14 +28,29 @@ def loader(
     device: Device = None,
     **settings: Any,
 ) -> DataLoader:
-    """A `DataLoader` that gives a map-style Dataset's batches as a run would.
+    """Return a `DataLoader` that orders and shards a map-style Dataset as a training run does.
 
-    Each loop gives the next epoch. Once `torch.distributed` is initialised, it gives this rank's
-    share of every step. Other keywords are `sampler`, `batch_sampler`, `classes`, `seed`, `preset`
-    and the `loader.*` keys.
+    Each loop over the loader is the next epoch. Once `torch.distributed` is initialised, the loader
+    returns this rank's shard of every step.
 
-    With no `shuffle`, sampler or `drop_last` it is a loader for evaluation: every epoch is the
-    same, and each sample comes once over all ranks, whose numbers of batches may differ.
+    Without `shuffle`, a sampler or `drop_last`, the loader is for evaluation. Every epoch is then
+    the same, and each sample appears exactly once across the ranks, so the ranks may have different
+    numbers of batches.
+
+    Args:
+        dataset: A map-style Dataset, or `Samples`.
+        batch_size: The number of samples in a batch, on each rank.
+        shuffle: If True, the samples are shuffled in every epoch.
+        collate_fn: A function that merges a list of samples into a batch.
+        device: If set, batches are moved to this device.
+        **settings: `sampler`, `batch_sampler`, `classes`, `seed`, `preset`, and any `loader.*` key,
+            such as `num_workers`.
+
+    Returns:
+        A `stoker.DataLoader`.
+
+    Example:
+        >>> batches = stoker.loader(dataset, 64, shuffle=True, seed=1, device="cuda")
     """
     known = dict.fromkeys(("sampler", "batch_sampler", "classes"), Any)
     context, options = settings_of({"batch_size": batch_size, **settings}, known, device)
@@ -64,9 +79,10 @@ def _on_own_pool(pool: WorkerPool, sampler: Any, bucket: bool, **options: Any) -
 def settings_of(
     keywords: dict[str, Any], others: dict[str, Any], device: Device
 ) -> tuple[Context, dict[str, Any]]:
-    """Check a loader's keywords as a config's would be, and take those of the `Context`.
+    """Validate a loader's keyword arguments as config values, and build a `Context` from them.
 
-    `others` has the type of each further keyword that is allowed. Those are returned as they are.
+    `others` maps each further keyword that is allowed to its type. Those keywords are returned
+    unchanged, after the context.
     """
     of_loader = parameters_of(LoaderRequest)[0]
     known = of_loader | others | {"seed": int, "preset": str}

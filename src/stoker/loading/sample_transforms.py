@@ -14,7 +14,7 @@ from stoker.images.compile import CompiledTransform, form_of
 
 Transform = Callable[[Any], Any]
 _ANNOTATION_NAME = re.compile(r"mask|box|keypoint|landmark|segmentation|polygon", re.IGNORECASE)
-# torchvision's transforms that leave every pixel in its place.
+# The torchvision transforms that do not move pixels.
 _KEEPS_PLACES = re.compile(
     r"ColorJitter|ConvertImageDtype|Gaussian\w+|Grayscale|Identity|JPEG|Normalize|PILToTensor|RGB"
     r"|To[A-Z]\w+|Random(AdjustSharpness|Autocontrast|ChannelPermutation|Equalize|Erasing|Grayscale"
@@ -64,7 +64,7 @@ def has_only_an_image(sample: Any) -> bool:
 
 @dataclass
 class _OnImage:
-    """A torchvision v1 transform, which takes nothing but an image."""
+    """Applies a transform, such as one of torchvision v1, to only the image of a sample."""
 
     transform: Any
 
@@ -75,7 +75,7 @@ class _OnImage:
 
 @dataclass
 class _Albumentations:
-    """An albumentations transform, which takes the image, masks and boxes as keywords."""
+    """Applies an albumentations transform, which takes the image, masks and boxes as keywords."""
 
     transform: Any
     original: Any
@@ -137,7 +137,7 @@ def _moves_pixels(transform: Any) -> bool:
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield every value in a nest of dicts and lists, with a name such as `sample[1]['boxes']`."""
+    """Yield every value in nested dicts and lists, with a name such as `sample[1]['boxes']`."""
     is_nest = isinstance(value, Mapping) or (
         isinstance(value, list | tuple) and not all(isinstance(n, int | float) for n in value)
     )

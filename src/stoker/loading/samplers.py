@@ -1,4 +1,4 @@
-"""Where torch's samplers and Stoker's plans meet: each can stand in for the other."""
+"""Adapters between torch's samplers and Stoker's plans, in both directions."""
 
 import random
 from collections import deque
@@ -35,8 +35,8 @@ class InOrder(KnowsEpoch, SequentialSampler):
 class Shuffled(KnowsEpoch, RandomSampler):
     """The default sampler with `shuffle`.
 
-    With no seed, it gives torch's order. With a seed, it gives the order of a run that has that
-    seed, even inside the ordinary DataLoader that Accelerate builds around this sampler.
+    Without a seed, it yields the same order as torch. With a seed, it yields the order of a run
+    with that seed, even inside the ordinary DataLoader that Accelerate builds around this sampler.
     """
 
     next_epoch = 0
@@ -66,8 +66,8 @@ class Shuffled(KnowsEpoch, RandomSampler):
 class PlanSampler(KnowsEpoch, DistributedSampler):
     """Carries a plan into a `stoker.DataLoader`, which then takes its rank's shard of each step.
 
-    It is a DistributedSampler so that Lightning adds none. To any other DataLoader, it gives all
-    the indices of an epoch.
+    It subclasses `DistributedSampler` so that Lightning does not add another one. In any other
+    DataLoader, it yields all the indices of an epoch.
     """
 
     next_epoch = 0
@@ -90,21 +90,21 @@ class PlanSampler(KnowsEpoch, DistributedSampler):
 
 @dataclass(frozen=True)
 class SamplerPlan:
-    """A torch batch sampler as a plan. Ranks take its batches in turn.
+    """Adapts a torch batch sampler to the `Schedule` interface. Ranks take its batches in turn.
 
-    With no seed, it draws from torch's generator exactly as torch's DataLoader does.
+    Without a seed, it uses torch's generator exactly as torch's DataLoader does.
     """
 
     batch_sampler: Any
     seed: int | None
     generator: torch.Generator | None = None
-    # Turns one batch of the sampler into what the fetcher takes.
+    # Converts one batch of the sampler to the indices that the fetcher takes.
     as_rows: Callable[[Any], Any] | None = None
     # Whether to call the sampler's `set_epoch`. Under torch's DataLoader, that is the user's job.
     sets_epoch: bool = False
     # The DistributedSampler whose repeated sample is to be left out.
     padded_by: DistributedSampler | None = None
-    # torch's persistent workers draw no seed after the first epoch.
+    # With persistent workers, torch samples a base seed only in the first epoch.
     draws_seed_once: bool = False
     rank: int = 0
     ranks: int = 1
@@ -146,7 +146,7 @@ class SamplerPlan:
         with drawing:
             # Lightning's sampler for predictions starts again whenever `iter` is called on it.
             rest = (key for key in self._keys(epoch))
-            # Most samplers draw their whole order as they yield their first index.
+            # Most samplers shuffle the whole epoch when they yield their first index.
             first = [*islice(rest, start, start + 1)]
         keys: Iterator[Any] = chain(first, rest)
         seeds = np.random.default_rng(seed_for(Purpose.BATCH, base, epoch, rank))
@@ -175,7 +175,7 @@ class SamplerPlan:
 
 @dataclass(frozen=True)
 class TorchSampler:
-    """A torch sampler of single indices, in the place of one of Stoker's samplers."""
+    """Adapts a torch sampler of single indices to Stoker's `Sampler` interface."""
 
     sampler: Any
 
@@ -194,28 +194,28 @@ class TorchSampler:
 
 
 def checked_rows(key: str, count: int, indices: Any) -> np.ndarray:
-    """Return a sampler's indices as an array, after refusing any that are out of range."""
+    """Return a sampler's indices as an array. Raise an error if any index is out of range."""
     rows = np.asarray(indices)
     if rows.ndim != 1 or rows.dtype.kind not in "iu" or not 0 <= rows.min() <= rows.max() < count:
         raise UserError(
             f"data.{key} gave {str(indices[:5])[:200]} and so on. It must give whole numbers from "
-            f"0 to {count - 1}, which are places in the training split."
+            f"0 to {count - 1}, which are indices into the training split."
         )
     return rows.astype(np.int64)
 
 
 def order_generator(seed: int, epoch: int) -> np.random.Generator:
-    """Return the generator from which an epoch's order is drawn."""
+    """Return the generator that shuffles an epoch."""
     return np.random.default_rng(seed_for(Purpose.ORDER, seed, epoch))
 
 
 def order_seed(seed: int, epoch: int) -> int:
-    """Return the seed of the global generators while a torch sampler draws an epoch."""
+    """Return the seed for the global generators while a torch sampler shuffles an epoch."""
     return int(order_generator(seed, epoch).integers(2**63))
 
 
 def generator_states(generator: torch.Generator | None) -> dict[str, Any]:
-    """Return the state of all that a sampler may draw from, in a form that `weights_only` loads."""
+    """Return the state of every generator that a sampler may use, loadable with `weights_only`."""
     kind, words, *position = np.random.get_state()
     return {
         "torch": torch.get_rng_state(),
@@ -227,7 +227,7 @@ def generator_states(generator: torch.Generator | None) -> dict[str, Any]:
 
 @contextmanager
 def global_generators_at(states: dict[str, Any]) -> Iterator[None]:
-    """Set the global generators to stored `generator_states`, and put them back afterwards."""
+    """Set the global generators to stored `generator_states`, and restore them afterwards."""
     with seeded_globals(0):
         kind, words, *position = states["numpy"]
         np.random.set_state((kind, words.cpu().numpy().astype(np.uint32), *position))
@@ -250,9 +250,10 @@ def _epoch_of(sampler: Any, epoch: int) -> list[Any]:
 
 
 def _without_padding(batches: Iterable[list[int]], sampler: DistributedSampler) -> list[list[int]]:
-    """Leave out the sample that a DistributedSampler repeats to make the shards equal.
+    """Drop the sample that a `DistributedSampler` repeats to make the shards equal.
 
-    The ranks keep equal numbers of batches if they can, as a step may wait for the other ranks.
+    Where possible, the ranks keep equal numbers of batches, because a step may wait for the other
+    ranks.
     """
     listed = [list(rows) for rows in batches]
     last_place = (len(sampler) - 1) * sampler.num_replicas + sampler.rank

@@ -1,4 +1,4 @@
-"""How a split of `Samples` reaches a DataLoader: its plan, and its `collate_fn`."""
+"""The plan and the `collate_fn` that connect a split of `Samples` to a DataLoader."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,11 +19,11 @@ from stoker.samples.samples import Rows, Samples
 
 
 class PassOptions(NamedTuple):
-    """What a data module decides at the start of each pass over a split."""
+    """The options that a data module sets at the start of each pass over a split."""
 
-    # The epoch and the step to start at. None leaves that to the loader.
+    # The epoch and the step to start at. With None, the loader uses its own position.
     position: tuple[int, int] | None = None
-    # Whether no user code sees a batch before it is prepared, so that workers may normalise it.
+    # True if no user hook sees a batch before `prepare`, so that workers may normalise it.
     may_prepare: bool = False
 
 
@@ -31,18 +31,18 @@ class PassOptions(NamedTuple):
 class Served:
     """The `collate_fn` of a `stoker.DataLoader` over `Samples`, whose fields make their batches.
 
-    Libraries pass a loader's `collate_fn` on when they rebuild the loader, so this object carries
-    all that the new loader needs. It is called only by an ordinary DataLoader, such as the one
-    that Accelerate builds.
+    Libraries that rebuild a loader pass its `collate_fn` on, so this object carries everything that
+    the new loader needs. Only an ordinary DataLoader, such as the one that Accelerate builds, ever
+    calls the object.
     """
 
     samples: Samples
     split: str
-    # None leaves it to the loader to make a pool of its own.
+    # With None, the loader creates its own pool.
     pool: WorkerPool | None = None
-    # Whether a batch's `index` is a sample's index from before any split.
+    # If True, a batch's `index` refers to the whole dataset. If False, it refers to this split.
     keeps_index: bool = True
-    # A data module sets this, and then prepares each batch itself, after the transfer.
+    # A data module sets this callback, and then prepares each batch itself on the device.
     at_each_pass: Callable[[], PassOptions] | None = None
 
     def __call__(self, items: Rows | list[Any]) -> Any:
@@ -57,14 +57,14 @@ class Served:
         return dict(batch) if isinstance(batch, dict) else batch
 
     def with_index(self, batch: Batch) -> Batch:
-        """Turn a batch's `index` from positions in this split into those that the user knows."""
+        """Convert a batch's `index` from positions in this split to indices in the whole dataset."""
         if self.keeps_index and self.samples.rows is not None:
             batch["index"] = torch.from_numpy(self.samples.index_of(batch["index"].cpu().numpy()))
         return batch
 
 
 def plan_for(samples: Samples, order: Order) -> Schedule:
-    """Return the plan that cuts a split into batches."""
+    """Return the plan that divides a split into batches."""
     if isinstance(order.sampler, SamplerPlan):
         as_rows = partial(checked_rows, "batch_sampler", len(samples))
         return replace(order.sampler, seed=order.seed, as_rows=as_rows, sets_epoch=True)
@@ -78,11 +78,12 @@ def plan_for(samples: Samples, order: Order) -> Schedule:
 
 
 def _labels_for(samples: Samples, sampler: Sampler) -> np.ndarray:
-    """Return what a sampler is shown of each sample: its class, or its rarest tag."""
+    """Return the label by which a sampler sees each sample: its class, or its rarest tag."""
     counts = samples.label_counts()
     if isinstance(sampler, Weighted) and samples.kind == "values":
         raise UserError(
-            "A weighted sampler needs classes or tags, not values. Pass sampler=shuffle."
+            "A weighted sampler needs classes or tags, but the targets are regression values. "
+            "Pass sampler=shuffle."
         )
     if isinstance(sampler, Weighted) and not len(counts):
         raise UserError(

@@ -22,14 +22,27 @@ Positive = Annotated[int, Ge(1)]
 WORKERS_A_DEVICE = 4
 _RESIDENT = "the data is on the device"
 _CELL_ADVICE = (
-    "a Dataset from a notebook's cell gets threads if it draws from no global random generator "
-    "and says suits_threads = True, and processes once it is in a .py file"
+    "a Dataset from a notebook's cell gets processes once it is moved to a .py file, or threads "
+    "if it uses no global random generator and sets suits_threads = True"
 )
 
 
 @dataclass(frozen=True)
 class Preferences:
-    """What a preset would like. Unlike a typed setting, each gives way to the host's limits."""
+    """The settings that a preset prefers.
+
+    Unlike explicit settings, they are lowered to fit the host.
+
+    Args:
+        num_workers: The preferred number of workers.
+        max_processes: The largest number of worker processes. With 0, only threads are used.
+        prefetch_factor: The preferred number of prefetched batches for each worker.
+        start_method: The preferred start method of worker processes.
+        cache: The preferred cache mode, which applies if `data.cache` is "auto".
+
+    Example:
+        >>> request = LoaderRequest(prefer=Preferences(num_workers=8, prefetch_factor=4))
+    """
 
     num_workers: Count | Auto = "auto"
     max_processes: Count | None = None
@@ -40,7 +53,28 @@ class Preferences:
 
 @dataclass(frozen=True)
 class LoaderRequest:
-    """The `loader.*` keys. Whatever is not `auto` is obeyed."""
+    """The `loader.*` keys.
+
+    A value of "auto" is chosen for the host, and any other is used as it is.
+
+    Args:
+        batch_size: The number of samples in a batch, on each device.
+        drop_last: If True, the last training batch is dropped if it is incomplete.
+        engine: Whether the workers are threads or processes. This does not change the batches.
+        num_workers: The number of workers. With 0, the calling thread loads the data.
+        prefetch_factor: The number of batches that each worker prefetches.
+        pin_memory: If True, batches are copied into pinned memory when there is a CUDA GPU.
+        persistent_workers: If True, worker processes keep their copy of the data between epochs.
+        start_method: The start method of worker processes.
+        timeout: The number of seconds to wait for a batch from the workers. 0 means no limit.
+        worker_init_fn: The import path of a function that each worker calls with its id.
+        prefer: The preset's preferences for the values that are "auto".
+        backend: The import path of another executor class, such as `stoker.data.DaliEngine`.
+        tuned_for: The description of the host on which `task=tune` wrote this preset.
+
+    Example:
+        >>> request = LoaderRequest(batch_size=256, num_workers=4)
+    """
 
     batch_size: Positive = 128
     drop_last: bool = False
@@ -53,8 +87,8 @@ class LoaderRequest:
     timeout: Annotated[float, Ge(0)] = 0
     worker_init_fn: str | None = None
     prefer: Preferences = field(default_factory=Preferences)
-    backend: str | None = None  # Makes an engine of another kind from a data module.
-    tuned_for: dict[str, object] | None = None  # What `task=tune` noted of its host.
+    backend: str | None = None
+    tuned_for: dict[str, object] | None = None
 
 
 @dataclass(frozen=True)
@@ -73,11 +107,11 @@ class Settings:
     warnings: list[str]
     # Whether worker processes get a new copy of the user's Dataset and transforms for each pass.
     renews_workers: bool = False
-    # False lets a batch overtake a slower one, as torch's `in_order=False` does.
+    # If False, a finished batch may be returned before an earlier one, as in torch.
     in_order: bool = True
 
     def brief(self) -> str:
-        """What was chosen, for the console."""
+        """Summarise the settings for the console."""
         pinned = "pinned" if self.pin_memory else "not pinned"
         if not self.num_workers:
             return f"no workers, {pinned}"
@@ -85,11 +119,10 @@ class Settings:
         workers = f"{self.num_workers} {one if self.num_workers == 1 else many}"
         if self.start_method:
             workers += f" by {self.start_method}"
-        batches = "1 batch" if self.prefetch_factor == 1 else f"{self.prefetch_factor} batches"
-        return f"{workers}, {batches} ahead each, {pinned}"
+        return f"{workers}, {self._prefetched()} each, {pinned}"
 
     def describe(self) -> str:
-        """What was chosen and why, for the log."""
+        """Describe the settings and the reason for each, for the log."""
         why = self.reasons
         pinned = f"{'pinned' if self.pin_memory else 'not pinned'} ({why['pin_memory']})"
         if not self.num_workers:
@@ -100,12 +133,15 @@ class Settings:
             kind = f"processes, by {self.start_method}, {life}"
         return (
             f"{kind} ({why['engine']}), {self.num_workers} of them ({why['num_workers']}), "
-            f"each {self.prefetch_factor} ahead ({why['prefetch_factor']}), {pinned}"
+            f"{self._prefetched()} each ({why['prefetch_factor']}), {pinned}"
         )
+
+    def _prefetched(self) -> str:
+        return f"{self.prefetch_factor} prefetched batch{'' if self.prefetch_factor == 1 else 'es'}"
 
 
 def resolve(request: LoaderRequest, host: Host, workload: Workload) -> Settings:
-    """Give every `auto` a value that suits the host and the workload."""
+    """Replace every "auto" with a value that suits the host and the workload."""
     engine, why_engine = _engine(request, host, workload)
     start_method = _start_method(request, host) if engine == "processes" else None
     widening = 4 if workload.makes_floats and engine == "threads" else 1
@@ -127,12 +163,12 @@ def resolve(request: LoaderRequest, host: Host, workload: Workload) -> Settings:
         )
     if workers and (short_of := room.short_of(workers, prefetch)):
         warnings.append(
-            f"{workers} workers, each {prefetch} batches ahead, need more than the {short_of}. "
-            "Lower loader.num_workers or loader.prefetch_factor."
+            f"{workers} workers with {prefetch} prefetched batches each need more than the "
+            f"{short_of}. Lower loader.num_workers or loader.prefetch_factor."
         )
     if workers and engine == "threads" and not workload.suits_threads:
         warnings.append(
-            "These transforms draw from global random generators, so on threads the run is not "
+            "These transforms use global random generators, so with threads the run is not "
             "repeatable. Pass loader.engine=processes or loader.num_workers=0."
         )
     return Settings(
@@ -158,14 +194,16 @@ def resolve(request: LoaderRequest, host: Host, workload: Workload) -> Settings:
 
 @dataclass(frozen=True)
 class Room:
-    """How many workers and prefetched batches the host's memory holds."""
+    """Checks whether workers and their prefetched batches fit in the host's memory."""
 
     host: Host
     batch_bytes: int
     start_method: str | None  # None for threads.
 
     def short_of(self, workers: int, prefetch: int) -> str | None:
-        batches = (workers * prefetch + 1) * self.batch_bytes  # One more is being consumed.
+        """Describe the memory that is too small for these settings, or return None if they fit."""
+        # The training loop uses one more batch.
+        batches = (workers * prefetch + 1) * self.batch_bytes
         shared = self.host.shared_memory
         kept = workers * (prefetch + 1) * self.batch_bytes  # A worker keeps its shared buffers.
         if self.start_method and shared is not None and max(batches / 0.8, kept) > shared:
@@ -178,9 +216,13 @@ class Room:
 
 
 def has_room_for_floats(settings: Settings, host: Host, workload: Workload) -> bool:
-    """Whether the workers may normalise. Processes that are short of memory send bytes instead."""
+    """Return True if workers may normalise batches, which makes them four times as large.
+
+    Worker processes that are short of memory send `uint8` batches instead.
+    """
     room = Room(host, 4 * workload.batch_bytes, settings.start_method)
-    ahead = (settings.prefetch_factor or 0) + 1  # The user holds one more while the next arrives.
+    # The training loop keeps one more batch while the next one arrives.
+    ahead = (settings.prefetch_factor or 0) + 1
     return not settings.start_method or not room.short_of(settings.num_workers, ahead)
 
 
@@ -192,8 +234,9 @@ def _engine(
     if request.prefer.max_processes == 0:
         return "threads", "this preset starts no process"
     if request.start_method not in ("auto", None) or request.persistent_workers != "auto":
-        return "processes", "a setting that only processes have was given"
-    forks = _start_method(request, host) == "fork"  # That is quick, and needs no main guard.
+        return "processes", "a setting was given that applies only to processes"
+    # Forking is quick, and needs no `if __name__ == "__main__"` guard.
+    forks = _start_method(request, host) == "fork"
     if workload.holds_gil and forks and not host.in_a_daemon:
         return "processes", "decoding small images holds the GIL"
     if workload.suits_threads:
@@ -246,10 +289,10 @@ def _wanted_workers(
     if workload.small_batches and not room.start_method:
         if host.accelerator == "cpu" and request.engine == "auto":
             return 0, "these small batches take less time to make than to hand over"
-        return 1, "a second would only slow these small batches"
+        return 1, "a second thread would only slow these small batches"
     if not workload.is_cheap:
         return WORKERS_A_DEVICE, "the preset's choice"
-    # One worker takes pinning off the training thread, and gives a chosen engine something to do.
+    # One worker moves pinning off the training thread. An explicit engine also needs a worker.
     needs_one = host.accelerator == "cuda" or request.engine != "auto" or bool(room.start_method)
     return int(needs_one), "these batches are nearly free"
 
@@ -264,7 +307,7 @@ def _prefetch(request: LoaderRequest, workers: int, room: Room) -> tuple[int, st
 
 
 def _pinning(request: LoaderRequest, host: Host) -> tuple[bool, str]:
-    # A loop that moves the batches itself tells the loader of its GPU only by asking for pinning.
+    # If the user's loop moves the batches itself, `pin_memory=True` is the only sign of a GPU.
     if host.accelerator != "cuda" and not (request.pin_memory is True and host.has_cuda()):
         return False, "no CUDA GPU"
     if request.pin_memory != "auto":
@@ -273,8 +316,9 @@ def _pinning(request: LoaderRequest, host: Host) -> tuple[bool, str]:
 
 
 def preset_named(name: str) -> LoaderRequest:
-    """One of the project's, or one that `task=tune` wrote into the current folder."""
-    folders = (Path("conf/loader"), CONF / "loader")  # The later one wins, as it does in a run.
+    """Load a preset from the project's `conf/loader`, or from where `task=tune` writes it."""
+    # The later folder takes priority, as it does in a run.
+    folders = (Path("conf/loader"), CONF / "loader")
     files = {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
 
     def keys_of(name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The executors that need no process: the calling thread, worker threads, and the device."""
+"""The executors that start no process: the calling thread, worker threads, and the device."""
 
 import ctypes
 import threading
@@ -27,11 +27,12 @@ from stoker.samples.batch import HeldRows, Holdable, pin
 
 _Task = tuple[Callable[[Any], Any], Future]  # The function is given its thread's status buffer.
 
-SHARE_OF_GPU = 0.5  # The rest is for the model.
+# The fraction of GPU memory that the data may take. The rest is for the model.
+SHARE_OF_GPU = 0.5
 
 
 class InlineExecutor:
-    """Makes each batch in the calling thread, when it is asked for."""
+    """Makes each batch in the calling thread, at the moment when the batch is requested."""
 
     def __init__(self, fetchers: Mapping[str, worker.Fetcher], settings: Settings) -> None:
         self.fetchers, self.settings = fetchers, settings
@@ -43,7 +44,7 @@ class InlineExecutor:
         status_buffer = ctypes.create_string_buffer(worker.STATUS_BYTES)
         fetcher = self.fetchers[split]
         if isinstance(fetcher, DatasetFetcher):
-            # A new fetcher looks again for the Dataset's transforms, which may have been replaced.
+            # A new fetcher searches the Dataset again for transforms, which may have been replaced.
             fetcher = replace(fetcher)
         for step in steps:
             try:
@@ -53,16 +54,17 @@ class InlineExecutor:
             yield pin(batch) if self.settings.pin_memory else batch
 
     def explain(self, error: BaseException) -> None:
-        """Errors that are raised inline need no more words."""
+        """Do nothing, because an error from the calling thread already has its context."""
 
     def close(self) -> None:
-        """There is nothing to stop."""
+        """Do nothing, because there are no workers to stop."""
 
 
 class ThreadExecutor(InlineExecutor):
-    """Threads that start at the first batch and serve every split.
+    """Runs the fetchers in threads, which start at the first batch and serve every split.
 
-    They are daemons, unlike a ThreadPoolExecutor's, so a hung read cannot keep the run alive.
+    Unlike the threads of a `ThreadPoolExecutor`, these are daemons, so a hung read cannot keep the
+    run alive.
     """
 
     def __init__(self, fetchers: Mapping[str, worker.Fetcher], settings: Settings) -> None:
@@ -133,7 +135,8 @@ class ThreadExecutor(InlineExecutor):
                 threads[-1].start()
                 ready.result()
         finally:
-            torch.set_num_threads(torch_threads)  # The workers also changed new threads' default.
+            # The workers' calls also changed the default for new threads, so restore it.
+            torch.set_num_threads(torch_threads)
 
 
 def _work(
@@ -145,7 +148,8 @@ def _work(
     gpu: int | None,
 ) -> None:
     def start() -> None:
-        torch.get_num_threads()  # torch sets up a thread on first use, which would undo the limit.
+        # torch initialises a thread on first use, which would undo the limit below.
+        torch.get_num_threads()
         torch.set_num_threads(1)
         if gpu is not None:
             torch.cuda.set_device(gpu)
@@ -178,7 +182,7 @@ def _stop(tasks: SimpleQueue[_Task | None], threads: list[threading.Thread]) -> 
 
 
 def why_not_resident(fetchers: Mapping[str, Any], device: torch.device, host: Host) -> str | None:
-    """The cause, if these splits cannot be held on the device."""
+    """Return the reason why these splits cannot be kept on the device, or None if they can."""
     if not all(isinstance(fetcher, Holdable) for fetcher in fetchers.values()):
         return "only images and arrays can be held there."
     for fetcher in fetchers.values():
@@ -188,12 +192,16 @@ def why_not_resident(fetchers: Mapping[str, Any], device: torch.device, host: Ho
     if device.type == "cuda":
         room = int(SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory)
     if needed > room:
-        return f"the data would take {size(needed)} there, and may have {size(room)}."
+        return f"the data would take {size(needed)} there, but the limit is {size(room)}."
     return None
 
 
 class ResidentExecutor:
-    """An epoch's rows and random draws go to the device at its start, so a step sends nothing."""
+    """Makes batches on the device, for `data.cache=device`.
+
+    The indices and random crops of a whole epoch are copied to the device at the epoch's start, so
+    a step copies nothing.
+    """
 
     def __init__(self, fetchers: Mapping[str, Any], device: torch.device) -> None:
         self.fetchers: Mapping[str, Holdable] = fetchers
@@ -217,7 +225,7 @@ class ResidentExecutor:
             yield batch
 
     def explain(self, error: BaseException) -> None:
-        """There are no workers to tell of."""
+        """Do nothing, because there are no workers."""
 
     def close(self) -> None:
         self._held.clear()

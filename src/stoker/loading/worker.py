@@ -37,19 +37,21 @@ from stoker.samples.batch import Fetcher
 
 _spare: list[np.random.MT19937] = []
 
-MAX_PARTS, MAX_OBJECTS = 1000, 200_000  # Of one object, and in all. Longer lists hold samples.
+# The limits of the search for transforms: the parts of one object, and the objects in total. Longer
+# lists usually contain samples.
+MAX_PARTS, MAX_OBJECTS = 1000, 200_000
 _LIBRARIES = {*sys.stdlib_module_names, "albumentations", "numpy", "pandas", "torch"}
 
 
 @dataclass
 class Failed:
-    """Takes the place of a batch that could not be made, so that the later batches still come."""
+    """A placeholder for a batch that raised an error, so that later batches can still be returned."""
 
     error: Exception
 
 
 def raising(outcomes: Generator[Any, None, None]) -> Generator[Any, None, None]:
-    """Yield an engine's batches, and raise the error of the first batch that failed."""
+    """Yield an executor's batches, and raise the error of the first batch that failed."""
     with closing(outcomes):
         for outcome in outcomes:
             if isinstance(outcome, Failed):
@@ -58,7 +60,11 @@ def raising(outcomes: Generator[Any, None, None]) -> Generator[Any, None, None]:
 
 
 def fetch(fetcher: Fetcher, step: Step, status_buffer: Any, *, seeds_globals: bool = True) -> Any:
-    """Make one batch. `status_buffer` is a ctypes character array that the engine can read."""
+    """Make one batch. The worker writes the sample that it is loading into `status_buffer`.
+
+    `status_buffer` is a ctypes character array, which the executor reads after a crash or a
+    timeout.
+    """
     this_thread.status_buffer = status_buffer
     try:
         # Only the fetcher of `Samples` is ever asked to prepare a batch.
@@ -83,7 +89,7 @@ def fetch_here(fetcher: Fetcher, rows: np.ndarray, seed: int = 0) -> Any:
 
 @contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
-    """Seed the global generators for one batch, then put them back, so dropout is not shifted."""
+    """Seed the global generators for one batch, and restore them so that dropout is unaffected."""
     python_state, torch_state = random.getstate(), torch.get_rng_state()
     # Swapping NumPy's bit generator takes a hundredth of the time of copying its state.
     numpys, spare = get_bit_generator(), _spare.pop() if _spare else np.random.MT19937()
@@ -107,7 +113,7 @@ def global_states() -> list[bytes]:
 
 
 def find_init_fn(name: str | Callable[[int], object] | None) -> Callable[[int], object]:
-    """The function that `loader.worker_init_fn` names."""
+    """Import and return the function that `loader.worker_init_fn` names."""
     if not isinstance(name, str):
         return name or (lambda worker: None)
     try:
@@ -120,11 +126,11 @@ def find_init_fn(name: str | Callable[[int], object] | None) -> Callable[[int], 
 
 
 class LoaderTimeout(TimeoutError, RuntimeError):
-    """torch's own loader raises a RuntimeError for this."""
+    """A timeout that is also a `RuntimeError`, which is what torch's DataLoader raises."""
 
 
 def timed_out(seconds: float, status_buffers: list[Any]) -> TimeoutError:
-    """The error for a batch that did not come, with what the workers were loading."""
+    """Return the error for a batch that timed out, which lists what the workers were loading."""
     samples = ", ".join(
         read_status(status_buffer) for status_buffer in status_buffers if status_buffer.value
     )
@@ -161,7 +167,8 @@ def reachable_from(owner: Any, kinds: tuple[type, ...]) -> list[Any]:
 
 def seed_transforms(transforms: list[Any], seed: int) -> None:
     """Seed each of these albumentations transforms for one batch."""
-    if transforms:  # On one stream, no two are correlated, and their order does not matter.
+    # The transforms share one generator, so they are not correlated, whatever their order.
+    if transforms:
         rng = np.random.default_rng(seed)
         python_rng = random.Random(int(rng.integers(2**63)))
         for transform in transforms:
@@ -169,12 +176,14 @@ def seed_transforms(transforms: list[Any], seed: int) -> None:
 
 
 def _parts(value: Any) -> Iterable[Any]:
-    """What an object holds, a class defines, or a function names."""
+    """Return the objects that an instance contains, a class defines, or a function refers to."""
     kind = type(value)
-    if issubclass(kind, ModuleType):  # As in `config.train_transform`, and no further.
+    # In a module, look only at transforms such as `config.train_transform`.
+    if issubclass(kind, ModuleType):
         return [part for part in vars(value).values() if hasattr(type(part), "set_random_state")]
     if not issubclass(kind, type | FunctionType):
-        return gc.get_referents(value)  # Items, attributes, and the insides of a partial.
+        # These are items, attributes, and the arguments of a partial.
+        return gc.get_referents(value)
     if str(getattr(value, "__module__", "")).partition(".")[0] in _LIBRARIES:
         return ()
     if kind is FunctionType:
@@ -190,10 +199,10 @@ def _names_in(code: Any) -> list[str]:
 
 @dataclass
 class DatasetFetcher:
-    """Makes batches of a map-style Dataset. Sample `i` of a split is item `items[i]`.
+    """Makes batches of a map-style Dataset. Sample `i` of a split is `dataset[items[i]]`.
 
-    With no `items`, a step holds a sampler's keys: a list of keys, or a single key if `is_batched`
-    is False.
+    If `items` is None, a step contains a sampler's keys: a list of keys, or a single key if
+    `is_batched` is False.
     """
 
     dataset: Any
@@ -216,7 +225,7 @@ class DatasetFetcher:
         return self._is_tensors or (says_so and not self._transforms)
 
     def refresh(self) -> None:
-        """Look at the Dataset again, whose transform or samples may have been changed."""
+        """Inspect the Dataset again, because its transform or its samples may have changed."""
         for name in ("_view", "suits_threads"):
             vars(self).pop(name, None)
 
@@ -225,7 +234,7 @@ class DatasetFetcher:
         return compiled_view(self.dataset) if self.compiles and self.is_batched else self.dataset
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A worker finds the transforms of its own copy.
+        # Cached attributes are left out, so that a worker finds the transforms in its own copy.
         return type(self), (self.dataset, self.items, self.collate, self.is_batched, self.compiles)
 
     def transform_generators(self) -> dict[int, Any]:
@@ -233,7 +242,7 @@ class DatasetFetcher:
         return {id(transform): transform.random_generator for transform in self._transforms}
 
     def leave_reseeded_transforms(self, earlier: dict[int, Any]) -> None:
-        """Stop seeding the transforms whose generators are no longer the `earlier` ones."""
+        """Stop seeding the transforms whose generators have been replaced since `earlier`."""
         now = self.transform_generators()
         self._reseeded = {key for key, generator in earlier.items() if now[key] is not generator}
 
@@ -243,7 +252,7 @@ class DatasetFetcher:
 
     @cached_property
     def _is_tensors(self) -> bool:
-        """True if a batch is simply some rows of each tensor of a `TensorDataset`."""
+        """True if a batch can be made by indexing each tensor of a `TensorDataset`."""
         dataset = self.dataset
         while type(dataset) is Subset:
             dataset = dataset.dataset

@@ -1,4 +1,4 @@
-"""A batch: how fields make it, on the host or on a device, and how it is moved and pinned."""
+"""How fields make a batch, on the CPU or on a device, and how a batch is moved and pinned."""
 
 import copy
 import dataclasses
@@ -17,7 +17,9 @@ from stoker.samples.field import Field, FixedField, ImageField, StoredValues, Vi
 
 _CHUNK = 256
 
-_UNUSED_RNG = np.random.default_rng(0)  # To seed one takes as long as a whole batch of texts.
+# Passed to fields that use no random numbers. Seeding a generator takes as long as making a whole
+# batch of texts.
+_UNUSED_RNG = np.random.default_rng(0)
 
 
 class Batch(dict[str, torch.Tensor]):
@@ -173,17 +175,17 @@ def sizes_in(batch: Any, num_classes: int) -> dict[str, Any]:
 
 
 class Fetcher(Protocol):
-    """Turns rows and a seed into a batch."""
+    """A callable that makes a batch from sample indices and a seed."""
 
     @property
     def suits_threads(self) -> bool:
-        """False if it draws from global random generators or is mostly Python code."""
+        """False if the fetcher uses global random generators or is mostly Python code."""
 
     def __call__(self, rows: np.ndarray, seed: int) -> Any: ...
 
 
 class HeldCrops(Protocol):
-    """A field on the device whose batches follow from four whole numbers for each sample."""
+    """An image field that is kept on the device, where four integers describe each crop."""
 
     nbytes: int
 
@@ -196,7 +198,7 @@ class HeldCrops(Protocol):
 
 @runtime_checkable
 class HoldsCrops(Protocol):
-    """A field that can be held so, unless `why_not_held` names a cause."""
+    """A field that can be kept on the device, unless `why_not_held` returns a reason."""
 
     def why_not_held(self) -> str | None: ...
 
@@ -205,17 +207,20 @@ class HoldsCrops(Protocol):
 
 @dataclass
 class HeldRows:
-    """A split on the device. A batch has the rows of `tensors` as they are."""
+    """A split that is kept on the device, for `data.cache=device`.
+
+    A batch takes its samples from `tensors` unchanged, and its images from `crops`.
+    """
 
     tensors: dict[str, torch.Tensor]
     crops: dict[str, HeldCrops]
 
     def draw(self, rows: np.ndarray, seed: int) -> np.ndarray:
-        """Whole numbers that say how to make each sample of a step. The first is its row."""
+        """Return a table of integers for one step: each sample's index, and then its crops."""
         return np.column_stack([rows, *(crops.draw(rows, seed) for crops in self.crops.values())])
 
     def batch(self, drawn: torch.Tensor) -> Batch:
-        """This runs on the device, and must not wait for it."""
+        """Make a batch on the device from the table of `draw`, without synchronising the device."""
         rows, batch = drawn[:, 0], Batch()
         for number, (name, crops) in enumerate(self.crops.items()):
             batch[name] = crops.batch(rows, drawn[:, 1 + 4 * number : 5 + 4 * number])
@@ -225,7 +230,10 @@ class HeldRows:
 
 @runtime_checkable
 class Holdable(Protocol):
-    """What a fetcher needs for this engine. `why_not_held` names the cause and the fix."""
+    """A fetcher whose data can be kept on the device, for `data.cache=device`.
+
+    If the data cannot be kept there, `why_not_held` returns the cause and the fix.
+    """
 
     def why_not_held(self) -> str | None: ...
 
@@ -237,7 +245,7 @@ class Holdable(Protocol):
 def uploaded(
     fetch: Callable[[np.ndarray], Mapping[str, torch.Tensor]], count: int, device: torch.device
 ) -> dict[str, torch.Tensor]:
-    """Every row of a split, a few at a time, so that the host never holds them all."""
+    """Copy a whole split to the device in chunks, so that it never has to fit in host memory."""
     tensors: dict[str, torch.Tensor] = {}
     for start in range(0, count, _CHUNK):
         for name, part in fetch(np.arange(start, min(start + _CHUNK, count))).items():
@@ -249,7 +257,7 @@ def uploaded(
 
 @dataclass(frozen=True)
 class SampleFetcher:
-    """Turns rows and a seed into a dict of the fields' batches, and `index`, which is the rows."""
+    """Makes a batch of `Samples`: a dict with each field's batch, and the indices as `index`."""
 
     fields: Mapping[str, Field]
 
@@ -259,7 +267,7 @@ class SampleFetcher:
 
     @cached_property
     def _followers(self) -> dict[str, list[str]]:
-        """Under the name of the first field of images, those of the fields that lie on it."""
+        """Map the name of the first image field to the names of the mask and box fields."""
         names = [name for name, field in self.fields.items() if field.follows_image]
         images = [
             name for name, field in self.fields.items() if names and isinstance(field, ImageField)
@@ -321,10 +329,11 @@ class SampleFetcher:
 def _unusable(name: str, field: Field, made: object) -> UserError:
     if isinstance(made, dict):
         return UserError(
-            f"`{name}` gives {', '.join(made)}, and another field has such an entry too. Rename "
-            "one. For two texts a sample, give one Text field `pairs`."
+            f"The field `{name}` adds {', '.join(made)} to the batch, but another field adds the "
+            "same key. Rename one of them. For two texts per sample, pass `pairs` to a single "
+            "Text field."
         )
     return UserError(
-        f"{type(field).__name__}.batch gives a {type(made).__name__}. Return a tensor, as "
-        "torch.from_numpy makes, or a dict of tensors."
+        f"{type(field).__name__}.batch returns a {type(made).__name__}. Return a tensor or a dict "
+        "of tensors. torch.from_numpy converts an array."
     )

@@ -1,4 +1,4 @@
-"""`Field`: one part of every sample, which knows how to store a value and how to make a batch."""
+"""`Field`, the base class that stores one part of every sample and makes batches of that part."""
 
 import copy
 import os
@@ -19,62 +19,111 @@ from stoker.core.hashing import digest_of
 from stoker.core.host import Host, node_cores
 from stoker.core.parallel import in_parallel
 
-SPOT_CHECKS = 4  # So many cached values are read again whenever the cache is opened.
-# A tensor or a list goes into the batch under the field's name. A dict's entries keep their own.
+# The number of cached values that are compared with a fresh read when the cache is opened.
+SPOT_CHECKS = 4
+# A tensor or a list goes into the batch under the field's name. A dict's entries are added to the
+# batch under their own keys.
 Batched = torch.Tensor | list[Any] | dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What the data says of the cost of its batches."""
+    """The cost of making a dataset's batches, from which `loader=auto` chooses the workers."""
 
     suits_threads: bool
     batch_bytes: int
-    is_cheap: bool = False  # Making a batch costs less than handing it between threads.
-    defined_in_notebook: bool = False  # It runs code that only a forked process would have.
-    small_batches: bool = False  # So short that a second thread would only queue for the GIL.
-    holds_gil: bool = False  # Threads work, but hold up each other and the training thread.
-    makes_floats: bool = False  # Its workers make batches of bytes four times as large.
-    is_resident: bool = False  # The device makes the batches.
-    # Why no workers should be chosen, although the user may still ask for some.
+    # Making a batch takes less time than passing it between threads.
+    is_cheap: bool = False
+    # The data runs code from a notebook cell, which only a forked process can see.
+    defined_in_notebook: bool = False
+    # Batches are so quick to make that a second thread would only wait for the GIL.
+    small_batches: bool = False
+    # Threads give correct results, but block each other and the training thread on the GIL.
+    holds_gil: bool = False
+    # The workers convert `uint8` batches to `float32`, which is four times as large.
+    makes_floats: bool = False
+    # The data is kept on the device, which also makes the batches.
+    is_resident: bool = False
+    # If set, the reason why `auto` chooses no workers. The user may still ask for workers.
     why_no_workers: str | None = None
 
 
 class Field:
-    """To add a kind of value, write `read` and `batch`. The rest has defaults.
+    """One named part of every sample, such as its image, its text or its label.
 
-    `sources` has an entry for each sample, such as the path of its file.
+    To add a kind of data, subclass `Field` and write `read` and `batch`. `read` runs once for each
+    sample, and its result is cached. `batch` runs in every epoch, so random augmentation goes
+    there. All other methods have defaults.
+
+    Args:
+        sources: One entry for each sample, such as the path of the sample's file.
+
+    Attributes:
+        training: True if the batches are for training, and so may be augmented.
+        suits_threads: Set this to False if `batch` uses a global random generator or is mostly
+            Python code. The loader then uses worker processes.
+        version: Set this to keep the cache between runs, and change it whenever `read` changes. The
+            cache is also rebuilt when a source file changes. With None, the cache lasts for one
+            run, because a change to `read` cannot be detected.
+
+    Example:
+        >>> class Signal(Field):
+        ...     version = 1
+        ...
+        ...     def read(self, source):
+        ...         return np.load(source)
+        ...
+        ...     def batch(self, values, rng):
+        ...         return torch.from_numpy(np.stack([value[:1000] for value in values]))
+        >>> samples = stoker.Samples(signal=Signal(paths))
     """
 
-    training = False  # Whether its batches are for training, and so may be augmented.
-    suits_threads = True  # False if `batch` draws from a global generator, or is mostly Python.
-    draws = True  # False if `batch` makes no use of its generator, which then is not seeded.
-    follows_image = False  # True if it lies on the sample's image, whose field makes its batch.
-    stands_alone = False  # True if its samples are not its sources, so that no other field fits.
-    is_stored = False  # Whether its values are ready to be served.
-    needs_entry = False  # True if its values are held in memory when there is no cache.
-    # With a version, the cache is kept between runs until the version or a source's file changes.
-    # Without one, the cache lasts for one run, as a change to `read` could not be detected.
+    training = False
+    suits_threads = True
     version: object = None
-    entry: Entry | None = None  # The cached value of each source.
-    rows: np.ndarray | None = None  # Which of the sources its samples are, if not all in order.
-    _digests: np.ndarray | None = None  # Of each source's value.
+    # False if `batch` does not use its `rng`, which saves the time of seeding a generator.
+    draws = True
+    # True for masks and boxes. The image field makes their batches, so that they stay aligned.
+    follows_image = False
+    # True if samples and sources do not correspond one to one, so no other field can be added.
+    stands_alone = False
+    # True once the values are ready to be made into batches.
+    is_stored = False
+    # True if the values must be kept in memory when there is no disk cache.
+    needs_entry = False
+    # The cache entry, which contains the value of each source.
+    entry: Entry | None = None
+    # Indices into `sources` for a subset. None means all the sources, in order.
+    rows: np.ndarray | None = None
+    # The content hash of each source's value.
+    _digests: np.ndarray | None = None
 
     def __init__(self, sources: Sequence[Any] | np.ndarray) -> None:
         self.sources = sources
 
     def read(self, source: Any) -> np.ndarray:
-        """One sample's value, which the cache then stores. Several threads may call this.
+        """Read one sample's value, which is then cached. Several threads may call this at once.
 
-        Values may differ in shape, but not in dtype or in their number of axes.
+        Args:
+            source: One entry of `sources`.
+
+        Returns:
+            An array of numbers. Values may differ in shape, but not in dtype or in their number of
+            dimensions.
         """
         raise NotImplementedError
 
     def batch(self, values: "StoredValues", rng: np.random.Generator) -> Batched:
-        """Make a batch of these values, which must not be changed in place.
+        """Make a batch from the stored values of some samples.
 
-        Every field of a batch gets a generator in the same state. So fields that draw alike, as
-        an image and its mask would, stay aligned.
+        Args:
+            values: The arrays that `read` returned. Do not change them in place.
+            rng: The generator for random augmentation. Every field of a batch gets a generator in
+                the same state, so two fields that make the same random calls stay aligned.
+
+        Returns:
+            A tensor, which the batch has under the field's name, or a dict of tensors, which are
+            added to the batch under their own keys.
         """
         raise NotImplementedError
 
@@ -82,44 +131,44 @@ class Field:
         return len(self.sources if self.rows is None else self.rows)
 
     def only(self, rows: np.ndarray) -> Self:
-        """The same field for these of its samples. The stored values are shared."""
+        """Return a copy of the field for a subset of its samples. The stored values are shared."""
         part = copy.copy(self)
         part.rows = self.source_rows(rows)
         return part
 
     def for_training(self, training: bool) -> Self:
-        """The same field, with `training` set."""
+        """Return a copy of the field with `training` set."""
         changed = copy.copy(self)
         changed.training = training
         return changed
 
     def source_rows(self, rows: Any) -> Any:
-        """Where among the sources these samples are."""
+        """Convert indices of this field's samples to indices into `sources`."""
         return rows if self.rows is None else self.rows[rows]
 
     def of_samples(self, of_sources: np.ndarray) -> np.ndarray:
-        """From an array with an entry for each source to one with an entry for each sample."""
+        """Select this field's samples from an array that has an entry for each source."""
         return of_sources if self.rows is None else of_sources[self.rows]
 
     def stored(self, source_row: int) -> np.ndarray:
-        """A source's value, from the cache if that holds it."""
+        """Return a source's value from the cache, or read the source if there is no cache."""
         return self.entry[source_row] if self.entry else self.read(self.sources[source_row])
 
     def name(self, source_row: int) -> str | None:
-        """What to call a sample in a message, if this field can tell."""
+        """Return a sample's name for messages, such as its path, or None if it has no name."""
         source = self.sources[source_row]
         return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
     def original(self, source_row: int) -> Any:
-        """A sample's value as a user would give it to a trained model."""
+        """Return a sample in the format in which a user would pass it to a trained model."""
         return self.sources[source_row]
 
     def digests(self) -> np.ndarray | None:
-        """A digest of each sample's value, or None for a field that does not tell samples apart."""
+        """Return each sample's content hash, or None if this field does not identify samples."""
         return None if self._digests is None else self.of_samples(self._digests)
 
     def target_digests(self) -> np.ndarray | None:
-        """The same for what is to be learnt of each sample, which counts for the whole dataset."""
+        """Return a content hash of each sample's target, for the hash of the whole dataset."""
         return None
 
     def documents(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -127,58 +176,58 @@ class Field:
         return None
 
     def bind_to_image(self, image: "ImageField", cache: Cache) -> Self:
-        """For a field that `follows_image`: the same field, checked against these images."""
+        """Return a mask or box field after checking it against the images that it belongs to."""
         return self
 
     def lengths(self) -> np.ndarray | None:
-        """The length of each sample, if batching those of similar lengths saves padding."""
+        """Return each sample's length, if batching samples of similar lengths saves padding."""
         return None
 
     def workload(self, batch_size: int, host: Host) -> Workload:
-        """What its batches cost, from which `loader=auto` chooses the workers."""
+        """Estimate the cost of this field's batches, so that `loader=auto` can choose workers."""
         return Workload(self.suits_threads, batch_size * self.stored(self.source_rows(0)).nbytes)
 
     def from_inputs(self, items: Any) -> "Field":
-        """A field of these settings, for values that a trained model is given in Python."""
+        """Return a field with the same settings, for values that are passed to a trained model."""
         raise UserError(f"{type(self).__name__} cannot take samples that are given in Python.")
 
     def cached(self) -> Entry | None:
-        """What it has in the cache."""
+        """Return this field's cache entry, if it has one."""
         return self.entry
 
     def for_checkpoint(self) -> dict[str, Any]:
-        """Plain values that say how it was read, once it is stored."""
+        """Return the preprocessing settings of a stored field, as plain values for a checkpoint."""
         return {}
 
     def read_like(self, known: Mapping[str, Any]) -> Self:
-        """The same field, to be read as one was that gave these values `for_checkpoint`."""
+        """Return a copy of the field that uses the settings which `for_checkpoint` returned."""
         return self
 
     def model_facts(self) -> dict[str, Any]:
-        """What a network or a module is given, if it has a parameter of that name."""
+        """Return values that are passed to a network or module that has a parameter of that name."""
         return {}
 
     def with_augment(self, augment: Any) -> Self:
-        """The same field with another `Augment`, if it is one that takes any."""
+        """Return a copy that uses another `Augment`. Fields without images return themselves."""
         return self
 
     def without_mixing(self) -> Self:
-        """The same field, with no step that changes the labels."""
+        """Return a copy of the field without the steps that change labels, such as MixUp."""
         return self
 
     def prepare(self, batch: Any, name: str, step: "DeviceStep") -> Any:
-        """Do the work that is left to the model's device, without changing the given batch."""
+        """Run the steps that belong on the model's device. Do not change `batch` in place."""
         return batch
 
     def faults(self, is_thorough: bool) -> dict[int, str]:
-        """Return the cause for each source that cannot be read, once the field is stored.
+        """Return the error message for each source that cannot be read. Call `store` first.
 
-        Unless `is_thorough` is set, sources that the cache does not hold are not tried.
+        Sources that are not in the cache are tried only if `is_thorough` is True.
         """
         return {}
 
     def account(self, splits: Sequence[Self]) -> list[str] | None:
-        """Say what reading changes in this field of these splits, and return any warnings."""
+        """Report how reading changes this field's values in these splits, and return warnings."""
         return None
 
     def show(self, batch: Any, name: str) -> Sequence[np.ndarray | str] | None:
@@ -190,7 +239,7 @@ class Field:
         raise UserError(f"Cannot export a model whose input is a {type(self).__name__} field.")
 
     def store(self, cache: Cache) -> None:
-        """Open this field's cache entry, and first read every source into it if need be."""
+        """Open this field's cache entry. If there is no valid entry, read every source into one."""
         count, kind = len(self.sources), type(self).__name__
         checked = range(0, count, count // SPOT_CHECKS + 1)
         fresh = {row: self._read_checked(row) for row in checked}
@@ -201,9 +250,9 @@ class Field:
             for row, value in enumerate(read):
                 if (value.dtype, value.ndim) != (fresh[0].dtype, fresh[0].ndim):
                     raise UserError(
-                        f"{kind}.read gives {value.dtype} {value.shape} for {self._named(row)}, "
-                        f"and {fresh[0].dtype} {fresh[0].shape} for {self._named(0)}. Give every "
-                        "value the same dtype and number of axes."
+                        f"{kind}.read returns {value.dtype} {value.shape} for {self._named(row)}, "
+                        f"but {fresh[0].dtype} {fresh[0].shape} for {self._named(0)}. Return the "
+                        "same dtype and number of axes for every sample."
                     )
                 yield value
 
@@ -225,7 +274,8 @@ class Field:
         if not is_built_in and version:
             tell("cache", f"{kind} is cached until its files or its version change.")
         elif not is_built_in:
-            tell("cache", f"{kind} is cached for this run only. To keep that, give it a `version`.")
+            advice = "To keep the cache between runs, give the class a `version`."
+            tell("cache", f"{kind} is cached for this run only. {advice}")
         key = (
             Key("values", (*place, count), version)
             if version
@@ -238,8 +288,8 @@ class Field:
             entry = cache.open_on_disk(key, values, lambda: size, instead, still_valid=still_valid)
         if entry and not still_valid(entry):
             raise UserError(
-                f"{kind}.read gives another value each time for one source, so its values cannot "
-                "be cached. Move its random steps into `batch`."
+                f"{kind}.read returns a different value each time it reads the same source, so "
+                "its values cannot be cached. Move its random steps into `batch`."
             )
         self.entry = entry
         self._digests = cache.open_small(key._replace(kind="digests"), digests, 8 * count).values
@@ -257,8 +307,8 @@ class Field:
             raise
         if value.dtype.kind not in "biufc" or not value.ndim:
             raise UserError(
-                f"{kind}.read gives {value!r:.60} for {self._named(source_row)}. Return an array "
-                "of numbers, with one axis or more."
+                f"{kind}.read returns {value!r:.60} for {self._named(source_row)}. Return an "
+                "array of numbers, with one axis or more."
             )
         return value
 
@@ -267,11 +317,14 @@ class Field:
 
 
 class StoredValues(Sequence[np.ndarray]):
-    """The values of one batch. Each is looked up when it is asked for, and is not copied.
+    """The stored values of one batch. Each value is looked up on access, and is not copied.
 
-    A field that has a quicker way to many values at once can go by `rows`, which are source rows.
-    `seed` is that of the batch's generator. If `may_prepare` is set, the field may already do the
-    work of its `prepare`.
+    Args:
+        field: The field that the values belong to.
+        rows: The indices into the field's `sources`. A field that can read many values at once may
+            use these directly.
+        seed: The seed of the batch's generator.
+        may_prepare: If True, the field's `batch` may also do the work of its `prepare`.
     """
 
     def __init__(
@@ -295,12 +348,12 @@ class StoredValues(Sequence[np.ndarray]):
 
 
 class Views(list[Any]):
-    """A batch of a field for each of an image's views."""
+    """A list with one batch for each augmented view of the images."""
 
 
 @runtime_checkable
 class ImageField(Protocol):
-    """A field of images, which others can follow."""
+    """An image field, which masks and boxes can be aligned with."""
 
     area: int
     views: int
@@ -315,15 +368,17 @@ class ImageField(Protocol):
 
 
 class FixedField(Field):
-    """A field whose values are at hand, have one shape, and are served as they are."""
+    """A field whose values are in memory, all have one shape, and are batched unchanged."""
 
     draws, is_stored = False, True
 
 
 class DeviceStep(NamedTuple):
-    """What is known of a batch that has come to its device."""
+    """The information that `Field.prepare` gets about a batch on the device."""
 
     train: bool
-    is_prepared: bool  # Whether the loader may already have done the device's work.
-    seed: Callable[[], int | None]  # Call it only if there is something to draw.
+    # True if a worker may already have done the work of `prepare`.
+    is_prepared: bool
+    # Returns the batch's seed. Call it only if random numbers are needed.
+    seed: Callable[[], int | None]
     num_classes: int  # 0 unless the labels are classes.
