@@ -25,7 +25,7 @@ _FORMS = {
 
 
 class HasValues(Protocol):
-    """An array that names itself in messages, and may pickle as its path."""
+    """An object that provides an array. Its `str` names it in messages."""
 
     @property
     def values(self) -> np.ndarray: ...
@@ -33,7 +33,7 @@ class HasValues(Protocol):
 
 @dataclass
 class InRam:
-    """An array that is in no file."""
+    """An array in memory, which has no file."""
 
     values: np.ndarray
 
@@ -42,13 +42,20 @@ class InRam:
 
 
 class Array(FixedField):
-    """A batch has images under `image`, as NCHW bytes, and anything else under `input`.
+    """A field whose samples are the rows of an array.
 
-    Whole numbers become int64, and the rest float32. `pixel_range` is given if the samples are
-    images of more than 8 bits. A sample is called by its row, after the `title`.
+    A batch has images under `image`, as NCHW `uint8`. Other data is under `input`, with integers as
+    `int64` and floats as `float32`.
+
+    Args:
+        array: The array, whose first axis counts the samples.
+        pixel_range: The values of black and white, if the samples are images of more than 8 bits.
+        inputs: The normalisation that the network expects of images.
+        title: The text that precedes a sample's index in messages.
     """
 
-    model: ModelSpec | None = None  # The one that these samples are new input for.
+    # The trained model that these samples are an input for, if any.
+    model: ModelSpec | None = None
 
     def __init__(
         self,
@@ -64,15 +71,16 @@ class Array(FixedField):
 
     @classmethod
     def for_model(cls, array: HasValues, model: ModelSpec, inputs: ModelInputs) -> Self:
-        """The field of new input, which is refused unless it has the form of training's."""
+        """Build the field for a trained model's input, which must match the training format."""
         values, shape = array.values, model.facts.get("input_shape")
         form = model.preprocessing.get("form")
         pixel_range = PixelFormat.of_model(model.preprocessing).pixel_range
         is_numbers = values.ndim and len(values) and values.dtype.kind in "biuf"
         if is_numbers and form and form != form_of(values) and values.ndim > 2:
             raise UserError(
-                f"This model was trained on {_FORMS[form]}, and the input is {values.dtype} "
-                f"{values.shape}, which it would see as other values. Give it training's dtype."
+                f"This model was trained on {_FORMS[form]}, but the input is {values.dtype} "
+                f"{values.shape}, which it would scale differently. Convert the input to the "
+                "dtype of the training data."
             )
         if is_numbers and (values.ndim > 2 or not pixel_range):
             field = cls(array, pixel_range, inputs)
@@ -121,7 +129,7 @@ class Array(FixedField):
         return "arrays", {"dtype": str(inputs["input"].dtype).removeprefix("torch.")}
 
     def tensor_of(self, source_rows: np.ndarray) -> torch.Tensor:
-        """These rows of the array, as a batch has them."""
+        """Return these rows of the array as the tensor of a batch."""
         with stage("read"):
             stacked = self.array.values[source_rows]
         if self.is_image:
@@ -135,7 +143,7 @@ class Array(FixedField):
 
 
 def form_of(values: np.ndarray) -> str:
-    """`bytes` or `deep` for whole numbers that are shaped as images, and otherwise `numbers`."""
+    """Classify an array as "bytes" (`uint8` images), "deep" (other integer images) or "numbers"."""
     has_colours = values.ndim == 4 and {1, 3} & {values.shape[1], values.shape[3]}
     is_grey = values.ndim == 3 and values.dtype in (np.uint8, np.uint16)
     if values.dtype.kind in "iu" and (has_colours or is_grey):
@@ -144,7 +152,7 @@ def form_of(values: np.ndarray) -> str:
 
 
 def _as_images(values: np.ndarray) -> torch.Tensor:
-    """Bytes that are NHW, NHWC or NCHW, as three-channel NCHW."""
+    """Convert `uint8` images that are NHW, NHWC or NCHW to NCHW with three channels."""
     images = torch.from_numpy(values[..., None] if values.ndim == 3 else values)
     if images.shape[3] in (1, 3):
         images = images.permute(0, 3, 1, 2)

@@ -1,4 +1,4 @@
-"""An `augment=` choice, divided into the work of the loader and the work of the device."""
+"""`Augment`, which divides an `augment=` choice between the loader and the model's device."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -35,12 +35,12 @@ class Augment:
 
     Args:
         train: A `Crop`, or a `Torchvision` or `Albumentations` list, for training.
-        val: The same for validation, testing and prediction.
+        val: The transform for validation, testing and prediction.
         color_jitter: How much to vary brightness, contrast and saturation. 0 turns it off.
-        on_device: Run the training crop on the model's device.
+        on_device: If True, the training crop runs on the model's device.
         mixup: The alpha of MixUp's Beta distribution, such as 0.2.
         cutmix: The alpha of CutMix's Beta distribution, such as 1.
-        erase: The probability that a box of an image is filled with the mean colour.
+        erase: The probability that a random rectangle of an image is filled with the mean colour.
 
     Example:
         >>> Augment(RandomResizedCrop(224, flip=0.5), CenterCrop(224), color_jitter=0.4)
@@ -71,11 +71,11 @@ class Augment:
         return Mixing(self.mixup, self.cutmix, self.erase) if is_on else None
 
     def for_evaluation(self) -> "Augment":
-        """Return an `Augment` that has nothing but the transform `val`."""
+        """Return an `Augment` that applies only the transform `val`, also in training."""
         return Augment(self.val, self.val)
 
     def for_model(self, inputs: ModelInputs) -> "Augment":
-        """Return a copy in which any `ModelCrop` follows a model that expects these inputs."""
+        """Return a copy in which each `ModelCrop` matches the preprocessing in `inputs`."""
         train, val = (
             t.for_model(inputs) if isinstance(t, ModelCrop) else t for t in (self.train, self.val)
         )
@@ -86,19 +86,22 @@ class Augment:
         if not train:
             return self.val
         if self.on_device and isinstance(self.train, Crop):
-            # The device needs images of one size. A resized crop gets some pixels to spare.
+            # The device needs images of one size. A resized crop gets a margin to crop from.
             spare = 1 if isinstance(self.train, PadCrop) else 8 / 7
             return CenterCrop([round(side * spare) for side in sides_of(self.train.size)])
         return self.train
 
     def program(self, first: Rule, jitters: bool) -> Program:
-        """Return a rule followed by any jitter, whose draws do not depend on that rule."""
+        """Return a program of the rule `first`, followed by colour jitter if `jitters` is set.
+
+        The jitter's random numbers do not depend on `first`.
+        """
         factor = 1 - self.color_jitter, 1 + self.color_jitter
         is_on = jitters and self.color_jitter
         return program_of(sequence(first, tone(Tone.JITTER, *[factor] * 3) if is_on else NOTHING))
 
     def after_transfer(self, images: torch.Tensor, seed: int | None) -> torch.Tensor:
-        """Finish a training batch's augmentation. Values stay between 0 and 255."""
+        """Apply the device's part of the augmentation. Pixel values stay between 0 and 255."""
         if not self.has_device_part:
             return images
         seed = int(torch.randint(2**62, ())) if seed is None else seed
@@ -115,7 +118,7 @@ class Augment:
 def draw_for(
     program: Program, transform: Transform | None, images: ImagePointers, seed: int
 ) -> Drawn:
-    """Draw the instructions of a transform's program, with the boxes of a user's own `Crop`."""
+    """Sample a program's instructions for some images, using the boxes of a custom `Crop`."""
     if isinstance(transform, Crop) and transform.has_own_boxes:
         return program.draw(
             images, seed, transform.boxes(images.shapes, np.random.default_rng(seed))
@@ -154,6 +157,12 @@ def named_augment(name: str, size: Size) -> Augment:
 
 def blur_size(size: Size) -> int:
     """Return the side of SimCLR's blur kernel, which is the odd number nearest a tenth of `size`.
+
+    Args:
+        size: The side of the images, or their height and width. The shorter side is used.
+
+    Returns:
+        An odd number of pixels.
 
     Example:
         >>> blur_size(224)

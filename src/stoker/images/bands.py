@@ -1,4 +1,4 @@
-"""Images that 8-bit RGB cannot hold: any number of bands, as levels of 16 bits."""
+"""Decode images that do not fit in 8-bit RGB, to `uint16` with any number of bands."""
 
 from functools import partial
 from typing import Any, BinaryIO
@@ -27,7 +27,7 @@ WHITE = 65535
 def decode_bands(
     file: BinaryIO, store_size: int | None, max_megapixels: float, levels: PixelFormat
 ) -> np.ndarray:
-    """As `decode_file`, for `levels` that keep the full depth."""
+    """Decode an image file as `decode_file` does, but keep its bands and 16 bits of depth."""
     with explained(), stage("decode"):
         if tiff := read_tiff(file, max_megapixels, levels.channels, levels.obeys_tiff_tags):
             return upright(as_levels(tiff.values, store_size, levels), tiff.orientation)
@@ -37,7 +37,7 @@ def decode_bands(
 def as_levels(
     values: np.ndarray, store_size: int | None, levels: PixelFormat, has_alpha: bool = False
 ) -> np.ndarray:
-    """HWC uint16, from black to white. Grey stays one band, where three are asked for."""
+    """Scale an image to HWC `uint16`. A grey image keeps one band, even for three channels."""
     values, channels = np.atleast_3d(finite(values)), levels.channels
     low: Any
     high: Any
@@ -59,7 +59,7 @@ def as_levels(
 
 def _of_pillow(image: Image.Image, size: int | None, levels: PixelFormat) -> np.ndarray:
     values = deep_values(image)
-    image.load()  # Pillow turns a TIFF itself.
+    image.load()  # Pillow rotates a TIFF upright itself.
     has_alpha = levels.has_alpha and values is not None and values.shape[2:] == (4,)
     if values is None:
         keeps_bands = levels.channels not in (1, 3) and image.mode in ("LA", "RGBA")

@@ -1,7 +1,8 @@
-"""`stoker.compile`: run a transform of torchvision, timm or albumentations on the kernel.
+"""`stoker.compile`, which runs a torchvision, timm or albumentations transform as machine code.
 
-A transform is a list of steps. Each run of recognised steps becomes one *stage*, which is a single
-call of the kernel. Any other step runs as it is, and is given the type of image that it expects.
+A transform is a list of steps. Each sequence of recognised steps becomes one *stage*, which is a
+single call of the compiled kernel. Any other step runs unchanged, and receives the type of image
+that it expects.
 """
 
 import copy
@@ -26,7 +27,7 @@ from stoker.images.compiled.machine_code import kernel
 from stoker.images.rules import Form, NotCompiled, Rule, program_of, sequence
 
 PIL_RGB, ARRAY_RGB = Form("PIL image"), Form("array")
-# With one of these keywords of albumentations, the library does the work itself.
+# If a call has one of these albumentations keywords, the library runs every step itself.
 _UNFOLLOWED = {"images", "keypoints", "volume", "volumes", "mask3d", "masks3d"}
 
 
@@ -43,7 +44,7 @@ class Stage(NamedTuple):
 
 
 class CompiledTransform:
-    """The result of `stoker.compile`. It is called as the original `transform` is."""
+    """The result of `stoker.compile`. Call it as you would call the original `transform`."""
 
     def __init__(self, transform: Any) -> None:
         self.transform = transform
@@ -74,16 +75,16 @@ class CompiledTransform:
 
     @property
     def usual_input(self) -> Form:
-        """The form of an RGB image that this transform is most likely given."""
+        """The format of the RGB image that this transform most likely receives."""
         takes_array = self.is_albumentations or (
             self.steps and name_of(self.steps[0]) == "ToPILImage"
         )
         return ARRAY_RGB if takes_array else PIL_RGB
 
     def plan(self, form: Form | None, has_boxes: bool = False) -> list[tuple[Any, str | None]]:
-        """Return each step, with the reason why it stays in Python or else None.
+        """Return each step, with the reason why it runs in Python, or None if it is compiled.
 
-        This assumes that a step in Python gives the type of image that it is given.
+        This assumes that a step in Python returns the same type of image that it receives.
         """
         plan: list[tuple[Any, str | None]] = []
         while (index := len(plan)) < len(self.steps):
@@ -100,7 +101,7 @@ class CompiledTransform:
         return [f"{name_of(step)} ({why})" for step, why in self.plan(form, has_boxes) if why]
 
     def whole(self, form: Form | None, has_boxes: bool = False) -> Stage | None:
-        """Return the stage that runs every step, if there is such a stage."""
+        """Return the stage that runs every step, or None if any step runs in Python."""
         stage = self.stage_at(0, form, has_boxes)
         is_whole = isinstance(stage, Stage) and stage.stop == len(self.steps)
         return stage if is_whole and self.chance == 1 else None  # type: ignore[return-value]
@@ -114,7 +115,7 @@ class CompiledTransform:
         return self._stages[key]
 
     def on_inputs(self, inputs: Sequence[Any], seed: int | None) -> Any:
-        """Apply torchvision's steps to their inputs. With no seed, torch's generator gives one."""
+        """Apply torchvision steps to their inputs. Without a seed, torch's generator is used."""
         sample, is_spread, index = inputs if inputs[1:] else inputs[0], bool(inputs[1:]), 0
         while index < len(self.steps):
             is_lone = isinstance(sample, Image.Image | np.ndarray | torch.Tensor)
@@ -132,7 +133,7 @@ class CompiledTransform:
         return sample
 
     def on_data(self, data: dict[str, Any], seed: int | None) -> dict[str, Any]:
-        """Apply albumentations' steps to their keywords. With no seed, torch gives a seed."""
+        """Apply albumentations steps to their keywords. Without a seed, torch's is used."""
         compose, is_forced = self.transform, data.pop("force_apply", False)
         is_compose = hasattr(compose, "preprocess")
         extra = getattr(compose, "additional_targets", {})
@@ -172,7 +173,7 @@ class CompiledTransform:
         for step in self.steps[start:]:
             try:
                 rule, after = _lower(step, form, has_boxes)
-                # The kernel can put noise only onto its final floats.
+                # The kernel can add noise only to its final float output.
                 if any(map(_has_noise, rules)) and not _only_fills(rule):
                     raise NotCompiled("it follows noise")
             except NotCompiled as error:
@@ -186,7 +187,7 @@ class CompiledTransform:
         return Stage(root, program_of(root), form, form.output, start + len(rules), root.is_random)
 
     def _image_among(self, leaves: list[Any], index: int) -> int | None:
-        """Return the index of the only image, if a stage can follow all the other inputs."""
+        """Return the index of the only image, or None if a stage cannot transform every input."""
         if ".v2" not in type(step := self.steps[index]).__module__ and not hasattr(step, "rule"):
             return None
         kinds = [_tv_kind(leaf) or type(leaf).__name__ for leaf in leaves]
@@ -206,7 +207,7 @@ class CompiledTransform:
         return images[0] if len(images) == 1 and is_known else None
 
     def _copy_for_thread(self) -> Any:
-        """Seeding and box processing change a Compose, so each thread has its own copy."""
+        """Return this thread's copy of the Compose, which seeding and box processing modify."""
         if not hasattr(self._per_thread, "transform"):
             self._per_thread.transform = copy.deepcopy(self.transform)
         return self._per_thread.transform
@@ -220,17 +221,18 @@ class CompiledTransform:
 
 
 def compile(transform: Any) -> CompiledTransform:
-    """Return a faster transform that is called like the original, and has the same distribution.
+    """Compile a transform into a faster one that samples from the same distribution.
 
-    The steps that Stoker recognises run as compiled code, and any other step runs as it is. The
-    result can be pickled, and it follows torch's seed. Print it to see which steps are compiled.
+    The steps that Stoker recognises run as machine code, and any other step runs unchanged. The
+    result is called like the original, can be pickled, and follows torch's seed. Print it to see
+    which steps are compiled.
 
     Args:
         transform: A `Compose` or a single transform of torchvision (v1 or v2), timm or
             albumentations. Later changes to it have no effect on the result.
 
     Returns:
-        A transform for any Dataset, under any loader.
+        A transform that works in any Dataset and with any DataLoader.
 
     Example:
         >>> fast = stoker.compile(Compose([RandomResizedCrop(224), RandAugment(), ToTensor()]))
@@ -255,18 +257,18 @@ def is_library_transform(transform: object) -> bool:
 
 
 def tell_python_steps(steps: list[str]) -> None:
-    """Say which steps of a transform are not compiled, since they set the loader's pace."""
+    """Print the steps of a transform that are not compiled, since they limit the speed."""
     if steps:
         tell("augment", f"these steps stay in Python, and the rest is compiled: {'; '.join(steps)}")
 
 
 def name_of(step: Any) -> str:
-    """Return the name of a step's class, or of the function that it is."""
+    """Return the name of a step's class, or the step's own name if it is a function."""
     return getattr(step, "__name__", type(step).__name__)
 
 
 def form_of(image: Any) -> Form | None:
-    """Return the form of an image, or None unless the kernel can read it."""
+    """Return the format of an image, or None if the kernel cannot read the image."""
     if isinstance(image, Image.Image):
         return (
             _FORMS.get(("PIL image", {"RGB": 3, "L": 1}.get(image.mode)))
@@ -290,14 +292,14 @@ def form_of(image: Any) -> Form | None:
 
 
 def pixels_of(image: Any) -> np.ndarray:
-    """Return an image that has a `Form` as a contiguous array that is HWC, or HW for grey."""
+    """Convert an image that the kernel can read to a contiguous HWC array, or HW for grey."""
     if isinstance(image, torch.Tensor):
         image = image.numpy().transpose(1, 2, 0)
     return np.ascontiguousarray(image)
 
 
 def in_form(pixels: np.ndarray, form: Form) -> Any:
-    """Return an image that the kernel has written in the type that a form names."""
+    """Convert the kernel's output to the PIL image, array or tensor that `form` describes."""
     if not form.is_float and form.channels == 1:
         pixels = np.ascontiguousarray(pixels[..., :1])
     if form.container == "PIL image":
@@ -322,7 +324,7 @@ def _is_albumentations(transform: Any) -> bool:
 
 
 def _steps_of(transform: Any, is_outermost: bool = True) -> Iterator[Any]:
-    """Yield the steps of a transform, with those of nested lists that always apply."""
+    """Yield the steps of a transform, and flatten nested lists that always apply."""
     module, name = type(transform).__module__, type(transform).__name__
     is_list = name == "Compose" and module.startswith("torchvision.transforms.")
     if module.startswith("albumentations.") and name in ("Compose", "Sequential"):
@@ -389,7 +391,7 @@ def _tv_kind(value: Any) -> str | None:
 
 
 def _followed(leaf: Any, drawn: Drawn) -> Any:
-    """Move one of the inputs of a v2 transform as its image has moved."""
+    """Apply an image's geometric transform to a torchvision mask or boxes."""
     if (kind := _tv_kind(leaf)) not in ("Mask", "BoundingBoxes"):
         return leaf
     from torchvision import tv_tensors
@@ -408,7 +410,7 @@ def _followed(leaf: Any, drawn: Drawn) -> Any:
 
 
 def _followed_keyword(value: Any, role: str, drawn: Drawn, stage: Stage) -> Any:
-    """Apply a stage to one keyword of albumentations, whose boxes are in shares of the image."""
+    """Apply a stage to one albumentations keyword. Its boxes are fractions of the image's size."""
     if role == "image":
         return _image_of(drawn, stage)
     if role == "bboxes" and len(value):

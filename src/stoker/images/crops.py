@@ -1,4 +1,4 @@
-"""The built-in crops. Each gives every sample of a batch its own random parameters."""
+"""The built-in crops. Every sample of a batch gets its own random parameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -28,7 +28,13 @@ _MODEL_FILTERS = {
 
 
 def sides_of(size: Size) -> tuple[int, int]:
-    """Return a size as its height and its width.
+    """Convert a size to a height and a width.
+
+    Args:
+        size: The side of a square, or a height and a width.
+
+    Returns:
+        The height and the width.
 
     Example:
         >>> sides_of(224)
@@ -39,13 +45,14 @@ def sides_of(size: Size) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Crop:
-    """Cuts a box from each image, resizes the box, and mirrors the result at random.
+    """The base class of crops, which cut a box from an image, resize it and flip it at random.
 
-    To add a crop, subclass this class and define `boxes`. Masks and bounding boxes follow it.
+    To add a crop, subclass this class and define `boxes`. Masks and bounding boxes are cropped with
+    their image.
 
     Args:
         size: The side of the result, or its height and width.
-        flip: The probability of mirroring an image.
+        flip: The probability of flipping an image horizontally.
         interpolation: "bilinear" or "bicubic".
 
     Example:
@@ -62,7 +69,15 @@ class Crop:
     gives_floats: ClassVar[bool] = False
 
     def boxes(self, shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Return a row of (top, left, height, width) for each row of (height, width)."""
+        """Choose the box to crop from each image of a batch.
+
+        Args:
+            shapes: The height and width of each image, as an array of shape (N, 2).
+            rng: The generator for any random choices.
+
+        Returns:
+            The top, left, height and width of each box in pixels, as an array of shape (N, 4).
+        """
         program = program_of(self._crop_rule())
         first = program.draw(ImagePointers.of_shapes(shapes), int(rng.integers(2**63))).steps[:, 0]
         boxes = np.column_stack([first[name] for name in ("top", "left", "rows", "columns")])
@@ -70,11 +85,11 @@ class Crop:
 
     @property
     def has_own_boxes(self) -> bool:
-        """Whether a subclass computes the boxes in Python."""
+        """True if a subclass computes the boxes in Python."""
         return type(self).boxes is not Crop.boxes
 
     def rule(self, has_boxes: bool = False) -> Rule:
-        """Return all that this crop does to a sample."""
+        """Return the augmentation rule for this crop and its flip."""
         crop = self._resizing(Draw.GIVEN_BOX) if self.has_own_boxes else self._crop_rule()
         return sequence(crop, turn(mirrors=True).maybe(self.flip))
 
@@ -95,7 +110,8 @@ class CenterCrop(Crop):
     """Resizes the largest central box that has the shape of `size`.
 
     Args:
-        share: The part of that box's sides to keep. 0.875 is a resize to 256 and a crop to 224.
+        share: The fraction of that box's sides to keep. 0.875 is like a resize to 256 and then a
+            crop to 224.
 
     Example:
         >>> CenterCrop(224, share=0.875)
@@ -109,7 +125,9 @@ class CenterCrop(Crop):
 
 @dataclass(frozen=True)
 class Resize(Crop):
-    """Squeezes the whole image into `size`, so that every mask pixel and every box is scored.
+    """Resizes the whole image to `size`, without keeping its aspect ratio.
+
+    Nothing is cut off, so every mask pixel and every box is scored.
 
     Example:
         >>> Resize([384, 512])
@@ -124,9 +142,9 @@ class ModelCrop(Crop):
     """Resizes and crops as a pretrained model's own preprocessing does, but to `size`.
 
     Args:
-        share: The part of the shorter side to keep, in place of the model's own.
-        default_share: The share of the `CenterCrop` that is used for a model with no preprocessing.
-        inputs: What the model expects. `for_model` sets this.
+        share: The fraction of the shorter side to keep. None uses the model's own fraction.
+        default_share: The fraction to keep if the model has no pretrained preprocessing.
+        inputs: The model's preprocessing. `for_model` sets this.
 
     Example:
         >>> Augment(train=RandomResizedCrop(224), val=ModelCrop(224, default_share=0.875))
@@ -170,7 +188,7 @@ class ModelCrop(Crop):
 
 @dataclass(frozen=True)
 class PadCrop(Crop):
-    """Shifts the central crop at random, and fills what comes into view with black.
+    """Shifts the central crop at random, and fills the uncovered border with black.
 
     Args:
         padding: The largest shift in each direction, in pixels.
@@ -189,10 +207,10 @@ class PadCrop(Crop):
 
 @dataclass(frozen=True)
 class RandomResizedCrop(Crop):
-    """Resizes a box of random area and aspect ratio, which is distributed as torchvision's is.
+    """Resizes a box of random area and aspect ratio, with the same distribution as torchvision.
 
     Args:
-        scale: The range of the box's area, as a share of the image's area.
+        scale: The range of the box's area, as a fraction of the image's area.
         ratio: The range of the box's aspect ratio, as a multiple of the result's aspect ratio.
 
     Example:
@@ -213,7 +231,7 @@ def crop_for_size(size: Size, flip: Chance = 0.5) -> Crop:
 
     Args:
         size: The side of the result, or its height and width.
-        flip: The probability of mirroring an image.
+        flip: The probability of flipping an image horizontally.
 
     Returns:
         A `PadCrop` for sides of up to 64 pixels, and otherwise a `RandomResizedCrop`.

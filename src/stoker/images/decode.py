@@ -22,10 +22,10 @@ from stoker.images.depth import PixelFormat, Range, refuse_if_large, to_bytes
 from stoker.images.rules import Rule, program_of
 from stoker.images.tiff import read_tiff
 
-# Pillow knows more, among them EPS, which it would hand to Ghostscript to run.
+# Pillow supports more formats, but among them is EPS, which it would run with Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "ICO", "TGA")
 _HEIC = {".heic", ".heif", ".hif"}
-# These count as samples so that they are reported, not passed over.
+# These files count as samples, so that they are reported as unreadable and not skipped silently.
 _UNSUPPORTED = {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".eps", ".exr", ".hdr", ".jxl", ".nef"}
 _UNSUPPORTED |= {".orf", ".psd", ".raf", ".rw2", ".svg"}
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".bmp", ".gif"}
@@ -52,19 +52,30 @@ T = TypeVar("T")
 
 @lru_cache(maxsize=256)
 def _shrinking(height: int, width: int) -> Program:
-    """Return the program that gives the pixels of torchvision's antialiased resize."""
+    """Return the program that matches torchvision's antialiased resize."""
     kind = Filter.ANTIALIASED_LINEAR
     return program_of(Rule(Draw.RESIZE, height=height, width=width, kind=kind, is_precise=True))
 
 
 def suffix_of(path: str) -> str:
-    """A file name's suffix, in lower case."""
+    """Return a file name's suffix in lower case."""
     _, dot, suffix = path.rpartition(".")  # `splitext` takes five times as long.
     return f".{suffix.lower()}" if dot and "/" not in suffix and "\\" not in suffix else ""
 
 
 def is_image(path: str) -> bool:
-    """Go by the suffix, and for a suffix that says nothing, by the contents."""
+    """Return True if a file is an image, judging by its suffix or else by its contents.
+
+    Args:
+        path: The file's path. The file is opened only if its suffix is not a known image suffix.
+
+    Returns:
+        True for an image, even one whose format Stoker cannot decode, such as camera raw.
+
+    Example:
+        >>> is_image("photos/cat.JPG")
+        True
+    """
     if path.endswith((".jpg", ".JPEG", ".png")) or suffix_of(path) in SUFFIXES:
         return True
     try:
@@ -77,7 +88,7 @@ def is_image(path: str) -> bool:
 
 
 def open_image(path: str) -> BinaryIO:
-    """The file, which if it is small has been read by one call."""
+    """Open an image file. A small file is read into memory with a single call."""
     suffix = suffix_of(path)
     if suffix in _UNSUPPORTED:
         raise Unreadable(f"{suffix} files are not supported; convert it to PNG or JPEG")
@@ -92,7 +103,7 @@ def open_image(path: str) -> BinaryIO:
 def decode(
     path: str, store_size: int | None, max_megapixels: float, levels: PixelFormat = AS_VIEWED
 ) -> np.ndarray:
-    """The file's pixels as HWC, with the shorter side reduced to `store_size` if it is longer."""
+    """Decode an image file to HWC, and reduce its shorter side to at most `store_size`."""
     with open_image(path) as file:
         return decode_file(file, store_size, max_megapixels, levels)
 
@@ -100,10 +111,11 @@ def decode(
 def decode_file(
     file: BinaryIO, store_size: int | None, max_megapixels: float, levels: PixelFormat = AS_VIEWED
 ) -> np.ndarray:
-    """The same for an open file, or for bytes from a store."""
+    """Decode an open file, or bytes from a store, as `decode` does."""
     with explained(), stage("decode"):
         if isinstance(file, io.BytesIO) and (data := file.getvalue()).startswith(b"\xff\xd8\xff"):
-            with suppress(Exception):  # Pillow forgives more, and names what it does not.
+            # On failure, fall back to Pillow, which is more tolerant and has clearer errors.
+            with suppress(Exception):
                 return _plain_jpeg(data, store_size, max_megapixels)
         if (grey := _one_band_tiff(file, max_megapixels, levels)) is not None:
             return reduced(grey.repeat(3, axis=2), store_size)
@@ -111,7 +123,7 @@ def decode_file(
 
 
 def _one_band_tiff(file: BinaryIO, max_megapixels: float, levels: PixelFormat) -> np.ndarray | None:
-    """Return a TIFF of one deep band as upright bytes, and None for any other file."""
+    """Decode a one-band TIFF of more than 8 bits to upright `uint8`. Other files return None."""
     tiff = read_tiff(file, max_megapixels, None, levels.obeys_tiff_tags, only_one_band=True)
     if tiff is None:
         return None
@@ -120,7 +132,7 @@ def _one_band_tiff(file: BinaryIO, max_megapixels: float, levels: PixelFormat) -
 
 
 def look_at(file: BinaryIO, max_megapixels: float, look: Callable[[Image.Image], T]) -> T:
-    """What `look` makes of a file's image, if that is within the limit."""
+    """Open a file with Pillow, check its size against the limit, and return `look(image)`."""
     start = file.read(32)
     if not start:
         raise Unreadable("the file is empty")
@@ -137,14 +149,14 @@ def look_at(file: BinaryIO, max_megapixels: float, look: Callable[[Image.Image],
 def from_pillow(
     image: Image.Image, store_size: int | None, max_megapixels: float, levels: PixelFormat
 ) -> np.ndarray:
-    """As `decode`, for an image that someone else has opened, which is left as it is."""
+    """Convert a PIL image that the caller has opened, as `decode` does, without changing it."""
     with explained():
         _within_limit(image, max_megapixels).load()
         return _pixels(image, store_size, levels)
 
 
 def has_deep_colour(image: Image.Image) -> bool:
-    """Whether this is a file that is yet to be loaded, of which Pillow would keep 8 bits in 16."""
+    """Return True for a 16-bit colour file, not yet loaded, that Pillow would cut to 8 bits."""
     if image.mode not in ("RGB", "RGBA") or not (tiles := getattr(image, "tile", None)):
         return False
     if image.format == "PPM":
@@ -154,7 +166,7 @@ def has_deep_colour(image: Image.Image) -> bool:
 
 
 def deep_values(image: Image.Image) -> np.ndarray | None:
-    """The pixels of an image of more than 8 bits, as HW or as HWC."""
+    """Return the HW or HWC pixels of an image of more than 8 bits, or None for other images."""
     if has_deep_colour(image):
         return _deep_colours(image.fp)  # type: ignore[attr-defined]
     if not image.mode.startswith(("I", "F")):
@@ -180,13 +192,13 @@ def explained() -> Iterator[None]:
 
 
 def reduced(pixels: np.ndarray, store_size: int | None) -> np.ndarray:
-    """The image, made smaller if it is larger than the store size."""
+    """Shrink an image so that its shorter side is at most `store_size`."""
     size = _reduced_size(pixels.shape[0], pixels.shape[1], store_size)
     return pixels if size == pixels.shape[:2] else _shrinking(*size).apply(pixels)
 
 
 def _plain_jpeg(data: bytes, store_size: int | None, max_megapixels: float) -> np.ndarray:
-    """The pixels that Pillow would give, straight into an array. Most photos come this way."""
+    """Decode an ordinary JPEG directly into an array, with the same pixels as Pillow."""
     height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
     is_usual = min(height, width) >= 8 and height * width <= max_megapixels * 1e6
     if colours not in ("YCbCr", "Gray") or not is_usual:
@@ -217,7 +229,7 @@ def _pixels(image: Image.Image, store_size: int | None, levels: PixelFormat) -> 
 
 
 def frame_of(image: Image.Image) -> tuple[int, int, int]:
-    """The height and width of an image as its file holds it, and its EXIF orientation."""
+    """Return an image's height and width before EXIF rotation, and its EXIF orientation."""
     orientation, (width, height) = orientation_of(image), image.size
     if orientation not in TURNS:
         return height, width, 1
@@ -226,14 +238,14 @@ def frame_of(image: Image.Image) -> tuple[int, int, int]:
 
 
 def orientation_of(image: Image.Image) -> int:
-    """Its EXIF orientation, which is 1 if it is upright."""
+    """Return an image's EXIF orientation, which is 1 for an upright image."""
     with suppress(SyntaxError, ValueError, OSError, struct.error):  # Viewers ignore bad EXIF too.
         return image.getexif().get(ExifTags.Base.Orientation, 1)
     return 1
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """The pixels, turned as an EXIF orientation asks."""
+    """Rotate and flip an image's pixels according to an EXIF orientation."""
     if orientation not in TURNS:
         return pixels
     swaps, mirrors_x, mirrors_y = TURNS[orientation]
@@ -247,7 +259,7 @@ def _reduced_size(side: int, other: int, store_size: int | None) -> tuple[int, i
 
 
 def as_rgb(image: Image.Image, has_alpha: bool) -> Image.Image:
-    """An image of 8 bits as a viewer shows it, on white."""
+    """Convert an 8-bit image to RGB as a viewer does, with transparency blended onto white."""
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         from PIL import ImageCms
 
@@ -260,7 +272,7 @@ def as_rgb(image: Image.Image, has_alpha: bool) -> Image.Image:
 
 
 def viewed_range(values: np.ndarray) -> Range:
-    """The black and the white that a viewer takes for deep values."""
+    """Return the black and white that a viewer assumes: 0 and 1 for floats, else 0 and 65535."""
     white = 1 if values.dtype.kind == "f" else 65535
     if np.ma.count(values) and not 0 <= values.min() <= values.max() <= white:
         raise Unreadable(
@@ -271,7 +283,10 @@ def viewed_range(values: np.ndarray) -> Range:
 
 
 def _to_eight_bits(image: Image.Image, ends: Range | None) -> Image.Image:
-    """With no `ends`, the values span their type. Pillow's `convert` would clip grey to white."""
+    """Scale an image of more than 8 bits to `uint8`, from `ends` or else its dtype's range.
+
+    Pillow's `convert` cannot be used, because it clips every value above 255 to white.
+    """
     values = deep_values(image) if ends or not has_deep_colour(image) else None
     image.load()
     if values is None:

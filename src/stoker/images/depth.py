@@ -1,4 +1,4 @@
-"""How images that are not 8-bit RGB are scaled, and what a fourth band is."""
+"""The pixel format of a dataset, and the scaling of *deep* images, which have more than 8 bits."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -12,20 +12,23 @@ Range = tuple[float, float]  # The values that become black and white.
 TypedRange = Literal["auto"] | Annotated[list[float], Len(2, 2)] | None
 Channels = Literal["auto"] | Annotated[int, Ge(1)]
 FEW_LEVELS = 16
-GREY = (0.2989, 0.587, 0.114)  # The share of each colour in it.
+# The weights of red, green and blue in a grey value.
+GREY = (0.2989, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
 class PixelFormat:
-    """The defaults show an image as a viewer does."""
+    """Describes how a dataset's images are decoded. The defaults match an image viewer."""
 
     pixel_range: Range | None = None
-    has_alpha: bool = True  # Otherwise a fourth band is a measurement.
+    # If False, a fourth band is a measurement, such as near infrared, and not transparency.
+    has_alpha: bool = True
     channels: int = 3
-    full_depth: bool = False  # Then `bands.py` decodes and crops them, and not the compiled code.
+    # If True, images stay `uint16`. `bands.py` then decodes them, and torch augments them.
+    full_depth: bool = False
     # For images of several bands: the range of each band, in place of `pixel_range`.
     band_ranges: tuple[Range, ...] = ()
-    # Whether a one-band TIFF is read by its own type, and `GDAL_NODATA` is obeyed.
+    # If True, a one-band TIFF is read in its own dtype, and `GDAL_NODATA` marks missing pixels.
     obeys_tiff_tags: bool = True
 
     @classmethod
@@ -42,12 +45,12 @@ class PixelFormat:
 
     @property
     def steps(self) -> int:
-        """From black to white."""
+        """The stored pixel value of white. Black is 0."""
         return 65535 if self.full_depth else 255
 
 
 def chosen_range(typed: TypedRange, lows: np.ndarray, highs: np.ndarray) -> Range | None:
-    """What `data.pixel_range` comes to, given the extremes of each deep training image."""
+    """Resolve `data.pixel_range`, given the lowest and highest value of each deep image."""
     if typed is not None and typed != "auto":
         if len(typed) != 2 or isinstance(typed, str) or not -np.inf < typed[0] < typed[1] < np.inf:
             raise UserError(f"data.pixel_range={typed} is empty. Give black first, and then white.")
@@ -58,7 +61,7 @@ def chosen_range(typed: TypedRange, lows: np.ndarray, highs: np.ndarray) -> Rang
 
 
 def to_bytes(values: np.ndarray, ends: Range) -> np.ndarray:
-    """Values beyond the ends are clipped."""
+    """Scale pixel values from the range `ends` to `uint8`. Values outside it are clipped."""
     low, high = ends
     exact = values.astype(np.result_type(values.dtype, np.float32))
     scaled = np.ma.filled(((exact - low) * (255 / (high - low))).clip(0, 255), 0)
@@ -66,7 +69,7 @@ def to_bytes(values: np.ndarray, ends: Range) -> np.ndarray:
 
 
 def refuse_if_large(width: int, height: int, max_megapixels: float) -> None:
-    """Refuse an image from its header, before any decoding."""
+    """Raise `Unreadable` if the size in an image's header exceeds the limit."""
     if (megapixels := width * height / 1e6) > max_megapixels:
         raise Unreadable(
             f"{width:,} x {height:,} is {megapixels:,.1f} megapixels, "
@@ -75,7 +78,7 @@ def refuse_if_large(width: int, height: int, max_megapixels: float) -> None:
 
 
 def scaling_line(count: int, ends: Range, steps: int = 255) -> str:
-    """What a run says of its deep images."""
+    """Return the console line that says how deep images are scaled."""
     return (
         f"{count:,} images have more than 8 bits, and are given {steps + 1:,} levels from "
         f"{ends[0]:g} to {ends[1]:g} (data.pixel_range)"
@@ -85,7 +88,10 @@ def scaling_line(count: int, ends: Range, steps: int = 255) -> str:
 def scaling_warnings(
     lows: np.ndarray, highs: np.ndarray, ends: tuple[Any, Any], steps: int = 255
 ) -> list[str]:
-    """For deep images of these extremes. The `ends` may differ from image to image."""
+    """Return warnings about deep images that scaling would clip or flatten.
+
+    `lows` and `highs` are each image's extreme values. The `ends` may differ between images.
+    """
     found, spans = [], highs - lows
     if clipped := int(((lows < ends[0]) | (highs > ends[1])).sum()):
         found.append(
@@ -95,7 +101,7 @@ def scaling_warnings(
     if flat := int(((spans > 0) & (steps * spans < FEW_LEVELS * (ends[1] - ends[0]))).sum()):
         found.append(
             f"{flat:,} of the {len(lows):,} deep images keep fewer than {FEW_LEVELS} levels of "
-            f"grey. To spend the levels on a typical one, train with "
+            "grey after scaling. To fit the range to a typical image, train with "
             f"'data.pixel_range=[{np.median(lows):g},{np.median(highs):g}]'."
         )
     return found

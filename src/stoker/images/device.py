@@ -23,25 +23,49 @@ ERASED_AREA, ERASED_RATIO = (0.02, 0.33), (0.3, 3.3)  # As in torchvision's Rand
 
 @dataclass(frozen=True)
 class ModelInputs:
-    """What a network expects of its images."""
+    """The preprocessing that a network expects of its images.
+
+    The arguments from `size` on describe how a pretrained model resizes and crops, so that
+    `ModelCrop` can do the same.
+
+    Args:
+        mean: The mean of each channel, for pixel values from 0 to 1.
+        std: The standard deviation of each channel, on the same scale.
+        channels_last: If True, batches use the channels-last memory format. That is faster for most
+            convolutions, but `x.view(n, -1)` fails on it.
+        bgr: If True, the channels are blue, green and red, also in `mean` and `std`.
+        size: The side of the images that the model was pretrained on. `data.image_size` decides the
+            size of the batches.
+        crop_share: The fraction of the resized image that the centre crop keeps, which timm calls
+            `crop_pct`. A value above 1 pads the image.
+        squash: If True, both sides are resized to the same length, whatever the aspect ratio.
+        interpolation: The resampling filter of the resize.
+        rounds_down: If True, a crop offset that lies between two pixels is rounded down. Otherwise
+            it is rounded to the even pixel.
+
+    Example:
+        >>> fields.Image(paths, inputs=ModelInputs(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5)))
+    """
 
     mean: Annotated[Sequence[float], Len(3, 3)] = (0.485, 0.456, 0.406)
     std: Annotated[Sequence[Annotated[float, Gt(0)]], Len(3, 3)] = (0.229, 0.224, 0.225)
-    channels_last: bool = False  # Faster for most convolutions, but `x.view(n, -1)` fails on it.
-    bgr: bool = False  # Blue comes first, also in `mean` and `std`.
-    # How a pretrained model's own preprocessing resizes and crops, for `ModelCrop` to follow.
-    size: int | None = None  # The side that it was trained at. data.image_size decides.
-    crop_share: Annotated[float, Gt(0)] | None = None  # timm's crop_pct. Above 1, it pads.
-    squash: bool = False  # It resizes both sides to one length, whatever the photo's shape.
+    channels_last: bool = False
+    bgr: bool = False
+    size: int | None = None
+    crop_share: Annotated[float, Gt(0)] | None = None
+    squash: bool = False
     interpolation: Interpolation = "bilinear"
-    rounds_down: bool = False  # Where the centre lies between pixels. Otherwise it rounds to even.
+    rounds_down: bool = False
 
     @classmethod
     def among(cls, values: dict[str, Any]) -> "ModelInputs":
         return cls(**{key: values[key] for key in values.keys() & cls.__annotations__.keys()})
 
     def scales(self, channels: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """The mean and deviation of each channel. Any but three have those of the colours' mean."""
+        """Return the mean and the standard deviation of each channel.
+
+        With other than three channels, every channel gets the average of the three colours' values.
+        """
         mean, std = (
             (*x,) if channels == 3 else (sum(x) / 3,) * channels for x in (self.mean, self.std)
         )
@@ -55,12 +79,12 @@ class ModelInputs:
 
 
 def suits_channels_last(device_type: str) -> bool:
-    """On Apple's GPU, batch norm in that layout could give wrong gradients before torch 2.14."""
+    """Return False on MPS before torch 2.14, where channels-last batch norm has wrong gradients."""
     return device_type != "mps" or torch.__version__ >= "2.14"
 
 
 def normalize(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
-    """NCHW values from 0 to 255 become normalised floats."""
+    """Convert NCHW pixel values from 0 to 255 to normalised `float32`."""
     if _is_for_kernel(images):
         return _by_kernel(images, None, inputs.floats)
     if inputs.bgr and images.shape[1] == 3:
@@ -75,20 +99,31 @@ def normalize(images: torch.Tensor, inputs: ModelInputs) -> torch.Tensor:
 
 
 def denormalize(images: torch.Tensor, inputs: ModelInputs) -> np.ndarray:
-    """From a normalised batch to pictures, as NHWC bytes of RGB."""
+    """Convert a normalised batch back to images that can be displayed.
+
+    Args:
+        images: A normalised batch of shape (N, C, H, W), on any device.
+        inputs: The `ModelInputs` that the batch was normalised with.
+
+    Returns:
+        A `uint8` RGB array of shape (N, H, W, 3).
+
+    Example:
+        >>> pictures = denormalize(batch["image"], ModelInputs())
+    """
     mean, std = torch.tensor(inputs.scales(images.shape[1]))[..., None, None]
     values = 255 * (images.detach().cpu().float() * std + mean)
     return as_pictures(values.flip(1) if inputs.bgr and images.shape[1] == 3 else values)
 
 
 def as_pictures(images: torch.Tensor) -> np.ndarray:
-    """The same from values between 0 and 255. They show three bands, or else one."""
+    """Convert NCHW values from 0 to 255 to NHWC `uint8`, from the first three bands or one."""
     shown = images[:, :3] if images.shape[1] >= 3 else images[:, :1].expand(-1, 3, -1, -1)
     return shown.float().clamp(0, 255).round().byte().permute(0, 2, 3, 1).contiguous().numpy()
 
 
 def executed(images: torch.Tensor, drawn: Drawn) -> torch.Tensor:
-    """Run instructions on a batch: by the kernel for uint8 on the CPU, and otherwise by torch."""
+    """Run instructions on a batch, with the kernel for `uint8` on the CPU and else with torch."""
     return (
         _by_kernel(images, drawn, Output())
         if _is_for_kernel(images)
@@ -97,7 +132,7 @@ def executed(images: torch.Tensor, drawn: Drawn) -> torch.Tensor:
 
 
 def _is_for_kernel(images: torch.Tensor) -> bool:
-    """On a CPU, bytes take the code that the workers use, so both give the very same floats."""
+    """Return True for `uint8` on the CPU, where the workers' kernel gives identical floats."""
     return images.is_cpu and images.dtype == torch.uint8 and len(images) > 0
 
 
@@ -115,7 +150,10 @@ def _scale_and_shift(
     layout: torch.memory_format,
     device: torch.device,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each as a whole image: broadcasting over runs of three channels would not vectorise."""
+    """Return the scale and the shift that normalise pixel values, each as a full-size image.
+
+    Broadcasting over three interleaved channels would not vectorise.
+    """
     values = upload(np.array([1 / (255 * np.array(std)), -np.array(mean) / std]), device)
     both = values.view(2, -1, 1, 1).expand(2, -1, *size).contiguous(memory_format=layout)
     return both[:1], both[1:]
@@ -123,7 +161,10 @@ def _scale_and_shift(
 
 @dataclass(frozen=True)
 class Mixing:
-    """`mixup` and `cutmix` are the alpha of a Beta distribution, and `erase` is a chance."""
+    """Applies random erasing, MixUp and CutMix to a normalised batch.
+
+    `mixup` and `cutmix` are the alphas of Beta distributions, and `erase` is a probability.
+    """
 
     mixup: float
     cutmix: float
@@ -141,9 +182,10 @@ class Mixing:
         seed: int | None,
         features: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
-        """The entries of the batch that change. `num_classes` is 0 for tags and values."""
+        """Return the batch entries that change. `num_classes` is 0 unless labels are classes."""
         seed = int(torch.randint(2**62, ())) if seed is None else seed
-        rng = np.random.default_rng([seed, 2])  # The loader and the colours have other streams.
+        # The 2 separates this random stream from those of the crops and the colour jitter.
+        rng = np.random.default_rng([seed, 2])
         if self.erase:
             # After normalisation, the rule's fill of 0 is the mean colour.
             shapes = ImagePointers.of_shapes(np.tile(images.shape[2:], (len(images), 1)))
@@ -152,7 +194,7 @@ class Mixing:
         if not (self.mixup or self.cutmix):
             return {"image": images}
 
-        # Each sample is mixed with the one before it, and `share` is that one's part.
+        # Each sample is mixed with the previous sample, whose weight is `share`.
         if self.cutmix and (not self.mixup or rng.random() < 0.5):
             images, share = _cut_and_pasted(images, rng.beta(self.cutmix, self.cutmix), rng)
         else:

@@ -1,4 +1,4 @@
-"""The field of images: decoded once, and cropped a whole batch at a time."""
+"""The `Image` field, whose images are decoded once and augmented a whole batch at a time."""
 
 import copy
 import math
@@ -39,10 +39,10 @@ _BYTES = Output()
 
 
 class _Work(NamedTuple):
-    """What a field does for each batch, worked out once."""
+    """The transform and its compiled programs, which are built once and used for every batch."""
 
     transform: Transform
-    # The loader's program without and with the jitter, or None if a step stays in Python.
+    # The loader's program without and with colour jitter, or None if a step runs in Python.
     programs: tuple[Program, Program] | None
     has_own_boxes: bool
 
@@ -50,20 +50,23 @@ class _Work(NamedTuple):
 class Image(Field):
     """A field of images, which are decoded once and then augmented a whole batch at a time.
 
-    A batch is a tensor of normalised floats, of shape (N, C, H, W).
+    A batch is a normalised `float32` tensor of shape (N, C, H, W).
 
     Args:
         files: For each sample, a path, encoded bytes, a PIL image or an array.
         size: The side of the images in a batch, or their height and width.
         augment: The training augmentation: a name such as "imagenet", an `Augment`, or a `Compose`.
-        inputs: How the network expects its images to be normalised.
-        views: With more than one view, a batch is a list of tensors, each augmented separately.
-        channels: The number of bands that the network is given, or "auto" to measure it.
-        pixel_range: The values of black and white in images of more than 8 bits.
+        inputs: The normalisation that the network expects. The default is ImageNet's.
+        views: The number of separately augmented copies of each image. With more than one view, a
+            batch is a list of tensors.
+        channels: The number of channels that the network receives, or "auto" to use the number that
+            most images have.
+        pixel_range: The pixel values of black and white in images of more than 8 bits. "auto" uses
+            the lowest and highest values in the training images.
         store_size: The shorter side that photos are reduced to in the cache. "auto" is 8/7 of
             `size`, and None keeps every pixel.
         store_format: "raw", or "jpeg" for a cache of about a ninth of the size.
-        max_megapixels: A larger image is refused.
+        max_megapixels: The size above which an image is refused as unreadable.
 
     Example:
         >>> fields.Image(["cat/1.jpg", "dog/1.jpg"], size=224, augment="imagenet")
@@ -86,7 +89,8 @@ class Image(Field):
     ) -> None:
         if channels != "auto" and (not isinstance(channels, int) or channels < 1):
             raise UserError(f"Image is given channels={channels!r}. Give auto, or 1 or more.")
-        # These decide the pixel format. None means that other images have already decided it.
+        # These arguments decide the pixel format. None means that a checkpoint or the training
+        # split has already decided it.
         self.asked: tuple[TypedRange, Channels] | None = pixel_range, channels
         self.takes_only_bytes = store_format == "jpeg"
         if not isinstance(views, int) or views < 1:
@@ -103,7 +107,7 @@ class Image(Field):
         self.augment, self.inputs = chosen.augment, chosen.inputs
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy may be given other settings, so it works out its own programs.
+        # A copy may get other settings, so it must build its own programs.
         return {name: value for name, value in vars(self).items() if name != "_works"}
 
     def from_inputs(self, items: Any) -> Self:
@@ -134,7 +138,7 @@ class Image(Field):
         return denormalize(images.float(), self.inputs)
 
     def for_export(self, inputs: Mapping[str, torch.Tensor]) -> tuple[str, dict[str, Any]]:
-        """Describe the preprocessing. Any unknown transform is taken for a resize and a crop."""
+        """Describe the preprocessing. An unknown transform is treated as a resize and a crop."""
         crop, levels = self.transform, self.pixels.levels
         mean, std = self.inputs.scales(levels.channels)
         settings = levels.for_checkpoint() | {"mean": mean, "std": std, "bgr": self.inputs.bgr}
@@ -153,7 +157,7 @@ class Image(Field):
         return {} if channels == 3 else {"in_channels": channels}
 
     def upright_shape(self, row: int) -> tuple[int, int]:
-        """The height and width of a sample's original, as a viewer shows it."""
+        """Return the height and width of a sample's original image, after EXIF rotation."""
         height, width, turn = self.pixels.source.frame(self.source_rows(row), self.pixels.levels)
         return (width, height) if turn > 4 else (height, width)
 
@@ -163,11 +167,11 @@ class Image(Field):
             name = some_of(cast(Library, changed.transform).python_steps())
             if self.pixels.levels.channels != 3:
                 raise UserError(
-                    f"The step {name} stays in Python, where it takes only three channels. Take it "
-                    "out of `augment`, or pass data.channels=3."
+                    f"The step {name} runs in Python, where images must have three channels. "
+                    "Remove it from `augment`, or pass data.channels=3."
                 )
             if training:
-                say("pixels", f"{name} takes uint8, so it leaves the images 256 of their levels")
+                say("pixels", f"{name} takes uint8, so the images are reduced to 256 levels")
         return changed
 
     def workload(self, batch_size: int, host: Host) -> Workload:
@@ -201,9 +205,10 @@ class Image(Field):
 
     @property
     def transform(self) -> Transform:
-        """The share of the augmentation that the loader does."""
+        """The part of the augmentation that runs in the loader, not on the device."""
         crop = self.augment.in_loader(self.training)
-        if type(crop) is ModelCrop and self.pixels.levels.full_depth:  # Its filters take bytes.
+        # The resampling filters of `ModelCrop` work only on uint8 images.
+        if type(crop) is ModelCrop and self.pixels.levels.full_depth:
             return CenterCrop(crop.size, crop.flip, min(1, crop.share or crop.default_share))
         return crop
 
@@ -218,7 +223,7 @@ class Image(Field):
         return self.batch_with(values, ())[0]
 
     def batch_with(self, values: StoredValues, followers: Sequence[Any]) -> Sequence[Batched]:
-        """Return the batch of these images, and then that of each field that follows them."""
+        """Return the batch of these images, followed by the batch of each mask or box field."""
         if self.training and (followers or self.views > 1):
             self._refuse_steps_for_lone_images(bool(followers))
         has_boxes = bool(followers) and any(each.field.is_boxes for each in followers)
@@ -232,7 +237,7 @@ class Image(Field):
         return [*map(Views, zip(*views, strict=True))] if views[1:] else views[0]
 
     def prepare(self, batch: Any, name: str, step: DeviceStep) -> Any:
-        """Crop and jitter what the loader has not, normalise, and then mix."""
+        """Apply any crop and colour jitter that the loader left, normalise, and then mix."""
         views, augment = batch[name] if self.views > 1 else [batch[name]], self.augment
         is_normalised = step.is_prepared and views[0].is_floating_point()
         is_normalised |= step.train and augment.train.gives_floats
@@ -247,8 +252,8 @@ class Image(Field):
             and (name != "image" or "label" not in batch)
         ):
             raise UserError(
-                "MixUp and CutMix need the fields `image` and `label`, and no other image, and "
-                f"this one is `{name}`. Set them to 0, or rename the fields."
+                "MixUp and CutMix need a single image field named `image` and a field named "
+                f"`label`, but this image field is `{name}`. Set both to 0, or rename the fields."
             )
         first_seed, prepared, finished = (
             step.seed() if changes or mixes else None,
@@ -290,7 +295,7 @@ class Image(Field):
         return self.pixels.source.name(source_row)
 
     def original(self, source_row: int) -> bytes | np.ndarray:
-        """The file's bytes, or for a store of pixels an array."""
+        """Return the bytes of the image's file, or an array if the source stores pixels."""
         source = self.pixels.source
         if source.holds_pixels:
             return source.read(source_row, None, math.inf)
@@ -311,9 +316,9 @@ class Image(Field):
             pixels.levels = own_images.levels(*self.asked, may_be_deep=not self.takes_only_bytes)
         if pixels.levels.full_depth and self.takes_only_bytes:
             raise UserError(
-                "data.store_format=jpeg and loader=dali take only 8-bit RGB, and the network is to "
-                f"be given {pixels.levels.channels} bands of 16 bits. Leave those out, or train "
-                "with data.channels=3."
+                "data.store_format=jpeg and loader=dali take only 8-bit RGB, but the network is "
+                f"to receive {pixels.levels.channels} bands of 16 bits. Remove those two options, "
+                "or train with data.channels=3."
             )
         if is_new:
             pixels.fill_cache(cache)
@@ -343,7 +348,7 @@ class Image(Field):
     def _view(
         self, work: _Work, rows: np.ndarray, followers: Sequence[Any], seed: int, prepares: bool
     ) -> list[Batched]:
-        """Return one view of some images, and the batch of each follower."""
+        """Return one augmented view of some images, and the batch of each mask or box field."""
         pixels, transform, levels = self.pixels, work.transform, self.pixels.levels
         output = self.inputs.floats if prepares or transform.gives_floats else _BYTES
         if work.programs is None:
@@ -351,7 +356,7 @@ class Image(Field):
             made, others = one_by_one(cast(Library, transform), pixels, rows, followers, seed)
             images = torch.from_numpy(made.transpose(0, 3, 1, 2))
             if transform.gives_floats:
-                # Deep images are normalised on the device, whatever made them.
+                # Images of more than 8 bits are always normalised on the device, so undo it here.
                 mean, std = 255 * torch.tensor([self.inputs.mean, self.inputs.std])[..., None, None]
                 return [images * std + mean if levels.full_depth else images.contiguous(), *others]
             if not prepares:

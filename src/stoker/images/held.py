@@ -1,7 +1,7 @@
-"""`data.cache=device`: images on the model's device, where a batch is one indexing call.
+"""`data.cache=device`, which keeps images on the model's device and makes a batch by indexing.
 
-The part of the program that draws nothing runs once, on the kernel. What is left may only shift and
-mirror the images. That is a single `Op.MOVE`, which gives the same pixels on any device.
+The deterministic start of the augmentation runs once, on the kernel. The random remainder may only
+shift and flip the images. That is a single `Op.MOVE`, which gives the same pixels on any device.
 """
 
 import numpy as np
@@ -17,19 +17,20 @@ from stoker.samples.batch import uploaded
 
 
 def why_not_held(transform: Transform) -> str | None:
-    """Return the cause and the fix, if a device cannot make this transform's batches."""
+    """Return the cause and the fix if the device cannot apply this transform, or else None."""
     if (rule := transform.rule()) and _divided(rule):
         return None
     return (
         f"the device cannot make the same pixels as {type(transform).__name__}. "
-        "It can with augment=cifar, none or on_device."
+        "Pass augment=cifar, none or on_device."
     )
 
 
 def _divided(root: Rule) -> tuple[Rule, Rule, int] | None:
-    """Return the fixed start of a rule, the rest, and how far the rest may shift an image.
+    """Split a rule into its deterministic start and the rest, and return the largest shift too.
 
-    Each part keeps the shape of the tree, so that the rest draws what it would in the whole.
+    Both parts keep the shape of the rule tree, so that the rest uses the same random numbers as it
+    would in the whole rule. The result is None if the rest does more than shift and flip.
     """
     fixed, rest = list[Rule](), list[Rule]()
 
@@ -65,7 +66,7 @@ def _divided(root: Rule) -> tuple[Rule, Rule, int] | None:
 
 
 class HeldImages:
-    """Some images as NHWC uint8, with a black margin that a shift may reach into."""
+    """Images on the device as NHWC `uint8`, with a black margin for random shifts."""
 
     def __init__(
         self,
@@ -90,7 +91,7 @@ class HeldImages:
             return {"images": pad(self._fetch(rows), [0, 0, *[self._margin] * 4])}
 
         self._images = uploaded(padded, len(self.rows), device)["images"]
-        # The steps along each axis, forwards and backwards.
+        # The pixel offsets along each axis, forwards and backwards.
         forwards = (torch.arange(side, device=device) for side in self._size)
         self._orders = [torch.stack([steps, -steps]) for steps in forwards]
 

@@ -25,15 +25,15 @@ from stoker.images.rules import Form, Rule
 
 _TO_UNIT_FLOATS = {"ToTensor", "MaybeToTensor", "ToDtype", "ToFloat", "ConvertImageDtype"}
 _CONVERSIONS = torchvision_rules.CONVERSIONS | albumentations_rules.CONVERSIONS
-# Masks are raised by this, so that whatever a library fills in can be told from a class.
+# This is added to mask values, so that a library's fill value can be told from a class.
 _LIFT = 256
-# A box is dropped if a crop leaves less than this share of its area.
+# A box is dropped if a crop leaves less than this fraction of its area.
 LEAST_VISIBLE = 0.25
 
 
 @dataclass
 class Regions:
-    """The masks and the boxes on one image, in its pixels. A box keeps its key, or is dropped."""
+    """The masks and boxes of one image, in pixels. Keys identify the boxes that survive a crop."""
 
     masks: list[np.ndarray] = field(default_factory=list)
     boxes: dict[int, Any] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Library:
         raise NotImplementedError
 
     def rule(self, has_boxes: bool = False) -> Rule | None:
-        """Return all that the list does to a sample, or None if a step stays in Python."""
+        """Return the augmentation rule for the whole list, or None if a step runs in Python."""
         whole = self.compiled.whole(self.takes, has_boxes)
         if whole and whole.gives.is_float and not self.gives_floats:
             raise _gives_floats("float32")
@@ -68,10 +68,12 @@ class Library:
 
 
 class Albumentations(Library):
-    """A list of albumentations transforms. It runs on threads, and must end in uint8 at one size.
+    """A list of albumentations transforms, for `Augment`. The list runs on worker threads.
+
+    The last step must return `uint8` images of a fixed size, because Stoker normalises them.
 
     Args:
-        transforms: The steps.
+        transforms: The transforms, in the order in which they are applied.
         p: The probability of applying the whole list.
 
     Example:
@@ -110,13 +112,14 @@ class Albumentations(Library):
 
 
 class Torchvision(Library):
-    """A list of torchvision or timm transforms, which must end in uint8 at one size.
+    """A list of torchvision or timm transforms, for `Augment`.
 
-    The first step is given a PIL image. A built-in crop can be one of the steps. The list runs on
-    threads, unless a step stays in Python: such a step needs a process with seeded generators.
+    The first step receives a PIL image, and the last step must return `uint8` images of a fixed
+    size. A built-in crop can be one of the steps. The list runs on worker threads if every step is
+    compiled. Otherwise it runs in worker processes, whose global generators can be seeded.
 
     Args:
-        transforms: The steps.
+        transforms: The transforms, in the order in which they are applied.
 
     Example:
         >>> Torchvision([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), v2.RandAugment()])
@@ -168,15 +171,15 @@ def _lowered(mask: Any) -> np.ndarray:
 
 
 def is_visible(clipped: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """Return True for each box of which enough is left."""
+    """Return True for each box that keeps enough of its area after clipping."""
     left, had = (boxes[:, 2:] - boxes[:, :2] for boxes in (clipped, whole))
     return (left > 0.01).all(axis=1) & (left.prod(axis=1) >= LEAST_VISIBLE * had.prod(axis=1))
 
 
 def from_compose(compose: Any, inputs: ModelInputs) -> tuple[Library, ModelInputs]:
-    """Return a user's Compose as a list, and the `inputs` that stand for its normalisation.
+    """Convert a user's Compose to a `Library`, and to `ModelInputs` with its normalisation.
 
-    Conversions at the end are left to Stoker, so that a GPU can be sent uint8.
+    Conversions at the end of the Compose are left to Stoker, so that a GPU can be sent `uint8`.
     """
     compiled = compose if isinstance(compose, CompiledTransform) else CompiledTransform(compose)
     steps = [*compiled.steps]
@@ -187,7 +190,7 @@ def from_compose(compose: Any, inputs: ModelInputs) -> tuple[Library, ModelInput
             inputs = replace(inputs, mean=(0.0,) * 3, std=(1.0,) * 3)
         elif name_of(step) == "Normalize":
             if getattr(step, "normalization", "standard") != "standard":
-                raise UserError("Normalize under `augment` needs a fixed mean and std. Give those.")
+                raise UserError("Normalize under `augment` needs a fixed mean and std. Pass both.")
             mean, std = (np.broadcast_to(np.asarray(x), 3).tolist() for x in (step.mean, step.std))
             inputs = replace(inputs, mean=tuple(mean), std=tuple(std))
     head = [*steps]
@@ -209,7 +212,7 @@ def from_compose(compose: Any, inputs: ModelInputs) -> tuple[Library, ModelInput
 def _gives_floats(dtype: object) -> UserError:
     return UserError(
         f"The transforms under `augment` give {dtype} images, not uint8. Remove Normalize, "
-        "ToTensor and their like: normalising follows on the device."
+        "ToTensor and similar steps, because images are normalised later, on the device."
     )
 
 
@@ -224,7 +227,7 @@ def different_sizes(one: Any, name: str, other: Any) -> UserError:
 def stacked(
     results: Sequence[Any], pixels: Pixels, rows: np.ndarray, are_floats: bool
 ) -> np.ndarray:
-    """Return what a library has made of these rows, as NHWC."""
+    """Stack a library's transformed images into an NHWC array, after checking dtype and size."""
     images: list[np.ndarray] = []
     for row, result in zip(rows, results, strict=True):
         is_tensor = isinstance(result, torch.Tensor)

@@ -1,4 +1,4 @@
-"""Decoded images by row, from the cache or from the files. Both give the same pixels."""
+"""Decoded images by index, from the cache or from the files. Both give the same pixels."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -28,13 +28,13 @@ from stoker.images.survey import Hashing, ImageStats, survey
 DECODER_VERSION = 3  # Raise this when a change to decoding alters any pixel.
 MAX_MEGAPIXELS = 120
 StoreFormat = Literal["raw", "jpeg"]
-# These hold the place of an unreadable image in the cache.
+# The placeholders for an unreadable image in the cache.
 _NOTHING = {"raw": np.empty((0, 0, 3), np.uint8), "jpeg": np.empty(0, np.uint8)}
 
 
 @dataclass
 class Pixels:
-    """A source's decoded images, from the cache where it holds them."""
+    """The decoded images of a source. They come from the cache if it contains them."""
 
     source: Source
     store_size: int | None
@@ -43,13 +43,13 @@ class Pixels:
     store_format: StoreFormat = "raw"
     levels: PixelFormat = AS_VIEWED
     survey: ImageStats | None = None  # The content hash and the format of each image.
-    # This changes whenever the contents of the files do.
+    # A value that changes whenever the contents of the files change.
     version: str | None = None
     has_warned: bool = False  # Whether the user was told that the cache exceeds the RAM.
     as_bytes: bool = False  # Whether images that are stored at full depth are given as 8-bit RGB.
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
-        """NHWC if the cache knows that all images have one size, and otherwise a list of HWC."""
+        """Return an NHWC array if all cached images have one size, or else a list of HWC arrays."""
         with stage("read"):
             is_as_stored = self.store_format == "raw" and not self.as_bytes
             if self.entry and is_as_stored and self.cached > rows.max():
@@ -59,9 +59,9 @@ class Pixels:
     def drawn(
         self, rows: np.ndarray, draw: Callable[[ImagePointers], Drawn], training: bool
     ) -> tuple[Drawn, Drawn]:
-        """Locate some images, and let `draw` make their instructions.
+        """Locate some images in memory, and call `draw` to sample their augmentation.
 
-        With a raw cache, no pixel is copied. Of the JPEG cache, training decodes only the boxes
+        With a raw cache, no pixel is copied. With the JPEG cache, training decodes only the regions
         that the instructions read.
 
         Returns:
@@ -99,17 +99,20 @@ class Pixels:
             return tiles.Tiled.among(ImagePointers.of_arrays([stored])).whole(0)
 
     def expected_bytes(self) -> int:
-        """The size of the whole cache entry, going by a few images."""
+        """Estimate the size of the whole cache entry from a few images."""
         return self._typical_bytes * len(self.source)
 
     @property
     def cached(self) -> int:
-        """The cache holds the first so many rows. A fixed part beats any other under shuffling."""
+        """The number of cached images, which are always the first images of the source.
+
+        With shuffled epochs, no eviction policy has a better hit rate than a fixed subset.
+        """
         return self.entry.rows if self.entry else 0
 
     @property
     def is_all_raw(self) -> bool:
-        """Whether no image has to be decoded."""
+        """True if every image is cached raw, so that none has to be decoded."""
         return self.store_format == "raw" and self.cached == len(self.source)
 
     def frames(self, cache: Cache) -> np.ndarray:
@@ -150,20 +153,20 @@ class Pixels:
         self.survey = survey(source, self.max_megapixels, cache, asked, stamp, hashing.digests)
         self.version = contents = hash_of(self.survey.digests)
         if stamp:
-            # Files that are touched or copied back keep the stamp that they first had.
+            # Files that were only touched or copied keep their first stamp, and so their cache.
             key = Key("stamp", source.place, contents)
             self.version = cache.open_small(
                 key, lambda: iter(()), notes={"first": stamp}
             ).notes.get("first", contents)
 
     def fill_cache(self, cache: Cache) -> None:
-        """Open this source's cache entry, and first decode into it as many images as fit."""
+        """Open this source's cache entry. If there is none, decode as many images as fit."""
         threads, where, budget = cache.threads, self.source.place, cache.disk_left
         decoder = self.store_size, float(self.max_megapixels), DECODER_VERSION, PIL.__version__
         encoder = [tiles.header()] if self.store_format == "jpeg" else []
 
         def decode_all() -> Iterator[np.ndarray]:
-            # To decode may take hours, so this warning comes first.
+            # Decoding may take hours, so warn before it starts.
             self._warn_if_beyond_ram(cache, min(self.expected_bytes(), budget))
             say("cache", f"decoding {len(self.source):,} images of {where}, once")
             return self._decode_from(0, threads)
@@ -176,7 +179,7 @@ class Pixels:
             return self._decode_from(draft.rows, threads)
 
         def still_holds(entry: Entry) -> bool:
-            # A file can become readable with no change to it: a permission, a new codec.
+            # An unchanged file can become readable, through a new permission or codec.
             return all(map(self._fault, entry.empty_rows()))
 
         def still_valid(entry: Entry) -> bool:
@@ -212,9 +215,9 @@ class Pixels:
             )
 
     def unreadable(self, threads: int, is_thorough: bool) -> dict[int, str]:
-        """Return the cause for each image that cannot be decoded.
+        """Return the error message for each image that cannot be decoded.
 
-        Images that the cache does not hold are tried only if `is_thorough` is set.
+        Images that are not in the cache are tried only if `is_thorough` is True.
         """
         rows = self.entry.empty_rows() if self.entry else []
         if is_thorough and self.cached < len(self.source):
@@ -269,15 +272,16 @@ class Pixels:
             ) from None
 
     def _decode(self, row: int) -> np.ndarray:
-        """An image in the form in which it is stored."""
+        """Decode an image into the format in which the cache stores it."""
         image = self.source.read(row, self.store_size, self.max_megapixels, self.levels)
-        if self.levels.full_depth:  # A store of pixels gives bytes, whatever it is asked for.
+        # A source that stores pixels returns uint8, whatever format it is asked for.
+        if self.levels.full_depth:
             return image if image.dtype == np.uint16 else as_levels(image, None, self.levels)
         if self.store_format == "raw":
             return check_image(image)
         if max(image.shape) > tiles.MAX_SIDE:
             raise Unreadable(
-                f"data.store_format=jpeg holds no side above {tiles.MAX_SIDE:,} pixels"
+                f"data.store_format=jpeg cannot store a side above {tiles.MAX_SIDE:,} pixels"
             )
         return tiles.tiled(check_image(image))
 
@@ -298,5 +302,5 @@ class Pixels:
 
 
 def usual_store_size(image_size: int | Sequence[int]) -> int:
-    """Return the shorter side that photos are reduced to, which leaves a crop pixels to spare."""
+    """Return the default shorter side of cached photos, which leaves a margin for cropping."""
     return round(int(np.max(image_size)) * 8 / 7)

@@ -1,7 +1,7 @@
 """Find the preprocessing that a pretrained image model expects.
 
-Image processors keep their settings under many names, and some do more than those say. So a
-processor is shown test pictures, and the settings are derived from its output.
+Image processors keep their settings under many names, and some do more than their settings say. So
+each processor is run on test images, and the settings are derived from its output.
 """
 
 import math
@@ -21,19 +21,24 @@ from stoker.images.crops import ModelCrop
 from stoker.images.device import Interpolation, ModelInputs, normalize
 from stoker.images.rules import program_of
 
-Preprocess = Callable[[Image.Image], torch.Tensor]  # It gives CHW floats.
+# A model's own preprocessing, which returns a CHW float tensor.
+Preprocess = Callable[[Image.Image], torch.Tensor]
 
-TOLERANCE = 1.0  # The mean difference on a photo, in levels of 255.
-_HEIGHT, _WIDTH, _RISE = 1024, 1536, 240  # Of the picture that shows the geometry.
-_PHOTO_WIDTH = 401  # No model's own size, at which its filter would not show.
+# The largest mean difference from the model's own preprocessing, in pixel values from 0 to 255.
+TOLERANCE = 1.0
+# The size of the test image that reveals the geometry, and the range of its gradients.
+_HEIGHT, _WIDTH, _RISE = 1024, 1536, 240
+# No model uses this size, so the photo is always resampled and reveals the filter.
+_PHOTO_WIDTH = 401
 
 
 def inputs_like(preprocess: Preprocess, name: str, channels_last: bool = False) -> ModelInputs:
-    """`name` is the model's, for the message if it cannot be matched."""
+    """Derive the `ModelInputs` that reproduce `preprocess`. `name` is used in the error."""
     try:
         colours = _colours(preprocess, channels_last)
         size, side, squash = _geometry(colours, preprocess)
-        for near in (side, side - 1, side + 1):  # It was measured in bytes, so it may be one off.
+        # The side was measured from uint8 values, so it may be off by one.
+        for near in (side, side - 1, side + 1):
             inputs = replace(colours, size=size, crop_share=size / near, squash=squash)
             if matching := _with_filter(inputs, preprocess):
                 return matching
@@ -41,13 +46,13 @@ def inputs_like(preprocess: Preprocess, name: str, channels_last: bool = False) 
     except ValueError as error:
         raise UserError(
             f"This loader cannot match the preprocessing of model.name={name}: {error}. Choose "
-            "another model. To train it on other inputs all the same, give it a file in conf/model "
-            "with `inputs` of its own, as cifar_resnet.yaml has."
+            "another model. To train this model with different preprocessing, give it a file in "
+            "conf/model that sets `inputs`, as cifar_resnet.yaml does."
         ) from error
 
 
 def _colours(preprocess: Preprocess, channels_last: bool) -> ModelInputs:
-    """From what becomes of black, white and red."""
+    """Derive the mean, std and channel order from the output for black, white and red images."""
 
     def centre(colour: str) -> np.ndarray:
         values = preprocess(Image.new("RGB", (64, 80), colour)).double().numpy()
@@ -58,20 +63,21 @@ def _colours(preprocess: Preprocess, channels_last: bool) -> ModelInputs:
     black, white, red = map(centre, ("black", "white", "red"))
     if not (white > black).all():
         raise ValueError("it does not scale each colour by a fixed amount")
-    # The figures are known to about six digits, and then 0.485 comes out as itself.
+    # The values are accurate to about six digits, so rounding recovers a mean such as 0.485.
     mean = tuple(round(value, 6) + 0.0 for value in (black / (black - white)).tolist())
     std = tuple(float(f"{value:.6g}") for value in 1 / (white - black))
     return ModelInputs(mean, std, channels_last, bgr=bool(red[2] > black[2]))
 
 
 def _geometry(inputs: ModelInputs, preprocess: Preprocess) -> tuple[int, int, bool]:
-    """The crop's size, the shorter side before it, and whether the longer side is made as short.
+    """Return the crop size, the shorter side before cropping, and whether the image is squashed.
 
-    They show in a picture whose green rises from top to bottom, and whose red and blue rise across.
+    They are measured on a test image whose green rises from top to bottom, and whose red and blue
+    rise from left to right.
     """
     rows, columns = np.arange(_HEIGHT)[:, None], np.arange(_WIDTH)
     ramps = np.empty((_HEIGHT, _WIDTH, 3), np.uint8)
-    # Each also rises a little the other way, so that rounding to bytes averages out.
+    # Each channel also rises a little along the other axis, so that rounding errors average out.
     ramps[..., 1] = _RISE * rows / _HEIGHT + 15 * columns / _WIDTH
     ramps[..., 0] = ramps[..., 2] = _RISE * columns / _WIDTH + 15 * rows / _HEIGHT
     levels = _levels(preprocess(Image.fromarray(ramps)), inputs)
@@ -85,7 +91,7 @@ def _geometry(inputs: ModelInputs, preprocess: Preprocess) -> tuple[int, int, bo
 
 
 def _with_filter(inputs: ModelInputs, preprocess: Preprocess) -> ModelInputs | None:
-    """The filter and rounding that give a real photo as `preprocess` does, if any do."""
+    """Find the filter and rounding that reproduce `preprocess` on a real photo, or return None."""
     assert inputs.size and inputs.crop_share
     side = round(inputs.size / inputs.crop_share)
     # With 4n + 3 rows to spare, rounding down and rounding to even give different crops.
@@ -116,21 +122,54 @@ def _levels(values: torch.Tensor, inputs: ModelInputs) -> np.ndarray:
 
 
 def timm_inputs(name: str) -> ModelInputs:
-    """What a timm model expects of its images."""
+    """Return the preprocessing that a pretrained timm model expects.
+
+    Args:
+        name: The model's name in timm.
+
+    Returns:
+        The model's normalisation, resize and crop.
+
+    Example:
+        >>> timm_inputs("resnet18").mean
+        (0.485, 0.456, 0.406)
+    """
     from timm.data import create_transform, resolve_data_config
 
     config = resolve_data_config(timm_config(name))
     inputs = inputs_like(create_transform(**config), name, channels_last=True)
-    return replace(inputs, crop_share=config["crop_pct"])  # Unrounded, it holds at other sizes too.
+    # timm's exact fraction is also right at other image sizes, unlike the measured one.
+    return replace(inputs, crop_share=config["crop_pct"])
 
 
 def torchvision_inputs(name: str) -> ModelInputs:
-    """What a torchvision model expects of its images."""
+    """Return the preprocessing that a torchvision classifier's default weights expect.
+
+    Args:
+        name: The model's name in `torchvision.models`.
+
+    Returns:
+        The model's normalisation, resize and crop.
+
+    Example:
+        >>> torchvision_inputs("resnet18").size
+        224
+    """
     return inputs_like(torchvision_weights(name).transforms(), name, channels_last=True)
 
 
 def huggingface_inputs(name: str) -> ModelInputs:
-    """What a transformers model expects of its images."""
+    """Return the preprocessing that a Hugging Face image model expects.
+
+    Args:
+        name: The model's name on the Hugging Face Hub, or a local folder.
+
+    Returns:
+        The normalisation, resize and crop of the model's image processor.
+
+    Example:
+        >>> inputs = huggingface_inputs("google/vit-base-patch16-224")
+    """
     from transformers import AutoImageProcessor
 
     with from_hub(name, "an image classifier"):
@@ -139,7 +178,18 @@ def huggingface_inputs(name: str) -> ModelInputs:
 
 
 def timm_config(name: str) -> dict[str, Any]:
-    """timm's description of a model's pretrained weights."""
+    """Return timm's configuration of a model's pretrained weights.
+
+    Args:
+        name: The model's name in timm. An unknown name raises a `UserError` with a suggestion.
+
+    Returns:
+        The model's `PretrainedCfg`, as a dict.
+
+    Example:
+        >>> timm_config("resnet18")["input_size"]
+        (3, 224, 224)
+    """
     import timm
 
     known = timm.list_pretrained()
@@ -150,7 +200,17 @@ def timm_config(name: str) -> dict[str, Any]:
 
 
 def torchvision_weights(name: str) -> Any:
-    """The default pretrained weights of a torchvision classifier."""
+    """Return the default pretrained weights of a torchvision classifier.
+
+    Args:
+        name: The model's name. An unknown name raises a `UserError` with a suggestion.
+
+    Returns:
+        The `DEFAULT` member of the model's weights enum. Nothing is downloaded.
+
+    Example:
+        >>> model = get_model("resnet18", weights=torchvision_weights("resnet18"))
+    """
     from torchvision import models
 
     known = models.list_models(models)
@@ -162,7 +222,16 @@ def torchvision_weights(name: str) -> Any:
 
 @contextmanager
 def downloading(name: str, pretrained: bool) -> Iterator[None]:
-    """Turn a failure to fetch a model's weights into one message."""
+    """Turn a failure to download a model's weights into a `UserError`, as a context manager.
+
+    Args:
+        name: The model's name, for the message.
+        pretrained: If False, nothing is downloaded, so errors are raised unchanged.
+
+    Example:
+        >>> with downloading("resnet18", pretrained=True):
+        ...     model = timm.create_model("resnet18", pretrained=True)
+    """
     try:
         yield
     except Exception as error:  # Each HTTP client has errors of its own.

@@ -30,11 +30,11 @@ ALMOST_ONE = 1 - 1e-6
 
 
 class NotCompiled(Exception):
-    """A transform has no rule, for the reason that this holds."""
+    """Raised for a transform that cannot be compiled. The message is the reason."""
 
 
 class Rule:
-    """One node of a program. The keywords are fields of `instructions.RULE`."""
+    """A node in the tree of an augmentation program. Keywords are fields of `instructions.RULE`."""
 
     def __init__(
         self, draw: Draw, *amounts: Amount, children: Sequence["Rule"] = (), **fields: Any
@@ -55,7 +55,7 @@ class Rule:
 
     @property
     def is_random(self) -> bool:
-        """Whether two samples of one size can get different instructions."""
+        """True if two images of the same size can get different instructions."""
         fixed = Draw.SEQUENCE, Draw.VALUES, Draw.RESIZE, Draw.CENTRAL_BOX, Draw.CENTER_CROP
         has_range = self.draw == Draw.VALUES and any(np.ptp(a) for a in self.amounts)
         pads = self.draw in (Draw.PAD, Draw.PAD_TO_SIZE) and not self.fields.get("padding")
@@ -110,9 +110,9 @@ def affine(
 
 
 def program_of(root: Rule) -> Program:
-    """Lay out a tree of rules for the compiled code."""
+    """Flatten a tree of rules into the array that the compiled code reads."""
     nodes = [root]
-    # The list grows as it is read, so that each rule's children come to lie side by side.
+    # The list grows during the loop, so that each rule's children are adjacent.
     for node in nodes:
         nodes += node.children
     rules, first = np.zeros(len(nodes), RULE), 1
@@ -148,9 +148,9 @@ COPY = program_of(NOTHING)
 
 @dataclass(frozen=True)
 class Form:
-    """The type of the image between two transforms. The kernel always works on uint8 RGB.
+    """The format of the image between two transforms. The kernel always works on `uint8` RGB.
 
-    Floats stand for `(pixel - mean) / std`, where a pixel's value runs from 0 to 255.
+    In a float format, a value is `(pixel - mean) / std`, where `pixel` runs from 0 to 255.
     """
 
     container: Literal["PIL image", "array", "tensor", "tv_tensors.Image"]
@@ -172,7 +172,7 @@ class Form:
         return Output.floats(self.mean, self.std, form)
 
     def normalised(self, mean: Any, std: Any) -> Self:
-        """Return the form after subtracting `mean` and dividing by `std`."""
+        """Return the format after subtracting `mean` and dividing by `std`."""
         means, stds = (np.asarray(values, float).reshape(-1) for values in (mean, std))
         if not {len(means), len(stds)} <= {1, self.channels} or not stds.all():
             raise NotCompiled("its mean and std do not suit the image")
@@ -180,7 +180,7 @@ class Form:
         return replace(self, is_float=True, mean=(*new_mean.tolist(),), std=(*new_std.tolist(),))
 
     def pixel_values(self, fill: Any) -> list[float]:
-        """Return the RGB pixel values that a fill colour in this form stands for."""
+        """Convert a fill colour in this format to RGB pixel values."""
         values = np.asarray(0 if fill is None else fill, float).reshape(-1)
         if len(values) not in (1, self.channels):
             raise NotCompiled("its fill does not suit the image")
@@ -194,6 +194,6 @@ class Form:
         return colour
 
     def require_pixel_values(self) -> None:
-        """Refuse a change of colours that would be applied to normalised floats."""
+        """Raise `NotCompiled` if the image is normalised, because colour steps need pixel values."""
         if self.is_float and (any(self.mean) or set(self.std) != {255}):
             raise NotCompiled("it changes the colours of a normalised image")

@@ -41,33 +41,54 @@ _CHANNELS = (1, 3, 4)
 
 
 class Source:
-    """Images by row. A subclass gives their files as `encoded`, or has a `read` of its own."""
+    """The base class of a collection of images that are read by index.
+
+    A subclass defines `__len__`, `name` and `encoded`. A source that stores decoded pixels
+    overrides `read` and `holds_pixels` in place of `encoded`.
+
+    Example:
+        >>> class Blobs(Source):
+        ...     def __init__(self, blobs):
+        ...         self.blobs = blobs
+        ...
+        ...     def __len__(self):
+        ...         return len(self.blobs)
+        ...
+        ...     def name(self, row):
+        ...         return f"blobs, image {row}"
+        ...
+        ...     def encoded(self, row):
+        ...         return self.blobs[row]
+        >>> fields.Image(Blobs(jpeg_files_as_bytes))
+    """
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     def name(self, row: int) -> str:
-        """What to call this image in a message."""
+        """Return an image's name for messages."""
         raise NotImplementedError
 
     def fingerprint(self) -> str | None:
-        """Return a value that is quick to get and changes with the images, if there is one."""
+        """Return a cheap value that changes whenever the images do, or None if there is none."""
         return None
 
     @property
     def place(self) -> str:
-        """Where the images are, for messages and for the name of their cache entry."""
+        """The location of the images, which names them in messages and in the cache."""
         return self.name(0).rpartition(", ")[0] or self.name(0)
 
     @property
     def holds_pixels(self) -> bool:
-        """Whether the images are stored decoded, so that there are no files."""
+        """True if the images are stored as decoded pixels, and not as files."""
         return False
 
     def encoded(self, row: int) -> bytes:
+        """Return the bytes of an image's file, such as a JPEG."""
         raise NotImplementedError
 
     def open(self, row: int) -> BinaryIO:
+        """Return an image's file, opened for reading."""
         return io.BytesIO(self.encoded(row))
 
     def read(
@@ -77,14 +98,18 @@ class Source:
         max_megapixels: float,
         levels: PixelFormat = AS_VIEWED,
     ) -> np.ndarray:
-        """HWC, 8-bit RGB, or uint16 if `levels` keep the full depth. Raises `Unreadable`."""
+        """Decode an image to HWC `uint8` RGB, or to `uint16` if `levels.full_depth` is set.
+
+        Raises:
+            Unreadable: If the image is damaged, unsupported or too large.
+        """
         with self.open(row) as file:
             return (decode_bands if levels.full_depth else decode_file)(
                 file, store_size, max_megapixels, levels
             )
 
     def frame(self, row: int, levels: PixelFormat) -> tuple[int, int, int]:
-        """The height, width and EXIF orientation of an image that is known to be readable."""
+        """Return the height, width and EXIF orientation of an image that is known to be readable."""
         if self.holds_pixels:
             height, width, _ = self.read(row, None, math.inf).shape
             return height, width, 1
@@ -97,14 +122,23 @@ class Source:
 
 
 def common_folder(folders: list[str]) -> str:
-    """The innermost that holds them all. It is empty if none does, as on two drives."""
+    """Return the innermost folder that contains all these folders, or "" if there is none."""
     with suppress(ValueError):
         return os.path.commonpath(folders)
     return ""
 
 
 class Files(Source):
-    """Image files. The paths are one block of bytes: forked workers would copy a list of them."""
+    """A source of image files.
+
+    The paths are stored as one block of bytes, because forked workers would copy a list of strings.
+
+    Args:
+        paths: The path of each image.
+
+    Example:
+        >>> source = Files(["/data/cat/1.jpg", "/data/dog/1.jpg"])
+    """
 
     def __init__(self, paths: Sequence[str]) -> None:
         joined = os.fsencode("\0".join([*paths, ""]))
@@ -133,7 +167,7 @@ class Files(Source):
 
     @cached_property
     def folders(self) -> list[str]:
-        """The real folders that the files lie in."""
+        """The folders that contain the files, with symbolic links resolved."""
         folders = dict.fromkeys(path.rpartition(_SEPARATOR)[0] for path in self._every_path())
         return [os.fsdecode(os.path.realpath(folder)) for folder in folders]
 
@@ -144,7 +178,7 @@ class Files(Source):
 
 @dataclass(frozen=True)
 class Encoded(Source):
-    """Image files that were held in a table, and have been copied end to end."""
+    """Image files that were embedded in a table, and have been copied into a cache entry."""
 
     entry: Entry
     tables: list[Path]
@@ -190,7 +224,10 @@ class Arrays(Source):
 
 
 class InMemory(Source):
-    """A source of one image or of several, each of which is read as its file would be."""
+    """A source of one or more images that were passed in Python.
+
+    Each is read as its file would be.
+    """
 
     place = "a list in memory"
 
@@ -206,7 +243,7 @@ class InMemory(Source):
         return self.items[row] if isinstance(self.items[row], str) else f"Input {row}"
 
     def encoded(self, row: int) -> bytes:
-        """Pixels become a TIFF, which keeps their depth and their bands."""
+        """Return an image as a file. Pixels become a TIFF, which keeps their depth and bands."""
         item = self.items[row]
         if isinstance(item, str | bytes):
             return Path(item).read_bytes() if isinstance(item, str) else item
@@ -235,7 +272,7 @@ class InMemory(Source):
 
     @cached_property
     def _are_as_viewed(self) -> bool:
-        """Whether every array has bytes, or floats from 0 to 1, of grey or of colours."""
+        """True if every array is grey or colour, as `uint8` or as floats from 0 to 1."""
         arrays = (item for item in self.items if isinstance(item, np.ndarray | torch.Tensor))
         return all(_is_plain(_as_array(item), has_unit_floats=True) for item in arrays)
 
@@ -259,17 +296,18 @@ class InMemory(Source):
                 return decode_file(io.BytesIO(item), store_size, max_megapixels, levels)
             image = item if isinstance(item, Image.Image) else _as_pillow(item, levels.pixel_range)
             return from_pillow(image, store_size, max_megapixels, levels)
-        except Unreadable as error:  # To skip it would leave the results out of line.
+        # Skipping an input would misalign the results with the inputs.
+        except Unreadable as error:
             raise UserError(f"{self.name(row)} cannot be read: {error}.") from error
 
 
 def _kept(item: Any) -> Any:
-    """A path as text, and a file as its bytes."""
+    """Convert a path to a string and an open file to its bytes. Other inputs are unchanged."""
     if isinstance(item, str | os.PathLike):
         return str(data_path("input", os.fsdecode(item)))
     if isinstance(item, bytearray | memoryview):
         return bytes(item)
-    # Only its file gives a large JPEG at a fraction of its size, or colours of 16 bits.
+    # Keep the file, which is needed to decode a JPEG at a reduced size and to read 16-bit colour.
     is_undecoded = isinstance(item, Image.Image) and getattr(item, "tile", None) and not item.tell()
     needs_file = is_undecoded and (item.format in ("JPEG", "MPO") or has_deep_colour(item))
     if needs_file and item.fp and not item.decoderconfig:
@@ -279,7 +317,7 @@ def _kept(item: Any) -> Any:
 
 
 def _as_array(item: Any) -> np.ndarray:
-    """HW for one band, and otherwise HWC."""
+    """Convert an array or a tensor to an HWC array, or to HW if it has one band."""
     is_tensor = isinstance(item, torch.Tensor)
     if is_tensor:
         item = (item.float() if item.is_floating_point() else item).numpy(force=True)
@@ -289,8 +327,8 @@ def _as_array(item: Any) -> np.ndarray:
         )
     if item.ndim not in (2, 3) or not item.size:
         raise Unreadable(f"its shape, {item.shape}, is not that of one image")
-    # Where both ends could count the colours, a tensor has them first and an array last.
-    # Where neither could, the shorter counts the bands.
+    # If the first and the last axis could both be the channels, a tensor is taken as CHW and an
+    # array as HWC. If neither has a usual number of channels, the shorter axis is the channels.
     first, last = item.shape[0], item.shape[-1]
     is_first = first in _CHANNELS and (is_tensor or last not in _CHANNELS)
     if item.ndim == 3 and (is_first or (last not in _CHANNELS and first < last + is_tensor)):
@@ -308,7 +346,7 @@ def _is_plain(values: np.ndarray, has_unit_floats: bool) -> bool:
 
 
 def _in_units(values: np.ndarray, ends: Range | None) -> np.ndarray:
-    """The values, unless they cannot be meant in the units of these ends."""
+    """Return the values, or raise `Unreadable` if they are clearly not on the scale of `ends`."""
     is_rescaled = ends and _is_unit(values) and values.any() and ends[1] - ends[0] > 16
     if ends and (is_rescaled or not np.isfinite(values).all()):
         raise Unreadable(

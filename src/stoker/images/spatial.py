@@ -1,4 +1,4 @@
-"""The base of masks and boxes, and the geometry by which they follow their image."""
+"""The base class of masks and boxes, which are transformed together with their image."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,8 @@ class Spatial(Field):
     draws, follows_image = False, True
     # The height, width and EXIF orientation of each image's file, or zeros if it is unreadable.
     frames: np.ndarray
-    batch_pixels: int  # Of each sample in a batch.
+    # The number of pixels that each sample has in a batch.
+    batch_pixels: int
 
     def bind_to_image(self, image: ImageField, cache: Cache) -> Self:
         placed = copy.copy(self)
@@ -44,32 +45,33 @@ class Spatial(Field):
         return changed
 
     def check(self, images: list[str]) -> None:
-        """Refuse values that do not fit the images of these names."""
+        """Raise a `UserError` if a value does not fit its image. `images` are the images' names."""
         raise NotImplementedError
 
     def apply_geometry(self, values: StoredValues, drawn: Drawn) -> Batched:
-        """Make a batch of values that move as these instructions move their images."""
+        """Make a batch by applying the images' geometric instructions to these values."""
         raise NotImplementedError
 
     def add_to(self, regions: Regions, value: np.ndarray, shape: tuple[int, ...]) -> Any:
-        """Enter a value among what a library is to transform with an image of this shape.
+        """Add a value to the `regions` that a library will transform with an image of this shape.
 
-        This returns a function that finds the value in the library's result.
+        Returns:
+            A function that extracts the transformed value from the library's result.
         """
         raise NotImplementedError
 
     def collate(self, transformed: list[Any]) -> Batched:
-        """Make a batch of what those functions have found."""
+        """Make a batch of the values that the functions from `add_to` have extracted."""
         raise NotImplementedError
 
     def batch(self, values: StoredValues, rng: np.random.Generator) -> Batched:
         raise UserError(
-            f"{type(self).__name__} follows the crop of an Image field, and this loader makes its "
-            "images apart. Pass loader=auto."
+            f"{type(self).__name__} follows the crop of an Image field, but this loader makes its "
+            "images separately. Pass loader=auto."
         )
 
     def digests(self) -> None:
-        """Two samples of one image are the same, whatever is drawn on them."""
+        """Return None, because two samples of one image are duplicates whatever their masks."""
 
     def target_digests(self) -> np.ndarray | None:
         return super().digests()
@@ -78,7 +80,10 @@ class Spatial(Field):
 def one_by_one(
     library: Library, pixels: Pixels, rows: np.ndarray, followers: Sequence[Any], seed: int
 ) -> tuple[np.ndarray, list[Batched]]:
-    """Run a list that has steps in Python. Return its NHWC images, and each follower's batch."""
+    """Transform images one at a time in Python.
+
+    Return them as NHWC, and the other fields' batches.
+    """
     seeds = np.random.default_rng(seed).integers(2**62, size=len(rows)).tolist()
     results, found = [], []
     for place, row in enumerate(rows):

@@ -1,4 +1,4 @@
-"""One look at every image: the digest of its contents, and what 8-bit RGB would lose of it."""
+"""Read every image once, to record its content hash and what 8-bit RGB would lose of it."""
 
 import hashlib
 import io
@@ -36,10 +36,11 @@ SURVEY_VERSION = 3
 UNREAD, DEEP, FLOAT, FOURTH_BAND, MEASURED_BAND, SEE_THROUGH, BANDS, PAGES = (
     1 << n for n in range(8)
 )
-# A record with this flag describes one band of a deep image. In place of a digest, it has the
-# image's index, and in place of the number of bands, the band's index.
+# A record with this flag describes one band of a deep image. Its digest is the image's index, and
+# its number of bands is the band's index.
 _ONE_BAND = 1 << 8
-_COUNT_SHIFT = 16  # Above the flags is the number of bands, for BANDS and FOURTH_BAND.
+# The bits above the flags store the number of bands, for BANDS and FOURTH_BAND.
+_COUNT_SHIFT = 16
 _RECORD = np.dtype([("digest", "<u8"), ("flags", "<u8"), ("low", "<f8"), ("high", "<f8")])
 _CHUNK = 64
 
@@ -52,7 +53,7 @@ class ImageStats:
     band_records: np.ndarray = field(default_factory=lambda: np.empty(0, _RECORD))
 
     def subset(self, rows: np.ndarray | None) -> "ImageStats":
-        """Return the survey of some images of a whole source."""
+        """Return the records of some of the source's images."""
         if rows is None:
             return self
         bands = self.band_records
@@ -70,7 +71,7 @@ class ImageStats:
     def levels(
         self, typed: TypedRange, channels: Channels, may_be_deep: bool = True
     ) -> PixelFormat:
-        """How to decode a dataset whose training images these are. Most of them decide."""
+        """Choose a dataset's pixel format from these training images, by majority."""
         deep = self.having(DEEP)
         ends = chosen_range(typed, deep["low"], deep["high"])
         has_alpha = 2 * len(self.having(MEASURED_BAND)) <= len(self.having(FOURTH_BAND))
@@ -96,12 +97,12 @@ class ImageStats:
         return tuple(zip(lows.tolist(), highs.tolist(), strict=True))
 
     def _bands(self, has_alpha: bool) -> np.ndarray:
-        """Those of each image, or 0 if it has just colours and transparency."""
+        """Return each image's number of bands, or 0 if it has only colours and transparency."""
         flags = self.records["flags"].astype(np.int64)
         return (flags >> _COUNT_SHIFT) * (flags & (BANDS if has_alpha else BANDS | FOURTH_BAND) > 0)
 
     def account(self, levels: PixelFormat) -> list[str]:
-        """Say what decoding changes in these images, and return a warning for what it loses."""
+        """Print what decoding changes in these images, and return warnings about what it loses."""
         deep, found = self.having(DEEP), list[str]()
         deep = deep[deep["low"] <= deep["high"]]
         if len(deep):
@@ -133,13 +134,13 @@ class ImageStats:
 
 
 class Hashing(Source):
-    """A source that notes the content hash of each plain JPEG or PNG file that is opened.
+    """A source that records the content hash of each ordinary JPEG or PNG file that is opened.
 
     A first run decodes through this class, so that its survey need not read those files again.
     """
 
     def __init__(self, source: Source) -> None:
-        # The hash of a file that has not been noted is 0.
+        # A file that has not been hashed yet has the value 0.
         self.source, self.digests = source, np.zeros(len(source), np.uint64)
 
     def __len__(self) -> int:
@@ -159,7 +160,7 @@ class Hashing(Source):
         return file
 
     def seems_plain(self) -> bool:
-        """Return True if some files from all over the source are plain JPEG or PNG files."""
+        """Return True if an evenly spaced sample of the files are all ordinary JPEGs or PNGs."""
         rows = range(0, len(self), len(self) // 16 + 1)
         for row in rows:
             with suppress(Unreadable), explained():
@@ -175,14 +176,15 @@ def survey(
     stamp: str | None,
     noted: np.ndarray,
 ) -> ImageStats:
-    """Look at every image. With a cache, files are read again only after their `stamp` changes.
+    """Read every image's record. With a cache, files are read again only if `stamp` changes.
 
-    `asked` is how a checkpoint's images were read, or else the value of `data.channels`. `noted`
-    holds the hashes that `Hashing` has found.
+    `asked` is a checkpoint's pixel format, or else the value of `data.channels`. `noted` contains
+    the hashes that `Hashing` has already computed.
     """
     channels = asked.channels if isinstance(asked, PixelFormat) else asked
     obeys_tags = not isinstance(asked, PixelFormat) or asked.obeys_tiff_tags
-    pages = None if channels in ("auto", 1, 3) else int(channels)  # So many may be its bands.
+    # A TIFF with this many pages is read as one image, whose bands are the pages.
+    pages = None if channels in ("auto", 1, 3) else int(channels)
     traits = partial(_traits_of_file, max_megapixels=max_megapixels, pages=pages, tags=obeys_tags)
     records_of = partial(_records, source, max_megapixels, traits)
 
@@ -203,7 +205,7 @@ def survey(
         return (records.view(np.uint8) for records in made)
 
     def still_valid(entry: Entry) -> bool:
-        """A file can become readable with no change to it: a permission, a new codec."""
+        """Return False if a file has become readable, through a new permission or codec."""
         unread = np.flatnonzero(of_entry(entry).records["flags"] & UNREAD).tolist()
         return all(records_of(row)[0][1] & UNREAD for row in unread)
 
@@ -278,14 +280,18 @@ def _traits(image: Image.Image) -> _Traits:
 def _deep(flags: int, values: np.ndarray, is_rgb: bool) -> _Traits:
     lows = np.ma.filled(values.min(axis=0).min(axis=0).astype(float), np.inf)
     highs = np.ma.filled(values.max(axis=0).max(axis=0).astype(float), -np.inf)
-    # Separate ranges would change an image's colours.
+    # Scaling red, green and blue by separate ranges would change an image's colours.
     if is_rgb:
         lows[:3], highs[:3] = lows[:3].min(), highs[:3].max()
     return _Traits(flags | DEEP | FLOAT * (values.dtype.kind == "f"), np.array([lows, highs]))
 
 
 def _band_flags(pixels: np.ndarray) -> int:
-    """Transparency is mostly all or nothing, or else it is what draws in black or in white."""
+    """Return the flags that say whether an image's last band is transparency or a measurement.
+
+    The band counts as transparency if it is mostly opaque or clear, or if the image is plain black
+    or white, so that the band alone forms the picture.
+    """
     colours, band = pixels[..., :-1], pixels[..., -1]
     opaque, clear = np.count_nonzero(band >= 250), np.count_nonzero(band <= 5)
     is_ink = clear < band.size and (colours.max() == 0 or colours.min() == 255)

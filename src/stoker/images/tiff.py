@@ -1,4 +1,4 @@
-"""Read the TIFF files that Pillow would misread, or of which it would lose bands."""
+"""Read the TIFF files that Pillow would misread, or whose extra bands it would drop."""
 
 from typing import Any, BinaryIO, NamedTuple
 
@@ -14,12 +14,12 @@ _COLOUR_BANDS = {_ZERO_IS_BLACK: 1, _RGB: 3}
 # The kinds of extra sample that mean transparency.
 _ALPHAS = {1, 2}
 _ORIENTATION, _GDAL_NODATA = 274, 42113
-# The types of one band that Pillow reads correctly, which it can do without imagecodecs.
+# The one-band dtypes that Pillow reads correctly, without needing imagecodecs.
 _RIGHT_IN_PILLOW = {"<u2", ">u2", "<i2", "<i4", "<f4"}
 
 
 class NoCodec(Unreadable):
-    """A TIFF's header can be read, but its bands cannot. The second argument is their number."""
+    """Raised if a TIFF's compression needs a missing codec. `args[1]` is the number of bands."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -44,7 +44,7 @@ def read_tiff(
     obeys_tags: bool,
     only_one_band: bool = False,
 ) -> Tiff | None:
-    """Read a TIFF file, or return None if the file is no TIFF or Pillow is to read it.
+    """Read a TIFF file, or return None if it is not a TIFF or Pillow should read it.
 
     Args:
         file: An open file, which is left at its start.
@@ -79,7 +79,7 @@ def read_tiff(
                 refuse_if_large(page.imagewidth, page.imagelength, max_megapixels)
                 return _one_band(file, page, no_data)._replace(has_pages=len(tiff.pages) > 1)
             return None
-    # Pillow names what is wrong with such a file.
+    # Leave a damaged file to Pillow, whose error says what is wrong.
     except (tifffile.TiffFileError, IndexError):
         return None
     finally:
@@ -148,7 +148,7 @@ def _decoded(part: Any, page: Any) -> np.ndarray:
 def _checked(values: np.ndarray, no_data: float | None) -> np.ndarray:
     """Mask the missing pixels, and refuse any other value that is not a finite number."""
     if no_data is not None and values.dtype.kind in "iuf":
-        # The tag is text, which may have fewer digits than the float32 that it stands for.
+        # The tag is text, which may have fewer digits than the float32 value that it means.
         tolerance = 1e-5 if values.dtype.kind == "f" and abs(no_data) > 1e30 else 0
         with np.errstate(over="ignore", invalid="ignore"):
             is_missing = (values == no_data) | (np.isnan(values) & np.isnan(no_data))
@@ -159,7 +159,7 @@ def _checked(values: np.ndarray, no_data: float | None) -> np.ndarray:
 
 
 def finite(values: np.ndarray) -> np.ndarray:
-    """Return these values, after refusing NaN, infinity and anything that is not a number."""
+    """Return these values, or raise `Unreadable` if any is NaN, infinite or not a number."""
     if values.dtype.kind not in "iuf" or not np.isfinite(np.ma.getdata(values)).all():
-        raise Unreadable("some of its values are NaN, infinite or no numbers; fill them in")
+        raise Unreadable("some of its values are NaN, infinite or not numbers; fill them in")
     return values

@@ -1,11 +1,11 @@
-"""The JPEG cache, of which a batch decodes only what lies under its crops.
+"""The JPEG cache, from which a batch decodes only the tiles under its crops.
 
-With a restart marker after each tile of 16 x 16 pixels, and the same tables in every image, tiles
-stand alone. So those under a batch's crops can be joined into one JPEG, a sheet, and decoded by one
-call that releases the GIL.
+Every image is encoded with the same tables, and with a restart marker after each tile of 16 x 16
+pixels. That makes the tiles independent. So the tiles under a batch's crops can be joined into one
+JPEG, called a *sheet*, and decoded by a single call that releases the GIL.
 
-An image is stored as 16-bit numbers, low byte first: its height, its width and each tile's length.
-Then come the tiles' bytes, with no header and no markers.
+A stored image starts with an index of little-endian 16-bit numbers: its height, its width and each
+tile's length. The tiles' bytes follow, with no header and no markers.
 """
 
 from dataclasses import dataclass
@@ -18,23 +18,25 @@ from stoker.core.parallel import limit_opencv_threads
 from stoker.images.compiled.calls import ImagePointers, scratch
 from stoker.images.compiled.machine_code import kernel
 
-QUALITY = 90  # With 4:2:0 colour. A checkpoint's store_format=jpeg means these.
+# With 4:2:0 chroma subsampling. Checkpoints with store_format=jpeg rely on these settings.
+QUALITY = 90
 MAX_SIDE = 65_500
 _SIDE = 16
-_ACROSS = 64  # The tiles in a row of a sheet.
+_ACROSS = 64  # The number of tiles in a row of a sheet.
 _SHEET_TILES = _ACROSS * (MAX_SIDE // _SIDE)
 _END_OF_IMAGE = 0xD9
 
 
 class Damaged(Exception):
-    """The stored bytes of an image are not as they were written. This holds its place."""
+    """Raised if an image's stored bytes are corrupt. The argument is its position in the batch."""
 
 
 def tiled(image: np.ndarray) -> np.ndarray:
-    """The stored form of an HWC image of RGB bytes."""
+    """Encode an HWC `uint8` RGB image in the stored format."""
     body = _encoded(image)[len(header()) : -2]
     marks = np.flatnonzero(body == 0xFF)
-    marks = marks[body[marks + 1] != 0]  # A 0xFF of the data itself is followed by a zero.
+    # A 0xFF that belongs to the data, and is not a marker, is followed by a zero.
+    marks = marks[body[marks + 1] != 0]
     lengths = np.diff(marks, prepend=-2, append=len(body)) - 2
     index = np.concatenate([image.shape[:2], lengths]).astype("<u2").view(np.uint8)
     return np.concatenate([index, np.delete(body, np.concatenate([marks, marks + 1]))])
@@ -42,27 +44,27 @@ def tiled(image: np.ndarray) -> np.ndarray:
 
 @cache
 def header() -> bytes:
-    """What comes before the tiles. It is the same for every image, but for its size."""
+    """Return the JPEG header, which is the same for every image apart from the size."""
     data = _encoded(np.zeros((1, 1, 3), np.uint8)).tobytes()
     return data[: data.index(b"\xff\xda") + 14]
 
 
 @dataclass(frozen=True)
 class Tiled:
-    """Where some stored images lie, whose indexes have been checked."""
+    """Pointers to stored images whose tile indexes have been validated."""
 
     images: ImagePointers
 
     @classmethod
     def among(cls, stored: ImagePointers) -> "Tiled":
-        """`stored` has the length of each image's bytes as its height."""
+        """Validate stored images. In `stored`, each image's height is its length in bytes."""
         table = stored.table.copy()
         if answer := kernel().measure_tiled(len(table), table.ctypes.data):
             raise Damaged(-1 - answer)
         return cls(ImagePointers(table, stored.owner))
 
     def whole(self, place: int) -> np.ndarray:
-        """One image, as any decoder would give it."""
+        """Decode one whole image, with the same result as an ordinary JPEG decoder."""
         one = Tiled(ImagePointers(self.images.table[place : place + 1].copy(), self.images.owner))
         boxes = np.array([[0, 0, *one.images.shapes[0]]], np.int64)
         tiles, nbytes, _ = one.count(boxes)
@@ -73,9 +75,10 @@ class Tiled:
             raise Damaged(place) from None
 
     def decode_tiles(self, boxes: np.ndarray) -> ImagePointers:
-        """Decode each box (top, left, height, width). The pixels last until the thread's next call.
+        """Decode each box (top, left, height, width) into memory that the thread's next call
+        reuses.
 
-        Colour is upsampled by repeating it, as smoothing would look into the neighbouring tile.
+        Chroma is upsampled by repetition, because smoothing would read the neighbouring tile.
         """
         tiles, nbytes, pixels = self.count(boxes)
         sheet = scratch("sheet", (tiles + _ACROSS) * _SIDE**2 * 3)
@@ -96,7 +99,7 @@ class Tiled:
         return ImagePointers(table, cut_out)
 
     def count(self, boxes: np.ndarray) -> list[int]:
-        """The tiles under the boxes, their bytes, and the boxes' pixels."""
+        """Return the number of tiles under the boxes, their bytes, and the boxes' pixels."""
         totals = np.empty(3, np.int64)
         kernel().count_tiles(*self._arguments(boxes), totals.ctypes.data)
         return totals.tolist()
@@ -104,7 +107,7 @@ class Tiled:
     def joined(
         self, boxes: np.ndarray, start: int, stop: int, nbytes: int, height: int, width: int
     ) -> memoryview:
-        """A JPEG of these of the boxes' tiles, and of blank ones to fill its last row."""
+        """Join the boxes' tiles from `start` to `stop` into a JPEG, padded with blank tiles."""
         size_at = header().index(b"\xff\xc0") + 5
         size = height.to_bytes(2) + width.to_bytes(2)
         head = header()[:size_at] + size + header()[size_at + 4 :]
@@ -115,7 +118,7 @@ class Tiled:
         end = kernel().join_tiles(*self._arguments(boxes), start, stop, address + len(head))
         end += len(tail) - address
         data[: len(head)], data[end - len(tail) : end] = head, tail
-        data[end - 1] = _END_OF_IMAGE  # In place of the last restart marker.
+        data[end - 1] = _END_OF_IMAGE  # This replaces the last restart marker.
         return data[:end]
 
     def _arguments(self, boxes: np.ndarray) -> tuple[int, int, int]:
@@ -126,13 +129,14 @@ class Tiled:
 
 @cache
 def _blank_tiles() -> list[bytes]:
-    """A black tile, followed by each of the eight restart markers."""
+    """Return eight copies of a black tile, each followed by a different restart marker."""
     tile = tiled(np.zeros((1, 1, 3), np.uint8))[6:].tobytes()
     return [tile + bytes([0xFF, 0xD0 + number]) for number in range(8)]
 
 
 def _encoded(image: np.ndarray) -> np.ndarray:
-    import cv2  # Of the encoders at hand, only its own writes markers and releases the GIL.
+    # OpenCV's is the only available encoder that writes restart markers and releases the GIL.
+    import cv2
 
     limit_opencv_threads()
     options = [cv2.IMWRITE_JPEG_QUALITY, QUALITY, cv2.IMWRITE_JPEG_RST_INTERVAL, 1]

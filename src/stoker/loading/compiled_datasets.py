@@ -42,7 +42,7 @@ class Reader(NamedTuple):
 
 
 class CompiledDataset:
-    """A view of a Dataset that makes a whole batch with one or a few calls of the compiled kernel."""
+    """A view of a Dataset that makes a whole batch with a few calls of the compiled kernel."""
 
     def __init__(self, readers: list[Reader], owners: np.ndarray, indices: np.ndarray) -> None:
         # For each item, the number of the reader that has the item, and the item's index there.
@@ -150,7 +150,7 @@ def innermost(dataset: Any) -> Iterator[Any]:
 
 
 def with_leaves(dataset: Any, change: Callable[[Any], Any]) -> Any:
-    """Copy nested `Subset` and `ConcatDataset` objects, and apply `change` to each inner Dataset."""
+    """Copy nested `Subset` and `ConcatDataset` objects, applying `change` to each inner Dataset."""
     if type(dataset) is Subset:
         return Subset(with_leaves(dataset.dataset, change), dataset.indices)
     if type(dataset) is ConcatDataset:

@@ -115,7 +115,7 @@ def as_samples(
     classes: Sequence[Any] | int | None,
     context: Context,
 ) -> Samples:
-    """Wrap a Dataset as `Samples`, unless it already is. `classes` is a list of names or a count."""
+    """Wrap a Dataset as `Samples`, unless it already is. `classes` is a count or the names."""
     is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not is_map or isinstance(dataset, IterableDataset | str | dict):
         raise UserError(

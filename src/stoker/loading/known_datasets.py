@@ -148,7 +148,7 @@ class CachedDataset(Dataset):
         return self._view.batch(indices, seed, None)
 
     def image_reader(self) -> Reader | None:
-        """Return a `Reader` of the stored images, or None if the transform is not fully compiled."""
+        """Return a `Reader` of the stored images, or None unless the whole transform compiles."""
         self._follow_changes()
         forms = self.entry.notes.get("forms", ())
         if not self._takes_batches or not self._compiled or len(forms) != 1 or not forms[0]:

@@ -393,7 +393,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
         self._reached = self._next
 
     def _follow_sampler(self) -> None:
-        """Move to the epoch that Lightning or the user has set on the sampler since the last loop."""
+        """Move to the epoch that Lightning or the user has set on the sampler, if it changed."""
         told = getattr(self._chooser, "epoch", None)
         if isinstance(told, int) and told not in (self._sampler_epoch, self._next.epoch):
             self._next = _Position(told)

@@ -125,7 +125,7 @@ class WorkerPool:
         self._executor = self._make_executor()
 
     def refresh(self) -> None:
-        """Inspect each Dataset again before a pass, and stop using threads if they are now unsafe."""
+        """Inspect each Dataset again before a pass, and stop using threads if they are unsafe."""
         fetchers = [each for each in self.fetchers.values() if isinstance(each, DatasetFetcher)]
         for fetcher in fetchers:
             fetcher.refresh()
@@ -219,7 +219,7 @@ class WorkerPool:
 
 
 def is_safe_in_workers(dataset: Any) -> bool:
-    """Return True if a Dataset is known to have no open file or state that workers could corrupt."""
+    """Return True if a Dataset is known to have no open file or state that workers can corrupt."""
     return all(
         is_torchvisions(part)
         or isinstance(part, CachedDataset | Samples)

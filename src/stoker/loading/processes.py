@@ -35,7 +35,7 @@ from stoker.samples.batch import Fetcher
 
 
 class _Handover(NamedTuple):
-    """The setup data that a worker receives with its first job, and when its fetchers are renewed."""
+    """The setup data that a worker receives with its first job, and with renewed fetchers."""
 
     base_seed: int
     # None means that the worker inherited the fetchers when it started.

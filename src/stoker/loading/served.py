@@ -57,7 +57,7 @@ class Served:
         return dict(batch) if isinstance(batch, dict) else batch
 
     def with_index(self, batch: Batch) -> Batch:
-        """Convert a batch's `index` from positions in this split to indices in the whole dataset."""
+        """Convert a batch's `index` from positions in this split to indices in the dataset."""
         if self.keeps_index and self.samples.rows is not None:
             batch["index"] = torch.from_numpy(self.samples.index_of(batch["index"].cpu().numpy()))
         return batch

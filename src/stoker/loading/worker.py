@@ -45,7 +45,7 @@ _LIBRARIES = {*sys.stdlib_module_names, "albumentations", "numpy", "pandas", "to
 
 @dataclass
 class Failed:
-    """A placeholder for a batch that raised an error, so that later batches can still be returned."""
+    """A placeholder for a batch that raised an error, so that later batches can still follow."""
 
     error: Exception
 

@@ -306,7 +306,8 @@ def _resolved(jobs: list[Job]) -> str:
     parts = ["no workers"]
     if loader["num_workers"]:
         kind = loader["start_method"] or "threads"
-        parts = [f"{kind} x {loader['num_workers']}", f"{loader['prefetch_factor']} ahead"]
+        prefetched = f"{loader['prefetch_factor']} prefetched"
+        parts = [f"{kind} x {loader['num_workers']}", prefetched]
         if not loader["persistent_workers"]:
             parts.append("restarted")
     if loader["pin_memory"]:

@@ -204,7 +204,7 @@ class Field:
         return self
 
     def model_facts(self) -> dict[str, Any]:
-        """Return values that are passed to a network or module that has a parameter of that name."""
+        """Return values to pass to a network or a module that has parameters of these names."""
         return {}
 
     def with_augment(self, augment: Any) -> Self:
