@@ -74,7 +74,7 @@ def test_jpeg_takes_one_pixel_and_names_what_is_too_long_or_broken(load, tmp_pat
     write_image(root / "train/cat/dot.png", np.full((1, 1, 3), 90, np.uint8))
     write_image(root / "train/cat/line.png", np.zeros((1, 66_000, 3), np.uint8))
     (root / "train/dog/empty.jpg").touch()
-    with pytest.raises(UserError, match=r"(?s)line\.png.*no side above 65,500.*empty\.jpg"):
+    with pytest.raises(UserError, match=r"(?s)line\.png.*a side above 65,500.*empty\.jpg"):
         load(root, JPEG)
     data = load(root, JPEG, "data.on_error=skip", "data.val_share=0")
     assert sum(len(batch["image"]) for batch in data.train_dataloader()) == 10
@@ -138,11 +138,11 @@ def test_within_an_epoch_the_device_needs_nothing_from_the_host(load, pets, monk
 
 def test_the_device_says_why_it_cannot_and_the_run_goes_on(load, pets, capsys, monkeypatch):
     assert load(pets, "augment=imagenet", "data.cache=device").summary.cache == "disk"
-    assert "same pixels as RandomResizedCrop. It can with augment=cifar" in capsys.readouterr().err
+    assert "same pixels as RandomResizedCrop. Pass augment=cifar" in capsys.readouterr().err
     small = replace(detect_host(), available_ram=50_000)
     monkeypatch.setattr("stoker.runs.build.detect_host", lambda kind: small)
     assert load(pets, "augment=cifar", "data.cache=device").summary.cache == "disk"
-    assert "the data would take 67 kB there, and may have 40 kB" in capsys.readouterr().err
+    assert "the data would take 67 kB there, but the limit is 40 kB" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -84,7 +84,9 @@ def test_a_wrong_setting_is_named(settings, message):
 
 
 def test_a_state_of_other_batches_is_refused():
-    with pytest.raises(UserError, match="saved with batch_size=8, and it now has batch_size=4"):
+    with pytest.raises(
+        UserError, match="saved with batch_size=8, but the loader now has batch_size=4"
+    ):
         points(batch_size=4).load_state_dict(points(batch_size=8).state_dict())
 
 

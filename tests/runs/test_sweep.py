@@ -149,7 +149,9 @@ def test_the_table_works_with_other_launchers(launcher):
     ran = python(TRAIN_PY, "sweep=mine", *SHORT, f"hydra/launcher={launcher}")
     assert ran.returncode == 0, ran.stderr
     rows = {row["loader.num_workers"]: row for row in table("扫 1/sweep.csv")}
-    assert rows["0"]["resolved_to"] == "no workers" and "x 1, 2 ahead" in rows["1"]["resolved_to"]
+    assert (
+        rows["0"]["resolved_to"] == "no workers" and "x 1, 2 prefetched" in rows["1"]["resolved_to"]
+    )
     assert json.loads(Path("扫 1/1/result.json").read_bytes())["status"] == "finished"
 
 

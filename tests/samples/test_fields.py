@@ -173,7 +173,10 @@ def test_a_split_keeps_copies_and_groups_together_and_every_index(rows, is_group
         (lambda: Samples(label=["cat", "dog"]), "`label` is a list, and no field"),
         (lambda: Samples(a=Made(range(9), lambda n: [n or 0.5])), "int64 .* for sample 1"),
         (lambda: Samples(a=Made(range(3), str)), "Return an array of numbers"),
-        (lambda: Samples(a=Made(range(3), lambda n: [*os.urandom(9)])), "another value each time"),
+        (
+            lambda: Samples(a=Made(range(3), lambda n: [*os.urandom(9)])),
+            "a different value each time",
+        ),
         (lambda: fields.Classes(["a", None]), "None for sample 1"),
         (lambda: fields.Classes(["a", "c"], classes=["a", "b"]), "given c, which its `classes`"),
         (lambda: fields.Tags(["a b"]), "Give it a list"),
@@ -231,7 +234,7 @@ def test_words_are_not_taken_for_paths():
 def test_a_field_that_is_added_later_is_stored_and_may_not_hide_another():
     samples = Samples(label=fields.Classes([0, 1, 0])).with_field("x", Mapped(range(3), abs))
     assert samples.fields["x"].entry.rows == 3
-    with pytest.raises(UserError, match="another field has such an entry"):
+    with pytest.raises(UserError, match="another field adds the same key"):
         samples.with_field("mapped", fields.Values([1, 2, 3]))[0]
 
 

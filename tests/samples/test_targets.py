@@ -79,7 +79,7 @@ def test_a_weighted_sampler_draws_rare_tags_more_often_and_refuses_values():
         return torch.cat([batch["label"] for batch in data.train_dataloader()]).float().mean(0)[2]
 
     assert share("sampler=weighted") > 1.3 * share()
-    with pytest.raises(UserError, match="needs classes or tags, not values"):
+    with pytest.raises(UserError, match="needs classes or tags, but the targets"):
         datamodule(None, *points(kind="values")[0], "sampler=weighted")
 
 

@@ -34,5 +34,5 @@ def test_an_empty_text_and_a_second_field_of_texts_are_refused():
     with pytest.raises(UserError, match="nan for sample 1"):
         fields.Text(["fine", float("nan")], "text_scratch")
     title, body = (fields.Text(TEXTS, "text_scratch") for _ in range(2))
-    with pytest.raises(UserError, match="give one Text field `pairs`"):
+    with pytest.raises(UserError, match="pass `pairs` to a single Text field"):
         next(iter(DataLoader(Samples(title=title, body=body))))

@@ -117,8 +117,7 @@ class Ring:
         return collate_with(samples, self._stack)
 
     def loan_of(self, storage: torch.Tensor, loans: dict[_Key, "_Call"]) -> "_Call | None":
-        """Return an object that unpickles as the bytes of `storage`, or None to leave that to
-        torch.
+        """Return an object that unpickles as the bytes of `storage`, or None if torch must send it.
 
         The bytes are copied into a buffer unless they are already in one.
         """

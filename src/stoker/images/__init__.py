@@ -1,4 +1,4 @@
-"""Pixels: decoding them, keeping them, and cropping and normalising a batch of them."""
+"""Decoding, caching, augmenting and normalising images, and their masks and boxes."""
 
 import lazy_loader
 

@@ -1,7 +1,7 @@
-"""The rules for the transforms of albumentations, which compute as OpenCV does.
+"""The augmentation rules for the transforms of albumentations, which compute as OpenCV does.
 
-Each function takes a transform and the `Form` of its input. It returns the transform's rule, or for
-a conversion the new form. This module imports neither albumentations nor OpenCV.
+Each function takes a transform and the `Form` of its input. It returns the transform's rule, or the
+new `Form` if the transform is a conversion. This module imports neither albumentations nor OpenCV.
 """
 
 from collections.abc import Callable
@@ -36,7 +36,7 @@ from stoker.images.rules import (
     turn,
 )
 
-# By the numbers of OpenCV's constants.
+# The keys are the values of OpenCV's constants.
 _FILTERS = {
     0: Filter.NEAREST_CORNER,
     1: Filter.LINEAR,
@@ -45,7 +45,7 @@ _FILTERS = {
     6: Filter.NEAREST,
 }
 _BORDERS = {0: Border.FILL, 1: Border.REPEAT, 2: Border.SYMMETRIC, 4: Border.REFLECT}
-# The share of the padding that comes above, and on the left.
+# The fraction of the padding that goes above the image, and on its left.
 _POSITIONS = {
     "center": (0.5, 0.5),
     "top_left": (0, 0),
@@ -61,7 +61,7 @@ CONVERSIONS = {"Normalize", "ToFloat", "ToTensorV2"}
 def lower(step: Any, form: Form, is_forced: bool = False) -> Rule | Form:
     """Return the rule of a transform whose class is exactly one of the known ones.
 
-    `is_forced` is for the children of `OneOf`, whose `p` is a weight and no probability.
+    Set `is_forced` for the children of `OneOf`, whose `p` is a weight and not a probability.
     """
     name = type(step).__name__
     if not type(step).__module__.startswith("albumentations.") or name not in _TABLE:
@@ -179,7 +179,7 @@ def _affine(step: Any, form: Form) -> Rule:
     shear_x, shear_y = ([-angle for angle in step.shear[axis]] for axis in "xy")
 
     def halves(scale: Any) -> list[Any]:
-        """With `balanced_scale`, shrinking and enlarging are equally likely."""
+        """Split a scale range at 1 for `balanced_scale`, which picks each half equally often."""
         if not step.balanced_scale:
             return [scale]
         return [(scale[0], 1)] * (scale[0] < 1) + [(1, scale[1])] * (scale[1] > 1) or [1]
@@ -246,7 +246,7 @@ def _auto_contrast(step: Any, form: Form) -> Rule:
 
 
 def _blur(step: Any, form: Form) -> Rule:
-    # A size of 0 follows from sigma, and an even size is raised by one.
+    # A size of 0 is derived from sigma, and an even size is increased by one.
     radii = (
         size // 2 if size else -1 for size in range(step.blur_limit[0], step.blur_limit[1] + 1)
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from annotated_types import Ge, Gt, Le, Len
@@ -10,7 +10,7 @@ from annotated_types import Ge, Gt, Le, Len
 from stoker.images.compiled.calls import ImagePointers
 from stoker.images.compiled.instructions import Draw, Filter, Op, Padding, Style
 from stoker.images.device import ModelInputs
-from stoker.images.rules import Rule, program_of, sequence, turn
+from stoker.images.rules import Amount, Rule, program_of, sequence, turn
 
 # Images with sides up to this are cropped and loaded as CIFAR's are.
 SMALL = 64
@@ -96,7 +96,7 @@ class Crop:
     def _crop_rule(self) -> Rule:
         raise NotImplementedError(f"{type(self).__name__} needs a method `boxes`.")
 
-    def _resizing(self, draw: Draw, *amounts: Any) -> Rule:
+    def _resizing(self, draw: Draw, *amounts: Amount) -> Rule:
         height, width = sides_of(self.size)
         if self.interpolation == "bicubic":
             return Rule(draw, *amounts, height=height, width=width, kind=Filter.ANTIALIASED_CUBIC)

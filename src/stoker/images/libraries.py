@@ -216,7 +216,7 @@ def _gives_floats(dtype: object) -> UserError:
     )
 
 
-def different_sizes(one: Any, name: str, other: Any) -> UserError:
+def different_sizes(one: Sequence[int], name: str, other: Sequence[int]) -> UserError:
     """Return the error for transforms whose results cannot form a batch."""
     return UserError(
         f"The transforms under `augment` give images of different sizes: {tuple(one)} for {name}, "

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stoker.images.compiled.calls import Output, Program
 from stoker.images.compiled.instructions import (
@@ -73,7 +74,10 @@ NOTHING = sequence()
 
 
 def choice(
-    rules: Sequence[Rule], weights: Any = None, picks: int = 1, is_distinct: bool = False
+    rules: Sequence[Rule],
+    weights: ArrayLike | None = None,
+    picks: int = 1,
+    is_distinct: bool = False,
 ) -> Rule:
     """Return a rule that picks some of these rules at random, and applies them in that order."""
     shares = np.ones(len(rules)) if weights is None else np.asarray(weights, float)
@@ -171,7 +175,7 @@ class Form:
         form = ONE_PLANE if self.channels == 1 else PLANAR if self.is_tensor else PACKED
         return Output.floats(self.mean, self.std, form)
 
-    def normalised(self, mean: Any, std: Any) -> Self:
+    def normalised(self, mean: ArrayLike, std: ArrayLike) -> Self:
         """Return the format after subtracting `mean` and dividing by `std`."""
         means, stds = (np.asarray(values, float).reshape(-1) for values in (mean, std))
         if not {len(means), len(stds)} <= {1, self.channels} or not stds.all():
@@ -179,14 +183,14 @@ class Form:
         new_mean, new_std = self.mean + means * self.std, stds * self.std
         return replace(self, is_float=True, mean=(*new_mean.tolist(),), std=(*new_std.tolist(),))
 
-    def pixel_values(self, fill: Any) -> list[float]:
+    def pixel_values(self, fill: ArrayLike | None) -> list[float]:
         """Convert a fill colour in this format to RGB pixel values."""
         values = np.asarray(0 if fill is None else fill, float).reshape(-1)
         if len(values) not in (1, self.channels):
             raise NotCompiled("its fill does not suit the image")
         return (self.mean + (values if self.is_float else np.trunc(values)) * self.std).tolist()
 
-    def fill_colour(self, fill: Any) -> list[int]:
+    def fill_colour(self, fill: ArrayLike | None) -> list[int]:
         """Return a fill colour as uint8 RGB."""
         colour = [*map(round, self.pixel_values(fill))]
         if not 0 <= min(colour) <= max(colour) <= 255:
@@ -194,6 +198,6 @@ class Form:
         return colour
 
     def require_pixel_values(self) -> None:
-        """Raise `NotCompiled` if the image is normalised, because colour steps need pixel values."""
+        """Raise `NotCompiled` for a normalised image, because colour steps need pixel values."""
         if self.is_float and (any(self.mean) or set(self.std) != {255}):
             raise NotCompiled("it changes the colours of a normalised image")

@@ -109,7 +109,7 @@ class Source:
             )
 
     def frame(self, row: int, levels: PixelFormat) -> tuple[int, int, int]:
-        """Return the height, width and EXIF orientation of an image that is known to be readable."""
+        """Return the height, width and EXIF orientation of an image, which must be readable."""
         if self.holds_pixels:
             height, width, _ = self.read(row, None, math.inf).shape
             return height, width, 1

@@ -75,10 +75,10 @@ class Tiled:
             raise Damaged(place) from None
 
     def decode_tiles(self, boxes: np.ndarray) -> ImagePointers:
-        """Decode each box (top, left, height, width) into memory that the thread's next call
-        reuses.
+        """Decode each box (top, left, height, width) into this thread's scratch memory.
 
-        Chroma is upsampled by repetition, because smoothing would read the neighbouring tile.
+        The pixels are valid until the thread's next call. Chroma is upsampled by repetition,
+        because smoothing would read the neighbouring tile.
         """
         tiles, nbytes, pixels = self.count(boxes)
         sheet = scratch("sheet", (tiles + _ACROSS) * _SIDE**2 * 3)

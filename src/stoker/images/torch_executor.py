@@ -56,9 +56,9 @@ def run_each(images: Sequence[np.ndarray], steps: np.ndarray, channels: int) -> 
 
 
 def run_batch(images: torch.Tensor, steps: np.ndarray) -> torch.Tensor:
-    """Run instructions on a batch, whose images have one size after each slot.
+    """Run instructions on a batch. After each slot, all images must have the same size.
 
-    The samples that have the same kind of instruction in a slot are done together. A resize is done
+    Samples that have the same kind of instruction in a slot are processed together. A resize runs
     as a warp, and so is not antialiased.
     """
     images, is_going = images.float(), np.ones(len(images), bool)
@@ -100,7 +100,7 @@ def _apply(images: torch.Tensor, steps: np.ndarray) -> torch.Tensor:
 
 
 def _resized(image: torch.Tensor, step: Any, is_cut: bool) -> torch.Tensor:
-    """Resize one image. `is_cut` says that the image is only the step's box already."""
+    """Resize one image. `is_cut` is True if the image has already been cut to the step's box."""
     top, left = (0, 0) if is_cut else (step["top"], step["left"])
     box = image[..., top : top + step["rows"], left : left + step["columns"]]
     size, mode = (
@@ -116,7 +116,7 @@ def _resized(image: torch.Tensor, step: Any, is_cut: bool) -> torch.Tensor:
 def _warped(images: torch.Tensor, steps: np.ndarray) -> torch.Tensor:
     first, device, (height, width) = steps[0], images.device, images.shape[2:]
     ys, xs = (torch.arange(int(first[side]), device=device) + 0.5 for side in ("height", "width"))
-    # To the coordinates of `grid_sample`, which span the input from -1 to 1.
+    # Convert to the coordinates of `grid_sample`, which span the input from -1 to 1.
     to_grid = np.array([[2 / width, 0, -1], [0, 2 / height, -1], [0, 0, 1]])
     a, b, c = upload(to_grid @ steps["matrix"], device)[:, None, None].unbind(4)
     places = a * xs[:, None] + (b * ys[:, None, None] + c)
@@ -146,7 +146,7 @@ def _warped(images: torch.Tensor, steps: np.ndarray) -> torch.Tensor:
 
 
 def _fill(images: torch.Tensor, steps: np.ndarray, field: str = "fill") -> torch.Tensor:
-    """Return each sample's fill colour. Any but three bands get the mean of its channels."""
+    """Return each sample's fill colour. Images without three bands get the colour's mean."""
     colour = steps[field][:, :3]
     colour = colour if images.shape[1] == 3 else colour.mean(axis=1, keepdims=True)
     return upload(colour, images.device)[..., None, None]
@@ -183,7 +183,7 @@ def _toned(images: torch.Tensor, kind: Tone, v: list[torch.Tensor]) -> torch.Ten
         )
         if kind == Tone.CONTRAST:
             return colours.linear(images, [v[0], mean * (1 - v[0])])
-        # Other bands have no saturation.
+        # Saturation is defined only for three bands.
         if bands != 3:
             return colours.linear(images, [v[0] * v[1], mean * v[0] * (1 - v[1])])
         v = [*v[:3], mean]

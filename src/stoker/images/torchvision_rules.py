@@ -1,8 +1,8 @@
-"""The rules for the transforms of torchvision (v1 and v2) and of timm.
+"""The augmentation rules for the transforms of torchvision (v1 and v2) and of timm.
 
-Each function takes a transform and the `Form` of its input. It returns the transform's rule, or for
-a conversion the new form. The libraries compute differently on PIL images and on tensors, so the
-rules follow the form. This module imports neither library.
+Each function takes a transform and the `Form` of its input. It returns the transform's rule, or the
+new `Form` if the transform is a conversion. The libraries compute differently on PIL images and on
+tensors, so the rules depend on the `Form`. This module imports neither library.
 """
 
 import math
@@ -91,7 +91,7 @@ def _resize_filter(interpolation: Any, antialias: bool | None, form: Form) -> Fi
         "nearest-exact": Filter.NEAREST,
         "bilinear": Filter.ANTIALIASED_LINEAR if is_smooth else Filter.LINEAR,
     }
-    # On floats, these filters overshoot the range of pixel values, which the kernel cannot hold.
+    # On floats, these filters overshoot the range of pixel values, which uint8 cannot represent.
     if not form.is_float:
         filters["bicubic"] = Filter.ANTIALIASED_CUBIC if is_smooth else Filter.CUBIC
     if not form.is_tensor:
@@ -102,7 +102,7 @@ def _resize_filter(interpolation: Any, antialias: bool | None, form: Form) -> Fi
 
 
 def _fills(fill: Any, form: Form) -> dict[str, Any]:
-    """Return the fill of the image and of masks. In v2, a dict can hold one for each type."""
+    """Return the fill of the image and of masks. In v2, a dict can set a fill for each type."""
     if not isinstance(fill, dict):
         fill = {"others": fill}
     by_name = {
@@ -448,7 +448,7 @@ TORCHVISION: dict[str, Lowering] = {
     "ToPILImage": _to_pil,
     "RGB": lambda step, form: replace(form, channels=3),
 }
-# These have a `p` that is not the probability of applying them, or are given theirs elsewhere.
+# For these transforms, `p` is not the probability of applying the transform.
 _OWN_CHANCE = ("RandomChoice",)
 CONVERSIONS = {"ToTensor", "PILToTensor", "ToImage", "ToPureTensor", "ToDtype", "ConvertImageDtype"}
 CONVERSIONS |= {"Normalize", "ToPILImage", "MaybeToTensor", "MaybePILToTensor"}
@@ -497,7 +497,7 @@ def _timm_operation(op: Any, form: Form) -> Rule:
             [amount(0.1, 1.8)] if plain == name else [amount(1, s, least=0.1) for s in (0.9, -0.9)]
         )
         return choice([_colour(plain, each, form) for each in amounts])
-    # timm cuts these levels to whole numbers, which `ALMOST_ONE` makes up for.
+    # timm truncates these levels to integers, which `ALMOST_ONE` compensates for.
     others = {
         "Posterize": lambda: _colour("Posterize", amount(0, 4), form),
         "PosterizeIncreasing": lambda: _colour("Posterize", amount(4 + ALMOST_ONE, -4), form),

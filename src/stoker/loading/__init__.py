@@ -1,4 +1,4 @@
-"""Plans, samplers, the cache and the engines. None of it knows what a sample holds."""
+"""The DataLoader, with its plans, samplers, settings and workers."""
 
 import lazy_loader
 

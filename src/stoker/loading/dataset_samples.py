@@ -133,7 +133,9 @@ def as_samples(
     return DatasetSamples(split, dataset, collate, [*map(str, names)], context)
 
 
-def as_sampler(samples: Samples, sampler: Any, batch_sampler: Any, is_whole: bool) -> Any:
+def as_sampler(
+    samples: Samples, sampler: Any, batch_sampler: Any, is_whole: bool
+) -> Sampler | SamplerPlan:
     """Return a Stoker sampler unchanged, or wrap a torch sampler or batch sampler.
 
     A class or a function is first called with the training samples. `is_whole` is True if no sample
@@ -148,7 +150,7 @@ def as_sampler(samples: Samples, sampler: Any, batch_sampler: Any, is_whole: boo
     return TorchSampler(_built("sampler", sampler, samples, is_whole))
 
 
-def may_bucket(sampler: Any) -> bool:
+def may_bucket(sampler: Sampler | SamplerPlan) -> bool:
     """Return True if samples may be regrouped by length. A user's own order is never changed."""
     return isinstance(sampler, Shuffle | Weighted)
 

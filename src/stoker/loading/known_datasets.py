@@ -8,7 +8,7 @@ import io
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from functools import lru_cache
 from importlib.metadata import version
@@ -281,7 +281,7 @@ class Packer:
         contents.append(data)
         return [*about, len(data)]
 
-    def _rebuild(self, described: Any, take: Any) -> Any:
+    def _rebuild(self, described: Any, take: Callable[[int], np.ndarray]) -> Any:
         if not isinstance(described, list):
             return described
         match described:

@@ -5,11 +5,12 @@ It needs neither Hydra nor Lightning.
 
 import inspect
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from itertools import count
 from multiprocessing import get_start_method
+from multiprocessing.context import BaseContext
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -20,12 +21,13 @@ from torch.utils.data import DistributedSampler, IterableDataset, SequentialSamp
 from stoker.core.errors import SampleError, UserError
 from stoker.core.host import detect_host
 from stoker.core.patches import index_sampler, is_being_rebuilt_by_lightning
+from stoker.images.augment import Augment
 from stoker.images.compile import tell_python_steps
 from stoker.loading import samplers
 from stoker.loading.compiled_datasets import python_steps_in
 from stoker.loading.context import Context
 from stoker.loading.dataset_samples import classes_of
-from stoker.loading.plan import Batches, Order, Schedule, Sequential, Step
+from stoker.loading.plan import Batches, Order, Sampler, Schedule, Sequential, Step
 from stoker.loading.pool import WorkerPool, is_safe_in_workers
 from stoker.loading.samplers import InOrder, KnowsEpoch, PlanSampler, SamplerPlan, Shuffled
 from stoker.loading.served import PassOptions, Served, plan_for
@@ -116,22 +118,22 @@ class DataLoader(torch_data.DataLoader[Sample]):
         dataset: Any,
         batch_size: int | None = 1,
         shuffle: bool | None = None,
-        sampler: Any = None,
-        batch_sampler: Any = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
         num_workers: int = AUTO,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = AUTO,
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: BaseContext | str | None = None,
         generator: torch.Generator | None = None,
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = AUTO,
         pin_memory_device: str = "",
         in_order: bool = True,
-        augment: Any = None,
+        augment: Augment | str | Callable[..., Any] | None = None,
         seed: int | None = None,
         device: Device = None,
         preset: str | None = None,
@@ -144,7 +146,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
             sampler = Shuffled(dataset, generator, seed) if shuffle else InOrder(dataset)
             shuffle = False
         # The sampler that chooses the indices, even if a batch sampler wraps it.
-        self._chooser = (
+        self._chooser: Any = (
             getattr(batch_sampler, "sampler", batch_sampler) if sampler is None else sampler
         )
         self.is_sharded_by_lightning = (
@@ -200,7 +202,12 @@ class DataLoader(torch_data.DataLoader[Sample]):
 
     @classmethod
     def of_split(
-        cls, pool: WorkerPool, split: str, sampler: Any, bucket: bool = False, **options: Any
+        cls,
+        pool: WorkerPool,
+        split: str,
+        sampler: Sampler | SamplerPlan,
+        bucket: bool = False,
+        **options: Any,
     ) -> "DataLoader[Any]":
         """Return a DataLoader for one split of a pool. Only the split `train` uses `sampler`.
 

@@ -30,7 +30,7 @@ from stoker.core.spawning import (
 from stoker.loading import worker
 from stoker.loading.plan import Step
 from stoker.loading.settings import Settings
-from stoker.loading.worker import DatasetFetcher, Failed
+from stoker.loading.worker import DatasetFetcher, Failed, StatusBuffer
 from stoker.samples.batch import Fetcher
 
 
@@ -62,7 +62,7 @@ class ProcessExecutor:
         self._jobs = _Jobs()
         self._loader: DataLoader | None = None
         self._batches: Any = None
-        self._status_buffers: list[Any] = []
+        self._status_buffers: list[StatusBuffer] = []
         self._kill: Callable[[], object] = lambda: None
         self._inherits = settings.start_method == "fork"
         # The number of workers that have the current fetchers. Workers take jobs in turn, so these
@@ -235,7 +235,10 @@ class _Batches(Dataset):
     """The torch DataLoader's dataset, in which every item is a whole batch. It runs in a worker."""
 
     def __init__(
-        self, fetchers: Mapping[str, Fetcher], status_buffers: list[Any], settings: Settings
+        self,
+        fetchers: Mapping[str, Fetcher],
+        status_buffers: list[StatusBuffer],
+        settings: Settings,
     ) -> None:
         self.fetchers, self.status_buffers = fetchers, status_buffers
         self.init_fn, self.is_forked = settings.worker_init_fn, settings.start_method == "fork"

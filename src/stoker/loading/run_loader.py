@@ -14,8 +14,9 @@ from stoker.core.host import detect_host
 from stoker.loading.context import Context
 from stoker.loading.dataset_samples import as_sampler, as_samples, may_bucket
 from stoker.loading.loader import DataLoader, Device
-from stoker.loading.plan import Sequential, Shuffle
+from stoker.loading.plan import Sampler, Sequential, Shuffle
 from stoker.loading.pool import WorkerPool, is_safe_in_workers
+from stoker.loading.samplers import SamplerPlan
 from stoker.loading.settings import LoaderRequest, preset_named
 
 
@@ -69,7 +70,9 @@ def loader(
     return _on_own_pool(pool, order, may_bucket(order), dataset=dataset)
 
 
-def _on_own_pool(pool: WorkerPool, sampler: Any, bucket: bool, **options: Any) -> DataLoader[Any]:
+def _on_own_pool(
+    pool: WorkerPool, sampler: Sampler | SamplerPlan, bucket: bool, **options: Any
+) -> DataLoader[Any]:
     for warning in pool.settings.warnings:
         log.warning(warning)
     [split], device = pool.splits, pool.context.device

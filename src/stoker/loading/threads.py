@@ -22,7 +22,7 @@ from stoker.core.parallel import limit_opencv_threads
 from stoker.loading import worker
 from stoker.loading.plan import Step
 from stoker.loading.settings import Settings
-from stoker.loading.worker import DatasetFetcher
+from stoker.loading.worker import DatasetFetcher, StatusBuffer
 from stoker.samples.batch import HeldRows, Holdable, pin
 
 _Task = tuple[Callable[[Any], Any], Future]  # The function is given its thread's status buffer.
@@ -70,7 +70,7 @@ class ThreadExecutor(InlineExecutor):
     def __init__(self, fetchers: Mapping[str, worker.Fetcher], settings: Settings) -> None:
         super().__init__(fetchers, settings)
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
-        self._status_buffers: list[Any] = []
+        self._status_buffers: list[StatusBuffer] = []
         self._stop: weakref.finalize | None = None
 
     def run(
@@ -144,7 +144,7 @@ def _work(
     init: Callable[[int], object],
     ready: Future,
     tasks: SimpleQueue[_Task | None],
-    status_buffer: Any,
+    status_buffer: StatusBuffer,
     gpu: int | None,
 ) -> None:
     def start() -> None:

@@ -15,7 +15,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,9 @@ from stoker.core.parallel import (
 from stoker.loading.compiled_datasets import CompiledDataset, compiled_view
 from stoker.loading.plan import Step
 from stoker.samples.batch import Fetcher
+
+# The worker writes the name of the sample that it is loading into this buffer.
+StatusBuffer = ctypes.Array[ctypes.c_char]
 
 _spare: list[np.random.MT19937] = []
 
@@ -59,10 +62,12 @@ def raising(outcomes: Generator[Any, None, None]) -> Generator[Any, None, None]:
             yield outcome
 
 
-def fetch(fetcher: Fetcher, step: Step, status_buffer: Any, *, seeds_globals: bool = True) -> Any:
+def fetch(
+    fetcher: Fetcher, step: Step, status_buffer: StatusBuffer, *, seeds_globals: bool = True
+) -> Any:
     """Make one batch. The worker writes the sample that it is loading into `status_buffer`.
 
-    `status_buffer` is a ctypes character array, which the executor reads after a crash or a
+    The executor reads that buffer after a crash or a
     timeout.
     """
     this_thread.status_buffer = status_buffer
@@ -129,7 +134,7 @@ class LoaderTimeout(TimeoutError, RuntimeError):
     """A timeout that is also a `RuntimeError`, which is what torch's DataLoader raises."""
 
 
-def timed_out(seconds: float, status_buffers: list[Any]) -> TimeoutError:
+def timed_out(seconds: float, status_buffers: list[StatusBuffer]) -> TimeoutError:
     """Return the error for a batch that timed out, which lists what the workers were loading."""
     samples = ", ".join(
         read_status(status_buffer) for status_buffer in status_buffers if status_buffer.value
@@ -192,7 +197,7 @@ def _parts(value: Any) -> Iterable[Any]:
     return [*vars(value).values(), *value.__bases__]
 
 
-def _names_in(code: Any) -> list[str]:
+def _names_in(code: CodeType) -> list[str]:
     inner = (constant for constant in code.co_consts if hasattr(constant, "co_names"))
     return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 

@@ -282,7 +282,7 @@ def test_a_transform_runs_on_every_read_and_cannot_spoil_the_cache():
     ("dataset", "message"),
     [
         (Noisy(), "random augmentation inside.*`transform`"),
-        (Stream(3), "no numbered samples"),
+        (Stream(3), "empty or cannot be indexed"),
         ([Scaled()], "holds a Scaled, which cannot be cached"),
     ],
 )

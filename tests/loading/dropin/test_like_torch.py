@@ -142,7 +142,9 @@ def test_a_state_resumes_at_any_step(dataset, drawn, steps, is_seeded):
 
 
 def test_a_state_of_other_batches_is_refused():
-    with pytest.raises(UserError, match="saved with batch_size=8, and it now has batch_size=4"):
+    with pytest.raises(
+        UserError, match="saved with batch_size=8, but the loader now has batch_size=4"
+    ):
         DataLoader(Numbers(), 4).load_state_dict(DataLoader(Numbers(), 8).state_dict())
 
 

@@ -1,1 +1,1 @@
-"""The compiled code that makes a batch of images. `calls.py` is the way in."""
+"""The compiled code that makes a batch of images. Python calls it through `calls.py`."""

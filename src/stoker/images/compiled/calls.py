@@ -1,7 +1,7 @@
-"""Call the compiled code: draw instructions, and run them on images, masks and boxes.
+"""Call the compiled code to sample instructions, and to run them on images, masks and boxes.
 
-The compiled code trusts the addresses and shapes that it is given. So they are all made here, or
-for the JPEG cache in `images/tiles.py`.
+The compiled code does not validate the addresses and shapes that it receives. So they are all
+computed here, or in `images/tiles.py` for the JPEG cache.
 """
 
 import threading
@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from stoker.cache.entries import Entry
 from stoker.core import buffers
@@ -24,21 +25,21 @@ from stoker.images.compiled.instructions import (
 )
 from stoker.images.compiled.machine_code import kernel
 
-# Makes the memory of a result from its shape and dtype.
-Empty = Callable[[tuple[int, ...], Any], np.ndarray]
+# A function that allocates a result from its shape and dtype.
+Empty = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 # The kernel counts an image's bytes in 32 bits.
 MOST_PIXELS = 600_000_000
-# A batch of more bytes than this would not stay in the CPU's cache, so it is written past it.
+# A batch of more bytes than this would not fit in the CPU's cache, so its writes bypass the cache.
 STREAMS_ABOVE = 8 << 20
 _thread = threading.local()
 
 
 class ImagePointers(NamedTuple):
-    """Where some HWC images of uint8 lie in memory."""
+    """The addresses and sizes of some HWC `uint8` images in memory."""
 
     # An address, a height and a width for each image.
     table: np.ndarray
-    # Keeps that memory alive.
+    # A reference that keeps the images' memory alive.
     owner: object
     # 1 for grey, 3 for RGB, or `PLANES` for an image that is CHW.
     channels: int = 3
@@ -49,7 +50,7 @@ class ImagePointers(NamedTuple):
 
     @classmethod
     def of(cls, images: np.ndarray | Sequence[np.ndarray]) -> "ImagePointers":
-        """Locate a list of HWC images, or one NHWC array."""
+        """Return pointers to a list of HWC images, or to the images of one NHWC array."""
         if isinstance(images, np.ndarray):
             check_image(images[0])
             return cls.in_array(np.ascontiguousarray(images), np.arange(len(images)))
@@ -59,9 +60,9 @@ class ImagePointers(NamedTuple):
     def in_array(
         cls, images: np.ndarray, rows: np.ndarray, is_planar: bool = False
     ) -> "ImagePointers":
-        """Locate some images of an array that is NHWC, or NHW for grey.
+        """Return pointers to some images of an array that is NHWC, or NHW for grey.
 
-        Each image is contiguous, or with `is_planar` is a view of contiguous planes.
+        Each image must be contiguous. With `is_planar`, it must be a view of contiguous CHW data.
         """
         table = np.empty((len(rows), 3), np.int64)
         table[:, 0], table[:, 1:] = images.ctypes.data + rows * images.strides[0], images.shape[1:3]
@@ -69,20 +70,20 @@ class ImagePointers(NamedTuple):
 
     @classmethod
     def of_arrays(cls, arrays: list[np.ndarray]) -> "ImagePointers":
-        """Locate contiguous arrays of one, two or three axes, as `in_cache` would."""
+        """Return pointers to contiguous arrays of one, two or three axes, as `in_cache` does."""
         table = [(array.ctypes.data, *array.shape, 1)[:3] for array in arrays]
         return cls(np.array(table, np.int64), arrays, (*arrays[0].shape, 1, 1)[2])
 
     @classmethod
-    def of_shapes(cls, shapes: Any) -> "ImagePointers":
-        """Stand in for images of these heights and widths, for drawing instructions only."""
+    def of_shapes(cls, shapes: ArrayLike) -> "ImagePointers":
+        """Return placeholders for images of these sizes, only for sampling instructions."""
         table = np.zeros((len(shapes), 3), np.int64)
         table[:, 1:] = shapes
         return cls(table, None)
 
     @classmethod
     def in_cache(cls, entry: Entry, rows: np.ndarray) -> "ImagePointers | None":
-        """Locate rows of a cache entry of bytes, or return None unless it has them all."""
+        """Return pointers to rows of a `uint8` cache entry, or None if any row is missing."""
         rows, table = np.ascontiguousarray(rows, np.int64), np.empty((len(rows), 3), np.int64)
         shapes, values, hot = entry.shapes, entry.values, entry.hot
         is_missing = kernel().locate_rows(
@@ -98,13 +99,13 @@ class Output(NamedTuple):
     """The format in which the kernel writes an image. The default is HWC uint8."""
 
     form: int = BYTES
-    # For floats: a row of each channel's scale, and a row of its shift.
+    # For float output, the first row has each channel's scale and the second its shift.
     scale_and_shift: np.ndarray = np.zeros((2, 3), np.float32)
     is_bgr: bool = False
 
     @classmethod
     def floats(cls, mean: Any, std: Any, form: int, is_bgr: bool = False) -> "Output":
-        """Return the format of floats that are normalised by a mean and a std in pixel values."""
+        """Return a float format that is normalised by a mean and a std, both from 0 to 255."""
         mean, std = np.broadcast_to(mean, 3), np.broadcast_to(std, 3)
         return cls(form, np.array([1 / std, -mean / std], np.float32), is_bgr)
 
@@ -121,16 +122,16 @@ class Output(NamedTuple):
 
 
 class Program(NamedTuple):
-    """A tree of rules as the compiled code reads it. `images.rules.program_of` makes one."""
+    """A tree of rules, flattened for the compiled code by `images.rules.program_of`."""
 
     rules: np.ndarray
-    # The most instructions that a sample can get, with the one that ends them.
+    # The largest number of instructions that a sample can get, including `Op.END`.
     slots: int
-    # The most rules that can wait to be visited.
+    # The largest number of rules on the stack while the tree is traversed.
     depth: int
 
     def draw(self, images: ImagePointers, seed: int, boxes: np.ndarray | None = None) -> "Drawn":
-        """Draw each image's instructions. `boxes` are those of a `Draw.GIVEN_BOX`."""
+        """Sample each image's instructions. `boxes` are the crops for `Draw.GIVEN_BOX`."""
         count, stack = len(images.table), scratch("stack", 16 * self.depth)
         steps = np.empty((count, self.slots), INSTRUCTION)
         if boxes is not None:
@@ -149,11 +150,11 @@ class Program(NamedTuple):
 
 
 class CropError(UserError, ValueError):
-    """A crop does not fit into its image. The libraries raise a ValueError for that."""
+    """Raised if a crop does not fit its image. It is a `ValueError`, as in the libraries."""
 
 
 class DifferentSizes(Exception):
-    """Some results cannot form a batch. This holds their sizes."""
+    """Raised if the results cannot form a batch. The argument is their sizes."""
 
 
 def _crop_error(images: ImagePointers, boxes: np.ndarray | None, index: int) -> CropError:
@@ -167,7 +168,7 @@ def _crop_error(images: ImagePointers, boxes: np.ndarray | None, index: int) -> 
 
 
 class Drawn(NamedTuple):
-    """Each sample's instructions, and the images that they were drawn for."""
+    """The sampled instructions of each image, and pointers to those images."""
 
     steps: np.ndarray
     images: ImagePointers
@@ -200,7 +201,7 @@ class Drawn(NamedTuple):
         return out
 
     def each(self, output: Output) -> list[np.ndarray]:
-        """Return each result as an array of its own."""
+        """Return each result as a separate array."""
         outs: list[np.ndarray] = [
             np.empty(output.shape(*size), output.dtype) for size in self.sizes.tolist()
         ]
@@ -208,7 +209,7 @@ class Drawn(NamedTuple):
         return outs
 
     def write(self, output: Output, targets: np.ndarray, batch_bytes: int = 0) -> None:
-        """Write each result to its address, by one call that releases the GIL."""
+        """Write each result to its address in `targets`, with one call that releases the GIL."""
         (count, slots), images = self.steps.shape, self.images
         _with_scratch(
             kernel().run_instructions,
@@ -218,13 +219,13 @@ class Drawn(NamedTuple):
         )
 
     def masks(self, masks: ImagePointers, empty: Empty = buffers.local_empty) -> np.ndarray:
-        """Move masks of uint8, which may have any resolution. Padding becomes `IGNORE`."""
+        """Transform `uint8` masks of any resolution like their images. Padding becomes `IGNORE`."""
         size = self.common_size()
         assert size and len(masks.table) == len(self.steps)
         return self._moved(masks, empty((len(self.steps), *size), np.int64), False, False)
 
     def mask_as_library(self, mask: np.ndarray) -> np.ndarray:
-        """Move the only sample's mask, of any dtype and HW or HWC, as the library itself would."""
+        """Transform a single sample's HW or HWC mask, of any dtype, as the library would."""
         out, (height, width) = np.empty(self.sizes[0], np.int64), mask.shape[:2]
         if mask.dtype == np.uint8 and mask.ndim == 2:
             pointers = ImagePointers.of_arrays([np.ascontiguousarray(mask)])
@@ -237,7 +238,7 @@ class Drawn(NamedTuple):
         return moved
 
     def boxes(self, boxes: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Move rows of x1, y1, x2, y2 that lie in the pixels of the images `owners`.
+        """Transform boxes (x1, y1, x2, y2) in pixels. `owners` has the index of each box's image.
 
         Returns:
             The boxes, clipped to the image after each step, and the same boxes without clipping.
@@ -264,14 +265,14 @@ class Drawn(NamedTuple):
 
 
 def _with_scratch(function: Callable[..., int], *arguments: int) -> None:
-    """Call a function that returns how much scratch memory it needs, until it has enough."""
+    """Call a compiled function, and retry with more scratch memory while it asks for more."""
     room = scratch("kernel", 0)
     while needed := function(*arguments, room.ctypes.data, len(room)):
         room = scratch("kernel", needed)
 
 
 def scratch(use: str, nbytes: int) -> np.ndarray:
-    """Return at least so many bytes. A thread gets the same memory whenever it names one use."""
+    """Return a buffer of at least `nbytes`. Each thread reuses one buffer for each `use`."""
     kept = getattr(_thread, use, None)
     if kept is None or len(kept) < nbytes:
         if nbytes > 8 * MOST_PIXELS:

@@ -29,7 +29,7 @@ def solarize_add(x: Any, v: Sequence[Any]) -> Any:
 
 
 def posterize(x: Any, v: Sequence[Any]) -> Any:
-    """Round down to a multiple of `v[0]`, which the draw has derived from a number of bits."""
+    """Round down to a multiple of `v[0]`, which `draws.py` derives from a number of bits."""
     return (x * (1 / v[0])).floor() * v[0]
 
 
@@ -44,7 +44,7 @@ def grey_of(colour: Colour) -> Any:
 
 
 def saturation(colour: Colour, v: Sequence[Any]) -> Colour:
-    """Move away from grey by the factor `v[0]`. The grey is cut off after `v[1]` is added."""
+    """Scale the saturation by `v[0]`. The grey value is rounded down after `v[1]` is added."""
     grey = (grey_of(colour) + v[1]).floor()
     red, green, blue = ((channel - grey) * v[0] + grey for channel in colour)
     return red, green, blue
@@ -59,13 +59,13 @@ def jitter(colour: Colour, v: Sequence[Any]) -> Colour:
 
 
 def hue(colour: Colour, v: Sequence[Any]) -> Colour:
-    """Turn the hue by the share `v[0]` of a full circle."""
+    """Rotate the hue by the fraction `v[0]` of a full circle."""
     sixths, spread, value = _to_hsv(colour)
     return _from_hsv(_wrapped(sixths + 6 * v[0], 6), spread, value)
 
 
 def pillow_hue(colour: Colour, v: Sequence[Any]) -> Colour:
-    """Turn the hue as Pillow does, which truncates hue and saturation to 8 bits."""
+    """Rotate the hue as Pillow does, which truncates hue and saturation to 8 bits."""
     sixths, spread, value = _to_hsv(colour)
     turned = _wrapped((sixths * 42.5).floor() + (255 * v[0]).trunc(), 256)
     share = (255 * spread / value.clamp(min=1)).floor() * (1 / 255)
@@ -83,7 +83,7 @@ def opencv_hsv(colour: Colour, v: Sequence[Any]) -> Colour:
 
 
 def _to_hsv(colour: Colour) -> Colour:
-    """Return the hue from 0 to 6, the largest channel less the smallest, and the largest."""
+    """Return the hue from 0 to 6, the chroma (largest minus smallest channel), and the value."""
     red, green, blue = colour
     value = red.maximum(green).maximum(blue)
     spread = value - red.minimum(green).minimum(blue)

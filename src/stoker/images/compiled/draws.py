@@ -1,7 +1,7 @@
-"""Turn a program's rules into each sample's instructions. numba compiles this file.
+"""Sample each image's instructions from a program's rules. numba compiles this file.
 
-Every random number is a hash of the batch's seed, the sample's index in the batch, and the path to
-its rule. So there is no generator to seed, and no draw depends on another. The hash is SplitMix64.
+Every random number is a SplitMix64 hash of the batch's seed, the sample's index in the batch, and
+the path to its rule. So there is no generator to seed, and no random number depends on another.
 """
 
 # NumPy's scalar types stand for machine types here, which mypy cannot follow.
@@ -27,9 +27,9 @@ from stoker.images.compiled.instructions import (
 )
 from stoker.images.compiled.simd import compiled, copy, hashed, pointer
 
-# torchvision, timm and albumentations all try so often to fit a random box into the image.
+# The number of attempts to fit a random box, as in torchvision, timm and albumentations.
 TRIES = 10
-# A rule's counters from here on are for its own use. The earlier ones are for its `amounts`.
+# The counters of a rule's other random numbers. The lower counters are for its `amounts`.
 CHANCE, FIRST, SECOND, ATTEMPTS = 16, 17, 18, 20
 SIZE, RULE_SIZE = INSTRUCTION.itemsize, RULE.itemsize
 
@@ -109,7 +109,7 @@ def _push_children(rules: Any, rule: Record, key: int, stack: np.ndarray, depth:
 
 @compiled
 def _draw(rule: Record, key: int, height: int, width: int, box_at: int, step: Record) -> None:
-    """Complete the instruction of one rule. Its size is left below 1 if a crop does not fit."""
+    """Sample the instruction of one rule. If a crop does not fit, its size is left below 1."""
     draw = rule.draw
     if draw == Draw.RESIZE:
         step.height, step.width = _resized_size(rule, height, width)
@@ -175,7 +175,7 @@ def _resize(step: Record, top: int, left: int, rows: int, columns: int) -> None:
 
 @compiled
 def _random_box(rule: Record, key: int, height: int, width: int) -> tuple[int, int, int, int]:
-    """Draw the box of a RandomResizedCrop. The amounts are its area and its aspect ratio."""
+    """Sample the box of a RandomResizedCrop. The amounts are its area and its aspect ratio."""
     for attempt in range(TRIES):
         columns, rows = _random_sides(rule, key, attempt, height * width)
         if 0 < rows <= height and 0 < columns <= width:
@@ -197,10 +197,10 @@ def _random_sides(rule: Record, key: int, attempt: int, pixels: int) -> tuple[in
 
 @compiled
 def _window(rule: Record, key: int, axis: int, length: int, wanted: int) -> tuple[int, int]:
-    """Return where a crop or a padded image starts along an axis, and how long it is.
+    """Return the start and the length of a crop or a padded image along one axis.
 
-    The amount of the axis holds the padding before and after it. For `PAD_TO_SIZE`, it holds a
-    divisor of the length, and the share of the padding that comes first.
+    The axis's amount contains the padding before and after the image. For `PAD_TO_SIZE`, it
+    contains a divisor of the length, and the fraction of the padding that comes before.
     """
     before, after = int(rule.amounts[axis, 0]), int(rule.amounts[axis, 1])
     if rule.draw == Draw.PAD:
@@ -236,7 +236,10 @@ def _turn(step: Record, bits: int, height: int, width: int) -> None:
 
 @compiled
 def _affine(rule: Record, key: int, step: Record) -> None:
-    """The amounts are the angle, and then the shift, the scale and the shear along x and y."""
+    """Sample an affine matrix.
+
+    The amounts are the angle, then shift, scale and shear in x and y.
+    """
     angle = math.radians(_amount(rule, key, 0))
     shift_x, shift_y = _shift(rule, key, 1, step.width), _shift(rule, key, 2, step.height)
     scale_x = _amount(rule, key, 3)
@@ -321,7 +324,7 @@ def _values(rule: Record, key: int, step: Record) -> None:
 
 @compiled
 def _box_to_fill(rule: Record, key: int, step: Record) -> None:
-    """Draw the box of a RandomErasing, or one hole of a CoarseDropout."""
+    """Sample the box of a RandomErasing, or one hole of a CoarseDropout."""
     height, width, rows, columns = np.int64(step.height), np.int64(step.width), 0, 0
     if rule.draw == Draw.HOLE:
         rows = int(_amount(rule, key, 0) * (height if rule.is_relative else 1))
@@ -369,7 +372,8 @@ def _fused(last: Record, step: Record, height: int, width: int) -> bool:
         last.right += width - start - step.width if last.is_mirrored else start
         last.down, last.is_mirrored = last.down + int(m[1, 2]), last.is_mirrored ^ (m[0, 0] < 0)
     elif not stays_inside:
-        # The second step's border can apply to the first step's input, if that was only turned.
+        # The second step's border can apply to the first step's input, if the first step only flips
+        # or transposes.
         if last.op != Op.MOVE or last.border != Border.NONE:
             return False
         last.op, last.kind, last.border, last.bias = step.op, step.kind, step.border, step.bias
@@ -409,7 +413,7 @@ def _normal(key: int, counter: int) -> float:
 
 @compiled
 def _integer(key: int, counter: int, most: int) -> int:
-    """Draw a whole number from 0 to `most`."""
+    """Sample an integer from 0 to `most`, inclusive."""
     return int(_uniform(key, counter, 0, most + 1))
 
 

@@ -14,7 +14,7 @@ IGNORE = 255
 
 
 class Op(IntEnum):
-    """The kinds of instruction. Masks and boxes follow the first three after `END`."""
+    """The kinds of instruction. `RESIZE`, `MOVE` and `WARP` also apply to masks and boxes."""
 
     END = 0
     # Resize a box of the image, and keep a window of the result.
@@ -34,7 +34,7 @@ class Draw(IntEnum):
 
     SEQUENCE = 0
     CHOICE = auto()
-    # The instruction as it stands, with its `values` drawn from the rule's `amounts`.
+    # Copy the rule as an instruction, with `values` sampled from the rule's `amounts`.
     VALUES = auto()
     RESIZE = auto()
     RESIZED_CROP = auto()
@@ -71,7 +71,7 @@ class Filter(IntEnum):
 
 
 class Border(IntEnum):
-    """What lies beyond the edge of an image."""
+    """The ways to fill the area beyond the edge of an image."""
 
     # The fill colour, which is blended with the outermost pixels.
     FILL = 0
@@ -114,7 +114,7 @@ class Noise(IntEnum):
 
 
 class Style(IntEnum):
-    """How a rule is to be read, where libraries differ."""
+    """The variants of a rule, for cases in which the libraries differ."""
 
     USUAL = 0
     # For `Draw.RESIZE`: keep the aspect ratio, and cover the size or fit into it.
@@ -130,7 +130,7 @@ class Style(IntEnum):
 
 
 class Padding(IntEnum):
-    """What a crop does if the image is too small."""
+    """The ways in which a crop handles an image that is too small."""
 
     REFUSE = 0
     CENTRED = auto()
@@ -138,7 +138,7 @@ class Padding(IntEnum):
 
 
 class Rounding(IntEnum):
-    """How the translation of `Draw.AFFINE` becomes whole pixels."""
+    """The ways to round the translation of `Draw.AFFINE` to whole pixels."""
 
     NONE = 0
     NEAREST = auto()
@@ -146,7 +146,7 @@ class Rounding(IntEnum):
 
 
 _INSTRUCTION_FIELDS = [
-    # From the coordinates (x, y, 1) of the result to those of the input. Pixel 0 spans 0 to 1.
+    # Maps the coordinates (x, y, 1) of the result to those of the input. Pixel 0 spans 0 to 1.
     ("matrix", "f8", (3, 3)),
     ("seed", "i8"),
     ("op", "i4"),
@@ -167,12 +167,12 @@ _INSTRUCTION_FIELDS = [
     ("down", "i4"),
     ("right", "i4"),
     ("is_mirrored", "i4"),
-    # Whether a resize uses weights of 14 bits and more. Otherwise small filters use 7 bits.
+    # If set, a resize uses weights of at least 14 bits. Otherwise small filters use 7 bits.
     ("is_precise", "i4"),
     # The library's own filter and fill for masks.
     ("mask_kind", "i4"),
     ("mask_fill", "i4"),
-    # This is added before a value is cut to a whole number: 0.5 rounds, and 0 truncates.
+    # This is added before a value is truncated to an integer, so 0.5 rounds and 0 truncates.
     ("bias", "f4"),
     ("fill", "f4", (3,)),
     ("values", "f4", (7,)),
@@ -188,18 +188,18 @@ RULE = np.dtype(
         # The centre of `Draw.AFFINE` as (x, y), or NaN for the image's centre.
         ("centre", "f8", (2,)),
         ("chance", "f8"),
-        # The rule's share of its parent's choice.
+        # The probability that the parent's choice picks this rule.
         ("weight", "f8"),
         ("draw", "i4"),
         ("style", "i4"),
         ("padding", "i4"),
         ("rounding", "i4"),
-        # Whether lengths are shares of the image's sides, and not pixels.
+        # Whether lengths are fractions of the image's sides, and not pixels.
         ("is_relative", "i4"),
         # Whether one scale serves both axes, and whether shears are angles or else slopes.
         ("keeps_ratio", "i4"),
         ("shears_by_angle", "i4"),
-        # A rule's children lie side by side. A choice takes `picks` of them.
+        # A rule's children are adjacent in the array. A choice picks `picks` of them.
         ("first", "i4"),
         ("children", "i4"),
         ("picks", "i4"),
@@ -209,5 +209,5 @@ RULE = np.dtype(
 
 # In place of a number of channels, this marks an input whose three channels are separate planes.
 PLANES = 0
-# How the kernel writes an image: HWC bytes, HWC floats, CHW floats, or one plane of floats.
+# The kernel's output formats: HWC uint8, HWC float32, CHW float32, or one plane of float32.
 BYTES, PACKED, PLANAR, ONE_PLANE = range(4)

@@ -68,10 +68,10 @@ def run_instructions(
     scratch: int,
     room: int,
 ) -> int:
-    """Make each image of `channels` channels, and write it to its target in this `form`.
+    """Augment each image, and write it to its target address in the output format `form`.
 
-    Floats are scaled and shifted by the six numbers at `affine_at`. Returns 0 when done, or the
-    bytes of scratch memory that it needs if `room` is too little.
+    Floats are scaled and shifted by the six numbers at `affine_at`. The result is 0 on success, or
+    the number of bytes of scratch memory that are needed if `room` is too small.
     """
     # Each image's address, height and width.
     images = carray(pointer(images_at), (count, 3), np.int64)
@@ -94,14 +94,15 @@ def run_instructions(
         if n + 1 < count:
             _prefetch_start(images[n + 1], steps[n + 1, 0], channels)
         picture, height, width, spare = images[n, 0], images[n, 1], images[n, 2], first
-        # Only a resize reads an image where it lies. The vectors of the others may overshoot.
+        # Only a resize reads an image in place. Other steps may read past its end, so they get a
+        # copy.
         if channels != 3 or steps[n, 0].op != Op.RESIZE:
             _copy_as_rgb(picture, height * width, channels, first)
             picture, spare = first, first + picture_bytes
         end = last = 0
         while steps[n, end].op != Op.END:
             end += 1
-            # Boxes that are filled last go onto the floats, where they need no rounding.
+            # Boxes that are filled last are written to the float output, which needs no rounding.
             last = end if form == BYTES or steps[n, end - 1].op != Op.FILL else last
         for slot in range(last):
             step = steps[n, slot]
@@ -139,7 +140,7 @@ def run_instructions(
 
 @compiled
 def _sizes(images: np.ndarray, channels: int, steps: Any) -> tuple[int, int, int]:
-    """Return the bytes of a picture and of a workspace, and the width of the widest result."""
+    """Return the bytes of an intermediate image and of a workspace, and the largest width."""
     pixels = work = widest = 0
     for n in range(len(images)):
         height, width = images[n, 1], images[n, 2]
@@ -164,7 +165,7 @@ def _sizes(images: np.ndarray, channels: int, steps: Any) -> tuple[int, int, int
 
 @compiled
 def _prefetch_start(image: np.ndarray, step: Any, channels: int) -> None:
-    """Fetch the first strip of the image that comes next."""
+    """Prefetch the first strip of the next image into the CPU's cache."""
     if step.op != Op.RESIZE or channels != 3:
         prefetch_row(image[0], image[1] * image[2] * (channels or 3))
         return
@@ -195,7 +196,7 @@ def _tone(picture: int, pixels: int, step: Any, table: int) -> None:
     for index in range(7):
         values[1 + index] = step.values[index]
     if kind == Tone.CONTRAST:
-        # Pillow rounds the mean, and says so by its second value.
+        # A nonzero second value asks for the mean to be rounded, as Pillow rounds it.
         mean = _mean_grey(picture, pixels)
         values[2] = (math.floor(mean + 0.5) if values[2] else mean) * (1 - values[1])
     if kind in (Tone.LINEAR, Tone.CONTRAST):
@@ -240,7 +241,7 @@ def _mean_grey(picture: int, pixels: int) -> float:
 
 @compiled
 def _stretch_to_extremes(picture: int, pixels: int, values: np.ndarray, table: int) -> None:
-    """Set the `values` by which each channel comes to span 0 to 255."""
+    """Set the `values` that stretch each channel to the range 0 to 255."""
     # The extremes of each position in a run of 64 pixels vectorise well.
     run, image = 192, bytes_at(picture, 3 * pixels)
     lows, highs = bytes_at(table, run), bytes_at(table + run, run)
@@ -262,7 +263,7 @@ def _stretch_to_extremes(picture: int, pixels: int, values: np.ndarray, table: i
 def _look_up(picture: int, pixels: int, step: Any, table: int) -> None:
     """Apply gamma, or equalise each channel's histogram."""
     image, lookup = bytes_at(picture, 3 * pixels), carray(pointer(table), (3, 256), np.uint8)
-    # Two sets of counts take turns, since equal neighbours would wait for each other.
+    # Alternate between two histograms, because equal neighbours would stall on one counter.
     counts = carray(pointer(table + 1024), (6, 256), np.int32)
     if step.kind == Tone.GAMMA:
         for value in range(256):
@@ -308,7 +309,7 @@ def _equalising(counts: np.ndarray, pixels: int, as_pillow: bool, lookup: np.nda
 def _blur(picture: int, step: Any, target: int, table: int, workspace: int) -> None:
     """Apply a Gaussian blur, first along x and then along y."""
     height, width, sigma = np.int64(step.height), np.int64(step.width), np.float64(step.values[0])
-    # Taps that are further out than this weigh less than the rounding does.
+    # Taps that are further out than this contribute less than the rounding error.
     reach = min(int(3.3 * sigma + 0.3), MOST_RADIUS)
     across, down = min(int(step.values[1]), reach), min(int(step.values[2]), reach)
     rows, stride = height + 2 * down, 3 * (width + 2 * across)
@@ -333,7 +334,7 @@ def _convolve(
     target: int,
     table: int,
 ) -> None:
-    """Filter rows of `length` bytes with a Gaussian whose taps lie so many bytes `apart`."""
+    """Filter rows of `length` bytes with a Gaussian whose taps are `apart` bytes apart."""
     taps, total, bits = 2 * radius + 1, 0.0, 7 if radius <= 7 else 14
     exact = carray(pointer(table + 2048), taps, np.float64)
     for tap in range(taps):
@@ -352,7 +353,7 @@ def _convolve(
 
 @compiled
 def _sharpen(picture: int, step: Any, target: int) -> None:
-    """Move away from Pillow's smoothed image by a factor. The outermost pixels stay as they are."""
+    """Sharpen as Pillow does, by extrapolating from a smoothed image. The border is unchanged."""
     stride, factor, bias = 3 * np.int64(step.width), step.values[0], step.bias
     copy(picture, target, stride * step.height)
     for y in range(1, step.height - 1):
@@ -393,7 +394,7 @@ def _fill_floats(target: int, step: Any, form: int, affine: np.ndarray, is_bgr: 
     for channel in range(1 if form == ONE_PLANE else 3):
         colour = 2 - channel if is_bgr else channel
         mean = step.fill[colour] * affine[0, channel] + affine[1, channel]
-        # A fill of the mean colour is to come out as exactly 0.
+        # A fill of the mean colour must come out as exactly 0.
         mean, std = (
             mean if abs(mean) > 1e-5 else np.float32(0),
             step.values[colour] * affine[0, channel],
@@ -413,7 +414,7 @@ def _fill_floats(target: int, step: Any, form: int, affine: np.ndarray, is_bgr: 
 
 @compiled
 def _normal(key: int, counter: int) -> np.float32:
-    """Return a normal number from the sum of eight random bytes, with its tails corrected."""
+    """Sample a normal variate from the sum of eight random bytes, with corrected tails."""
     bits = hashed(key, counter)
     bits = (bits & 0x00FF00FF00FF00FF) + (bits >> 8 & 0x00FF00FF00FF00FF)
     bits += bits >> 32

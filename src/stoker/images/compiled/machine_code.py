@@ -13,7 +13,6 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import llvmlite
 import numpy as np
@@ -27,8 +26,8 @@ from stoker.core.paths import NAME, write_whole
 from stoker.images.compiled.instructions import BYTES, INSTRUCTION, PACKED, PLANAR, Filter, Op
 
 HERE = Path(__file__).parent
-# Each function's file, its number of arguments, and whether it releases the GIL. To get that back
-# would cost the training thread more than the short ones take.
+# Each function's file, its number of arguments, and whether it releases the GIL. Short functions
+# keep the GIL, because taking it back would delay the training thread for longer than they run.
 _FUNCTIONS = {
     "run_instructions": ("kernel", 12, True),
     "move_masks": ("warp", 10, True),
@@ -39,7 +38,7 @@ _FUNCTIONS = {
     "join_tiles": ("stored", 6, True),
     "cut_boxes": ("stored", 6, True),
 }
-# Every process has these loaded.
+# The C library functions that the code may call, which every process has already loaded.
 _OF_C_LIBRARY = {"cos", "exp", "floorf", "fmod", "log", "pow", "sin", "sqrt", "tan"}
 _lock = threading.Lock()
 
@@ -94,13 +93,16 @@ def gives_known_answers(kernel: SimpleNamespace) -> bool:
 
 @cache
 def kernel() -> SimpleNamespace:
-    """The compiled functions, which take and return integers."""
+    """Return the compiled functions, which take and return integers."""
     with _lock:
         return _loaded()
 
 
 def folders() -> list[Path]:
-    """This is code, so it is never kept in `data.cache_dir`, which others may be able to write."""
+    """Return the folders in which the machine code may be cached.
+
+    Code is never kept in `data.cache_dir`, because other users may be able to write there.
+    """
     in_user_cache = Path(platformdirs.user_cache_dir(NAME, False), "kernels")
     return [in_user_cache] if sys.dont_write_bytecode else [HERE / "__pycache__", in_user_cache]
 
@@ -143,28 +145,29 @@ def _linked(code: bytes) -> SimpleNamespace:
         functions[name] = kind(*[ctypes.c_int64] * (1 + arguments))(
             engine.get_function_address(name)
         )
-    engine.detach()  # It is never freed, as a loader's thread may still be in the code at exit.
+    # The code is never freed, because a loader thread may still be running it at exit.
+    engine.detach()
     return SimpleNamespace(**functions)
 
 
 def _cpu() -> tuple[str, str, str]:
-    """This one, unless numba's variables name another."""
+    """Return the target triple, name and features of this CPU, or those in `NUMBA_CPU_*`."""
     if name := os.environ.get("NUMBA_CPU_NAME"):
         return binding.get_process_triple(), name, os.environ.get("NUMBA_CPU_FEATURES", "")
     features = ""
-    with suppress(RuntimeError):  # LLVM cannot tell them on every OS.
+    with suppress(RuntimeError):  # LLVM cannot detect the features on every OS.
         features = binding.get_host_cpu_features().flatten()
     return binding.get_process_triple(), binding.get_host_cpu_name(), features
 
 
-def _machine(is_generic: bool = False) -> Any:
+def _machine(is_generic: bool = False) -> binding.TargetMachine:
     triple, name, features = (_cpu()[0], "generic", "") if is_generic else _cpu()
     target = binding.Target.from_triple(triple)
     relocation = "static" if target.name.startswith("x86") else "default"
     return target.create_target_machine(name, features, 3, relocation, "jitdefault", jit=True)
 
 
-def _compile(machine: Any) -> bytes:
+def _compile(machine: binding.TargetMachine) -> bytes:
     import numba
 
     if numba.config.DISABLE_JIT:

@@ -28,7 +28,8 @@ from stoker.images.compiled.simd import (
 
 # Bilinear interpolation reads 2 x 2 pixels, so it aliases once it shrinks by much more than this.
 PLAIN_UP_TO = 1.25
-# The precision of an axis's weights: two taps in 256ths, a few in 128ths, or else so many bits.
+# The precision of an axis's weights: two taps in 256ths, or a few taps in 128ths. A positive value
+# is a number of bits.
 TWO_TAPS, FEW_TAPS = -1, -2
 MOST_FEW_TAPS = 9
 
@@ -52,7 +53,8 @@ def resize(image: int, stride: int, step: Any, target: int, workspace: int) -> N
     turned = strip + LANES * padded(3 * step.columns)
     mixed = turned + LANES * padded(3 * step.columns)
     narrowed = mixed + LANES * pitch
-    # For each new pixel: the first old one, their number, and their weight or where those start.
+    # For each output pixel: the first input pixel, the number of input pixels, and their weight or
+    # the offset of their weights.
     across = carray(pointer(across_at), (width, 3), np.int32)
     down = carray(pointer(down_at), (height, 3), np.int32)
     across_weights, down_weights = across_at + 12 * width, down_at + 12 * height
@@ -73,7 +75,7 @@ def resize(image: int, stride: int, step: Any, target: int, workspace: int) -> N
             transpose_tile(strip + at, source_pitch, turned + at * LANES, LANES)
         ahead = top + LANES
         for x in range(width):
-            # Fetch the next strip bit by bit.
+            # Prefetch the next strip a little at a time.
             if x % 3 == 0 and ahead < min(rows, top + 2 * LANES):
                 prefetch_row(source + ahead * stride, length)
                 ahead += 1
@@ -102,7 +104,7 @@ def prefetch_row(start: int, length: int) -> None:
 def _blend(
     first: int, stride: int, taps: int, weight: int, table: int, bits: int, out: int
 ) -> None:
-    """Mix `3 * LANES` bytes of `taps` runs that lie `stride` apart."""
+    """Compute a weighted sum of `taps` runs of `3 * LANES` bytes, which are `stride` apart."""
     if bits == TWO_TAPS:
         for at in range(0, 3 * LANES, LANES):
             blend_two(first + at, first + stride * (taps - 1) + at, weight, out + at)
@@ -115,7 +117,7 @@ def _blend(
 
 @compiled
 def _table_bytes(before: int, after: int, kept: int) -> int:
-    """Return enough for the taps of the widest filter, and for one pixel's weights as floats."""
+    """Return the bytes for the taps of the widest filter, and for one pixel's float weights."""
     most = 6 * -(-before // after) + 1
     return padded(kept * (12 + 2 * most) + 8 * most)
 
@@ -133,7 +135,7 @@ def _taps(step: Any, before: int, after: int, start: int, taps: np.ndarray, weig
     shrinks = step.rows >= step.full_height and step.columns >= step.full_width
     if kind > Filter.LINEAR and (kind != Filter.AREA or shrinks):
         return _weighted_taps(kind, step.is_precise != 0, before, scale, start, taps, weights)
-    # Pillow adds up its steps, which decides the pixel where a centre lies on an edge.
+    # Accumulate the position as Pillow does, which decides ties at a pixel's edge.
     centre = scale / 2
     for _ in range(start):
         centre += scale
@@ -141,7 +143,7 @@ def _taps(step: Any, before: int, after: int, start: int, taps: np.ndarray, weig
         if kind == Filter.LINEAR:
             position = max((start + n + 0.5) * scale - 0.5, 0.0)
         elif kind == Filter.AREA:
-            # Unless both sides shrink, OpenCV mixes two pixels only where one ends.
+            # Unless both sides shrink, OpenCV blends two pixels only at the edge between them.
             old = int((start + n) * scale)
             position = old + max(start + n + 1 - (old + 1) / scale, 0.0) % 1
         else:
@@ -166,7 +168,7 @@ def _weighted_taps(
     weights = carray(pointer(at), len(taps) * most, np.int16)
     exact = carray(pointer(at + (2 * len(weights) + 7) // 8 * 8), most, np.float64)
     is_few, largest, bits = not is_precise and most <= MOST_FEW_TAPS, 0.0, 0
-    # The largest weight decides how many bits all of them get, so it takes a pass of its own.
+    # The largest weight decides the precision of all weights, so a first pass finds it.
     for _ in range(1 if is_few else 2):
         for n in range(len(taps)):
             centre = scale * (start + n + 0.5)

@@ -15,9 +15,11 @@ from numba import carray, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-LANES = 32  # The bytes that a blend works on. LLVM is good only at powers of two.
-TILE = 16  # CPUs shuffle fastest within runs of so many bytes.
-# A `Vector` holds one channel of so many pixels.
+# The number of bytes that a blend works on. LLVM vectorises well only at powers of two.
+LANES = 32
+# CPUs shuffle bytes fastest within runs of this length.
+TILE = 16
+# The number of pixels in a `Vector`, which contains one channel.
 PIXELS = 16
 _BYTE, _SHORT, _INT, _LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
@@ -54,7 +56,7 @@ def hashed(key: int, counter: int) -> int:
 
 @compiled
 def padded(count: int) -> int:
-    """Return a number of bytes in whole cache lines, with room for a vector to overshoot."""
+    """Round a number of bytes up to whole cache lines, with room for a vector to overshoot."""
     return (count + 127) // 64 * 64
 
 
@@ -65,7 +67,7 @@ def bytes_at(address: int, count: int) -> np.ndarray:
 
 
 def _instruction(emit: Callable[..., None]) -> Any:
-    """Turn a function that emits LLVM's code into one that compiled code can call, on integers."""
+    """Turn a function that emits LLVM IR into an intrinsic that takes integer arguments."""
     given = signature(emit)
     arguments = [types.int64] * (len(given.parameters) - 1)
 
@@ -82,7 +84,7 @@ def _instruction(emit: Callable[..., None]) -> Any:
 
 @intrinsic
 def pointer(_: Any, address: Any) -> Any:
-    """An address as something that `numba.carray` takes."""
+    """Convert an address to a pointer that `numba.carray` accepts."""
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, values: list[ir.Value]) -> Any:
         return builder.inttoptr(values[0], _BYTE.as_pointer())
@@ -100,7 +102,7 @@ def copy(builder: ir.IRBuilder, source: ir.Value, target: ir.Value, count: ir.Va
 
 @_instruction
 def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    """Have the CPU start to fetch 64 bytes that will soon be read. No address can make it fail."""
+    """Prefetch 64 bytes into the CPU's cache. An invalid address does no harm."""
     kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT, _INT, _INT])
     hint = builder.module.declare_intrinsic("llvm.prefetch", [_BYTE.as_pointer()], kind)
     builder.call(hint, [builder.inttoptr(address, _BYTE.as_pointer()), _INT(0), _INT(2), _INT(1)])
@@ -118,19 +120,19 @@ def mirror_pixels(builder: ir.IRBuilder, end: ir.Value, target: ir.Value) -> Non
 def transpose_tile(
     builder: ir.IRBuilder, source: ir.Value, stride: ir.Value, target: ir.Value, pitch: ir.Value
 ) -> None:
-    """`LANES` rows of `TILE` bytes, `stride` apart, become `TILE` rows that are `pitch` apart."""
+    """Transpose `LANES` rows of `TILE` bytes, `stride` apart, to `TILE` rows, `pitch` apart."""
 
     def row(start: ir.Value, step: ir.Value, number: int) -> ir.Value:
         return builder.add(start, builder.mul(step, step.type(number)))
 
     def interleaved(left: ir.Value, right: ir.Value, size: int) -> list[ir.Value]:
-        """In pieces of `size` bytes: the lower half of each run, and then the upper half."""
+        """Interleave pieces of `size` bytes, from the lower and then the upper half of each run."""
         starts = [run + at for run in range(0, LANES, TILE) for at in range(0, TILE // 2, size)]
         low = [start + other + n for start in starts for other in (0, LANES) for n in range(size)]
         return [_pick(builder, left, right, [at + half for at in low]) for half in (0, TILE // 2)]
 
     def columns(first: int, count: int) -> list[ir.Value]:
-        """Half of the rows are finished before the others are read, as AVX2 has 16 registers."""
+        """Transpose some rows, one half at a time, because AVX2 has only 16 registers."""
         if count == 1:
             numbers = range(first, LANES, TILE)
             return [
@@ -148,9 +150,10 @@ def transpose_tile(
 def blend_two(
     builder: ir.IRBuilder, first: ir.Value, second: ir.Value, weight: ir.Value, target: ir.Value
 ) -> None:
-    """Mix two runs of bytes, with `weight` 256ths of the second.
+    """Blend two runs of bytes, with `weight` 256ths of the second.
 
-    The even and the odd bytes are mixed apart, each in 16 bits, so that none has to change place.
+    The even and the odd bytes are blended separately, each in 16 bits, so that no shuffle is
+    needed.
     """
     pairs = ir.VectorType(_SHORT, LANES // 2)
     near, far = (builder.bitcast(_load(builder, at, LANES), pairs) for at in (first, second))
@@ -203,7 +206,8 @@ def blend_few(
 ) -> None:
     """Mix `3 * LANES` bytes of `count` runs, by 16-bit `weights` that sum to 128.
 
-    The sums have only 16 bits. They start at 128 levels, so that negative weights cannot wrap.
+    The sums have only 16 bits. They start from an offset of 128 pixel values, so that negative
+    weights cannot make them wrap around.
     """
     size = 3 * LANES
     wide = ir.VectorType(_SHORT, LANES)
@@ -225,7 +229,7 @@ def blend_few(
 
 
 class Vector:
-    """`PIXELS` floats in the code that is being emitted, with the methods of a `torch.Tensor`."""
+    """A vector of `PIXELS` floats in the emitted code, with some methods of `torch.Tensor`."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.value = builder, value
@@ -326,9 +330,10 @@ def write_planes(
     blues: ir.Value,
     streams: ir.Value,
 ) -> None:
-    """Write `count` bytes of RGB as three planes of floats, each times a scale and plus a shift.
+    """Write `count` bytes of RGB as three planes of floats, after scaling and shifting them.
 
-    If `streams` is not 0, the planes are aligned to 64 bytes, and are written past the CPU's cache.
+    If `streams` is not 0, the planes must be aligned to 64 bytes, and the writes bypass the CPU's
+    cache.
     """
     numbers = _numbers(builder, values)
     hint = builder.module.add_metadata([_INT(1)])

@@ -1,6 +1,6 @@
-"""Find images in the cache, and take a batch's tiles out of its JPEGs. Compiled by numba.
+"""Locate images in the cache, and extract a batch's JPEG tiles. numba compiles this file.
 
-`images/tiles.py` describes the form of a tiled image. Only `measure_tiled` distrusts it.
+`images/tiles.py` describes the format of a tiled image. Only `measure_tiled` validates it.
 """
 
 import numpy as np
@@ -8,8 +8,9 @@ from numba import carray
 
 from stoker.images.compiled.simd import compiled, copy, pointer
 
-SIDE = 16  # Of a tile, in pixels.
-RESTART = 0xD0  # The first of eight markers, which take turns.
+SIDE = 16  # The side of a tile, in pixels.
+# The first of the eight restart markers, which are used in rotation.
+RESTART = 0xD0
 
 
 def locate_rows(
@@ -24,7 +25,7 @@ def locate_rows(
     hot_bytes: int,
     images_at: int,
 ) -> int:
-    """Each row's address and the first two numbers of its shape. Returns 1 if one is not stored."""
+    """Write each row's address, height and width. Return 1 if a row is not in the cache."""
     rows = carray(pointer(rows_at), count, np.int64)
     shapes = carray(pointer(shapes_at), (stored, axes), np.int32)
     offsets = carray(pointer(offsets_at), stored + 1, np.int64)
@@ -39,8 +40,10 @@ def locate_rows(
 
 
 def measure_tiled(count: int, images_at: int) -> int:
-    """Put each image's height and width in place of its length. Returns `-1 - n` if the index of
-    image `n` does not add up to that length."""
+    """Replace each image's length in bytes with its height and width.
+
+    The result is `-1 - n` if the tile index of image `n` does not add up to its length, or else 0.
+    """
     images = carray(pointer(images_at), (count, 3), np.int64)
     for n in range(count):
         address, length = images[n, 0], images[n, 1]
@@ -71,8 +74,10 @@ def count_tiles(count: int, images_at: int, boxes_at: int, totals_at: int) -> in
 
 
 def join_tiles(count: int, images_at: int, boxes_at: int, start: int, stop: int, out: int) -> int:
-    """Write those of the boxes' tiles that come from `start` to `stop`, each followed by a restart
-    marker. Returns the address after the last."""
+    """Write the boxes' tiles from `start` to `stop`, each followed by a restart marker.
+
+    The result is the address after the last byte that was written.
+    """
     images = carray(pointer(images_at), (count, 3), np.int64)
     boxes = carray(pointer(boxes_at), (count, 4), np.int64)
     place = 0
@@ -95,8 +100,10 @@ def join_tiles(count: int, images_at: int, boxes_at: int, start: int, stop: int,
 
 
 def cut_boxes(count: int, images_at: int, boxes_at: int, sheet: int, across: int, out: int) -> int:
-    """Copy each box out of a sheet of decoded tiles, `across` of them in a row. The images
-    are changed to describe the copies."""
+    """Copy each box out of a sheet of decoded tiles, which has `across` tiles in a row.
+
+    The image table is updated to point to the copies.
+    """
     images = carray(pointer(images_at), (count, 3), np.int64)
     boxes = carray(pointer(boxes_at), (count, 4), np.int64)
     stride, place = 3 * SIDE * across, 0
@@ -107,7 +114,7 @@ def cut_boxes(count: int, images_at: int, boxes_at: int, sheet: int, across: int
         for row in range(top // SIDE, _tiles(bottom)):
             first, last = max(top, row * SIDE), min(bottom, (row + 1) * SIDE)
             shelf, at, done = place // across, 3 * (place % across * SIDE + left % SIDE), 0
-            while done < length:  # A row of tiles may go on at the start of the sheet's next.
+            while done < length:  # A row of tiles may wrap around to the sheet's next row.
                 part = min(length - done, stride - at)
                 for y in range(first, last):
                     source = sheet + (shelf * SIDE + y % SIDE) * stride + at
@@ -120,7 +127,7 @@ def cut_boxes(count: int, images_at: int, boxes_at: int, sheet: int, across: int
 
 @compiled
 def _edges(image: np.ndarray, box: np.ndarray) -> tuple[int, int, int, int]:
-    """A box's top, left, bottom and right, as far as it lies in its image."""
+    """Return a box's top, left, bottom and right, clipped to its image."""
     top, left = box[0], box[1]
     return top, left, top + min(box[2], image[1] - top), left + min(box[3], image[2] - left)
 

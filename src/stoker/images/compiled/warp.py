@@ -27,7 +27,7 @@ from stoker.images.compiled.simd import (
     sample_nearest,
 )
 
-# A warp first gives its input a margin of so many pixels, so that no tap needs a bounds check.
+# A warp first adds a margin of this many pixels to its input, so that no tap needs a bounds check.
 MARGIN = 4
 sample_linear, sample_cubic = sample_between(2), sample_between(4)
 
@@ -77,7 +77,7 @@ def shift(
 
 @compiled
 def folded(index: int, length: int, border: int) -> int:
-    """Return the pixel that an index stands for under a `Border`, or -1 for the fill colour."""
+    """Map an index to a pixel according to a `Border`, or return -1 for the fill colour."""
     if 0 <= index < length:
         return index
     if border <= Border.HARD_FILL:
@@ -148,7 +148,7 @@ def warp(source: int, rows: int, columns: int, step: Any, target: int, workspace
 def _locate_row(
     step: Any, y: int, rows: int, columns: int, taps: int, out: int, pitch: int
 ) -> None:
-    """Write the offset of each pixel's first tap, and its shares between the taps along x and y."""
+    """Write the offset of each pixel's first tap, and its fractional position in x and y."""
     count, m, half = (step.width + PIXELS - 1) // PIXELS * PIXELS, step.matrix, np.float32(0.5)
     offsets = carray(pointer(out), count, np.int32)
     xs, ys = (
@@ -213,11 +213,12 @@ def move_masks(
     scratch: int,
     room: int,
 ) -> int:
-    """Move each mask as its image, by nearest neighbour, and write the results end to end as int64.
+    """Transform each mask like its image, by nearest neighbour, into consecutive `int64` arrays.
 
-    A mask is uint8, or int32 if `are_indices`, and may have another resolution than its image.
-    Padding is `IGNORE`, unless `as_library` asks for the library's own fill and filter. Padding of
-    indices is -1 less that fill. Returns 0, or the bytes of scratch that it needs.
+    A mask is `uint8`, or `int32` if `are_indices` is set, and its resolution may differ from its
+    image's. Padding is `IGNORE`, unless `as_library` asks for the library's own fill and filter.
+    For indices, padding is `-1 - fill`. The result is 0 on success, or the number of bytes of
+    scratch memory that are needed.
     """
     masks = carray(pointer(masks_at), (count, 3), np.int64)
     images = carray(pointer(images_at), (count, 3), np.int64)
