@@ -59,7 +59,9 @@ def test_a_network_learns_from_features_and_its_checkpoint_suffices(capsys):
     rows = ["0.png,70,f", "0.png,70,m", "0.png,,x"]
     found = predict("run", write(Path("d/new.csv"), "\n".join(["input,age,sex", *rows])))
     assert [row["label"] for row in found[:2]] == ["ill", "well"]
-    assert "has 'x', which training lacks" in " ".join(capsys.readouterr().err.split())
+    assert "has 'x', which the training data does not have" in " ".join(
+        capsys.readouterr().err.split()
+    )
     answer = stoker.load("run")({"input": "d/0.png", "age": 70, "sex": "m"})
     assert answer.scores == pytest.approx([float(found[1]["score"])], abs=1e-5)
     exported("run")

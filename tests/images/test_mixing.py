@@ -106,7 +106,7 @@ def test_only_the_first_training_steps_see_smaller_images(pets):
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         stoker.run(*command, *resizing)
     assert sizes[True] == [(8, 8)] * 3 + [(16, 16)] * 2 and set(sizes[False]) == {(16, 16)}
-    with pytest.raises(stoker.UserError, match="A probe trains on features"):
+    with pytest.raises(stoker.UserError, match="trains on cached features"):
         stoker.run(*command, *resizing, "finetune=probe")
 
 

@@ -108,7 +108,7 @@ def test_no_pickled_code_runs(tmp_path):
             "NaN or infinity in row 7",
         ),
         ({"x": X, "y": np.where(np.arange(200) == 3, np.nan, Y)}, "NaN or infinity in row 3"),
-        ({"x_train": X, "y_train": Y, "x_val": X[:, :2], "y_val": Y}, "in one form"),
+        ({"x_train": X, "y_train": Y, "x_val": X[:, :2], "y_val": Y}, "same dtype and shape"),
         ({"x_train": X, "y_train": Y, "x_val": X, "y_val": Y + 1}, "training lacks: 2"),
     ],
 )

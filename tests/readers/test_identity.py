@@ -141,7 +141,7 @@ def test_a_resume_on_changed_data_never_trains_on_a_held_out_sample(capsys):
     stop(*RUN, "trainer.max_epochs=2", "data.val_share=0.3", "run_dir=run", stopping_at(7))
     before, order = trained_on("run"), np.argsort(X[:, 1])
     np.savez("a.npz", x=X[order] + 1, y=Y[order])
-    with pytest.raises(UserError, match="could train on those in another form"):
+    with pytest.raises(UserError, match="could train on edited copies"):
         stoker.run("resume=run")
     np.savez("a.npz", x=X[order], y=Y[order])
     stoker.run("resume=run")

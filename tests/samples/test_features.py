@@ -33,8 +33,8 @@ def test_categories_are_one_hot_and_a_new_one_is_a_gap():
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        (["1", "2", "3 kg"], "holds numbers, and '3 kg'"),
-        (["1", "2", "1,000"], "holds numbers, and '1,000'"),
+        (["1", "2", "3 kg"], "holds numbers, but one cell is '3 kg'"),
+        (["1", "2", "1,000"], "holds numbers, but one cell is '1,000'"),
         (["", "NA"], "is empty"),
         ([f"id{n}" for n in range(201)], "201 different cells"),
     ],

@@ -170,7 +170,7 @@ def test_a_split_keeps_copies_and_groups_together_and_every_index(rows, is_group
     ("make", "message"),
     [
         (lambda: Samples(a=Made(range(3)), b=Made(range(4))), "`a` has 3, `b` has 4"),
-        (lambda: Samples(label=["cat", "dog"]), "`label` is a list, and no field"),
+        (lambda: Samples(label=["cat", "dog"]), "`label` is a list, not a field"),
         (lambda: Samples(a=Made(range(9), lambda n: [n or 0.5])), "int64 .* for sample 1"),
         (lambda: Samples(a=Made(range(3), str)), "Return an array of numbers"),
         (

@@ -67,8 +67,7 @@ def fetch(
 ) -> Any:
     """Make one batch. The worker writes the sample that it is loading into `status_buffer`.
 
-    The executor reads that buffer after a crash or a
-    timeout.
+    The executor reads that buffer after a crash or a timeout.
     """
     this_thread.status_buffer = status_buffer
     try:

@@ -75,8 +75,8 @@ def marks_in(array: StoredArray) -> np.ndarray:
     values = _plain(array)
     if values.ndim != 2 or not any(np.isin(values, (no, 1)).all() for no in (0, -1)):
         raise UserError(
-            f"For data.targets=tags, {array} needs a column of 0 and 1 for each tag, and is "
-            f"{values.dtype} {values.shape}. Check data.targets_key."
+            f"With data.targets=tags, {array} needs one column of 0s and 1s for each tag, but it "
+            f"is {values.dtype} {values.shape}. Check data.targets_key."
         )
     return values > 0
 
@@ -85,7 +85,7 @@ def values_in(array: StoredArray) -> np.ndarray:
     """Return each sample's regression targets, some of which may be NaN."""
     values = _plain(array)
     if values.dtype.kind not in "biuf":
-        raise UserError(f"{array} holds text, not values. Pass data.targets=classes.")
+        raise UserError(f"{array} holds text, not values to regress. Pass data.targets=classes.")
     return values
 
 
@@ -264,7 +264,10 @@ def _table_labels(pairs: dict[str, Pair], kind: str, manifest: Manifest) -> dict
         return {}
     if len({values.shape[1:] for values in arrays.values()}) > 1:
         shapes = ", ".join(f"{pairs[split][1]} {arrays[split].shape}" for split in arrays)
-        raise UserError(f"The targets differ in shape: {shapes}. Save them in one form.")
+        raise UserError(
+            f"The targets differ in shape: {shapes}. Save every split's targets with the same "
+            "shape per sample."
+        )
     whole = np.concatenate(list(arrays.values()))
     if kind == "tags":
         field = Tags.from_matrix(whole)
@@ -298,7 +301,7 @@ def _check_shapes(pairs: dict[str, Pair]) -> None:
         values = samples.values
         if values.dtype.kind not in "biuf" or not values.ndim or not values.size:
             raise UserError(
-                f"{samples} must hold rows of numbers, and is {values.dtype} {values.shape}."
+                f"{samples} must hold rows of numbers, but it is {values.dtype} {values.shape}."
             )
         if targets and targets.values.shape[:1] != values.shape[:1]:
             raise UserError(
@@ -307,6 +310,6 @@ def _check_shapes(pairs: dict[str, Pair]) -> None:
             )
         if values.shape[1:] != model.values.shape[1:] or form_of(values) != form_of(model.values):
             raise UserError(
-                f"{samples} is {values.dtype} {values.shape}, and {model} is {model.values.dtype} "
-                f"{model.values.shape}. Save every split's samples in one form."
+                f"{samples} is {values.dtype} {values.shape}, but {model} is {model.values.dtype} "
+                f"{model.values.shape}. Save every split's samples with the same dtype and shape."
             )

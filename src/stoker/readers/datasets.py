@@ -115,7 +115,10 @@ def _check_splits_agree(datasets: Mapping[str, Any]) -> None:
     ImageFolder, for example, numbers the classes of each split independently.
     """
     if len({isinstance(dataset, Samples) for dataset in datasets.values()}) > 1:
-        raise UserError("Some splits are Samples, and some are not. Make them all one kind.")
+        raise UserError(
+            "Some splits are Samples, and some are other Datasets. Use the same kind for every "
+            "split."
+        )
     known = classes_of(datasets.get("train"))
     for split, dataset in datasets.items():
         if known and (classes := classes_of(dataset)) and classes != known[: len(classes)]:

@@ -60,7 +60,7 @@ def named_classes(
         if len(starts) > 1:
             raise UserError(
                 f"The labels, {some_of(labels)}, could count the {len(names)} names in {path} from "
-                f"0 or from 1. Start each line with its number, or {way_out}."
+                f"0 or from 1. Start each line of that file with its label's number, or {way_out}."
             )
         classes = {spelt.get(n, str(n)): name for at in starts for n, name in enumerate(names, at)}
     if not classes.keys() >= set(labels) or len(set(classes.values())) != len(names):
@@ -117,7 +117,7 @@ class ClassFolders:
             if len(classes) > 2 and all((path / c.name).is_dir() for c in classes if c != path):
                 raise UserError(
                     f"{path} is not a class: it holds the class folders again. Move it out of "
-                    f"{folder}, or name it as a split, as in data.test=PATH."
+                    f"{folder}, or use it as a split, as in data.test=PATH."
                 )
         return [(path.name, path) for path in classes]
 

@@ -175,7 +175,8 @@ def _in_folder(
     if form.joins_all:
         if unnamed and "train" in found:
             raise UserError(
-                f"{some_of(unnamed, 3)} is named after no split. Name each, as in data.train=PATH."
+                f"{some_of(unnamed, 3)} is not named after a split, such as train, val or test. "
+                "Name each split's path, as in data.train=PATH."
             )
         return {str(s): paths for s, paths in found.items()} | (
             {"train": unnamed} if unnamed else {}

@@ -227,8 +227,9 @@ class Manifest:
         for part in self.parts.values():
             if len(part.codes) and not part.features:
                 raise UserError(
-                    f"{part.where} does not give the columns {some_of(names)}, which are "
-                    "data.feature_columns. Name a table that has them beside each sample."
+                    f"{part.where} does not give the columns {some_of(names)}, which "
+                    "data.feature_columns asks for. Use a table that has these columns for each "
+                    "sample."
                 )
         stored, train = self.recorded.get("features", []), self.parts.get("train")
         if train and self.recorded:
@@ -266,7 +267,10 @@ def _report_every_fault(splits: list[Samples], error: SampleError) -> None:
 
 def no_labels(place: str | None) -> UserError:
     """Return the error for an input that is to be scored but has no labels."""
-    return UserError(f"{place} does not give each sample a label to score. Try task=predict.")
+    return UserError(
+        f"{place} does not give each sample a label, so it cannot be scored. For unlabelled data, "
+        "use task=predict."
+    )
 
 
 def _training_warnings(train: Part, ids: np.ndarray) -> Iterator[str]:

@@ -169,7 +169,10 @@ class Mirror:
             faults = [*filter(None, in_parallel(fetch, len(files), on_end=stop.set, **options))]  # type: ignore[arg-type]
         shutil.rmtree(parts)
         if faults:
-            log.warning(f"{len(faults):,} files were not fetched, and count as empty. {faults[0]}")
+            log.warning(
+                f"{len(faults):,} files were not fetched, and are treated as empty files. "
+                f"{faults[0]}"
+            )
 
     def _fetched(self) -> dict[str, tuple[object, ...]]:
         found = {}
@@ -192,7 +195,8 @@ class Mirror:
             is_odd = os.name == "nt" and _NOT_ON_WINDOWS.search(plain)
             if is_odd or part in ("", ".", "..") or "\0" in part:
                 raise UserError(
-                    f"{self.url} holds {name!r}, which cannot be a file's path here. Rename it."
+                    f"{self.url} holds {name!r}, which is not a valid file path on this machine. "
+                    "Rename it."
                 )
         return self.folder.joinpath("files", *parts)
 

@@ -118,11 +118,13 @@ class Search:
     def _earlier_trials(self) -> list[dict[str, Any]]:
         record = read_json(self.sweep.folder / "search.json")
         if record.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise UserError(f"{self.sweep.folder} was made by a newer version. Upgrade to go on.")
+            raise UserError(
+                f"{self.sweep.folder} was made by a newer version. Upgrade Stoker to resume it."
+            )
         if record and record["ranges"] != self.ranges:
             raise UserError(
-                f"{self.sweep.folder} holds a search over {' '.join(record['ranges'])}. Give those "
-                "ranges to go on with it, or choose another run_dir."
+                f"{self.sweep.folder} holds a search over {' '.join(record['ranges'])}. Pass the "
+                "same ranges to resume that search, or choose another run_dir."
             )
         return record.get("trials", [])
 
@@ -161,7 +163,7 @@ class Search:
         ranking = Ranking(jobs, is_search=True)
         if any(job.finished and "monitor" in job.result for job in jobs) and ranking.by != "metric":
             if not any(job.result["monitor"]["metric"] for job in jobs if job.finished):
-                raise UserError("A search needs a score to go by. Set monitor.metric.")
+                raise UserError("A search needs a score to optimise. Set monitor.metric.")
             return -math.inf
         values = [value for job in jobs if (value := job.figure(ranking.by)) is not None]
         is_scored = values and all(job.finished for job in jobs)

@@ -79,9 +79,9 @@ def encoded(encoding: Encoding, texts: Sequence[str], where: str) -> np.ndarray:
     names = [*map(label_of_cell, texts)]
     if unknown := sorted({*names} - {"", *places}):
         log.warning(
-            f"In {where}, the column {name} has {some_of(map(repr, unknown), 5)}, which training "
-            "lacks. Such cells are treated as missing values. The known categories are "
-            f"{some_of(places, 5)}."
+            f"In {where}, the column {name} has {some_of(map(repr, unknown), 5)}, which the "
+            "training data does not have. Such cells are treated as missing values. The known "
+            f"categories are {some_of(places, 5)}."
         )
     return np.eye(width, dtype=np.float32)[[places.get(name, -1) for name in names]]
 
@@ -93,8 +93,8 @@ def _number(text: str, name: int | str, where: str) -> float:
     # A comma before three digits could be a decimal comma or a thousands separator.
     if not math.isfinite(value) or re.search(r",\d{3}$", text):
         raise UserError(
-            f"The column {name} of {where} holds numbers, and {text!r:.40}. Write that as a plain "
-            "number, or leave its cell empty."
+            f"The column {name} of {where} holds numbers, but one cell is {text!r:.40}. Write that "
+            "as a plain number, or leave the cell empty."
         )
     return value
 

@@ -49,7 +49,7 @@ class Workload:
 
 
 class Field:
-    """One named part of every sample, such as its image, its text or its label.
+    """The base class of a named part of every sample, such as its image, text or label.
 
     To add a kind of data, subclass `Field` and write `read` and `batch`. `read` runs once for each
     sample, and its result is cached. `batch` runs in every epoch, so random augmentation goes
@@ -172,7 +172,7 @@ class Field:
         return None
 
     def documents(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """If samples are cut from documents, return each document's hash and its first sample."""
+        """Return each document's hash and first sample, if samples are cut from documents."""
         return None
 
     def bind_to_image(self, image: "ImageField", cache: Cache) -> Self:

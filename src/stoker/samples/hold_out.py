@@ -339,8 +339,9 @@ class HoldOut:
         if self.seen.purpose == "resume" and is_new.any() and not is_among(held, keys).all():
             raise UserError(
                 f"The run cannot resume: {is_new.sum():,} of its samples are new or have changed, "
-                "and some that it held out are gone, so it could train on those in another form. "
-                "Restore the data, or start a new run from the weights with checkpoint=PATH."
+                "and some that it held out are gone, so it could train on edited copies of its "
+                "validation samples. Restore the data, or start a new run from the weights with "
+                "checkpoint=PATH."
             )
         return was_held if was_held.any() else drawn
 
@@ -349,7 +350,7 @@ def nothing_left_to_validate() -> UserError:
     """Return the error for a starting checkpoint that was trained on every validation sample."""
     return UserError(
         "The checkpoint was trained on every sample that this run would validate on, so the "
-        "scores would be too high. Name samples that it has not seen with data.val=PATH, or hold "
-        "out the fold that it held out. To validate on nothing, pass data.val_share=0 and no "
+        "scores would be too high. Pass unseen samples with data.val=PATH, or hold out the same "
+        "fold as the checkpoint's run. To train without validation, pass data.val_share=0 and no "
         "validation split."
     )

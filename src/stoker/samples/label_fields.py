@@ -158,8 +158,8 @@ class Tags(Labels):
             rows.append([as_label("Tags", row, tag) for tag in listed(tags)])
             if len(set(rows[-1])) < len(rows[-1]) and set(rows[-1]) <= {"0", "1", "-1"}:
                 raise UserError(
-                    f"Tags is given a row of marks for sample {row}. Give it the names of the "
-                    "tags that are set, such as numpy.flatnonzero(row)."
+                    f"Tags is given a row of marks (0 or 1) for sample {row}. Pass the names or "
+                    "indices of the tags that are set, such as numpy.flatnonzero(row)."
                 )
         known = Vocabulary.for_field("Tags", [tag for tags in rows for tag in tags], classes)
         numbers = [sorted({known.numbers[tag] for tag in tags}) for tags in rows]

@@ -135,7 +135,8 @@ class Vocabulary:
         known = classes if isinstance(classes, Vocabulary) else cls.of_names(classes)
         if unknown := sorted({*labels} - known.numbers.keys()):
             raise UserError(
-                f"{kind} is given {some_of(unknown)}, which its `classes` lack. Add them."
+                f"{kind} is given {some_of(unknown)}, which its `classes` argument does not list. "
+                "Add them to `classes`."
             )
         return known
 
@@ -344,8 +345,8 @@ def value_scales(values: np.ndarray, counts: np.ndarray | None = None) -> dict[s
     weights = ~np.isnan(values) * (1 if counts is None else counts[:, None])
     if not (known := weights.any(axis=0)).all():
         raise UserError(
-            f"No training sample has value {known.argmin() + 1} of {len(known)}. Fill in that "
-            "column, or leave it out of data.label_column."
+            f"No training sample has a value for target {known.argmin() + 1} of {len(known)}. Fill "
+            "in that column, or leave it out of data.label_column."
         )
     mean = np.average(np.nan_to_num(values), axis=0, weights=weights)
     std = np.sqrt(np.average(np.nan_to_num(values - mean) ** 2, axis=0, weights=weights))

@@ -395,17 +395,20 @@ def _check_fields(fields: Mapping[str, Field]) -> None:
     for name, field in fields.items():
         if not isinstance(field, Field):
             raise UserError(
-                f"`{name}` is a {type(field).__name__}, and no field. Wrap it in one of "
+                f"`{name}` is a {type(field).__name__}, not a field. Wrap it in one of "
                 f"stoker.fields, as in {name}=fields.Classes(names)."
             )
         if field.follows_image and not any(
             isinstance(each, ImageField) for each in fields.values()
         ):
-            raise UserError(f"`{name}` lies on an image, and there is none. Add an Image field.")
+            raise UserError(
+                f"`{name}` lies on an image, and there is none in these Samples. Add an Image "
+                "field."
+            )
         if field.stands_alone and len(fields) > 1:
             raise UserError(
-                f"`{name}` joins or divides its texts, so no other field has a value for each "
-                "sample. Remove the other fields, or do not pass `pack` or `divide`."
+                f"`{name}` joins or divides its texts, so its samples do not line up with those of "
+                "the other fields. Remove the other fields, or do not pass `pack` or `divide`."
             )
     if len({len(field) for field in fields.values()}) > 1:
         counts = ", ".join(f"`{name}` has {len(field):,}" for name, field in fields.items())

@@ -111,8 +111,9 @@ class ProgressiveResizing(Callback):
         images = batch.get("image") if isinstance(batch, dict) else None
         if not (isinstance(images, Tensor) and images.ndim == 4):
             raise UserError(
-                "Progressive resizing needs batches with an `image`, and these have none. A probe "
-                "trains on features. Set callbacks.progressive_resizing.share=0."
+                "Progressive resizing needs batches with an `image`, but these batches have none. "
+                "A linear probe, for example, trains on cached features. Set "
+                "callbacks.progressive_resizing.share=0."
             )
         size = [max(1, round(side * self.scale)) for side in images.shape[2:]]
         small = interpolate(images.float(), size, mode="bilinear", antialias=True)

@@ -55,8 +55,8 @@ def refuse_if_absent(accelerator: Any) -> None:
     """Raise a `UserError` if torch does not find the accelerator."""
     if accelerator in _SERVED_BY and device_type(accelerator) not in _SERVED_BY[accelerator]:
         raise UserError(
-            f"trainer.accelerator={accelerator}, and torch {torch.__version__} finds no such "
-            "device. task=doctor says why, and trainer=cpu trains without one."
+            f"trainer.accelerator={accelerator} was requested, but torch {torch.__version__} finds "
+            "no such device. Run task=doctor to see why, or pass trainer=cpu to train on the CPU."
         )
 
 

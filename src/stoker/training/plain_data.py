@@ -191,8 +191,8 @@ def is_map_style(loader: Any) -> bool:
 def _refuse_threads(request: LoaderRequest) -> None:
     if request.engine == "threads" or request.backend:
         raise UserError(
-            "This data module makes its own DataLoaders, which have worker processes only. "
-            "Pass loader=auto, or let it return a stoker.loader, which has threads."
+            "This data module makes its own DataLoaders, which have worker processes only. Pass "
+            "loader=auto, or return a stoker.loader from the data module to use threads."
         )
 
 

@@ -104,7 +104,9 @@ def make_trainer(
     if options["max_epochs"] is None:
         options["max_epochs"] = -1
     if options["max_epochs"] < 0 and options["max_steps"] < 0:
-        raise UserError("The schedule needs an end. Set trainer.max_epochs or trainer.max_steps.")
+        raise UserError(
+            "The learning rate schedule needs an end. Set trainer.max_epochs or trainer.max_steps."
+        )
     for limit in ("max_epochs", "max_steps"):
         if options[limit] == 0:
             raise UserError(f"trainer.{limit}=0 would train nothing. Make it 1 or more.")

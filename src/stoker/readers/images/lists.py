@@ -150,8 +150,9 @@ class Lists:
             found, starts = self._index(path).search([record.text for record in records], split)
         if not starts:
             raise UserError(
-                f"The images that {path} lists are not in {likely[0]}: line {probes[0].line} "
-                f"names {probes[0].text}. Give the folder that they start from as data.image_dir."
+                f"The images that {path} lists are not in {likely[0]}: line {probes[0].line} names "
+                f"{probes[0].text}. Set data.image_dir to the folder that these paths are relative "
+                "to."
             )
         if starts != [str(home)]:
             more = f" and {len(starts) - 1:,} more folders" if starts[1:] else ""

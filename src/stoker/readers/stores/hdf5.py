@@ -210,8 +210,8 @@ def _label(row: list[Any], kind: str) -> str:
         return tag_set(map(_text, row))
     if not set(row) <= {0, 1}:
         raise UserError(
-            f"A row of the labels is {some_of(row, 5)}, and not 0 or 1 for each class or tag. "
-            "For numbers, pass data.targets=values."
+            f"A row of the labels is {some_of(row, 5)}, but each class or tag must be marked with "
+            "0 or 1. For regression targets, pass data.targets=values."
         )
     marked = [str(number) for number, mark in enumerate(row) if mark]
     return marked[0] if len(marked) == 1 else tag_set(marked)

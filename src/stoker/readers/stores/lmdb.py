@@ -72,8 +72,8 @@ class LmdbReader:
                 )
             if int(count) > handle.get().stat()["entries"]:
                 raise UserError(
-                    f"{path} has too few keys for its {self.count_key}, {int(count):,}. "
-                    "Write it again."
+                    f"{path} has too few keys for the {int(count):,} samples that its "
+                    f"{self.count_key} declares. Write the database again."
                 )
             first = int(reading.get((self.image_key % 0).encode()) is None)
             keys = [(self.label_key % n).encode() for n in range(first, first + int(count))]

@@ -87,8 +87,9 @@ class WebDatasetReader:
         with open(shard, "rb") as file:
             if file.read(6).startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
                 raise UserError(
-                    f"{shard} is compressed, so it cannot be read from the middle. Unpack each "
-                    "to a .tar, as gunzip does. Images hardly compress, so that costs little room."
+                    f"{shard} is compressed, so its samples cannot be read in random order. Unpack "
+                    "each shard to a .tar, for example with gunzip. Images hardly compress, so "
+                    "that takes little extra space."
                 )
             file.seek(0)
             try:

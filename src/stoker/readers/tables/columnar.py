@@ -114,7 +114,9 @@ def _opened(path: Path, columns: list[str]) -> Iterator[tuple[Any, Iterator[Any]
             )
             yield reader.schema, parts
     except (OSError, arrow.ArrowException) as error:
-        raise UserError(f"{path} cannot be read: {error}. Check that it is whole.") from error
+        raise UserError(
+            f"{path} cannot be read: {error}. Check that the file is complete."
+        ) from error
 
 
 def _as_list(column: Any) -> list[Any]:

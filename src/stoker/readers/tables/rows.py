@@ -145,7 +145,9 @@ def _encoding(path: Path, head: bytes, given: str) -> str:
 
 def _unreadable(path: Path, error: Exception) -> UserError:
     cause = getattr(error, "strerror", None) or error
-    return UserError(f"{path} cannot be read: {cause}. Check that it is whole, and readable.")
+    return UserError(
+        f"{path} cannot be read: {cause}. Check that the file is complete and that you may read it."
+    )
 
 
 class Row(NamedTuple):
@@ -218,7 +220,7 @@ def json_array_rows(lines: Lines, keys: Sequence[str] | None) -> Iterator[Row]:
         records = json.loads(lines.file.read().lstrip("\ufeff"), strict=False)
     except (ValueError, RecursionError) as error:
         raise UserError(
-            f"{lines.path} is not valid JSON: {error}. Check that it is whole."
+            f"{lines.path} is not valid JSON: {error}. Check that the file is complete."
         ) from error
     return (_json_row(number, record, keys) for number, record in enumerate(records, 1))
 

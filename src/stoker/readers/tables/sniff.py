@@ -335,7 +335,7 @@ def read_splits(
             sniffer = replace(sniffer, labels=set(part.label_names()))
         elif split == "val" and len(part) and not any(part.label_names()):
             raise UserError(
-                f"{shares[0].path} has no labels to validate with. Name it as data.test."
+                f"{shares[0].path} has no labels to validate with. Pass it as data.test instead."
             )
         found[split] = part
     return found
@@ -413,7 +413,8 @@ def _tables(paths: list[Path], sniffer: Sniffer, split: str) -> list[Table]:
     for table in tables:
         if (table.columns.label is None) != (first.columns.label is None):
             raise UserError(
-                f"Only one of {first.path} and {table.path} has labels. Leave the other out."
+                f"Only one of {first.path} and {table.path} has labels. Leave out the file without "
+                "labels."
             )
     return tables
 

@@ -193,8 +193,8 @@ def _list(
         for label, name in table.class_names:
             if name in places and numbers.get(label, places[name]) != places[name]:
                 raise UserError(
-                    f"{table.path} calls the label {label} {name!r}, and {class_file} gives that "
-                    f"name to another. Correct the file, or {way_out}."
+                    f"{table.path} calls the label {label} {name!r}, but {class_file} gives that "
+                    f"name to another label. Correct the file, or {way_out}."
                 )
 
 

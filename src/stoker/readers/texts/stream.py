@@ -294,7 +294,7 @@ def stream_texts(
     if context.new_input:
         return list_texts(options, context, limit=None)[0]
     if options.feature_columns:
-        raise UserError("A stream takes no data.feature_columns. Pass data=text.")
+        raise UserError("data=text_stream does not support data.feature_columns. Pass data=text.")
     splits, manifest, scans = list_texts(options, context, CHECKED_ROWS)
     for split, part in manifest.parts.items():
         if counts := part.counts():
@@ -430,6 +430,7 @@ class StreamedSamples(Samples):
         is_stuck = scan.pieces.pieces[0].position is None and len(scan) > 2 * buffer > 0
         if is_stuck and len(set(first.tolist())) <= len(scan.counts) // 2:
             log.warning(
-                f"{scan.where} seems sorted by label, and a gzip or Parquet file is read in order. "
-                "Unpack it to plain text, shuffle it once, or raise data.shuffle_buffer."
+                f"{scan.where} seems sorted by label, and a gzip or Parquet file is read in order, "
+                "so batches will be poorly shuffled. Unpack it to plain text, shuffle it once, or "
+                "raise data.shuffle_buffer."
             )
