@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import count
 from multiprocessing import get_start_method
 from multiprocessing.context import BaseContext
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -155,7 +155,7 @@ class DataLoader(torch_data.DataLoader[Sample]):
             and is_being_rebuilt_by_lightning()
         )
         if self.is_sharded_by_lightning and seed is not None:
-            self._chooser.seed = samplers.order_seed(seed, 0)
+            cast(DistributedSampler, self._chooser).seed = samplers.order_seed(seed, 0)
 
         self._served = collate_fn if isinstance(collate_fn, Served) else None
         if isinstance(dataset, Samples) and not self._served:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from stoker.cache.entries import Entry
 from stoker.core import buffers
@@ -75,7 +75,7 @@ class ImagePointers(NamedTuple):
         return cls(np.array(table, np.int64), arrays, (*arrays[0].shape, 1, 1)[2])
 
     @classmethod
-    def of_shapes(cls, shapes: ArrayLike) -> "ImagePointers":
+    def of_shapes(cls, shapes: np.ndarray | Sequence[Sequence[int]]) -> "ImagePointers":
         """Return placeholders for images of these sizes, only for sampling instructions."""
         table = np.zeros((len(shapes), 3), np.int64)
         table[:, 1:] = shapes
