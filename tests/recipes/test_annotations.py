@@ -145,7 +145,7 @@ def test_the_classes_of_masks_are_found(kind):
 
 @given(st.integers(0, 2**32), st.integers(2, 254), st.integers(1, 8))
 def test_class_numbers_are_never_taken_for_greys(seed, classes, cell):
-    from stoker.images.mask import Census, Painted, coding_of
+    from stoker.images.mask_coding import Census, Painted, coding_of
 
     cells = np.random.default_rng(seed).choice([*range(classes), 255], (24, 24)).astype(np.uint8)
     cells[0, :2] = 0, 1
@@ -261,6 +261,6 @@ def test_paths_from_another_machine_and_converted_images_are_found():
 )
 def test_malformed_json_is_named(text):
     write_images("1.png")
-    write(Path("d/all.json"), text)
-    with pytest.raises(UserError, match=r"all\.json cannot be read as COCO's JSON"):
+    write(Path("d/train.json"), text)
+    with pytest.raises(UserError, match=r"train\.json cannot be read as COCO's JSON"):
         datamodule("d", *DETECT)

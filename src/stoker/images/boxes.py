@@ -16,13 +16,14 @@ from stoker.images.compiled.calls import Drawn
 from stoker.images.decode import TURNS
 from stoker.images.libraries import Regions, is_visible
 from stoker.images.spatial import Grid, Spatial
+from stoker.images.stated_size import FRACTIONS, grid_of
 from stoker.samples.field import StoredValues, Workload
 from stoker.samples.labels import Vocabulary, as_label, listed
 
 Target = dict[str, torch.Tensor]
-# Tools that count from 1, or that round, overshoot an edge by so many pixels.
+# Tools that count from 1, or that round, overshoot an edge by up to this many pixels.
 _ROUNDING = 1.0
-# A box that was dragged past an edge by up to this share of the image's side is clipped.
+# A box that was dragged past an edge by up to this fraction of the image's side is clipped.
 _OVERSHOOT = 0.05
 
 
@@ -33,13 +34,14 @@ class Boxes(Spatial):
 
     Args:
         boxes: For each sample, rows of x1, y1, x2, y2 in the pixels of the upright image.
-        labels: For each sample, a label for each box. Whole numbers stay as they are. Names are
-            numbered from 1, as 0 is the background.
+        labels: For each sample, a label for each box. Integers are kept. Names are numbered from
+            1, because 0 is the background.
         classes: The order in which names are numbered. By default they are sorted.
         sizes: For each sample, the width and height that its annotation states, or None. Boxes are
-            scaled from that size to the image's.
-        grid: "stored" takes the boxes to be on the file's own pixels, before its EXIF orientation
-            turns them, and ignores `sizes`.
+            scaled from that size to the image's. With (1, 1), the coordinates are fractions of the
+            image's sides, as in YOLO.
+        grid: Pass "stored" if the boxes ignore the EXIF orientation of their images. Any size other
+            than (1, 1) is then ignored.
 
     Example:
         >>> fields.Boxes([[[10, 20, 50, 80]], []], [["cat"], []])
@@ -76,20 +78,28 @@ class Boxes(Spatial):
         self.labels = names
 
     def check(self, images: list[str]) -> None:
-        """Find the grid that each sample's boxes are on, and refuse boxes that do not fit it."""
+        """Find the size that each sample's boxes refer to, and refuse boxes outside that size."""
         # An unreadable image is reported by its own field.
         for row in np.flatnonzero(self.frames[:, 0] == 0):
             self.boxes[row], self.labels[row], self.sizes[row] = np.empty((0, 4)), [], None
-        self._grids = np.array([self._grid_of(row, image) for row, image in enumerate(images)])
-        clipped = []
-        for image, boxes, labels, (width, height, _) in zip(
-            images, self.boxes, self.labels, self._grids.tolist(), strict=True
+        frames = self.frames.tolist()
+        grids = [
+            grid_of(frames[r], self.sizes[r], self.grid, name) for r, name in enumerate(images)
+        ]
+        self._grids, clipped, scaled = np.array(grids), list[str](), list[str]()
+        for row, (image, boxes, labels, (width, height, turn)) in enumerate(
+            zip(images, self.boxes, self.labels, grids, strict=True)
         ):
             if boxes is None or len(boxes) != len(labels):
                 raise UserError(
                     f"The boxes of {image} need rows of x1, y1, x2, y2, and one label for each row."
                 )
-            if boxes.size and np.abs(boxes).max() < 1.1 and (boxes % 1).any():
+            rows, columns, orientation = frames[row]
+            if (width, height) == FRACTIONS:
+                is_swapped = orientation > 4 and turn == 1
+                width, height = (rows, columns) if is_swapped else (columns, rows)
+                boxes = boxes * ([width, height] * 2)
+            elif boxes.size and np.abs(boxes).max() < 1.1 and (boxes % 1).any():
                 raise UserError(
                     f"The coordinates of the boxes of {image}, such as {boxes[0].tolist()}, are "
                     "all between 0 and 1. Give pixels: multiply them by the width and the height."
@@ -106,35 +116,17 @@ class Boxes(Spatial):
                     "pixels, or leave the box out."
                 )
             clipped += [image] * int((overshoot > _ROUNDING).any(axis=1).sum())
+            if {width, height} != {rows, columns}:
+                scaled.append(image)
         if clipped:
             say("boxes", f"{len(clipped):,} overshoot their image and are clipped: {clipped[0]}")
-        sizes = zip(self._grids.tolist(), self.frames.tolist(), images, strict=True)
-        if scaled := [name for grid, frame, name in sizes if {*grid[:2]} != {*frame[:2]}]:
+        if scaled:
             say("boxes", f"those of {len(scaled):,} images are scaled to fit, as for {scaled[0]}")
 
-    def _grid_of(self, row: int, image: str) -> tuple[float, float, int]:
-        """Return the width and height that a sample's boxes refer to, and the turn they need."""
-        height, width, orientation = self.frames[row].tolist()
-        if self.grid == "stored":
-            return width, height, orientation
-        upright = (height, width) if orientation > 4 else (width, height)
-        if (stated := self.sizes[row]) is None or not all(stated):
-            return *upright, 1
-        for sides, turn in ((upright, 1), ((width, height), orientation)):
-            # Each side was rounded to whole pixels when the image was resized.
-            error = abs(stated[0] * sides[1] - stated[1] * sides[0])
-            if min(stated) > 0 and error <= sum(stated) + sum(sides):
-                return stated[0], stated[1], turn
-        raise UserError(
-            f"The annotation of {image} states a size of {stated[0]:g} x {stated[1]:g}, but the "
-            f"image is {upright[0]} x {upright[1]}, so its boxes would be misplaced. Restore the "
-            "image that was labelled, or correct the annotation."
-        )
-
     def read(self, source: int) -> np.ndarray:
-        """Return each box in shares of the upright image, followed by its label."""
-        shares = self._in_shares(source, self.boxes[source]).clip(0, 1)
-        return np.column_stack([shares, self.labels[source]])
+        """Return each box in fractions of the upright image, followed by its label."""
+        fractions = self._as_fractions(source, self.boxes[source]).clip(0, 1)
+        return np.column_stack([fractions, self.labels[source]])
 
     def upright(self, row: int, boxes: Any = None) -> np.ndarray:
         """Return a sample's boxes in the pixels of its original image, as a viewer shows it.
@@ -151,12 +143,16 @@ class Boxes(Spatial):
             >>> samples.fields["targets"].upright(0, [each.box for each in annotated.objects])
         """
         source = int(self.source_rows(row))
-        shares = self.stored(source)[:, :4] if boxes is None else self._in_shares(source, boxes)
+        fractions = (
+            self.stored(source)[:, :4] if boxes is None else self._as_fractions(source, boxes)
+        )
         height, width, orientation = self.frames[source].tolist()
         # Rounding undoes the error of dividing by a side and multiplying by it again.
-        return (shares * ([height, width] * 2 if orientation > 4 else [width, height] * 2)).round(8)
+        return (
+            fractions * ([height, width] * 2 if orientation > 4 else [width, height] * 2)
+        ).round(8)
 
-    def _in_shares(self, source: int, boxes: Any) -> np.ndarray:
+    def _as_fractions(self, source: int, boxes: Any) -> np.ndarray:
         """Convert boxes from the annotation's pixels to fractions of the upright image."""
         width, height, orientation = self._grids[source].tolist()
         corners = np.reshape(boxes, (-1, 2, 2)) / [width, height]
@@ -165,7 +161,7 @@ class Boxes(Spatial):
         return np.sort(np.where(mirrors, 1 - corners, corners), axis=1).reshape(-1, 4)
 
     def store(self, cache: Cache) -> None:
-        """They are few, so they stay in memory: in one array, which no forked worker copies."""
+        """Keep the boxes in memory as one array, which forked workers do not copy."""
         self.entry = entry = build_in_memory(map(self.read, self.sources), {})
         digests = (xxh3_64_intdigest(entry[row].tobytes()) for row in self.sources)
         self._digests = np.fromiter(digests, np.uint64)
@@ -205,7 +201,7 @@ class Boxes(Spatial):
 
 
 def _as_rows(boxes: Any) -> Any:
-    """None if they are no rows of four numbers."""
+    """Return the boxes as an array, or None if they are not rows of four numbers."""
     try:
         rows = np.array(listed(boxes), np.float64)
     except (TypeError, ValueError):

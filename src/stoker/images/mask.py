@@ -1,298 +1,57 @@
-"""The field of segmentation masks, and how their greys or colours become class numbers."""
+"""The field of segmentation masks."""
 
-import io
 import os
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from PIL import Image
+from xxhash import xxh3_64_intdigest
 
 from stoker.cache.cache import Cache, Key
 from stoker.cache.entries import Entry
 from stoker.cache.stamps import stamp_of_sources
 from stoker.core import buffers
 from stoker.core.console import say
-from stoker.core.errors import UserError, some_of
+from stoker.core.errors import UserError
 from stoker.core.hashing import digest_of
 from stoker.core.host import Host, node_cores
 from stoker.core.parallel import in_parallel
 from stoker.core.paths import absolute
+from stoker.images import field as image_field
 from stoker.images.compiled.calls import Drawn, ImagePointers
-from stoker.images.decode import Unreadable, explained, look_at, open_image, orientation_of, upright
+from stoker.images.decode import Unreadable, explained, upright
 from stoker.images.libraries import Regions
-from stoker.images.pixels import MAX_MEGAPIXELS
+from stoker.images.mask_coding import IGNORE, Census, Coding, Colour, Painted, coding_of, decoded
+from stoker.images.shapes import Shapes, resized
 from stoker.images.spatial import Grid, Spatial
-from stoker.samples.field import StoredValues, Workload
-
-IGNORE = 255
-Colour = int | Sequence[int]
-# Greys that are at least this far apart were painted to be seen, and are not class numbers.
-WIDE_GAP = 25
-# How far JPEG's noise, or the tail of a blur, moves a value from that of its class.
-_NOISE = 12
-# This many in-between values show that edges were smoothed. Fewer may be thin classes.
-_SOFT_VALUES = 4
-# A colour is packed into one integer, above this bit. A grey stands for itself.
-_COLOUR = 1 << 40
-_VOCS_VOID = [224, 224, 192]
-_MOST_VALUES = 512
-
-# In a colour JPEG of a grey mask, the channels of a pixel differ by at most this much.
-_JPEG_TINT = 32
-
-
-class Painted(NamedTuple):
-    """A decoded mask."""
-
-    # HW. Greys, packed colours, or indices into `palette`.
-    values: np.ndarray
-    # The packed colour or the grey of each index, for a file that has a palette.
-    palette: np.ndarray | None = None
-    is_jpeg: bool = False
-
-    def shown(self) -> np.ndarray:
-        """Return each pixel's grey or packed colour."""
-        return self.values if self.palette is None else self.palette[self.values]
-
-    def census(self) -> np.ndarray:
-        """Count the mask's values.
-
-        Each row has an index (or -1), its grey or packed colour, its number of pixels, the number
-        of those that equal all four neighbours, and whether the mask is a JPEG.
-        """
-        values = self.values
-        middle = values[1:-1, 1:-1]
-        is_flat = (middle == values[:-2, 1:-1]) & (middle == values[2:, 1:-1])
-        is_flat &= (middle == values[1:-1, :-2]) & (middle == values[1:-1, 2:])
-        # Counting runs of equal values is many times quicker than counting pixels.
-        starts = np.flatnonzero(np.diff(flat := values.ravel(), prepend=flat[:1] ^ 1))
-        found, which = np.unique(flat[starts], return_inverse=True)
-        counts = np.bincount(which, np.diff(starts, append=flat.size)).astype(np.int64)
-        on_edges = np.concatenate([middle[~is_flat], values[[0, -1]], values[1:-1, [0, -1]]], None)
-        edges = np.bincount(np.searchsorted(found, on_edges), minlength=len(found))
-        columns = [found, self.palette[found]] if self.palette is not None else [-1, found]
-        columns += [counts, (counts - edges).clip(0), self.is_jpeg]
-        rows = np.column_stack(np.broadcast_arrays(*columns)).astype(np.int64)
-        return rows[np.argsort(-counts, kind="stable")[:_MOST_VALUES]]
-
-
-def packed(bands: np.ndarray) -> np.ndarray:
-    """Turn pixels with one or three bands, on the last axis, into one integer each."""
-    if bands.shape[-1] == 1 or (bands == bands[..., :1]).all():
-        return bands[..., 0]
-    red, green, blue = np.moveaxis(bands.astype(np.int64), -1, 0)
-    return np.where((red == green) & (red == blue), red, _COLOUR | red << 16 | green << 8 | blue)
-
-
-def unpacked(value: int) -> int | list[int]:
-    """Return a grey as it is, and a packed colour as red, green and blue."""
-    return [value >> 16 & 255, value >> 8 & 255, value & 255] if value >= _COLOUR else value
-
-
-@dataclass
-class Census:
-    """The values of all the masks of one split."""
-
-    pixels: Counter[int]
-    flat_pixels: Counter[int]
-    # For the files with a palette: the colours that each index has, and the values of the others.
-    colours_of_index: dict[int, set[int]]
-    unindexed: set[int]
-    has_jpeg: bool
-
-    @classmethod
-    def of(cls, rows: np.ndarray) -> "Census":
-        """Add up the rows that `Painted.census` returned for each mask."""
-        values, which = np.unique(rows[:, 1], return_inverse=True)
-        pixels, flat = (
-            Counter(dict(zip(values.tolist(), np.bincount(which, column).tolist(), strict=True)))
-            for column in (rows[:, 2], rows[:, 3])
-        )
-        colours: dict[int, set[int]] = defaultdict(set)
-        for index, colour in np.unique(rows[:, :2], axis=0).tolist():
-            colours[index].add(colour)
-        unindexed = colours.pop(-1, set())
-        return cls(pixels, flat, dict(colours), unindexed, bool(rows[:, 4].any()))
-
-    @property
-    def areas(self) -> list[int]:
-        """The values that fill areas, as opposed to those that occur only along edges."""
-        return sorted(v for v, count in self.pixels.items() if 10 * self.flat_pixels[v] >= count)
-
-    def is_soft(self, palette: Iterable[Colour]) -> bool:
-        """Return True if the masks have values between those of their classes."""
-        others = self.pixels.keys() - {*_keys(palette)} - {*self.areas}
-        return self.has_jpeg or len(others) >= _SOFT_VALUES
-
-
-@dataclass(frozen=True)
-class Coding:
-    """How the values of a mask become class numbers."""
-
-    # Each class's grey or colour. With None, a value or a palette's index is the class number.
-    palette: list[Colour] | None = None
-    void: Colour | None = None
-    # With no `palette`: the colour that each index had in the training masks.
-    index_colours: list[list[int]] | None = None
-
-    def describe(self) -> str:
-        if self.palette is None:
-            return "values are class numbers, and 255 is ignored"
-        classes = (f"{colour} is class {number}" for number, colour in enumerate(self.palette))
-        return some_of(classes, 32) + ("" if self.void is None else f"; {self.void} is ignored")
-
-    def numbers(self, mask: Painted, is_soft: bool) -> np.ndarray:
-        """Return the mask as uint8 class numbers. If it `is_soft`, edges take the nearest class."""
-        if self.palette is not None:
-            return self._by_palette(mask.shown(), self.palette, is_soft or mask.is_jpeg)
-        if mask.is_jpeg:
-            raise Unreadable(
-                "it is a JPEG, which blurs class numbers; save the original as PNG, or list each "
-                "class's grey or colour as `palette`"
-            )
-        numbers = self._reindexed(mask)
-        if numbers.max() >= _COLOUR:
-            raise Unreadable("it is in colours; pass `palette`, with the colour of each class")
-        if self.void is not None:
-            numbers = np.where(numbers == self.void, np.uint8(IGNORE), numbers)
-        if len(wrong := numbers[(numbers < 0) | (numbers > IGNORE)]):
-            raise Unreadable(
-                f"it holds {wrong[0]}, and classes go from 0 to 254; list its values as `palette`, "
-                "or pass that one as `void`"
-            )
-        return numbers.astype(np.uint8)
-
-    def _reindexed(self, mask: Painted) -> np.ndarray:
-        """Renumber a file that has training's colours, but not at training's indices."""
-        if not self.index_colours:
-            return mask.values
-        index_of = {colour: index for index, colour in self.index_colours}
-        colours = np.sort(mask.census()[:, 1])
-        if not index_of.keys() >= {*colours.tolist()}:
-            return mask.values
-        indices = np.array([index_of[colour] for colour in colours.tolist()])
-        return indices[np.searchsorted(colours, mask.shown())]
-
-    def _by_palette(self, values: np.ndarray, palette: list[Colour], is_soft: bool) -> np.ndarray:
-        voids = [] if self.void is None else [self.void]
-        known = np.array(_keys([*palette, *voids]))
-        numbers = np.array([*range(len(palette)), *[IGNORE] * len(voids)], np.uint8)
-        # A colour that is both a class and void is void.
-        numbers[known == known[-1]] = numbers[-1]
-        census = Painted(values).census()
-        found = np.unique(values) if len(census) == _MOST_VALUES else np.sort(census[:, 1])
-        distances = np.abs(_as_rgb(found)[:, None] - _as_rgb(known)).max(axis=2)
-        areas = census[(census[:, 3] >= 16) & (2 * census[:, 3] >= census[:, 2]), 1]
-        nearest = distances.min(axis=1)
-        is_unknown = (nearest > 2 * _NOISE) & np.isin(found, areas) if is_soft else nearest > 0
-        if is_unknown.any():
-            colour = unpacked(int(found[is_unknown][0]))
-            raise Unreadable(f"its colour {colour} is not in `palette`; add it")
-        return numbers[distances.argmin(axis=1)][np.searchsorted(found, values)]
-
-
-def coding_of(census: Census, void: Colour | None, example: str) -> Coding:
-    """Decide how to read masks that have these values. `example` names a mask, for an error."""
-    indices = census.colours_of_index
-    are_palettes_alike = all(len(colours) == 1 for colours in indices.values())
-    # An optimiser may have saved some masks with a palette, and others with the same colours bare.
-    bare = census.unindexed - {0}
-    are_bare_indices = bare <= {*indices, IGNORE} and not bare & set().union(*indices.values())
-    if indices and are_palettes_alike and are_bare_indices:
-        pairs = [[index, *colours] for index, colours in sorted(indices.items())]
-        is_grey_ramp = all(index == colour for index, colour in pairs)
-        if not is_grey_ramp:
-            are_distinct = len({colour for _, colour in pairs}) == len(pairs)
-            return Coding(None, void, pairs if are_distinct else None)
-    voids = _keys([] if void is None else [void])
-    values = sorted(census.pixels.keys() - {*voids})
-    if values and values[-1] >= _COLOUR:
-        return _coding_of_colours(census, values, void, example)
-    if greys := _greys_under_noise(census, values):
-        return Coding(greys, void)
-    is_spaced = len(values) > 1 and all(b - a >= WIDE_GAP for a, b in pairwise(values))
-    if is_spaced and not census.has_jpeg:
-        return Coding([*values], void)
-    if indices and any(colours != {index} for index, colours in indices.items()):
-        # The greys in these palettes are the class numbers.
-        highest = max((value for value in values if value != IGNORE), default=0)
-        return Coding([*range(highest + 1)], IGNORE if void is None else void)
-    return Coding(None, void)
-
-
-def _coding_of_colours(
-    census: Census, values: list[int], void: Colour | None, example: str
-) -> Coding:
-    areas = [value for value in census.areas if value in {*values}]
-    classes = areas if len(values) - len(areas) >= _SOFT_VALUES and len(values) > 32 else values
-    if census.has_jpeg or not 1 < len(classes) <= IGNORE:
-        commonest = [unpacked(value) for value, _ in census.pixels.most_common(8)]
-        raise UserError(
-            f"The classes of masks such as {example} cannot be told from their {len(values):,} "
-            f"colours, of which the commonest are {some_of(commonest)}. List the colour of each "
-            "class as `palette`."
-        )
-    colours: list[Colour] = sorted(map(unpacked, classes), key=_rgb_of)
-    if void is None and _VOCS_VOID in colours:
-        colours.remove(void := _VOCS_VOID)
-    return Coding(colours, void)
-
-
-def _greys_under_noise(census: Census, values: list[int]) -> list[Colour] | None:
-    """Return the greys of the classes, if the other values are soft edges or JPEG's noise."""
-    groups: list[list[int]] = []
-    for value in (area for area in census.areas if area in values):
-        if groups and value - groups[-1][-1] <= _NOISE:
-            groups[-1].append(value)
-        else:
-            groups.append([value])
-    if not groups or any(group[-1] - group[0] > _NOISE for group in groups):
-        return None
-    greys = [max(group, key=census.pixels.__getitem__) for group in groups]
-    # A thin white object, such as a crack, fills no area.
-    if values[-1] >= 200 > greys[-1]:
-        greys.append(255)
-    greys = [0 if grey <= _NOISE else 255 if abs(grey - 255) <= _NOISE else grey for grey in greys]
-    between = [value for value in values if all(abs(value - grey) > _NOISE for grey in greys)]
-    is_spaced = len(greys) > 1 and all(b - a >= WIDE_GAP for a, b in pairwise(greys))
-    return [*greys] if is_spaced and (census.has_jpeg or len(between) >= _SOFT_VALUES) else None
-
-
-def _keys(colours: Iterable[Colour]) -> list[int]:
-    return [int(packed(np.array(colour, np.int64, ndmin=2))[0]) for colour in colours]
-
-
-def _rgb_of(colour: Colour) -> list[int]:
-    return [colour] * 3 if isinstance(colour, int) else [*colour]
-
-
-def _as_rgb(values: np.ndarray) -> np.ndarray:
-    values = values.astype(np.int64)[:, None]
-    return np.where(values >= _COLOUR, values >> np.array([16, 8, 0]) & 255, values)
+from stoker.images.stated_size import grid_of
+from stoker.samples.field import ImageField, StoredValues, Workload
 
 
 class Mask(Spatial):
     """A field of segmentation masks: a class for each pixel of the sample's image.
 
     A batch is an int64 tensor of shape (N, H, W), in which 255 is padding or a pixel to ignore.
+    Masks are cached at the size of the cached images. `upright` returns a mask at its full size.
 
     Args:
-        files: For each sample, a path, encoded bytes, a PIL image or an array.
-        palette: The grey or the colour of each class, or "numbers" if the values are the class
-            numbers. By default, Stoker works this out from the masks, and sets it here.
+        files: For each sample, a path, encoded bytes, a PIL image or an array. The polygons that
+            `images_with_masks` returns are also accepted.
+        palette: The grey level or the colour of each class, or "numbers" if the values are the
+            class numbers. By default, the palette is inferred from the masks.
         void: A value or a colour that marks pixels to ignore.
-        grid: "stored" takes the masks to be on the file's own pixels, before its EXIF orientation
-            turns them.
+        grid: Pass "stored" if the masks ignore the EXIF orientation of their images.
 
     Example:
         >>> fields.Mask(["masks/1.png", "masks/2.png"], palette=[0, 255])
     """
+
+    # The shorter side that larger masks are reduced to in the cache. It is that of the images.
+    store_size: int | None = None
+    _summaries: dict[int, tuple[int, int]] | None = None
 
     def __init__(
         self,
@@ -328,6 +87,12 @@ class Mask(Spatial):
             changed.void = known.get("void") if self.void is None else self.void
         return changed
 
+    def bind_to_image(self, image: ImageField, cache: Cache) -> Self:
+        placed = super().bind_to_image(image, cache)
+        if isinstance(image, image_field.Image):
+            placed.store_size = image.pixels.store_size
+        return placed
+
     def check(self, images: list[str]) -> None:
         self._images = images
 
@@ -335,7 +100,8 @@ class Mask(Spatial):
         return self._faults
 
     def name(self, source_row: int) -> str | None:
-        return item if isinstance(item := self.items[source_row], str) else None
+        item = self.items[source_row]
+        return item.name if isinstance(item, Shapes) else item if isinstance(item, str) else None
 
     def upright(self, row: int) -> np.ndarray:
         """Read a sample's mask again, at the size of its original image as a viewer shows it.
@@ -350,33 +116,72 @@ class Mask(Spatial):
             >>> samples.fields["mask"].upright(0).shape
             (1024, 2048)
         """
-        return self.read(int(self.source_rows(row)))
+        return self._at_full_size(int(self.source_rows(row)))
 
     def read(self, source: int) -> np.ndarray:
+        """Return a mask at the size of its stored image."""
+        mask = self._at_full_size(source)
+        if self._summaries is not None:
+            self._summaries[source] = _summary(mask)
+        if not self.store_size or min(mask.shape) <= self.store_size:
+            return mask
+        scale = self.store_size / min(mask.shape)
+        return resized(mask, round(mask.shape[0] * scale), round(mask.shape[1] * scale))
+
+    def _at_full_size(self, source: int) -> np.ndarray:
         height, width, orientation = self.frames[source].tolist()
         if source in self._faults or not height:
             return np.empty((0, 0), np.uint8)
-        with self._naming(source):
-            painted, is_upright = _decoded(self.items[source])
-            mask = self._coding.numbers(painted, self._is_soft)
         upright_shape = (width, height) if orientation > 4 else (height, width)
-        # A mask that fits only the stored pixels of a turned photo must have been drawn on those.
+        with self._naming(source):
+            if isinstance(item := self.items[source], Shapes):
+                frame = height, width, orientation
+                *grid, turn = grid_of(frame, item.size, self.grid, item.name)
+                sides = upright_shape if turn == 1 else (height, width)
+                with explained():
+                    numbers = upright(item.rasterised(*sides, (grid[0], grid[1])), turn)
+                return Coding(None, self.void).numbers(Painted(numbers), is_soft=False)
+            painted, is_upright = decoded(item)
+            mask = self._coding.numbers(painted, self._is_soft)
+        # A mask that fits only the stored pixels of a rotated photo was drawn on those pixels.
         is_stored = self.grid == "stored" or mask.shape != upright_shape
         if not is_upright and is_stored and mask.shape == (height, width):
             return upright(mask, orientation)
         if mask.shape != upright_shape:
             raise UserError(
                 f"The mask {self._named(source)} is {mask.shape[1]} x {mask.shape[0]}, and its "
-                f"image is {upright_shape[1]} x {upright_shape[0]}. Resize it by nearest "
-                "neighbour, or pair them anew."
+                f"image is {upright_shape[1]} x {upright_shape[0]}. Resize the mask by nearest "
+                "neighbour, or check that it belongs to this image."
             )
         return mask
 
     def contents(self) -> object:
-        return self._stamp, digest_of(self.frames), self.grid, self._coding, self._is_soft
+        settings = self.grid, self._coding, self._is_soft, self.store_size
+        return self._stamp, digest_of(self.frames), *settings
 
     def store(self, cache: Cache) -> None:
         self._stamp = stamp_of_sources(map(_comparable, self.items))
+        self._choose_coding(cache)
+        # `read` fills this in, so that the summaries need no second pass over the files.
+        self._summaries = known = dict[int, tuple[int, int]]()
+        super().store(cache)
+        self._summaries = None
+
+        def summary_of(source: int) -> tuple[int, int]:
+            return known.get(source) or _summary(self._at_full_size(source))
+
+        def summaries() -> Iterator[np.ndarray]:
+            yield np.array([*self._for_each(summary_of)], np.uint64)
+
+        entry = cache.open_small(Key("classes", self.name(0), self.contents()), summaries)
+        self._highest, self._digests = entry[0].T.copy()
+
+    def _choose_coding(self, cache: Cache) -> None:
+        """Decide how the values of the masks become class numbers."""
+        if all(isinstance(item, Shapes) for item in self.items):
+            self.palette, self._faults, self._images = "numbers", {}, []
+            self._coding, self._is_soft = Coding(None, self.void), False
+            return
         census = self._census(cache)
         if self.palette is None:
             self._coding = coding = coding_of(census, self.void, self._named(0))
@@ -389,15 +194,10 @@ class Mask(Spatial):
         self._is_soft = bool(self._coding.palette) and census.is_soft(self._coding.palette or ())
         if self._is_soft:
             say("masks", "pixels of soft edges, or with JPEG's noise, take the nearest class")
-        super().store(cache)
 
-        def highest() -> Iterator[np.ndarray]:
-            masks = map(self.stored, range(len(self.sources)))
-            yield np.array([mask.max(initial=0, where=mask != IGNORE) for mask in masks], np.uint8)
-
-        self._highest = cache.open_small(
-            Key("classes", self.name(0), self.contents()), highest
-        ).values
+    def _for_each(self, read: Callable[[int], Any]) -> Iterator[Any]:
+        count = len(self.items)
+        return in_parallel(read, count, threads=node_cores(), chunk=16, label="reading masks")
 
     def highest_class(self) -> tuple[int, str]:
         """Return the highest class number in these masks, and the name of a mask that has it."""
@@ -415,7 +215,7 @@ class Mask(Spatial):
 
         def census_of(source: int) -> np.ndarray:
             with suppress(Unreadable):
-                return _decoded(self.items[source])[0].census()
+                return decoded(self.items[source])[0].census()
             return np.empty((0, 5), np.int64)
 
         def fault_of(source: int) -> str | None:
@@ -424,7 +224,7 @@ class Mask(Spatial):
             if isinstance(item, str) and not os.path.isfile(item):
                 return f"it is missing, so {self._images[source]} has no mask"
             try:
-                _decoded(item)
+                decoded(item)
             except Unreadable as error:
                 return str(error)
             return None
@@ -432,12 +232,8 @@ class Mask(Spatial):
         def still_valid(entry: Entry) -> bool:
             return all(map(fault_of, entry.empty_rows()))
 
-        def counted() -> Iterator[np.ndarray]:
-            options = {"threads": node_cores(), "chunk": 16, "label": "reading masks"}
-            return in_parallel(census_of, len(self.items), **options)  # type: ignore[arg-type]
-
         key = Key("census", self.name(0), self._stamp)
-        entry = cache.open_small(key, counted, still_valid=still_valid)
+        entry = cache.open_small(key, lambda: self._for_each(census_of), still_valid=still_valid)
         self._faults = {source: fault_of(source) or "" for source in entry.empty_rows()}
         if len(self._faults) == len(self.items):
             name = self.name(0) or self._images[0]
@@ -463,65 +259,21 @@ class Mask(Spatial):
     def add_to(
         self, regions: Regions, value: np.ndarray, shape: tuple[int, ...]
     ) -> Callable[[Regions], np.ndarray]:
-        place, size = len(regions.masks), (shape[1], shape[0])
-        regions.masks.append(
-            np.asarray(Image.fromarray(value).resize(size, Image.Resampling.NEAREST))
-        )
+        place = len(regions.masks)
+        regions.masks.append(resized(value, shape[0], shape[1]))
         return lambda transformed: transformed.masks[place]
 
     def collate(self, transformed: list[np.ndarray]) -> torch.Tensor:
         return torch.from_numpy(np.stack(transformed).astype(np.int64))
 
 
+def _summary(mask: np.ndarray) -> tuple[int, int]:
+    """Return the highest class number and the content hash of a mask at its full size."""
+    return int(mask.max(initial=0, where=mask != IGNORE)), xxh3_64_intdigest(mask.tobytes())
+
+
 def _comparable(item: Any) -> Any:
-    return (
-        (np.asarray(item), bytes(item.getpalette() or ()))
-        if isinstance(item, Image.Image)
-        else item
-    )
-
-
-def _decoded(item: Any) -> tuple[Painted, bool]:
-    """Return a mask's values, and whether an EXIF orientation of its own has turned them."""
-    if item is None:
-        raise Unreadable("it is missing")
+    """Return a mask's source in a form that `stamp_of_sources` hashes by value."""
     if isinstance(item, Image.Image):
-        return _of_pillow(item)
-    if not isinstance(item, str | bytes):
-        return Painted(_one_value_a_pixel(np.asarray(item))), False
-    with open_image(item) if isinstance(item, str) else io.BytesIO(item) as file, explained():
-        return look_at(file, MAX_MEGAPIXELS, _of_pillow)
-
-
-def _of_pillow(image: Image.Image) -> tuple[Painted, bool]:
-    is_turned, is_jpeg = orientation_of(image) != 1, image.format in ("JPEG", "MPO")
-    # Pillow turns a TIFF as it loads it.
-    image.load()
-    pixels, palette = np.asarray(image), None
-    if image.mode == "1":
-        palette = np.array([0, 255])
-    elif image.mode == "P":
-        colours = np.zeros(768, np.uint8)
-        listed = image.getpalette() or []
-        colours[: len(listed)] = listed
-        palette = packed(colours.reshape(256, 3))
-    elif is_jpeg and image.mode == "RGB" and np.ptp(pixels, axis=2).max() <= _JPEG_TINT:
-        pixels = np.asarray(image.convert("L"))
-    values = upright(_one_value_a_pixel(pixels), orientation_of(image))
-    return Painted(values, palette, is_jpeg), is_turned
-
-
-def _one_value_a_pixel(pixels: np.ndarray) -> np.ndarray:
-    is_image = pixels.ndim in (2, 3) and pixels.size and pixels.shape[2:] <= (4,)
-    if not is_image or pixels.dtype.kind not in "biuf":
-        raise Unreadable(f"it is {pixels.dtype} {pixels.shape}; give a number for each pixel")
-    if pixels.dtype.kind == "f" and len(wrong := pixels[pixels % 1 != 0]):
-        raise Unreadable(f"it holds {wrong[0]}; give a whole number for each pixel")
-    if pixels.dtype != np.uint8:
-        pixels = pixels.astype(np.uint8 if pixels.dtype == bool else np.int64)
-    bands = np.atleast_3d(pixels)
-    if bands.shape[2] in (2, 4):
-        if bands[..., -1].min() != bands[..., -1].max():
-            raise Unreadable("parts of it are transparent; paint them in a class's colour")
-        bands = bands[..., :-1]
-    return packed(bands)
+        return np.asarray(item), bytes(item.getpalette() or ())
+    return item.digest() if isinstance(item, Shapes) else item

@@ -1,5 +1,6 @@
 """`DataFiles`, which helps a custom reader to find files, split them and report unused files."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from stoker.core.console import log, say
-from stoker.core.errors import Ambiguous, UserError, some_of
+from stoker.core.errors import Ambiguous, UserError, did_you_mean, some_of
 from stoker.core.hashing import digest_of
-from stoker.core.paths import data_path, is_url, refuse_inside_data
+from stoker.core.paths import absolute, data_path, is_url, refuse_inside_data
 from stoker.loading.context import Context
 from stoker.readers.layout import split_in
 from stoker.readers.manifest import Manifest
@@ -67,13 +68,39 @@ class DataFiles(Manifest):
         self.needs_labels = not new or new.needs_labels
 
     def place(self, typed: str | Path | None, key: str) -> Path:
-        """Return the folder or file given for the config key `key`, or `root` if none was given."""
+        """Return the folder or file given for the config key `key`, or `root` if none was given.
+
+        A relative path is looked for in the working directory, and then under `root`.
+        """
         if isinstance(typed, str) and is_url(typed):
             return mirrored(key, typed, self.cache, self.locations.mirrors)
+        if typed and not absolute(str(typed)).exists() and not Path(typed).is_absolute():
+            typed = self._under_root(Path(typed), key)
         path = self.root if typed is None else data_path(key, str(typed))
         if self.cache.is_on:
             refuse_inside_data("data.cache_dir", self.cache.folder, [path])
         return path
+
+    def _under_root(self, relative: Path, key: str) -> Path:
+        top = self.root.parent if self.root.is_file() else self.root
+        if (top / relative).exists():
+            return top / relative
+        inside = (folder.name for folder in self.locations.tree.subfolders(top))
+        raise UserError(
+            f"{key}={relative} does not exist (looked for {absolute(str(relative))} and "
+            f"{top / relative}).{did_you_mean(str(relative), inside) or ' Check the path.'}"
+        )
+
+    def contents(self) -> str:
+        """Describe the files under `root` for an error, as in `12 .jpg in images, 3 .csv`."""
+        top = self.root.parent if self.root.is_file() else self.root
+        kinds = Counter((path.parent, path.suffix.lower()) for path in self.under())
+        parts = (
+            f"{count:,} {suffix or 'without a suffix'}"
+            + ("" if folder == top else f" in {folder.relative_to(top)}")
+            for (folder, suffix), count in kinds.most_common()
+        )
+        return some_of(parts, 6) or "no files"
 
     def under(self, place: Path | None = None) -> list[Path]:
         """List the files under `place` or `root` in order, without hidden files and READMEs."""
@@ -113,7 +140,7 @@ class DataFiles(Manifest):
             splits = {split: found[split] for split in SPLITS if split in found}
         if not next(iter(splits.values())):
             use = "" if self.model else " to train on"
-            raise UserError(f"{self.root} holds no {what}{use}. Check the path.")
+            raise UserError(f"{self.root} contains no {what}{use}. Check the path.")
         if max(map(len, splits.values())) <= 3:
             named = (
                 f"{split}: {some_of(p.name for p in files)}" for split, files in splits.items()

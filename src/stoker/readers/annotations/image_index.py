@@ -1,30 +1,55 @@
-"""Find the image that an annotation names, and the split that Pascal VOC's lists give it."""
+"""Find the image that an annotation names, and the split that a list of names assigns to it."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from stoker.core.errors import UserError
+from stoker.images.decode import is_image
 from stoker.readers.data_files import DataFiles
 from stoker.readers.tables.rows import read_text
 
 # The last parts of a path, with the file's suffix left out, as images are often converted.
 _Tail = tuple[str, ...]
+# The split that each list assigns. A later list overrides an earlier list.
+_LISTS = {"trainval": "train", "train": "train", "valid": "val", "val": "val", "test": "test"}
+_ANNOTATION_SUFFIXES = (".json", ".xml", ".yaml", ".yml", ".txt")
 
 
-def listed_splits(files: DataFiles, paths: list[Path], task: str) -> dict[str, str]:
-    """Return the split of each file stem in lists such as `ImageSets/<task>/train.txt`.
+def images_under(files: DataFiles, top: Path) -> list[Path]:
+    """List the images under a folder, without opening the annotation files to check them."""
+    paths = (path for path in files.under(top) if path.suffix not in _ANNOTATION_SUFFIXES)
+    return [path for path in paths if is_image(str(path))]
 
-    The result is empty if there are no such lists.
+
+def listed_splits(files: DataFiles, stems: Collection[str], task: str) -> dict[str, str]:
+    """Return the split of each file stem in lists such as `train.txt`, or {} if there are none.
+
+    Pascal VOC's lists in `ImageSets/<task>` are preferred. Other lists count only if they name some
+    of `stems`, and if no folder is named after a split.
     """
+    paths = files.under()
+    lists = [path for name in _LISTS for path in paths if path.name.lower() == f"{name}.txt"]
+    if not (chosen := [path for path in lists if path.parts[-3:-1] == ("ImageSets", task)]):
+        has_split_folders = any(map(files.split_of, {path.parent for path in paths}))
+        chosen = [p for p in lists if p.parts[-3:-2] != ("ImageSets",) and not has_split_folders]
     splits: dict[str, str] = {}
-    # A later list overrides an earlier list.
-    for name in ("trainval", "train", "val", "test"):
-        for path in paths:
-            if path.name == f"{name}.txt" and path.parts[-3:-1] == ("ImageSets", task):
-                stems = filter(None, map(str.strip, read_text(path).splitlines()))
-                splits |= dict.fromkeys(stems, "train" if name == "trainval" else name)
-                files.take([path])
+    for path in chosen:
+        lines = filter(None, map(str.strip, read_text(path).splitlines()))
+        listed = [line if line in stems else _first_stem(line, stems) for line in lines]
+        if any(stem in stems for stem in listed):
+            splits |= dict.fromkeys(listed, _LISTS[path.stem.lower()])
+            files.take([path])
+    # Some datasets list only the images that are held out.
+    if splits and "train" not in splits.values() and chosen[0].parts[-3:-2] != ("ImageSets",):
+        return dict.fromkeys(stems, "train") | splits
     return splits
+
+
+def _first_stem(line: str, stems: Collection[str]) -> str:
+    """Return the stem of the file that a line names. Labels or a mask's path may follow it."""
+    whole, first = (PurePosixPath(text.replace("\\", "/")) for text in (line, line.split()[0]))
+    return next((stem for stem in (first.name, first.stem, whole.stem) if stem in stems), line)
 
 
 class ImageIndex:
@@ -34,7 +59,7 @@ class ImageIndex:
     """
 
     def __init__(self, files: DataFiles, top: Path, images: list[Path]) -> None:
-        self.files, self.top = files, top
+        self.files, self.top, self.images = files, top, images
         self.stems = {image.stem for image in images}
         self._folders = {image.parent for image in images}
         self._folder_names = {name for folder in self._folders for name in folder.parts}
@@ -77,6 +102,16 @@ class ImageIndex:
         self._claim(image, (*fit, bool(same_suffix)), annotation, name)
         self.files.take([image])
         return image
+
+    def find_own(self, annotation: Path, stated: str) -> Path:
+        """Return the image of an annotation file that is about one image, whose name it states.
+
+        Files are often renamed after they are annotated, so an image with the name of the
+        annotation file is preferred to the stated name.
+        """
+        if annotation.stem in self.stems:
+            return self.find(annotation.stem + (Path(stated).suffix or ".jpg"), annotation)
+        return self.find(stated or annotation.name, annotation, is_second_choice=True)
 
     def _elsewhere(self, parts: _Tail, annotation: Path) -> list[Path]:
         start = next((at for at in range(len(parts)) if parts[at:] in self._by_tail), None)

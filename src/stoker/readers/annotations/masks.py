@@ -1,33 +1,32 @@
-"""Pair each image with its segmentation mask, by the names of their folders and files."""
+"""Find each image's segmentation mask, which is either a file or the outlines of its objects."""
 
-import re
-from collections.abc import Callable, Sequence
-from itertools import takewhile
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from stoker.core.console import say
-from stoker.core.errors import UserError
-from stoker.images.decode import is_image
-from stoker.readers.annotations.image_index import listed_splits
+from stoker.core.errors import Unreadable, UserError, some_of
+from stoker.images.mask_coding import IGNORE, Colour, decoded, unpacked
+from stoker.images.shapes import Outline, Shapes
+from stoker.readers.annotations.boxes import BoxFiles
+from stoker.readers.annotations.class_lists import declared_classes
+from stoker.readers.annotations.formats import IGNORED
+from stoker.readers.annotations.mask_files import MaskFiles
+from stoker.readers.annotations.objects import Annotated, Format, Instance, as_points
 from stoker.readers.data_files import DataFiles
 
-# These words in a folder's name say whether it contains masks or images. The rest of the path pairs
-# each mask with its image.
-MASKS = re.compile(r"masks?|annot(ations?)?|ann_dir|labels?|trimaps|segmentationclass$", re.I)
-IMAGES = re.compile(r"(jpeg)?images?|img_dir|imgs?", re.I)
-
-
-# A word at the end or the start of a file's name that marks a mask among images.
-_WORDS = "mask|annot|annotation|label|gt|seg|segmentation|trimap"
-_MASK_NAME = re.compile(rf".*[_. -]({_WORDS})s?|({_WORDS})s?[_. -].*", re.I)
+# This many masks are decoded to see whether they have the colours that a class list declares.
+_SAMPLED_MASKS = 8
 
 
 class MaskSplits(dict[str, tuple[list[Path], list[Any]]]):
-    """The images and the masks of each split, with what is known about the classes."""
+    """The images and the masks of each split, with what is known about their classes."""
 
+    # The names of the classes, from class 0 on. The list is empty if they are unknown.
     classes: list[str]
-    palette: Any = None
+    # The `palette` to pass to `fields.Mask`, or None to infer it from the masks.
+    palette: list[Colour] | Literal["numbers"] | None = None
 
 
 def images_with_masks(
@@ -35,114 +34,158 @@ def images_with_masks(
 ) -> MaskSplits:
     """Find each split's images, and pair each image with its segmentation mask.
 
+    If there are no mask files, the masks are the polygons or RLE of COCO, LabelMe or YOLO.
+
     Args:
         files: The files under `data.root`.
         image_dir: The folder of the images, or None to search under the root.
         mask_dir: The folder of the masks, or None to recognise masks by their folder or file names.
+        classes: The names of the classes, from class 0 on. By default, the names are those that the
+            dataset declares. A trained model's classes take precedence.
 
     Returns:
-        The image paths and the mask paths of each split. A missing mask is None. The list of masks
-            is empty if no labels are needed, as in prediction.
+        A dict of the image paths and the masks of each split, with the attributes `classes` and
+            `palette`. A missing mask is None. The list of masks is empty in prediction.
 
     Example:
-        >>> images, masks = images_with_masks(files, image_dir=None, mask_dir=None)["train"]
+        >>> found = images_with_masks(files, image_dir=None, mask_dir=None)
+        >>> images, masks = found["train"]
+        >>> field = fields.Mask(masks, found.palette)
     """
-    everything = files.under()
-    image_top, images = _images_in(files, image_dir, "data.image_dir")
-    mask_top, masks = image_top, images
-    if mask_dir != image_dir:
-        mask_top, masks = _images_in(files, mask_dir, "data.mask_dir")
-    if not mask_dir or mask_dir == image_dir:
-        masks = _masks_among(masks, mask_top, files.needs_labels)
-    images = sorted({*images} - {*masks})
-    if not masks and files.needs_labels:
-        raise UserError(
-            f"{mask_top} has no folder of masks, such as masks/ or trainannot/, and no files such "
-            "as 7_mask.png. Name the two folders with data.image_dir=PATH and data.mask_dir=PATH."
+    names = [*(files.model.classes if files.model else classes)]
+    pairs = MaskFiles(files, image_dir, mask_dir)
+    if pairs.mask_of or not files.needs_labels:
+        splits = MaskSplits(pairs.splits())
+        splits.classes = names
+        if files.needs_labels:
+            _apply_class_list(files, splits, [*pairs.mask_of.values()])
+        return splits
+    if not mask_dir and (recognised := BoxFiles(files, image_dir).recognised(needs_outlines=True)):
+        return _from_outlines(*recognised, names)
+    if pairs.masks and pairs.images:
+        problem = (
+            f"No mask in {pairs.mask_top}, such as {pairs.masks[0].name}, has the name of an "
+            f"image, such as {pairs.images[0].name}."
         )
-    mask_of = _paired(images, image_top, masks, mask_top) if files.needs_labels else {}
-    if listed := listed_splits(files, everything, "Segmentation") if files.needs_labels else {}:
-        images = [p for p in images if p.stem in listed and IMAGES.fullmatch(p.parent.name)]
+    else:
+        problem = f"{pairs.mask_top} has no folder of masks beside images, and no polygons."
+    advice = pairs.advice() or "Name the folders with data.image_dir=PATH and data.mask_dir=PATH."
+    raise UserError(
+        f"{problem} {files.root} contains {files.contents()}.\n"
+        "The supported formats are:\n"
+        "  Mask files  masks/1.png for images/1.jpg, or 1_mask.png beside 1.jpg\n"
+        "  COCO        a JSON file for each split, with polygons or RLE\n"
+        "  LabelMe     a JSON file for each image, with `shapes`\n"
+        f"  YOLO        data.yaml, and polygons in labels/1.txt for images/1.jpg\n{advice}"
+    )
 
-    def split_of(image: Path) -> str | None:
-        return listed.get(image.stem) or files.split_of(image.parent, image_top)
 
+def _apply_class_list(files: DataFiles, splits: MaskSplits, masks: list[Path]) -> None:
+    """Set the class names and the palette from a file such as `class_dict.csv`."""
+    splits.palette = files.recorded.get("palette")
+    declared = declared_classes(files)
+    # A checkpoint's classes must not change. One without `index_colours` never read a class list.
+    if not declared or files.model or (files.recorded and "index_colours" not in files.recorded):
+        return
+    path, value_of = declared
+    if {*splits.classes} == value_of.keys():
+        value_of = {name: value_of[name] for name in splits.classes}
+    values, (shown, are_indexed) = [*value_of.values()], _sampled_values(masks)
+    has_colours = any(isinstance(value, list) for value in shown)
+    palette: list[Colour] | None = None
+    if isinstance(values[0], list):
+        # The masks may contain class numbers, for which the colours are only a legend.
+        if has_colours or all([grey] * 3 in values for grey in shown):
+            palette = [*values]
+    elif has_colours and not are_indexed:
+        say("classes", f"{path.name} is not used, because it does not list the masks' colours")
+        return
+    elif values != [*range(len(values))]:
+        palette = [*values]
+    if palette is None and [*value_of] != [*declared[1]]:
+        raise UserError(
+            f"data.classes lists the classes of {path} in another order, and the masks contain "
+            "class numbers. Leave data.classes out."
+        )
+    say(
+        "classes", f"read from {path.name}" + (f": {some_of(value_of.items(), 32)}" * bool(palette))
+    )
+    splits.classes, splits.palette = splits.classes or [*value_of], splits.palette or palette
+
+
+def _sampled_values(masks: list[Path]) -> tuple[list[Colour], bool]:
+    """Return the grey levels and colours in a few masks, and whether all of them have a palette."""
+    values, are_indexed = set[int](), True
+    for path in masks[:: len(masks) // _SAMPLED_MASKS + 1]:
+        with suppress(Unreadable):
+            mask = decoded(str(path))[0]
+            values.update(mask.census()[:, 1].tolist())
+            are_indexed &= mask.palette is not None
+    return [*map(unpacked, values)], are_indexed
+
+
+def _from_outlines(reader: Format, found: list[Path], names: list[str]) -> MaskSplits:
+    """Read polygons and RLE, and number their classes in the order of `names`."""
+    files, annotated = reader.files, reader.splits(found)
+    objects = [each for own in annotated.values() for sample in own for each in sample.objects]
+    if not any(each.outline for each in objects):
+        raise UserError(
+            f"The annotations in {files.root} have no polygons and no RLE. For boxes, pass "
+            "experiment=detection. For mask files, pass data.image_dir=PATH data.mask_dir=PATH."
+        )
+    used = {each.name for each in objects} - {IGNORED}
+    declared = names or [*dict.fromkeys([*reader.category_ids, *sorted(used)])]
+    backgrounds = [name for name in declared if _is_background(name)]
+    if not names:
+        names = [
+            *(backgrounds or ["background"])[:1],
+            *(n for n in declared if n not in backgrounds),
+        ]
+    elif names[0] in used and not _is_background(names[0]):
+        raise UserError(
+            f"Class 0 is {names[0]}, but with polygons it is the background. Start data.classes "
+            "with `background`."
+        )
+    numbers = {name: 0 for name in used if _is_background(name)}
+    numbers |= {name: number for number, name in enumerate(names)} | {IGNORED: IGNORE}
+    if unknown := sorted(used - numbers.keys()):
+        owner = "the model's classes" if files.model else "data.classes"
+        raise UserError(
+            f"The annotations have the classes {some_of(unknown)}, which are not among {owner}: "
+            f"{some_of(names)}. Make the names agree."
+        )
+    if len(names) > IGNORE:
+        raise UserError(
+            f"The annotations have {len(names):,} classes, and a mask has at most {IGNORE}. Merge "
+            "or remove some classes."
+        )
     splits = MaskSplits()
-    splits.classes = [*(files.model.classes if files.model else classes)]
-    for split, split_images in files.by_split(images, split_of, "images").items():
-        found = [mask_of.get(image) for image in split_images] if files.needs_labels else []
-        files.take(filter(None, found))
-        if split == "test" and not files.model and not any(found):
-            files.leave_out(
-                split_images[0].parent, "Its images have no masks, so there is no test score."
-            )
-        else:
-            splits[split] = split_images, found
+    splits.classes, splits.palette = names, "numbers"
+    for split, own in annotated.items():
+        splits[split] = [each.image for each in own], [_shapes(reader, s, numbers) for s in own]
     return splits
 
 
-def _images_in(files: DataFiles, folder: str | None, key: str) -> tuple[Path, list[Path]]:
-    top = files.place(folder, key)
-    return top.parent if top.is_file() else top, [p for p in files.under(top) if is_image(str(p))]
+def _is_background(name: str) -> bool:
+    return name.strip("_").lower() == "background"
 
 
-def _masks_among(paths: list[Path], top: Path, must_exist: bool) -> list[Path]:
-    """Recognise masks by their folder, or else by their name, or else as a PNG beside a photo."""
-    if masks := [path for path in paths if MASKS.search(str(path.parent.relative_to(top)))]:
-        return masks
-    if (masks := [path for path in paths if _MASK_NAME.fullmatch(path.stem)]) and masks != paths:
-        return masks
-    # In new input, `7.png` beside `7.jpg` may be just another image.
-    photos = {path.with_suffix("") for path in paths if path.suffix.lower() != ".png"}
-    pngs = (path for path in paths if must_exist and path.suffix.lower() == ".png")
-    return [path for path in pngs if path.with_suffix("") in photos]
+def _shapes(reader: Format, sample: Annotated, numbers: dict[str, int]) -> Shapes:
+    """Return a sample's mask. Unless the format has an order, small objects cover large ones."""
+    ignored: list[tuple[int, Outline]] = []
+    outlined: list[tuple[int, Outline]] = []
+    objects = sample.objects
+    for each in objects if reader.has_depth_order else sorted(objects, key=_area, reverse=True):
+        if each.outline:
+            outlined.append((numbers[each.name], each.outline))
+        else:
+            why = "It has no outline, so the pixels in its box are ignored."
+            reader.files.leave_out(f"{sample.image}, box {each.box}", why)
+            x1, y1, x2, y2 = each.box
+            ignored.append((IGNORE, [as_points([x1, y1, x2, y1, x2, y2, x1, y2])]))
+    return Shapes(str(sample.image), ignored + outlined, sample.size)
 
 
-def _paired(
-    images: list[Path], image_top: Path, masks: list[Path], mask_top: Path
-) -> dict[Path, Path]:
-    """Return each image's mask, by whichever way of comparing names pairs the most."""
-    ways = [(str, str), (str, _core_of(masks)), (_core_of(images), _core_of(masks))]
-    best: dict[Path, Path] = {}
-    for of_image, of_mask in ways:
-        by_key: dict[tuple[str, ...], Path] = {}
-        for mask in masks:
-            other = by_key.setdefault((*_place(mask, mask_top), of_mask(mask.stem)), mask)
-            if other != mask:
-                raise UserError(
-                    f"{other} and {mask} are masks of one image. Pass data.mask_dir=PATH."
-                )
-        keys = {image: (*_place(image, image_top), of_image(image.stem)) for image in images}
-        pairs = {image: by_key[key] for image, key in keys.items() if key in by_key}
-        best = max(best, pairs, key=len)
-        if len(best) == len(masks):
-            break
-    for image, mask in [*best.items()][:1]:
-        if image.stem != mask.stem or image.parent == mask.parent:
-            say("masks", f"paired by their names, as {image.name} is with {mask.name}")
-    return best
-
-
-def _core_of(paths: list[Path]) -> Callable[[str], str]:
-    """Return a function that strips the words which all these files' names start and end with."""
-    stems = [path.stem for path in paths]
-    ending = _common_start([stem[::-1] for stem in stems])[::-1]
-    suffix = found[0] if (found := re.search(r"[_. -][a-zA-Z].*", ending)) else ""
-    start = _common_start(stems)
-    is_role = re.match(rf"({_WORDS}|image|img)s?[_. -]?(?![a-z])", start, re.I)
-    return lambda stem: stem.removesuffix(suffix).removeprefix(is_role[0] if is_role else "")
-
-
-def _common_start(names: list[str]) -> str:
-    letters = takewhile(lambda column: len({*column}) == 1, zip(*names, strict=False))
-    return "".join(column[0] for column in letters)
-
-
-def _place(path: Path, top: Path) -> tuple[str, ...]:
-    """Return a path's folders without the words that mean images or masks.
-
-    `train/1.jpg`, `images/train/1.jpg` and `trainannot/1.png` all give `("train",)`.
-    """
-    folders = path.parent.relative_to(top).parts
-    rest = (IMAGES.sub("", MASKS.sub("", name)).strip("_- ").lower() for name in folders)
-    return tuple(filter(None, rest))
+def _area(instance: Instance) -> float:
+    x1, y1, x2, y2 = instance.box
+    return (x2 - x1) * (y2 - y1)
