@@ -118,7 +118,10 @@ def yolo(rows="0 0.5 0.5 0.5 0.5\n", settings="train: images\nnames: [cat, dog]\
             "\ufefftrain: [images]\r\nval:\r\nnames: [cat]\r\n",
         ),
         ("0 .5 .5 .5 .5", "train: C:\\old\\images\nval: C:\\old\\images\nnames: {0: cat}"),
-        ("0 .5 .5 .5 .5", "path: /gone\ntrain: images\ntest: ../test/images\nnames: [cat]"),
+        (
+            "0 .5 .5 .5 .5",
+            "path: /home/test/gone\ntrain: images\ntest: ../test/images\nnames: [cat]",
+        ),
         ("0 .5 .5 .5 .5 .1 .1 2", "train: images\nkpt_shape: [1, 3]\nnames: [cat]"),
     ],
 )
@@ -144,6 +147,19 @@ def test_a_bad_yolo_file_is_named(changes, message):
     yolo(**changes)
     with pytest.raises(UserError, match=message):
         read_boxes("d")
+
+
+def test_one_split_of_yolo_has_the_names_of_its_dataset():
+    formats.ultralytics(Path("d"), random_dataset(Path("photos"), 0), CLASSES)
+    assert read_boxes("d/images/val")["train", "v2"][0] == ["cat", "dog"]
+
+
+def test_accents_match_in_either_unicode_form():
+    yolo(settings="train: train.txt\nnames: [' cafe\u0301']")
+    write(Path("d/train.txt"), "/old/images/\u00e9.png")
+    for name in ("images/{}.png", "labels/{}.txt"):
+        Path("d", name.format(1)).rename(Path("d", name.format("e\u0301")))
+    assert [names for names, _ in read_boxes("d").values()] == [["caf\u00e9"]]
 
 
 def test_a_skipped_label_file_does_not_become_a_background():
@@ -320,7 +336,7 @@ NAMES = ["void", "traffic light", "car", "sky", "road"]
     ("name", "header", "line", "colours"),
     [
         ("class_dict.csv", "name,r,g,b", "{name}, {r}, {g}, {b}", COLOURS),
-        ("class_dict.csv", "name,r,g,b", "{name},{r},{g},{b}", None),
+        ("class_dict.csv", "B;G;R;Name;Note", "{b};{g};{r}.0;{name};checked", None),
         ("label_colors.txt", "", "{r} {g} {b}\t\t{name}", COLOURS),
         ("labelmap.txt", "# label:color_rgb:parts:actions", "{name}:{r},{g},{b}::", COLOURS),
         ("train/_classes.csv", "Pixel Value, Class", "{number}, {name}", None),

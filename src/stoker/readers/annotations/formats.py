@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -19,6 +20,7 @@ from stoker.readers.annotations.objects import (
     Instance,
     as_points,
     box_around,
+    class_name,
     is_set,
     read_json,
     stated_size,
@@ -76,7 +78,7 @@ class Voc(Format):
         sample = Annotated(image, size=size)
         for each in root.findall("object"):
             sides = (each.findtext(f"bndbox/{side}") for side in ("xmin", "ymin", "xmax", "ymax"))
-            name, box = each.findtext("name", "").strip(), [float(side or "") for side in sides]
+            name, box = class_name(each.findtext("name")), [float(side or "") for side in sides]
             self.add(sample, Instance(name, box, is_difficult=is_set(each.findtext("difficult"))))
         return [sample]
 
@@ -104,7 +106,7 @@ class Coco(Format):
 
     def _read(self, path: Path) -> list[Annotated]:
         coco = read_json(path)
-        names = {c["id"]: "" if c["name"] is None else str(c["name"]) for c in coco["categories"]}
+        names = {c["id"]: class_name(c["name"]) for c in coco["categories"]}
         samples = {
             image["id"]: Annotated(
                 self.index.find(image["file_name"], path),
@@ -123,9 +125,11 @@ class Coco(Format):
             used.add(each["category_id"])
             self.add(samples[each["image_id"]], self._instance(each, names[each["category_id"]]))
         # Roboflow lists the parent of all classes as a further category, which has no objects.
-        parents = {c.get("supercategory") for c in coco["categories"] if c["id"] in used}
+        parent_of = {c["id"]: c.get("supercategory") for c in coco["categories"]}
+        children = Counter(parent_of.values())
         for number, name in names.items():
-            if number in used or (name and name not in parents):
+            is_parent = children[name] > (parent_of[number] == name)
+            if number in used or (name and not is_parent):
                 self.category_ids.setdefault(name, number)
         return [*samples.values()]
 
@@ -206,7 +210,7 @@ class LabelMe(Format):
         size = stated_size(labelme.get("imageWidth"), labelme.get("imageHeight"))
         sample, objects = Annotated(image, size=size), dict[object, Instance]()
         for number, shape in enumerate(labelme["shapes"]):
-            name = "" if shape["label"] is None else str(shape["label"]).strip()
+            name = class_name(shape["label"])
             kind, where = shape.get("shape_type") or "polygon", f"{path}, shape {number + 1}"
             if not (outline := _labelme_outline(kind, shape, size)):
                 self.files.leave_out(where, f"This {kind} has no area.")

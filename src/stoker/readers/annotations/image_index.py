@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 from stoker.core.errors import UserError
 from stoker.images.decode import is_image
 from stoker.readers.data_files import DataFiles
 from stoker.readers.tables.rows import read_text
+from stoker.samples.labels import one_spelling
 
 # The last parts of a path, with the file's suffix left out, as images are often converted.
 _Tail = tuple[str, ...]
@@ -52,6 +53,12 @@ def _first_stem(line: str, stems: Collection[str]) -> str:
     return next((stem for stem in (first.name, first.stem, whole.stem) if stem in stems), line)
 
 
+def _parts_of(path: PurePath) -> _Tail:
+    """Return a path's folders and stem in one Unicode form, because macOS may decompose accents."""
+    parts = (*path.parent.parts, path.stem)
+    return parts if str(path).isascii() else tuple(map(one_spelling, parts))
+
+
 class ImageIndex:
     """An index of the images under a folder, by every ending of their paths.
 
@@ -62,13 +69,13 @@ class ImageIndex:
         self.files, self.top, self.images = files, top, images
         self.stems = {image.stem for image in images}
         self._folders = {image.parent for image in images}
-        self._folder_names = {name for folder in self._folders for name in folder.parts}
+        self._folder_names = {one_spelling(n) for folder in self._folders for n in folder.parts}
         self._split_of = {folder: files.split_of(folder, top) for folder in self._folders}
         self._splits = {*self._split_of.values()}
         self._by_tail: dict[_Tail, list[Path]] = defaultdict(list)
         self._by_split_and_tail: dict[tuple[str | None, _Tail], list[Path]] = defaultdict(list)
         for image in images:
-            parts = (*image.parent.parts, image.stem)
+            parts = _parts_of(image)
             for start in range(len(parts)):
                 self._by_tail[parts[start:]].append(image)
                 self._by_split_and_tail[self._split_of[image.parent], parts[start:]].append(image)
@@ -85,8 +92,8 @@ class ImageIndex:
             UserError: If no image or several match, or if the image belongs to another name.
         """
         named = PurePosixPath(name.replace("\\", "/"))
-        parts = (*(part for part in named.parent.parts if part != ".."), named.stem)
-        beside = self._by_tail.get((*annotation.parent.parts, *parts))
+        parts = tuple(part for part in _parts_of(named) if part != "..")
+        beside = self._by_tail.get((*_parts_of(annotation)[:-1], *parts))
         candidates = beside or self._elsewhere(parts, annotation)
         same_suffix = [image for image in candidates[:8] if image.suffix == named.suffix]
         if len(candidates) > 1 and (len(candidates) > 8 or len(same_suffix) != 1):
@@ -97,7 +104,7 @@ class ImageIndex:
         if not candidates:
             raise self._missing(annotation, name)
         image = (same_suffix or candidates)[0]
-        has_whole_name = (*image.parent.parts, image.stem)[-len(parts) :] == parts
+        has_whole_name = _parts_of(image)[-len(parts) :] == parts
         fit = not is_second_choice, has_whole_name, image.parent == annotation.parent
         self._claim(image, (*fit, bool(same_suffix)), annotation, name)
         self.files.take([image])

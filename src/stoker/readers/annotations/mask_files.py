@@ -146,7 +146,7 @@ class MaskFiles:
                     best = max(best, pairs, key=len)
                 if len(best) == len(masks):
                     break
-            if best or len({mask.stem for mask in masks}) < len(masks):
+            if best or len({(self._split(m, self.mask_top), m.stem) for m in masks}) < len(masks):
                 break
         for image, mask in [*best.items()][:1]:
             if image.stem != mask.stem or image.parent == mask.parent:

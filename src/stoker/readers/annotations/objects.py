@@ -15,6 +15,7 @@ from stoker.core.errors import Unreadable, UserError
 from stoker.images.shapes import Outline
 from stoker.readers.annotations.image_index import ImageIndex
 from stoker.readers.data_files import DataFiles
+from stoker.samples.labels import one_spelling
 
 _WRONG_SYNTAX = (ElementTree.ParseError, yaml.YAMLError, Unreadable, RecursionError)
 _WRONG_STRUCTURE = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
@@ -126,6 +127,11 @@ def with_suffix(paths: list[Path], *suffixes: str) -> list[Path]:
 def read_json(path: Path) -> Any:
     """Parse a JSON file in any Unicode encoding."""
     return json.loads(path.read_bytes())
+
+
+def class_name(value: object) -> str:
+    """Return a class name in one Unicode form and without outer spaces. A null name is empty."""
+    return "" if value is None else one_spelling(str(value).strip())
 
 
 def stated_size(width: Any, height: Any) -> tuple[float, float] | None:

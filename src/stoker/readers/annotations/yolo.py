@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from stoker.core.console import say
+from stoker.core.console import as_command, say
 from stoker.core.errors import UserError, some_of
 from stoker.images.stated_size import FRACTIONS
 from stoker.readers.annotations.image_index import images_under, listed_splits
@@ -18,9 +18,10 @@ from stoker.readers.annotations.objects import (
     Instance,
     as_points,
     box_around,
+    class_name,
     with_suffix,
 )
-from stoker.readers.tables.rows import read_text
+from stoker.readers.tables.rows import first_bytes, read_text
 from stoker.samples.hold_out import split_named
 
 _IMAGE_FOLDERS = ("images", "jpegimages")
@@ -41,18 +42,22 @@ class Yolo(Format):
     names: dict[int, str]
 
     def find(self, paths: list[Path]) -> list[Path]:
-        yamls = [path for path in with_suffix(paths, ".yaml", ".yml") if self._names_classes(path)]
-        # An export may include copies of its YAML file in deeper folders.
-        if yamls := [path for path in yamls if len(path.parts) == min(len(p.parts) for p in yamls)]:
-            return [path for path in yamls if path.stem.lower() == "data"] or yamls
-        labels = map(self._label_file, self.index.images if with_suffix(paths, ".txt") else ())
-        return [*filter(None, labels)]
+        return self._dataset_yamls(paths) or [
+            *filter(None, map(self._label_file, self.index.images))
+        ]
 
     def splits(self, found: list[Path]) -> dict[str, list[Annotated]]:
         self.settings, self.names = {}, {}
         if found[0].suffix.lower() != ".txt":
-            self._read_yaml(found)
-        self.names = self.names or self._names_in_text_file()
+            if found[1:]:
+                raise UserError(
+                    f"{some_of(found)} each describe a YOLO dataset. Choose one, as with "
+                    f"{as_command([f'data.root={found[0]}'])}"
+                )
+            self.yaml_path = found[0]
+            self._read_yaml(found[0])
+        if not self.names:
+            self._find_names()
         self.category_ids = {name: number for number, name in sorted(self.names.items())}
         images = self._listed_images() or self._images_by_folder()
         if self.files.model:
@@ -73,45 +78,57 @@ class Yolo(Format):
             self.category_ids = dict(sorted(self.category_ids.items(), key=lambda item: item[1]))
         return splits
 
-    def _names_classes(self, path: Path) -> bool:
-        """Return True if a YAML file describes a dataset, and is not some other configuration."""
+    def _dataset_yamls(self, paths: list[Path]) -> list[Path]:
+        """Return the YAML files that describe a dataset. Those nearest the root are preferred."""
+        yamls = [*filter(self._describes_dataset, with_suffix(paths, ".yaml", ".yml"))]
+        depth = min((len(path.parts) for path in yamls), default=0)
+        yamls = [path for path in yamls if len(path.parts) == depth]
+        return [path for path in yamls if path.stem.lower() == "data"] or yamls
+
+    def _describes_dataset(self, path: Path) -> bool:
         if path == self.files.root or path.stem.lower() == "data":
             return True
-        text = path.read_bytes().replace(b"\0", b"")
+        text = first_bytes(path, -1).replace(b"\0", b"")
         return all(key in text for key in (b"names:", b"train:"))
 
-    def _read_yaml(self, found: list[Path]) -> None:
-        if found[1:]:
-            raise UserError(
-                f"{some_of(found)} each describe a YOLO dataset. Choose one, as with "
-                f"data.root={found[0]}."
-            )
-        self.yaml_path = path = found[0]
+    def _read_yaml(self, path: Path) -> None:
         self.files.take([path])
         with self.parsing(path):
             # This loader keeps every value as text, so that a class called `no` is not False.
             settings = yaml.load(path.read_bytes(), yaml.BaseLoader)
+            if not isinstance(settings, dict):
+                raise ValueError("it has no keys, such as `train` and `names`")
             self.settings = {key: value for key, value in settings.items() if value not in _NULLS}
-            names = self.settings.get("names", [])
+            if isinstance(names := self.settings.get("names", []), str):
+                raise ValueError("`names` is not a list, such as [cat, dog]")
             pairs = enumerate(names) if isinstance(names, list) else names.items()
-            self.names = {int(number): name.strip() for number, name in pairs}
+            self.names = {int(number): class_name(name) for number, name in pairs}
+            if not all(self.names.values()):
+                raise ValueError("one of its `names` is empty")
             if self.names and int(self.settings.get("nc", len(names))) != len(names):
                 raise ValueError(f"`nc` is {self.settings['nc']}, and it has {len(names)} `names`")
 
-    def _names_in_text_file(self) -> dict[int, str]:
-        """Return the names in `classes.txt` or `obj.names`, which have one name on each line."""
-        paths = map(Path, self.files.locations.tree.files_under(self.index.top))
+    def _find_names(self) -> None:
+        """Read the class names from `classes.txt` or `obj.names`, or from a folder above."""
+        files, tree = self.files, self.files.locations.tree
+        tops = {files.root if files.root.is_dir() else files.root.parent, self.index.top}
+        paths = sorted({Path(path) for top in tops for path in tree.files_under(top)})
         lists = [p for p in paths if p.name.lower() == "classes.txt" or p.suffix in _NAME_SUFFIXES]
-        names = {path: [*map(str.strip, read_text(path).strip().splitlines())] for path in lists}
-        if other := next((path for path in lists if names[path] != names[lists[0]]), None):
-            raise UserError(f"{lists[0]} and {other} list different classes. Make them the same.")
-        if not lists:
-            say(
-                "classes",
-                "no data.yaml or classes.txt names the classes, so they keep their numbers",
-            )
-        self.files.take(lists)
-        return dict(enumerate(names[lists[0]])) if lists else {}
+        names = [[*map(class_name, read_text(path).rstrip().splitlines())] for path in lists]
+        for path, own in zip(lists, names, strict=True):
+            if own != names[0]:
+                raise UserError(f"{lists[0]} and {path} list different classes. Make them agree.")
+        files.take(lists)
+        # The root may be one split of a dataset, such as `valid` or `images/val`.
+        is_split = not self.yaml_path and any(map(split_named, files.root.parts[-2:]))
+        above = (Path(p) for folder in files.root.parents[:2] for p in tree.files(folder))
+        if lists:
+            self.names = dict(enumerate(names[0]))
+        elif is_split and len(yamls := self._dataset_yamls([*above])) == 1:
+            self._read_yaml(yamls[0])
+            say("classes", f"read from {yamls[0]}")
+        else:
+            say("classes", "no data.yaml or classes.txt has names, so the classes are numbers")
 
     def _listed_images(self) -> dict[str, list[Path]]:
         """Return the images of each split that `data.yaml` lists."""
@@ -149,12 +166,10 @@ class Yolo(Format):
         # Roboflow writes `../train/images` for a folder that is beside `data.yaml`.
         places = [folder.joinpath(*named.parts[1:])] if named.parts[:1] == ("..",) else []
         places.append(folder / named)
-        # The path may be from another machine, so try its endings. These must keep its split.
-        for start, part in enumerate(named.parts[:-1], 1):
-            if split_named(part, exactly=True):
-                break
+        # The path may be from another machine, so try its endings. `test/images` is kept whole.
+        shortest = 2 if split_named(named.parent.name) else 1
+        for start in range(len(named.parts) - shortest + 1):
             places += [top.joinpath(*named.parts[start:]) for top in (folder, self.index.top)]
-        places.append(self.index.top / named)
         return next((Path(os.path.normpath(p)) for p in places if os.path.exists(p)), None)
 
     def _images_in(self, place: Path) -> list[Path]:
