@@ -73,3 +73,34 @@ def tiny_gpt(folder):
     config = GPT2Config(vocab_size=257, n_embd=8, n_layer=1, n_head=1, n_positions=40)
     GPT2Model(config).save_pretrained(folder)
     return folder
+
+
+CHATML = (
+    "{% for m in messages %}{{ '<|start|>' + m.role + '\\n' }}"
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content + '<|end|>' }}{% endgeneration %}"
+    "{% else %}{{ m.content + '<|end|>' }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|start|>assistant\\n' }}{% endif %}"
+)
+
+
+def unmarked(template):
+    return template.replace("{% generation %}", "").replace("{% endgeneration %}", "")
+
+
+def tiny_chat(folder, template=unmarked(CHATML)):  # noqa: B008
+    """A Llama whose turns end with another token than its texts do."""
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
+
+    merges = [("Ċ", "Ċ"), ("Ġ", "i"), ("Ġi", "s"), ("I", "t"), ("Ġ", "It")]
+    tokens = [*sorted(ByteLevel.alphabet()), *map("".join, merges), "<|endoftext|>"]
+    tokenizer = GPT2Tokenizer({t: n for n, t in enumerate(tokens)}, merges, chat_template=template)
+    tokenizer.add_tokens(["<|start|>", "<|end|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 1024}
+    config = LlamaConfig(
+        vocab_size=len(tokenizer), num_hidden_layers=1, num_attention_heads=2, **sizes
+    )
+    torch.manual_seed(0)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    return folder

@@ -8,7 +8,7 @@ defaults:
 
 data:
   _target_: stoker_project.recipes.tagging.TaggingData
-  classes: null # The names of tags that are given as numbers, from 0 on.
-  word_column: null # A number from 0, or a JSON key. null finds the column, or takes `tokens`.
-  tag_column: null # A number from 0, or a JSON key. null is the last column, UPOS or ner_tags.
-  encoding: null # UTF-8, or what a byte-order mark says.
+  classes: null # If the tags are numbers, list their names here, starting with tag 0.
+  word_column: null # A column number from 0, or a JSON key. null finds the column, or uses `tokens`.
+  tag_column: null # A column number from 0, or a JSON key. null is the last, UPOS or `ner_tags`.
+  encoding: null # null means UTF-8, unless the file has a byte-order mark.

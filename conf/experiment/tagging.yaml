@@ -1,5 +1,5 @@
 # @package _global_
-# A tag for every word, from data.root=PATH.
+# Learn a tag for every word of the sentences in data.root=PATH.
 defaults:
   - override /data: recipe_tagging
 

@@ -1,2 +1,2 @@
-# All of the network trains, at one rate.
+# Train the whole network at one learning rate.
 _target_: stoker.training.Full

@@ -1,2 +1,2 @@
-# Only the new head trains, on augmented samples. The rest keeps its weights and statistics.
+# Train only the head, on augmented samples. The backbone keeps its weights and its statistics.
 _target_: stoker.training.Head

@@ -1,5 +1,5 @@
 # @package _global_
-# Compute the frozen network's features once, and train its last layer on those: for a laptop.
+# A linear probe: cache the frozen network's features, and train the last layer on them. It is fast.
 defaults:
   - override /optim: adamw
 

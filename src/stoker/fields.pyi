@@ -6,5 +6,6 @@ from .samples.field import Field as Field
 from .samples.label_fields import Classes as Classes
 from .samples.label_fields import Tags as Tags
 from .samples.label_fields import Values as Values
+from .text.conversations import Conversations as Conversations
 from .text.field import Text as Text
 from .text.words import Words as Words

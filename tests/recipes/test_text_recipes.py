@@ -241,6 +241,8 @@ def test_the_end_of_a_text_is_held_out(language):
 
 @pytest.mark.slow
 def test_tagging_from_training_to_tagged_words(tagging, capsys):
+    from transformers import pipeline
+
     result = assert_trains_and_resumes_exactly(tagging, capsys)
     Path("d").mkdir()
     generated.tagged_sentences(Path("d"))
@@ -253,10 +255,25 @@ def test_tagging_from_training_to_tagged_words(tagging, capsys):
     )
     f1 = 2 * len(ours & theirs) / (len(ours) + len(theirs))
     assert f1 > 0 and result["metrics"]["test_f1"] == pytest.approx(f1, abs=1e-5)
+    for row in table("run/classes.csv"):
+        of_ours, of_theirs = ({e for e in own if e[1][2] == row["class"]} for own in (ours, theirs))
+        assert int(row["count"]) == len(of_theirs) > 0
+        f1 = 2 * len(of_ours & of_theirs) / (len(of_ours) + len(of_theirs))
+        assert float(row["f1"]) == pytest.approx(f1, abs=1e-4)
+
+    long = true[0].words * 20
+    tagged = stoker.load("run")([" ".join(true[0].words), long, true[1].words])
+    assert tagged[::2] == [[*zip(*own, strict=True)] for own in found[:2]]
+    assert [word for word, _ in tagged[1]] == long
+    stoker.run("task=export", "checkpoint=run", "run_dir=out")
+    tagger = pipeline("token-classification", "out/huggingface", ignore_labels=[], device="cpu")
+    assert tagger(" ".join(true[0].words))[0]["entity"] == found[0].tags[0]
 
 
 @pytest.mark.slow
 def test_perplexity_is_that_of_the_librarys_own_loss(language, capsys):
+    from transformers import pipeline
+
     result = assert_trains_and_resumes_exactly(language, capsys)
     assert result["text"]["real_token_share"] == 1 and result["metrics"]["test_perplexity"] < 100
     source = write(Path("new.txt"), "It seems that the baker left")
@@ -267,6 +284,19 @@ def test_perplexity_is_that_of_the_librarys_own_loss(language, capsys):
     )
     expected = model.network.model(tokens, labels=tokens).loss.exp().item()
     assert float(row["perplexity"]) == pytest.approx(expected, rel=1e-4)
+    expected = model.network.model(tokens[:, :-1], labels=tokens[:, :-1]).loss.exp().item()
+    assert model([source.read_text("utf-8"), "Another"])[0] == pytest.approx(expected, rel=1e-4)
+
+    prompts, setting = ["It seems that", "On"], "data.max_new_tokens=6"
+    source = write(Path("prompts.txt"), "\n\n".join(prompts))
+    rows = table(
+        stoker.run("task=predict", "checkpoint=run", f"input={source}", setting)["predictions"]
+    )
+    stoker.run("task=export", "checkpoint=run", "run_dir=out")
+    writer = pipeline("text-generation", "out/huggingface", device="cpu")
+    options = {"max_new_tokens": 6, "do_sample": False, "return_full_text": False}
+    expected = [writer(prompt, **options)[0]["generated_text"] for prompt in prompts]
+    assert stoker.load("run", setting)(prompts) == [row["continuation"] for row in rows] == expected
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+from .chat_template import ChatTemplate as ChatTemplate
+from .chat_template import Conversation as Conversation
 from .collate import PadCollate as PadCollate
 from .collate import Padding as Padding
 from .collate import TokenTally as TokenTally

@@ -73,6 +73,8 @@ def choose_tokenizer(
         )
 
     probe = loaded(texts[0], records[0].pair and records[0].pair[:1000])
+    # A model may have several chat templates, each under a name.
+    templates, special = loaded.chat_template, loaded.special_tokens_map.items()
     facts = {
         "name": _folder_or_name(chosen),
         "vocab_size": len(loaded),
@@ -81,6 +83,8 @@ def choose_tokenizer(
         "pad_side": loaded.padding_side,
         "has_types": any(probe.get("token_type_ids", ())),
         "end_id": loaded.eos_token_id,
+        "chat_template": templates.get("default") if isinstance(templates, dict) else templates,
+        "special_tokens": tuple(pair for pair in special if isinstance(pair[1], str)),
     }
     if backend := getattr(loaded, "backend_tokenizer", None):
         backend.no_truncation()

@@ -37,6 +37,8 @@ class Tokenizer:
         pad_side: The side on which short texts are padded.
         has_types: Whether batches include `token_type_ids`.
         end_id: The id of the token that ends a document, if the model has such a token.
+        chat_template: The Jinja template that turns a conversation into text, if the model has one.
+        special_tokens: Pairs of a name and a token, such as `("bos_token", "<s>")`.
 
     Example:
         >>> tokenizer = fields.Text(["a fine film", "dull"], "text_scratch").tokenizer
@@ -51,6 +53,8 @@ class Tokenizer:
     pad_side: Literal["left", "right"] = "right"
     has_types: bool = False
     end_id: int | None = None
+    chat_template: str | None = None
+    special_tokens: tuple[tuple[str, str], ...] = ()
 
     def encode(self, records: Sequence[Record]) -> tuple[list[np.ndarray], list[bool]]:
         """Return each record's tokens, and whether each record was truncated to `max_length`."""
@@ -67,6 +71,11 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         """Return the text as the model sees it, including special and unknown tokens."""
         return self.backend.decode(ids, skip_special_tokens=False)
+
+    def named_tokens(self) -> dict[str, str]:
+        """Return the special tokens under the names that transformers uses, such as `eos_token`."""
+        end = {} if self.end_id is None else {"eos_token": self.backend.id_to_token(self.end_id)}
+        return end | dict(self.special_tokens)
 
     @cached_property
     def backend(self) -> Any:

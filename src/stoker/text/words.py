@@ -1,15 +1,15 @@
 """The `Words` field for token classification, and functions that find entities in tags."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Sized
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from stoker.cache.entries import Entry
+from stoker.cache.entries import Entry, build_in_memory
 from stoker.core.console import say
 from stoker.core.errors import UserError, some_of
 from stoker.core.hashing import digest_of
@@ -231,12 +231,21 @@ class Words(Field):
         batch["labels"] = labels["input_ids"]
         return batch
 
+    def from_inputs(self, items: Any) -> Self:
+        """Return a field of untagged sentences. Each is a list of words, or a text with spaces."""
+        given = [items] if isinstance(items, str) else items
+        words = [item.split() if isinstance(item, str) else item for item in given]
+        tags = [self.classes[:1] * len(each) if isinstance(each, Sized) else [] for each in words]
+        field = type(self)(words, tags, self.tokenizer, self.classes, divide=True)
+        field.entry, field.is_stored = build_in_memory(map(field.read, field.sources), {}), True
+        return field
+
     def contents(self) -> object:
         sentences = [list(words) for words in self.words]
         return digest_of(sentences, self.tags, self.tokenizer.as_plain_values())
 
-    def lengths(self) -> np.ndarray:
-        return self.of_samples(self.entry.shapes[:, 0])
+    def lengths(self) -> np.ndarray | None:
+        return self.of_samples(self.entry.shapes[:, 0]) if len(self) else None
 
     def workload(self, batch_size: int, host: Host) -> Workload:
         return Workload(True, batch_size * self.tokenizer.max_length * 24, is_cheap=True)

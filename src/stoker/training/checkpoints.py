@@ -23,7 +23,7 @@ from stoker.core.secrets import cleaned
 from stoker.training.progress import EpochLog, logged_since
 from stoker.training.stopping import LossWatch, Stopped, StopSignals
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 _VALIDATION_LOSS = re.compile(r"val(id|idation)?[_/]loss|loss[_/]val(id|idation)?")

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torchmetrics import SumMetric
-from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
+from torchmetrics import Metric
+from torchmetrics.classification import MulticlassAccuracy
 
-from stoker import UserError, fields
+from stoker import Samples, UserError, fields
 from stoker.data import Splits
 from stoker.pretrained import from_hub, load_model
 from stoker.readers import DataFiles, Sentence, SentenceReader, is_tagged_file
@@ -21,11 +22,14 @@ from stoker.text import Tokenizer, entities, marked, marks_entities, stray_tags
 from stoker_project.recipes import generated
 from stoker_project.recipes.base import RecipeData, RecipeModule
 
-NO_TAG = -100  # A batch's `labels` have this on all but the first token of each word.
+# A batch's `labels` have this value for every token except the first token of each word.
+NO_TAG = -100
+
+Predictions = Iterable[tuple[int, dict[str, Any]]]
 
 
 class TaggingData(RecipeData):
-    """A batch is a dict of `input_ids`, `attention_mask`, `labels` and `index`."""
+    """Tagged sentences. A batch has `input_ids`, `attention_mask`, `labels` and `index`."""
 
     data_option = "recipe_tagging"
     generate = staticmethod(generated.tagged_sentences)
@@ -44,13 +48,14 @@ class TaggingData(RecipeData):
         self.encoding = encoding
 
     def read(self, files: DataFiles) -> Splits:
-        # New files are read as training's were, unless the command says otherwise.
+        # New files are read with the columns of the training files, unless the command sets others.
         for key, typed in self.columns.items():
             self.columns[key] = files.recorded.get(key) if typed is None else typed
         paths = [path for path in files.under() if is_tagged_file(path.name) or path == files.root]
         paths = [path for path in paths if ".conllu" in path.suffixes] or paths
 
-        def split_of(path: Path) -> str | None:  # These two are CoNLL-2003's.
+        def split_of(path: Path) -> str | None:
+            # CoNLL-2003 names its splits with these two suffixes.
             return {".testa": "val", ".testb": "test"}.get(path.suffix) or files.split_of(path)
 
         found = {
@@ -67,7 +72,7 @@ class TaggingData(RecipeData):
         return files.splits(samples, is_tagged_file, words.classes, **self.columns)
 
     def sentences_of(self, files: DataFiles, split: str, path: Path) -> list[Sentence]:
-        """A tag that is a number is a place in `data.classes`."""
+        """Read the sentences of a file. A tag that is a number is an index into `data.classes`."""
         names = files.model.classes if files.model else self.names
         known_tags = () if files.needs_labels else names
         own = None
@@ -84,7 +89,7 @@ class TaggingData(RecipeData):
         return [Sentence(words, [str(by_number.get(t, t)) for t in tags]) for words, tags in own]
 
     def cards(self, split: str, batch: Any, predicted: list[list[str]]) -> Iterator[Card]:
-        """For the report: sentences that have entities, with those marked."""
+        """Yield sentences that have entities, with the predicted and the true entities marked."""
         for row, labels, tags in zip(batch["index"], batch["labels"], predicted, strict=True):
             words, true = (
                 self.splits[split].original(int(row)),
@@ -93,29 +98,46 @@ class TaggingData(RecipeData):
             if len(words) > 5 and {*true} != {"O"}:
                 yield Card(f"predicted: {marked(words, tags)}", f"true: {marked(words, true)}")
 
-    def write_predictions(self, predictions: Iterable[tuple[int, Any]], folder: Path) -> Path:
-        """CoNLL's columns: a word and its tag on each line, and a blank one after each sentence."""
-        field: Any = self.splits["test"].fields["words"]
+    def prediction_cards(self, samples: Samples, index: int, outputs: Any) -> Iterator[Card]:
+        """Yield a sentence with its predicted entities marked."""
+        yield Card("predicted", marked(samples.original(index), outputs["tags"]))
+
+    def empty_input(self) -> dict[str, fields.Field]:
+        assert self.context.new_input
+        model = self.context.new_input.model
+        return {"words": fields.Words([], [], model.facts["tokenizer"], model.classes)}
+
+    def answers(self, samples: Samples, predictions: Predictions) -> list[list[tuple[str, str]]]:
+        """Return a list of (word, tag) pairs for each sentence."""
+        field: Any = samples.inputs
         # A long sentence was divided into several samples, which are joined again here.
-        sentences = [*field.sentence_numbers, None]
+        sentences = defaultdict[int, list[tuple[str, str]]](list)
+        for row, outputs in sorted(predictions, key=lambda pair: pair[0]):
+            tagged = zip(samples.original(row), outputs["tags"], strict=True)
+            sentences[field.sentence_numbers[row]] += tagged
+        return [*sentences.values()]
+
+    def write_predictions(self, predictions: Predictions, folder: Path) -> Path:
+        """Write a word and its tag on each line, and a blank line after each sentence."""
         with open(folder / "predictions.conll", "w", encoding="utf-8") as file:
-            for row, outputs in sorted(predictions, key=lambda pair: pair[0]):
-                for word, tag in zip(
-                    self.splits["test"].original(row), outputs["tags"], strict=True
-                ):
+            for sentence in self.answers(self.splits["test"], predictions):
+                for word, tag in sentence:
                     print(re.sub(r"[\t\r\n]", " ", word), tag, sep="\t", file=file)
-                if sentences[row + 1] != sentences[row]:
-                    print(file=file)
+                print(file=file)
         return folder / "predictions.conll"
 
 
 def tags_of(numbers: torch.Tensor, labels: torch.Tensor, classes: list[str]) -> list[str]:
-    """From a class number for each token of a sentence, to a name for each word."""
+    """Convert the class number of each token of a sentence into the tag of each word."""
     return [classes[number] for number in numbers[labels != NO_TAG].tolist()]
 
 
 class TokenClassifier(nn.Module):
-    """Any Hugging Face encoder. A checkpoint's `definition` spares the download."""
+    """A Hugging Face encoder with a head that classifies each token.
+
+    `definition` is the model's config as JSON, which checkpoints store. With a `definition`, the
+    network is rebuilt without a download.
+    """
 
     def __init__(
         self, classes: list[str], tokenizer: Tokenizer, name: str, definition: str | None = None
@@ -128,15 +150,39 @@ class TokenClassifier(nn.Module):
                 Auto, tokenizer.name, definition, classes, num_labels=len(classes)
             )
         self.definition = self.model.config.to_json_string(use_diff=False)
-        self.model.get_input_embeddings().requires_grad_(False)  # Many, and rarely worth training.
-        self.train()  # from_pretrained returns it in eval mode.
+        # The embeddings are a large part of the weights, and are rarely worth training.
+        self.model.get_input_embeddings().requires_grad_(False)
+        # `from_pretrained` returns the model in eval mode.
+        self.train()
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         return self.model(input_ids=input_ids, attention_mask=attention_mask).logits
 
 
+class Matches(Metric):
+    """A metric that counts the correct, the predicted and the true items of each class."""
+
+    counts: torch.Tensor
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__()
+        self.names = names
+        self.add_state("counts", torch.zeros(3, len(names), dtype=torch.long), "sum")
+
+    def update(self, found: set[Any], true: set[Any]) -> None:
+        """Count the items of a batch. An item is a tuple that ends with the name of its class."""
+        tallies = (Counter(item[-1] for item in items) for items in (found & true, found, true))
+        self.counts += self.counts.new_tensor([[each[n] for n in self.names] for each in tallies])
+
+    def compute(self) -> torch.Tensor:
+        return self.counts.clone()
+
+
 class Tagger(RecipeModule):
-    """It logs `accuracy` by word, and `f1`: by entity for BIO tags, else the mean of the tags'."""
+    """A module that tags words. It logs the `accuracy` by word, and `f1`.
+
+    For BIO tags, `f1` counts whole entities. For other tags, it is the mean of each tag's F1.
+    """
 
     def __init__(self, classes: list[str], **shared: Any) -> None:
         super().__init__(**shared)
@@ -153,8 +199,9 @@ class Tagger(RecipeModule):
                 "The tags are numbers. To score entities, name them in data.classes.", stacklevel=1
             )
         self.accuracy = MulticlassAccuracy(len(classes), average="micro", ignore_index=NO_TAG)
-        self.word_f1 = MulticlassF1Score(len(classes), average="macro", ignore_index=NO_TAG)
-        self.matched, self.entities = SumMetric(), SumMetric()  # Predicted and true ones together.
+        kinds = {kind for tag in classes if tag not in self.strays for *_, kind in entities([tag])}
+        self.scored_classes = sorted(kinds) if self.by_entity else classes
+        self.matches = Matches(self.scored_classes)
 
     def forward(self, batch: Any) -> torch.Tensor:
         return self.network(batch["input_ids"], batch["attention_mask"])
@@ -165,23 +212,29 @@ class Tagger(RecipeModule):
     def evaluate(self, batch: Any, batch_idx: int) -> list[list[str]]:
         numbers, labels = self(batch).argmax(dim=2), batch["labels"]
         self.accuracy.update(numbers, labels)
-        self.word_f1.update(numbers, labels)
         predicted = [tags_of(*pair, self.classes) for pair in zip(numbers, labels, strict=True)]
-        for tags, own in zip(predicted, labels, strict=True):
-            found, true = (
-                entities(["O" if tag in self.strays else tag for tag in sentence])
-                for sentence in (tags, tags_of(own, own, self.classes))
-            )
-            self.matched.update(2 * len(found & true))
-            self.entities.update(len(found) + len(true))
+        true = [tags_of(own, own, self.classes) for own in labels]
+        self.matches.update(self.items_in(predicted), self.items_in(true))
         return predicted
 
+    def items_in(self, sentences: list[list[str]]) -> set[tuple[Any, ...]]:
+        """Return the entities of the sentences, or their tagged words if there are no entities."""
+        if not self.by_entity:
+            return {(row, *word) for row, tags in enumerate(sentences) for word in enumerate(tags)}
+        cleaned = (["O" if tag in self.strays else tag for tag in tags] for tags in sentences)
+        return {(row, *entity) for row, tags in enumerate(cleaned) for entity in entities(tags)}
+
     def scores(self) -> dict[str, torch.Tensor]:
-        by_entity, by_word = (
-            self.matched.compute() / self.entities.compute(),
-            self.word_f1.compute(),
-        )
-        return {"f1": by_entity if self.by_entity else by_word, "accuracy": self.accuracy.compute()}
+        correct, found, true = self.matches.compute()
+        class_f1, overall = 2 * correct / (found + true), 2 * correct.sum() / (found + true).sum()
+        return {
+            "f1": overall if self.by_entity else class_f1.nanmean(),
+            "accuracy": self.accuracy.compute(),
+            "count": true,
+            "precision": correct / found,
+            "recall": correct / true,
+            "class_f1": class_f1,
+        }
 
     def predict_step(self, batch: Any) -> dict[str, list[list[str]]]:
         pairs = zip(self(batch).argmax(dim=2), batch["labels"], strict=True)

@@ -8,12 +8,15 @@ from typing import Any
 
 from stoker.core.errors import UserError, library
 from stoker.readers.data_files import DataFiles
-from stoker.readers.tables.rows import read_text
+from stoker.readers.tables.rows import open_lines, read_text
 from stoker.samples.hold_out import split_named
 
 _PLAIN = re.compile(r"\.(txt|text|md|rst|raw|tokens|train|valid|dev|test)(\.gz)?$", re.IGNORECASE)
 _RECORDS = re.compile(r"\.(jsonl?|ndjson|parquet)(\.gz)?$", re.IGNORECASE)
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_NEXT_VALUE = re.compile(r"[^\s\ufeff\x1a]")
 
 
 def is_document(name: str) -> bool:
@@ -60,7 +63,11 @@ def document_splits(files: DataFiles, is_raw: bool = False) -> dict[str, list[Pa
 
 
 def read_documents(
-    path: Path, encoding: str | None = None, column: str = "text", is_raw: bool = False
+    path: Path,
+    encoding: str | None = None,
+    column: str = "text",
+    is_raw: bool = False,
+    by_line: bool = False,
 ) -> Iterator[tuple[str, str]]:
     """Yield the name and the text of each document in a file.
 
@@ -71,6 +78,7 @@ def read_documents(
         encoding: The file's encoding, if it is not UTF-8 and has no byte-order mark.
         column: The key or the column that contains a record's text.
         is_raw: If True, take the whole file as one document, whatever it contains.
+        by_line: If True, each line of a text file that is not blank is a document.
 
     Example:
         >>> texts = [text for name, text in read_documents(Path("corpus.jsonl"))]
@@ -82,11 +90,15 @@ def read_documents(
             "Lines or Parquet, or save the texts alone as a .txt file."
         )
     if suffix == "parquet" and not is_raw:
-        records = _parquet_rows(path, column)
+        records = parquet_rows(path, column)
     else:
-        text = read_text(path, encoding)
+        text = (
+            read_json_text(path, encoding) if suffix and not is_raw else read_text(path, encoding)
+        )
         if is_raw or not (suffix or _STARTS_AS_JSON.match(text)):
-            yield str(path), text
+            lines = enumerate(text.split("\n") if by_line else (), 1)
+            named = [(f"{path}, line {number}", line) for number, line in lines if line.strip()]
+            yield from named or [(str(path), text)]
             return
         records = json_records(path, text)
     for place, record in records:
@@ -100,10 +112,18 @@ def read_documents(
         yield f"{path}, {place}", value or ""
 
 
+def read_json_text(path: Path, encoding: str | None) -> str:
+    """Return the text of a JSON file, which may be one line of any length."""
+    with open_lines(path, encoding) as lines:
+        text = lines.file.read()
+    # `read_text` raises the error that names the line which cannot be decoded.
+    return read_text(path, encoding) if _UNDECODED.search(text) else text
+
+
 def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     """Yield (location, record) for each record of a JSON array or of JSON Lines."""
     decoder, position, line = json.JSONDecoder(), 0, 1
-    while start := re.compile(r"\S").search(text, position):
+    while start := _NEXT_VALUE.search(text, position):
         line += text.count("\n", position, start.start())
         try:
             value, position = decoder.raw_decode(text, start.start())
@@ -120,7 +140,8 @@ def json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         line += text.count("\n", start.start(), position)
 
 
-def _parquet_rows(path: Path, column: str) -> Iterator[tuple[str, Any]]:
+def parquet_rows(path: Path, column: str | None = None) -> Iterator[tuple[str, Any]]:
+    """Yield (location, record) for each row. A record has only `column`, if that column exists."""
     try:
         file = library("pyarrow.parquet", "parquet").ParquetFile(path)
         columns = [column] if column in file.schema_arrow.names else None
