@@ -90,10 +90,8 @@ def compare(source: Path, count: int, model: str, rounds: int) -> None:
     baseline = statistics.median(result["seconds"] for result in results["map"])
     for way, name in WAYS.items():
         times = sorted(result["seconds"] for result in results[way])
-        median = statistics.median(times)
-        print(
-            f"| {name} | {median:.2f} ({times[0]:.2f} to {times[-1]:.2f}) s | {baseline / median:.1f} |"
-        )
+        median, spread = statistics.median(times), f"{times[0]:.2f} to {times[-1]:.2f}"
+        print(f"| {name} | {median:.2f} ({spread}) s | {baseline / median:.1f} |")
     print(f"Padding in Stoker's batches: {results['warm'][0]['padding']:.2%}")
 
 

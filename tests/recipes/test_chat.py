@@ -153,6 +153,20 @@ def test_bad_and_long_conversations_are_counted_from_a_warm_cache_too(chat, monk
     assert [*data.splits["train"].lengths()] == [23, 40]
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", "", "has no conversation that can be used"),
+        ("a.csv", "prompt,response\na,b\n", "is a table"),
+        ("a.jsonl", '[{"role": "narrator", "content": "a"}]', "role 'narrator' is unknown"),
+        ("a.jsonl", '[{"role": "assistant", "tool_calls": [1]}]', "tool calls, which this chat"),
+    ],
+)
+def test_a_file_that_cannot_be_learnt_is_explained(chat, name, text, message):
+    with pytest.raises(UserError, match=message):
+        datamodule(write(Path(name), text), *chat)
+
+
 def test_an_edited_file_is_tokenised_again(chat):
     for reply in "bc":
         path = write_lines("a.jsonl", [{"q": "a", "r": reply}])

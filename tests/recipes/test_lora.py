@@ -1,6 +1,7 @@
 """`finetune=lora`: what a checkpoint stores, and that every task works from such a checkpoint."""
 
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import stoker
 from stoker import UserError
 
-from fixtures import weights, write
+from fixtures import TRAIN_PY, python, same_weights, stopping_at, weights, write
 from image_fixtures import tiny_vit
 from recipe_fixtures import assert_trains_and_resumes_exactly
 from text_fixtures import as_csv, reviews, tiny_bert, tiny_chat, tiny_gpt
@@ -49,6 +50,17 @@ def test_a_chat_model_stores_only_its_adapters_and_needs_its_own_base(capsys):
     assert (
         stoker.load("run", "model.name=moved", "data.max_new_tokens=5")("What is 2 + 2?") == replies
     )
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="Windows has no SIGKILL")
+def test_a_killed_chat_run_resumes_exactly():
+    command = ("experiment=chat", f"model.name={tiny_chat('base')}", *LORA, *BRIEF)
+    command += ("finetune.dropout=0.1", "save_minutes=0")
+    stoker.run(*command, "run_dir=whole")
+    killed = python(TRAIN_PY, *command, stopping_at(3, number=int(signal.SIGKILL)), "run_dir=cut")
+    assert killed.returncode and not same_weights("whole", "cut")
+    stoker.run("resume=cut", "trainer.callbacks=[]")
+    assert same_weights("whole", "cut")
 
 
 def test_a_classifier_stores_its_new_layers_and_exports_merged_weights():

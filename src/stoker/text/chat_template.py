@@ -29,7 +29,7 @@ Span = tuple[int, int]
 
 
 class Conversation(NamedTuple):
-    """One conversation of a chat dataset.
+    """A conversation of a chat dataset, with its place in its file.
 
     Args:
         name: The conversation's place in its file, for messages.
@@ -124,6 +124,8 @@ class ChatTemplate:
         A reply that has `"weight": 0` is context only, as in OpenAI's format.
         """
         replies = [message for message in conversation.messages if message["role"] == "assistant"]
+        if "tool_calls" not in self._source and any(reply.get("tool_calls") for reply in replies):
+            raise UserError("It has tool calls, which this chat template would leave out.")
         [text], marked = self._rendered(conversation, return_assistant_tokens_mask=self._is_marked)
         spans = marked[0] if self._is_marked else [*self._spans(conversation, replies, text)]
         if all(reply.get("weight") != 0 for reply in replies):

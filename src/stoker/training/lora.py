@@ -53,11 +53,14 @@ class Lora(Head):
 
     def head_of(self, network: nn.Module) -> list[nn.Parameter]:
         """Return the weights outside a Hugging Face backbone and its language modelling head."""
-        models: list[Any] = [part for part in network.modules() if hasattr(part, "save_pretrained")]
-        if not models:
+        if (model := _hugging_face_model_in(network)) is None:
             return super().head_of(network)
-        parts = filter(None, [models[0].base_model, models[0].get_output_embeddings()])
-        backbone = {weight for part in parts for weight in part.parameters()}
+        base, output = model.base_model, model.get_output_embeddings()
+        backbone = set(base.parameters())
+        # A detector's decoder may refer to the detector's heads.
+        for child in model.children() if base is not model else ():
+            backbone -= set() if child is base else set(child.parameters())
+        backbone |= set() if output is None else set(output.parameters())
         return [weight for weight in network.parameters() if weight not in backbone]
 
     def prepare(self, network: nn.Module | None) -> None:
@@ -98,9 +101,8 @@ class Lora(Head):
     def _layers_to_adapt(self, head: set[nn.Parameter]) -> list[str]:
         from transformers.pytorch_utils import Conv1D
 
-        models = (part for part in self.network.modules() if hasattr(part, "save_pretrained"))
-        model: Any = next(models, None)
-        output = model and model.get_output_embeddings()
+        model = _hugging_face_model_in(self.network)
+        output = None if model is None else model.get_output_embeddings()
         dense, convolutions = list[str](), list[str]()
         for name, layer in self.network.named_modules():
             if layer is not output and head.isdisjoint(layer.parameters(recurse=False)):
@@ -166,6 +168,10 @@ def replacing_base(network: nn.Module | None) -> Iterator[None]:
     yield
     for name, layer in layers.items():
         network.set_submodule(name, layer)
+
+
+def _hugging_face_model_in(network: nn.Module) -> Any:
+    return next((part for part in network.modules() if hasattr(part, "save_pretrained")), None)
 
 
 def _add_adapters(network: nn.Module, settings: dict[str, Any]) -> None:

@@ -27,6 +27,7 @@ from stoker.text.field import TokenizerChoice
 _RECORDS = re.compile(r"\.(jsonl?|ndjson|parquet)(\.gz)?$", re.IGNORECASE)
 _PLAIN = re.compile(r"\.(txt|text)(\.gz)?$", re.IGNORECASE)
 _TABLE = re.compile(r"\.(csv|tsv|xlsx)(\.gz)?$", re.IGNORECASE)
+# JSON that starts like this spans many lines, unless each line is a list of messages.
 _MANY_LINES = re.compile(r"\[|\{\s*\n")
 _LIST_OF_MESSAGES = re.compile(r'\[ *\{ *"(role|content|from)"')
 # The `datasets` library writes these files beside its data.
@@ -86,8 +87,6 @@ class ChatFiles:
         for path in self.paths:
             for place, record in self._records(path):
                 try:
-                    if isinstance(record, UserError):
-                        raise record
                     yield Conversation(f"{path}, {place}", *self._parts(record))
                 except UserError as error:
                     yield Conversation(f"{path}, {place}", [], fault=str(error))
@@ -103,7 +102,6 @@ class ChatFiles:
             start = lines.file.read(1 << 16).lstrip("\ufeff \t\n")
         is_text = self.are_prompts and not _RECORDS.search(path.name) and start[:1] != "{"
         if not is_text and _MANY_LINES.match(start) and not _LIST_OF_MESSAGES.match(start):
-            # An array or an indented record spans many lines, so the file is parsed as a whole.
             yield from json_records(path, read_json_text(path, self.encoding))
             return
         with open_lines(path, self.encoding) as lines:
@@ -113,6 +111,8 @@ class ChatFiles:
 
     def _parts(self, record: Any) -> tuple[list[Message], list[Any] | None]:
         """Return the messages and the tools of a record in any of the supported formats."""
+        if isinstance(record, UserError):
+            raise record
         if isinstance(record, list) or (isinstance(record, str) and self.are_prompts):
             return as_messages(record), None
         if not isinstance(record, dict):
@@ -123,7 +123,9 @@ class ChatFiles:
         response_key = response_key or _first_key(record, _RESPONSES)
         prompt, response = record.get(prompt_key), record.get(response_key)
         if prompt_key in _MESSAGES and not self.response_column:
-            prompt, response = _parsed(prompt) if isinstance(prompt, str) else prompt, None
+            # Some datasets store the list of messages as a string of JSON.
+            is_json = isinstance(prompt, str) and isinstance(_parsed(prompt), list)
+            prompt, response = _parsed(prompt) if is_json else prompt, None
         elif prompt is None or (
             response is None and not self.are_prompts and not isinstance(prompt, list)
         ):
@@ -135,7 +137,7 @@ class ChatFiles:
             # Alpaca's `input` and Dolly's `context` follow the instruction.
             others = [key for key in _CONTEXTS if key not in (prompt_key, response_key)]
             if context := record.get(_first_key(record, others)):
-                prompt = f"{prompt}\n\n{context}"
+                prompt = f"{prompt}\n\n{context}" if prompt != "" else context
             prompt = [*_history(record.get("history")), {"role": "user", "content": prompt}]
         messages = as_messages(prompt)
         if (system := record.get(_first_key(record, _SYSTEM))) and messages[0]["role"] != "system":

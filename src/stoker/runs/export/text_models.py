@@ -10,6 +10,7 @@ from torch import nn
 
 from stoker.core.errors import UserError
 from stoker.runs.predictor import Predictor
+from stoker.runs.stored import StoredRun
 from stoker.samples.samples import Samples
 from stoker.text.chat_template import ChatTemplate
 from stoker.text.conversations import Conversations
@@ -22,13 +23,18 @@ TOLERANCE = 1e-3
 _INSTEAD = "Nothing is kept. Predict with stoker.load instead."
 
 
-def text_model_in(module: nn.Module) -> Any:
-    """Return the module's Hugging Face token classifier or language model, or None."""
-    parts: list[Any] = [part for part in module.modules() if hasattr(part, "can_generate")]
-    if not parts:
-        return None
-    is_tagger = type(parts[0]).__name__.endswith("ForTokenClassification")
-    return parts[0] if is_tagger or parts[0].can_generate() else None
+def is_text_model(stored: StoredRun, module: nn.Module) -> bool:
+    """Return True if the module wraps a Hugging Face token classifier or language model."""
+    # A model that has `targets` predicts one label or value for a whole text.
+    if "tokenizer" not in stored.preprocessing or "targets" in stored.preprocessing:
+        return False
+    model = _model_in(module)
+    is_tagger = type(model).__name__.endswith("ForTokenClassification")
+    return is_tagger or (model is not None and model.can_generate())
+
+
+def _model_in(module: nn.Module) -> Any:
+    return next((part for part in module.modules() if hasattr(part, "can_generate")), None)
 
 
 def export(predictor: Predictor, data: Data, split: str, folder: Path) -> dict[str, Any]:
@@ -41,7 +47,7 @@ def export(predictor: Predictor, data: Data, split: str, folder: Path) -> dict[s
     """
     import transformers
 
-    model, tokenizer = text_model_in(predictor.module), predictor.trained.facts["tokenizer"]
+    model, tokenizer = _model_in(predictor.module), predictor.trained.facts["tokenizer"]
     if type(tokenizer) is not Tokenizer:
         raise UserError(f"The tokenizer of {tokenizer.name} exists only as Python. {_INSTEAD}")
     transformers.logging.disable_progress_bar()
