@@ -1,1 +1,0 @@
-"""Hydra reads an installed config folder only if it is a package."""
