@@ -1,4 +1,4 @@
-# Local hooks: they use the tools that `pip install -e ".[dev]"` installed, and need no network.
+# These hooks use the tools that `pip install -e ".[dev]"` installed, so they need no network.
 repos:
   - repo: local
     hooks:

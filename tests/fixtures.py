@@ -20,6 +20,7 @@ import torch
 
 import stoker
 from stoker.core.console import log_to_console
+from stoker.core.project import BUILT_IN_CONF
 from stoker.runs import build
 from stoker.runs.config.check import check_config
 from stoker.runs.config.compose import compose
@@ -28,8 +29,10 @@ from stoker.runs.config.overrides import escaped
 PROJECT = Path(__file__).resolve().parents[1]
 PLANTED = ("data=custom", "data.train._target_=own_data.Planted", "loader.batch_size=8")
 TRAIN_PY = PROJECT / "train.py"
-CONF = PROJECT / "conf"
-OPTION_FILES = sorted(CONF.glob("*/[!_]*.yaml"))
+CONF_FILES = sorted([*PROJECT.glob("conf/**/*.yaml"), *BUILT_IN_CONF.rglob("*.yaml")])
+OPTION_FILES = [
+    path for path in CONF_FILES if path.parents[1].name == "conf" and path.name[0] != "_"
+]
 CHOICES = [f"{path.parent.name}={path.stem}" for path in OPTION_FILES]
 
 

@@ -1,4 +1,4 @@
-"""Imports point down the layers, so that a part can be dropped and workers stay light."""
+"""Imports point down the layers, so that worker processes import little."""
 
 import ast
 import re
@@ -7,7 +7,7 @@ from importlib import import_module
 
 import stoker_project
 
-from fixtures import PROJECT
+from fixtures import CONF_FILES, PROJECT
 
 PACKAGE = stoker_project.__name__
 ENGINE = PROJECT / "src/stoker"
@@ -61,7 +61,7 @@ def test_the_project_and_its_config_use_public_names_only():
     nodes = (node for path in project for node in ast.walk(ast.parse(path.read_bytes())))
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
     names = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
-    for path in (PROJECT / "conf").rglob("*.yaml"):
+    for path in CONF_FILES:
         names.update(re.findall(r"\bstoker\.[\w.]*\w", path.read_text("utf-8")))
     of_engine = [name for name in names if name.startswith("stoker.")]
     assert len(of_engine) > 20 and not is_public("stoker.loading.plan.Shuffle")

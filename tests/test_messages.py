@@ -11,7 +11,7 @@ import stoker
 from stoker import UserError
 from stoker.readers.bucket import _refusal
 
-from fixtures import CONF, PLANTED, PROJECT, noise, write
+from fixtures import CONF_FILES, PLANTED, PROJECT, noise, write
 from image_fixtures import TINY_RUN, write_image
 
 
@@ -44,7 +44,7 @@ def test_running_out_of_gpu_memory_names_the_batch_size():
 
 
 def test_every_key_and_option_that_the_source_names_exists():
-    files = [*CONF.rglob("*.yaml")]
+    files = CONF_FILES
     keys = {key for path in files for key in re.findall(r"(\w+):", path.read_text("utf-8"))}
     options = {f"{path.parent.name}={path.stem}" for path in files}
     groups = "|".join({path.parent.name for path in files})

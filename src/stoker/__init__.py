@@ -7,6 +7,8 @@ import os
 
 import lazy_loader
 
+__version__ = "0.4.0"
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 # Without this, albumentations calls the network whenever it is imported.

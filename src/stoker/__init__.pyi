@@ -15,3 +15,5 @@ from .training.batches import outputs_of as outputs_of
 from .training.batches import targets_of as targets_of
 from .training.datamodule import DataModule as DataModule
 from .training.speed import SpeedMonitor as SpeedMonitor
+
+__version__: str

@@ -12,46 +12,53 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from stoker import __version__
 from stoker.core.console import COMMAND, as_command, log, log_to_console
 from stoker.core.errors import UserError
 from stoker.core.paths import write_text
+from stoker.core.project import PROJECT_VARIABLE
 from stoker.core.secrets import hidden
 from stoker.core.spawning import exit_if_unguarded
-from stoker.runs.config.compose import CONF, compose, explained, own_conf
+from stoker.runs.config.compose import compose, explained
 from stoker.runs.config.help import help_text
 from stoker.runs.config.overrides import as_typed, first_job, quote_override
+from stoker.runs.config.search_path import config_dir
 from stoker.runs.folder import claimed, refuse_if_taken_from_sweep
 from stoker.runs.resume import with_overrides_noted, with_saved_overrides
 from stoker.runs.run import exit_status, import_libraries, run_task
+from stoker.runs.starter.commands import COMMANDS, run_command
 
 _SWEEP_FLAGS = {"-m", "--multirun"}
 
 
-def main(conf: Path = CONF) -> int:
+def main(conf: Path | None = None) -> int:
     """Run the command in `sys.argv`, and return the exit status.
 
-    The status is 0 on success, 2 for a mistake in the config or the data, 130 after Ctrl-C, and 1
-    for any other error.
+    Args:
+        conf: The project's `conf` folder, which `train.py` passes. With None, the engine looks for
+            the project.
+
+    Returns:
+        0 on success, 2 for a mistake in the config or the data, 130 after Ctrl-C, and 1 for any
+        other error.
     """
     exit_if_unguarded()
     log_to_console()
     program, *arguments = sys.argv
     command = f"python {as_command([program])}" if program.endswith(".py") else Path(program).stem
     os.environ[COMMAND] = command
-    if {"-h", "--help"} & set(arguments):
-        print(help_text(conf, "python train.py" if program.endswith(".py") else command))
-        return 0
-
-    # Let the installed command import the user's modules from the current folder.
-    sys.path.append(os.getcwd())
-    sweeping = any(item in _SWEEP_FLAGS or item.startswith("sweep=") for item in arguments)
+    if conf is not None:
+        os.environ[PROJECT_VARIABLE] = str(conf.parent)
     try:
-        arguments = [
-            quote_override(argument, sweeping)
-            for argument in arguments
-            if argument not in _SWEEP_FLAGS
-        ]
-        return _sweep(arguments, conf) if sweeping else _single(arguments, conf)
+        if arguments and arguments[0] in COMMANDS:
+            run_command(arguments)
+        elif "--version" in arguments:
+            print(f"stoker {__version__}")
+        elif {"-h", "--help"} & set(arguments):
+            print(help_text("python train.py" if program.endswith(".py") else command))
+        else:
+            return _run(arguments)
+        return 0
     except UserError as error:
         log.error(error)
         return 2
@@ -60,12 +67,20 @@ def main(conf: Path = CONF) -> int:
         return 130
 
 
-def _single(arguments: list[str], conf: Path) -> int:
+def _run(arguments: list[str]) -> int:
+    # Let the installed command import the user's modules from the current folder.
+    sys.path.append(os.getcwd())
+    sweeping = any(item in _SWEEP_FLAGS or item.startswith("sweep=") for item in arguments)
+    arguments = [quote_override(item, sweeping) for item in arguments if item not in _SWEEP_FLAGS]
+    return _sweep(arguments) if sweeping else _single(arguments)
+
+
+def _single(arguments: list[str]) -> int:
     typed = _overrides(arguments)
     overrides, configs = with_saved_overrides(typed), list[DictConfig]()
     flags = [item for item in arguments if item not in typed]
     with redirect_stdout(io.StringIO()) as printed:
-        _hydra(configs.append, [*overrides, *flags], conf)
+        _hydra(configs.append, [*overrides, *flags])
     print(hidden(printed.getvalue()), end="")
     if not configs:
         # Hydra has handled a flag such as --cfg, so there is no task to run.
@@ -74,17 +89,17 @@ def _single(arguments: list[str], conf: Path) -> int:
     return exit_status(lambda: run_task(with_overrides_noted(configs[0], overrides)))
 
 
-def _sweep(arguments: list[str], conf: Path) -> int:
+def _sweep(arguments: list[str]) -> int:
     overrides = _overrides(arguments)
-    with explained(overrides, conf):
-        first = compose(list(first_job(overrides)), conf)
+    with explained(overrides):
+        first = compose(list(first_job(overrides)))
     if first.resume not in (None, "auto"):
-        raise UserError("To go on with a sweep, give its command again, with its run_dir.")
+        raise UserError("To resume a sweep, run its command again with its run_dir.")
     with claimed(first.run_dir, first, refuse_if_taken_from_sweep) as folder:
-        return _run_sweep(folder, first, arguments, conf)
+        return _run_sweep(folder, first, arguments)
 
 
-def _run_sweep(folder: Path, first: DictConfig, arguments: list[str], conf: Path) -> int:
+def _run_sweep(folder: Path, first: DictConfig, arguments: list[str]) -> int:
     from stoker.reports.sweep import report_sweep
     from stoker.runs.search import Search
     from stoker.runs.sweep import Sweep
@@ -93,13 +108,13 @@ def _run_sweep(folder: Path, first: DictConfig, arguments: list[str], conf: Path
     sweeper = settings.runtime.choices["hydra/sweeper"]
     is_local = settings.runtime.choices["hydra/launcher"] == "basic"
     if sweeper == "search" and not is_local:
-        raise UserError("sweep=search runs its trials here, in turn. Leave out hydra/launcher.")
+        raise UserError("sweep=search runs its trials one by one. Leave out hydra/launcher.")
 
     if not is_local and (
         secret := next((override for override in typed if hidden(override) != override), None)
     ):
         raise UserError(
-            f"{secret} holds a secret, and a launcher stores its jobs' commands. Put it in an "
+            f"{secret} contains a secret, and a launcher stores its jobs' commands. Put it in an "
             "environment variable, and write ${oc.env:NAME} in its place."
         )
 
@@ -115,7 +130,7 @@ def _run_sweep(folder: Path, first: DictConfig, arguments: list[str], conf: Path
 
     def add_trial(job_overrides: list[str]) -> None:
         sweep.add(
-            with_overrides_noted(compose(job_overrides, conf), job_overrides),
+            with_overrides_noted(compose(job_overrides), job_overrides),
             len(sweep.jobs()),
             job_overrides,
             True,
@@ -130,7 +145,7 @@ def _run_sweep(folder: Path, first: DictConfig, arguments: list[str], conf: Path
                 search.run(settings.sweeper.n_trials, add_trial)
                 search.test_winner(first.trainer.limit_test_batches)
             else:
-                _hydra(add, ["-m", *_among_overrides(place, arguments)], conf)
+                _hydra(add, ["-m", *_among_overrides(place, arguments)])
                 sweep.run_waiting()
     finally:
         _hide_secrets_in(folder / "multirun.yaml")
@@ -147,12 +162,12 @@ def _hide_secrets_in(path: Path) -> None:
             write_text(path, clean)
 
 
-def _hydra(job: Callable[[DictConfig], Any], arguments: list[str], conf: Path) -> None:
+def _hydra(job: Callable[[DictConfig], Any], arguments: list[str]) -> None:
     # Make Hydra raise its errors, instead of printing them and exiting.
     os.environ["HYDRA_FULL_ERROR"] = "1"
-    sys.argv[1:] = _among_overrides(own_conf(arguments, conf), arguments)
-    with explained(arguments, conf):
-        hydra.main(str(conf), "config", version_base="1.3")(job)()
+    sys.argv[1:] = arguments
+    with explained(arguments):
+        hydra.main(config_dir(), "config", version_base="1.3")(job)()
 
 
 def _among_overrides(added: list[str], arguments: list[str]) -> list[str]:

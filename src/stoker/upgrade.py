@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from stoker.core.errors import UserError
 from stoker.core.hashing import DIGEST_PREFIX, Purpose, seed_for
-from stoker.core.paths import PACKAGE
+from stoker.core.project import current_project
 from stoker.samples.hold_out import Guesses, SplitHistory, is_among
 
 if TYPE_CHECKING:
@@ -31,30 +31,30 @@ LOADER_STATE_VERSION = 3
 NAMES_CODE = ("_target_", "collate_fn", "sampler", "batch_sampler", "worker_init_fn", "backend")
 _CROPS = "stoker.images"
 # Maps an old name under `stoker` to its current name. A module's entry applies to every name
-# in that module that has no separate entry.
+# in that module that has no separate entry. `%` stands for the project's package.
 MOVED = {
     "datamodules.arrays": "stoker.training",
-    "datamodules.cifar": f"{PACKAGE}.data.images",
+    "datamodules.cifar": "%.data.images",
     "datamodules.custom": "stoker.training",
-    "datamodules.images": f"{PACKAGE}.data.images",
-    "datamodules.longtail": f"{PACKAGE}.data.longtail",
-    "datamodules.text": f"{PACKAGE}.data.text",
-    "datamodules.text_stream": f"{PACKAGE}.data.text",
-    "examples.projectiles": f"{PACKAGE}.data.projectiles",
-    "examples.regressor": f"{PACKAGE}.regressor",
-    "models.cifar_resnet": f"{PACKAGE}.networks.images",
-    "models.classifier": f"{PACKAGE}.module",
-    "models.mlp": f"{PACKAGE}.networks.mlp",
-    "models.optim": f"{PACKAGE}.optim",
-    "models.pretrained": f"{PACKAGE}.networks.images",
+    "datamodules.images": "%.data.images",
+    "datamodules.longtail": "%.data.longtail",
+    "datamodules.text": "%.data.text",
+    "datamodules.text_stream": "%.data.text",
+    "examples.projectiles": "%.data.projectiles",
+    "examples.regressor": "%.regressor",
+    "models.cifar_resnet": "%.networks.images",
+    "models.classifier": "%.module",
+    "models.mlp": "%.networks.mlp",
+    "models.optim": "%.optim",
+    "models.pretrained": "%.networks.images",
     "models.pretrained.huggingface_inputs": "stoker.pretrained.huggingface_inputs",
     "models.pretrained.timm_inputs": "stoker.pretrained.timm_inputs",
     "models.pretrained.torchvision_inputs": "stoker.pretrained.torchvision_inputs",
-    "models.text_scratch": f"{PACKAGE}.networks.text",
+    "models.text_scratch": "%.networks.text",
     "models.text_scratch.scratch_inputs": "stoker.text.scratch_inputs",
-    "models.transformer": f"{PACKAGE}.networks.text",
+    "models.transformer": "%.networks.text",
     "models.transformer.transformer_inputs": "stoker.pretrained.transformer_inputs",
-    "tasks.train": f"{PACKAGE}.train",
+    "tasks.train": "%.train",
     "extras.dali.DaliEngine": "stoker.data.DaliEngine",
     "extras.hdf5.Reader": "stoker.readers.Hdf5Reader",
     "extras.lmdb.Reader": "stoker.readers.LmdbReader",
@@ -93,7 +93,13 @@ def current_name(target: str) -> str:
     module, _, name = old.rpartition(".")
     if old == target or (old not in MOVED and module not in MOVED):
         return target
-    return MOVED.get(old) or f"{MOVED[module]}.{name}"
+    return (MOVED.get(old) or f"{MOVED[module]}.{name}").replace("%", current_project().package)
+
+
+def package_of(config: dict[str, Any]) -> str | None:
+    """Return the package of the project that a stored training config is from, if it is known."""
+    found = re.fullmatch(r"(\w+)\.train\.train", str(config.get("task", {}).get("_target_")))
+    return found[1] if found else None
 
 
 def upgraded(config: dict[str, Any]) -> dict[str, Any]:
@@ -104,8 +110,8 @@ def upgraded(config: dict[str, Any]) -> dict[str, Any]:
     # In the first release, the engine and the project were one package.
     if re.fullmatch(r"\w+\.tasks\.\w+\.\w+", task):
         renamed[saved_by] = "stoker"
-    elif re.fullmatch(r"\w+\.train\.train", task):
-        renamed[saved_by] = PACKAGE
+    elif package_of(config):
+        renamed[saved_by] = current_project().package
 
     def rename(name: str) -> str:
         package, dot, rest = name.partition(".")

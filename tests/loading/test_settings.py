@@ -9,11 +9,12 @@ from torch.utils.data import DataLoader
 
 from stoker import UserError
 from stoker.core.host import Host, cgroup_free_ram, cgroup_quotas, detect_host, share_of_cores
+from stoker.core.project import BUILT_IN_CONF
 from stoker.loading import LoaderRequest
 from stoker.loading.settings import resolve
 from stoker.samples.field import Workload
 
-from fixtures import CONF, composed
+from fixtures import composed
 
 GB = 10**9
 LINUX = Host("Linux", ("fork", "spawn", "forkserver"), 32, 64 * GB, 32 * GB, "cuda")
@@ -61,7 +62,7 @@ def test_python_heavy_work_gets_processes_only_where_they_are_forked():
 
 
 def test_no_preset_changes_results():
-    for path in CONF.glob("loader/[!_]*.yaml"):
+    for path in BUILT_IN_CONF.glob("loader/[!_]*.yaml"):
         if path.stem != "auto":
             assert not {"batch_size", "drop_last"} & set(yaml.safe_load(path.read_bytes()))
 

@@ -73,8 +73,8 @@ def test_before_installation_it_says_how_to_install():
 
 
 @pytest.mark.slow
-def test_own_options_are_listed_and_a_hidden_one_is_pointed_out():
+def test_own_options_are_listed_and_win_over_built_in_ones():
     write(Path("conf/loader/mine.yaml"), "# All my own.\ndefaults: [auto]")
-    write(Path("conf/loader/single.yaml"), "defaults: [auto]")
+    write(Path("conf/loader/single.yaml"), "defaults: [auto]\ntimeout: 77")
     assert "All my own." in python(TRAIN_PY, "--help").stdout
-    assert "single.yaml is not used" in python(TRAIN_PY, "--cfg", "job").stderr
+    assert "timeout: 77" in python(TRAIN_PY, "loader=single", "--cfg", "job").stdout

@@ -15,7 +15,7 @@ needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def copy_project(copy):
     for name in FOLDERS:
         shutil.copytree(PROJECT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in [*FILES, ".gitignore"]:
+    for name in [*FILES, "starter.toml", ".gitignore", ".pre-commit-config.yaml"]:
         shutil.copy(PROJECT / name, copy)
     return copy
 

@@ -79,5 +79,5 @@ def test_wandb():
 
 def test_a_missing_client_gives_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    with pytest.raises(UserError, match=r'pip install -e "\.\[mlflow\]"'):
+    with pytest.raises(UserError, match=r'pip install "mlflow>=3"'):
         stoker.run(*RUN, "logger=mlflow")

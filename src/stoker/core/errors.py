@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from stoker.core.console import as_command, printable
+from stoker.core.install import install_command
 from stoker.core.secrets import hidden
 
 
@@ -101,8 +102,8 @@ def imported(name: str) -> Any:
 
 
 def library(name: str, extra: str) -> ModuleType:
-    """Import an optional package, or raise a `UserError` that names the extra to install."""
+    """Import an optional package, or raise a `UserError` with the command to install it."""
     try:
         return import_module(name)
     except ImportError as error:
-        raise UserError(f'This needs {name}: python -m pip install -e ".[{extra}]"') from error
+        raise UserError(f"This needs {name}. Install it with: {install_command(extra)}") from error

@@ -1,4 +1,4 @@
-"""The project's names and folders, checks on users' paths, and atomic file writes."""
+"""Checks on users' paths, and atomic file writes."""
 
 import errno
 import os
@@ -6,7 +6,6 @@ import re
 import shutil
 import tempfile
 import time
-import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,16 +13,8 @@ from typing import BinaryIO
 
 from stoker.core.errors import UserError, did_you_mean
 
-_ENGINE = Path(__file__).resolve().parents[1]
-# In a wheel, `conf` is inside the engine's package. In a checkout, it is beside `src`.
-CONF = _ENGINE / "conf" if (_ENGINE / "conf").is_dir() else _ENGINE.parents[1] / "conf"
-
-# This file may be missing, because the loaders also work in an engine copied without it.
-_FILE = CONF / "project.toml"
-_NAMES = tomllib.loads(_FILE.read_text("utf-8-sig")) if _FILE.exists() else {}
-PACKAGE: str = _NAMES.get("package", "stoker_project")
-NAME: str = _NAMES.get("name", "stoker")
-CACHE_VARIABLE = f"{NAME.upper()}_CACHE"
+NAME = "stoker"
+CACHE_VARIABLE = "STOKER_CACHE"
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 PLACE_KEYS: tuple[str, ...] = ("data.root", "data.train", "data.val", "data.test", "input")
@@ -48,7 +39,7 @@ def refuse_secret(key: str, text: object) -> None:
         raise UserError(
             f"The URL in {key} holds a password, a token or a signature, which would be stored "
             "with the run. Leave it out, and give credentials through the environment, as with "
-            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. See docs/data.md."
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. See docs/reference/data.md."
         )
 
 

@@ -27,6 +27,7 @@ from stoker.core.annotations import class_made_by
 from stoker.core.console import log
 from stoker.core.errors import UserError
 from stoker.core.host import detect_host, usable_cores
+from stoker.core.install import install_command
 from stoker.images.device import ModelInputs, suits_channels_last
 from stoker.loading.context import Context
 from stoker.loading.worker import seeded_globals
@@ -80,7 +81,7 @@ def build(cfg: DictConfig, key: str, offered: dict[str, Any] | None = None, **gi
     except ModuleNotFoundError as error:
         # For example, an experiment tracker's client may not be installed.
         extras = [n for n in ("mlflow", "tensorboard", "wandb") if n in node._target_.lower()]
-        fix = f'Run: python -m pip install -e ".[{extras[0]}]"' if extras else error
+        fix = f"Install it with: {install_command(extras[0])}" if extras else error
         raise UserError(f"The chosen {key} needs a package that is missing. {fix}") from error
 
 

@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from stoker.core.project import PROJECT_VARIABLE, current_project
+
 PARENT = "STOKER_PARENT_PID"
 _STOPS = (130, 143)
 _OWN_GROUP: dict[str, Any] = {"start_new_session": os.name == "posix"}
@@ -42,6 +44,8 @@ def start_child(
     """Start `job.py` in a new interpreter, with `variables` added to its environment."""
     search = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
     shared = os.environ | {"PYTHONPATH": search, PARENT: str(os.getpid())}
+    if not (project := current_project()).is_fallback:
+        shared[PROJECT_VARIABLE] = str(project.root)
     command = [sys.executable, "-P", "-m", "stoker.runs.job", *arguments]
     # The child is outside the terminal's process group, so it receives Ctrl-C only once, forwarded
     # by this process.

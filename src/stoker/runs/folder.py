@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from importlib import metadata
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -22,18 +21,19 @@ import yaml
 from filelock import FileLock, Timeout
 from omegaconf import DictConfig
 
+from stoker import __version__
 from stoker.core.console import log, own_command
 from stoker.core.errors import UserError, some_of
 from stoker.core.host import usable_cores
+from stoker.core.install import origin
 from stoker.core.paths import (
-    CONF,
-    NAME,
     PLACE_KEYS,
     absolute,
     is_url,
     refuse_inside_data,
     write_text,
 )
+from stoker.core.project import current_project
 from stoker.core.secrets import cleaned, hidden
 from stoker.runs.config.overrides import as_typed, escaped, to_plain
 
@@ -260,12 +260,14 @@ def record_start(cfg: DictConfig, folder: Path) -> None:
     path = folder / "provenance.json"
     earlier = read_json(path).get("starts", [])
     place = f"{'resume' if last_checkpoint(folder).exists() else 'run_dir'}={folder}"
+    root = current_project().root
     start = {
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
         "command": own_command([*map(as_typed, storable(cfg)["overrides"]), place]),
         "folder": os.getcwd(),
-        "git": _checkout(CONF.parent if (CONF.parent / "train.py").exists() else Path()),
-        "installed_from": _installed_from(),
+        "git": _checkout(root if (root / "src").is_dir() else Path()),
+        "stoker_version": __version__,
+        "installed_from": origin().get("vcs_info", {}).get("commit_id"),
         "host": _host(),
         "packages": _packages(),
     }
@@ -285,15 +287,6 @@ def _checkout(folder: Path) -> dict[str, Any] | None:
         if commit := re.match(r"# branch\.oid ([0-9a-f]+)", lines[0] if lines else ""):
             changed = [line.split(" ", 8)[-1] for line in lines if not line.startswith("#")]
             return {"commit": commit[1], "changed_files": changed}
-    return None
-
-
-def _installed_from() -> str | None:
-    """Return the commit that this code was installed from, if pip was given a git URL."""
-    place = str(Path(__file__).parents[2])
-    for distribution in metadata.distributions(name=NAME, path=[place]):
-        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
-        return origin.get("vcs_info", {}).get("commit_id")
     return None
 
 

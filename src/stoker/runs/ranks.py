@@ -216,7 +216,7 @@ def ranks_to_start(cfg: DictConfig) -> int:
     if cfg.trainer.num_nodes > 1:
         raise UserError(
             f"trainer.num_nodes={cfg.trainer.num_nodes} needs a launcher on each node. "
-            "Start the command with torchrun or srun; see docs/runs.md."
+            "Start the command with torchrun or srun; see docs/reference/training.md."
         )
     count = device_count(cfg.trainer.accelerator, to_plain(cfg.trainer)["devices"])
     kind = device_type(cfg.trainer.accelerator)

@@ -1,12 +1,12 @@
 """Open a checkpoint, and rebuild its network without running any code that it names."""
 
 import pickle
-import pkgutil
 import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,23 +16,26 @@ from lightning.pytorch import LightningModule
 from omegaconf import DictConfig
 from torch import nn
 
+from stoker.core.console import log
 from stoker.core.errors import UserError, some_of
 from stoker.core.hub import first_line
 from stoker.core.patches import COMPILED_PREFIX
 from stoker.core.paths import data_path
+from stoker.core.project import PROJECT_VARIABLE, conf_folders, current_project, prefer_project
 from stoker.images.crops import sides_of
 from stoker.images.device import ModelInputs
 from stoker.images.pixels import usual_store_size
 from stoker.runs.build import build_module, build_network, typed_keys, wanted_by
-from stoker.runs.config.compose import CONF, all_options
 from stoker.runs.config.overrides import from_plain, to_plain
+from stoker.runs.config.search_path import all_options
 from stoker.runs.folder import checkpoint_in, finished_jobs
+from stoker.runs.starter.parts import hint_for_option
 from stoker.samples.hold_out import Guesses, SplitHistory
 from stoker.samples.info import ModelSpec
 from stoker.training.adapters import add_mirrored_view
 from stoker.training.checkpoints import FORMAT_VERSION
 from stoker.training.finetune import last_layer
-from stoker.upgrade import NAMES_CODE, current_name, stored_history, upgraded_run
+from stoker.upgrade import NAMES_CODE, current_name, package_of, stored_history, upgraded_run
 
 _IN_YAML = re.compile(rf"""(?:{"|".join(NAMES_CODE)}): *["']?([\w.]+)""")
 # Transforms, losses and metrics have no side effects, so a checkpoint may always name them.
@@ -120,6 +123,7 @@ class StoredRun:
             raise UserError(f"{self.path} was not saved by this project. Name one of its runs.")
         if self.run["format_version"] > FORMAT_VERSION:
             raise UserError(f"{self.path} was saved by a newer version. Upgrade to open it.")
+        _find_project(package_of(self.run["config"]))
         self.run = upgraded_run(self.run)
         self.classes: list[str] = self.run["classes"]
         self.preprocessing: dict[str, Any] = self.run["preprocessing"]
@@ -133,8 +137,11 @@ class StoredRun:
     def data_option(self) -> str:
         """The `data=` option that reads this model's kind of input."""
         option = self.run["data_option"]
-        if option not in [path.stem for path in all_options(CONF).get("data", ())]:
-            raise UserError(f"{self.path} needs data={option}, which this project has dropped.")
+        if option not in [path.stem for path in all_options().get("data", ())]:
+            raise UserError(
+                f"{self.path} needs data={option}, which this project does not have."
+                + (hint_for_option("data", option) or " Use the project that trained the model.")
+            )
         return option
 
     @property
@@ -158,9 +165,9 @@ class StoredRun:
     def tokenizer(self) -> Any:
         """Return the tokenizer of a text model, or None for any other model."""
         if self._tokenizer is None and "tokenizer" in self.preprocessing and self.data_option:
-            # Imported by name, because a project that has dropped text support lacks this module.
-            rebuild = pkgutil.resolve_name("stoker.text.pretrained.stored_tokenizer")
-            self._tokenizer = rebuild(self.preprocessing["tokenizer"])
+            from stoker.text.pretrained import stored_tokenizer
+
+            self._tokenizer = stored_tokenizer(self.preprocessing["tokenizer"])
         return self._tokenizer
 
     def inputs(self) -> Any:
@@ -350,8 +357,26 @@ def _named(checkpoint: str | None) -> str:
     return checkpoint
 
 
+def _find_project(package: str | None) -> None:
+    """Make the project with this package importable, and warn if no project is found."""
+    prefer_project(package or "")
+    project = current_project()
+    project.make_importable()
+    if project.is_fallback and package not in (None, project.package):
+        _warn_once_of_missing(package)
+
+
+@cache
+def _warn_once_of_missing(package: str) -> None:
+    log.warning(
+        f"This model was trained in the project {package}, which was not found. Stoker's example "
+        "code is used instead, without any changes that the project made to it. To use the "
+        f"project, install it, run from its folder, or set {PROJECT_VARIABLE} to its folder."
+    )
+
+
 def _targets_in_conf() -> set[str]:
-    files = [path for folder in (CONF, Path("conf")) for path in folder.rglob("*.yaml")]
+    files = [path for folder in conf_folders() for path in folder.rglob("*.yaml")]
     texts = (path.read_text("utf-8", "replace") for path in files if path.parent.name != "task")
     names = (name for text in texts for name in _IN_YAML.findall(re.sub(r"#.*", "", text)))
     return set(map(current_name, names))

@@ -13,7 +13,7 @@ from pydantic import Field
 from stoker.core.annotations import check_value, parameters_of
 from stoker.core.console import log
 from stoker.core.errors import UserError, did_you_mean, imported
-from stoker.core.paths import PACKAGE
+from stoker.core.project import current_project
 from stoker.upgrade import current_name
 
 _WORDS = {
@@ -120,7 +120,7 @@ def _check_node(key: str, node: Any) -> None:
         target, package = locate(key, name), name.partition(".")[0]
         # Third-party annotations may not be meant strictly. A task takes the whole config, not its
         # keys as arguments.
-        if package in ("stoker", PACKAGE) and key != "task":
+        if package in ("stoker", current_project().package) and key != "task":
             _check_arguments(key, node, target, is_engine=package == "stoker")
     for name, value in node.items():
         _check_node(f"{key}.{name}", value)

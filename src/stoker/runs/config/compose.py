@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from stoker.core.console import log
 from stoker.core.errors import UserError, did_you_mean
-from stoker.core.paths import CONF, PLACE_KEYS, absolute, refuse_secret
+from stoker.core.paths import PLACE_KEYS, absolute, refuse_secret
 from stoker.runs.config.check import mode_of
-from stoker.runs.config.overrides import key_of, quote_override, quoted
+from stoker.runs.config.overrides import key_of, quote_override
+from stoker.runs.config.search_path import all_options, config_dir
+from stoker.runs.starter.parts import hint_for_option
 
 # The default learning rates, for ResNet-like networks and for small text encoders.
 USUAL = {"images": 1e-3, "text": 3e-4}
@@ -92,26 +93,11 @@ def _family_name(name: str, is_text: bool) -> str:
 OmegaConf.register_new_resolver("rate_for", rate_for, replace=True)
 
 
-def options(conf: Path) -> dict[str, list[Path]]:
-    """Return the YAML files of each config group."""
-    groups = {group.name: sorted(group.glob("[!_]*.yaml")) for group in sorted(conf.iterdir())}
-    return {group: files for group, files in groups.items() if files}
-
-
-def all_options(conf: Path) -> dict[str, list[Path]]:
-    """Return the YAML files of each config group, including the current folder's `conf`."""
-    groups = options(conf)
-    for group, files in (options(Path("conf")) if Path("conf").is_dir() else {}).items():
-        taken = {path.name for path in groups.setdefault(group, [])}
-        groups[group] += [path for path in files if path.name not in taken]
-    return groups
-
-
-def compose(overrides: Sequence[str], conf: Path = CONF) -> DictConfig:
+def compose(overrides: Sequence[str]) -> DictConfig:
     """Compose the config from overrides, as the command line does."""
     typed = [quote_override(override, sweeping=False) for override in overrides]
-    with explained(typed, conf):
-        cfg = _compose(typed, conf)
+    with explained(typed):
+        cfg = _compose(typed)
     # This makes ${hydra:...} resolve.
     HydraConfig.instance().set_config(cfg)
     cfg = OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"])
@@ -144,38 +130,22 @@ def without_default_augment(cfg: DictConfig, overrides: Sequence[str]) -> DictCo
     return cfg
 
 
-def own_conf(overrides: Sequence[str], conf: Path) -> list[str]:
-    """Return the override, if any, that lets Hydra search the current folder's `conf` too."""
-    folder = Path("conf").resolve()
-    is_set = any(override.startswith("hydra.searchpath=") for override in overrides)
-    if is_set or not folder.is_dir() or folder == conf.resolve():
-        return []
-    _warn_of_hidden_options(folder, conf)
-    return [f"hydra.searchpath=[{quoted(f'file://{folder.as_posix()}')}]"]
-
-
-@cache
-def _warn_of_hidden_options(users_conf: Path, conf: Path) -> None:
-    for path in (path for files in options(users_conf).values() for path in files):
-        built_in = conf / path.relative_to(users_conf)
-        if built_in.exists() and built_in.read_bytes() != path.read_bytes():
-            log.warning(f"{path} is not used, as a built-in option has its name. Rename it.")
-
-
 @contextmanager
-def explained(overrides: Sequence[str], conf: Path) -> Iterator[None]:
+def explained(overrides: Sequence[str]) -> Iterator[None]:
     """Turn Hydra's errors into a `UserError`, with a suggestion where there is one."""
     try:
         yield
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        raise UserError(_explain(error, overrides, conf)) from error
+        raise UserError(_explain(error, overrides)) from error
 
 
-def _explain(error: Exception, overrides: Sequence[str], conf: Path) -> str:
+def _explain(error: Exception, overrides: Sequence[str]) -> str:
     message = str(error).strip()
     if isinstance(error, MissingConfigException):
         group, _, typed = (error.missing_cfg_file or "").rpartition("/")
-        if known := [path.stem for path in all_options(conf).get(group, ())]:
+        if hint := hint_for_option(group, typed):
+            return f"This project has no {group}={typed}.{hint}"
+        if known := [path.stem for path in all_options().get(group, ())]:
             hint = did_you_mean(typed, known, f"{group}=")
             hint = " task=tune writes it, into the current folder." if typed == "tuned" else hint
             return f"There is no {group}={typed}.{hint} The options are {', '.join(known)}."
@@ -189,7 +159,7 @@ def _explain(error: Exception, overrides: Sequence[str], conf: Path) -> str:
                 "There is no setting ckpt_path. To go on with a run, pass resume=RUN_FOLDER. To "
                 "score a checkpoint, predict with it or start from it, pass checkpoint=PATH."
             )
-        hint = _suggest_key(key, overrides, conf) or " See --help, or --cfg job for every key."
+        hint = _suggest_key(key, overrides) or " See --help, or --cfg job for every key."
         return f"There is no setting {key}.{hint} To add a new key, write +{key}=..."
     if "does not support sweep type" in message:
         return (
@@ -200,13 +170,13 @@ def _explain(error: Exception, overrides: Sequence[str], conf: Path) -> str:
     return message.partition("\n\nConfig search path")[0]
 
 
-def _suggest_key(key: str, overrides: Sequence[str], conf: Path) -> str:
-    groups = all_options(conf)
+def _suggest_key(key: str, overrides: Sequence[str]) -> str:
+    groups = all_options()
     choices = [item.partition(",")[0] for item in overrides if item.partition("=")[0] in groups]
     try:
-        cfg = _compose(choices, conf)
+        cfg = _compose(choices)
     except HydraException:
-        cfg = _compose([], conf)
+        cfg = _compose([])
     with open_dict(cfg):
         del cfg["hydra"]
     known = [*groups, *_keys(OmegaConf.to_container(cfg))]
@@ -222,8 +192,6 @@ def _keys(node: Any, prefix: str = "") -> Iterator[str]:
         yield from _keys(value, f"{prefix}{name}.") if isinstance(value, dict) else [prefix + name]
 
 
-def _compose(overrides: Sequence[str], conf: Path) -> DictConfig:
-    with hydra.initialize_config_dir(str(conf), version_base="1.3"):
-        return hydra.compose(
-            "config", [*own_conf(overrides, conf), *overrides], return_hydra_config=True
-        )
+def _compose(overrides: Sequence[str]) -> DictConfig:
+    with hydra.initialize_config_dir(config_dir(), version_base="1.3"):
+        return hydra.compose("config", list(overrides), return_hydra_config=True)

@@ -20,7 +20,7 @@ from stoker.loading.settings import LoaderRequest, Room, Settings, resolve
 from stoker.reports.files import write_left_out
 from stoker.reports.summary import say_data
 from stoker.runs.build import describe, make_datamodule, make_trial_runner, takes_workers
-from stoker.runs.config.compose import CONF
+from stoker.runs.config.search_path import all_options
 from stoker.runs.diagnosis.trials import TIE, at_least, clearly_faster, interleaved
 from stoker.runs.folder import refuse_inside_own_data
 from stoker.training.plain_data import Data
@@ -158,11 +158,9 @@ def run_tune(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     """
     preset = absolute(f"conf/loader/{cfg.task.name}.yaml")
     refuse_inside_own_data("the current folder", preset.parent, cfg)
-    # Hydra would find a built-in preset of the same name first.
-    shipped = CONF / "loader" / preset.name
-    hidden = shipped.exists() and shipped != preset.resolve()
-    if hidden or (preset.exists() and _MARK.encode() not in preset.read_bytes()):
-        taken = shipped if hidden else preset
+    # The new file would replace any other preset of the same name.
+    others = [path for path in all_options()["loader"] if path.name == preset.name]
+    if taken := next((path for path in others if _MARK.encode() not in path.read_bytes()), None):
         raise UserError(f"{taken} already is loader={cfg.task.name}. Choose another task.name.")
 
     if not takes_workers(cfg):
