@@ -1,4 +1,4 @@
-# Random resized crop, flip and colour jitter: for photos.
+# Random resized crop, horizontal flip and color jitter. Use it for photos.
 _target_: stoker.images.Augment
 train:
   _target_: stoker.images.RandomResizedCrop
@@ -7,12 +7,12 @@ train:
   ratio: [0.75, 1.3333333]
   flip: 0.5
 val:
-  _target_: stoker.images.ModelCrop # As a pretrained model's own preprocessing does it.
+  _target_: stoker.images.ModelCrop # Resizes and crops as the pretrained model expects.
   size: ${data.image_size}
-  share: null # Of the shorter side. null takes the model's, or with none the next.
-  default_share: 0.875 # At 224, a resize to 256 and then a centre crop.
-color_jitter: 0.4 # Brightness, contrast and saturation. 0 turns it off.
+  share: null # The crop's fraction of the shorter side. null uses the model's value, or default_share.
+  default_share: 0.875 # For a size of 224, this resizes to 256 and then crops the center.
+color_jitter: 0.4 # The strength for brightness, contrast and saturation. 0 turns color jitter off.
 on_device: false
-mixup: 0.0 # MixUp's alpha, such as 0.2. 0 turns each of these three off.
-cutmix: 0.0 # CutMix's alpha, such as 1.
-erase: 0.0 # The chance that an image has a box erased.
+mixup: 0.0 # MixUp's alpha, such as 0.2. 0 turns MixUp off.
+cutmix: 0.0 # CutMix's alpha, such as 1. 0 turns CutMix off.
+erase: 0.0 # The probability of random erasing.

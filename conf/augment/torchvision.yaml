@@ -1,5 +1,5 @@
-# torchvision's own transforms, listed here. Stoker compiles those that it recognises.
-# Each list must end at one fixed size, in uint8: normalising follows on the device.
+# A list of torchvision transforms. Stoker compiles the transforms that it recognizes.
+# Each list must return uint8 images of one fixed size. Normalization happens later, on the device.
 _target_: stoker.images.Augment
 train:
   _target_: stoker.images.Torchvision
@@ -17,6 +17,6 @@ val:
     - _target_: torchvision.transforms.v2.CenterCrop
       size: ${data.image_size}
 color_jitter: 0
-mixup: 0.0 # MixUp's alpha, such as 0.2. 0 turns each of these three off.
-cutmix: 0.0 # CutMix's alpha, such as 1.
-erase: 0.0 # The chance that an image has a box erased.
+mixup: 0.0 # MixUp's alpha, such as 0.2. 0 turns MixUp off.
+cutmix: 0.0 # CutMix's alpha, such as 1. 0 turns CutMix off.
+erase: 0.0 # The probability of random erasing.

@@ -7,9 +7,9 @@ defaults:
 
 data:
   _target_: stoker.training.ArrayDataModule
-  samples_key: null # A word of the array's name, if it is not x, data, images or the like.
-  targets_key: null # Likewise, for y, labels or targets.
-  pixel_range: auto # [black, white] for images of more than 8 bits. null leaves the numbers alone.
-  cache: auto # memory reads the arrays into RAM, and device onto the GPU. Otherwise they are mapped.
+  samples_key: null # A word in the input array's name, if it is not a usual name such as x, data or images.
+  targets_key: null # A word in the target array's name, if it is not y, labels or targets.
+  pixel_range: auto # [black, white] for images of more than 8 bits. null leaves the values unchanged.
+  cache: auto # memory loads the arrays into RAM, and device onto the GPU. Otherwise they are memory-mapped.
   sampler: ${sampler}
   inputs: ${inputs}

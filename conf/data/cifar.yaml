@@ -1,5 +1,5 @@
 # @package _global_
-# CIFAR-10 or CIFAR-100: downloaded, or from data.root (class folders or the official files).
+# CIFAR-10 or CIFAR-100, downloaded or read from data.root (class folders or the official files).
 defaults:
   - _images
   - override /model: cifar_resnet
@@ -7,10 +7,10 @@ defaults:
 
 data:
   _target_: stoker_project.data.images.cifar
-  name: cifar10 # Or cifar100: which one to download.
+  name: cifar10 # The dataset to download: cifar10 or cifar100.
   url: null # A mirror of the official archive.
   md5: null # The checksum of the file at url, if it is not the official archive.
-  allow_sample: true # false makes an unreachable download an error.
+  allow_sample: true # If the download fails, true trains on generated images and false raises an error.
   image_size: 32
 
 trainer:

@@ -1,5 +1,5 @@
 # @package _global_
-# Your own images, in one folder a class: data.root=PATH.
+# Your own images, with one folder for each class: data.root=PATH.
 defaults:
   - _images
   - override /model: timm

@@ -1,5 +1,5 @@
 # @package _global_
-# Your own images, listed with their labels in a table: data.root=PATH.
+# Your own images, listed with their labels in a CSV file or another table: data.root=PATH.
 defaults:
   - _images
   - override /model: timm

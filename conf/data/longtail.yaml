@@ -1,5 +1,5 @@
 # @package _global_
-# Classes of very different sizes: CIFAR-10-LT, or your own folder with data.root=PATH.
+# Imbalanced (long-tailed) classes: CIFAR-10-LT, or your own folder with data.root=PATH.
 defaults:
   - _images
   - override /model: cifar_resnet
@@ -8,8 +8,8 @@ defaults:
 
 data:
   _target_: stoker_project.data.longtail.longtail
-  imbalance: auto # Largest class to smallest. auto is 100 with no data.root; null keeps the counts.
-  name: cifar10 # These four are as for data=cifar.
+  imbalance: auto # The ratio of the largest class to the smallest. auto is 100 without data.root. null keeps all samples.
+  name: cifar10 # name, url, md5 and allow_sample work as in data=cifar.
   url: null
   md5: null
   allow_sample: true

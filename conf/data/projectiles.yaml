@@ -1,5 +1,5 @@
 # @package _global_
-# Generated throws and how far they fly: a worked example of your own Dataset.
+# An example of a custom Dataset: generated throws, with the distance as the regression target.
 defaults:
   - _custom
   - override /model: mlp

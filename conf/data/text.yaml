@@ -1,5 +1,5 @@
 # @package _global_
-# Your own texts, in a table or in class folders: data.root=PATH.
+# Text classification on a table or on class folders: data.root=PATH.
 defaults:
   - _text
   - override /model: transformer

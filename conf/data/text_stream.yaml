@@ -1,5 +1,5 @@
 # @package _global_
-# Texts too many to index, read anew in each pass: data.root=FILE or a glob.
+# Stream a text dataset that is too large to cache: data.root=FILE or a glob pattern.
 defaults:
   - _text
   - override /model: transformer
@@ -7,8 +7,8 @@ defaults:
 
 data:
   _target_: stoker_project.data.text.TextStreamDataModule
-  shuffle_buffer: 20000 # Records.
-  steps_per_epoch: null # One pass over the files.
+  shuffle_buffer: 20000 # The number of records in the shuffle buffer.
+  steps_per_epoch: null # null makes an epoch one pass over the files.
 
 loader:
   batch_size: 32

@@ -8,7 +8,7 @@ defaults:
 data:
   reader:
     _target_: stoker.readers.WebDatasetReader
-    image: null # The image's suffix, if a sample has several.
+    image: null # The image's suffix, if a sample has several images.
     label: cls # The label's suffix, or json:FIELD.
 
 loader:

@@ -1,5 +1,5 @@
 # @package _global_
-# cifar_quick at full width and size, with the data on the GPU. Its aim of 94% is not yet measured.
+# A wider, longer cifar_quick with the data on the GPU. It aims at 94% accuracy, which is not measured.
 defaults:
   - override /data: cifar
   - override /model: airbench

@@ -1,5 +1,5 @@
 # @package _global_
-# The default run's accuracy on CIFAR-10, in the least time on a CPU.
+# Reach the default run's CIFAR-10 accuracy in less time on a CPU.
 defaults:
   - override /data: cifar
   - override /model: airbench
@@ -9,7 +9,7 @@ tta: flip
 
 augment:
   train:
-    padding: 0 # In so few epochs, shifts only slow the learning.
+    padding: 0 # In so few epochs, random shifts only slow down learning.
 
 module:
   label_smoothing: 0.2
@@ -22,4 +22,4 @@ loader:
 
 trainer:
   max_epochs: 3
-  check_val_every_n_epoch: ${.max_epochs} # The rate falls to zero, so the last epoch is the best.
+  check_val_every_n_epoch: ${.max_epochs} # The learning rate decays to zero, so the last epoch is the best.

@@ -1,5 +1,5 @@
 # @package _global_
-# CIFAR-10-LT with deferred balancing, the best of the corrections: 68.1% balanced accuracy.
+# CIFAR-10-LT with deferred resampling, the best correction there: 68.1% balanced accuracy.
 defaults:
   - override /data: longtail
   - override /correction: deferred

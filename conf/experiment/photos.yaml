@@ -1,5 +1,5 @@
 # @package _global_
-# Fine-tune a ResNet-50 on data.root=PATH, with mild crops. Its result is not yet measured.
+# Fine-tune a ResNet-50 on data.root=PATH, with mild crops. Its accuracy is not measured.
 defaults:
   - override /callbacks: early_stopping
   - override /data: image_folder

@@ -1,5 +1,5 @@
 # @package _global_
-# Regression, with its own Dataset, LightningModule, loss and monitored metric.
+# An example of regression with a custom Dataset, LightningModule, loss and metric.
 defaults:
   - override /data: projectiles
   - override /module: regressor

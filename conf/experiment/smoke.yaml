@@ -1,5 +1,5 @@
 # @package _global_
-# A few batches of each split: checks in seconds that a command works.
+# Run a few batches of each split, to check in seconds that a command works.
 trainer:
   max_epochs: 1
   limit_train_batches: 4

@@ -1,5 +1,5 @@
 # @package _global_
-# A small whitened network that learns in a few epochs: for images of 16 to 64 pixels. No download.
+# A small network for images of 16 to 64 pixels, which learns in a few epochs. It needs no download.
 defaults:
   - override /optim: muon
 
@@ -10,6 +10,6 @@ model:
   dropout: 0.0
 
 inputs:
-  mean: [0.4914, 0.4822, 0.4465] # CIFAR-10's.
+  mean: [0.4914, 0.4822, 0.4465] # The statistics of CIFAR-10.
   std: [0.2470, 0.2435, 0.2616]
   channels_last: true

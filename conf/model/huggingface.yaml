@@ -1,5 +1,5 @@
 # @package _global_
-# An image model of the transformers library, by its name on the hub or from a folder.
+# A Hugging Face image classifier, by its name on the hub or from a folder.
 model:
   _target_: stoker_project.networks.images.HuggingFaceNetwork
   name: microsoft/resnet-50

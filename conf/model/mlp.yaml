@@ -1,4 +1,4 @@
-# A few dense layers: for rows of numbers. Its sizes follow from the data.
+# A multilayer perceptron for tabular data. The data sets its input and output sizes.
 _target_: stoker_project.networks.mlp.MLP
 width: 256
 depth: 2

@@ -1,5 +1,5 @@
 # @package _global_
-# A small text network with its own tokenizer, trained from scratch: any language, no download.
+# A small text classifier and its tokenizer, trained from scratch in any language. It needs no download.
 defaults:
   - override /optim: quick
 

@@ -1,5 +1,5 @@
 # @package _global_
-# Any timm network, pretrained: the default for photos.
+# Any pretrained timm network. This is the default for photos.
 model:
   _target_: stoker_project.networks.images.timm_network
   name: resnet18.a1_in1k

@@ -1,12 +1,12 @@
 # @package _global_
-# A Hugging Face text classifier, by name or folder: the default for texts.
+# A Hugging Face text classifier, by its name on the hub or from a folder. This is the default for text.
 defaults:
   - override /optim: finetune
 
 model:
   _target_: stoker_project.networks.text.TransformerNetwork
-  name: auto # A small English encoder, or a multilingual one if the text needs it.
-  train_embeddings: false # They are half the weights or more, and rarely worth training.
+  name: auto # auto picks a small English encoder, or a multilingual encoder if the text needs it.
+  train_embeddings: false # The embeddings are at least half of the weights, and training them rarely helps.
 
 inputs:
   _target_: stoker.pretrained.transformer_inputs

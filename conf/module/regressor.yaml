@@ -1,5 +1,5 @@
 # @package _global_
-# A LightningModule that predicts numbers: a worked example of your own.
+# A short LightningModule for regression. Copy it to start your own.
 module:
   _target_: stoker_project.regressor.Regressor
   loss:

@@ -1,3 +1,3 @@
-# AdamW at a high rate: for small networks that learn word embeddings from scratch.
+# AdamW with a high learning rate. Use it for small networks that learn word embeddings from scratch.
 defaults: [adamw]
 lr: 0.004

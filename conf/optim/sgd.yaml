@@ -1,4 +1,4 @@
-# One cycle of Nesterov SGD: for training convolutional networks from scratch.
+# Nesterov SGD with warm-up and linear decay. Use it to train convolutional networks from scratch.
 _target_: stoker_project.optim.sgd
 _partial_: true
 lr: 0.25

@@ -1,4 +1,4 @@
-# Draws by the effective number of each class's samples. Its code is yours to change.
+# Class-balanced sampling by the effective number of samples. It is an example of a custom sampler.
 _target_: stoker_project.data.longtail.EffectiveNumber
-beta: 0.999 # Towards 1 the classes become equal, and towards 0 the samples do.
+beta: 0.999 # Near 1, all classes are equally likely. Near 0, all samples are equally likely.
 num_samples: null

@@ -1,4 +1,4 @@
-# Fit a model, then test its best checkpoint once.
+# Train a model, then evaluate its best checkpoint on the test split.
 _target_: stoker_project.train.train
 trains: true
 many_devices: true

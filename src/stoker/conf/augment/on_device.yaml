@@ -1,14 +1,14 @@
-# Crop and flip on the device too: for a fast GPU with few cores to feed it.
+# Crop and flip on the GPU. Use it for a fast GPU with few CPU cores.
 _target_: stoker.images.Augment
 train:
-  _target_: stoker.images.crop_for_size # Pad-crop up to 64 pixels, else random resized crop.
+  _target_: stoker.images.crop_for_size # A padded crop up to 64 pixels, or else a random resized crop.
   size: ${data.image_size}
   flip: 0.5
 val:
-  _target_: stoker.images.ModelCrop # As a pretrained model's own preprocessing does it.
+  _target_: stoker.images.ModelCrop # Resizes and crops as the pretrained model expects.
   size: ${data.image_size}
 color_jitter: 0
 on_device: true
-mixup: 0.0 # MixUp's alpha, such as 0.2. 0 turns each of these three off.
-cutmix: 0.0 # CutMix's alpha, such as 1.
-erase: 0.0 # The chance that an image has a box erased.
+mixup: 0.0 # MixUp's alpha, such as 0.2. 0 turns MixUp off.
+cutmix: 0.0 # CutMix's alpha, such as 1. 0 turns CutMix off.
+erase: 0.0 # The probability of random erasing.

@@ -1,4 +1,4 @@
-# SimCLR's crop, colour jitter, greyscale and blur: for contrastive learning.
+# SimCLR's crop, color jitter, grayscale and blur. Use it for contrastive learning.
 _target_: stoker.images.Augment
 train:
   _target_: stoker.images.Torchvision
@@ -22,12 +22,12 @@ train:
       transforms:
         - _target_: torchvision.transforms.v2.GaussianBlur
           kernel_size:
-            _target_: stoker.images.blur_size # About a tenth of the side.
+            _target_: stoker.images.blur_size # About a tenth of the image size.
             size: ${data.image_size}
 val:
-  _target_: stoker.images.ModelCrop # As a pretrained model's own preprocessing does it.
+  _target_: stoker.images.ModelCrop # Resizes and crops as the pretrained model expects.
   size: ${data.image_size}
 color_jitter: 0
-mixup: 0.0 # MixUp's alpha, such as 0.2. 0 turns each of these three off.
-cutmix: 0.0 # CutMix's alpha, such as 1.
-erase: 0.0 # The probability that a box of an image is erased.
+mixup: 0.0 # MixUp's alpha, such as 0.2. 0 turns MixUp off.
+cutmix: 0.0 # CutMix's alpha, such as 1. 0 turns CutMix off.
+erase: 0.0 # The probability of random erasing.

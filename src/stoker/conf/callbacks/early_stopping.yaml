@@ -1,4 +1,4 @@
-# Stop once monitor.metric has not improved for a few validations.
+# Early stopping: stop when monitor.metric has not improved for `patience` validations.
 early_stopping:
   _target_: stoker.training.EarlyStop
   metric: ${monitor.metric}

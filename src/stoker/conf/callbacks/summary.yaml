@@ -1,4 +1,4 @@
-# List the network's layers. Copy this file to add a callback of your own.
+# Print the network's layers. Copy this file into conf/callbacks to add your own callback.
 summary:
   _target_: lightning.pytorch.callbacks.RichModelSummary
   max_depth: 3

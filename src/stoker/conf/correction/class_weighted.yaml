@@ -1,5 +1,5 @@
 # @package _global_
-# Weight the loss by the inverse of class size.
+# Class weights: weight the loss by the inverse of each class's size.
 defaults:
   - override /sampler: shuffle
 

@@ -1,4 +1,4 @@
 # @package _global_
-# Draw evenly for the last part of training only.
+# Deferred resampling: balance the classes only in the last part of training.
 defaults:
   - override /sampler: deferred

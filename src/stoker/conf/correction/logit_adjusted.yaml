@@ -1,5 +1,5 @@
 # @package _global_
-# Train with each class's log frequency added to its logit.
+# Logit adjustment: add each class's log frequency to its logit during training.
 defaults:
   - override /sampler: shuffle
 

@@ -1,4 +1,4 @@
 # @package _global_
-# Plain training: the baseline.
+# No correction for class imbalance. This is the baseline.
 defaults:
   - override /sampler: shuffle

@@ -1,4 +1,4 @@
 # @package _global_
-# Draw by the square root of class size.
+# Sample each class in proportion to the square root of its size.
 defaults:
   - override /sampler: sqrt

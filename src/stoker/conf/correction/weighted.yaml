@@ -1,4 +1,4 @@
 # @package _global_
-# Draw every class equally often.
+# Oversampling: sample every class equally often.
 defaults:
   - override /sampler: weighted

@@ -1,12 +1,12 @@
 # @package data
-# Where the splits are, and what validates if the data has no split for that.
-root: null # Holds the splits, or is the training split.
-train: null # Splits named one by one.
+# The keys for the splits and the labels.
+root: null # A folder that contains the splits, or the training split itself.
+train: null # Use train, val and test to name each split separately.
 val: null
 test: null
-val_share: 0.1 # Of train, held out if there is no validation split.
-folds: null # Or divide train into so many folds,
-fold: 0 # of which this one validates.
-targets: auto # Or classes, tags (several a sample) or values.
-classes: null # A list of them in the order that you want, such as that of grades.
+val_share: 0.1 # The fraction of the training data that is held out if there is no validation split.
+folds: null # The number of folds for k-fold cross-validation, in place of val_share.
+fold: 0 # The fold that is used for validation.
+targets: auto # Or classes, tags (multi-label classification) or values (regression).
+classes: null # The class names in the order that you want, such as the order of grades.
 ignore_labels: null # A list of labels whose samples are left out.

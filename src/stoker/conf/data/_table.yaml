@@ -1,15 +1,15 @@
 # @package data
-# How to read a table of images or texts. Keys that are left null are found from the file.
-label_column: null # A name, a number from 0, or a list of them.
-id_column: null # What names a sample in predictions.
-split_column: null # false passes over one that would be found.
-group_column: null # What must not cross a split, such as a patient. false passes over one.
-fold_column: null # The table's own folds. false passes over one that would be found.
-feature_columns: null # A list of further columns that the network is given, such as [age,sex].
-tag_separator: null # Divides a label into tags.
-header: null # true or false.
-delimiter: null # tab, comma, semicolon, pipe, space, or the mark itself.
+# The keys for reading a table of images or texts. Keys that are null are detected from the file.
+label_column: null # A column's name or 0-based index, or a list of columns.
+id_column: null # The column that identifies each sample in the predictions.
+split_column: null # The column that names each sample's split. false turns detection off.
+group_column: null # Samples of one group, such as a patient, stay in one split. false turns detection off.
+fold_column: null # The column of cross-validation folds. false turns detection off.
+feature_columns: null # Extra input columns for the network, such as [age,sex].
+tag_separator: null # The separator between the labels in one cell, for multi-label classification.
+header: null # Whether the first row has the column names: true or false.
+delimiter: null # tab, comma, semicolon, pipe, space, or the character itself.
 quote: null # double, single or none.
-sheet: null # Of a workbook: a name, or a number from 0.
-encoding: null # UTF-8, or what a byte-order mark says.
-on_error: raise # Or skip.
+sheet: null # The name or 0-based index of an Excel sheet.
+encoding: null # null uses the byte-order mark, or else UTF-8.
+on_error: raise # skip lists unreadable samples and leaves them out.

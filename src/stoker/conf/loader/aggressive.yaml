@@ -1,4 +1,4 @@
-# A fast GPU with many cores: 8 persistent workers, 4 batches ahead each, pinned.
+# For a fast GPU and many cores: 8 persistent workers that each prefetch 4 batches into pinned memory.
 defaults: [auto]
 prefer:
   num_workers: 8

@@ -1,4 +1,4 @@
-# Costly transforms or uncached photos: 6 workers, 4 batches ahead each.
+# For slow transforms or uncached photos: 6 workers that each prefetch 4 batches.
 defaults: [auto]
 prefer:
   num_workers: 6

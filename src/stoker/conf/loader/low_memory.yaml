@@ -1,4 +1,4 @@
-# A machine short of RAM: up to 8 workers, 1 batch ahead each, the cache mapped from disk.
+# For a machine with little RAM: up to 8 workers that each prefetch 1 batch, with the cache on disk.
 defaults: [auto]
 prefer:
   num_workers: 8

@@ -1,4 +1,4 @@
-# Never starts a process: for Jupyter, and for scripts with no main guard.
+# For Jupyter, and for scripts without a main guard: never starts a worker process.
 defaults: [auto]
 prefer:
   max_processes: 0

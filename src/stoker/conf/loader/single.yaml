@@ -1,4 +1,4 @@
-# No workers: the baseline for debugging, where breakpoints and tracebacks just work.
+# For debugging: no workers (num_workers=0), so breakpoints and tracebacks work.
 defaults: [auto]
 prefer:
   num_workers: 0

@@ -1,4 +1,4 @@
-# Data that fits in RAM: 4 workers, 2 batches ahead each, the cache held in memory.
+# For data that fits in RAM: 4 workers that each prefetch 2 batches, with the cache in memory.
 defaults: [auto]
 prefer:
   num_workers: 4

@@ -1,4 +1,4 @@
-# The same on every OS: threads, or else at most three spawned, persistent workers in all.
+# For Windows and macOS, and the same on Linux: threads, or at most 3 spawned, persistent workers.
 defaults: [auto]
 prefer:
   max_processes: 3

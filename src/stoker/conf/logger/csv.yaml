@@ -1,2 +1,2 @@
-# Only metrics.csv, which every run writes.
+# Log only to metrics.csv, which every run writes.
 {}

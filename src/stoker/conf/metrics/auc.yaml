@@ -1,5 +1,5 @@
 # @package module.metrics
-# The area under the ROC curve, as the mean over the classes or tags that the split has.
+# ROC AUC, averaged over the classes or labels that occur in the split.
 auc:
   _target_: torchmetrics.AUROC
   average: none

@@ -1,5 +1,5 @@
 # @package module.metrics
-# F1, as the mean over the classes; for tags, at a threshold of 0.5.
+# Macro F1. Multi-label classification uses a threshold of 0.5.
 f1:
   _target_: torchmetrics.F1Score
   average: macro

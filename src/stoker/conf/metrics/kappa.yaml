@@ -1,5 +1,5 @@
 # @package module.metrics
-# Cohen's kappa with quadratic weights: for classes that are grades, in their order.
+# Quadratic weighted kappa, for ordinal classes such as grades.
 kappa:
   _target_: torchmetrics.CohenKappa
   weights: quadratic

@@ -1,4 +1,4 @@
-# torch's Adam and OneCycleLR, which peaks at lr and spans the run.
+# Adam with the OneCycleLR scheduler, which spans the run and peaks at the learning rate `lr`.
 _target_: torch.optim.Adam
 lr: 0.003
 scheduler:

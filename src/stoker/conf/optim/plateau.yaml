@@ -1,7 +1,7 @@
-# torch's Adam, with a rate that drops whenever monitor.metric stalls. Copy it for any torch.optim class.
+# Adam with ReduceLROnPlateau on monitor.metric. Copy this file to use any torch.optim class.
 _target_: torch.optim.Adam
 lr: 0.001
-scheduler: # Or null.
+scheduler: # null keeps the learning rate constant.
   _target_: torch.optim.lr_scheduler.ReduceLROnPlateau
   factor: 0.3
   patience: 2

@@ -1,2 +1,2 @@
-# Every sample once an epoch, in the split's own order: for debugging.
+# Visit every sample once in each epoch, without shuffling. Use it for debugging.
 _target_: stoker.loading.Sequential

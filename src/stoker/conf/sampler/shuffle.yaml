@@ -1,2 +1,2 @@
-# Every sample once an epoch, in a new order each time.
+# Visit every sample once in each epoch, in a new random order.
 _target_: stoker.loading.Shuffle

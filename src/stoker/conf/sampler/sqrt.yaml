@@ -1,3 +1,3 @@
-# Each class in proportion to the square root of its size: a softer balance.
+# Sample each class in proportion to the square root of its size, which is milder than weighted.
 defaults: [weighted]
 power: 0.5

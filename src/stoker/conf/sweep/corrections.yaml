@@ -1,5 +1,5 @@
 # @package _global_
-# The ways to correct for imbalanced classes, over two seeds.
+# Compare the corrections for imbalanced classes, with two seeds each.
 hydra:
   sweeper:
     params:

@@ -1,5 +1,5 @@
 # @package _global_
-# Threads against processes, each timed by task=bench.
+# Compare the speed of worker threads and worker processes.
 defaults:
   - override /task: bench
 

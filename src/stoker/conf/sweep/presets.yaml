@@ -1,5 +1,5 @@
 # @package _global_
-# Every loader preset, each timed by task=bench.
+# Compare the speed of the loader presets.
 defaults:
   - override /task: bench
 

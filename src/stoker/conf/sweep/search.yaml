@@ -1,4 +1,4 @@
 # @package _global_
-# Let Optuna search the ranges that you type, such as "optim.lr=interval(0.01,0.3)".
+# Hyperparameter search with Optuna, over ranges such as "optim.lr=interval(0.01,0.3)".
 defaults:
   - override /hydra/sweeper: search

@@ -1,5 +1,5 @@
 # @package _global_
-# Workers, prefetching and pinning, each timed by task=bench.
+# Compare the speed of several values of num_workers, prefetch_factor and pin_memory.
 defaults:
   - override /task: bench
 

@@ -1,2 +1,2 @@
-# Check the host, data, workers and model before a long run.
+# Check the machine, the data, the workers and the model before a long run.
 _target_: stoker.tasks.run_doctor

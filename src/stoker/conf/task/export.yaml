@@ -1,3 +1,3 @@
-# Write a checkpoint's network for use elsewhere, with its preprocessing, and check it.
+# Export a checkpoint to ONNX or safetensors with its preprocessing, and check the result.
 _target_: stoker.tasks.run_export
 format: onnx # Or safetensors.

@@ -1,3 +1,3 @@
-# The CPU, even if there is a GPU.
+# Train on the CPU, even if there is a GPU.
 defaults: [default]
 accelerator: cpu

@@ -1,4 +1,4 @@
-# Every GPU of this machine, one process each.
+# Multi-GPU training with DistributedDataParallel, on every GPU of this machine.
 defaults: [default]
 devices: auto
 strategy: ddp

@@ -1,5 +1,5 @@
 # @package _global_
-# A few steps on the CPU with no workers, so that breakpoints work and a NaN is traced.
+# Run a few steps on the CPU without workers, so that breakpoints work and NaNs are traced.
 defaults:
   - default@trainer
   - override /loader: single

@@ -1,5 +1,5 @@
-# One device, the best that there is.
-# These are arguments of lightning.Trainer. Add any other as in +trainer.deterministic=true.
+# Train on one device: a GPU if there is one, or else the CPU.
+# These are arguments of lightning.Trainer. To add another, write it as in +trainer.deterministic=true.
 max_epochs: 10
 max_steps: -1
 limit_train_batches: null
@@ -10,7 +10,7 @@ devices: 1
 num_nodes: 1
 strategy: auto
 sync_batchnorm: false
-precision: auto # Mixed on a CUDA GPU or a CPU with bfloat16 instructions, else 32-true.
+precision: auto # Mixed precision on a CUDA GPU or on a CPU with bfloat16 instructions, or else 32-true.
 accumulate_grad_batches: 1
 gradient_clip_val: null
-profiler: null # pytorch writes a trace into the run folder.
+profiler: null # The value `pytorch` writes a profiler trace into the run folder.

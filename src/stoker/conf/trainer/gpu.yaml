@@ -1,3 +1,3 @@
-# One CUDA GPU, in mixed precision. Fails at once if torch cannot use one.
+# Train on one CUDA GPU in mixed precision. The run fails at once if torch cannot use a GPU.
 defaults: [default]
 accelerator: cuda

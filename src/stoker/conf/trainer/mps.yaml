@@ -1,3 +1,3 @@
-# The GPU of Apple silicon.
+# Train on the GPU of an Apple silicon Mac.
 defaults: [default]
 accelerator: mps

@@ -1,3 +1,3 @@
 # The settings of sweep=search.
 n_trials: 20
-params: null # Ranges by key, for a file of your own in conf/sweep.
+params: null # The range of each key. Set this in your own file in conf/sweep.
