@@ -1,4 +1,0 @@
-# @package _global_
-# Plain training: the baseline.
-defaults:
-  - override /sampler: shuffle

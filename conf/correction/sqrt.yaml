@@ -1,4 +1,0 @@
-# @package _global_
-# Draw by the square root of class size.
-defaults:
-  - override /sampler: sqrt

@@ -1,2 +1,0 @@
-# Only metrics.csv, which every run writes.
-{}

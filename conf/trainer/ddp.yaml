@@ -1,4 +1,0 @@
-# Every GPU of this machine, one process each.
-defaults: [default]
-devices: auto
-strategy: ddp

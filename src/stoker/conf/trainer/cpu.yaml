@@ -1,0 +1,3 @@
+# Train on the CPU, even if there is a GPU.
+defaults: [default]
+accelerator: cpu
