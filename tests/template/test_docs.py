@@ -13,6 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 import stoker
+from stoker.images import albumentations_rules, torchvision_rules
 from stoker.runs.config.compose import compose
 from stoker_project.recipes import generated
 
@@ -20,14 +21,21 @@ from fixtures import CHOICES, OPTION_FILES, PROJECT, TRAIN_PY, config_of, write
 from image_fixtures import tiny_vit, write_dataset
 from text_fixtures import as_csv, reviews, tiny_bert, tiny_gpt
 
-PAGES = [*sorted(PROJECT.glob("[CR]*.md")), *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [*sorted(PROJECT.glob("[CR]*.md")), *sorted(PROJECT.glob("docs/**/*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
-# Each step of the tutorial and the recipes builds on the last, so they have tests of their own.
-EVERYTHING = "\n".join(
-    text.partition("\n## Recipes\n")[0] for page, text in TEXTS.items() if page.stem != "tutorial"
-)
-LINES = re.findall(r"^(?:.*&& )?python train\.py\b([^#\n]*)", EVERYTHING, re.MULTILINE)
-COMMANDS = sorted({line.strip() for line in LINES})
+EVERYTHING = "\n".join(TEXTS.values())
+# test_guides.py follows these pages from top to bottom, and checks their results.
+FOLLOWED = [PROJECT / f"docs/guides/{name}.md" for name in ("images", "predict", "custom")]
+
+
+def commands_in(text):
+    lines = re.findall(r"^(?:.*&& )?python train\.py\b([^#\n]*)", text, re.MULTILINE)
+    return [line.strip() for line in lines]
+
+
+OTHER_PAGES = [page for page in PAGES if page not in FOLLOWED]
+PAGE_OF_COMMAND = {command: page for page in OTHER_PAGES for command in commands_in(TEXTS[page])}
+PAGES_WITH_CODE = [page for page in OTHER_PAGES if "\nimport stoker\n" in TEXTS[page]]
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +43,7 @@ def examples(tmp_path_factory):
     """The files and runs that the manual's commands name."""
     folder = tmp_path_factory.mktemp("examples")
     photos = write_dataset(folder / "photos", [("train", 4), ("test", 1)])
-    for name in ("birds", "cifar10", "other_photos", "new_photos"):
+    for name in ("cifar10", "new_photos"):
         shutil.copytree(photos, folder / name)
     listed = [(path.relative_to(folder), path.parent.name) for path in photos.glob("train/*/*")]
     write(folder / "labels.csv", as_csv(listed, ("path", "label")))
@@ -43,8 +51,8 @@ def examples(tmp_path_factory):
     write(folder / "visits.csv", as_csv(visits, ("path", "label", "patient_id", "age", "sex")))
     plants = [(path, at, at % 7) for at, (path, _) in enumerate(listed)]
     write(folder / "plants.csv", as_csv(plants, ("path", "height", "mass")))
-    write(folder / "tagged.csv", as_csv([(text, f"{label};film") for text, label in reviews(40)]))
-    for name in ("reviews", "tickets", "banking77/train"):
+    write(folder / "comments.csv", as_csv([(text, f"{label};film") for text, label in reviews(40)]))
+    for name in ("reviews", "new_comments", "tickets/train", "banking77/train"):
         write(folder / f"{name}.csv", as_csv(reviews(40, longest=90)))
     lines = (f'{{"text": "{text}", "label": "{label}"}}\n' for text, label in reviews(40))
     write(folder / "logs/1.jsonl", "".join(lines))
@@ -94,7 +102,9 @@ def shortened(words):
     short += ["task.steps=20"] * ("steps" in cfg.task)
     short += ["data.image_size=16"] * (cfg.model.get("name") == "vit")
     short += ["data.root=photos"] * ("url" in cfg.data and not cfg.data.root)
-    short += ["model.pretrained=false", "data.image_size=32"] * ("pretrained" in cfg.model)
+    if "pretrained" in cfg.model:
+        short += ["model.pretrained=false"]
+        short += ["data.image_size=32"] * isinstance(cfg.data.image_size, int)
     if cfg.model.get("name") == "resnet18.a1_in1k" and "model.name" not in "".join(words):
         short += ["model.name=test_resnet"]
     short += ["model.name=bert", "optim.lr=0.01"] * ("train_embeddings" in cfg.model)
@@ -104,32 +114,55 @@ def shortened(words):
     return [*words, *short]
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-@pytest.mark.slow
-def test_a_command_runs(among_examples, monkeypatch, capsys, request, command):
-    if "s3://bucket/photos" in command:
-        url = request.getfixturevalue("s3").upload(Path("photos").resolve())
-        command = command.replace("s3://bucket/photos", url)
+def run_command(command, monkeypatch):
+    """Run a shortened command, and return its exit status."""
     words = shlex.split(command)
-    if "data.root=packed" in words:
-        [packing] = re.findall(r"^python scripts/(pack\.py[^#\n]*)", EVERYTHING, re.MULTILINE)
-        monkeypatch.setattr(sys, "argv", packing.split())
-        runpy.run_path(str(PROJECT / "scripts/pack.py"), run_name="__main__")
+    if "run_dir=runs/mine" in words:
+        shutil.rmtree("runs/mine")
     monkeypatch.setattr(sys, "argv", [str(TRAIN_PY), *shortened(words)])
     with pytest.raises(SystemExit) as ended:
         runpy.run_path(str(TRAIN_PY), run_name="__main__")
-    assert ended.value.code == 0, capsys.readouterr()
+    return ended.value.code
 
 
+def make_runs_for(example, page, monkeypatch):
+    """Run the commands of a page that make the runs which a command or some code reads."""
+    for folder in set(re.findall(r'(?:checkpoint=|load\(")(runs/[\w-]+)', example)):
+        for command in commands_in(TEXTS[page]):
+            if f"run_dir={folder}" in command.split():
+                make_runs_for(command, page, monkeypatch)
+                assert run_command(command, monkeypatch) == 0
+
+
+@pytest.mark.parametrize("command", sorted(PAGE_OF_COMMAND))
 @pytest.mark.slow
-def test_the_python_examples_run(among_examples, monkeypatch):
+def test_a_command_runs(among_examples, monkeypatch, capsys, request, command):
+    make_runs_for(command, PAGE_OF_COMMAND[command], monkeypatch)
+    if "s3://bucket/photos" in command:
+        url = request.getfixturevalue("s3").upload(Path("photos").resolve())
+        command = command.replace("s3://bucket/photos", url)
+    if "data.root=packed" in command:
+        [packing] = re.findall(r"^python scripts/(pack\.py[^#\n]*)", EVERYTHING, re.MULTILINE)
+        monkeypatch.setattr(sys, "argv", packing.split())
+        runpy.run_path(str(PROJECT / "scripts/pack.py"), run_name="__main__")
+    assert run_command(command, monkeypatch) == 0, capsys.readouterr()
+
+
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.stem)
+@pytest.mark.slow
+def test_the_python_examples_run(among_examples, monkeypatch, page):
     run = stoker.run
     monkeypatch.setattr(stoker, "run", lambda *overrides: run(*shortened(overrides)))
-    blocks = re.findall(r"```python\n(.*?)```", EVERYTHING, re.DOTALL)
-    whole = [block for block in blocks if "import stoker\n" in block]
-    assert len(whole) >= 2
-    for block in whole:
-        exec(block, {})
+    code = "\n".join(re.findall(r"```python\n(.*?)```", TEXTS[page], re.DOTALL))
+    make_runs_for(code, page, monkeypatch)
+    exec(code, {"__name__": "example"})
+
+
+def test_the_table_of_compiled_transforms_is_complete():
+    text = TEXTS[PROJECT / "docs/reference/transforms.md"]
+    listed = re.findall(r"\| ([A-Z]\w*(?:, [A-Z]\w*)+) \|$", text, re.MULTILINE)
+    tables = torchvision_rules.TORCHVISION, torchvision_rules.TIMM, albumentations_rules._TABLE
+    assert sorted(", ".join(listed).split(", ")) == sorted(name for t in tables for name in t)
 
 
 @pytest.mark.slow
@@ -141,7 +174,6 @@ def test_every_key_and_option_exists():
     keys = {
         key for key in keys if not key.endswith((".py", ".csv", ".json", ".onnx", ".safetensors"))
     }
-    keys -= {"data.left_out", "data.overlap", "data.version"}  # These are in result.json.
     # These are attributes in Python.
     keys -= {"loader.settings", "loader.data.tokenizer", "data.settings", "data.loaders.settings"}
     assert len(keys) > 40
@@ -150,10 +182,11 @@ def test_every_key_and_option_exists():
     ]
     named = set(re.findall(rf"[` \"]({'|'.join(groups)})=(\w+)", EVERYTHING))
     existing = {(path.parent.name, path.stem) for path in OPTION_FILES}
-    assert {option for _, option in named - existing} <= {"mine", "spectra", "tuned"}
+    written = set(re.findall(r"conf/(\w+)/(\w+)\.yaml", EVERYTHING))
+    assert not named - existing - written
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(PROJECT).as_posix())
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", TEXTS[page]):
         target = (page.parent / path).resolve() if path else page
