@@ -37,7 +37,8 @@ from stoker.training.checkpoints import FORMAT_VERSION
 from stoker.training.finetune import last_layer
 from stoker.upgrade import NAMES_CODE, current_name, package_of, stored_history, upgraded_run
 
-_IN_YAML = re.compile(rf"""(?:{"|".join(NAMES_CODE)}): *["']?([\w.]+)""")
+# A value is one name, or an interpolation such as `${if_hub:${model.name},first.Name,second.Name}`.
+_IN_YAML = re.compile(rf"""(?:{"|".join(NAMES_CODE)}): *["']?(?:\$\S*?}},)?([\w.,]+)""")
 # Transforms, losses and metrics have no side effects, so a checkpoint may always name them.
 _HARMLESS = re.compile(
     r"(albumentations|torchvision\.transforms(\.v2)?|torchmetrics(\.classification|\.regression)?)"
@@ -378,5 +379,5 @@ def _warn_once_of_missing(package: str) -> None:
 def _targets_in_conf() -> set[str]:
     files = [path for folder in conf_folders() for path in folder.rglob("*.yaml")]
     texts = (path.read_text("utf-8", "replace") for path in files if path.parent.name != "task")
-    names = (name for text in texts for name in _IN_YAML.findall(re.sub(r"#.*", "", text)))
-    return set(map(current_name, names))
+    values = (value for text in texts for value in _IN_YAML.findall(re.sub(r"#.*", "", text)))
+    return {current_name(name) for value in values for name in value.split(",")}

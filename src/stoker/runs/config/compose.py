@@ -45,6 +45,16 @@ def _side(axis: int, size: Any) -> Any:
     return size[axis] if isinstance(size, Sequence) and len(size) == 2 else size
 
 
+def _if_hub(name: str, on_hub: Any, otherwise: Any) -> Any:
+    """Choose by whether `name` is a Hugging Face model or folder, rather than a timm network."""
+    return (
+        on_hub
+        if re.search(r"[/\\]", str(name)) or Path(str(name), "config.json").exists()
+        else otherwise
+    )
+
+
+OmegaConf.register_new_resolver("if_hub", _if_hub, replace=True)
 OmegaConf.register_new_resolver("mode_of", mode_of, replace=True)
 OmegaConf.register_new_resolver("height", partial(_side, 0), replace=True)
 OmegaConf.register_new_resolver("width", partial(_side, 1), replace=True)
