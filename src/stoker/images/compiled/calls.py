@@ -1,7 +1,8 @@
 """Call the compiled code to sample instructions, and to run them on images, masks and boxes.
 
-The compiled code does not validate the addresses and shapes that it receives. So they are all
-computed here, or in `images/tiles.py` for the JPEG cache.
+The compiled code does not validate the addresses and shapes that it receives. Most are computed
+here. The others come from `images/tiles.py` for the JPEG cache, and from
+`loading/compiled_datasets.py` and `loading/known_datasets.py` for a user's Dataset.
 """
 
 import threading
