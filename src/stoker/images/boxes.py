@@ -80,7 +80,7 @@ class Boxes(Spatial):
     def check(self, images: list[str]) -> None:
         """Find the size that each sample's boxes refer to, and refuse boxes outside that size."""
         # An unreadable image is reported by its own field.
-        for row in np.flatnonzero(self.frames[:, 0] == 0):
+        for row in np.flatnonzero(self.frames[:, 0] == 0).tolist():
             self.boxes[row], self.labels[row], self.sizes[row] = np.empty((0, 4)), [], None
         frames = self.frames.tolist()
         grids = [

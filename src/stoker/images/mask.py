@@ -51,6 +51,7 @@ class Mask(Spatial):
 
     # The shorter side that larger masks are reduced to in the cache. It is that of the images.
     store_size: int | None = None
+    _faults: dict[int, str]
     _summaries: dict[int, tuple[int, int]] | None = None
 
     def __init__(

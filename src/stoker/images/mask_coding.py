@@ -118,7 +118,7 @@ class Census:
 
 @dataclass(frozen=True)
 class Coding:
-    """How the values of a mask become class numbers."""
+    """The rule that converts the values of a mask to class numbers."""
 
     # Each class's grey or colour. With None, a value or a palette's index is the class number.
     palette: list[Colour] | None = None

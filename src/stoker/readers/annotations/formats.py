@@ -8,8 +8,9 @@ from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
-from pycocotools import mask as coco_mask
+from pycocotools import mask as coco_mask  # type: ignore[import-untyped]
 
+from stoker.core.console import say
 from stoker.images.mask_coding import decoded
 from stoker.images.pixels import MAX_MEGAPIXELS
 from stoker.images.shapes import Outline
@@ -131,6 +132,9 @@ class Coco(Format):
             is_parent = children[name] > (parent_of[number] == name)
             if number in used or (name and not is_parent):
                 self.category_ids.setdefault(name, number)
+        crowds = sum(each.is_crowd for sample in samples.values() for each in sample.objects)
+        if crowds and not self.needs_outlines:
+            say("boxes", f"{crowds:,} crowds in {path.name} are not trained on")
         return [*samples.values()]
 
     def _instance(self, annotation: dict[str, Any], name: str) -> Instance:
