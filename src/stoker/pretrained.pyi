@@ -2,6 +2,7 @@ from .core.hub import from_hub as from_hub
 from .core.hub import load_model as load_model
 from .images.pretrained import downloading as downloading
 from .images.pretrained import huggingface_inputs as huggingface_inputs
+from .images.pretrained import huggingface_task_inputs as huggingface_task_inputs
 from .images.pretrained import timm_config as timm_config
 from .images.pretrained import timm_inputs as timm_inputs
 from .images.pretrained import torchvision_inputs as torchvision_inputs
@@ -9,6 +10,5 @@ from .images.pretrained import torchvision_weights as torchvision_weights
 from .images.task_networks import HuggingFaceDetector as HuggingFaceDetector
 from .images.task_networks import HuggingFaceSegmenter as HuggingFaceSegmenter
 from .images.task_networks import Pyramid as Pyramid
-from .images.task_networks import huggingface_task_inputs as huggingface_task_inputs
 from .text.pretrained import loading_text_model as loading_text_model
 from .text.pretrained import transformer_inputs as transformer_inputs

@@ -193,7 +193,7 @@ def explained() -> Iterator[None]:
 
 def reduced(pixels: np.ndarray, store_size: int | None) -> np.ndarray:
     """Shrink an image so that its shorter side is at most `store_size`."""
-    size = _reduced_size(pixels.shape[0], pixels.shape[1], store_size)
+    size = reduced_size(pixels.shape[0], pixels.shape[1], store_size)
     return pixels if size == pixels.shape[:2] else _shrinking(*size).apply(pixels)
 
 
@@ -203,7 +203,7 @@ def _plain_jpeg(data: bytes, store_size: int | None, max_megapixels: float) -> n
     is_usual = min(height, width) >= 8 and height * width <= max_megapixels * 1e6
     if colours not in ("YCbCr", "Gray") or not is_usual:
         raise ValueError("not a plain JPEG")
-    least = _reduced_size(height, width, store_size)
+    least = reduced_size(height, width, store_size)
     spare = min(height // least[0], width // least[1])
     # A JPEG can be decoded at a half, a quarter or an eighth of its size.
     scale = 1 << min(spare.bit_length() - 1, 3)
@@ -223,7 +223,7 @@ def _within_limit(image: Image.Image, max_megapixels: float) -> Image.Image:
 
 
 def _pixels(image: Image.Image, store_size: int | None, levels: PixelFormat) -> np.ndarray:
-    image.draft(None, _reduced_size(image.width, image.height, store_size))
+    image.draft(None, reduced_size(image.width, image.height, store_size))
     rgb = as_rgb(_to_eight_bits(image, levels.pixel_range), levels.has_alpha)
     return upright(reduced(np.asarray(rgb), store_size), orientation_of(image))
 
@@ -253,7 +253,8 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return turned[:: -1 if mirrors_y else 1, :: -1 if mirrors_x else 1].copy()
 
 
-def _reduced_size(side: int, other: int, store_size: int | None) -> tuple[int, int]:
+def reduced_size(side: int, other: int, store_size: int | None) -> tuple[int, int]:
+    """Return the two sides of an image after its shorter side is reduced to `store_size`."""
     scale = min(1.0, store_size / min(side, other)) if store_size else 1.0
     return round(side * scale), round(other * scale)
 

@@ -9,7 +9,7 @@ from torch.nn.functional import grid_sample
 
 from stoker.core.errors import UserError, some_of
 from stoker.images.compiled.calls import ImagePointers
-from stoker.images.decode import _reduced_size
+from stoker.images.decode import reduced_size
 from stoker.samples.samples import Samples
 
 # Logits are upsampled in strips of this many values, because a large photo with many classes would
@@ -47,7 +47,7 @@ class Placement:
                 "resizing, cropping and padding in augment.val."
             )
         height, width = image.upright_shape(index)
-        stored = _reduced_size(height, width, image.pixels.store_size)
+        stored = reduced_size(height, width, image.pixels.store_size)
         drawn = image.augment.program(rule, False).draw(ImagePointers.of_shapes([stored]), 0)
         _, [box] = drawn.boxes(np.array([[0, 0, stored[1], stored[0]]]), np.zeros(1, int))
         return cls(height, width, tuple(box.tolist()))

@@ -177,6 +177,26 @@ def huggingface_inputs(name: str) -> ModelInputs:
     return inputs_like(lambda image: processor(image, return_tensors="pt").pixel_values[0], name)
 
 
+def huggingface_task_inputs(name: str) -> ModelInputs:
+    """Return the normalisation that a Hugging Face segmentation or detection model expects.
+
+    Args:
+        name: The model's name on the hub, or its folder.
+
+    Example:
+        >>> inputs = huggingface_task_inputs("facebook/detr-resnet-50")
+    """
+    from transformers import AutoImageProcessor
+
+    def preprocess(image: Image.Image) -> torch.Tensor:
+        return processor(image.resize((64, 64)), return_tensors="pt").pixel_values[0]
+
+    with from_hub(name, "an image model"):
+        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        size = preprocess(Image.new("RGB", (64, 64))).shape[-1]
+        return replace(_colours(preprocess, channels_last=False), size=size)
+
+
 def timm_config(name: str) -> dict[str, Any]:
     """Return timm's configuration of a model's pretrained weights.
 

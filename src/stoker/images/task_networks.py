@@ -1,17 +1,14 @@
 """Pretrained networks for segmentation and detection: a timm backbone, or a Hugging Face model."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import nn
 from torch.nn.functional import interpolate
 from torchvision.ops import FeaturePyramidNetwork, box_convert
 
 from stoker.core.hub import from_hub, load_model
-from stoker.images.device import ModelInputs
-from stoker.images.pretrained import _colours, downloading
+from stoker.images.pretrained import downloading
 
 # For each image, a dict of `boxes`, `labels` and, in predictions, `scores`.
 Detections = list[dict[str, torch.Tensor]]
@@ -142,26 +139,6 @@ class HuggingFaceDetector(_HuggingFaceNetwork):
         best, places = best[best > self.score_thresh], places[best > self.score_thresh]
         count = scores.shape[1]
         return {"boxes": boxes[places // count], "labels": places % count, "scores": best}
-
-
-def huggingface_task_inputs(name: str) -> ModelInputs:
-    """Return the normalisation that a Hugging Face segmentation or detection model expects.
-
-    Args:
-        name: The model's name on the hub, or its folder.
-
-    Example:
-        >>> inputs = huggingface_task_inputs("facebook/detr-resnet-50")
-    """
-    from transformers import AutoImageProcessor
-
-    def preprocess(image: Any) -> torch.Tensor:
-        return processor(image.resize((64, 64)), return_tensors="pt").pixel_values[0]
-
-    with from_hub(name, "an image model"):
-        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        size = preprocess(Image.new("RGB", (64, 64))).shape[-1]
-        return replace(_colours(preprocess, channels_last=False), size=size)
 
 
 def _sides(images: torch.Tensor) -> torch.Tensor:

@@ -82,12 +82,11 @@ class DetectionData(ImageRecipeData):
         return [own | {"labels": [self.classes[n] for n in own["labels"]]} for own in found]
 
     def write_predictions(self, predictions: Iterable[tuple[int, Any]], folder: Path) -> Path:
-        """Write COCO's results format. An image that has no id is numbered from 1."""
+        """Write COCO's results format, with the `file_name` of the image in each entry."""
         samples, results = self.splits["test"], []
         for index, outputs in predictions:
             found = in_original(Placement.of(samples, index), outputs)
-            number = self.annotation(samples, index).image_id
-            image = {"image_id": index + 1 if number is None else number}
+            image = {"image_id": self.annotation(samples, index).image_id}
             for box, label, score in zip(
                 found["boxes"], found["labels"], found["scores"], strict=True
             ):

@@ -1,5 +1,6 @@
 """Recognise the format of a dataset's annotations, and read the objects on each image."""
 
+from itertools import count
 from pathlib import Path
 
 from stoker.core.console import say
@@ -37,8 +38,7 @@ class BoxFiles:
         """Return each split's images with their objects. Images to predict on have no objects."""
         files = self.files
         if not files.needs_labels:
-            images = files.by_split(self.index.images, files.split_of, "images")["test"]
-            return {"test": [*map(Annotated, images)]}
+            return {"test": self._to_predict_on()}
         if not (recognised := self.recognised(needs_outlines=False)):
             raise UserError(
                 f"{files.root} has no boxes in a known format. It contains {files.contents()}.\n"
@@ -54,6 +54,17 @@ class BoxFiles:
         splits = reader.splits(found)
         self.category_ids = reader.category_ids
         return splits
+
+    def _to_predict_on(self) -> list[Annotated]:
+        """Return the images, each with its id from a COCO file or else with an unused number."""
+        files, coco = self.files, Coco(self.files, self.index, needs_outlines=False)
+        ids = coco.image_ids(coco.find(files.under()))
+        images = self.index.images if files.root.is_dir() else [*ids] or self.index.images
+        numbers = count(1 + max((n for n in ids.values() if isinstance(n, int)), default=0))
+        return [
+            Annotated(image, image_id=ids[image] if image in ids else next(numbers))
+            for image in files.by_split(images, files.split_of, "images")["test"]
+        ]
 
     def recognised(self, needs_outlines: bool) -> tuple[Format, list[Path]] | None:
         """Return a reader for the first format that the data has, with that format's files."""

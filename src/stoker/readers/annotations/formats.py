@@ -3,14 +3,16 @@
 import base64
 import re
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
-from pycocotools import mask as coco_mask  # type: ignore[import-untyped]
+from pycocotools import mask as coco_mask
 
 from stoker.core.console import say
+from stoker.core.errors import UserError
 from stoker.images.mask_coding import decoded
 from stoker.images.pixels import MAX_MEGAPIXELS
 from stoker.images.shapes import Outline
@@ -104,6 +106,16 @@ class Coco(Format):
     def splits(self, found: list[Path]) -> dict[str, list[Annotated]]:
         splits = self.files.by_split(found, self.files.split_of, self.title)
         return {split: self.read_each(own, self._read) for split, own in splits.items()}
+
+    def image_ids(self, found: list[Path]) -> dict[Path, int | str]:
+        """Return the id of each image that these files list. A listed image may be absent."""
+        ids = {}
+        for path in found:
+            with self.parsing(path):
+                for image in read_json(path)["images"]:
+                    with suppress(UserError):
+                        ids[self.index.find(image["file_name"], path)] = image["id"]
+        return ids
 
     def _read(self, path: Path) -> list[Annotated]:
         coco = read_json(path)
