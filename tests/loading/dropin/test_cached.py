@@ -329,6 +329,7 @@ if __name__ == "__main__":
 
 @needs_gloo
 @pytest.mark.slow
+@pytest.mark.new_interpreters
 @pytest.mark.parametrize("has_launcher", [False, True])
 def test_ranks_and_workers_share_a_cache_for_one_run_and_leave_nothing(has_launcher):
     write(Path("content"), "same")
