@@ -6,14 +6,13 @@ theme:
   name: material
   # With the system's fonts, the site loads nothing from another server.
   font: false
-  palette:
-    primary: deep orange
-    accent: deep orange
   features:
     - content.code.copy
     - navigation.footer
     - navigation.sections
     - search.highlight
+
+extra_css: [style.css]
 
 nav:
   - Home: index.md
@@ -49,6 +48,8 @@ nav:
       - benchmarks.md
       - architecture.md
 
+exclude_docs: "*.py*"
+
 validation:
   anchors: warn
   omitted_files: warn
@@ -69,6 +70,7 @@ plugins:
         python:
           paths: [src]
           options:
+            extensions: [docs/doctest_examples.py]
             filters: ["!^_"]
             heading_level: 3
             members: false

@@ -176,6 +176,8 @@ def test_every_key_and_option_exists():
     }
     # These are attributes in Python.
     keys -= {"loader.settings", "loader.data.tokenizer", "data.settings", "data.loaders.settings"}
+    # One key is from an example's own config, and the other is from lightning-hydra-template.
+    keys -= {"model.hidden", "callbacks.model_checkpoint.monitor"}
     assert len(keys) > 40
     assert not [
         key for key in keys if all(OmegaConf.select(c, key, default=...) is ... for c in configs)
