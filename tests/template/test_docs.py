@@ -171,11 +171,11 @@ def test_every_key_and_option_exists():
     configs = [config_of(choice) for choice in CHOICES]
     parents = "|".join({*groups, "monitor", "inputs"} - {"sweep"})
     keys = set(re.findall(rf"[` ]((?:{parents})(?:\.[a-z_]+)+)[`=]", EVERYTHING))
-    keys = {
-        key for key in keys if not key.endswith((".py", ".csv", ".json", ".onnx", ".safetensors"))
-    }
+    suffixes = ".py", ".csv", ".json", ".onnx", ".safetensors", ".yaml"
+    keys = {key for key in keys if not key.endswith(suffixes)}
     # These are attributes in Python.
     keys -= {"loader.settings", "loader.data.tokenizer", "data.settings", "data.loaders.settings"}
+    keys -= {"trainer.fit"}
     # One key is from an example's own config, and the other is from lightning-hydra-template.
     keys -= {"model.hidden", "callbacks.model_checkpoint.monitor"}
     assert len(keys) > 40
