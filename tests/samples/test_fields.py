@@ -46,7 +46,7 @@ class Made(fields.Field):
 
 def test_the_manual_shows_this_very_field_and_it_is_short():
     source = inspect.getsource(Audio)
-    assert source in (PROJECT / "docs/fields.md").read_text("utf-8")
+    assert source in (PROJECT / "docs/reference/fields.md").read_text("utf-8")
     assert len(source.splitlines()) < 40
 
 

@@ -283,7 +283,7 @@ def names():
     from stoker.config.compose import CONF, compose, options
     from stoker.config.plain import leaves
 
-    shown = "conf/**/*.yaml docs/*.md README.md notebooks/* src/stoker/examples/*.py train.py"
+    shown = "conf/**/*.yaml docs/**/*.md README.md notebooks/* src/stoker/examples/*.py train.py"
     files = [path for pattern in shown.split() for path in Path().glob(pattern)]
     text = "\n".join(path.read_text(encoding="utf-8") for path in files)
     paths = set(re.findall(r"\bstoker(?:\.\w+)+", text))
