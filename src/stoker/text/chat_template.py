@@ -112,7 +112,7 @@ class ChatTemplate:
                 "with {{ eos_token }}, or pass data.chat_template=plain."
             )
         _, closing_id, self._closing = min(endings)
-        self.stop_ids = sorted({closing_id, tokenizer.end_id} - {None})
+        self.stop_ids = sorted({n for n in (closing_id, tokenizer.end_id) if n is not None})
 
     def render(self, conversation: Conversation, is_prompt: bool = False) -> str:
         """Return a conversation as text. A prompt ends with the opening of the next reply."""

@@ -44,7 +44,8 @@ _ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "functi
 class ConversationSource(Protocol):
     """Conversations that are read lazily, so that a warm cache needs only their content hash."""
 
-    where: str
+    @property
+    def where(self) -> str: ...
 
     def __iter__(self) -> Iterator[Conversation]: ...
 
@@ -72,7 +73,9 @@ def _as_message(turn: Any) -> Message:
         raise UserError(f"The role {role!r:.40} is unknown. Use system, user, assistant or tool.")
     content = turn.get("content", turn.get("value"))
     if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        parts: list[Any] = [
+            part.get("text") if isinstance(part, Mapping) else part for part in content
+        ]
         content = "".join(parts) if all(isinstance(part, str) for part in parts) else content
     if type(content) in (int, float):
         content = str(content)

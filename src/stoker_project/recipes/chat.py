@@ -75,7 +75,7 @@ class ChatData(RecipeData):
     def write_predictions(self, predictions: Predictions, folder: Path) -> Path:
         """Write a line of JSON for each input, with its `messages` and the model's `reply`."""
         samples, path = self.splits["test"], folder / "predictions.jsonl"
-        # Skipped lines leave gaps between the indices, so the field is asked by index.
+        # An index counts skipped lines too, as the rows of the field do.
         with open(path, "w", encoding="utf-8") as file:
             for index, outputs in sorted(predictions, key=lambda pair: pair[0]):
                 record = {"messages": samples.inputs.original(index).messages, **outputs}

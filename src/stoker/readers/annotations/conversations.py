@@ -124,8 +124,8 @@ class ChatFiles:
         prompt, response = record.get(prompt_key), record.get(response_key)
         if prompt_key in _MESSAGES and not self.response_column:
             # Some datasets store the list of messages as a string of JSON.
-            is_json = isinstance(prompt, str) and isinstance(_parsed(prompt), list)
-            prompt, response = _parsed(prompt) if is_json else prompt, None
+            parsed = _parsed(prompt) if isinstance(prompt, str) else None
+            prompt, response = parsed if isinstance(parsed, list) else prompt, None
         elif prompt is None or (
             response is None and not self.are_prompts and not isinstance(prompt, list)
         ):
