@@ -4,9 +4,9 @@ An object does not have to implement any of these protocols. Each protocol that 
 enables the feature that the protocol's docstring describes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -133,6 +133,31 @@ class AnswersInputs(Protocol):
     def answers(
         self, samples: Samples, predictions: Iterable[tuple[int, dict[str, Any]]]
     ) -> Any: ...
+
+
+class ImageTask(NamedTuple):
+    """The description of a segmentation, detection or embedding model for `task=export`.
+
+    Args:
+        targets: "masks", "boxes" or "embeddings".
+        outputs: A function from a batch of images to the named outputs of the ONNX model. Those are
+            `logits` for masks, `boxes` and `scores` for boxes, and `embedding` for embeddings.
+        settings: Further entries for `model.json`.
+
+    Example:
+        >>> task = ImageTask("masks", lambda images: {"logits": network(images)})
+    """
+
+    targets: Literal["masks", "boxes", "embeddings"]
+    outputs: Callable[[torch.Tensor], dict[str, torch.Tensor]]
+    settings: Mapping[str, Any] = {}
+
+
+@runtime_checkable
+class ExportsImageTask(Protocol):
+    """A module for images that `task=export` is not to treat as a classifier."""
+
+    def for_export(self) -> ImageTask: ...
 
 
 def kind_learnt_by(module: object) -> str | None:

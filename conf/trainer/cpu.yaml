@@ -1,3 +1,0 @@
-# The CPU, even if there is a GPU.
-defaults: [default]
-accelerator: cpu

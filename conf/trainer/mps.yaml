@@ -1,3 +1,0 @@
-# The GPU of Apple silicon.
-defaults: [default]
-accelerator: mps

@@ -1,0 +1,2 @@
+# Log only to metrics.csv, which every run writes.
+{}

@@ -1,0 +1,3 @@
+# Train on the GPU of an Apple silicon Mac.
+defaults: [default]
+accelerator: mps
