@@ -231,6 +231,14 @@ def test_chat_from_training_to_replies_and_an_export(chat, capsys):
     )
 
 
+@pytest.mark.slow
+def test_chat_tuning_starts_from_a_language_run(chat, capsys):
+    brief = (*chat[1:], "trainer.max_steps=1", "trainer.limit_val_batches=1")
+    stoker.run("experiment=language", *brief, "run_dir=text")
+    result = stoker.run("experiment=chat", *brief, "checkpoint=text")
+    assert "weights from" in capsys.readouterr().out and result["text"]["max_length"] == 1024
+
+
 @needs_gloo
 @pytest.mark.slow
 def test_two_devices_score_as_one(chat):

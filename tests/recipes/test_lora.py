@@ -13,6 +13,7 @@ from fixtures import TRAIN_PY, python, same_weights, stopping_at, weights, write
 from image_fixtures import tiny_vit
 from recipe_fixtures import assert_trains_and_resumes_exactly
 from text_fixtures import as_csv, reviews, tiny_bert, tiny_chat, tiny_gpt
+from vision_fixtures import tiny_task_model
 
 pytest.importorskip("peft")
 pytestmark = pytest.mark.slow
@@ -99,3 +100,22 @@ def test_an_image_classifier_is_adapted(pets, is_pretrained):
     result = stoker.run(*command, *LORA, *BRIEF, "loader.batch_size=8", "run_dir=run")
     assert (len(others_than_adapters("run")) == 2) == is_pretrained
     assert_scores_as_in_training(result, "loss")
+
+
+@pytest.mark.parametrize("is_pretrained", [True, False])
+def test_a_detector_keeps_its_new_heads(is_pretrained):
+    model = (f"model.name={tiny_task_model('rt_detr')}", f"model.pretrained={is_pretrained}")
+    command = ("experiment=detection", *model, "data.image_size=64", "loader.batch_size=4")
+    stoker.run(*command, *LORA, *BRIEF, "run_dir=run")
+    stored = others_than_adapters("run")
+    assert any("enc_score_head" in name for name in stored)
+    assert any("q_proj" in name for name in stored) != is_pretrained
+    first, second = (stoker.load("run").network.state_dict() for _ in range(2))
+    assert all(first[name].equal(second[name]) for name in first)
+
+
+def test_a_tagger_is_adapted_and_exported():
+    command = ("experiment=tagging", f"model.name={tiny_bert('bert')}", *LORA, *BRIEF)
+    assert_scores_as_in_training(stoker.run(*command, "run_dir=run"), "accuracy")
+    assert others_than_adapters("run") == {"model.classifier.weight", "model.classifier.bias"}
+    assert stoker.run("task=export", "checkpoint=run")["export"]["samples"] == 16

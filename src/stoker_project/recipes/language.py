@@ -197,7 +197,7 @@ class LanguageModel(RecipeModule):
     @property
     def max_new_tokens(self) -> int:
         """The value of `data.max_new_tokens` in the current command, or 0."""
-        return getattr(self.trainer.datamodule, "max_new_tokens", None) or 0  # type: ignore[attr-defined]
+        return getattr(self.data, "max_new_tokens", None) or 0
 
     def is_target(self, batch: Any) -> torch.Tensor:
         """Return a mask of the tokens that the model has to predict."""
