@@ -15,7 +15,7 @@ from stoker.core.paths import CONF
 import simulated_gpu
 from fixtures import doctor, failed, noise, points, predict, write
 from image_fixtures import tiny_vit
-from text_fixtures import as_csv, reviews, tiny_bert, tiny_gpt
+from text_fixtures import as_csv, reviews, tiny_bert, tiny_chat, tiny_gpt
 
 ONE_STEP = ("trainer=gpu", "trainer.max_epochs=1", "trainer.limit_train_batches=2")
 ONE_STEP += ("trainer.limit_val_batches=1", "trainer.limit_test_batches=1", "loader.batch_size=4")
@@ -74,6 +74,7 @@ DATA = {
     "lmdb": lambda pets: (f"data.root={lmdb(pets)}", *IMAGES),
     "longtail": lambda pets: (f"data.root={pets}", "data.imbalance=2", *IMAGES),
     "projectiles": lambda pets: (),
+    "recipe_chat": lambda pets: (f"model.name={tiny_chat('chat')}", "finetune=lora"),
     "recipe_contrastive": lambda pets: (f"data.root={pets}", "model.width=4"),
     "recipe_detection": lambda pets: BACKBONE,
     "recipe_language": lambda pets: (f"model.name={tiny_gpt('gpt')}", "data.max_length=16"),
@@ -103,6 +104,7 @@ def test_each_kind_of_data_trains_and_is_scored(pets, option):
         ("recipe_contrastive", "test"),
         ("recipe_detection", "test"),
         ("recipe_segmentation", "test"),
+        ("recipe_chat", None),
         ("recipe_language", None),
         ("recipe_tagging", None),
     ],

@@ -1,5 +1,6 @@
 """The manual stays true: its commands run, shortened, and its keys and links exist."""
 
+import json
 import re
 import runpy
 import shlex
@@ -19,7 +20,7 @@ from stoker_project.recipes import generated
 
 from fixtures import CHOICES, OPTION_FILES, PROJECT, TRAIN_PY, config_of, write
 from image_fixtures import tiny_vit, write_dataset
-from text_fixtures import as_csv, reviews, tiny_bert, tiny_gpt
+from text_fixtures import as_csv, reviews, tiny_bert, tiny_chat, tiny_gpt
 
 PAGES = [*sorted(PROJECT.glob("[CR]*.md")), *sorted(PROJECT.glob("docs/**/*.md"))]
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
@@ -62,6 +63,11 @@ def examples(tmp_path_factory):
     write(folder / "conf/loader/tuned.yaml", "# Written by task=tune\ndefaults: [auto]")
     tiny_bert(folder / "bert")
     tiny_gpt(folder / "gpt")
+    tiny_chat(folder / "chat")
+    exchanges = ({"prompt": text, "response": label} for text, label in reviews(20))
+    write(folder / "support.jsonl", "\n".join(map(json.dumps, exchanges)))
+    for name in ("questions", "prompts", "new"):
+        write(folder / f"{name}.txt", "the film was good\n")
     tiny_vit(folder / "vit")
     for name, generate in {
         "camvid": generated.shapes_with_masks,
@@ -92,10 +98,10 @@ def shortened(words):
     settings = [word for word in words if "=" in word and "(" not in word]
     if not settings or any(word.startswith("resume=") and "auto" not in word for word in words):
         return words
-    cfg = compose(settings)
     short = ["trainer.max_epochs=1", "trainer.limit_train_batches=2", "trainer.accelerator=cpu"]
-    if cfg.checkpoint:
+    if any(word.startswith("checkpoint=") for word in words):
         return [*words, *short]
+    cfg = compose(settings)
     swept = HydraConfig.get().sweeper.params or {}
     short += [f"{key}={values.partition(',')[0]}" for key, values in swept.items()]
     short += ["task.seconds=0.3"] * ("seconds" in cfg.task)
@@ -108,6 +114,7 @@ def shortened(words):
     if cfg.model.get("name") == "resnet18.a1_in1k" and "model.name" not in "".join(words):
         short += ["model.name=test_resnet"]
     short += ["model.name=bert", "optim.lr=0.01"] * ("train_embeddings" in cfg.model)
+    short += ["model.name=chat"] * ("experiment=chat" in words)
     short += ["model.name=bert"] * ("experiment=tagging" in words)
     short += ["model.name=gpt", "data.max_length=32"] * ("experiment=language" in words)
     short += ["trainer.devices=1"]  # Many devices have tests of their own.

@@ -85,9 +85,9 @@ def load_model(
         options = safe | {"ignore_mismatched_sizes": True, "use_kernels": False}
         config = AutoConfig.from_pretrained(name, trust_remote_code=False) if classes else None
         if config is None or config.id2label[0] == "LABEL_0":
-            return auto_class.from_pretrained(name, **settings, **options)
+            return _pretrained(auto_class, name, **settings, **options)
         settings.pop("num_labels", None)
-        load = partial(auto_class.from_pretrained, name, **settings, **options)
+        load = partial(_pretrained, auto_class, name, **settings, **options)
         if [*config.id2label.values()] == [*classes]:
             return load()
         numbers = {label: number for number, label in enumerate(classes)}
@@ -97,6 +97,17 @@ def load_model(
     config = AutoConfig.for_model(**json.loads(definition, object_hook=_without_code))
     config.update(settings)
     return auto_class.from_config(config, **safe)
+
+
+def _pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+    """Load a model, and mark the weights that came from its files, for `finetune=lora`."""
+    model, report = auto_class.from_pretrained(name, output_loading_info=True, **options)
+    # transformers 5 lists a mismatched weight with its shapes, and transformers 4 without them.
+    new = {key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]}
+    new |= {*report["missing_keys"]}
+    for key, weight in model.named_parameters():
+        vars(weight)["is_pretrained"] = key not in new
+    return model
 
 
 def head_weights(model: nn.Module, wider: nn.Module) -> list[str]:
@@ -118,6 +129,7 @@ def _with_known_classes(model: Any, pretrained: Any) -> Any:
     weights, old_weights = model.state_dict(), pretrained.state_dict()
     for name in head_weights(model, wider):
         new, old = weights[name], old_weights[name]
+        vars(model.state_dict(keep_vars=True)[name])["is_pretrained"] = False
         if new.ndim == 1:
             # A detector's biases encode that objects are rare, so a new class starts at their mean.
             new.fill_(old.mean())

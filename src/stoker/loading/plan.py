@@ -138,6 +138,8 @@ class Plan:
     # Every rank computes the same order, and then takes its shard of each step.
     rank: int = 0
     ranks: int = 1
+    # If True, samples are sorted by length over the whole epoch, and not within pools of steps.
+    sorts_whole_epoch: bool = False
 
     def __len__(self) -> int:
         return len(self.batch_sizes())
@@ -151,7 +153,10 @@ class Plan:
         rng = np.random.default_rng(seed_for(Purpose.ORDER, self.seed, epoch))
         order = self.sampler.order(self.labels, epoch, rng)
         (whole, tail), width = self._step_sizes(), self.batch_size * self.ranks
-        if self.lengths is not None:
+        if self.lengths is not None and self.sorts_whole_epoch:
+            rows = order[: whole * width]
+            rows[:] = rows[bucketed(self.lengths[rows], width, rng)]
+        elif self.lengths is not None:
             sort_into_buckets(order, self.lengths, whole, width, rng)
         edges = np.cumsum([0, *[width] * whole, *tail]).tolist()
         seeds = seed_for(Purpose.BATCH, self.seed, epoch)

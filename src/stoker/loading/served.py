@@ -74,7 +74,9 @@ def plan_for(samples: Samples, order: Order) -> Schedule:
     sampler, batch_size, seed, train, drop_last, bucket = order
     labels = _labels_for(samples, sampler) if train else samples.targets
     lengths = samples.lengths() if bucket else None
-    return Plan(labels, sampler, batch_size, seed, train, drop_last, lengths)
+    plan = Plan(labels, sampler, batch_size, seed, train, drop_last, lengths)
+    is_whole = lengths is not None and samples.inputs.sorts_whole_epoch
+    return replace(plan, sorts_whole_epoch=is_whole)
 
 
 def _labels_for(samples: Samples, sampler: Sampler) -> np.ndarray:

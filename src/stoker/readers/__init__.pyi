@@ -1,4 +1,6 @@
 from .annotations.boxes import BoxFiles as BoxFiles
+from .annotations.conversations import ChatFiles as ChatFiles
+from .annotations.conversations import read_conversations as read_conversations
 from .annotations.documents import document_splits as document_splits
 from .annotations.documents import is_document as is_document
 from .annotations.documents import read_documents as read_documents

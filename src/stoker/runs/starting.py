@@ -63,6 +63,9 @@ def count_inherited(data: Data) -> int:
 
 def is_other_task(source: StoredRun, cfg: DictConfig) -> bool:
     """Return True if the checkpoint's network cannot serve as the network of this run."""
+    # Language modelling and chat tuning are two tasks with one network.
+    if source.run["config"].get("model", {}).get("_target_") == cfg.model.get("_target_"):
+        return False
     made = class_made_by(build.target_of(cfg, "data"))
     options = {source.run["data_option"], getattr(made, "data_option", None)}
     return len(options) > 1 and any(map(_has_task_network, options))

@@ -35,6 +35,7 @@ from stoker.samples.info import ModelSpec
 from stoker.training.adapters import add_mirrored_view
 from stoker.training.checkpoints import FORMAT_VERSION
 from stoker.training.finetune import last_layer
+from stoker.training.lora import check_base, has_adapters, merged
 from stoker.upgrade import NAMES_CODE, current_name, package_of, stored_history, upgraded_run
 
 # A value is one name, or an interpolation such as `${if_hub:${model.name},first.Name,second.Name}`.
@@ -131,6 +132,8 @@ class StoredRun:
         # The network's attribute path in the module, or None if the module built the network.
         self.network_path: str | None = self.run["network_path"]
         self.tta: str | None = self.run["config"].get("tta")
+        # The adapters' settings, if the run had `finetune=lora`.
+        self._lora: dict[str, Any] | None = self.checkpoint.get("lora")
         self._tokenizer: Any = None
         self._in_conf = _targets_in_conf()
 
@@ -200,6 +203,10 @@ class StoredRun:
         if cfg.get("tta") or "tta" in typed_keys(cfg):
             self.tta = cfg.tta
         typed, trained_with = typed_keys(cfg), self.run["config"]["data"]
+        if self._lora and "model.name" in typed:
+            # The base model of the adapters may have moved.
+            self.run["config"]["model"]["name"], self._tokenizer = cfg.model.name, None
+            self.preprocessing.get("tokenizer", {}).update(name=cfg.model.name)
         for key in ("channels", "pixel_range"):
             if f"data.{key}" in typed and to_plain(cfg.data)[key] != trained_with.get(key):
                 raise fixed_by_training(f"data.{key}")
@@ -246,7 +253,14 @@ class StoredRun:
         return replace(seen, **unknown, inherited=seen.trained, held_by="", guesses=Guesses())
 
     def empty_network(self, model: dict[str, Any], facts: dict[str, Any]) -> nn.Module:
-        """Build the network that `model` describes, without downloading pretrained weights."""
+        """Build the network that `model` describes, without downloading pretrained weights.
+
+        The exception is a LoRA checkpoint, which needs the pretrained weights that it omits.
+        """
+        if self._lora and self._lora["omitted"]:
+            network = build_network(from_plain({"model": model}), facts)
+            check_base(network, self._lora, model.get("name", "the model"))
+            return network
         model = model | ({"pretrained": False} if "pretrained" in model else {})
         offered = facts | {"definition": self.run.get("definition")}
         return build_network(from_plain({"model": model}), offered)
@@ -276,13 +290,22 @@ class StoredRun:
     def restore(self, module: LightningModule) -> None:
         """Load the module's weights, and any other state that it saved in the checkpoint."""
         module.on_load_checkpoint(self.checkpoint)
-        load_weights(module, self.weights(), new_head=False)
+        weights = self.checkpoint["state_dict"] if has_adapters(module) else self.weights()
+        load_weights(module, weights, new_head=False)
 
     def weights(self, prefix: str = "") -> dict[str, torch.Tensor]:
-        """Return the weights under `prefix`, with it and `torch.compile`'s prefix removed."""
+        """Return the weights under `prefix`, with it and `torch.compile`'s prefix removed.
+
+        LoRA adapters are merged into the weights of their base model.
+        """
         named = {
             k.replace(COMPILED_PREFIX, ""): v for k, v in self.checkpoint["state_dict"].items()
         }
+        if self._lora:
+            top = f"{self.network_path}."
+            own = {k.removeprefix(top): named.pop(k) for k in [*named] if k.startswith(top)}
+            base = self.empty_network(self.node("model"), self.facts())
+            named |= {top + k: v for k, v in merged(base, own, self._lora).items()}
         return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
 
     def vetted(self, node: Any, key: str = "") -> Any:

@@ -55,6 +55,7 @@ from stoker.training.class_scores import ClassCounts
 from stoker.training.devices import refuse_half_precision
 from stoker.training.finetune import Probe
 from stoker.training.loggers import MetricsFile, RateLog, tracking
+from stoker.training.lora import replacing_base
 from stoker.training.plain_data import count_samples
 from stoker.training.progress import EpochLog
 from stoker.training.protocols import (
@@ -245,7 +246,8 @@ class TrainingRun:
         )
         self.module, path = module, _path_of(network, module)
         if self._source and not self.last_checkpoint:
-            start_from(self._source, self.cfg, module, network, self.data)
+            with replacing_base(network):
+                start_from(self._source, self.cfg, module, network, self.data)
         if isinstance(self._finetune, Probe):
             # A linear probe needs the weights now, and Lightning would load them only in `fit`.
             if self._source and self.last_checkpoint:

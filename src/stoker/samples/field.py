@@ -91,6 +91,8 @@ class Field:
     is_stored = False
     # True if the values must be kept in memory when there is no disk cache.
     needs_entry = False
+    # If True, batches of similar length are formed over the whole epoch, for the least padding.
+    sorts_whole_epoch = False
     # The cache entry, which contains the value of each source.
     entry: Entry | None = None
     # Indices into `sources` for a subset. None means all the sources, in order.

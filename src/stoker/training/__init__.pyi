@@ -17,6 +17,7 @@ from .finetune import last_layer as last_layer
 from .finetune import start_at_shares as start_at_shares
 from .loggers import mlflow_logger as mlflow_logger
 from .loggers import wandb_logger as wandb_logger
+from .lora import Lora as Lora
 from .optimizers import Muon as Muon
 from .optimizers import allow_gradient_clipping as allow_gradient_clipping
 from .optimizers import by_rate as by_rate

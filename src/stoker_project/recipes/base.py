@@ -185,7 +185,9 @@ class RecipeModule(LightningModule):
 
     def _log_scores(self, split: str) -> None:
         scores = self.scores()
-        self.class_scores = {name: each.cpu() for name, each in scores.items() if each.ndim}
+        # A vector named `class_f1` becomes the column `f1`, so a scalar can have that name too.
+        vectors = {name.removeprefix("class_"): each for name, each in scores.items() if each.ndim}
+        self.class_scores = {name: each.cpu() for name, each in vectors.items()}
         for name, score in scores.items():
             if score.ndim:
                 continue

@@ -25,6 +25,7 @@ from stoker.runs.starter.parts import hint_for_option
 # The default learning rates, for ResNet-like networks and for small text encoders.
 USUAL = {"images": 1e-3, "text": 3e-4}
 HEAD_RATE = 1e-3
+LORA_RATE = 3e-4
 # The highest default learning rate for text regression. At its usual learning rate, MiniLM predicts
 # the same value for every text.
 VALUES_RATE = 1e-4
@@ -71,6 +72,8 @@ def rate_for(kind: str, _root_: DictConfig) -> float:
 
     if str(setting("finetune._target_")).endswith((".Head", ".Probe")):
         return HEAD_RATE
+    if str(setting("finetune._target_")).endswith(".Lora"):
+        return LORA_RATE
     is_pretrained = str(setting("inputs._target_")).startswith("stoker.pretrained.")
     if not is_pretrained or setting("model.pretrained") is False:
         return USUAL[kind]

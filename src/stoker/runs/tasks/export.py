@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 from stoker.core.console import say
 from stoker.core.errors import UserError, library
 from stoker.core.paths import rename
-from stoker.runs.export import formats, image_tasks
+from stoker.runs.export import formats, image_tasks, text_models
 from stoker.runs.export.formats import copy_script, write_description
 from stoker.runs.predictor import Predictor, predicting_trainer
 from stoker.runs.scoring_data import own_data, read_input
@@ -46,12 +46,14 @@ def run_export(cfg: DictConfig, run_dir: Path) -> dict[str, Any]:
     Example:
         >>> stoker.run("task=export", "checkpoint=runs/mine", "run_dir=exported")
     """
-    is_onnx = cfg.task.format == "onnx"
-    for name in ("onnx", "onnxscript", "onnxruntime") if is_onnx else ():
-        library(name, "export")
     cfg.trainer.accelerator, cfg.trainer.devices = "cpu", 1
     stored = named_checkpoint(cfg)
     trainer = predicting_trainer(stored, cfg)
+    if text_models.is_text_model(stored, trainer.lightning_module):
+        return _export_text_model(cfg, stored, trainer, run_dir)
+    is_onnx = cfg.task.format == "onnx"
+    for name in ("onnx", "onnxscript", "onnxruntime") if is_onnx else ():
+        library(name, "export")
     samples = _real_samples(cfg, stored, trainer)
     predictor = Predictor(stored, cfg, trainer)
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=run_dir) as name:
@@ -93,6 +95,27 @@ def _export_classifier(
     checked = formats.compare(expected, found, description)
     formats.write_huggingface(predictor, description, folder)
     return checked
+
+
+def _export_text_model(
+    cfg: DictConfig, stored: StoredRun, trainer: Trainer, run_dir: Path
+) -> dict[str, Any]:
+    """Write a tagger, a language model or a chat model, which is always a Hugging Face folder."""
+    data = (
+        read_input(stored, cfg, cfg.input) if cfg.input else own_data(stored, cfg, trainer, "fit")
+    )
+    with closing(data), tempfile.TemporaryDirectory(prefix=".draft-", dir=run_dir) as draft:
+        split = next(split for split in ("val", "test", "train") if data.loaders_of(split))
+        checked = text_models.export(Predictor(stored, cfg, trainer), data, split, Path(draft))
+        rename(Path(draft, "huggingface"), run_dir / "huggingface")
+    say(
+        "checked",
+        f"{checked['samples']} real samples through transformers: "
+        f"the largest difference from the checkpoint is {checked['largest_difference']:.2g}",
+    )
+    say("saved", str(run_dir / "huggingface"))
+    about = {"format": "huggingface", "files": ["huggingface"], **checked}
+    return {"run_dir": str(run_dir), "checkpoint": str(stored.path), "export": about}
 
 
 def _real_samples(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> list[Any]:
