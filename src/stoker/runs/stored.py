@@ -90,9 +90,14 @@ def load_weights(network: nn.Module, weights: dict[str, torch.Tensor], new_head:
         if has_shape and current[name].shape != weights[name].shape:
             odd.add(name)
     if odd:
+        fix = "Leave out the model settings, so that the checkpoint's settings are used."
+        if any(hasattr(part, "save_pretrained") for part in network.modules()):
+            fix += (
+                " transformers 4 and 5 name some weights differently, so also use the major version"
+                " that is in the run's provenance.json."
+            )
         raise UserError(
-            f"The checkpoint's weights do not fit this network, at {some_of(sorted(odd), 5)}. "
-            "Leave out the model settings, so that the checkpoint's own are used."
+            f"The checkpoint's weights do not fit this network, at {some_of(sorted(odd), 5)}. {fix}"
         )
     network.load_state_dict(weights)
 
