@@ -63,9 +63,7 @@ class Environment:
         return ran.stdout
 
     def pip(self, *arguments):
-        self.run(
-            "python", "-m", "pip", *arguments, "--no-deps", "--no-index", "--no-build-isolation"
-        )
+        self.run("python", "-m", "pip", *arguments, "--no-index", "--no-build-isolation")
 
 
 @pytest.fixture(params=["wheel", pytest.param("git", marks=needs_git)])
@@ -73,14 +71,15 @@ def installed(request, tmp_path):
     """An environment with the engine, the engine's URL, and its commit if the URL has one."""
     copy, environment = copy_project(tmp_path / "copy"), Environment(tmp_path / "venv")
     if request.param == "wheel":
-        environment.pip("wheel", copy, "--wheel-dir", tmp_path)
+        environment.pip("wheel", "--no-deps", copy, "--wheel-dir", tmp_path)
         [wheel] = tmp_path.glob("*.whl")
-        environment.pip("install", "--ignore-installed", wheel)
+        environment.pip("install", "--no-deps", "--ignore-installed", wheel)
         url, commit = wheel.as_uri(), None
     else:
         commit = commit_all(copy)
-        environment.pip("install", "--ignore-installed", f"git+{copy.as_uri()}")
+        environment.pip("install", "--no-deps", "--ignore-installed", f"git+{copy.as_uri()}")
         url = f"git+{copy.as_uri()}@{commit}"
+        url = url if os.name == "nt" else url.replace("///", "//localhost/")
     # The installed engine must not need the repository.
     copy.rename(tmp_path / "moved")
     return environment, url, commit
@@ -133,6 +132,8 @@ def test_a_starter_trains_resumes_sweeps_predicts_and_exports(installed, pets, t
     assert [row["status"] for row in table("sweep/sweep.csv")] == ["finished"] * 2
 
     # Once the starter is installed, editable or not, Python finds it from any folder.
+    # pip also fetches the engine from the URL that the starter names.
+    (tmp_path / "moved").rename(tmp_path / "copy")
     environment.pip("install", *["-e"] * (commit is None), project)
     said = environment.run("python", "-c", PREDICT_AND_EXPORT, "run", pets / "test")
     assert "['bird', 'cat', 'dog']" in said and "was not found" not in said

@@ -1,6 +1,7 @@
 """The two files of a starter that are not plain copies: `pyproject.toml` and the README."""
 
 import json
+import os
 import re
 import tomllib
 
@@ -93,6 +94,12 @@ def engine_url(typed: str | None) -> str:
     Args:
         typed: The URL or path that the user gave. With None, the running engine's source is used.
     """
+    url = _source(typed)
+    # pip 23 refuses a git requirement without a host. On Windows, git reads a host as a share.
+    return url if os.name == "nt" else url.replace("git+file:///", "git+file://localhost/")
+
+
+def _source(typed: str | None) -> str:
     if typed is not None:
         if not is_url(typed) and not absolute(typed).exists():
             raise UserError(
