@@ -50,17 +50,21 @@ def files_of(names: Iterable[str]) -> dict[str, Path]:
 def hint_for_option(group: str, option: str) -> str:
     """Return a sentence that says how to add the part with this config option, or ""."""
     path = f"conf/{group}/{option}.yaml"
-    known = optional_parts() if _LIST.exists() else {}
+    known = {} if _missing_sources() else optional_parts()
     if not (parts := [name for name in known if path in files_of([name])]):
         return ""
     smallest = min(parts, key=lambda name: len(files_of([name])))
     return f" To add it to this project, run: stoker add {smallest}"
 
 
+def _missing_sources() -> list[Path]:
+    return [path for path in (_LIST, ENGINE.parent / EXAMPLE_PACKAGE) if not path.exists()]
+
+
 def _parts() -> dict[str, dict[str, Any]]:
-    if not _LIST.exists():
+    if missing := _missing_sources():
         raise UserError(
-            f"{_LIST} does not exist, so this copy of the engine cannot write a starter. Install "
-            "Stoker from its repository, as in: python -m pip install PATH_TO_STOKER"
+            f"{missing[0]} does not exist, so this copy of the engine cannot write a starter. "
+            "Install Stoker from its repository, as in: python -m pip install PATH_TO_STOKER"
         )
     return tomllib.loads(_LIST.read_text("utf-8-sig"))
