@@ -258,7 +258,9 @@ def test_the_import_paths_in_the_second_manual_hold():
 def test_every_option_still_has_its_keys(commit):
     for choice, keys in RECORDS[commit]["keys"].items():
         # This recipe has another default augmentation now. The changelog gives this override.
-        earlier = ["augment=recipe_views"] * ("contrastive" in choice.partition("=")[2])
+        earlier = ["augment=recipe_views"] * (
+            choice in ("data=recipe_contrastive", "experiment=contrastive")
+        )
         assert set(keys) <= fields(OmegaConf.to_container(config_of(choice, *earlier))), choice
 
 
