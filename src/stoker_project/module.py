@@ -89,7 +89,7 @@ class Classifier(LightningModule):
         self.scale = Scale(value_mean or [0.0], value_std or [1.0])
         self.value_mean, self.value_std = self.scale.mean, self.scale.std
 
-        # These are two ways to correct for class imbalance. See docs/training.md.
+        # These are two ways to correct for class imbalance.
         asked = {"class_weighting": class_weighting, "logit_adjustment": logit_adjustment}
         self.corrections = [f"module.{name}" for name, strength in asked.items() if strength]
         if self.corrections and not self.has_default_loss:

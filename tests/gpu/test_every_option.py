@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback
 
 import stoker
-from stoker.core.paths import CONF
+from stoker.runs.config.search_path import all_options
 
 import simulated_gpu
 from fixtures import doctor, failed, noise, points, predict, write
@@ -87,7 +87,7 @@ DATA = {
 
 
 def test_every_option_of_data_is_listed():
-    assert DATA.keys() == {path.stem for path in CONF.glob("data/[!_]*.yaml")}
+    assert DATA.keys() == {path.stem for path in all_options()["data"]}
 
 
 @pytest.mark.parametrize("option", DATA)
@@ -149,7 +149,7 @@ def test_each_task_runs(pets):
     pytest.importorskip("onnxscript")
     assert stoker.run("task=export", "checkpoint=run", "trainer=gpu")["export"]
     tasks = {"train", "eval", "predict", "doctor", "bench", "tune", "lr_find", "export"}
-    assert tasks == {path.stem for path in CONF.glob("task/*.yaml")}
+    assert tasks == {path.stem for path in all_options()["task"]}
 
 
 def test_an_amd_gpu_is_accepted(pets, monkeypatch):

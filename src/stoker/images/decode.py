@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from stoker.core.errors import Unreadable
+from stoker.core.install import install_command
 from stoker.core.parallel import stage
 from stoker.core.patches import without_pillows_limit
 from stoker.images.compiled.calls import Program
@@ -316,7 +317,7 @@ def _heic_format(required: bool) -> tuple[str, ...]:
         import pillow_heif
     except ImportError:
         if required:
-            raise Unreadable('HEIC needs an extra: pip install -e ".[heic]"') from None
+            raise Unreadable(f"HEIC needs an extra: {install_command('heic')}") from None
         return ()
     pillow_heif.register_heif_opener()
     return ("HEIF",)

@@ -5,6 +5,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from stoker.core.errors import Unreadable
+from stoker.core.install import install_command
 from stoker.images.depth import refuse_if_large
 
 _STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -141,7 +142,7 @@ def _decoded(part: Any, page: Any) -> np.ndarray:
     except (ValueError, ImportError, NotImplementedError) as error:
         if "imagecodecs" not in str(error):
             raise
-        fix = 'its compression needs an extra: pip install -e ".[tiff]"'
+        fix = f"its compression needs an extra: {install_command('tiff')}"
         raise NoCodec(fix, page.samplesperpixel) from error
 
 

@@ -1,7 +1,6 @@
 """Resolve the `loader.*` keys and presets into settings that suit this machine."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
@@ -11,7 +10,7 @@ from stoker.cache.cache import CacheMode
 from stoker.core.console import size
 from stoker.core.errors import UserError, did_you_mean
 from stoker.core.host import PROCESS_RAM, Host
-from stoker.core.paths import CONF
+from stoker.core.project import conf_folders
 from stoker.samples.field import Workload
 
 Auto = Literal["auto"]
@@ -316,9 +315,9 @@ def _pinning(request: LoaderRequest, host: Host) -> tuple[bool, str]:
 
 
 def preset_named(name: str) -> LoaderRequest:
-    """Load a preset from the project's `conf/loader`, or from where `task=tune` writes it."""
+    """Load a built-in preset, one of the project's, or one that `task=tune` has written."""
     # The later folder takes priority, as it does in a run.
-    folders = (Path("conf/loader"), CONF / "loader")
+    folders = [folder / "loader" for folder in reversed(conf_folders())]
     files = {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
 
     def keys_of(name: str) -> dict[str, Any]:

@@ -16,10 +16,9 @@ from stoker.core.console import figure, log, say
 from stoker.core.errors import UserError, some_of
 from stoker.core.hub import head_weights
 from stoker.core.patches import EXTRA_STATE, callbacks_of
-from stoker.core.paths import CONF
 from stoker.runs import build
-from stoker.runs.config.compose import all_options
 from stoker.runs.config.overrides import to_plain
+from stoker.runs.config.search_path import all_options
 from stoker.runs.stored import StoredRun, load_weights
 from stoker.samples.hold_out import is_among
 from stoker.training.checkpoints import Checkpoints, save_checkpoint
@@ -73,7 +72,7 @@ def is_other_task(source: StoredRun, cfg: DictConfig) -> bool:
 
 def _has_task_network(data_option: str | None) -> bool:
     """Return True if a `data=` option has a `model=` option of the same name, as detection has."""
-    return data_option in [path.stem for path in all_options(CONF).get("model", ())]
+    return data_option in [path.stem for path in all_options().get("model", ())]
 
 
 def start_from(

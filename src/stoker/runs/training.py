@@ -24,7 +24,7 @@ from torch import nn
 from stoker.core.console import is_first_rank, log, own_command, say
 from stoker.core.parallel import traced
 from stoker.core.patches import expect_unused_parameters, stored_logger_step
-from stoker.core.paths import PACKAGE
+from stoker.core.project import current_project
 from stoker.core.secrets import cleaned
 from stoker.images.compile import tell_python_steps
 from stoker.loading.plan import Deferred
@@ -482,5 +482,6 @@ def _needs_module(module: LightningModule, facts: dict[str, Any]) -> bool:
     if "value_mean" in facts and isinstance(module, ScalesValues):
         return True
     homes = {getattr(type(module), name).__module__ for name in ("predict_step", "forward")}
-    is_built_in = homes <= {f"{PACKAGE}.module", f"{PACKAGE}.regressor"}
+    package = current_project().package
+    is_built_in = homes <= {f"{package}.module", f"{package}.regressor"}
     return is_overridden("predict_step", module) and not is_built_in

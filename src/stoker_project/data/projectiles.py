@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 class Projectiles(Dataset):
     """A regression Dataset that maps a throw's speed, angle and height to its range in metres."""
 
-    sample_note = "This run uses generated throws, as an example. See docs/custom.md for your data."
+    sample_note = "This run uses generated throws, as an example. For your data, pass data=custom."
 
     def __init__(self, count: int, seed: int) -> None:
         self.throws = np.random.default_rng(seed).uniform((2, 0, 0), (12, 1.5, 2), (count, 3))

@@ -51,7 +51,8 @@ class SegmentationData(ImageRecipeData):
 
     def read(self, files: DataFiles) -> Splits:
         found = images_with_masks(files, *self.folders, classes=self.names)
-        names, palette, void = found.classes, self.palette or found.palette, self.ignore
+        names, palette = found.classes, self.palette or found.palette
+        void: Any = self.ignore
         if isinstance(void, str):
             if void not in names:
                 raise UserError(f"data.ignore={void} is not in data.classes. Give its number.")

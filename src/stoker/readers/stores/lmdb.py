@@ -1,4 +1,4 @@
-"""Encoded images and their labels in an LMDB database. docs/images.md gives the key layout."""
+"""Encoded images and their labels in an LMDB database. The manual gives the key layout."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
