@@ -2,7 +2,10 @@
 
 import csv
 import io
+import json
 import string
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -47,13 +50,28 @@ def rows_of(datamodule, split="train"):
     return [found[index] for index in sorted(found)]
 
 
+def tokenizer_of(kind, tokens, merges=(), **options):
+    """Load a "bert" or "gpt2" tokenizer from files, which transformers 4 and 5 both accept."""
+    from transformers import AutoTokenizer
+
+    files = {
+        "vocab.txt": "\n".join(tokens),
+        "vocab.json": json.dumps({token: at for at, token in enumerate(tokens)}),
+        "merges.txt": "\n".join(["#version: 0.2", *map(" ".join, merges), ""]),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in files.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        return AutoTokenizer.from_pretrained(folder, tokenizer_type=kind, **options)
+
+
 def tiny_bert(folder, extra=(), **options):
-    from transformers import BertConfig, BertModel, BertTokenizer
+    from transformers import BertConfig, BertModel
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FILLER, *WORDS["neg"], *WORDS["pos"]]
     words += [*string.digits, *(f"##{digit}" for digit in string.digits), *extra]
     options = {"model_max_length": 48} | options
-    BertTokenizer({word: at for at, word in enumerate(words)}, **options).save_pretrained(folder)
+    tokenizer_of("bert", words, **options).save_pretrained(folder)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 64}
     config = BertConfig(vocab_size=len(words), num_hidden_layers=1, num_attention_heads=1, **sizes)
     torch.manual_seed(0)
@@ -64,12 +82,9 @@ def tiny_bert(folder, extra=(), **options):
 def tiny_gpt(folder):
     """Its tokenizer has neither a pad token nor a maximum length."""
     from tokenizers.pre_tokenizers import ByteLevel
-    from transformers import GPT2Config, GPT2Model, GPT2Tokenizer
+    from transformers import GPT2Config, GPT2Model
 
-    vocabulary = {
-        token: at for at, token in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])
-    }
-    GPT2Tokenizer(vocabulary, []).save_pretrained(folder)
+    tokenizer_of("gpt2", [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]).save_pretrained(folder)
     config = GPT2Config(vocab_size=257, n_embd=8, n_layer=1, n_head=1, n_positions=40)
     GPT2Model(config).save_pretrained(folder)
     return folder
@@ -90,11 +105,11 @@ def unmarked(template):
 def tiny_chat(folder, template=unmarked(CHATML)):  # noqa: B008
     """A Llama whose turns end with another token than its texts do."""
     from tokenizers.pre_tokenizers import ByteLevel
-    from transformers import GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
+    from transformers import LlamaConfig, LlamaForCausalLM
 
     merges = [("Ċ", "Ċ"), ("Ġ", "i"), ("Ġi", "s"), ("I", "t"), ("Ġ", "It")]
     tokens = [*sorted(ByteLevel.alphabet()), *map("".join, merges), "<|endoftext|>"]
-    tokenizer = GPT2Tokenizer({t: n for n, t in enumerate(tokens)}, merges, chat_template=template)
+    tokenizer = tokenizer_of("gpt2", tokens, merges, chat_template=template)
     tokenizer.add_tokens(["<|start|>", "<|end|>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 1024}

@@ -108,7 +108,7 @@ def test_the_labels_are_the_assistant_mask_of_transformers(model, name, is_marke
     path = write(Path("chat.jinja"), template if is_marked else unmarked(template))
     batch = batch_of(stoker.fields.Conversations(HARD, model, chat_template=str(path)))
     expected = AutoTokenizer.from_pretrained(model).apply_chat_template(
-        HARD, chat_template=template, return_assistant_tokens_mask=True
+        HARD, chat_template=template, return_dict=True, return_assistant_tokens_mask=True
     )
     for row, is_real in enumerate(batch["attention_mask"].bool()):
         assert batch["input_ids"][row, is_real].tolist() == expected["input_ids"][row]
@@ -219,7 +219,11 @@ def test_chat_from_training_to_replies_and_an_export(chat, capsys):
     # Each conversation is scored here on its own, and with the mask of transformers.
     total = count = 0
     for messages in HARD:
-        options = {"return_tensors": "pt", "return_assistant_tokens_mask": True}
+        options = {
+            "return_tensors": "pt",
+            "return_dict": True,
+            "return_assistant_tokens_mask": True,
+        }
         encoded = tokenizer.apply_chat_template(messages, chat_template=CHATML, **options)
         ids, mask = encoded["input_ids"], encoded["assistant_masks"].bool()
         with torch.no_grad():

@@ -315,8 +315,8 @@ def _pinning(request: LoaderRequest, host: Host) -> tuple[bool, str]:
 
 
 def preset_named(name: str) -> LoaderRequest:
-    """Load a built-in preset, one of the project's, or one that `task=tune` has written."""
-    # The later folder takes priority, as it does in a run.
+    """Load a built-in preset, or a preset from your `conf/loader`, which `task=tune` writes to."""
+    # A later folder takes priority, as it does in a run.
     folders = [folder / "loader" for folder in reversed(conf_folders())]
     files = {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
 
