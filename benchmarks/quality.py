@@ -1,8 +1,8 @@
-"""Whether speed costs quality: the built-in crops against torchvision's, and the JPEG cache.
+"""Measure whether speed costs quality, against torchvision's own code and for the JPEG cache.
 
 python benchmarks/quality.py aliasing photos
+python benchmarks/quality.py predictions photos
 python benchmarks/quality.py accuracy cifar10
-python benchmarks/quality.py accuracy cifar10 --crop resized
 python benchmarks/quality.py jpeg cifar10
 """
 
@@ -14,7 +14,11 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import timm
 import torch
+from PIL import Image
+from timm.data import create_transform, resolve_model_data_config
+from torchvision.transforms import v2
 from torchvision.transforms.v2.functional import resize
 
 import stoker
@@ -54,16 +58,36 @@ def aliasing(folder: Path) -> None:
         print(f"| {side / SIZE:.2f} | {' | '.join(left + gaps)} |")
 
 
-def accuracy(folder: Path, crop: str, seeds: int, epochs: int) -> None:
-    tv = "_target_: torchvision.transforms.v2"
-    cut = "RandomCrop, padding: 4" if crop == "pad" else "RandomResizedCrop, scale: [0.35, 1]"
-    listed = f"[{{{tv}.{cut}, size: 32}}, {{{tv}.RandomHorizontalFlip}}]"
-    resized = ["augment=imagenet", "augment.color_jitter=0", "augment.val.share=1"]
-    pipelines = {
-        "Stoker": [] if crop == "pad" else [*resized, "augment.train.scale=[0.35,1]"],
-        "torchvision": ["augment=torchvision", f"augment.train.transforms={listed}"],
+@torch.inference_mode()
+def predictions(folder: Path) -> None:
+    """Compare a pretrained ResNet-50's top-1 classes under its transform and the compiled copy."""
+    network = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+    transform = create_transform(**resolve_model_data_config(network))
+    compiled, same, gaps = stoker.compile(transform), [], []
+    for path in sorted(folder.glob("*/*"))[:100]:
+        image = Image.open(path).convert("RGB")
+        both = torch.stack([transform(image), compiled(image)])
+        same.append(len(network(both).argmax(dim=1).unique()) == 1)
+        gaps.append(float((both[0] - both[1]).abs().mean() * 255 * 0.226))
+    print(compiled)
+    print(f"{sum(same)} of {len(same)} agree. The pixels differ by {np.mean(gaps):.3f} on average.")
+
+
+class InPython(v2.Compose):
+    """A subclass is not compiled, so this runs torchvision's own code."""
+
+
+def accuracy(folder: Path, seeds: int, epochs: int) -> None:
+    """Train on CIFAR-10 with a padded crop, a flip and RandAugment, compiled and in Python."""
+    names = "RandomCrop, size: 32, padding: 4", "RandomHorizontalFlip", "RandAugment"
+    steps = ", ".join(f"{{_target_: torchvision.transforms.v2.{name}}}" for name in names)
+    lists = {
+        "compiled": steps,
+        "torchvision": f"{{_target_: __main__.InPython, transforms: [{steps}]}}",
     }
-    compare([f"data.root={folder}", *SMALL_RUN, f"trainer.max_epochs={epochs}"], pipelines, seeds)
+    pipelines = {name: [f"augment.train.transforms=[{own}]"] for name, own in lists.items()}
+    run = [f"data.root={folder}", *SMALL_RUN, "augment=torchvision"]
+    compare([*run, f"trainer.max_epochs={epochs}"], pipelines, seeds)
 
 
 def jpeg(folder: Path, seeds: int, epochs: int) -> None:
@@ -88,15 +112,16 @@ def compare(run: list[str], pipelines: dict[str, list[str]], seeds: int) -> None
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["aliasing", "accuracy", "jpeg"])
+    parser.add_argument("what", choices=["aliasing", "predictions", "accuracy", "jpeg"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--crop", choices=["pad", "resized"], default="pad")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=2)
     args = parser.parse_args()
     if args.what == "aliasing":
         aliasing(args.folder)
+    elif args.what == "predictions":
+        predictions(args.folder)
     elif args.what == "jpeg":
         jpeg(args.folder.resolve(), args.seeds, args.epochs)
     else:
-        accuracy(args.folder.resolve(), args.crop, args.seeds, args.epochs)
+        accuracy(args.folder.resolve(), args.seeds, args.epochs)

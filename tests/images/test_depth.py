@@ -129,6 +129,6 @@ def test_a_model_of_bytes_refuses_an_array_of_another_dtype():
     predictor = stoker.load("r")
     for dtype in ("int64", "float32"):
         with pytest.raises(
-            UserError, match=f"trained on images of uint8, and the input is {dtype}"
+            UserError, match=f"trained on images of uint8, but the input is {dtype}"
         ):
             predictor.outputs(images.astype(dtype))

@@ -197,7 +197,7 @@ def test_a_run_learns_and_fills_its_folder(pets):
     assert "33 train / 3 val / 9 test" in Path("run/run.log").read_text(encoding="utf-8")
     assert yaml.safe_load(Path("run/config.yaml").read_bytes())["augment"]["val"]["size"] == 16
     stored = checkpoint("best")["run"]
-    assert (stored["format_version"], stored["classes"]) == (4, ["bird", "cat", "dog"])
+    assert (stored["format_version"], stored["classes"]) == (5, ["bird", "cat", "dog"])
     assert (stored["preprocessing"]["store_size"], stored["config"]["model"]["width"]) == (18, 4)
     assert {path: path.stat().st_mtime_ns for path in pets.rglob("*")} == before
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from omegaconf import OmegaConf
+from PIL import Image
 from release.make import read_predictions, rows_in, stored_loaders
 
 import stoker
@@ -154,7 +155,13 @@ def test_a_stored_run_loads_scores_and_predicts_as_it_did(record, name, state):
     if name == "tagging":
         assert predictions == expected["predictions"]
     elif name == "segmentation":
-        assert np.mean(np.equal(predictions, expected["predictions"])) > 0.995
+        # The release enlarged the predicted classes. The logits are now upsampled instead.
+        logits = stoker.load(run).outputs(sorted(Path(source).rglob("images/*")))
+        masks = map(Image.fromarray, logits.argmax(axis=1).astype(np.uint8))
+        size = np.shape(predictions)[:0:-1]
+        as_released = [np.array(mask.resize(size, Image.Resampling.NEAREST)) for mask in masks]
+        assert np.mean(np.equal(as_released, expected["predictions"])) > 0.995
+        assert np.mean(np.equal(predictions, expected["predictions"])) > 0.9
     elif name == "detection":
         assert np.array(predictions) == pytest.approx(np.array(expected["predictions"]), abs=0.02)
     else:

@@ -19,7 +19,7 @@ from stoker.samples.info import LeftOut
 
 _START = r"(?<![\w.:/\\~*)\]}-])(?:[A-Za-z]:[\\/]|\\\\|/(?=[^\s/]))|(?<=://)/"
 # A name may contain spaces, so a path ends only at a comma or at a command's next override.
-_FOLDERS = re.compile(rf"(?:{_START})(?:(?:[^\s,]| (?!\S*=))*[\\/](?=[^\s,'\"]))?")
+_FOLDERS = re.compile(rf"(?!/\w+>)(?:{_START})(?:(?:[^\s,]| (?!\S*=))*[\\/](?=[^\s,'\"]))?")
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?")

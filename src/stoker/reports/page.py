@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from stoker.core.console import figure, size
+from stoker.core.console import figure, say, size
 from stoker.core.paths import write_text
 from stoker.reports.files import without_folders
 from stoker.samples.info import Omission
@@ -67,6 +67,12 @@ def write_page(path: Path, template: str, **values: Any) -> None:
 
     page = _templates().get_template(template)
     write_text(path, page.render(name=path.parent.name, plot=plot, **values))
+
+
+def say_report(folder: Path) -> None:
+    """Print the path of `report.html`, unless the page could not be written."""
+    if (path := folder / "report.html").exists():
+        say("report", str(path))
 
 
 @cache

@@ -21,7 +21,7 @@ from rich.text import Text
 from stoker.core.console import as_command, figure, log, own_command, say, size
 from stoker.readers.tables.rows import MAX_RECORD
 from stoker.reports.files import Reports, without_folders, write_csv, write_plot, write_reports
-from stoker.reports.page import write_page
+from stoker.reports.page import say_report, write_page
 from stoker.reports.plots import legible, literal
 from stoker.reports.ranking import Entry, Job, Ranking
 
@@ -135,6 +135,7 @@ def report_sweep(
         say(topic, text)
     if (folder / "sweep.csv").exists():
         say("saved", str(folder / "sweep.csv"))
+        say_report(folder)
     if winning:
         say("command", winning)
 

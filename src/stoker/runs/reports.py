@@ -16,7 +16,7 @@ from stoker.images.device import as_pictures
 from stoker.images.field import Image
 from stoker.reports.classes import ClassReport, ScoreTable, ValueReport
 from stoker.reports.files import Reports, write_csv, write_reports
-from stoker.reports.page import Card, write_run_page
+from stoker.reports.page import Card, say_report, write_run_page
 from stoker.reports.predictions import MAX_COLUMNS, Predictions
 from stoker.runs.folder import read_json
 from stoker.samples.batch import tensors_in
@@ -93,12 +93,6 @@ def _caption(target: torch.Tensor, trained: ModelSpec) -> str:
     shares = {trained.classes[n]: float(target[n]) for n in target.nonzero()[:6, 0].tolist()}
     named = (name if share > 0.995 else f"{name} {share:.0%}" for name, share in shares.items())
     return ", ".join(named) or "no tag"
-
-
-def say_report(folder: Path) -> None:
-    """Print the path of `report.html`, unless the page could not be written."""
-    if (path := folder / "report.html").exists():
-        say("report", str(path))
 
 
 class RunReports:

@@ -93,7 +93,7 @@ class DetectionData(ImageRecipeData):
                 result = image | {"file_name": samples.name(index)}
                 result |= {"category_id": self.category_ids[label], "score": round(float(score), 5)}
                 results.append(
-                    result | {"bbox": np.r_[box[:2], box[2:] - box[:2]].round(2).tolist()}
+                    result | {"bbox": np.r_[box[:2], box[2:] - box[:2]].round(4).tolist()}
                 )
         (folder / "predictions.json").write_text(json.dumps(results), encoding="utf-8")
         return folder / "predictions.json"

@@ -238,9 +238,7 @@ def read_predictions(run, source):
     if path.is_dir():
         return [np.asarray(Image.open(mask)).tolist() for mask in sorted(path.rglob("*.png"))]
     if path.suffix == ".json":
-        return [
-            [*box["bbox"], box["score"]] for box in json.loads(path.read_bytes())["annotations"]
-        ]
+        return [[*box["bbox"], box["score"]] for box in json.loads(path.read_bytes())]
     if path.suffix == ".conll":
         return path.read_text("utf-8").splitlines()
     return [{**row, "input": Path(row["input"]).name} for row in table(path)]

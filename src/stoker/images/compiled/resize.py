@@ -81,7 +81,9 @@ def resize(image: int, stride: int, step: Any, target: int, workspace: int) -> N
                 ahead += 1
             first, taps = turned + 3 * LANES * (across[x, 0] - left), across[x, 1]
             place = mixed + 3 * LANES * (width - 1 - x if step.is_mirrored else x)
-            _blend(first, 3 * LANES, taps, across[x, 2], across_weights, across_bits, place)
+            _blend(
+                first, 3 * LANES, taps, across[x, 2], across_weights, across_bits, place, 3 * LANES
+            )
         for at in range(0, 3 * width, LANES):
             for row in range(0, LANES, TILE):
                 place = narrowed + (top + row) * pitch + at
@@ -89,8 +91,7 @@ def resize(image: int, stride: int, step: Any, target: int, workspace: int) -> N
 
     for y in range(height):
         first, place = narrowed + (down[y, 0] - first_row) * pitch, target + y * 3 * width
-        for at in range(0, 3 * width, 3 * LANES):
-            _blend(first + at, pitch, down[y, 1], down[y, 2], down_weights, down_bits, place + at)
+        _blend(first, pitch, down[y, 1], down[y, 2], down_weights, down_bits, place, 3 * width)
 
 
 @compiled
@@ -102,16 +103,17 @@ def prefetch_row(start: int, length: int) -> None:
 
 @compiled
 def _blend(
-    first: int, stride: int, taps: int, weight: int, table: int, bits: int, out: int
+    first: int, stride: int, taps: int, weight: int, table: int, bits: int, out: int, length: int
 ) -> None:
-    """Compute a weighted sum of `taps` runs of `3 * LANES` bytes, which are `stride` apart."""
+    """Blend `length` bytes of `taps` runs that lie `stride` apart."""
     if bits == TWO_TAPS:
-        for at in range(0, 3 * LANES, LANES):
+        for at in range(0, length, LANES):
             blend_two(first + at, first + stride * (taps - 1) + at, weight, out + at)
     elif bits == FEW_TAPS:
-        blend_few(first, stride, taps, table + 2 * weight, out)
+        for at in range(0, length, 3 * LANES):
+            blend_few(first + at, stride, taps, table + 2 * weight, out + at)
     else:
-        for at in range(0, 3 * LANES, LANES):
+        for at in range(0, length, LANES):
             blend_many(first + at, stride, taps, table + 2 * weight, bits, out + at)
 
 

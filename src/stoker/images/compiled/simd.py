@@ -337,22 +337,26 @@ def write_planes(
     """
     numbers = _numbers(builder, values)
     hint = builder.module.add_metadata([_INT(1)])
-    with builder.if_else(builder.icmp_signed("!=", streams, streams.type(0))) as branches:
-        for branch, bypasses in zip(branches, (True, False), strict=True):
-            with (
-                branch,
-                cgutils.for_range(builder, builder.udiv(count, count.type(3 * PIXELS))) as loop,
-            ):
-                address = builder.add(source, builder.mul(loop.index, count.type(3 * PIXELS)))
-                colour = _channels(builder, _load_pixels(builder, address))
-                for channel, plane in enumerate((reds, greens, blues)):
-                    floats = colour[channel] * numbers[channel] + numbers[3 + channel]
-                    place = builder.add(plane, builder.mul(loop.index, count.type(4 * PIXELS)))
-                    store = _store(builder, floats.value, place)
-                    if bypasses:
-                        store.align = 4 * PIXELS
-                        store.set_metadata("nontemporal", hint)
-    builder.fence("seq_cst")
+
+    def write(bypasses_cache: bool) -> None:
+        with cgutils.for_range(builder, builder.udiv(count, count.type(3 * PIXELS))) as loop:
+            address = builder.add(source, builder.mul(loop.index, count.type(3 * PIXELS)))
+            colour = _channels(builder, _load_pixels(builder, address))
+            for channel, plane in enumerate((reds, greens, blues)):
+                floats = colour[channel] * numbers[channel] + numbers[3 + channel]
+                place = builder.add(plane, builder.mul(loop.index, count.type(4 * PIXELS)))
+                store = _store(builder, floats.value, place)
+                if bypasses_cache:
+                    store.align = 4 * PIXELS
+                    store.set_metadata("nontemporal", hint)
+
+    with builder.if_else(builder.icmp_signed("!=", streams, streams.type(0))) as (if_so, if_not):
+        with if_so:
+            write(bypasses_cache=True)
+            # Other threads see non-temporal stores only after a fence.
+            builder.fence("seq_cst")
+        with if_not:
+            write(bypasses_cache=False)
 
 
 @_instruction

@@ -51,11 +51,13 @@ def shift(
     start, stop = min(max(0, -left), width), max(min(width, columns - left), 0)
     length, is_mirrored = 3 * max(stop - start, 0), directions[1] < 0
     margin = min(3 * (width - stop if is_mirrored else start), 3 * width - length)
+    repeats_image = Border.HARD_FILL < border < Border.NONE
     for y in range(height):
         place = target + 3 * y * width
         row = folded(top + (height - 1 - y if directions[0] < 0 else y), rows, border)
         if row < 0:
-            copy(fill_row, place, 3 * width)
+            for at in range(0, 3 * width, LANES):
+                copy(fill_row + at, place + at, LANES)
             continue
         row = source + 3 * row * columns
         for at in range(0, margin, LANES):
@@ -68,7 +70,7 @@ def shift(
                 copy(row + 3 * (left + start) + at, place + margin + at, LANES)
         for at in range(margin + length, 3 * width, LANES):
             copy(fill_row + at, place + at, LANES)
-        if Border.HARD_FILL < border < Border.NONE:
+        if repeats_image:
             for outside in range(width - length // 3):
                 x = outside if outside < margin // 3 else outside + length // 3
                 column = folded(left + (width - 1 - x if is_mirrored else x), columns, border)
@@ -111,8 +113,9 @@ def warp(source: int, rows: int, columns: int, step: Any, target: int, workspace
     offsets = values + 64
     fill_row = offsets + 3 * pitch
     fill = bytes_at(fill_row, 3 * max(columns + 2 * MARGIN, width))
+    red, green, blue = np.uint8(step.fill[0]), np.uint8(step.fill[1]), np.uint8(step.fill[2])
     for x in range(len(fill) // 3):
-        fill[3 * x], fill[3 * x + 1], fill[3 * x + 2] = step.fill[0], step.fill[1], step.fill[2]
+        fill[3 * x], fill[3 * x + 1], fill[3 * x + 2] = red, green, blue
     if step.op == Op.MOVE and m[0, 0]:
         top = int(m[1, 2]) - (height if m[1, 1] < 0 else 0)
         left = int(m[0, 2]) - (width if m[0, 0] < 0 else 0)

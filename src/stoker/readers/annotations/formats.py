@@ -110,6 +110,7 @@ class Coco(Format):
     def image_ids(self, found: list[Path]) -> dict[Path, int | str]:
         """Return the id of each image that these files list. A listed image may be absent."""
         ids = {}
+        self.files.take(found)
         for path in found:
             with self.parsing(path):
                 for image in read_json(path)["images"]:

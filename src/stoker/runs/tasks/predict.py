@@ -16,7 +16,7 @@ from stoker.core.errors import UserError
 from stoker.core.paths import data_path, write_all_or_none
 from stoker.readers.splits import InputRow
 from stoker.reports.files import write_left_out, write_reports
-from stoker.reports.page import Card, write_page
+from stoker.reports.page import Card, say_report, write_page
 from stoker.reports.predictions import PredictionsFile
 from stoker.reports.submission import Submission
 from stoker.runs import build
@@ -28,7 +28,7 @@ from stoker.runs.predictor import (
     main_output,
     predicting_trainer,
 )
-from stoker.runs.reports import PICTURED, say_report
+from stoker.runs.reports import PICTURED
 from stoker.runs.scoring_data import data_to_predict
 from stoker.runs.stored import StoredRun, models_in
 from stoker.training.devices import device_count
