@@ -37,7 +37,7 @@ import pipelines as peers
 from workloads import MEAN, STD, Batches, Work, rate
 
 WAYS_IN = ("changed import", "compile", "cached", "cached, torch's loader", "augment")
-SECONDS = 2
+SECONDS = 1.5
 
 
 class Arrays(torch.utils.data.Dataset):

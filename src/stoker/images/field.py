@@ -184,11 +184,12 @@ class Image(Field):
             pixels.entry and pixels.entry.nbytes < host.spare_ram
         )
         decodes = pixels.entry is None or pixels.store_format != "raw"
+        runs_python = decodes or not self.transform.rule()
         return Workload(
             self.suits_threads,
             batch_size * 3 * self.area * self.views,
             small_batches=is_small and is_in_ram and isinstance(self.augment.train, Crop),
-            holds_gil=self.area <= SMALL**2 and decodes and self.training,
+            holds_gil=self.area <= SMALL**2 and runs_python and self.training,
             makes_floats=host.accelerator == "cpu",
         )
 

@@ -94,9 +94,7 @@ def settings_of(
         if key not in known:
             raise UserError(f"The loader has no setting {key}.{did_you_mean(key, known)}")
         if known[key] is object and isinstance(value, str):
-            raise UserError(
-                f"{key} takes an object, not the text {value!r}. Pass the object itself."
-            )
+            raise UserError(f"{key} takes an object, not the text {value!r}. Pass the object.")
         if isinstance(value, int | float | str):
             check_value(key, value, known[key])
     preset = keywords.pop("preset", None)
