@@ -77,7 +77,7 @@ def steady_rows(folder: Path, cache_dir: str, rounds: int) -> list[str]:
     started = time.perf_counter()
     cached = stoker.cached(Photos(folder, 2000), AUGMENT, cache_dir=cache_dir)
     print(f"Building the cache took {time.perf_counter() - started:.1f} s.")
-    loaders["The changed import"] = stoker.DataLoader(photos, BATCH, True)
+    loaders['With `preset="auto"`'] = stoker.DataLoader(photos, BATCH, True, preset="auto")
     loaders["With `cached`"] = stoker.DataLoader(cached, BATCH, True)
     timers = {name: partial(seconds_of, loader) for name, loader in loaders.items()}
     times = {name: own[1:] for name, own in in_turns(timers, rounds + 1).items()}
@@ -92,11 +92,11 @@ def spawn_row(folder: Path, rounds: int) -> str:
     timers = {
         "torch": lambda: seconds_of(DataLoader(photos, BATCH, True, num_workers=2), 5),
         "ours": lambda: seconds_of(stoker.DataLoader(photos, BATCH, True, num_workers=2), 5),
-        "auto": lambda: seconds_of(stoker.DataLoader(photos, BATCH, True), 5),
+        "auto": lambda: seconds_of(stoker.DataLoader(photos, BATCH, True, preset="auto"), 5),
     }
     theirs, ours, auto = in_turns(timers, rounds).values()
     title = "Five epochs of 320 photos under spawn, with "
-    return f"{row(title + '2 workers', theirs, ours)}\n{row(title + 'none named', theirs, auto)}"
+    return f"{row(title + '2 workers', theirs, ours)}\n{row(title + 'the preset', theirs, auto)}"
 
 
 def spin(seconds: float) -> float:

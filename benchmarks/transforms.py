@@ -90,7 +90,8 @@ def way_in(way: str, pipeline: Pipeline, work: Work, store_size: int) -> Batches
     if way == "compile":
         return under_torch(dataset_of(pipeline, work, stoker.compile(transform)), work, work.cores)
     if way == "augment":
-        image = stoker.fields.Image([path for path, _ in work.samples()], store_size=store_size)
+        files, size = [path for path, _ in work.samples()], round(store_size * 7 / 8)
+        image = stoker.fields.Image(files, size, store_size=store_size)
         dataset, options = stoker.Samples(image=image, cache_dir=work.cache), {"augment": transform}
     elif way.startswith("cached"):
         own = [Arrays(dataset.source), transform] if isinstance(dataset, Arrays) else [dataset]

@@ -16,6 +16,7 @@ import simulated_gpu
 from fixtures import doctor, failed, noise, points, predict, write
 from image_fixtures import tiny_vit
 from text_fixtures import as_csv, reviews, tiny_bert, tiny_chat, tiny_gpt
+from vision_fixtures import tiny_task_model
 
 ONE_STEP = ("trainer=gpu", "trainer.max_epochs=1", "trainer.limit_train_batches=2")
 ONE_STEP += ("trainer.limit_val_batches=1", "trainer.limit_test_batches=1", "loader.batch_size=4")
@@ -114,6 +115,12 @@ def test_each_recipe_predicts(pets, option, source):
     source = pets / source if source else write(Path("new.txt"), "the film was good\n" * 3)
     result = stoker.run("task=predict", "checkpoint=run", f"input={source}", "trainer=gpu")
     assert Path(result["predictions"]).exists()
+
+
+@pytest.mark.parametrize(("task", "kind"), [("segmentation", "segformer"), ("detection", "detr")])
+def test_a_hugging_face_task_model_trains(task, kind):
+    model = (f"model.name={tiny_task_model(kind)}", "data.image_size=64")
+    assert math.isfinite(stoker.run(f"experiment={task}", *model, *ONE_STEP)["monitor"]["value"])
 
 
 def test_a_plain_data_module_and_module_train():
