@@ -48,7 +48,7 @@ def from_hub(name: str, kind: str, way_out: str = "") -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """Return the first line of an error's message."""
     return str(error).strip().partition("\n")[0]
 
@@ -110,6 +110,11 @@ def _pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     return model
 
 
+def hugging_face_model_in(network: nn.Module) -> Any:
+    """Return the outermost Hugging Face model in a network, or None if there is none."""
+    return next((part for part in network.modules() if hasattr(part, "save_pretrained")), None)
+
+
 def head_weights(model: nn.Module, wider: nn.Module) -> list[str]:
     """Return the names of the weights whose shapes differ in a model that has one more class."""
     others = wider.state_dict()
@@ -126,10 +131,10 @@ def _with_known_classes(model: Any, pretrained: Any) -> Any:
     config.num_labels += 1
     with torch.device("meta"):
         wider = type(model)(config)
-    weights, old_weights = model.state_dict(), pretrained.state_dict()
+    weights, old_weights = model.state_dict(keep_vars=True), pretrained.state_dict()
     for name in head_weights(model, wider):
         new, old = weights[name], old_weights[name]
-        vars(model.state_dict(keep_vars=True)[name])["is_pretrained"] = False
+        vars(new)["is_pretrained"] = False
         if new.ndim == 1:
             # A detector's biases encode that objects are rare, so a new class starts at their mean.
             new.fill_(old.mean())

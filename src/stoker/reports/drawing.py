@@ -6,11 +6,11 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageFont
 
+from stoker.images.compiled.instructions import IGNORE
 from stoker.reports.page import Card
 
 # The colour of each class: matplotlib's ten strong colours and then its ten pale ones, repeated.
 COLOURS = colormaps["tab20"](range(20), bytes=True)[[*range(0, 20, 2), *range(1, 20, 2)] * 13, :3]
-_IGNORED = 255
 
 
 def mask_card(
@@ -31,8 +31,8 @@ def mask_card(
     size = picture.shape[1], picture.shape[0]
     mask = np.asarray(Image.fromarray(mask.astype(np.uint8)).resize(size, Image.Resampling.NEAREST))
     painted = (0.4 * picture + 0.6 * COLOURS[mask]).astype(np.uint8)
-    painted[mask == _IGNORED] = 0
-    return Card(caption, name, painted, _legend(mask[mask != _IGNORED], classes))
+    painted[mask == IGNORE] = 0
+    return Card(caption, name, painted, _legend(mask[mask != IGNORE], classes))
 
 
 def box_card(

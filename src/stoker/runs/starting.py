@@ -104,7 +104,8 @@ def start_from(
         # A detector's class head is not its last layer, and may consist of several layers.
         facts = {"classes": [*now.classes, ""], "num_classes": len(now.classes) + 1}
         wider = source.empty_network(to_plain(cfg.model), now.facts | facts)
-        fresh = {name: network.state_dict()[name] for name in head_weights(network, wider)}
+        current = network.state_dict()
+        fresh = {name: current[name] for name in head_weights(network, wider)}
         load_weights(network, source.weights(f"{source.network_path}.") | fresh, new_head=False)
     else:
         load_weights(network, source.weights(f"{source.network_path}."), new_head)

@@ -12,7 +12,7 @@ from xxhash import xxh3_128
 
 from stoker.core.console import say
 from stoker.core.errors import UserError, library, some_of
-from stoker.core.hub import first_line
+from stoker.core.hub import first_line, hugging_face_model_in
 from stoker.core.patches import expect_unused_parameters
 from stoker.training.finetune import Head
 
@@ -53,7 +53,7 @@ class Lora(Head):
 
     def head_of(self, network: nn.Module) -> list[nn.Parameter]:
         """Return the weights outside a Hugging Face backbone and its language modelling head."""
-        if (model := _hugging_face_model_in(network)) is None:
+        if (model := hugging_face_model_in(network)) is None:
             return super().head_of(network)
         base, output = model.base_model, model.get_output_embeddings()
         backbone = set(base.parameters())
@@ -101,7 +101,7 @@ class Lora(Head):
     def _layers_to_adapt(self, head: set[nn.Parameter]) -> list[str]:
         from transformers.pytorch_utils import Conv1D
 
-        model = _hugging_face_model_in(self.network)
+        model = hugging_face_model_in(self.network)
         output = None if model is None else model.get_output_embeddings()
         dense, convolutions = list[str](), list[str]()
         for name, layer in self.network.named_modules():
@@ -168,10 +168,6 @@ def replacing_base(network: nn.Module | None) -> Iterator[None]:
     yield
     for name, layer in layers.items():
         network.set_submodule(name, layer)
-
-
-def _hugging_face_model_in(network: nn.Module) -> Any:
-    return next((part for part in network.modules() if hasattr(part, "save_pretrained")), None)
 
 
 def _add_adapters(network: nn.Module, settings: dict[str, Any]) -> None:

@@ -87,11 +87,12 @@ class DetectionData(ImageRecipeData):
         for index, outputs in predictions:
             found = in_original(Placement.of(samples, index), outputs)
             image = {"image_id": self.annotation(samples, index).image_id}
+            image["file_name"] = samples.name(index)
             for box, label, score in zip(
                 found["boxes"], found["labels"], found["scores"], strict=True
             ):
-                result = image | {"file_name": samples.name(index)}
-                result |= {"category_id": self.category_ids[label], "score": round(float(score), 5)}
+                result = image | {"category_id": self.category_ids[label]}
+                result["score"] = round(float(score), 5)
                 results.append(
                     result | {"bbox": np.r_[box[:2], box[2:] - box[:2]].round(4).tolist()}
                 )

@@ -19,6 +19,7 @@ from torch import nn
 
 from stoker.core.console import log
 from stoker.core.errors import UserError
+from stoker.core.hub import first_line, hugging_face_model_in
 from stoker.core.patches import imported_as
 from stoker.core.paths import write_text
 from stoker.images.crops import Size, sides_of
@@ -138,7 +139,7 @@ def write_onnx(
             )
     except torch.onnx.OnnxExporterError as error:
         log.debug("The exporter failed.", exc_info=error)
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = first_line(error.__cause__ or error)
         raise UserError(
             f"torch cannot turn this model into ONNX: {cause}\nThe whole error is in run.log. "
             "task.format=safetensors writes the weights instead."
@@ -163,8 +164,7 @@ def write_huggingface(predictor: Predictor, description: dict[str, Any], folder:
 
     This does nothing for any other network, or for a model that also takes feature columns.
     """
-    models = (layer for layer in predictor.network.modules() if hasattr(layer, "save_pretrained"))
-    if (original := next(models, None)) is None or "features" in description:
+    if (original := hugging_face_model_in(predictor.network)) is None or "features" in description:
         return
     import transformers
 

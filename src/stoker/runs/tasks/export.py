@@ -1,7 +1,8 @@
 """`task=export`: write a model for use elsewhere, and check that it predicts the same."""
 
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -101,11 +102,10 @@ def _export_text_model(
     cfg: DictConfig, stored: StoredRun, trainer: Trainer, run_dir: Path
 ) -> dict[str, Any]:
     """Write a tagger, a language model or a chat model, which is always a Hugging Face folder."""
-    data = (
-        read_input(stored, cfg, cfg.input) if cfg.input else own_data(stored, cfg, trainer, "fit")
-    )
-    with closing(data), tempfile.TemporaryDirectory(prefix=".draft-", dir=run_dir) as draft:
-        split = next(split for split in ("val", "test", "train") if data.loaders_of(split))
+    with (
+        _data_to_check(cfg, stored, trainer) as (data, split),
+        tempfile.TemporaryDirectory(prefix=".draft-", dir=run_dir) as draft,
+    ):
         checked = text_models.export(Predictor(stored, cfg, trainer), data, split, Path(draft))
         rename(Path(draft, "huggingface"), run_dir / "huggingface")
     say(
@@ -118,13 +118,21 @@ def _export_text_model(
     return {"run_dir": str(run_dir), "checkpoint": str(stored.path), "export": about}
 
 
-def _real_samples(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> list[Any]:
-    """Return a few raw samples from `input`, or else from the run's held-out data."""
+@contextmanager
+def _data_to_check(
+    cfg: DictConfig, stored: StoredRun, trainer: Trainer
+) -> Iterator[tuple[Data, str]]:
+    """Open `input`, or else the run's own data, and yield it with the split to check on."""
     data = (
         read_input(stored, cfg, cfg.input) if cfg.input else own_data(stored, cfg, trainer, "fit")
     )
     with closing(data):
-        split = next(split for split in ("val", "test", "train") if data.loaders_of(split))
+        yield data, next(split for split in ("val", "test", "train") if data.loaders_of(split))
+
+
+def _real_samples(cfg: DictConfig, stored: StoredRun, trainer: Trainer) -> list[Any]:
+    """Return a few raw samples from `input`, or else from the run's held-out data."""
+    with _data_to_check(cfg, stored, trainer) as (data, split):
         if stored.preprocessing or cfg.input:
             rows = _rows_to_check(data, split)
             return [_as_given(data.splits[split], row) for row in rows]
